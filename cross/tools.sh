@@ -1,0 +1,59 @@
+# shellcheck shell=bash
+# Sourced by the build and test scripts: installs tools, outside the checkout, once.
+
+CACHE="${EDGE_KUBE_PROXY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/edge-kube-proxy}"
+mkdir -p "$CACHE"
+PATH="$PATH:/usr/local/sbin:/usr/sbin:/sbin"
+
+say() { printf '%s\n' "$*" >&2; }
+die() { say "error: $*"; exit 1; }
+have() { command -v "$1" >/dev/null 2>&1; }
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# apt_install ARGUMENT...
+apt_install() {
+    have apt-get || { say "please install the equivalent of these Debian packages: $*"; return 1; }
+    say "installing $*"
+    as_root apt-get update -qq >&2 || say "some package lists could not be updated"
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends --no-remove "$@" >/dev/null
+}
+
+# need COMMAND:PACKAGE...  Installs the Debian package of each command that is missing.
+need() {
+    local pair missing=()
+    for pair in "$@"; do
+        have "${pair%%:*}" || missing+=("${pair#*:}")
+    done
+    [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
+}
+
+# unpack_package PACKAGE DIR  For programs whose package would also start a service.
+unpack_package() {
+    [ ! -d "$2" ] || return 0
+    have apt-get || return 1
+    say "unpacking $1"
+    local work
+    work="$(mktemp -d "$CACHE/unpack.XXXXXX")"
+    (
+        cd "$work" || exit
+        apt-get download -qq "$1" 2>/dev/null ||
+            { as_root apt-get update -qq >&2; apt-get download -qq "$1"; }
+    ) && dpkg-deb -x "$work"/*.deb "$work/tree" && mv "$work/tree" "$2"
+    rm -rf "$work"
+    [ -d "$2" ]
+}
+
+# conda_install DIR ARGUMENT...
+conda_install() {
+    local dir="$1"
+    shift
+    [ ! -e "$dir/.complete" ] || return 0
+    have micromamba || return 1
+    say "installing $* from conda-forge"
+    rm -rf "$dir"
+    micromamba create -q -y -p "$dir" -c conda-forge "$@" >/dev/null && touch "$dir/.complete"
+}

@@ -1,0 +1,217 @@
+//! `--from-file`: objects from a file or a folder of files, followed as they change.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::stream::{self, Piece, Splitter};
+use super::wire::{self, Parser};
+use super::{Cause, Content, Failure, Item, Kind, Name, Object, Resource, Update};
+use crate::document::{self, MIB};
+
+const MAX_INPUT_BYTES: u64 = 256 * MIB;
+const POLL_EVERY: Duration = Duration::from_millis(500);
+/// A changed file must rest this long, or we might read half of it.
+const SETTLE_FOR: Duration = Duration::from_millis(100);
+
+/// Changes whenever a file's contents may have.
+#[derive(PartialEq)]
+pub struct Stamp(Vec<(PathBuf, Option<[i64; 4]>)>);
+
+impl Stamp {
+    pub fn of(path: &Path) -> Stamp {
+        let stamp = |file: PathBuf| {
+            let facts = file.metadata().ok();
+            (file, facts.map(|m| [m.ino() as i64, m.len() as i64, m.ctime(), m.ctime_nsec()]))
+        };
+        Stamp(files_at(path).unwrap_or_default().into_iter().map(stamp).collect())
+    }
+}
+
+/// Sends the input again each time that it differs from `stamp`.
+pub fn follow(path: &Path, node_name: &str, mut stamp: Stamp, mut send: impl FnMut(Update)) -> ! {
+    loop {
+        std::thread::sleep(POLL_EVERY);
+        let seen = Stamp::of(path);
+        if seen == stamp {
+            continue;
+        }
+        std::thread::sleep(SETTLE_FOR);
+        let items = read(path, node_name);
+        if Stamp::of(path) != seen {
+            continue;
+        }
+        stamp = seen;
+        match items {
+            Ok(items) => as_lists(items).for_each(&mut send),
+            Err(failure) => send(Update::Failed(Kind::Service, failure)),
+        }
+    }
+}
+
+/// The updates that make `items` the complete state.
+pub fn as_lists(items: Vec<Item>) -> impl Iterator<Item = Update> {
+    (Kind::ALL.into_iter().map(Update::ListBegins))
+        .chain(items.into_iter().map(Update::Listed))
+        .chain(Kind::ALL.into_iter().map(Update::ListEnds))
+        .chain(Kind::ALL.into_iter().map(Update::Watching))
+}
+
+pub fn read(path: &Path, node_name: &str) -> Result<Vec<Item>, Failure> {
+    let named = |file: &Path, cause: &dyn ToString| {
+        Cause::BadFile.because(format!("{}: {}", file.display(), cause.to_string()))
+    };
+    let files = files_at(path).map_err(|error| named(path, &error))?;
+    if files.iter().filter_map(|file| file.metadata().ok()).map(|m| m.len()).sum::<u64>()
+        > MAX_INPUT_BYTES
+    {
+        return Err(named(path, &"larger than the limit of 256 MiB"));
+    }
+    let mut reader = Reader::new(node_name);
+    for file in files {
+        let text =
+            document::read_text(&file, MAX_INPUT_BYTES).map_err(|error| named(&file, &error))?;
+        // Far more often a failed `kubectl get > file` than a wish to drop every Service.
+        if file == path && text.trim().is_empty() {
+            return Err(named(
+                path,
+                &"the file is empty; to serve nothing, write a List with no items",
+            ));
+        }
+        reader.add(&text).map_err(|cause| named(&file, &cause))?;
+    }
+    Ok(reader.finish())
+}
+
+fn files_at(path: &Path) -> std::io::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut files = Vec::new();
+    for entry in path.read_dir()? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().to_lowercase();
+        let is_manifest = [".yaml", ".yml", ".json"].iter().any(|ending| name.ends_with(ending));
+        if is_manifest && !name.starts_with('.') && !entry.path().is_dir() {
+            files.push(entry.path());
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
+/// Collects the objects of any number of texts.
+pub struct Reader<'a> {
+    node_name: &'a str,
+    parser: Parser,
+    items: Vec<Item>,
+    from_endpoints: Vec<Item>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(node_name: &'a str) -> Self {
+        Reader {
+            node_name,
+            parser: Parser::default(),
+            items: Vec::new(),
+            from_endpoints: Vec::new(),
+        }
+    }
+
+    pub fn add(&mut self, text: &str) -> Result<(), String> {
+        for (index, json) in document::to_json(text)?.into_iter().enumerate() {
+            // `jq .items` prints a bare array.
+            let json = match json.first() {
+                Some(b'[') => [br#"{"kind":"List","items":"#, &json[..], b"}"].concat(),
+                _ => json,
+            };
+            let too_large = json.len() > stream::MAX_OBJECT_BYTES;
+            let refusal = too_large.then_some("larger than the limit of 16 MiB");
+            self.add_object(Piece { json: &json, refusal }, "")
+                .map_err(|cause| format!("document {}: {cause}", index + 1))?;
+        }
+        Ok(())
+    }
+
+    fn add_object(&mut self, piece: Piece, implied_kind: &str) -> Result<(), stream::Error> {
+        let text = |field| {
+            let value = stream::field(piece.json, field).unwrap_or_default();
+            serde_json::from_slice::<String>(value).unwrap_or_default()
+        };
+        let kind = text("kind");
+        let kind = if kind.is_empty() { implied_kind } else { kind.trim() };
+        if kind.is_empty() {
+            return Err(stream::Error::Garbled("not a Kubernetes object: it has no `kind`".into()));
+        }
+        if let Some(item_kind) = kind.strip_suffix("List") {
+            if stream::field(piece.json, "items").is_some() {
+                Splitter::new(piece.json).list(&mut |item| self.add_object(item, item_kind))?;
+            }
+            return Ok(());
+        }
+        // Other groups have kinds of these names too, such as Knative's Service.
+        let version = text("apiVersion");
+        let is_ours = !version.contains('/') || version.starts_with("discovery.k8s.io/");
+        let Some(resource) = Resource::named(kind).filter(|_| is_ours) else { return Ok(()) };
+        let item = match piece.refusal {
+            Some(limit) => wire::unreadable(resource, piece.json, limit),
+            None => self.parser.parse(resource, piece.json),
+        };
+        match resource {
+            Resource::Nodes if !item.name.eq_ignore_ascii_case(self.node_name) => {}
+            Resource::Endpoints => self.from_endpoints.push(item),
+            _ => self.items.push(item),
+        }
+        Ok(())
+    }
+
+    /// A dump of a cluster holds each Service's endpoints twice. The slices know more, so they win.
+    pub fn finish(mut self) -> Vec<Item> {
+        let service_of = |item: &Item| match &item.content {
+            Content::Object(Object::Slice(slice)) => Some(slice.service.clone()),
+            _ => None,
+        };
+        let sliced: BTreeSet<Name> = self.items.iter().filter_map(service_of).collect();
+        self.from_endpoints
+            .retain(|item| service_of(item).is_none_or(|name| !sliced.contains(&name)));
+        self.items.append(&mut self.from_endpoints);
+        self.items
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(text: &str) -> Result<Vec<String>, String> {
+        let mut reader = Reader::new("me");
+        reader.add(text)?;
+        Ok(reader.finish().iter().map(|item| format!("{} {}", item.kind, item.name)).collect())
+    }
+
+    #[test]
+    fn documents_lists_and_typed_lists_read_alike() {
+        for text in [
+            "kind: Service\nmetadata: {name: a}\n---\nkind: Deployment\n---\nkind: Node\nmetadata: {name: other}",
+            "kind: List\nitems:\n- {kind: Service, metadata: {name: a}}\nmetadata: {resourceVersion: ''}",
+            r#"{"kind": "ServiceList", "items": [{"metadata": {"name": "a"}}]}"#,
+            r#"[{"kind": "Service", "metadata": {"name": "a"}}, {"kind": "Service", "apiVersion": "x.dev/v1"}]"#,
+        ] {
+            assert_eq!(names(text).unwrap(), ["Service default/a"], "{text}");
+        }
+        assert!(
+            names("kind: Service\n---\nhello").unwrap_err().starts_with("document 2: not a Kub")
+        );
+    }
+
+    #[test]
+    fn slices_beat_the_endpoints_of_the_same_service() {
+        let endpoints =
+            |name| format!("---\nkind: Endpoints\nmetadata: {{name: {name}}}\nsubsets: [{{}}]\n");
+        let slice =
+            "kind: EndpointSlice\nmetadata: {name: a, labels: {kubernetes.io/service-name: a}}\n";
+        let read = names(&format!("{slice}{}{}", endpoints("a"), endpoints("b"))).unwrap();
+        assert_eq!(read, ["EndpointSlice default/a", "EndpointSlice default/b (Endpoints)"]);
+    }
+}

@@ -1,0 +1,346 @@
+//! How to reach the API server: from a kubeconfig, `--master`, or the pod's service account.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use serde_json::Value;
+use ureq::http::Uri;
+
+use super::{Cause, Failure};
+use crate::config::Settings;
+use crate::document::{self, MIB};
+
+const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+/// Where to look. It is read again for every connection, so that rotated files are picked up.
+#[derive(Clone)]
+pub struct Location {
+    pub kubeconfig: Option<PathBuf>,
+    pub master: Option<String>,
+}
+
+/// PEM text, and where it came from, for errors.
+#[derive(Clone, PartialEq)]
+pub struct Pem {
+    pub origin: String,
+    pub bytes: Vec<u8>,
+}
+
+/// What a [`Location`] holds at one moment. It has no `Debug`, because it holds secrets.
+#[derive(Clone, Default, PartialEq)]
+pub struct Access {
+    /// Scheme, host, port and any path prefix, without a final slash.
+    pub server: String,
+    pub in_cluster: bool,
+    pub authority: Option<Pem>,
+    pub server_name: Option<String>,
+    pub skip_verification: bool,
+    pub disable_compression: bool,
+    pub proxy_url: Option<String>,
+    pub credential: Credential,
+    pub exec: Option<Exec>,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Credential {
+    /// The value of the `Authorization` header.
+    pub authorization: Option<String>,
+    pub certificate: Option<Pem>,
+    pub key: Option<Pem>,
+}
+
+/// A program that prints an ExecCredential.
+#[derive(Clone, PartialEq)]
+pub struct Exec {
+    pub command: PathBuf,
+    pub arguments: Vec<String>,
+    pub environment: Vec<(String, String)>,
+    /// The value of `KUBERNETES_EXEC_INFO`.
+    pub request: String,
+}
+
+impl Location {
+    pub fn of(settings: &Settings) -> Location {
+        Location { kubeconfig: settings.kubeconfig.clone(), master: settings.master.clone() }
+    }
+
+    pub fn read(&self) -> Result<Access, Failure> {
+        let master = self.master.as_deref();
+        let access = match (&self.kubeconfig, master) {
+            (Some(path), _) => {
+                let named =
+                    |cause: &dyn ToString| format!("{}: {}", path.display(), cause.to_string());
+                let text = document::read_text(path, MIB).map_err(|error| match error.kind() {
+                    ErrorKind::NotFound => Cause::NoKubeconfig.because(named(&"no such file yet")),
+                    _ => Cause::BadFile.because(named(&error)),
+                })?;
+                parse(&text, path, master).map_err(|cause| named(&cause))
+            }
+            (None, Some(master)) => server_url(master, false)
+                .map(|server| Access { server, ..Access::default() })
+                .map_err(|cause| format!("--master: {cause}")),
+            (None, None) => in_cluster(),
+        };
+        access.map_err(|message| Cause::BadFile.because(message))
+    }
+}
+
+impl Access {
+    /// Tells this cluster from others, so that a snapshot is not used in the wrong one.
+    pub fn cluster_identity(&self) -> String {
+        let authority = self.authority.as_ref().map_or(&[][..], |pem| pem.bytes.trim_ascii());
+        let digest = ring::digest::digest(&ring::digest::SHA256, authority);
+        format!("{} {}", self.server, BASE64.encode(digest))
+    }
+}
+
+/// Reads the kubeconfig `text`, which was found at `path`.
+pub fn parse(text: &str, path: &Path, master: Option<&str>) -> Result<Access, String> {
+    let config = document::to_mapping(text)?;
+    let (cluster, user) = select(&config, master.is_some())?;
+    let (cluster, user) = (Section { fields: cluster, path }, Section { fields: user, path });
+
+    let authority = cluster.pem("certificate-authority")?;
+    let skip_verification = cluster.switch("insecure-skip-tls-verify")?;
+    if skip_verification && authority.is_some() {
+        return Err(
+            "insecure-skip-tls-verify cannot be combined with a certificate authority".into()
+        );
+    }
+    if user.fields.get("auth-provider").is_some() {
+        return Err("auth-provider is not supported; use exec, a token or a certificate".into());
+    }
+    let credential = Credential {
+        authorization: user.authorization()?,
+        certificate: user.pem("client-certificate")?,
+        key: user.pem("client-key")?,
+    };
+    let server =
+        master.map(String::from).or(cluster.text("server")).ok_or("the cluster has no server")?;
+    let has_tls = authority.is_some() || credential.certificate.is_some() || skip_verification;
+    Ok(Access {
+        server: server_url(&server, has_tls)?,
+        in_cluster: false,
+        server_name: cluster.text("tls-server-name"),
+        skip_verification,
+        disable_compression: cluster.switch("disable-compression")?,
+        proxy_url: cluster.text("proxy-url"),
+        exec: user.exec(&server, authority.as_ref())?,
+        authority,
+        credential,
+    })
+}
+
+/// The cluster and the user of the current context.
+fn select(config: &Value, has_master: bool) -> Result<(&Value, &Value), String> {
+    let find = |what: &str, name: &Value| {
+        let entries = config[format!("{what}s")].as_array().map_or(&[][..], Vec::as_slice);
+        match (scalar(name), entries) {
+            (Some(name), _) => (entries.iter())
+                .rfind(|entry| scalar(&entry["name"]).as_ref() == Some(&name))
+                .map(|entry| &entry[what])
+                .ok_or(format!("there is no {what} named {name:?}")),
+            (None, [only]) if what != "user" => Ok(&only[what]),
+            (None, _) => Ok(&Value::Null),
+        }
+    };
+    let context = find("context", &config["current-context"])?;
+    if context.is_null() && !has_master {
+        return Err("not a usable kubeconfig: it has no current-context".into());
+    }
+    Ok((find("cluster", &context["cluster"])?, find("user", &context["user"])?))
+}
+
+fn scalar(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.trim().to_owned()).filter(|text| !text.is_empty()),
+        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+        _ => None,
+    }
+}
+
+/// A cluster or user, in the kubeconfig at `path`.
+struct Section<'a> {
+    fields: &'a Value,
+    path: &'a Path,
+}
+
+impl Section<'_> {
+    fn text(&self, field: &str) -> Option<String> {
+        scalar(&self.fields[field])
+    }
+
+    fn switch(&self, field: &str) -> Result<bool, String> {
+        let text = self.text(field).map_or("false".into(), |text| text.to_lowercase());
+        text.parse().map_err(|_| format!("{field} is neither true nor false"))
+    }
+
+    fn beside_kubeconfig(&self, name: &str) -> PathBuf {
+        self.path.parent().unwrap_or(Path::new("")).join(name)
+    }
+
+    /// The file that `field` names, or the contents of `field-data`.
+    fn pem(&self, field: &str) -> Result<Option<Pem>, String> {
+        match (self.text(field), self.text(&format!("{field}-data"))) {
+            (Some(_), Some(_)) => Err(format!("{field} and {field}-data are both set")),
+            (Some(name), None) => read_pem(&self.beside_kubeconfig(&name)).map(Some),
+            (None, Some(data)) => {
+                let packed: String = data.split_whitespace().collect();
+                let bytes =
+                    BASE64.decode(packed).map_err(|_| format!("{field}-data is not base64"))?;
+                let origin = format!("{}: {field}-data", self.path.display());
+                Ok(Some(Pem { origin, bytes: document::decode(bytes).into_bytes() }))
+            }
+            (None, None) => Ok(None),
+        }
+    }
+
+    fn authorization(&self) -> Result<Option<String>, String> {
+        let from_file =
+            self.text("tokenFile").map(|name| read_token(&self.beside_kubeconfig(&name)));
+        match (from_file, self.text("token"), self.text("username")) {
+            (Some(Ok(authorization)), ..) => Ok(Some(authorization)),
+            (_, Some(token), _) => bearer(&token).map(Some),
+            (Some(Err(cause)), ..) => Err(cause),
+            (None, None, Some(user)) => {
+                let password = self.text("password").unwrap_or_default();
+                Ok(Some(format!("Basic {}", BASE64.encode(format!("{user}:{password}")))))
+            }
+            (None, None, None) => Ok(None),
+        }
+    }
+
+    fn exec(&self, server: &str, authority: Option<&Pem>) -> Result<Option<Exec>, String> {
+        let Some(exec) = self.fields.get("exec") else { return Ok(None) };
+        let command = scalar(&exec["command"]).ok_or("exec has no command")?;
+        let items = |field: &str| exec[field].as_array().into_iter().flatten();
+        let verbatim = |value: &Value| value.as_str().map(String::from).or(scalar(value));
+        let mut request = serde_json::json!({
+            "apiVersion": exec["apiVersion"], "kind": "ExecCredential", "spec": {"interactive": false},
+        });
+        if exec["provideClusterInfo"] == true {
+            let authority = authority.map(|pem| BASE64.encode(&pem.bytes));
+            request["spec"]["cluster"] =
+                serde_json::json!({"server": server, "certificate-authority-data": authority});
+        }
+        Ok(Some(Exec {
+            command: if command.contains('/') {
+                self.beside_kubeconfig(&command)
+            } else {
+                command.into()
+            },
+            arguments: items("args").filter_map(verbatim).collect(),
+            environment: items("env")
+                .filter_map(|entry| Some((scalar(&entry["name"])?, verbatim(&entry["value"])?)))
+                .collect(),
+            request: request.to_string(),
+        }))
+    }
+}
+
+fn in_cluster() -> Result<Access, String> {
+    let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let (Some(host), Some(port)) =
+        (variable("KUBERNETES_SERVICE_HOST"), variable("KUBERNETES_SERVICE_PORT"))
+    else {
+        return Err(
+            "no API server is configured: give --kubeconfig, --master or --from-file".into()
+        );
+    };
+    let host = if host.contains(':') { format!("[{host}]") } else { host };
+    let account = Path::new(SERVICE_ACCOUNT);
+    let no_account = |cause| {
+        format!(
+            "{cause}. Without --kubeconfig the pod's service account is used, at {host}, \
+             a ClusterIP that works only once this proxy has written its rules"
+        )
+    };
+    let authorization = Some(read_token(&account.join("token")).map_err(no_account)?);
+    Ok(Access {
+        server: server_url(&format!("{host}:{port}"), true)?,
+        in_cluster: true,
+        authority: Some(read_pem(&account.join("ca.crt"))?),
+        credential: Credential { authorization, ..Credential::default() },
+        ..Access::default()
+    })
+}
+
+fn read_named(path: &Path) -> Result<String, String> {
+    document::read_text(path, MIB).map_err(|cause| format!("{}: {cause}", path.display()))
+}
+
+pub(super) fn read_pem(path: &Path) -> Result<Pem, String> {
+    Ok(Pem { origin: path.display().to_string(), bytes: read_named(path)?.into_bytes() })
+}
+
+fn read_token(path: &Path) -> Result<String, String> {
+    bearer(read_named(path)?.trim()).map_err(|cause| format!("{}: {cause}", path.display()))
+}
+
+pub(super) fn bearer(token: &str) -> Result<String, String> {
+    if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ') {
+        return Err("the token is empty, or is not one line of ASCII".into());
+    }
+    Ok(format!("Bearer {token}"))
+}
+
+/// As in client-go, an address without a scheme is HTTPS only if TLS is configured.
+fn server_url(text: &str, has_tls: bool) -> Result<String, String> {
+    let (scheme, rest) =
+        text.split_once("://").unwrap_or((if has_tls { "https" } else { "http" }, text));
+    // A password in the URL must not reach a log.
+    let rest = rest.rsplit_once('@').map_or(rest, |(_, host)| host).trim_end_matches('/');
+    let url = format!("{}://{rest}", scheme.to_lowercase());
+    let usable = url.parse::<Uri>().is_ok_and(|uri| {
+        let plain_port =
+            |host| uri.port().is_some() || uri.authority().is_some_and(|all| all == host);
+        matches!(uri.scheme_str(), Some("http" | "https"))
+            && uri.host().is_some_and(|host| !host.is_empty() && plain_port(host))
+    });
+    if usable { Ok(url) } else { Err(format!("server {url:?} is not an http or https URL")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(cluster: &str, user: &str) -> Result<Access, String> {
+        let text = format!(
+            "current-context: c\ncontexts: [{{name: c, context: {{cluster: k, user: u}}}}]\n\
+             clusters: [{{name: k, cluster: {{{cluster}}}}}]\nusers: [{{name: u, user: {{{user}}}}}]"
+        );
+        parse(&text, Path::new("/etc/none/kubeconfig"), None)
+    }
+
+    #[test]
+    fn a_server_without_a_scheme_follows_the_tls_settings() {
+        assert_eq!(read("server: 'a:80/'", "").unwrap().server, "http://a:80");
+        assert_eq!(
+            read("server: 'a:1', insecure-skip-tls-verify: yes", "").unwrap().server,
+            "https://a:1"
+        );
+    }
+
+    #[test]
+    fn mistakes_are_named_without_showing_secrets() {
+        for (cluster, user, expected) in [
+            ("server: 'ftp://a'", "", "not an http or https URL"),
+            ("server: 'https://u:s3cret@a:port'", "", "not an http or https URL"),
+            ("", "", "no server"),
+            ("server: a", "client-key-data: s3cret!", "client-key-data is not base64"),
+            ("server: a", "client-key: k, client-key-data: aa==", "both set"),
+            ("server: a", "tokenFile: t", "/etc/none/t: No such file"),
+            ("server: a", "token: \"s3cret\\nx\"", "not one line"),
+            (
+                "server: a, insecure-skip-tls-verify: true, certificate-authority-data: YQ==",
+                "",
+                "combined",
+            ),
+        ] {
+            let error = read(cluster, user).err().unwrap();
+            assert!(error.contains(expected) && !error.contains("s3cret"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Where the objects come from: an API server, a file, or the snapshot.
+
+mod certificates;
+pub mod client;
+mod credentials;
+pub mod events;
+pub mod file;
+pub mod kubeconfig;
+mod objects;
+mod proxy;
+mod resource;
+pub mod snapshot;
+pub mod stream;
+mod tls;
+mod transport;
+pub mod watch;
+pub mod wire;
+
+pub use objects::*;
+pub use resource::Resource;
+
+/// What a source tells its consumer.
+#[derive(Debug, PartialEq)]
+pub enum Update {
+    /// Starts a list, and discards an unfinished one of the same kind.
+    ListBegins(Kind),
+    /// Part of a list. It must not take effect before the list ends.
+    Listed(Item),
+    /// The objects of this kind are now exactly those listed.
+    ListEnds(Kind),
+    Changed(Item),
+    Deleted(Kind, Name),
+    /// The watch of this kind is open, so its objects are current.
+    Watching(Kind),
+    Failed(Kind, Failure),
+    /// When the credential in use expires, in seconds since 1970.
+    CredentialExpiry(Option<f64>),
+}
+
+/// One object as it was read.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Item {
+    pub kind: Kind,
+    pub name: Name,
+    pub content: Content,
+    /// What had to be left out, or why the object is unreadable.
+    pub complaint: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Content {
+    Object(Object),
+    /// Not to be proxied, such as a headless Service.
+    Ignored,
+    /// The version known before, if there is one, stays in force.
+    Unreadable,
+}
+
+/// Why a source could not be read. The message names the server or file, and never a secret.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub cause: Cause,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    /// The kubeconfig does not exist yet.
+    NoKubeconfig,
+    /// The kubeconfig, a file that it names, or the `--from-file` input is unusable.
+    BadFile,
+    Unreachable,
+    /// The server's certificate does not verify.
+    Untrusted,
+    /// The server refuses our credentials, or their permissions.
+    Refused,
+    /// The server answered with this error code, and perhaps a `Retry-After` in seconds.
+    Status(u16, Option<u8>),
+    BadReply,
+}
+
+impl Cause {
+    pub fn because(self, message: impl ToString) -> Failure {
+        Failure { cause: self, message: message.to_string() }
+    }
+}
+
+/// Starts a source's thread. Rust's default stack of 2 MiB would count against a data limit.
+pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    let stack_bytes = if cfg!(debug_assertions) { 8 << 20 } else { 1 << 20 };
+    std::thread::Builder::new().name(name.into()).stack_size(stack_bytes).spawn(work).map(drop)
+}

@@ -1,0 +1,142 @@
+//! The little that a proxy needs to know of each API object.
+//!
+//! The snapshot stores these types as they serialise: a new field needs a default, and no field
+//! may be renamed.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::net::Protocol;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Service,
+    /// An EndpointSlice or, on old clusters, an Endpoints object.
+    Slice,
+    Node,
+}
+
+impl Kind {
+    pub const ALL: [Kind; 3] = [Kind::Service, Kind::Slice, Kind::Node];
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(["Service", "EndpointSlice", "Node"][*self as usize])
+    }
+}
+
+/// `namespace/name`, or a Node's bare name.
+pub type Name = Arc<str>;
+
+pub fn split_name(name: &str) -> (&str, &str) {
+    name.split_once('/').unwrap_or(("", name))
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Object {
+    Service(Arc<Service>),
+    Slice(Arc<Slice>),
+    Node(Arc<Node>),
+}
+
+impl Object {
+    pub fn into_item(self) -> super::Item {
+        let (kind, name) = match &self {
+            Object::Service(service) => (Kind::Service, service.name.clone()),
+            Object::Slice(slice) => (Kind::Slice, slice.name.clone()),
+            Object::Node(node) => (Kind::Node, node.name.clone()),
+        };
+        super::Item { kind, name, content: super::Content::Object(self), complaint: None }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Service {
+    pub name: Name,
+    /// At most one for each family.
+    pub cluster_ips: Box<[IpAddr]>,
+    pub ports: Box<[ServicePort]>,
+    pub external_ips: Box<[IpAddr]>,
+    pub load_balancer_ips: Box<[IpAddr]>,
+    /// Who may use the load-balancer addresses. `None` is everyone; empty is no one.
+    pub source_ranges: Option<Box<[IpNet]>>,
+    pub internal_policy: Policy,
+    pub external_policy: Policy,
+    pub health_check_port: Option<u16>,
+    pub affinity_seconds: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Policy {
+    #[default]
+    Cluster,
+    Local,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ServicePort {
+    pub name: Box<str>,
+    pub protocol: Protocol,
+    pub port: u16,
+    pub node_port: Option<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Slice {
+    pub name: Name,
+    pub service: Name,
+    /// An EndpointSlice has one group; an Endpoints object has one for each subset.
+    pub groups: Box<[Group]>,
+    /// When the change behind this version happened, in seconds since 1970.
+    #[serde(skip)]
+    pub triggered_at: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    pub ports: Box<[SlicePort]>,
+    pub endpoints: Box<[Endpoint]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SlicePort {
+    pub name: Box<str>,
+    pub protocol: Protocol,
+    pub port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub ip: IpAddr,
+    pub ready: bool,
+    pub serving: bool,
+    pub terminating: bool,
+    pub node: Option<Name>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hints: Option<Box<Hints>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Hints {
+    pub nodes: Box<[Name]>,
+    pub zones: Box<[Name]>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    pub name: Name,
+    /// Internal addresses first, then external ones.
+    pub addresses: Box<[IpAddr]>,
+    pub pod_cidrs: Box<[IpNet]>,
+    pub zone: Option<Name>,
+    /// Being deleted, so load balancers should stop using it.
+    pub leaving: bool,
+}

@@ -1,0 +1,151 @@
+//! The last complete state, kept on disk for a boot without an API server.
+//!
+//! Format 1 is lines of JSON: a [`Header`], one [`Object`] per line, and a last line with the
+//! SHA-256 of all before it. Every later release must read it; `tests/data/snapshot-v1` checks that.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use ring::digest;
+use serde::{Deserialize, Serialize};
+
+use super::Object;
+use super::stream::MAX_OBJECT_BYTES;
+use crate::document::MIB;
+
+const FORMAT: u32 = 1;
+const MAX_BYTES: u64 = 256 * MIB;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Header {
+    pub format: u32,
+    /// The server's URL and a hash of its certificate authority.
+    pub cluster: String,
+    pub node: String,
+    pub boot_id: String,
+    /// Seconds since 1970.
+    pub written_at: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Snapshot {
+    pub header: Header,
+    pub objects: Vec<Object>,
+}
+
+pub fn path_in(state_dir: &Path) -> PathBuf {
+    state_dir.join("snapshot")
+}
+
+pub fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+}
+
+impl Snapshot {
+    pub fn new(cluster: String, node: &str, objects: Vec<Object>) -> Snapshot {
+        let (node, written_at) = (node.to_owned(), crate::clock::now() as u64);
+        Snapshot {
+            header: Header { format: FORMAT, cluster, node, boot_id: boot_id(), written_at },
+            objects,
+        }
+    }
+
+    /// Replaces the file in one step, so that a crash or a full disk leaves the old one whole.
+    pub fn save(&self, state_dir: &Path) -> io::Result<()> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
+        let draft = state_dir.join("snapshot.new");
+        let _left_by_a_crash = fs::remove_file(&draft);
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+        let saved = (self.write(&mut BufWriter::new(&file)))
+            .and_then(|()| file.sync_all())
+            .and_then(|()| fs::rename(&draft, path_in(state_dir)));
+        if saved.is_err() {
+            let _best_effort = fs::remove_file(&draft);
+        }
+        saved.and_then(|()| File::open(state_dir)?.sync_all())
+    }
+
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        let mut checksum = digest::Context::new(&digest::SHA256);
+        let header = serde_json::to_vec(&self.header);
+        for line in [header].into_iter().chain(self.objects.iter().map(serde_json::to_vec)) {
+            let mut line = line?;
+            line.push(b'\n');
+            checksum.update(&line);
+            out.write_all(&line)?;
+        }
+        out.write_all(trailer(checksum).as_bytes())?;
+        out.flush()
+    }
+
+    /// `None` if there is no snapshot.
+    pub fn load(state_dir: &Path) -> Result<Option<Snapshot>, String> {
+        let path = path_in(state_dir);
+        let read = match File::open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => file.and_then(|file| Snapshot::read(&mut BufReader::new(file.take(MAX_BYTES)))),
+        };
+        read.map(Some).map_err(|cause| format!("snapshot {}: {cause}", path.display()))
+    }
+
+    pub fn read(input: &mut dyn BufRead) -> io::Result<Snapshot> {
+        let damaged = |how: &str| io::Error::other(format!("damaged: {how}"));
+        let mut checksum = digest::Context::new(&digest::SHA256);
+        let (mut header, mut objects, mut line) = (None, Vec::new(), Vec::new());
+        loop {
+            line.clear();
+            if input.take(MAX_OBJECT_BYTES as u64).read_until(b'\n', &mut line)? == 0 {
+                return Err(damaged("it is cut short"));
+            }
+            if line.starts_with(br#"{"sha256":"#) {
+                let header =
+                    header.filter(|_| line.trim_ascii() == trailer(checksum).trim().as_bytes());
+                return Ok(Snapshot {
+                    header: header.ok_or_else(|| damaged("wrong checksum"))?,
+                    objects,
+                });
+            }
+            checksum.update(&line);
+            if header.is_some() {
+                objects.push(serde_json::from_slice(&line).map_err(|_| damaged("a bad line"))?);
+                continue;
+            }
+            let first: Header =
+                serde_json::from_slice(&line).map_err(|_| damaged("a bad header"))?;
+            if first.format != FORMAT {
+                return Err(io::Error::other(format!("format {} is unknown", first.format)));
+            }
+            header = Some(first);
+        }
+    }
+
+    /// After a reboot this node's pods have new addresses, and another pod may hold an old one.
+    /// Endpoints at the node's own addresses, such as a local API server, are still right.
+    pub fn drop_local_pods(&mut self) {
+        let node = self.objects.iter().find_map(|object| match object {
+            Object::Node(node) => Some(node.clone()),
+            _ => None,
+        });
+        let node = node.unwrap_or_default();
+        for object in &mut self.objects {
+            let Object::Slice(slice) = object else { continue };
+            for group in &mut std::sync::Arc::make_mut(slice).groups {
+                let mut endpoints = std::mem::take(&mut group.endpoints).into_vec();
+                endpoints.retain(|endpoint| {
+                    let is_local = endpoint.node.as_deref() == Some(&self.header.node)
+                        || node.pod_cidrs.iter().any(|pods| pods.contains(&endpoint.ip));
+                    !is_local || node.addresses.contains(&endpoint.ip)
+                });
+                group.endpoints = endpoints.into();
+            }
+        }
+    }
+}
+
+fn trailer(checksum: digest::Context) -> String {
+    let hex: String = checksum.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("{{\"sha256\":\"{hex}\"}}\n")
+}

@@ -1,0 +1,284 @@
+//! Cuts a stream of JSON into single objects, so that a reply is never held whole.
+//!
+//! Only strings and brackets are tracked here. `serde_json` checks each piece afterwards.
+
+use std::io::{self, BufRead};
+
+use serde::Deserialize;
+
+use crate::document::{MAX_NESTING, MIB};
+
+pub const MAX_OBJECT_BYTES: usize = 16 * MIB as usize;
+/// An oversized object is skipped, but one that runs on past this is taken to be endless.
+const MAX_SKIPPED_BYTES: usize = 4 * MAX_OBJECT_BYTES;
+/// What is kept of an oversized object, to find its name; also the buffer's resting size.
+const KEPT_BYTES: usize = 64 * 1024;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("the reply is cut short")]
+    Cut,
+    #[error("{0}")]
+    Garbled(String),
+}
+
+/// One JSON value. If it breaks a limit, `refusal` says which, and `json` may be only its start.
+pub struct Piece<'a> {
+    pub json: &'a [u8],
+    pub refusal: Option<&'static str>,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ListMetadata {
+    pub resource_version: Option<String>,
+    pub r#continue: Option<String>,
+}
+
+pub struct Splitter<R> {
+    input: R,
+    buffer: Vec<u8>,
+}
+
+impl<R: BufRead> Splitter<R> {
+    pub fn new(input: R) -> Self {
+        Splitter { input, buffer: Vec::new() }
+    }
+
+    /// The next top-level object of a watch, or `None` at its clean end.
+    pub fn next_object(&mut self) -> Result<Option<Piece<'_>>, Error> {
+        // Waiting comes next, perhaps for hours.
+        self.buffer.clear();
+        self.buffer.shrink_to(KEPT_BYTES);
+        match self.peek() {
+            Ok(b'{') => self.value().map(Some),
+            Ok(other) => Err(unexpected(other, "a JSON object")),
+            Err(Error::Cut) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Hands each element of a list's `items` to `each`.
+    pub fn list(
+        &mut self,
+        each: &mut dyn FnMut(Piece) -> Result<(), Error>,
+    ) -> Result<ListMetadata, Error> {
+        let (mut metadata, mut has_items) = (ListMetadata::default(), false);
+        self.expect(b'{', "a JSON list object")?;
+        let mut more = !self.accept(b'}')?;
+        while more {
+            let key = self.value()?.json;
+            let (is_items, is_metadata) = (key == b"\"items\"", key == b"\"metadata\"");
+            self.expect(b':', "`:`")?;
+            if is_items && self.accept(b'[')? {
+                let mut more_items = !self.accept(b']')?;
+                while more_items {
+                    each(self.value()?)?;
+                    more_items = self.separator(b']')?;
+                }
+            } else {
+                let json = self.value()?.json;
+                if is_items && json != b"null" {
+                    return Err(Error::Garbled("`items` is not a list".into()));
+                }
+                if is_metadata {
+                    metadata = serde_json::from_slice(json)
+                        .map_err(|error| Error::Garbled(format!("the list's metadata: {error}")))?;
+                }
+            }
+            has_items |= is_items;
+            more = self.separator(b'}')?;
+        }
+        // Taking any other JSON for an empty list would remove every rule.
+        if !has_items {
+            return Err(Error::Garbled("the reply is not a list: it has no `items`".into()));
+        }
+        Ok(metadata)
+    }
+
+    fn peek(&mut self) -> Result<u8, Error> {
+        let mut blank = 0;
+        while blank < MAX_OBJECT_BYTES {
+            let chunk = self.input.fill_buf()?;
+            if chunk.is_empty() {
+                return Err(Error::Cut);
+            }
+            let rest = chunk.trim_ascii_start();
+            let (skipped, next) = (chunk.len() - rest.len(), rest.first().copied());
+            self.input.consume(skipped);
+            if let Some(byte) = next {
+                return Ok(byte);
+            }
+            blank += skipped;
+        }
+        Err(Error::Garbled("endless white space".into()))
+    }
+
+    fn accept(&mut self, wanted: u8) -> Result<bool, Error> {
+        let found = self.peek()? == wanted;
+        self.input.consume(usize::from(found));
+        Ok(found)
+    }
+
+    fn expect(&mut self, wanted: u8, what: &str) -> Result<(), Error> {
+        if self.accept(wanted)? { Ok(()) } else { Err(unexpected(self.peek()?, what)) }
+    }
+
+    /// True after a comma, false after `close`.
+    fn separator(&mut self, close: u8) -> Result<bool, Error> {
+        if self.accept(close)? { Ok(false) } else { self.expect(b',', "`,`").map(|()| true) }
+    }
+
+    fn value(&mut self) -> Result<Piece<'_>, Error> {
+        let first = self.peek()?;
+        let (mut scanner, mut size) = (Scanner::default(), 0);
+        self.buffer.clear();
+        loop {
+            let chunk = self.input.fill_buf()?;
+            if chunk.is_empty() {
+                return Err(Error::Cut);
+            }
+            let end = scanner.find_end(chunk);
+            let taken = end.unwrap_or(chunk.len());
+            size += taken;
+            if size <= MAX_OBJECT_BYTES {
+                self.buffer.extend_from_slice(&chunk[..taken]);
+            } else {
+                self.buffer.truncate(KEPT_BYTES);
+                self.buffer.shrink_to_fit();
+            }
+            self.input.consume(taken);
+            if end.is_some() {
+                break;
+            }
+            if size > MAX_SKIPPED_BYTES {
+                return Err(Error::Garbled("an object passes 16 MiB and does not end".into()));
+            }
+        }
+        let refusal = match size {
+            0 => return Err(unexpected(first, "a JSON value")),
+            size if size > MAX_OBJECT_BYTES => Some("larger than the limit of 16 MiB"),
+            _ if scanner.deepest > MAX_NESTING => Some("nested deeper than 64 levels"),
+            _ => None,
+        };
+        Ok(Piece { json: &self.buffer, refusal })
+    }
+}
+
+fn unexpected(byte: u8, expected: &str) -> Error {
+    Error::Garbled(format!("expected {expected}, found `{}`", byte.escape_ascii()))
+}
+
+/// Finds where a value ends, across any number of chunks.
+#[derive(Default)]
+struct Scanner {
+    depth: usize,
+    deepest: usize,
+    in_string: bool,
+    escaped: bool,
+}
+
+impl Scanner {
+    fn find_end(&mut self, chunk: &[u8]) -> Option<usize> {
+        let mut at = 0;
+        while let Some(&byte) = chunk.get(at) {
+            if std::mem::take(&mut self.escaped) {
+                at += 1;
+            } else if self.in_string {
+                at += chunk[at..].iter().position(|byte| matches!(byte, b'"' | b'\\'))? + 1;
+                self.escaped = chunk[at - 1] == b'\\';
+                self.in_string = self.escaped;
+                if !self.in_string && self.depth == 0 {
+                    return Some(at);
+                }
+            } else {
+                match byte {
+                    b'"' => self.in_string = true,
+                    b'{' | b'[' => {
+                        self.depth += 1;
+                        self.deepest = self.deepest.max(self.depth);
+                    }
+                    b'}' | b']' | b',' | b' ' | b'\n' | b'\r' | b'\t' if self.depth == 0 => {
+                        return Some(at);
+                    }
+                    b'}' | b']' if self.depth == 1 => return Some(at + 1),
+                    b'}' | b']' => self.depth -= 1,
+                    _ => {}
+                }
+                at += 1;
+            }
+        }
+        None
+    }
+}
+
+/// The text of one field of an object, as far as it goes: `json` may be cut short.
+pub fn field<'a>(json: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    let split = |text: &'a [u8]| {
+        let text = text.trim_ascii_start();
+        let (value, rest) = text.split_at(Scanner::default().find_end(text).unwrap_or(text.len()));
+        (value, rest.trim_ascii_start())
+    };
+    let mut rest = json.trim_ascii_start().strip_prefix(b"{")?;
+    loop {
+        let (key, after_key) = split(rest);
+        let (value, after_value) = split(after_key.strip_prefix(b":")?);
+        if key.strip_prefix(b"\"")?.strip_suffix(b"\"")? == name.as_bytes() {
+            return Some(value);
+        }
+        rest = after_value.strip_prefix(b",")?;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::{BufReader, Read};
+
+    fn items(input: impl Read, chunk: usize) -> Result<Vec<String>, String> {
+        let mut items = Vec::new();
+        let result = Splitter::new(BufReader::with_capacity(chunk, input)).list(&mut |piece| {
+            items.push(
+                piece.refusal.map_or(String::from_utf8_lossy(piece.json).into(), String::from),
+            );
+            Ok(())
+        });
+        result.map(|_| items).map_err(|error| error.to_string())
+    }
+
+    const LIST: &str =
+        r#" {"kind":"L", "items" : [ {"a":"}\"\\"} , {"b":[{},1]},null ],"metadata":{}}"#;
+
+    #[test]
+    fn items_are_the_same_however_the_bytes_arrive() {
+        for chunk in 1..LIST.len() {
+            assert_eq!(
+                items(LIST.as_bytes(), chunk).unwrap(),
+                [r#"{"a":"}\"\\"}"#, r#"{"b":[{},1]}"#, "null"]
+            );
+        }
+    }
+
+    #[test]
+    fn no_prefix_of_a_list_passes_for_a_list() {
+        for length in 0..LIST.len() {
+            assert!(items(&LIST.as_bytes()[..length], 8).is_err(), "{length}");
+        }
+        for other in ["{}", "<html>", r#"{"kind":"Status"}"#, r#"{"items":5}"#, r#"{"items":[,]}"#]
+        {
+            assert!(items(other.as_bytes(), 8).is_err(), "{other}");
+        }
+    }
+
+    #[test]
+    fn an_object_over_a_limit_is_skipped_and_an_endless_one_refused() {
+        let (deep, large) = ("[".repeat(65) + &"]".repeat(65), "x".repeat(MAX_OBJECT_BYTES));
+        let list = format!(r#"{{"items":[{deep},"{large}",1]}}"#);
+        let expected = ["nested deeper than 64 levels", "larger than the limit of 16 MiB", "1"];
+        assert_eq!(items(list.as_bytes(), 4096).unwrap(), expected);
+        let endless = br#"{"items":[{"a":""#.chain(io::repeat(b'x'));
+        assert!(items(endless, 65536).unwrap_err().contains("does not end"));
+    }
+}

@@ -1,0 +1,231 @@
+//! The connection under ureq. It is our own because ureq's has no TCP keepalive, no server-name
+//! override, and panics on client certificates that Go accepts.
+
+use std::fmt;
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, ClientConnection, StreamOwned};
+use socket2::{SockRef, TcpKeepalive};
+use ureq::http::Uri;
+use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
+use ureq::unversioned::transport::{
+    Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport,
+};
+
+use super::proxy::{Proxy, Scheme};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// For the handshake and the first byte of a reply.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// Silence for this long starts keepalive probes.
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(10);
+/// A peer that acknowledges nothing for this long is gone.
+const DEAD_AFTER: Duration = Duration::from_secs(15);
+const BUFFER_BYTES: usize = 16 * 1024;
+
+#[derive(Clone)]
+pub struct Peer {
+    /// A name or an address, without brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+impl Peer {
+    pub fn of(uri: &Uri, default_port: u16) -> Option<Peer> {
+        let host = uri.host()?.trim_matches(['[', ']']).to_owned();
+        Some(Peer { host, port: uri.port_u16().unwrap_or(default_port) })
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.host == "localhost"
+            || crate::net::parse_ip(&self.host).is_some_and(|ip| ip.is_loopback())
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Peer { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+#[derive(Clone)]
+pub struct Tls {
+    pub config: Arc<ClientConfig>,
+    pub name: ServerName<'static>,
+}
+
+#[derive(Clone)]
+pub struct Dialer {
+    pub server: Peer,
+    pub tls: Option<Tls>,
+    pub proxy: Option<Proxy>,
+    pub proxy_tls: Option<Tls>,
+    /// How long a reply that has begun may stay silent.
+    pub idle_timeout: Duration,
+}
+
+trait Stream: Read + Write + Send + Sync {}
+impl<T: Read + Write + Send + Sync> Stream for T {}
+
+impl Dialer {
+    pub fn into_agent(self) -> ureq::Agent {
+        let config = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .max_redirects_will_error(false)
+            .proxy(None)
+            .user_agent(concat!("edge-kube-proxy/", env!("CARGO_PKG_VERSION")))
+            .accept("application/json")
+            .build();
+        ureq::Agent::with_parts(config, self, ResolveLater)
+    }
+
+    fn dial(&self) -> io::Result<Connection> {
+        let socket = connect(self.proxy.as_ref().map_or(&self.server, |proxy| &proxy.peer))?;
+        let mut stream: Box<dyn Stream> = Box::new(socket.try_clone()?);
+        if let Some(proxy) = &self.proxy {
+            if proxy.scheme == Scheme::Https {
+                stream = secure(stream, self.proxy_tls.as_ref())?;
+            }
+            proxy.tunnel(&mut stream, &self.server)?;
+        }
+        Ok(Connection {
+            stream: secure(stream, self.tls.as_ref())?,
+            socket,
+            buffers: LazyBuffers::new(BUFFER_BYTES, BUFFER_BYTES),
+            idle_timeout: self.idle_timeout,
+            awaiting_answer: false,
+            is_tls: self.tls.is_some(),
+        })
+    }
+}
+
+fn connect(peer: &Peer) -> io::Result<TcpStream> {
+    let mut last = Err(io::Error::other("the name has no address"));
+    for address in (peer.host.as_str(), peer.port).to_socket_addrs()? {
+        last = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT);
+        if last.is_ok() {
+            break;
+        }
+    }
+    let socket = last?;
+    socket.set_nodelay(true)?;
+    socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+    socket.set_write_timeout(Some(ANSWER_TIMEOUT))?;
+    let keepalive =
+        TcpKeepalive::new().with_time(KEEPALIVE_AFTER).with_interval(Duration::from_secs(1));
+    SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
+    SockRef::from(&socket).set_tcp_user_timeout(Some(DEAD_AFTER))?;
+    Ok(socket)
+}
+
+fn secure(mut stream: Box<dyn Stream>, tls: Option<&Tls>) -> io::Result<Box<dyn Stream>> {
+    let Some(tls) = tls else { return Ok(stream) };
+    let mut session =
+        ClientConnection::new(tls.config.clone(), tls.name.clone()).map_err(io::Error::other)?;
+    session.complete_io(&mut stream)?;
+    Ok(Box::new(StreamOwned::new(session, stream)))
+}
+
+impl Connector for Dialer {
+    type Out = Connection;
+
+    fn connect(
+        &self,
+        _: &ConnectionDetails,
+        _: Option<()>,
+    ) -> Result<Option<Connection>, ureq::Error> {
+        Ok(Some(self.dial().map_err(name_timeout)?))
+    }
+}
+
+pub struct Connection {
+    stream: Box<dyn Stream>,
+    socket: TcpStream,
+    buffers: LazyBuffers,
+    idle_timeout: Duration,
+    awaiting_answer: bool,
+    is_tls: bool,
+}
+
+impl Transport for Connection {
+    fn buffers(&mut self) -> &mut dyn Buffers {
+        &mut self.buffers
+    }
+
+    fn transmit_output(&mut self, amount: usize, _: NextTimeout) -> Result<(), ureq::Error> {
+        self.socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+        self.awaiting_answer = true;
+        self.stream.write_all(&self.buffers.output()[..amount]).map_err(name_timeout)?;
+        Ok(self.stream.flush().map_err(name_timeout)?)
+    }
+
+    fn await_input(&mut self, _: NextTimeout) -> Result<bool, ureq::Error> {
+        let amount = loop {
+            match self.stream.read(self.buffers.input_append_buf()) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => break result.map_err(name_timeout)?,
+            }
+        };
+        if std::mem::take(&mut self.awaiting_answer) {
+            self.socket.set_read_timeout(Some(self.idle_timeout))?;
+        }
+        self.buffers.input_appended(amount);
+        Ok(amount > 0)
+    }
+
+    /// An idle connection that has anything to say is closing.
+    fn is_open(&mut self) -> bool {
+        let quiet = self.socket.set_nonblocking(true).and_then(|()| self.socket.peek(&mut [0]));
+        quiet.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+            && self.socket.set_nonblocking(false).is_ok()
+    }
+
+    fn is_tls(&self) -> bool {
+        self.is_tls
+    }
+}
+
+/// A socket's timeout reads "Resource temporarily unavailable".
+fn name_timeout(error: io::Error) -> io::Error {
+    match error.kind() {
+        io::ErrorKind::WouldBlock => {
+            io::Error::new(io::ErrorKind::TimedOut, "the server went silent")
+        }
+        _ => error,
+    }
+}
+
+/// The dialer resolves names itself, since behind a proxy the server's name may not resolve.
+#[derive(Debug)]
+struct ResolveLater;
+
+impl Resolver for ResolveLater {
+    fn resolve(
+        &self,
+        _: &Uri,
+        _: &ureq::config::Config,
+        _: NextTimeout,
+    ) -> Result<ResolvedSocketAddrs, ureq::Error> {
+        let mut unused = self.empty();
+        unused.push(SocketAddr::from(([0; 4], 0)));
+        Ok(unused)
+    }
+}
+
+impl fmt::Debug for Dialer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Dialer({})", self.server)
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.socket.fmt(f)
+    }
+}

@@ -1,0 +1,275 @@
+//! Keeps one kind of object current: list, watch from the list's version, and start over when
+//! the server may have lost track of us. Each watcher blocks a thread of its own.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::Read;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::client::{Client, Session};
+use super::resource::escape;
+use super::stream::{self, ListMetadata, Piece, Splitter};
+use super::wire::{self, Parser};
+use super::{Cause, Failure, Item, Kind, Resource, Update};
+use crate::document::MIB;
+
+const PAGE_SIZE: usize = 500;
+/// A list that passes any of these is taken to be endless.
+const MAX_LIST_OBJECTS: usize = 100_000;
+const MAX_LIST_BYTES: u64 = 512 * MIB;
+const MAX_PAGES: usize = 2_000;
+const LIST_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
+/// Servers send a bookmark about once a minute, so a longer silence is a stall.
+const WATCH_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+/// A watch that lasted this long was healthy, whatever ended it.
+const SETTLED: Duration = Duration::from_secs(1);
+
+pub struct Watcher<S> {
+    client: Client,
+    kind: Kind,
+    node_name: String,
+    resource: Resource,
+    parser: Parser,
+    send: S,
+}
+
+/// What to do next.
+#[derive(Debug, PartialEq)]
+enum Step {
+    List,
+    Watch(String),
+    /// After a broken connection: watch on, unless the server has gone back in time.
+    Resume(String),
+}
+
+impl<S: FnMut(Update)> Watcher<S> {
+    pub fn new(client: Client, kind: Kind, node_name: &str, send: S) -> Self {
+        let (node_name, resource) = (node_name.to_owned(), Resource::of(kind));
+        Watcher { client, kind, node_name, resource, parser: Parser::default(), send }
+    }
+
+    pub fn run(mut self) -> ! {
+        let (mut step, mut setbacks) = (Step::List, 0);
+        loop {
+            let started = Instant::now();
+            let outcome = match &step {
+                Step::List => self.list().map(Step::Watch),
+                Step::Watch(version) => self.watch(version),
+                Step::Resume(version) => self.resume(version),
+            };
+            let watched = matches!(step, Step::Watch(_));
+            if watched && started.elapsed() > SETTLED {
+                setbacks = 0;
+            }
+            let setback = match outcome {
+                Ok(next) => {
+                    step = next;
+                    // A server that ends every watch at once must not be hammered.
+                    (watched && started.elapsed() <= SETTLED).then_some(Cause::Unreachable)
+                }
+                Err(failure) => {
+                    // After any other failure the server may be a restored copy, whose versions
+                    // mean something else.
+                    if !matches!(failure.cause, Cause::Status(429, _)) {
+                        step = Step::List;
+                    }
+                    let cause = failure.cause;
+                    (self.send)(Update::Failed(self.kind, failure));
+                    Some(cause)
+                }
+            };
+            if let Some(cause) = setback {
+                std::thread::sleep(backoff(cause, setbacks).mul_f64(0.5 + random() / 2.0));
+                setbacks += 1;
+            }
+        }
+    }
+
+    /// Sends one complete list, and returns its version.
+    pub fn list(&mut self) -> Result<String, Failure> {
+        let session = self.client.session(LIST_IDLE_TIMEOUT)?;
+        (self.send)(Update::CredentialExpiry(session.credential_expiry));
+        // The server may have been upgraded since the last list.
+        self.resource = Resource::of(self.kind);
+        let mut page_size = Some(PAGE_SIZE);
+        loop {
+            match self.list_pages(&session, page_size) {
+                Err(Failure { cause: Cause::Status(404, _), .. })
+                    if self.resource == Resource::EndpointSlices =>
+                {
+                    log::debug!("the server has no EndpointSlice v1; reading Endpoints");
+                    self.resource = Resource::Endpoints;
+                }
+                // The history was compacted between two pages.
+                Err(Failure { cause: Cause::Status(410, _), .. }) if page_size.is_some() => {
+                    page_size = None;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    fn list_pages(
+        &mut self,
+        session: &Session,
+        page_size: Option<usize>,
+    ) -> Result<String, Failure> {
+        // No resourceVersion is sent: the server's cache may be stale, and ignores `limit`.
+        let limit = page_size.map_or(String::new(), |size| format!("&limit={size}"));
+        let first_page = self.resource.url(&self.node_name) + &limit;
+        let resource = self.resource;
+        let garbled = |cause: &dyn std::fmt::Display| {
+            session.named(Cause::BadReply.because(format!("listing {resource}: {cause}")))
+        };
+        let (mut url, mut objects, mut bytes_left) = (first_page.clone(), 0, MAX_LIST_BYTES);
+        for page in 0..MAX_PAGES {
+            let mut body = session.get(&url)?.take(bytes_left);
+            if page == 0 {
+                (self.send)(Update::ListBegins(self.kind));
+            }
+            let metadata = Splitter::new(&mut body).list(&mut |piece| {
+                objects += 1;
+                if objects > MAX_LIST_OBJECTS {
+                    return Err(stream::Error::Garbled(format!("over {MAX_LIST_OBJECTS} objects")));
+                }
+                let item = self.read_object(&piece)?;
+                (self.send)(Update::Listed(item));
+                Ok(())
+            });
+            // Reading the body's end frees the connection for the next page.
+            let _ = metadata.is_ok().then(|| body.read(&mut [0; 64]).and(body.read(&mut [0])));
+            bytes_left = body.limit();
+            match metadata {
+                Ok(ListMetadata { r#continue: Some(token), .. }) if !token.is_empty() => {
+                    url = format!("{first_page}&continue={}", escape(&token));
+                }
+                Ok(ListMetadata { resource_version, .. }) => {
+                    let version = resource_version.ok_or_else(|| garbled(&"no resourceVersion"))?;
+                    (self.send)(Update::ListEnds(self.kind));
+                    return Ok(version);
+                }
+                Err(_) if bytes_left == 0 => return Err(garbled(&"larger than 512 MiB")),
+                Err(error @ stream::Error::Garbled(_)) => return Err(garbled(&error)),
+                Err(cut) => return Err(Failure { cause: Cause::Unreachable, ..garbled(&cut) }),
+            }
+        }
+        Err(garbled(&format!("over {MAX_PAGES} pages")))
+    }
+
+    /// An object that is odd costs only itself. One that is not even JSON may hide which object
+    /// it was, so the whole reply is refused.
+    fn read_object(&mut self, piece: &Piece) -> Result<Item, stream::Error> {
+        if let Some(limit) = piece.refusal {
+            return Ok(wire::unreadable(self.resource, piece.json, limit));
+        }
+        let item = self.parser.parse(self.resource, piece.json);
+        if item.content == super::Content::Unreadable {
+            serde_json::from_slice::<serde::de::IgnoredAny>(piece.json)
+                .map_err(|error| stream::Error::Garbled(format!("not valid JSON: {error}")))?;
+        }
+        Ok(item)
+    }
+
+    fn resume(&mut self, version: &str) -> Result<Step, Failure> {
+        let session = self.client.session(LIST_IDLE_TIMEOUT)?;
+        let body = session.get(&(self.resource.url(&self.node_name) + "&limit=1"))?;
+        let current = Splitter::new(body.take(MAX_LIST_BYTES)).list(&mut |_| Ok(()));
+        let current = current.ok().and_then(|list| list.resource_version?.parse::<u64>().ok());
+        // A watch from a version that lies in the server's future would wait in silence.
+        let is_behind =
+            current.zip(version.parse().ok()).is_none_or(|(theirs, ours)| theirs < ours);
+        Ok(if is_behind { Step::List } else { Step::Watch(version.to_owned()) })
+    }
+
+    fn watch(&mut self, from: &str) -> Result<Step, Failure> {
+        let session = self.client.session(WATCH_IDLE_TIMEOUT)?;
+        (self.send)(Update::CredentialExpiry(session.credential_expiry));
+        let url = format!(
+            "{}&watch=true&allowWatchBookmarks=true&resourceVersion={}&timeoutSeconds={:.0}",
+            self.resource.url(&self.node_name),
+            escape(from),
+            300.0 * (1.0 + random()),
+        );
+        let mut events = match session.get(&url) {
+            Err(Failure { cause: Cause::Status(410, _), .. }) => return Ok(Step::List),
+            body => Splitter::new(body?),
+        };
+        (self.send)(Update::Watching(self.kind));
+        let mut version = from.to_owned();
+        let cause = loop {
+            let handled = match events.next_object() {
+                Ok(Some(event)) => self.read_event(&event, &mut version),
+                Ok(None) => return Ok(Step::Watch(version)),
+                Err(error) => Err(error),
+            };
+            match handled {
+                Ok(None) => {}
+                Ok(Some(status)) if is_expired(&status) => return Ok(Step::List),
+                Ok(Some(status)) => break format!("error {} {}", status["code"], status["reason"]),
+                Err(stream::Error::Garbled(cause)) => break cause,
+                Err(cut) => {
+                    log::debug!("the watch of {} broke: {cut}", self.resource);
+                    return Ok(Step::Resume(version));
+                }
+            }
+        };
+        Err(session.named(Cause::BadReply.because(format!("watching {}: {cause}", self.resource))))
+    }
+
+    /// Passes one event on, or returns the Status of an error event.
+    fn read_event(
+        &mut self,
+        event: &Piece,
+        version: &mut String,
+    ) -> Result<Option<Value>, stream::Error> {
+        let field = |name| {
+            stream::field(event.json, name)
+                .ok_or_else(|| stream::Error::Garbled(format!("an event has no `{name}`")))
+        };
+        let object = Piece { json: field("object")?, refusal: event.refusal };
+        let update = match field("type")? {
+            b"\"ADDED\"" | b"\"MODIFIED\"" => Some(Update::Changed(self.read_object(&object)?)),
+            b"\"DELETED\"" => Some(Update::Deleted(self.kind, self.read_object(&object)?.name)),
+            b"\"ERROR\"" => {
+                return Ok(Some(serde_json::from_slice(object.json).unwrap_or_default()));
+            }
+            // A bookmark, or a type from the future: only the version counts.
+            _ => None,
+        };
+        if let Some(update) = update {
+            (self.send)(update);
+        }
+        let seen = wire::metadata_field(object.json, "resourceVersion");
+        if !seen.is_empty() {
+            *version = seen;
+        }
+        Ok(None)
+    }
+}
+
+/// Whether an error event says that our version is one the server cannot watch from.
+fn is_expired(status: &Value) -> bool {
+    let too_large =
+        status["message"].as_str().is_some_and(|m| m.contains("Too large resource version"));
+    status["code"] == 410 || too_large
+}
+
+/// The longest wait after `setbacks` earlier ones in a row.
+fn backoff(cause: Cause, setbacks: u32) -> Duration {
+    let doubled = Duration::from_millis(200) * 2u32.pow(setbacks.min(8));
+    match cause {
+        // Doubled, since jitter may halve it.
+        Cause::Status(429, Some(seconds)) => {
+            Duration::from_secs(2 * u64::from(seconds.clamp(1, 30)))
+        }
+        // Each try may download a whole list, perhaps over a metered link.
+        Cause::BadReply | Cause::Status(429, None) => doubled.min(Duration::from_secs(10)),
+        _ => doubled.min(Duration::from_secs(2)),
+    }
+}
+
+/// Between 0 and 1.
+fn random() -> f64 {
+    (RandomState::new().hash_one(()) >> 11) as f64 / (1u64 << 53) as f64
+}

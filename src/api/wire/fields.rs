@@ -1,0 +1,135 @@
+//! Field types shared by all objects. They borrow from the JSON, and take null as absent.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::Deref;
+
+use serde::de::{self, IgnoredAny, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::net::Protocol;
+
+/// Any scalar as text, since YAML turns an unquoted `8080` or `no` into something else.
+#[derive(Default)]
+pub struct Text<'a>(Cow<'a, str>);
+
+impl Deref for Text<'_> {
+    type Target = str;
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Text<'a> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_any(TextVisitor).map(Text)
+    }
+}
+
+struct TextVisitor;
+
+impl<'de> Visitor<'de> for TextVisitor {
+    type Value = Cow<'de, str>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a single value")
+    }
+    fn visit_borrowed_str<E: de::Error>(self, text: &'de str) -> Result<Self::Value, E> {
+        Ok(text.into())
+    }
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+        Ok(text.to_owned().into())
+    }
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Self::Value, E> {
+        Ok(number.to_string().into())
+    }
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Self::Value, E> {
+        Ok(number.to_string().into())
+    }
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<Self::Value, E> {
+        Ok(number.to_string().into())
+    }
+    fn visit_bool<E: de::Error>(self, value: bool) -> Result<Self::Value, E> {
+        Ok(if value { "true" } else { "false" }.into())
+    }
+    fn visit_unit<E: de::Error>(self) -> Result<Self::Value, E> {
+        Ok("".into())
+    }
+}
+
+impl Text<'_> {
+    /// A port number, where absent and zero mean none.
+    pub fn port(&self, field: &str) -> Result<Option<u16>, String> {
+        match self.trim() {
+            "" | "0" => Ok(None),
+            text => text.parse().ok().filter(|port| *port != 0).map(Some).ok_or_else(|| {
+                format!("{field} {:?} is not between 1 and 65535", super::shorten(text, 64))
+            }),
+        }
+    }
+
+    pub fn protocol(&self) -> Result<Protocol, String> {
+        let text = if self.is_empty() { "tcp" } else { self.trim() };
+        let known = Protocol::ALL.into_iter().find(|p| p.name().eq_ignore_ascii_case(text));
+        known.ok_or_else(|| format!("protocol {:?} is unknown", super::shorten(text, 64)))
+    }
+
+    /// A condition, which is `default` when absent.
+    pub fn condition(&self, default: bool) -> Result<bool, String> {
+        match self.trim() {
+            "" => Ok(default),
+            text if text.eq_ignore_ascii_case("true") => Ok(true),
+            text if text.eq_ignore_ascii_case("false") => Ok(false),
+            text => Err(format!("condition {:?} is not true or false", super::shorten(text, 64))),
+        }
+    }
+}
+
+/// A list or mapping for which null means empty.
+#[derive(Default)]
+pub struct Nullable<T>(pub T);
+
+pub type List<T> = Nullable<Vec<T>>;
+
+impl<T> Deref for Nullable<T> {
+    type Target = T;
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<'de, T: Default + Deserialize<'de>> Deserialize<'de> for Nullable<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        Ok(Nullable(Option::deserialize(from)?.unwrap_or_default()))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
+pub struct Metadata<'a> {
+    pub name: Text<'a>,
+    pub namespace: Text<'a>,
+    pub deletion_timestamp: Text<'a>,
+    pub labels: Nullable<Labels<'a>>,
+    pub annotations: Nullable<Annotations<'a>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+pub struct Labels<'a> {
+    #[serde(rename = "kubernetes.io/service-name")]
+    pub service_name: Text<'a>,
+    #[serde(rename = "topology.kubernetes.io/zone")]
+    pub zone: Text<'a>,
+    #[serde(rename = "service.kubernetes.io/headless")]
+    pub headless: Option<IgnoredAny>,
+    #[serde(rename = "service.kubernetes.io/service-proxy-name")]
+    pub proxy_name: Option<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+pub struct Annotations<'a> {
+    #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
+    pub trigger_time: Text<'a>,
+}

@@ -1,0 +1,151 @@
+//! Turns one object's JSON into our own small type, applying the API's defaults.
+//!
+//! Only the fields in use are read. A bad item in a list costs that item, and a bad object
+//! costs that object.
+
+mod fields;
+mod node;
+mod service;
+mod slice;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::{Content, Item, Name, Object, Resource, stream};
+use crate::net;
+use fields::{Metadata, Text};
+
+/// Names of nodes and zones repeat in every slice, so they are shared, up to this many.
+const MAX_SHARED_NAMES: usize = 8192;
+const MAX_NAME_BYTES: usize = 253;
+
+#[derive(Default)]
+pub struct Parser {
+    shared_names: BTreeSet<Name>,
+    complaint: Option<String>,
+}
+
+/// A parsed object's metadata, and what it became: nothing if it is not to be proxied.
+type Parsed<'a> = serde_json::Result<(Metadata<'a>, Result<Option<Object>, String>)>;
+
+impl Parser {
+    pub fn parse(&mut self, resource: Resource, json: &[u8]) -> Item {
+        let parsed = match resource {
+            Resource::Services => service::parse(self, json),
+            Resource::EndpointSlices => slice::parse(self, json),
+            Resource::Endpoints => slice::parse_endpoints(self, json),
+            Resource::Nodes => node::parse(self, json),
+        };
+        let complaint = self.complaint.take();
+        let (metadata, object) = match parsed {
+            Ok(parsed) => parsed,
+            Err(error) => return unreadable(resource, json, &without_position(&error)),
+        };
+        match check_name(&metadata).and(object) {
+            Ok(Some(object)) => Item { complaint, ..object.into_item() },
+            Ok(None) => {
+                let name = full_name(resource, &metadata.namespace, &metadata.name);
+                Item { kind: resource.kind(), name, content: Content::Ignored, complaint }
+            }
+            Err(cause) => unreadable(resource, json, &cause),
+        }
+    }
+
+    /// Notes something left out of the object being parsed. The first note is kept.
+    fn complain(&mut self, complaint: impl FnOnce() -> String) {
+        self.complaint.get_or_insert_with(complaint);
+    }
+
+    fn share(&mut self, name: &str) -> Option<Name> {
+        if name.is_empty() {
+            return None;
+        }
+        if let Some(shared) = self.shared_names.get(name) {
+            return Some(shared.clone());
+        }
+        if self.shared_names.len() == MAX_SHARED_NAMES {
+            self.shared_names.clear();
+        }
+        let name = Name::from(shorten(name, MAX_NAME_BYTES));
+        self.shared_names.insert(name.clone());
+        Some(name)
+    }
+
+    fn address(&mut self, field: &str, text: &str) -> Option<IpAddr> {
+        self.or_skip(field, text, "an IP address", net::parse_ip(text))
+    }
+
+    fn range(&mut self, field: &str, text: &str) -> Option<IpNet> {
+        self.or_skip(field, text, "an address range", net::parse_cidr(text))
+    }
+
+    fn or_skip<T>(
+        &mut self,
+        field: &str,
+        text: &str,
+        expected: &str,
+        value: Option<T>,
+    ) -> Option<T> {
+        if value.is_none() {
+            self.complain(|| format!("skipping {field} {:?}: not {expected}", shorten(text, 64)));
+        }
+        value
+    }
+}
+
+/// An object that cannot be used, named as well as the start of its text allows.
+pub fn unreadable(resource: Resource, json: &[u8], cause: &str) -> Item {
+    let name = metadata_field(json, "name");
+    let name = if name.is_empty() { "(unnamed)" } else { &name };
+    Item {
+        kind: resource.kind(),
+        name: full_name(resource, &metadata_field(json, "namespace"), name),
+        content: Content::Unreadable,
+        complaint: Some(format!("not used: {}", shorten(cause, 200))),
+    }
+}
+
+/// One field of an object's metadata, without parsing the rest. Empty if it cannot be found.
+pub fn metadata_field(json: &[u8], name: &str) -> String {
+    let value = stream::field(json, "metadata").and_then(|metadata| stream::field(metadata, name));
+    serde_json::from_slice::<Text>(value.unwrap_or_default()).unwrap_or_default().to_owned()
+}
+
+fn full_name(resource: Resource, namespace: &str, name: &str) -> Name {
+    let namespace = if namespace.is_empty() { "default" } else { namespace };
+    let (namespace, name) = (shorten(namespace, MAX_NAME_BYTES), shorten(name, MAX_NAME_BYTES));
+    match resource {
+        Resource::Nodes => name.into(),
+        Resource::Services | Resource::EndpointSlices => [namespace, "/", name].concat().into(),
+        // A file may hold an Endpoints object and an EndpointSlice of one name.
+        Resource::Endpoints => [namespace, "/", name, " (Endpoints)"].concat().into(),
+    }
+}
+
+/// Chain names are hashes of `namespace/name:port`, which must not be ambiguous.
+fn check_name(metadata: &Metadata) -> Result<(), String> {
+    if metadata.name.is_empty() {
+        return Err("metadata.name is missing".into());
+    }
+    for part in [&metadata.namespace, &metadata.name] {
+        if part.contains(['/', ':']) || part.len() > MAX_NAME_BYTES {
+            return Err(format!("a name may not hold `/` or `:`, nor pass {MAX_NAME_BYTES} bytes"));
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn shorten(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
+}
+
+/// A position would be one in our own copy of the object, not in what the user wrote.
+fn without_position(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause).to_owned()
+}
+
+#[cfg(test)]
+mod tests;

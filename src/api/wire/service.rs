@@ -1,0 +1,201 @@
+//! Services.
+
+use std::net::IpAddr;
+
+use serde::Deserialize;
+
+use super::fields::{List, Metadata, Nullable, Text};
+use super::{Parsed, Parser, full_name, shorten};
+use crate::api::{Object, Policy, Resource, Service, ServicePort};
+use crate::net::{self, Family};
+
+const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"), expecting = "a Service")]
+struct Wire<'a> {
+    metadata: Nullable<Metadata<'a>>,
+    spec: Nullable<Spec<'a>>,
+    status: Nullable<Status<'a>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"), expecting = "a spec")]
+struct Spec<'a> {
+    r#type: Text<'a>,
+    #[serde(rename = "clusterIP")]
+    cluster_ip: Text<'a>,
+    #[serde(rename = "clusterIPs")]
+    cluster_ips: List<Text<'a>>,
+    #[serde(rename = "externalIPs")]
+    external_ips: List<Text<'a>>,
+    ports: List<Nullable<Port<'a>>>,
+    load_balancer_source_ranges: List<Text<'a>>,
+    internal_traffic_policy: Text<'a>,
+    external_traffic_policy: Text<'a>,
+    health_check_node_port: Text<'a>,
+    session_affinity: Text<'a>,
+    session_affinity_config: Nullable<AffinityConfig<'a>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"), expecting = "a port")]
+struct Port<'a> {
+    name: Text<'a>,
+    protocol: Text<'a>,
+    port: Text<'a>,
+    node_port: Text<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct AffinityConfig<'a> {
+    #[serde(rename = "clientIP")]
+    client_ip: Nullable<ClientIp<'a>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
+struct ClientIp<'a> {
+    timeout_seconds: Text<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
+struct Status<'a> {
+    load_balancer: Nullable<LoadBalancer<'a>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct LoadBalancer<'a> {
+    ingress: List<Nullable<Ingress<'a>>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
+struct Ingress<'a> {
+    ip: Text<'a>,
+    ip_mode: Text<'a>,
+}
+
+pub(super) fn parse<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
+    let wire: Wire = serde_json::from_slice(json)?;
+    let service = convert(parser, &wire).map(|service| service.map(|s| Object::Service(s.into())));
+    Ok((wire.metadata.0, service))
+}
+
+fn convert(parser: &mut Parser, wire: &Wire) -> Result<Option<Service>, String> {
+    let (metadata, spec) = (&wire.metadata, &wire.spec);
+    let opted_out = metadata.labels.headless.is_some() || metadata.labels.proxy_name.is_some();
+    if opted_out || spec.r#type.trim() == "ExternalName" {
+        return Ok(None);
+    }
+    let Some(cluster_ips) = cluster_ips(parser, spec)? else { return Ok(None) };
+
+    let external_ips: Box<[_]> =
+        spec.external_ips.iter().filter_map(|ip| parser.address("external IP", ip)).collect();
+    let is_balancer = spec.r#type.trim() == "LoadBalancer";
+    let ports = ports(parser, spec);
+    let is_external = is_balancer
+        || spec.r#type.trim() == "NodePort"
+        || !external_ips.is_empty()
+        || ports.iter().any(|port| port.node_port.is_some());
+    let external_policy = match is_external {
+        true => policy(parser, "externalTrafficPolicy", &spec.external_traffic_policy),
+        false => Policy::Cluster,
+    };
+    let ranges = &spec.load_balancer_source_ranges;
+    Ok(Some(Service {
+        name: full_name(Resource::Services, &metadata.namespace, &metadata.name),
+        cluster_ips,
+        ports,
+        external_ips,
+        load_balancer_ips: (wire.status.load_balancer.ingress.iter())
+            .filter(|ingress| {
+                !ingress.ip.is_empty() && matches!(ingress.ip_mode.trim(), "" | "VIP")
+            })
+            .filter_map(|ingress| parser.address("load-balancer IP", &ingress.ip))
+            .collect(),
+        source_ranges: (!ranges.is_empty())
+            .then(|| ranges.iter().filter_map(|text| parser.range("source range", text)).collect()),
+        internal_policy: policy(parser, "internalTrafficPolicy", &spec.internal_traffic_policy),
+        external_policy,
+        health_check_port: (spec.health_check_node_port.port("healthCheckNodePort")?)
+            .filter(|_| is_balancer && external_policy == Policy::Local),
+        affinity_seconds: affinity_seconds(parser, spec)?,
+    }))
+}
+
+/// `None` for a headless Service.
+fn cluster_ips(parser: &mut Parser, spec: &Spec) -> Result<Option<Box<[IpAddr]>>, String> {
+    let mut ips: Vec<IpAddr> = Vec::new();
+    for text in spec.cluster_ips.iter().chain([&spec.cluster_ip]).map(|text| text.trim()) {
+        match (text, net::parse_ip(text)) {
+            ("", _) => {}
+            ("None", _) => return Ok(None),
+            (_, Some(ip)) if Family::of(ip).first(&ips).is_some() => {}
+            (_, Some(ip)) => ips.push(ip),
+            (_, None) => {
+                return Err(format!("clusterIP {:?} is not an IP address", shorten(text, 64)));
+            }
+        }
+    }
+    if ips.is_empty() {
+        parser.complain(|| "not served: it has no clusterIP".into());
+        return Ok(None);
+    }
+    Ok(Some(ips.into()))
+}
+
+fn ports(parser: &mut Parser, spec: &Spec) -> Box<[ServicePort]> {
+    let mut seen = std::collections::BTreeSet::new();
+    let mut ports = Vec::with_capacity(spec.ports.len());
+    for wire in spec.ports.iter() {
+        let port =
+            convert_port(wire).and_then(|port| match seen.insert((&*wire.name, port.protocol)) {
+                true => Ok(port),
+                false => Err("another port has its name and protocol".into()),
+            });
+        match port {
+            Ok(port) => ports.push(port),
+            Err(why) => {
+                parser.complain(|| format!("skipping port {:?}: {why}", shorten(&wire.name, 64)))
+            }
+        }
+    }
+    ports.into()
+}
+
+fn convert_port(wire: &Port) -> Result<ServicePort, String> {
+    Ok(ServicePort {
+        name: (*wire.name).into(),
+        protocol: wire.protocol.protocol()?,
+        port: wire.port.port("port")?.ok_or("it has no port number")?,
+        node_port: wire.node_port.port("nodePort")?,
+    })
+}
+
+fn policy(parser: &mut Parser, field: &str, text: &str) -> Policy {
+    let known = match text.trim() {
+        "" | "Cluster" => Some(Policy::Cluster),
+        "Local" => Some(Policy::Local),
+        _ => None,
+    };
+    parser.or_skip(field, text, "Cluster or Local", known).unwrap_or_default()
+}
+
+fn affinity_seconds(parser: &mut Parser, spec: &Spec) -> Result<Option<u32>, String> {
+    match spec.session_affinity.trim() {
+        "" | "None" => return Ok(None),
+        "ClientIP" => {}
+        other => return Ok(parser.or_skip("sessionAffinity", other, "None or ClientIP", None)),
+    }
+    match spec.session_affinity_config.client_ip.timeout_seconds.trim() {
+        "" | "0" => Ok(Some(DEFAULT_AFFINITY_SECONDS)),
+        text => (text.parse().ok().filter(|seconds| (1..=86_400).contains(seconds)).map(Some))
+            .ok_or_else(|| {
+                format!("timeoutSeconds {:?} is not between 1 and 86400", shorten(text, 64))
+            }),
+    }
+}

@@ -1,0 +1,175 @@
+//! EndpointSlices, and the Endpoints objects of old clusters.
+
+use serde::Deserialize;
+
+use super::fields::{List, Metadata, Nullable, Text};
+use super::{Parsed, Parser, full_name, shorten};
+use crate::api::{Endpoint, Group, Hints, Object, Resource, Slice, SlicePort};
+use crate::clock;
+use crate::net::Family;
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"), expecting = "a slice")]
+struct WireSlice<'a> {
+    metadata: Nullable<Metadata<'a>>,
+    address_type: Text<'a>,
+    ports: List<Nullable<Port<'a>>>,
+    endpoints: List<Nullable<WireEndpoint<'a>>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"), expecting = "a port")]
+struct Port<'a> {
+    name: Text<'a>,
+    protocol: Text<'a>,
+    port: Text<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(
+    default,
+    rename_all = "camelCase",
+    bound(deserialize = "'de: 'a"),
+    expecting = "an endpoint"
+)]
+struct WireEndpoint<'a> {
+    addresses: List<Text<'a>>,
+    conditions: Nullable<Conditions<'a>>,
+    node_name: Text<'a>,
+    hints: Option<WireHints<'a>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct Conditions<'a> {
+    ready: Text<'a>,
+    serving: Text<'a>,
+    terminating: Text<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
+struct WireHints<'a> {
+    for_nodes: List<Nullable<Named<'a>>>,
+    for_zones: List<Nullable<Named<'a>>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct Named<'a> {
+    name: Text<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"), expecting = "an Endpoints object")]
+struct WireEndpoints<'a> {
+    metadata: Nullable<Metadata<'a>>,
+    subsets: List<Nullable<Subset<'a>>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"), expecting = "a subset")]
+struct Subset<'a> {
+    addresses: List<Nullable<Address<'a>>>,
+    not_ready_addresses: List<Nullable<Address<'a>>>,
+    ports: List<Nullable<Port<'a>>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(
+    default,
+    rename_all = "camelCase",
+    bound(deserialize = "'de: 'a"),
+    expecting = "an address"
+)]
+struct Address<'a> {
+    ip: Text<'a>,
+    node_name: Text<'a>,
+}
+
+pub(super) fn parse<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
+    let wire: WireSlice = serde_json::from_slice(json)?;
+    let slice = convert(parser, &wire);
+    Ok((wire.metadata.0, slice))
+}
+
+fn convert(parser: &mut Parser, wire: &WireSlice) -> Result<Option<Object>, String> {
+    let labels = &wire.metadata.labels;
+    if labels.service_name.is_empty() || labels.headless.is_some() {
+        return Ok(None);
+    }
+    let family = match wire.address_type.trim() {
+        "IPv4" => Some(Family::V4),
+        "IPv6" => Some(Family::V6),
+        // A hand-written slice; each address then speaks for itself.
+        "" => None,
+        "FQDN" => return Ok(None),
+        other => return Ok(parser.or_skip("addressType", other, "IPv4 or IPv6", None)),
+    };
+    let mut endpoints = Vec::with_capacity(wire.endpoints.len());
+    for endpoint in wire.endpoints.iter() {
+        let Some(text) = endpoint.addresses.first() else { continue };
+        let Some(ip) = parser.address("endpoint", text) else { continue };
+        if family.is_some_and(|family| !family.holds(ip)) {
+            parser.complain(|| format!("skipping endpoint {ip}: not of the slice's addressType"));
+            continue;
+        }
+        endpoints.push(Endpoint {
+            ip,
+            ready: endpoint.conditions.ready.condition(true)?,
+            serving: endpoint.conditions.serving.condition(true)?,
+            terminating: endpoint.conditions.terminating.condition(false)?,
+            node: parser.share(&endpoint.node_name),
+            hints: endpoint.hints.as_ref().map(|hints| {
+                let mut names = |list: &[Nullable<Named>]| {
+                    list.iter().filter_map(|hint| parser.share(&hint.name)).collect()
+                };
+                Box::new(Hints { nodes: names(&hints.for_nodes), zones: names(&hints.for_zones) })
+            }),
+        });
+    }
+    let group = Group { ports: ports(parser, &wire.ports), endpoints: endpoints.into() };
+    Ok(Some(slice(Resource::EndpointSlices, &wire.metadata, &labels.service_name, [group].into())))
+}
+
+pub(super) fn parse_endpoints<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
+    let wire: WireEndpoints = serde_json::from_slice(json)?;
+    let groups = wire.subsets.iter().map(|subset| {
+        let ready = subset.addresses.iter().map(|address| (address, true));
+        let unready = subset.not_ready_addresses.iter().map(|address| (address, false));
+        let endpoints = ready.chain(unready).filter_map(|(address, ready)| {
+            let (ip, node) =
+                (parser.address("endpoint", &address.ip)?, parser.share(&address.node_name));
+            Some(Endpoint { ip, ready, serving: ready, terminating: false, node, hints: None })
+        });
+        Group { endpoints: endpoints.collect(), ports: ports(parser, &subset.ports) }
+    });
+    let metadata = wire.metadata.0;
+    let slice = (metadata.labels.headless.is_none() && !wire.subsets.is_empty())
+        .then(|| slice(Resource::Endpoints, &metadata, &metadata.name, groups.collect()));
+    Ok((metadata, Ok(slice)))
+}
+
+fn slice(resource: Resource, metadata: &Metadata, service: &str, groups: Box<[Group]>) -> Object {
+    let slice = Slice {
+        name: full_name(resource, &metadata.namespace, &metadata.name),
+        service: full_name(Resource::Services, &metadata.namespace, service),
+        groups,
+        triggered_at: clock::parse_rfc3339(&metadata.annotations.trigger_time),
+    };
+    Object::Slice(slice.into())
+}
+
+fn ports(parser: &mut Parser, ports: &[Nullable<Port>]) -> Box<[SlicePort]> {
+    let convert = |wire: &Port| -> Result<Option<SlicePort>, String> {
+        let (name, protocol) = ((*wire.name).into(), wire.protocol.protocol()?);
+        Ok(wire.port.port("port")?.map(|port| SlicePort { name, protocol, port }))
+    };
+    let usable = ports.iter().filter_map(|wire| {
+        convert(wire).unwrap_or_else(|why| {
+            parser.complain(|| format!("skipping port {:?}: {why}", shorten(&wire.name, 64)));
+            None
+        })
+    });
+    usable.collect()
+}

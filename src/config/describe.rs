@@ -1,0 +1,155 @@
+//! What is derived from the table of settings: help, the reference, `/configz` and YAML.
+
+use std::fmt::Write;
+
+use serde_json::{Map, Value, json};
+
+use super::Settings;
+use super::file::{API_VERSION, KIND};
+use super::flags::COMMANDS;
+use super::table::{Kind, Role, SETTINGS, Setting};
+use super::values::parse_switch;
+
+const HELP_WIDTH: usize = 96;
+const HELP_INDENT: usize = 34;
+
+/// The help of one command, or of the whole program if `command` is none of them.
+pub fn help(command: &str) -> String {
+    let mut out = String::new();
+    if let Some((name, purpose)) = COMMANDS.iter().find(|(name, _)| *name == command) {
+        let target = if *name == "explain" { " TARGET" } else { "" };
+        let _ = writeln!(out, "{purpose}\n\nUsage: edge-kube-proxy {name}{target} [flags]\n");
+        list_flags(&mut out, |role| matches!(role, Role::For(commands) if commands.contains(name)));
+        return out + "The proxy's own flags apply too; see edge-kube-proxy --help.\n";
+    }
+    out += concat!(env!("CARGO_PKG_DESCRIPTION"), ".\n\nUsage:\n");
+    out += "  edge-kube-proxy [flags]   Run the proxy.\n";
+    for (name, purpose) in COMMANDS {
+        let _ = writeln!(out, "  edge-kube-proxy {name:<9} {purpose}");
+    }
+    out += "\nFlags of its own:\n";
+    list_flags(&mut out, |role| role == Role::Own);
+    out += "Flags shared with kube-proxy:\n";
+    list_flags(&mut out, |role| role == Role::Upstream);
+    out += "Flags of the commands (see COMMAND --help):\n";
+    list_flags(&mut out, |role| matches!(role, Role::For(_)));
+    out += "Accepted with a warning, to no effect:\n ";
+    wrap(&mut out, 1, &ignored_flags(""));
+    out + "\nExit codes: 0 fine, also when degraded; 1 failed; 2 bad usage or configuration.\n"
+}
+
+fn list_flags(out: &mut String, wanted: impl Fn(Role) -> bool) {
+    for setting in SETTINGS.iter().filter(|setting| wanted(setting.role)) {
+        let usage = format!("  {}", usage(setting));
+        *out += &usage;
+        let gap = HELP_INDENT.checked_sub(usage.len() + 1);
+        *out += &gap.map_or(format!("\n{:HELP_INDENT$}", ""), |gap| " ".repeat(gap + 1));
+        match setting.default {
+            "" | "false" => wrap(out, HELP_INDENT, setting.help),
+            default => wrap(out, HELP_INDENT, &format!("{} [{default}]", setting.help)),
+        }
+    }
+    out.push('\n');
+}
+
+fn wrap(out: &mut String, indent: usize, text: &str) {
+    let mut column = indent;
+    for word in text.split(' ') {
+        if column + word.len() >= HELP_WIDTH {
+            let _ = write!(out, "\n{:indent$}", "");
+            column = indent;
+        }
+        let _ = write!(out, " {word}");
+        column += word.len() + 1;
+    }
+    out.push('\n');
+}
+
+fn usage(setting: &Setting) -> String {
+    let value = match setting.kind {
+        Kind::Switch => return format!("--{}", setting.flag),
+        Kind::Integer | Kind::Number => "N",
+        Kind::Duration => "TIME",
+        Kind::Gates => "GATES",
+        Kind::Text(word) | Kind::List(word) => word,
+    };
+    format!("--{} {value}", setting.flag)
+}
+
+fn ignored_flags(quote: &str) -> String {
+    let ignored =
+        SETTINGS.iter().filter(|setting| setting.is_ignored() && !setting.flag.is_empty());
+    ignored
+        .map(|setting| format!("{quote}--{}{quote}", setting.flag))
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+/// The flags as Markdown, for `docs/reference.md`.
+pub fn reference() -> String {
+    let code = |text: &str| if text.is_empty() { String::new() } else { format!("`{text}`") };
+    let mut out = String::from("| Flag | Field | Default | Meaning |\n|---|---|---|---|\n");
+    for setting in SETTINGS.iter().filter(|setting| !setting.is_ignored()) {
+        let scope = match setting.role {
+            Role::For(commands) => format!("For `{}`. ", commands.join("`, `")),
+            _ => String::new(),
+        };
+        let (field, default, help) = (code(setting.field), code(setting.default), setting.help);
+        let _ = writeln!(out, "| `{}` | {field} | {default} | {scope}{help} |", usage(setting));
+    }
+    format!("{out}\nAccepted with one warning, to no effect: {}.\n", ignored_flags("`"))
+}
+
+impl Settings {
+    /// The configuration in effect, as a KubeProxyConfiguration without its type fields.
+    pub fn configuration(&self) -> Value {
+        let mut root = json!({});
+        for setting in SETTINGS.iter().filter(|s| !s.field.is_empty() && s.role != Role::Removed) {
+            let slot = setting.field.split('.').fold(&mut root, |parent, name| &mut parent[name]);
+            *slot = self.field_value(setting);
+        }
+        root
+    }
+
+    fn field_value(&self, setting: &Setting) -> Value {
+        let (values, key) = (&self.values, setting.key());
+        let address =
+            |at: Option<std::net::SocketAddr>| at.map_or(String::new(), |at| at.to_string());
+        match setting.kind {
+            _ if key == "healthz-bind-address" => address(self.healthz_address).into(),
+            _ if key == "metrics-bind-address" => address(self.metrics_address).into(),
+            Kind::Switch => values.switch(key).into(),
+            Kind::Integer | Kind::Number => values.text(key).parse().unwrap_or_default(),
+            Kind::Text(_) | Kind::Duration => values.text(key).into(),
+            Kind::List(_) if values.list(key).next().is_none() => Value::Null,
+            Kind::List(_) => values.list(key).collect(),
+            Kind::Gates => {
+                let gates = values.list(key).filter_map(|gate| gate.split_once('='));
+                gates.map(|(gate, on)| (gate, parse_switch(on.trim()) == Some(true))).collect()
+            }
+        }
+    }
+
+    /// The text for `--write-config-to`.
+    pub fn to_yaml(&self) -> String {
+        let mut out = format!("apiVersion: {API_VERSION}\nkind: {KIND}\n");
+        if let Value::Object(fields) = self.configuration() {
+            write_yaml(&mut out, 0, &fields);
+        }
+        out
+    }
+}
+
+fn write_yaml(out: &mut String, indent: usize, fields: &Map<String, Value>) {
+    for (name, value) in fields {
+        let _ = write!(out, "{:indent$}{name}:", "");
+        match value {
+            Value::Object(inner) if !inner.is_empty() && name != "featureGates" => {
+                out.push('\n');
+                write_yaml(out, indent + 2, inner);
+            }
+            // Any JSON value is valid YAML.
+            _ => *out += &format!(" {value}\n"),
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! A KubeProxyConfiguration file, with kube-proxy's precedence over the flags.
+
+use serde_json::Value;
+
+use super::flags::nearest;
+use super::table::{self, Kind, SETTINGS, Setting};
+use super::{Error, Values, duration};
+use crate::document;
+
+pub(super) const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
+pub(super) const KIND: &str = "KubeProxyConfiguration";
+
+const NFTABLES_TWINS: [(&str, &str); 4] = [
+    ("nftables.masqueradeAll", "masquerade-all"),
+    ("nftables.masqueradeBit", "iptables-masquerade-bit"),
+    ("nftables.minSyncPeriod", "iptables-min-sync-period"),
+    ("nftables.syncPeriod", "iptables-sync-period"),
+];
+
+pub(super) fn apply(
+    flags: &Values,
+    text: &str,
+    warnings: &mut Vec<String>,
+) -> Result<Values, Error> {
+    let path = flags.text("config");
+    let in_file = |cause: String| Error(format!("{path}: {cause}"));
+    let document = find_configuration(text).map_err(in_file)?;
+
+    let mut values = flags.clone();
+    let mut dropped = Vec::new();
+    let with_port = |setting: &Setting| setting.flag.ends_with("-port");
+    for setting in SETTINGS.iter().filter(|s| !s.beats_file && flags.is_given(s.key())) {
+        if !setting.field.is_empty() || with_port(setting) {
+            values.remove(setting.key());
+            dropped.extend((!setting.is_ignored()).then(|| format!("--{}", setting.flag)));
+        }
+    }
+    if !dropped.is_empty() {
+        warnings.push(format!("{path} replaces these flags: {}", dropped.join(", ")));
+    }
+
+    read_fields("", &document, &mut values, &mut |warning| {
+        warnings.push(format!("{path}: {warning}"))
+    })
+    .map_err(in_file)?;
+    if values.text("proxy-mode") == "nftables" {
+        for (field, flag) in NFTABLES_TWINS {
+            if let Some(twin) = table::find(flag).filter(|_| values.is_given(field)) {
+                let text = values.text(field).to_owned();
+                values.set(twin, &text).map_err(in_file)?;
+                values.note_from_file(flag);
+            }
+        }
+    }
+    if !values.text("feature-gates").is_empty() {
+        warnings.push(format!("{path}: featureGates have no effect here"));
+    }
+    Ok(values)
+}
+
+/// kubeadm's own config file holds the proxy's among other documents.
+fn find_configuration(text: &str) -> Result<Value, String> {
+    let mut documents = document::to_mappings(text)?;
+    let at = documents.iter().position(|document| document["kind"] == KIND).ok_or_else(|| {
+        match documents[0]["kind"].as_str() {
+            Some("ConfigMap") => "this is a ConfigMap; save its `config.conf` entry alone".into(),
+            Some(kind) => format!("kind is {kind:?}; expected {KIND}"),
+            None => format!("`kind: {KIND}` is missing"),
+        }
+    })?;
+    let document = documents.swap_remove(at);
+    match document["apiVersion"].as_str().map(str::trim) {
+        Some(API_VERSION) => Ok(document),
+        Some(other) => Err(format!("apiVersion is {other:?}; expected {API_VERSION}")),
+        None => Err(format!("`apiVersion: {API_VERSION}` is missing")),
+    }
+}
+
+fn read_fields(
+    prefix: &str,
+    mapping: &Value,
+    values: &mut Values,
+    warn: &mut dyn FnMut(String),
+) -> Result<(), String> {
+    for (name, value) in mapping.as_object().into_iter().flatten() {
+        let field = format!("{prefix}{name}");
+        let section = format!("{field}.");
+        if let Some(setting) = SETTINGS.iter().find(|s| s.field == field && !field.is_empty()) {
+            read_field(setting, value, values).map_err(|cause| format!("{field}: {cause}"))?;
+        } else if SETTINGS.iter().any(|setting| setting.field.starts_with(&section)) {
+            if !value.is_object() {
+                return Err(format!("{field}: expected a mapping"));
+            }
+            read_fields(&section, value, values, warn)?;
+        } else if !["apiVersion", "kind", "metadata", "logging.vmodule"].contains(&field.as_str()) {
+            let hint = nearest(&field, SETTINGS.iter().map(|setting| setting.field))
+                .map_or(String::new(), |known| format!("; did you mean {known}?"));
+            warn(format!("ignoring unknown field {field:?}{hint}"));
+        }
+    }
+    Ok(())
+}
+
+fn read_field(setting: &Setting, value: &Value, values: &mut Values) -> Result<(), String> {
+    let scalar = |value: &Value| match value {
+        Value::String(text) => Ok(text.trim().to_owned()),
+        Value::Bool(_) | Value::Number(_) => Ok(value.to_string()),
+        _ => Err("expected a single value".to_owned()),
+    };
+    let text = match (setting.kind, value) {
+        (Kind::List(_), Value::Array(items)) => {
+            items.iter().map(scalar).collect::<Result<Vec<_>, _>>()?.join(",")
+        }
+        (Kind::Gates, Value::Object(gates)) => {
+            gates.iter().map(|(gate, on)| format!("{gate}={on}")).collect::<Vec<_>>().join(",")
+        }
+        // The one duration that upstream also takes as nanoseconds.
+        (Kind::Duration, Value::Number(count)) if setting.flag == "log-flush-frequency" => {
+            format!("{count}ns")
+        }
+        _ => scalar(value)?,
+    };
+    let is_zero = match setting.kind {
+        Kind::Duration => duration::parse(&text).is_ok_and(|duration| duration.is_zero()),
+        Kind::Integer | Kind::Number => text == "0",
+        _ => false,
+    };
+    let means_default = text.is_empty() || (is_zero && !setting.zero_counts);
+    let flag_wins = values.is_given(setting.key()) && !values.text(setting.key()).is_empty();
+    if !means_default && !flag_wins {
+        values.set(setting, &text)?;
+        values.note_from_file(setting.key());
+    }
+    Ok(())
+}

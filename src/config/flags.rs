@@ -1,0 +1,155 @@
+//! The command line, with flags spelled as Go's pflag accepts them.
+
+use std::ffi::OsString;
+
+use lexopt::{Arg, ValueExt};
+
+use super::table::{self, Kind, Role, SETTINGS, Setting};
+use super::{Error, Values};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Command {
+    Run,
+    Probe,
+    Doctor,
+    Explain(String),
+    Render,
+    Cleanup,
+    /// For the named command, or for all if empty.
+    Help(String),
+    Version,
+}
+
+pub(super) const COMMANDS: [(&str, &str); 5] = [
+    ("probe", "What does this kernel lack, and what is done about it?"),
+    ("doctor", "Why do Services fail on this node?"),
+    ("explain", "Where does a connection go? Takes NAMESPACE/NAME, IP:PORT or a chain."),
+    ("render", "Print the rules as iptables-restore text. Needs no root."),
+    ("cleanup", "Remove the rules and routes."),
+];
+
+#[derive(Debug)]
+pub struct Invocation {
+    pub command: Command,
+    pub flags: Values,
+}
+
+impl From<lexopt::Error> for Error {
+    fn from(error: lexopt::Error) -> Self {
+        Error(error.to_string())
+    }
+}
+
+impl Invocation {
+    /// Parses the arguments that follow the program's name.
+    pub fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Self, Error> {
+        let mut parser = lexopt::Parser::from_args(arguments);
+        let (mut flags, mut words) = (Values::default(), Vec::new());
+        let (mut help, mut version) = (false, false);
+        while let Some(argument) = parser.next()? {
+            match argument {
+                Arg::Value(word) => words.push(word.string()?),
+                Arg::Short('h') | Arg::Long("help") => help = true,
+                Arg::Long("version") => {
+                    // `--version=v1.2.3` only changes what kube-proxy reports, and runs it.
+                    version = parser.optional_value().is_none_or(|to| to == "true" || to == "raw");
+                }
+                Arg::Short('v') => read_flag("v", &mut parser, &mut flags)?,
+                Arg::Short(letter) => {
+                    let rest = parser.optional_value().unwrap_or_default();
+                    let word = format!("{letter}{}", rest.to_string_lossy());
+                    return Err(unknown_flag("-", word.split('=').next().unwrap_or_default()));
+                }
+                Arg::Long(name) => read_flag(&name.replace('_', "-"), &mut parser, &mut flags)?,
+            }
+        }
+        words.retain(|word| !word.is_empty());
+        let words: Vec<&str> = words.iter().map(String::as_str).collect();
+        let command = match words.as_slice() {
+            ["help", topic @ ..] => Command::Help(topic.concat()),
+            _ if help => Command::Help(words.first().copied().unwrap_or_default().to_owned()),
+            _ if version => Command::Version,
+            words => command(words, &flags)?,
+        };
+        Ok(Invocation { command, flags })
+    }
+}
+
+fn command(words: &[&str], flags: &Values) -> Result<Command, Error> {
+    let command = match words {
+        [] if flags.switch("cleanup") => Command::Cleanup,
+        [] => Command::Run,
+        ["probe"] => Command::Probe,
+        ["doctor"] => Command::Doctor,
+        ["render"] => Command::Render,
+        ["cleanup"] => Command::Cleanup,
+        ["explain", target] => Command::Explain((*target).to_owned()),
+        ["explain", ..] => {
+            return Err(Error("explain takes one NAMESPACE/NAME, IP:PORT or chain name".into()));
+        }
+        [word, .., extra] if COMMANDS.iter().any(|(name, _)| name == word) => {
+            return Err(Error(format!("{word} takes no argument, but got {extra:?}")));
+        }
+        ["true" | "false", ..] => {
+            return Err(Error(format!("unexpected {:?}; write --flag={0}", words[0])));
+        }
+        [word, ..] => {
+            let hint = nearest(word, COMMANDS.iter().map(|(name, _)| *name))
+                .map_or("see --help".into(), |name| format!("did you mean {name}?"));
+            return Err(Error(format!("unknown command {word:?}; {hint}")));
+        }
+    };
+    for setting in SETTINGS.iter().filter(|setting| flags.is_given(setting.key())) {
+        if let Role::For(commands) = setting.role
+            && !words.first().is_some_and(|word| commands.contains(word))
+        {
+            let commands = commands.join(", ");
+            return Err(Error(format!("--{} applies only to: {commands}", setting.flag)));
+        }
+    }
+    Ok(command)
+}
+
+fn read_flag(name: &str, parser: &mut lexopt::Parser, flags: &mut Values) -> Result<(), Error> {
+    let setting: &Setting = table::find(name)
+        .filter(|setting| !setting.flag.is_empty())
+        .ok_or_else(|| unknown_flag("--", name))?;
+    let value = match setting.kind {
+        Kind::Switch => parser.optional_value().unwrap_or_else(|| "true".into()),
+        _ => parser.value()?,
+    };
+    flags.set(setting, &value.string()?).map_err(|cause| flags.error(name, cause))
+}
+
+fn unknown_flag(dashes: &str, name: &str) -> Error {
+    let known = SETTINGS.iter().map(|setting| setting.flag).chain(["help", "version"]);
+    let hint = nearest(name, known.filter(|flag| !flag.is_empty()))
+        .map_or("see --help".into(), |flag| format!("did you mean --{flag}?"));
+    Error(format!("unknown flag {dashes}{name}; {hint}"))
+}
+
+/// The candidate that `word` most likely misspells or cuts short.
+pub(super) fn nearest<'a>(
+    word: &str,
+    candidates: impl Iterator<Item = &'a str>,
+) -> Option<&'a str> {
+    let distance = |candidate: &str| match edit_distance(word, candidate) {
+        far if far > 2 && word.len() > 3 && candidate.contains(word) => 2,
+        distance => distance,
+    };
+    let (distance, candidate) = candidates.map(|c| (distance(c), c)).min_by_key(|pair| pair.0)?;
+    (distance <= word.len() / 2).then_some(candidate)
+}
+
+fn edit_distance(from: &str, to: &str) -> usize {
+    let mut row: Vec<usize> = (0..=to.len()).collect();
+    for (i, from_byte) in from.bytes().enumerate() {
+        let mut diagonal = std::mem::replace(&mut row[0], i + 1);
+        for (j, to_byte) in to.bytes().enumerate() {
+            let replace = diagonal + usize::from(!from_byte.eq_ignore_ascii_case(&to_byte));
+            diagonal = row[j + 1];
+            row[j + 1] = replace.min(diagonal + 1).min(row[j] + 1);
+        }
+    }
+    row[to.len()]
+}

@@ -1,0 +1,47 @@
+//! Flags and a KubeProxyConfiguration file become one [`Settings`].
+//!
+//! [`table`] describes each setting once. The flag parser, the file reader, the help text,
+//! `/configz` and the manual's reference all work from it.
+
+mod describe;
+pub mod duration;
+mod file;
+mod flags;
+mod settings;
+pub mod table;
+mod values;
+
+pub use describe::{help, reference};
+pub use flags::{Command, Invocation};
+pub use settings::{Backend, ConntrackTuning, NodePortAddresses, PodDetection, Settings, Traffic};
+pub use values::Values;
+
+/// Bad usage or configuration. The text names the flag or file, and the cause.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(pub String);
+
+/// Applies the `--config` file, if there is one, to the flags. Also returns what to warn about.
+pub fn load(flags: &Values) -> Result<(Settings, Vec<String>), Error> {
+    match flags.text("config") {
+        "" => combine(flags, None),
+        path => {
+            let text = crate::document::read_text(path.as_ref(), crate::document::MIB)
+                .map_err(|cause| Error(format!("--config {path}: {cause}")))?;
+            combine(flags, Some(&text))
+        }
+    }
+}
+
+/// [`load`], given the file's text.
+pub fn combine(flags: &Values, file: Option<&str>) -> Result<(Settings, Vec<String>), Error> {
+    let mut warnings = flags.ignored_flags().into_iter().collect();
+    let values = match file {
+        Some(text) => file::apply(flags, text, &mut warnings)?,
+        None => flags.clone(),
+    };
+    Ok((Settings::new(values, &mut warnings)?, warnings))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,242 @@
+//! The settings in effect, typed and checked.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Values};
+use crate::net::{self, Family};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// What the fields below were made from.
+    pub values: Values,
+    pub node_name: String,
+    pub from_file: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
+    pub master: Option<String>,
+    pub traffic: Traffic,
+    pub min_sync_period: Duration,
+    pub sync_period: Duration,
+    pub healthz_address: Option<SocketAddr>,
+    pub metrics_address: Option<SocketAddr>,
+    pub bind_hard_fail: bool,
+    pub conntrack: ConntrackTuning,
+    pub oom_score_adj: i32,
+    pub verbosity: u32,
+    pub json_logs: bool,
+    /// `None` lets the host's evidence decide.
+    pub backend: Option<Backend>,
+    pub iptables_dir: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
+    pub service_routes: bool,
+}
+
+/// The settings that shape the rules.
+#[derive(Clone, Debug)]
+pub struct Traffic {
+    pub node_address: Option<IpAddr>,
+    pub cluster_cidrs: Vec<IpNet>,
+    pub pod_detection: PodDetection,
+    pub masquerade_all: bool,
+    pub masquerade_mark: u32,
+    pub node_port_addresses: NodePortAddresses,
+    pub localhost_node_ports: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PodDetection {
+    ClusterCidr,
+    NodeCidr,
+    /// An interface name as iptables takes it, where a final `+` matches any ending.
+    Interface(Arc<str>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum NodePortAddresses {
+    /// A family without a range here uses all its addresses.
+    Within(Vec<IpNet>),
+    Primary,
+}
+
+/// Zero and `false` leave the kernel's value alone.
+#[derive(Clone, Debug)]
+pub struct ConntrackTuning {
+    pub max_per_core: u64,
+    pub min: u64,
+    pub tcp_established: Duration,
+    pub tcp_close_wait: Duration,
+    pub tcp_be_liberal: bool,
+    pub udp: Duration,
+    pub udp_stream: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    Legacy,
+    Nft,
+}
+
+impl Backend {
+    pub const BOTH: [Backend; 2] = [Backend::Legacy, Backend::Nft];
+
+    pub fn other(self) -> Backend {
+        Backend::BOTH[1 - self as usize]
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(["legacy", "nft"][*self as usize])
+    }
+}
+
+impl Settings {
+    pub fn new(values: Values, warnings: &mut Vec<String>) -> Result<Settings, Error> {
+        let v = &values;
+        let bind_address = net::parse_ip(v.text("bind-address"))
+            .ok_or_else(|| not(v, "bind-address", "an IP address"))?;
+        let family = Family::of(bind_address);
+        match v.text("proxy-mode") {
+            "" | "iptables" => {}
+            mode @ ("ipvs" | "nftables" | "userspace") => {
+                warnings.push(format!("proxy mode {mode} is served with iptables rules"));
+            }
+            _ => return Err(not(v, "proxy-mode", "iptables, ipvs or nftables")),
+        }
+        if v.duration("iptables-sync-period").is_zero() {
+            return Err(v.error("iptables-sync-period", "must be greater than 0"));
+        }
+        Ok(Settings {
+            node_name: node_name(v)?,
+            from_file: v.path("from-file"),
+            kubeconfig: v.path("kubeconfig"),
+            master: Some(v.text("master").to_owned()).filter(|url| !url.is_empty()),
+            traffic: traffic(v, bind_address)?,
+            min_sync_period: v.duration("iptables-min-sync-period"),
+            sync_period: v.duration("iptables-sync-period"),
+            healthz_address: listen_address(v, "healthz", family.unspecified())?,
+            metrics_address: listen_address(v, "metrics", family.loopback())?,
+            bind_hard_fail: v.switch("bind-address-hard-fail"),
+            conntrack: ConntrackTuning {
+                max_per_core: count(v, "conntrack-max-per-core", i32::MAX)?.into(),
+                min: count(v, "conntrack-min", i32::MAX)?.into(),
+                tcp_established: v.duration("conntrack-tcp-timeout-established"),
+                tcp_close_wait: v.duration("conntrack-tcp-timeout-close-wait"),
+                tcp_be_liberal: v.switch("conntrack-tcp-be-liberal"),
+                udp: v.duration("conntrack-udp-timeout"),
+                udp_stream: v.duration("conntrack-udp-timeout-stream"),
+            },
+            oom_score_adj: v.integer("oom-score-adj", -1000..=1000)?,
+            verbosity: count(v, "v", i32::MAX)?,
+            json_logs: match v.text("logging-format") {
+                "text" => false,
+                "json" => true,
+                _ => return Err(not(v, "logging-format", "text or json")),
+            },
+            backend: match v.text("iptables-backend") {
+                "auto" => None,
+                "legacy" => Some(Backend::Legacy),
+                "nft" => Some(Backend::Nft),
+                _ => return Err(not(v, "iptables-backend", "auto, legacy or nft")),
+            },
+            iptables_dir: v.path("iptables-dir"),
+            state_dir: v.path("state-dir"),
+            service_routes: v.switch("service-routes"),
+            values,
+        })
+    }
+}
+
+fn not(values: &Values, key: &str, expected: &str) -> Error {
+    values.error(key, format!("{:?} is not {expected}", values.text(key)))
+}
+
+fn count(values: &Values, key: &str, most: i32) -> Result<u32, Error> {
+    values.integer(key, 0..=most).map(i32::unsigned_abs)
+}
+
+fn node_name(values: &Values) -> Result<String, Error> {
+    let name = match values.text("hostname-override") {
+        "" => std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default(),
+        name => name.to_owned(),
+    };
+    Some(name.trim().to_lowercase())
+        .filter(|name| !name.is_empty())
+        .ok_or_else(|| values.error("hostname-override", "needed, as the host has no name"))
+}
+
+fn traffic(v: &Values, bind_address: IpAddr) -> Result<Traffic, Error> {
+    let cluster_cidrs = cidrs(v, "cluster-cidr")?;
+    let in_family =
+        |family: Family| cluster_cidrs.iter().filter(|c| family.holds(c.addr())).count();
+    if Family::BOTH.into_iter().any(|family| in_family(family) > 1) {
+        return Err(v.error("cluster-cidr", "takes at most one range for each family"));
+    }
+    let node_port_addresses = match v.list("nodeport-addresses").collect::<Vec<_>>()[..] {
+        ["primary"] => NodePortAddresses::Primary,
+        // That mode's default, which a change of proxy must not widen.
+        [] if v.text("proxy-mode") == "nftables" => NodePortAddresses::Primary,
+        _ => NodePortAddresses::Within(cidrs(v, "nodeport-addresses")?),
+    };
+    Ok(Traffic {
+        node_address: Some(bind_address).filter(|address| !address.is_unspecified()),
+        cluster_cidrs,
+        pod_detection: match v.text("detect-local-mode") {
+            "" | "ClusterCIDR" => PodDetection::ClusterCidr,
+            "NodeCIDR" => PodDetection::NodeCidr,
+            "BridgeInterface" => interface(v, "pod-bridge-interface", "")?,
+            "InterfaceNamePrefix" => interface(v, "pod-interface-name-prefix", "+")?,
+            _ => {
+                let modes = "ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix";
+                return Err(not(v, "detect-local-mode", modes));
+            }
+        },
+        masquerade_all: v.switch("masquerade-all"),
+        masquerade_mark: 1 << count(v, "iptables-masquerade-bit", 31)?,
+        node_port_addresses,
+        localhost_node_ports: v.switch("iptables-localhost-nodeports"),
+    })
+}
+
+fn cidrs(values: &Values, key: &str) -> Result<Vec<IpNet>, Error> {
+    let invalid =
+        |text| values.error(key, format!("{text:?} is not a range such as 10.244.0.0/16"));
+    values.list(key).map(|text| net::parse_cidr(text).ok_or_else(|| invalid(text))).collect()
+}
+
+/// This name is the only free text that reaches a rule, so its alphabet is narrow.
+fn interface(values: &Values, key: &str, wildcard: &str) -> Result<PodDetection, Error> {
+    let name = format!("{}{wildcard}", values.text(key));
+    if name == wildcard {
+        let mode = values.text("detect-local-mode");
+        return Err(values.error(key, format!("needed to detect pods by {mode}")));
+    }
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.+@".contains(&byte));
+    if !plain || name.starts_with('-') || name.len() > 15 {
+        return Err(not(values, key, "an interface name"));
+    }
+    Ok(PodDetection::Interface(name.into()))
+}
+
+fn listen_address(v: &Values, server: &str, default: IpAddr) -> Result<Option<SocketAddr>, Error> {
+    let key = format!("{server}-bind-address");
+    let port = count(v, &format!("{server}-port"), 65535)? as u16;
+    let text = v.text(&key);
+    let address = if !v.is_given(&key) {
+        SocketAddr::new(default, port)
+    } else if text.is_empty() {
+        return Ok(None);
+    } else if let Some(ip) = net::parse_ip(text.trim_matches(['[', ']'])) {
+        SocketAddr::new(ip, port)
+    } else {
+        text.parse().map_err(|_| not(v, &key, "an IP address with an optional port"))?
+    };
+    Ok(Some(address).filter(|address| port != 0 && address.port() != 0))
+}

@@ -1,0 +1,248 @@
+//! Every setting, described once.
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Switch,
+    Integer,
+    Number,
+    Duration,
+    /// Free text; the word stands for the value in the help.
+    Text(&'static str),
+    /// Comma-separated or repeated as a flag, a sequence in a file.
+    List(&'static str),
+    /// `name=true,...` as a flag, a mapping in a file.
+    Gates,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    /// Works as in kube-proxy.
+    Upstream,
+    /// Exists only here.
+    Own,
+    /// An option of the named commands.
+    For(&'static [&'static str]),
+    /// kube-proxy has it, but it means nothing here.
+    Ignored,
+    /// kube-proxy once had it.
+    Removed,
+}
+
+#[derive(Debug)]
+pub struct Setting {
+    /// Without its dashes. Empty if only a file can set it.
+    pub flag: &'static str,
+    /// The path in a KubeProxyConfiguration. Empty if only a flag can set it.
+    pub field: &'static str,
+    pub kind: Kind,
+    pub default: &'static str,
+    pub help: &'static str,
+    pub role: Role,
+    /// In a file, zero and `false` are values. For other settings they mean the default.
+    pub zero_counts: bool,
+    /// The flag beats the file. Other flags that have a field are dropped beside `--config`.
+    pub beats_file: bool,
+}
+
+impl Setting {
+    /// The name under which [`super::Values`] keeps it.
+    pub fn key(&self) -> &'static str {
+        if self.flag.is_empty() { self.field } else { self.flag }
+    }
+
+    pub fn is_ignored(&self) -> bool {
+        matches!(self.role, Role::Ignored | Role::Removed)
+    }
+
+    const fn zero_counts(self) -> Self {
+        Setting { zero_counts: true, ..self }
+    }
+
+    const fn beats_file(self) -> Self {
+        Setting { beats_file: true, ..self }
+    }
+}
+
+pub fn find(key: &str) -> Option<&'static Setting> {
+    SETTINGS.iter().find(|setting| setting.key() == key)
+}
+
+type Str = &'static str;
+
+const fn upstream(flag: Str, field: Str, kind: Kind, default: Str, help: Str) -> Setting {
+    let role = Role::Upstream;
+    Setting { flag, field, kind, default, help, role, zero_counts: false, beats_file: false }
+}
+
+const fn own(flag: Str, kind: Kind, default: Str, help: Str) -> Setting {
+    Setting { role: Role::Own, ..upstream(flag, "", kind, default, help) }
+}
+
+const fn option(commands: &'static [Str], flag: Str, kind: Kind, help: Str) -> Setting {
+    Setting { role: Role::For(commands), ..upstream(flag, "", kind, "", help) }
+}
+
+const fn ignored(flag: Str, field: Str, kind: Kind, default: Str) -> Setting {
+    Setting { role: Role::Ignored, ..upstream(flag, field, kind, default, "") }
+}
+
+const fn removed(flag: Str, field: Str, kind: Kind) -> Setting {
+    Setting { role: Role::Removed, ..upstream(flag, field, kind, "", "") }
+}
+
+use Kind::{Duration, Gates, Integer, List, Number, Switch, Text};
+const ANY: Kind = Text("VALUE");
+
+#[rustfmt::skip]
+pub static SETTINGS: &[Setting] = &[
+    own("from-file", Text("PATH"), "",
+        "Read Services, EndpointSlices, Endpoints and the Node from this file or folder, not from an API server."),
+    own("iptables-backend", Text("NAME"), "auto",
+        "auto, legacy or nft."),
+    own("iptables-dir", Text("DIR"), "",
+        "Where the iptables tools are. Otherwise PATH, the sbin folders, then the tools bundled with k3s."),
+    own("state-dir", Text("DIR"), "/var/lib/edge-kube-proxy",
+        "Where to keep the snapshot that serves a boot without an API server. Empty turns it off."),
+    own("service-routes", Switch, "true",
+        "Add a route for each ClusterIP that no route covers."),
+
+    upstream("config", "", Text("FILE"), "",
+        "A KubeProxyConfiguration. It replaces the flags that have a field, and is followed when it changes."),
+    upstream("kubeconfig", "clientConnection.kubeconfig", Text("FILE"), "",
+        "How to reach the API server. Without this and --master, the pod's service account is used.").beats_file(),
+    upstream("master", "", Text("URL"), "",
+        "The API server's address, in place of the kubeconfig's."),
+    upstream("hostname-override", "hostnameOverride", Text("NAME"), "",
+        "The name of this Node, if it is not the host name.").beats_file(),
+    upstream("bind-address", "bindAddress", Text("IP"), "0.0.0.0",
+        "The node's primary address, in place of the Node's. Nothing binds to it."),
+    upstream("cluster-cidr", "clusterCIDR", Text("CIDRS"), "",
+        "The pod network, one range per family. ClusterIP traffic from elsewhere is masqueraded."),
+    upstream("detect-local-mode", "detectLocalMode", Text("MODE"), "ClusterCIDR",
+        "How to recognise pod traffic: ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix."),
+    upstream("pod-bridge-interface", "detectLocal.bridgeInterface", Text("NAME"), "",
+        "The pods' bridge, for BridgeInterface."),
+    upstream("pod-interface-name-prefix", "detectLocal.interfaceNamePrefix", Text("PREFIX"), "",
+        "How the pods' interfaces start, for InterfaceNamePrefix."),
+    upstream("masquerade-all", "iptables.masqueradeAll", Switch, "false",
+        "Masquerade all ClusterIP traffic."),
+    upstream("iptables-masquerade-bit", "iptables.masqueradeBit", Integer, "14",
+        "The packet mark bit that asks for masquerading, 0 to 31.").zero_counts(),
+    upstream("nodeport-addresses", "nodePortAddresses", List("CIDRS"), "",
+        "Serve node ports only on addresses in these ranges, or on the Node's own with `primary`."),
+    upstream("iptables-localhost-nodeports", "iptables.localhostNodePorts", Switch, "true",
+        "Serve IPv4 node ports on 127.0.0.1 too.").zero_counts(),
+    upstream("iptables-min-sync-period", "iptables.minSyncPeriod", Duration, "0s",
+        "The least time between two writes of the rules."),
+    upstream("iptables-sync-period", "iptables.syncPeriod", Duration, "30s",
+        "How often to compare all rules with what is wanted. Stretched where that is costly."),
+    upstream("proxy-mode", "mode", Text("MODE"), "iptables",
+        "ipvs and nftables are accepted with a warning, and served by iptables."),
+    upstream("healthz-bind-address", "healthzBindAddress", Text("IP:PORT"), "0.0.0.0:10256",
+        "Where to serve /healthz and /livez. An empty flag turns it off."),
+    upstream("metrics-bind-address", "metricsBindAddress", Text("IP:PORT"), "127.0.0.1:10249",
+        "Where to serve /metrics, /proxyMode and /configz. An empty flag turns it off."),
+    upstream("healthz-port", "", Integer, "10256",
+        "The port of a health address that names none. 0 turns it off."),
+    upstream("metrics-port", "", Integer, "10249",
+        "The port of a metrics address that names none. 0 turns it off."),
+    upstream("bind-address-hard-fail", "bindAddressHardFail", Switch, "false",
+        "Exit if the health or metrics port cannot be bound, rather than retry."),
+    upstream("conntrack-max-per-core", "conntrack.maxPerCore", Integer, "32768",
+        "Connections to track per CPU. 0 leaves the limit alone; it is never lowered.").zero_counts(),
+    upstream("conntrack-min", "conntrack.min", Integer, "131072",
+        "Connections to track, however few the CPUs.").zero_counts(),
+    upstream("conntrack-tcp-timeout-established", "conntrack.tcpEstablishedTimeout", Duration, "24h0m0s",
+        "How long an idle TCP connection is tracked. 0 leaves it alone.").zero_counts(),
+    upstream("conntrack-tcp-timeout-close-wait", "conntrack.tcpCloseWaitTimeout", Duration, "1h0m0s",
+        "How long a half-closed TCP connection is tracked. 0 leaves it alone.").zero_counts(),
+    upstream("conntrack-tcp-be-liberal", "conntrack.tcpBeLiberal", Switch, "false",
+        "Do not call out-of-window TCP packets invalid."),
+    upstream("conntrack-udp-timeout", "conntrack.udpTimeout", Duration, "0s",
+        "How long an unanswered UDP flow is tracked. 0 leaves it alone."),
+    upstream("conntrack-udp-timeout-stream", "conntrack.udpStreamTimeout", Duration, "0s",
+        "How long an answered UDP flow is tracked. 0 leaves it alone."),
+    upstream("oom-score-adj", "oomScoreAdj", Integer, "-999",
+        "This process's OOM score adjustment, -1000 to 1000.").zero_counts(),
+    upstream("v", "logging.verbosity", Integer, "0",
+        "Log detail: 2 adds each sync, 5 the text of each restore.").beats_file(),
+    upstream("logging-format", "logging.format", Text("FORMAT"), "text",
+        "text or json.").beats_file(),
+    upstream("init-only", "", Switch, "false",
+        "Set the sysctls and exit."),
+    upstream("write-config-to", "", Text("FILE"), "",
+        "Write the configuration in effect to this file and exit."),
+    upstream("cleanup", "", Switch, "false",
+        "The same as the cleanup command."),
+
+    option(&["probe", "doctor", "explain"], "json", Switch,
+        "Print JSON."),
+    option(&["probe"], "fragment", Switch,
+        "Print the kernel config lines that this kernel lacks."),
+    option(&["probe"], "kernel-config", Text("FILE"),
+        "Judge a .config, config.gz or defconfig, not the running kernel. Needs no root."),
+    option(&["probe"], "kernel-version", Text("X.Y"),
+        "The version of a defconfig, which does not state its own."),
+    option(&["probe"], "for", List("PLUGINS"),
+        "Add the needs of flannel, calico, weave or kube-router."),
+    option(&["doctor"], "wait", Duration,
+        "Look again until Services work, for at most this long."),
+    option(&["render", "explain"], "without", List("MODULES"),
+        "Preview a kernel that lacks these, such as xt_recent,xt_statistic."),
+    option(&["render"], "family", Text("NAME"),
+        "Print only ipv4 or ipv6."),
+
+    ignored("kube-api-qps", "clientConnection.qps", Number, "5"),
+    ignored("kube-api-burst", "clientConnection.burst", Integer, "10"),
+    ignored("kube-api-content-type", "clientConnection.contentType", ANY, "application/vnd.kubernetes.protobuf"),
+    ignored("", "clientConnection.acceptContentTypes", ANY, ""),
+    ignored("config-sync-period", "configSyncPeriod", Duration, "15m0s"),
+    ignored("feature-gates", "featureGates", Gates, ""),
+    ignored("profiling", "enableProfiling", Switch, "false"),
+    ignored("show-hidden-metrics-for-version", "showHiddenMetricsForVersion", ANY, ""),
+    ignored("boot-id-file", "", ANY, ""),
+    ignored("machine-id-file", "", ANY, ""),
+    ignored("vmodule", "", ANY, ""),
+    ignored("log-flush-frequency", "logging.flushFrequency", Duration, "5s"),
+    ignored("log-json-split-stream", "logging.options.json.splitStream", Switch, "false"),
+    ignored("log-json-info-buffer-size", "logging.options.json.infoBufferSize", ANY, "0"),
+    ignored("log-text-split-stream", "logging.options.text.splitStream", Switch, "false"),
+    ignored("log-text-info-buffer-size", "logging.options.text.infoBufferSize", ANY, "0"),
+    ignored("ipvs-exclude-cidrs", "ipvs.excludeCIDRs", List("CIDRS"), ""),
+    ignored("ipvs-min-sync-period", "ipvs.minSyncPeriod", Duration, "0s"),
+    ignored("ipvs-sync-period", "ipvs.syncPeriod", Duration, "0s"),
+    ignored("ipvs-scheduler", "ipvs.scheduler", ANY, ""),
+    ignored("ipvs-strict-arp", "ipvs.strictARP", Switch, "false"),
+    ignored("ipvs-tcp-timeout", "ipvs.tcpTimeout", Duration, "0s"),
+    ignored("ipvs-tcpfin-timeout", "ipvs.tcpFinTimeout", Duration, "0s"),
+    ignored("ipvs-udp-timeout", "ipvs.udpTimeout", Duration, "0s"),
+    // With `mode: nftables` these four stand in for their iptables twins.
+    ignored("", "nftables.masqueradeAll", Switch, "false"),
+    ignored("", "nftables.masqueradeBit", Integer, "14").zero_counts(),
+    ignored("", "nftables.minSyncPeriod", Duration, "0s"),
+    ignored("", "nftables.syncPeriod", Duration, "0s"),
+    ignored("", "winkernel.enableDSR", Switch, "false"),
+    ignored("", "winkernel.forwardHealthCheckVip", Switch, "false"),
+    ignored("", "winkernel.networkName", ANY, ""),
+    ignored("", "winkernel.rootHnsEndpointName", ANY, ""),
+    ignored("", "winkernel.sourceVip", ANY, ""),
+    ignored("proxy-port-range", "portRange", ANY, ""),
+
+    removed("", "windowsRunAsService", Switch),
+    removed("cleanup-iptables", "", Switch),
+    removed("cleanup-ipvs", "", Switch),
+    removed("conntrack-max", "conntrack.max", Integer),
+    removed("resource-container", "resourceContainer", ANY),
+    removed("udp-timeout", "udpIdleTimeout", Duration),
+    removed("logtostderr", "", Switch),
+    removed("alsologtostderr", "", Switch),
+    removed("log-dir", "", ANY),
+    removed("log-file", "", ANY),
+    removed("log-file-max-size", "", Integer),
+    removed("log-backtrace-at", "", ANY),
+    removed("stderrthreshold", "", ANY),
+    removed("add-dir-header", "", Switch),
+    removed("one-output", "", Switch),
+    removed("skip-headers", "", Switch),
+    removed("skip-log-headers", "", Switch),
+];

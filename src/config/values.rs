@@ -1,0 +1,114 @@
+//! The settings that were given, as checked text.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::table::{self, Kind, Setting};
+use super::{Error, duration};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Values {
+    given: BTreeMap<String, String>,
+    /// The keys whose values came from the `--config` file.
+    from_file: BTreeSet<String>,
+}
+
+impl Values {
+    /// Checks `text` against the setting's kind and keeps it in one spelling.
+    pub(super) fn set(&mut self, setting: &Setting, text: &str) -> Result<(), String> {
+        let text = text.trim();
+        let not = |what: &str| format!("{text:?} is not {what}");
+        let checked = match setting.kind {
+            Kind::Switch => parse_switch(text).ok_or_else(|| not("true or false"))?.to_string(),
+            Kind::Integer => text.parse::<i64>().map_err(|_| not("a whole number"))?.to_string(),
+            Kind::Number => text.parse::<f64>().map_err(|_| not("a number"))?.to_string(),
+            Kind::Duration => duration::format(duration::parse(text)?),
+            Kind::Text(_) => text.to_owned(),
+            Kind::List(_) | Kind::Gates => match self.given.get(setting.key()) {
+                Some(earlier) => format!("{earlier},{text}"),
+                None => text.to_owned(),
+            },
+        };
+        self.given.insert(setting.key().to_owned(), checked);
+        Ok(())
+    }
+
+    pub(super) fn note_from_file(&mut self, key: &str) {
+        self.from_file.insert(key.to_owned());
+    }
+
+    pub(super) fn remove(&mut self, key: &str) {
+        self.given.remove(key);
+    }
+
+    /// Replaces values by those that `other` was given.
+    pub fn overlay(&mut self, other: &Values) {
+        self.from_file.retain(|key| !other.is_given(key));
+        self.given.extend(other.given.clone());
+    }
+
+    pub fn is_given(&self, key: &str) -> bool {
+        self.given.contains_key(key)
+    }
+
+    /// The given value, else the default.
+    pub fn text(&self, key: &str) -> &str {
+        debug_assert!(table::find(key).is_some(), "{key} is not in the table of settings");
+        match self.given.get(key) {
+            Some(text) => text,
+            None => table::find(key).map_or("", |setting| setting.default),
+        }
+    }
+
+    pub fn switch(&self, key: &str) -> bool {
+        self.text(key) == "true"
+    }
+
+    pub fn duration(&self, key: &str) -> Duration {
+        duration::parse(self.text(key)).unwrap_or_default()
+    }
+
+    pub fn path(&self, key: &str) -> Option<PathBuf> {
+        Some(self.text(key)).filter(|text| !text.is_empty()).map(PathBuf::from)
+    }
+
+    pub fn list(&self, key: &str) -> impl Iterator<Item = &str> {
+        self.text(key).split(',').map(str::trim).filter(|item| !item.is_empty())
+    }
+
+    pub fn integer(&self, key: &str, range: RangeInclusive<i32>) -> Result<i32, Error> {
+        let text = self.text(key);
+        text.parse().ok().filter(|number| range.contains(number)).ok_or_else(|| {
+            self.error(key, format!("{text} is not between {} and {}", range.start(), range.end()))
+        })
+    }
+
+    /// An error that names the flag, or the file and field, which gave `key` its value.
+    pub fn error(&self, key: &str, cause: impl Display) -> Error {
+        match table::find(key).filter(|_| self.from_file.contains(key)) {
+            Some(setting) => Error(format!("{}: {}: {cause}", self.text("config"), setting.field)),
+            None => Error(format!("--{key}: {cause}")),
+        }
+    }
+
+    /// One warning for all the flags that have no effect.
+    pub(super) fn ignored_flags(&self) -> Option<String> {
+        let ignored = table::SETTINGS.iter().filter(|s| s.is_ignored() && self.is_given(s.key()));
+        let names: Vec<_> = ignored.map(|setting| format!("--{}", setting.flag)).collect();
+        (!names.is_empty())
+            .then(|| format!("ignoring flags that have no effect here: {}", names.join(", ")))
+    }
+}
+
+pub(super) fn parse_switch(text: &str) -> Option<bool> {
+    match text {
+        "1" | "t" | "T" | "true" | "TRUE" | "True" => Some(true),
+        "0" | "f" | "F" | "false" | "FALSE" | "False" => Some(false),
+        _ => None,
+    }
+}

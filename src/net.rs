@@ -1,0 +1,165 @@
+//! Address families, protocols, and addresses spelled as Kubernetes accepts them.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::{Index, IndexMut};
+
+use ipnet::{IpNet, Ipv4Net};
+use serde::{Deserialize, Serialize};
+
+pub const IPV4_LOOPBACK: IpNet = IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8));
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Family {
+    #[serde(rename = "IPv4")]
+    V4,
+    #[serde(rename = "IPv6")]
+    V6,
+}
+
+impl Family {
+    pub const BOTH: [Family; 2] = [Family::V4, Family::V6];
+
+    pub fn of(address: IpAddr) -> Family {
+        if address.is_ipv4() { Family::V4 } else { Family::V6 }
+    }
+
+    pub fn holds(self, address: IpAddr) -> bool {
+        Family::of(address) == self
+    }
+
+    /// The first of `addresses` in this family.
+    pub fn first(self, addresses: &[IpAddr]) -> Option<IpAddr> {
+        addresses.iter().copied().find(|address| self.holds(*address))
+    }
+
+    pub fn pick<T>(self, v4: T, v6: T) -> T {
+        match self {
+            Family::V4 => v4,
+            Family::V6 => v6,
+        }
+    }
+
+    pub fn bits(self) -> u8 {
+        self.pick(32, 128)
+    }
+
+    pub fn unspecified(self) -> IpAddr {
+        self.address(0)
+    }
+
+    pub fn loopback(self) -> IpAddr {
+        self.pick(Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into())
+    }
+
+    pub fn address(self, bits: u128) -> IpAddr {
+        self.pick(Ipv4Addr::from_bits(bits as u32).into(), Ipv6Addr::from_bits(bits).into())
+    }
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.pick("IPv4", "IPv6"))
+    }
+}
+
+/// One value for each family.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PerFamily<T>(pub [T; 2]);
+
+impl<T> PerFamily<T> {
+    pub fn new(make: impl FnMut(Family) -> T) -> Self {
+        PerFamily(Family::BOTH.map(make))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Family, &T)> {
+        Family::BOTH.into_iter().zip(&self.0)
+    }
+}
+
+impl<T> Index<Family> for PerFamily<T> {
+    type Output = T;
+    fn index(&self, family: Family) -> &T {
+        &self.0[family as usize]
+    }
+}
+
+impl<T> IndexMut<Family> for PerFamily<T> {
+    fn index_mut(&mut self, family: Family) -> &mut T {
+        &mut self.0[family as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+impl Protocol {
+    pub const ALL: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Protocol::Tcp => "tcp",
+            Protocol::Udp => "udp",
+            Protocol::Sctp => "sctp",
+        }
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+pub fn bits_of(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits(),
+    }
+}
+
+/// Reads an address as Kubernetes does: leading zeros are decimal, and an IPv4-mapped address
+/// is IPv4.
+pub fn parse_ip(text: &str) -> Option<IpAddr> {
+    let text = text.trim();
+    if text.contains(':') {
+        return text.parse().ok().map(|address: Ipv6Addr| address.to_canonical());
+    }
+    let mut parts = text.split('.');
+    let mut octets = [0; 4];
+    for octet in &mut octets {
+        *octet = parse_digits(parts.next()?)?;
+    }
+    parts.next().is_none().then_some(octets.into())
+}
+
+/// Reads `address/length` and clears the host bits.
+pub fn parse_cidr(text: &str) -> Option<IpNet> {
+    let (address, length) = text.trim().split_once('/')?;
+    Some(IpNet::new(parse_ip(address)?, parse_digits(length)?).ok()?.trunc())
+}
+
+fn parse_digits(text: &str) -> Option<u8> {
+    text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_read_as_kubernetes_reads_them() {
+        assert_eq!(parse_ip("010.0.0.01"), "10.0.0.1".parse().ok());
+        assert_eq!(parse_ip("::ffff:1.2.3.4"), "1.2.3.4".parse().ok());
+        assert_eq!(parse_cidr(" 198.51.100.9/28"), "198.51.100.0/28".parse().ok());
+        for bad in ["", "1.2.3", "1.2.3.4.5", "1.2.3.256", "+1.2.3.4", "fe80::1%eth0"] {
+            assert_eq!(parse_ip(bad), None, "{bad}");
+        }
+        assert_eq!(parse_cidr("10.0.0.0/33"), None);
+    }
+}
