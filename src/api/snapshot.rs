@@ -40,7 +40,7 @@ pub fn path_in(state_dir: &Path) -> PathBuf {
     state_dir.join("snapshot")
 }
 
-pub fn boot_id() -> String {
+fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
 }
 
@@ -81,14 +81,37 @@ impl Snapshot {
         out.flush()
     }
 
-    /// `None` if there is no snapshot.
-    pub fn load(state_dir: &Path) -> Result<Option<Snapshot>, String> {
+    pub fn age(&self) -> f64 {
+        (crate::clock::now() - self.header.written_at as f64).max(0.0)
+    }
+
+    pub fn is_from_this_boot(&self) -> bool {
+        self.header.boot_id == boot_id()
+    }
+
+    /// The snapshot as far as it still holds for this node, or `None` if there is none.
+    /// Without a `cluster` to compare with, any is accepted.
+    pub fn load_for(
+        state_dir: &Path,
+        cluster: Option<&str>,
+        node: &str,
+    ) -> Result<Option<Snapshot>, String> {
         let path = path_in(state_dir);
         let read = match File::open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             file => file.and_then(|file| Snapshot::read(&mut BufReader::new(file.take(MAX_BYTES)))),
         };
-        read.map(Some).map_err(|cause| format!("snapshot {}: {cause}", path.display()))
+        let named = |cause: &dyn std::fmt::Display| format!("snapshot {}: {cause}", path.display());
+        let mut snapshot = read.map_err(|cause| named(&cause))?;
+        if cluster.is_some_and(|cluster| cluster != snapshot.header.cluster)
+            || node != snapshot.header.node
+        {
+            return Err(named(&"it belongs to another cluster or node"));
+        }
+        if !snapshot.is_from_this_boot() {
+            snapshot.drop_local_pods();
+        }
+        Ok(Some(snapshot))
     }
 
     pub fn read(input: &mut dyn BufRead) -> io::Result<Snapshot> {
@@ -124,7 +147,7 @@ impl Snapshot {
 
     /// After a reboot this node's pods have new addresses, and another pod may hold an old one.
     /// Endpoints at the node's own addresses, such as a local API server, are still right.
-    pub fn drop_local_pods(&mut self) {
+    fn drop_local_pods(&mut self) {
         let node = self.objects.iter().find_map(|object| match object {
             Object::Node(node) => Some(node.clone()),
             _ => None,

@@ -1,0 +1,89 @@
+//! `cleanup`: removes a proxy's rules from both backends and families, and our routes.
+
+use super::{Error, terminal};
+use crate::config::{Backend, Settings};
+use crate::kernel::iptables::{self, Iptables};
+use crate::kernel::routes::Routes;
+use crate::kernel::toolbox::Toolbox;
+use crate::kernel::{fingerprint, sysctl};
+use crate::net::Family;
+use crate::rules::{reconcile, restore_text};
+use crate::status::control;
+use crate::status::rival::Rival;
+
+const LOCK_ATTEMPTS: usize = 10;
+
+pub async fn run(settings: &Settings) -> Result<(), Error> {
+    let refusal = |who: String| {
+        Error::Failed(format!("a proxy is running ({who}); stop it first. Nothing was removed"))
+    };
+    if control::is_taken() {
+        return Err(refusal("edge-kube-proxy".into()));
+    }
+    if let Some(rival) = Rival::find(settings).await {
+        return Err(refusal(rival.to_string()));
+    }
+    if !fingerprint::is_privileged() {
+        return Err(Error::Failed(iptables::Error::NoPermission.to_string()));
+    }
+    let toolbox = Toolbox::discover(settings.iptables_dir.as_deref()).await;
+    if Backend::BOTH.into_iter().all(|backend| toolbox.get(backend, Family::V4).is_none()) {
+        return Err(Error::Failed(format!("there is no iptables-restore in {}", toolbox.searched)));
+    }
+    let (mut report, mut failures) = (String::new(), Vec::new());
+    for family in Family::BOTH {
+        for tool in Backend::BOTH.into_iter().filter_map(|backend| toolbox.usable(backend, family))
+        {
+            match clean(tool).await {
+                Ok(0) => {}
+                Ok(chains) => {
+                    report += &format!(
+                        "removed {chains} {family} chains from the {} backend\n",
+                        tool.backend
+                    )
+                }
+                Err(error) => failures.push(error.to_string()),
+            }
+        }
+        let removed = Routes::read(family).and_then(|mut routes| {
+            let count = routes.count();
+            routes.update(std::iter::empty(), None).map(|()| count)
+        });
+        match removed {
+            Ok(0) => {}
+            Ok(count) => report += &format!("removed {count} {family} routes\n"),
+            Err(error) => failures.push(format!("cannot remove the {family} routes: {error}")),
+        }
+    }
+    terminal::print(if report.is_empty() && failures.is_empty() {
+        "nothing to remove\n"
+    } else {
+        &report
+    })?;
+    if failures.is_empty() { Ok(()) } else { Err(Error::Failed(failures.join("; "))) }
+}
+
+/// Returns how many chains went.
+async fn clean(tool: &Iptables) -> Result<usize, iptables::Error> {
+    for _ in 0..LOCK_ATTEMPTS {
+        let listing = tool.list().await?;
+        if listing.has_unreadable_table() {
+            let cause = "iptables cannot list a table that holds native nftables rules";
+            return Err(iptables::Error::Broken(format!(
+                "{cause}; remove the KUBE- chains with nft, or reboot"
+            )));
+        }
+        // The guard may go only once the door that it guards is shut.
+        let with_guard = reconcile::guard_is_ours_alone(&listing)
+            && sysctl::set(sysctl::ROUTE_LOCALNET, 0).is_ok();
+        let edits = reconcile::removal(&listing, with_guard);
+        if edits.is_empty() {
+            return Ok(0);
+        }
+        match tool.restore(&restore_text(&edits)).await {
+            Err(iptables::Error::Locked) => {}
+            result => return result.map(|()| edits.iter().map(|edit| edit.chain_count()).sum()),
+        }
+    }
+    Err(iptables::Error::Locked)
+}

@@ -1,0 +1,185 @@
+//! Checks of the kernel's features, the backends, other proxies, and the rules themselves.
+
+use std::time::Duration;
+
+use super::{Findings, Patient, Severity};
+use crate::cli::situation::Situation;
+use crate::kernel::backend::{self, Choice, Evidence};
+use crate::kernel::iptables::{Error, Iptables};
+use crate::kernel::leftovers;
+use crate::kernel::probe::Loading;
+use crate::kernel::toolbox::Toolbox;
+use crate::model::Cluster;
+use crate::net::{Family, Protocol};
+use crate::rules::{Context, Feature, Planner};
+use crate::status::Origin;
+use crate::status::problems::Reason;
+use crate::status::rival::Rival;
+
+const START: &str = "systemctl enable --now edge-kube-proxy";
+const READ_LOG: &str = "journalctl -u edge-kube-proxy -n 50";
+
+pub async fn check(patient: &Patient, findings: &mut Findings) {
+    let (settings, running) = (&patient.situation.settings, patient.situation.running.as_ref());
+    let toolbox = Toolbox::discover(settings.iptables_dir.as_deref()).await;
+    let evidence = Evidence::gather(&toolbox).await;
+    let in_use = running.and_then(|report| report.backend).or(settings.backend);
+    let choice = match backend::choose(&toolbox, &evidence, in_use, Loading::Never).await {
+        Ok(choice) => choice,
+        Err(error @ Error::NoPermission) => {
+            return findings.error("permission", error, "sudo edge-kube-proxy doctor");
+        }
+        Err(error @ Error::Locked) => {
+            return findings.error("lock", error, "fuser -v /run/xtables.lock");
+        }
+        Err(error) => return findings.error("iptables", error, "reinstall the iptables package"),
+    };
+    kernel_gaps(patient, &choice, findings);
+    if let Some(split) = evidence.split(choice.backend) {
+        findings.warning("split-backends", split, backend::SPLIT_FIX);
+    }
+
+    let rival = match running {
+        Some(report) => report.standby.clone(),
+        None => Rival::find(settings).await.map(|rival| rival.to_string()),
+    };
+    if let Some(rival) = rival {
+        let fix = "to switch, stop kube-proxy on this node; docs/install.md says how";
+        return findings.warning(
+            "other-proxy",
+            format!("{rival}, so edge-kube-proxy writes no rules"),
+            fix,
+        );
+    }
+    leftovers::find(&evidence)
+        .into_iter()
+        .for_each(|(what, fix)| findings.warning("leftovers", what, fix));
+    if running.is_none() {
+        findings.error("not-running", "no proxy is running, so the rules follow no change", START);
+    }
+    for (reason, message) in running.iter().flat_map(|report| &report.problems) {
+        match reason {
+            Reason::SyncFailing => findings.error("sync", message, READ_LOG),
+            Reason::ServiceRefused => findings.warning("refused-service", message, "dmesg | tail"),
+            Reason::PortInUse => findings.warning("port", message, "ss -ltnp"),
+            Reason::SnapshotFailing => findings.warning(
+                "snapshot",
+                message,
+                "free or remount the disk, or change --state-dir",
+            ),
+            Reason::ConfigRejected => {
+                findings.warning("config", message, "mend the file before the next restart")
+            }
+            Reason::LocalhostClosed => {
+                findings.warning("sysctl", message, "sysctl -w net.ipv4.conf.all.route_localnet=1")
+            }
+            Reason::RulesDisturbed => findings.warning(
+                "disturbed",
+                message,
+                "stop the firewall service from flushing the KUBE- chains",
+            ),
+            _ => {}
+        }
+    }
+    for family in patient.families_in_use() {
+        let capabilities = running
+            .map_or(choice.probes[family].capabilities(), |report| report.capabilities[family]);
+        let context = Context { site: patient.sites[family].clone(), capabilities };
+        if let Some(tool) =
+            toolbox.usable(choice.backend, family).filter(|_| capabilities.can_serve())
+            && let Err(error) = rules(patient, tool, context, findings).await
+        {
+            findings.error("iptables", error, "reinstall the iptables package");
+        }
+    }
+}
+
+/// Only the gaps that matter to this cluster and host.
+fn kernel_gaps(patient: &Patient, choice: &Choice, findings: &mut Findings) {
+    let services = || patient.cluster.iter().flat_map(Cluster::services);
+    let families: Vec<Family> = patient.families_in_use().collect();
+    for family in families.iter().copied() {
+        for (feature, gap) in choice.probes[family].reportable() {
+            let said_already =
+                family != families[0] && choice.probes[families[0]].gaps.contains_key(&feature);
+            let matters = match feature {
+                Feature::Sctp => {
+                    services().flat_map(|s| &s.ports).any(|port| port.protocol == Protocol::Sctp)
+                }
+                Feature::BridgeNetfilter => !patient.sites[family].unfiltered_bridges.is_empty(),
+                _ => feature.is_expected(),
+            };
+            if matters && !said_already {
+                let severity =
+                    if feature.is_essential() { Severity::Error } else { Severity::Warning };
+                findings.add(
+                    severity,
+                    "kernel",
+                    gap.problem(feature, (family == Family::V6).then_some(family)),
+                    &gap.fix,
+                );
+            }
+        }
+    }
+}
+
+async fn rules(
+    patient: &Patient,
+    tool: &Iptables,
+    context: Context,
+    findings: &mut Findings,
+) -> Result<(), Error> {
+    let (family, listing) = (tool.family, tool.list().await?);
+    if listing.forward_policy_drops && !listing.forward_has_plugin_rules {
+        let problem = format!(
+            "the {family} FORWARD policy is DROP, and no network plugin's rule lets pod traffic through"
+        );
+        let pods = context.site.cluster_cidr.map_or("POD_CIDR".into(), |range| range.to_string());
+        let command = format!("{}-{}", family.pick("iptables", "ip6tables"), tool.backend);
+        findings.warning(
+            "forward-policy",
+            problem,
+            format!("{command} -A FORWARD -s {pods} -j ACCEPT"),
+        );
+    }
+    let running = patient.situation.running.as_ref();
+    // In these states the rules are meant to differ from the objects.
+    let differs_on_purpose = listing.has_unreadable_table()
+        || running.is_some_and(|report| {
+            matches!(report.origin, Origin::Snapshot { .. })
+                || report.problems.iter().any(|(reason, _)| *reason == Reason::ServiceRefused)
+        });
+    let fix = if running.is_some() { READ_LOG } else { START };
+    let is_right =
+        |cluster, listing| Planner::of(context.clone(), cluster).edits_from(listing).is_empty();
+    if !listing.has_proxy_rules() && !listing.has_unreadable_table() {
+        findings.error(
+            "rules",
+            format!("there are no {family} Service rules in the {} backend", tool.backend),
+            fix,
+        );
+    } else if patient
+        .cluster
+        .as_ref()
+        .is_some_and(|cluster| !differs_on_purpose && !is_right(cluster, &listing))
+    {
+        // A change may have been on its way; a running proxy gets a few more looks.
+        for _ in 0..3 {
+            let Some((cluster, _)) = running
+                .and_then(|_| Situation::find(&Default::default()).ok()?.take_running_cluster())
+            else {
+                break;
+            };
+            if Planner::of(context.clone(), &cluster).edits_from(&tool.list().await?).is_empty() {
+                return Ok(());
+            }
+            tokio::time::sleep(Duration::from_millis(600)).await;
+        }
+        findings.error(
+            "rules",
+            format!("the {family} rules differ from what the Services call for"),
+            fix,
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,65 @@
+//! Checks of sysctls, routes and the conntrack table.
+
+use super::{Findings, Patient, Severity};
+use crate::kernel::{routes, sysctl};
+
+pub fn check(patient: &Patient, findings: &mut Findings) {
+    let settings = &patient.situation.settings;
+    let switch_on = |path| format!("sysctl -w {}=1", sysctl::dotted(path));
+    for family in patient.families_in_use() {
+        if sysctl::read(sysctl::forwarding(family)) == Some(0) {
+            let problem =
+                format!("{family} forwarding is off, so pods and outside clients reach no Service");
+            findings.error("forwarding", problem, switch_on(sysctl::forwarding(family)));
+        }
+        if !patient.sites[family].unfiltered_bridges.is_empty()
+            && sysctl::read(sysctl::bridge_filter(family)) == Some(0)
+        {
+            let problem = format!(
+                "bridged {family} pods bypass iptables, so they lose each other's addresses through Services"
+            );
+            findings.warning("br_netfilter", problem, switch_on(sysctl::bridge_filter(family)));
+        }
+        let mut cluster_ips =
+            patient.cluster.iter().flat_map(|cluster| cluster.cluster_ips(family));
+        if let Some(ip) = cluster_ips.find(|ip| !routes::reaches(*ip)) {
+            let problem = format!(
+                "no route covers ClusterIP {ip}, so this node's programs get \"network is unreachable\""
+            );
+            let fix = match patient.sites[family].local_ips.is_empty() {
+                true => format!("give this node an {family} address"),
+                false => format!(
+                    "run the proxy with --service-routes=true, or: ip route add {ip} dev INTERFACE"
+                ),
+            };
+            findings.error("route", problem, fix);
+        }
+    }
+    if let (Some(count), Some(limit)) =
+        (sysctl::read(sysctl::CONNTRACK_COUNT), sysctl::read(sysctl::CONNTRACK_MAX))
+        && limit > 0
+        && count >= limit - limit / 10
+    {
+        let severity =
+            if count >= limit - limit / 100 { Severity::Error } else { Severity::Warning };
+        let problem = format!(
+            "the conntrack table holds {count} of {limit} flows; when full, new connections are dropped"
+        );
+        findings.add(
+            severity,
+            "conntrack",
+            problem,
+            format!("sysctl -w {}={}", sysctl::dotted(sysctl::CONNTRACK_MAX), limit * 2),
+        );
+    }
+    // Only a proxy that is at work has tried to set them.
+    if patient.situation.running.as_ref().is_some_and(|report| report.standby.is_none()) {
+        for (path, wanted) in sysctl::conntrack_changes(&settings.conntrack) {
+            let problem = format!(
+                "{} is not {wanted}; it is read-only here, or was changed",
+                sysctl::dotted(&path)
+            );
+            findings.warning("sysctl", problem, format!("on the host: echo {wanted} > {path}"));
+        }
+    }
+}

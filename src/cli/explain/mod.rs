@@ -1,0 +1,145 @@
+//! `explain`: where a connection goes, and why. It reads the model that the rules come from.
+
+mod counters;
+mod output;
+mod story;
+
+use std::net::SocketAddr;
+
+use super::situation::Situation;
+use super::terminal::{self, Colour, Tree, paint};
+use super::{Error, render};
+use crate::config::Values;
+use crate::kernel::host;
+use crate::model::{Cluster, NodePortsOn, PortPlan, Site};
+use crate::net::{Family, PerFamily};
+use crate::rules::{Context, Piece, Planner, Table};
+use counters::Counters;
+use story::Story;
+
+pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
+    let mut situation = Situation::find(flags)?;
+    let is_preview = flags.is_given("from-file") || flags.is_given("without");
+    let known = situation
+        .take_running_cluster()
+        .or_else(|| situation.snapshot().filter(|_| !flags.is_given("kubeconfig")));
+    let (cluster, from) = known.map_or_else(|| situation.source(), Ok)?;
+    let (settings, running) =
+        (&situation.settings, situation.running.as_ref().filter(|_| !is_preview));
+
+    let previewed = render::previewed(flags)?;
+    let host = if is_preview {
+        render::previewed_host(settings, previewed)
+    } else {
+        host::read().unwrap_or_default()
+    };
+    let contexts = PerFamily::new(|family| Context {
+        site: Site::new(family, settings, cluster.node(), &host),
+        capabilities: running.map_or(previewed, |report| report.capabilities[family]),
+    });
+    let counters = match is_preview {
+        true => None,
+        false => Counters::read(settings, running.and_then(|report| report.backend)).await,
+    };
+
+    let mut stories = Vec::new();
+    for context in &contexts.0 {
+        for plan in cluster
+            .services()
+            .flat_map(|service| PortPlan::all(&cluster, &service.name, &context.site))
+        {
+            if is_meant(target, context, &plan) {
+                stories.push(Story::new(context, &plan, counters.as_ref()));
+            }
+        }
+    }
+    let chains =
+        if stories.is_empty() { shared_chains(target, &contexts, &cluster) } else { Vec::new() };
+    if stories.is_empty() && chains.is_empty() {
+        return Err(not_found(target, &cluster, &from));
+    }
+    if flags.switch("json") {
+        let chain = |tree: &Tree| serde_json::json!({"chain": tree.0, "rules": tree.1.iter().map(|rule| &rule.0).collect::<Vec<_>>()});
+        let chains: Vec<_> = chains.iter().map(chain).collect();
+        return terminal::print_json(
+            &serde_json::json!({"target": target, "source": from, "ports": stories, "chains": chains}),
+        );
+    }
+    let trees: Vec<String> =
+        stories.iter().map(output::tree).chain(chains).map(|tree| tree.draw()).collect();
+    let provenance = format!("Objects from {from}; settings from {}.", situation.settings_from);
+    terminal::print(&format!("{}\n{}\n", trees.join("\n"), paint(Colour::Dim, &provenance)))
+}
+
+fn is_meant(target: &str, context: &Context, plan: &PortPlan) -> bool {
+    if let Ok(address) = target.parse::<SocketAddr>() {
+        let (ip, site) = (address.ip(), &context.site);
+        let has_node_ports = match &site.node_ports_on {
+            _ if ip.is_loopback() => context.serves_localhost(),
+            NodePortsOn::AnyLocalAddress => site.is_local(ip) || site.node_ip == Some(ip),
+            NodePortsOn::Only(ips) => ips.contains(&ip),
+        };
+        let is_node_port =
+            site.family.holds(ip) && has_node_ports && plan.port.node_port == Some(address.port());
+        return is_node_port || (plan.port.port == address.port() && has_ip(plan, ip));
+    }
+    if let Some(ip) = crate::net::parse_ip(target) {
+        return has_ip(plan, ip);
+    }
+    if target.starts_with("KUBE-") {
+        let picker = crate::rules::chains_of(plan, crate::api::Policy::Cluster).0;
+        let piece = Piece::new(context, std::slice::from_ref(plan));
+        return picker.to_string() == target
+            || piece.own_chains().any(|chain| chain.to_string() == target);
+    }
+    let name = if target.contains('/') { target.to_owned() } else { format!("default/{target}") };
+    *plan.service.name == name || plan.name() == name
+}
+
+fn has_ip(plan: &PortPlan, ip: std::net::IpAddr) -> bool {
+    plan.cluster_ip == ip || plan.outer_ips().any(|outer| outer == ip)
+}
+
+/// The rules of a chain that belongs to no one Service, such as a branch of a tree.
+fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster) -> Vec<Tree> {
+    let mut trees = Vec::new();
+    let in_use = |family| family == Family::V4 || cluster.cluster_ips(family).next().is_some();
+    for (family, context) in
+        contexts.iter().filter(|(family, _)| target.starts_with("KUBE-") && in_use(*family))
+    {
+        let mut planner = Planner::of(context.clone(), cluster);
+        planner.take_edits();
+        let owner = |wanted: &crate::rules::Rule| {
+            let mut pieces = planner.pieces().iter();
+            pieces
+                .find(|(_, piece)| piece.rules().any(|(_, _, rule)| rule == wanted))
+                .map(|(name, _)| name)
+        };
+        for table in Table::BOTH {
+            for (chain, rules) in
+                planner.ruleset().chains(table).filter(|(chain, _)| chain.to_string() == target)
+            {
+                let line = |rule| {
+                    let note = owner(rule).map_or(String::new(), |name| format!("  # {name}"));
+                    Tree::leaf(paint(Colour::Plain, format!("{rule}{note}").trim_start()))
+                };
+                trees.push(Tree(
+                    format!("{chain} ({family} {})", table.name()),
+                    rules.iter().map(line).collect(),
+                ));
+            }
+        }
+    }
+    trees
+}
+
+fn not_found(target: &str, cluster: &Cluster, from: &str) -> Error {
+    let complaint = cluster.complaints().find(|(object, _)| *object == format!("Service {target}"));
+    let why = complaint.map_or(
+        "Headless, ExternalName and opted-out Services are not proxied".into(),
+        |(_, text)| format!("It is {text}"),
+    );
+    Error::Failed(format!(
+        "no proxied Service, address or chain matches {target:?} (objects from {from}). {why}"
+    ))
+}

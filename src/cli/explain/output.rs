@@ -1,0 +1,71 @@
+//! A story as a small tree.
+
+use super::story::{Address, Member, Pool, Story};
+use crate::api::Policy;
+use crate::cli::terminal::{Colour, Tree, paint};
+
+pub fn tree(story: &Story) -> Tree {
+    let port = if story.port.is_empty() { String::new() } else { format!(":{}", story.port) };
+    let title = paint(Colour::Bold, &format!("{}{port}", story.service));
+    let mut branches: Vec<Tree> = story.addresses.iter().map(address).collect();
+    branches.extend(story.pools.iter().map(pool));
+    branches.extend(
+        story
+            .affinity_seconds
+            .map(|seconds| Tree::leaf(format!("affinity: by client address, {seconds} s"))),
+    );
+    branches.extend(
+        story
+            .fallbacks
+            .iter()
+            .map(|text| Tree::leaf(paint(Colour::Yellow, &format!("fallback: {text}")))),
+    );
+    Tree(format!("{title}  {} {}", story.protocol.name().to_uppercase(), story.family), branches)
+}
+
+fn address(address: &Address) -> Tree {
+    let Address { kind, address: at, policy, masquerade, allowed_sources } = address;
+    let mut notes = Vec::new();
+    if *policy == Policy::Local && *kind != "ClusterIP" {
+        notes.push("pods and this node get the Cluster endpoints".to_owned());
+    }
+    notes.extend(allowed_sources.as_ref().map(|ranges| match ranges.as_slice() {
+        [] => paint(Colour::Red, "closed: it has no source range of this family"),
+        ranges => format!(
+            "only from {}",
+            ranges.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+        ),
+    }));
+    Tree(
+        format!("{kind} {at}  policy {policy:?}, masqueraded {masquerade}"),
+        notes.into_iter().map(Tree::leaf).collect(),
+    )
+}
+
+fn pool(pool: &Pool) -> Tree {
+    let outcome = match pool.verdict {
+        "served" => paint(Colour::Dim, &pool.chain),
+        verdict => paint(Colour::Red, &format!("none usable, so connections are {verdict}")),
+    };
+    let width =
+        pool.endpoints.iter().map(|member| member.address.to_string().len()).max().unwrap_or(0);
+    let members = pool.endpoints.iter().map(|endpoint| member(endpoint, width)).collect();
+    Tree(format!("{:?} endpoints  {outcome}", pool.policy), members)
+}
+
+fn member(member: &Member, width: usize) -> Tree {
+    let place = match (&member.node, member.local) {
+        (_, true) => "on this node".into(),
+        (Some(node), _) => format!("on {node}"),
+        (None, _) => "on no known node".into(),
+    };
+    let address = format!("{:<width$}", member.address.to_string());
+    let packets = member.packets.map_or(String::new(), |count| format!(", {count} connections"));
+    Tree::leaf(match member.left_out {
+        Some(why) => paint(Colour::Dim, &format!("{address}  left out: {why} ({place})")),
+        None => paint(
+            Colour::Plain,
+            &format!("{address}  {:>3.0}%  {place}{packets}", member.share * 100.0),
+        ),
+    })
+}

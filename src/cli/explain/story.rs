@@ -1,0 +1,160 @@
+//! What there is to say of one Service port. The field names are those of `--json`.
+
+use std::net::SocketAddr;
+
+use serde::Serialize;
+
+use super::counters::Counters;
+use crate::api::Policy;
+use crate::model::{Place, Pods, PortPlan, Verdict};
+use crate::net::{Family, Protocol};
+use crate::rules::{self, Context, Feature};
+
+#[derive(Serialize)]
+pub struct Story {
+    pub service: String,
+    pub port: String,
+    pub protocol: Protocol,
+    pub family: Family,
+    pub addresses: Vec<Address>,
+    pub pools: Vec<Pool>,
+    pub affinity_seconds: Option<u32>,
+    pub fallbacks: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Address {
+    pub kind: &'static str,
+    pub address: String,
+    /// Which of the pools serves it.
+    pub policy: Policy,
+    pub masquerade: String,
+    pub allowed_sources: Option<Vec<ipnet::IpNet>>,
+}
+
+/// The endpoints under one traffic policy.
+#[derive(Serialize)]
+pub struct Pool {
+    pub policy: Policy,
+    pub chain: String,
+    /// `served`, `rejected` or `dropped`.
+    pub verdict: &'static str,
+    pub endpoints: Vec<Member>,
+}
+
+#[derive(Serialize)]
+pub struct Member {
+    pub address: SocketAddr,
+    pub node: Option<String>,
+    pub local: bool,
+    pub share: f64,
+    pub left_out: Option<&'static str>,
+    pub packets: Option<u64>,
+}
+
+impl Story {
+    pub fn new(context: &Context, plan: &PortPlan, counters: Option<&Counters>) -> Story {
+        let service = plan.service;
+        let in_use = |policy: &Policy| match policy {
+            // Pods and the node itself always get the Cluster pool at an external address.
+            Policy::Cluster => service.internal_policy == Policy::Cluster || plan.is_external(),
+            Policy::Local => {
+                service.internal_policy == *policy
+                    || (plan.is_external() && service.external_policy == *policy)
+            }
+        };
+        let policies = [Policy::Cluster, Policy::Local].into_iter().filter(in_use);
+        let pools: Vec<Pool> =
+            policies.map(|policy| pool(context, plan, policy, counters)).collect();
+        let matters = |feature: &Feature| match feature {
+            Feature::Recent => service.affinity_seconds.is_some(),
+            Feature::Statistic => {
+                let by_address =
+                    service.affinity_seconds.is_some() && !context.has(Feature::Recent);
+                plan.chosen(Policy::Cluster).count() > 1 && !by_address
+            }
+            Feature::Reject => plan.verdict(Policy::Cluster) == Verdict::Reject,
+            Feature::Sctp => plan.port.protocol == Protocol::Sctp,
+            Feature::AddrType => plan.is_external(),
+            Feature::ConntrackNetlink => plan.port.protocol == Protocol::Udp,
+            Feature::BridgeNetfilter => !context.site.unfiltered_bridges.is_empty(),
+            Feature::Comment | Feature::RandomFully => false,
+            _ => true,
+        };
+        let fallbacks = context.capabilities.missing().filter(matters);
+        Story {
+            service: service.name.to_string(),
+            port: plan.port.name.to_string(),
+            protocol: plan.port.protocol,
+            family: context.site.family,
+            addresses: addresses(context, plan),
+            pools,
+            affinity_seconds: service.affinity_seconds,
+            fallbacks: fallbacks
+                .map(|feature| format!("no {}, so {}", feature.name(), feature.effect()))
+                .collect(),
+        }
+    }
+}
+
+fn addresses(context: &Context, plan: &PortPlan) -> Vec<Address> {
+    let internal = match context.masquerading_pods() {
+        _ if context.site.masquerade_all => "always".into(),
+        Some(Pods::Source(range)) => format!("unless from {range}"),
+        Some(Pods::Interface(name)) => format!("unless from interface {name}"),
+        None => "only from an endpoint to itself".into(),
+    };
+    let external = |kind, address| Address {
+        kind,
+        address,
+        policy: plan.service.external_policy,
+        masquerade: if plan.service.external_policy == Policy::Local {
+            "only from this node"
+        } else {
+            "always"
+        }
+        .into(),
+        allowed_sources: None,
+    };
+    let at = |ip| SocketAddr::new(ip, plan.port.port).to_string();
+    let cluster_ip = Address {
+        policy: plan.service.internal_policy,
+        masquerade: internal,
+        ..external("ClusterIP", at(plan.cluster_ip))
+    };
+    let balancer = |ip| Address {
+        allowed_sources: plan.allowed_sources(),
+        ..external("LoadBalancer", at(ip))
+    };
+    [cluster_ip]
+        .into_iter()
+        .chain(plan.port.node_port.map(|port| external("NodePort", format!(":{port}"))))
+        .chain(plan.external_ips().map(|ip| external("ExternalIP", at(ip))))
+        .chain(plan.load_balancer_ips().map(balancer))
+        .collect()
+}
+
+fn pool(context: &Context, plan: &PortPlan, policy: Policy, counters: Option<&Counters>) -> Pool {
+    let chosen: Vec<SocketAddr> = plan.chosen(policy).map(|backend| backend.address).collect();
+    let shares = rules::shares(context, plan, &chosen);
+    let (chain, endpoint_chain) = rules::chains_of(plan, policy);
+    let endpoints = plan.backends.iter().map(|backend| {
+        let ways = [endpoint_chain(backend.address).to_string(), backend.address.to_string()];
+        Member {
+            address: backend.address,
+            node: backend.endpoint.node.as_deref().map(String::from),
+            local: backend.place == Place::Local,
+            share: chosen.binary_search(&backend.address).map_or(0.0, |index| shares[index]),
+            left_out: backend.left_out_because(policy),
+            packets: counters.and_then(|counters| {
+                counters.packets(context.site.family, chain.to_string(), ways)
+            }),
+        }
+    });
+    let verdict = match plan.verdict(policy) {
+        Verdict::Serve => "served",
+        Verdict::Reject if context.has(Feature::Reject) => "rejected",
+        Verdict::Reject | Verdict::Drop => "dropped",
+    };
+    Pool { policy, chain: chain.to_string(), verdict, endpoints: endpoints.collect() }
+}

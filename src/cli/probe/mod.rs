@@ -1,0 +1,209 @@
+//! `probe`: what a kernel lacks, running or not yet built, and what is done about it.
+
+mod output;
+
+use super::{Error, terminal};
+use crate::config::{Backend, Settings};
+use crate::kernel::backend::{self, Evidence};
+use crate::kernel::kconfig::{self, KernelConfig, State, Symbol, Version};
+use crate::kernel::modules;
+use crate::kernel::probe::{Cause, Gap, Loading, Probe};
+use crate::kernel::toolbox::Toolbox;
+use crate::net::Family;
+use crate::rules::Feature;
+
+struct Report {
+    kernel: String,
+    /// The backend and why it was chosen; only a running kernel has one.
+    backend: Option<(Backend, String)>,
+    /// Why a running kernel could not be asked.
+    obstacle: Option<String>,
+    rows: Vec<Row>,
+    config: KernelConfig,
+}
+
+struct Row {
+    need: Need,
+    symbol: &'static Symbol,
+    state: State,
+    gap: Option<Gap>,
+}
+
+#[derive(Clone, PartialEq)]
+enum Need {
+    Proxy(Feature, Family),
+    Plugin(String),
+}
+
+pub async fn run(settings: &Settings) -> Result<(), Error> {
+    let values = &settings.values;
+    let version = match values.text("kernel-version") {
+        "" => None,
+        text => Some(
+            Version::parse(text)
+                .ok_or_else(|| values.error("kernel-version", "expected a version such as 4.9"))?,
+        ),
+    };
+    let mut plugins: Vec<(Need, &Symbol)> = Vec::new();
+    for name in values.list("for") {
+        let unknown = || {
+            values.error("for", format!("{name:?} is not flannel, calico, weave or kube-router"))
+        };
+        plugins.extend(
+            kconfig::plugin_needs(name)
+                .ok_or_else(unknown)?
+                .map(|symbol| (Need::Plugin(name.into()), symbol)),
+        );
+    }
+    let report = match values.path("kernel-config") {
+        Some(path) => of_config(
+            KernelConfig::read(&path, version).map_err(Error::Usage)?,
+            &path.display().to_string(),
+            plugins,
+        ),
+        None => of_running_kernel(settings, plugins).await,
+    };
+    if values.switch("fragment") {
+        if let Some(obstacle) = &report.obstacle {
+            return Err(Error::Failed(obstacle.clone()));
+        }
+        terminal::print(&report.fragment())?;
+    } else if values.switch("json") {
+        terminal::print_json(&output::json(&report))?;
+    } else {
+        terminal::print(&output::text(&report))?;
+    }
+    if report.verdict() == "unusable" { Err(Error::Verdict) } else { Ok(()) }
+}
+
+fn features() -> impl Iterator<Item = (Feature, Family)> {
+    Family::BOTH.into_iter().flat_map(|family| Feature::ALL.map(|feature| (feature, family)))
+}
+
+fn of_config(config: KernelConfig, name: &str, plugins: Vec<(Need, &'static Symbol)>) -> Report {
+    let row = |need, symbol, state| {
+        let gap = match state {
+            State::Present => None,
+            State::Missing => {
+                Some(Gap::not_built(symbol, "not enabled, or something that it needs is not"))
+            }
+            State::Unknown => Some(Gap::new(
+                symbol,
+                Cause::Untried,
+                "a defconfig does not say; give the full .config or --kernel-version",
+                "",
+            )),
+        };
+        Row { need, symbol, state, gap }
+    };
+    // `--random-fully` is a matter of the iptables version alone.
+    let own = features().filter(|(feature, _)| *feature != Feature::RandomFully).map(
+        |(feature, family)| {
+            row(
+                Need::Proxy(feature, family),
+                kconfig::symbol_for(feature, family, &config),
+                config.feature_state(feature, family),
+            )
+        },
+    );
+    let rows = own
+        .chain(plugins.into_iter().map(|(need, symbol)| row(need, symbol, config.state(symbol))))
+        .collect();
+    Report {
+        kernel: format!("{} ({name})", config.describe_version()),
+        backend: None,
+        obstacle: None,
+        rows,
+        config,
+    }
+}
+
+async fn of_running_kernel(settings: &Settings, plugins: Vec<(Need, &'static Symbol)>) -> Report {
+    let toolbox = Toolbox::discover(settings.iptables_dir.as_deref()).await;
+    let choice = backend::choose(
+        &toolbox,
+        &Evidence::gather(&toolbox).await,
+        settings.backend,
+        Loading::Modprobe,
+    )
+    .await;
+    let config = KernelConfig::running();
+    let own = features().map(|(feature, family)| {
+        let probe: Option<&Probe> = choice.as_ref().ok().map(|choice| &choice.probes[family]);
+        let gap = probe.and_then(|probe| probe.gaps.get(&feature)).cloned();
+        let state = match &gap {
+            None if probe.is_some() => State::Present,
+            Some(gap) if gap.cause != Cause::Untried => State::Missing,
+            _ => State::Unknown,
+        };
+        Row {
+            need: Need::Proxy(feature, family),
+            symbol: kconfig::symbol_for(feature, family, &config),
+            state,
+            gap,
+        }
+    });
+    let theirs = plugins.into_iter().map(|(need, symbol)| {
+        let gap = Gap::of_module(symbol, &config).filter(|gap| gap.cause != Cause::NotLoaded);
+        // An option that builds no module leaves no file to look for.
+        let absent = if symbol.module.is_empty() && config.is_empty() {
+            State::Unknown
+        } else {
+            State::Missing
+        };
+        Row { need, symbol, state: if gap.is_some() { absent } else { State::Present }, gap }
+    });
+    let rows = own.chain(theirs).collect();
+    let backend = choice.as_ref().ok().map(|choice| {
+        let tool = toolbox
+            .get(choice.backend, Family::V4)
+            .map_or("no tools".into(), |tool| tool.describe());
+        (choice.backend, format!("{tool}, because {}", choice.reason))
+    });
+    Report {
+        kernel: modules::release(),
+        backend,
+        obstacle: choice.err().map(|error| error.to_string()),
+        rows,
+        config,
+    }
+}
+
+impl Report {
+    /// Judges what Services need in IPv4.
+    fn verdict(&self) -> &'static str {
+        let lacks = |matters: fn(Feature) -> bool| {
+            let missing = self.rows.iter().filter(|row| row.state == State::Missing);
+            missing
+                .into_iter()
+                .any(|row| matches!(row.need, Need::Proxy(feature, Family::V4) if matters(feature)))
+        };
+        if self.obstacle.is_some() || lacks(Feature::is_essential) {
+            "unusable"
+        } else if lacks(Feature::is_expected) {
+            "degraded"
+        } else {
+            "full"
+        }
+    }
+
+    fn fragment(&self) -> String {
+        let mut wanted = Vec::new();
+        for row in &self.rows {
+            let is_in_config = self.config.state(row.symbol) == State::Present;
+            match (&row.need, row.state, &self.backend) {
+                (_, State::Present, _) | (Need::Proxy(Feature::RandomFully, _), ..) => {}
+                (_, State::Unknown, _) if is_in_config => {}
+                (Need::Proxy(feature, family), _, Some((Backend::Nft, _)))
+                    if feature.is_essential() =>
+                {
+                    let needs = kconfig::needs(*feature, *family, Backend::Nft);
+                    wanted
+                        .extend(needs.filter(|symbol| self.config.state(symbol) != State::Present));
+                }
+                _ => wanted.push(row.symbol),
+            }
+        }
+        self.config.with_dependencies(wanted).iter().map(|symbol| symbol.line() + "\n").collect()
+    }
+}

@@ -1,0 +1,161 @@
+//! The probe's report as a table and as JSON.
+
+use serde_json::{Value, json};
+
+use super::{Need, Report, Row};
+use crate::cli::terminal::{self, Cell, Colour, paint};
+use crate::kernel::kconfig::State;
+use crate::kernel::probe::{Cause, Gap};
+use crate::net::Family;
+use crate::rules::Feature;
+
+fn word(state: State) -> &'static str {
+    ["missing", "unknown", "present"][state as usize]
+}
+
+pub(super) fn json(report: &Report) -> Value {
+    let feature = |row: &Row| {
+        let (name, family, effect, plugin) = match &row.need {
+            Need::Proxy(feature, family) => (feature.name(), *family, feature.effect(), None),
+            Need::Plugin(plugin) => {
+                (label(row), Family::V4, format!("{plugin} needs it"), Some(plugin))
+            }
+        };
+        let gap = row.gap.as_ref();
+        json!({
+            "name": name,
+            "family": family,
+            "module": gap.map_or(row.symbol.module, |gap| &gap.module),
+            "symbol": gap.map_or(format!("CONFIG_{}", row.symbol.name), |gap| gap.symbol.clone()),
+            "state": word(row.state),
+            "effect": if row.state == State::Present { String::new() } else { effect },
+            "cause": gap.map(|gap| gap.cause),
+            "why": gap.map(|gap| &gap.why),
+            "fix": gap.map(|gap| &gap.fix),
+            "for": plugin,
+        })
+    };
+    json!({
+        "verdict": report.verdict(),
+        "kernel": report.kernel,
+        "backend": report.backend.as_ref().map(|(backend, _)| backend),
+        "error": report.obstacle,
+        "features": report.rows.iter().map(feature).collect::<Value>(),
+    })
+}
+
+pub(super) fn text(report: &Report) -> String {
+    let mut out = paint(Colour::Plain, &format!("Linux {}", report.kernel)) + "\n";
+    if let Some((backend, how)) = &report.backend {
+        out += &(paint(Colour::Plain, &format!("Backend {backend}: {how}")) + "\n");
+    }
+    if let Some(obstacle) = &report.obstacle {
+        return format!(
+            "{out}\n{}: {}\n",
+            paint(Colour::Red, "cannot probe"),
+            paint(Colour::Plain, obstacle)
+        );
+    }
+    out += &format!("\n{}\n", terminal::table(&table(report)));
+    let (colour, meaning) = match report.verdict() {
+        "full" => (Colour::Green, "Services work"),
+        "degraded" => (Colour::Yellow, "Services work, with the fallbacks above"),
+        _ => (Colour::Red, "Services cannot work on this kernel"),
+    };
+    out + &format!("{}: {meaning}.\n", paint(colour, report.verdict())) + &fixes(report)
+}
+
+fn label(row: &Row) -> &'static str {
+    if row.symbol.module.is_empty() { row.symbol.name } else { row.symbol.module }
+}
+
+fn table(report: &Report) -> Vec<Vec<Cell>> {
+    let plain = |text: &str| (Colour::Plain, text.to_owned());
+    let state = |row: &Row| match (row.state, &row.need) {
+        (State::Present, _) => (Colour::Green, "ok".to_owned()),
+        (State::Missing, Need::Proxy(feature, Family::V4)) if feature.is_essential() => {
+            (Colour::Red, "missing".into())
+        }
+        (State::Missing, _) => (Colour::Yellow, "missing".into()),
+        (State::Unknown, _) => (Colour::Dim, "unknown".into()),
+    };
+    let mut rows = vec![
+        ["FEATURE", "IPv4", "IPv6", "INSTEAD", "COST"]
+            .map(|title| (Colour::Bold, title.to_owned()))
+            .to_vec(),
+    ];
+    let serves_ipv6 =
+        twin(report, Feature::NatTable).is_some_and(|row| row.state == State::Present);
+    for row in &report.rows {
+        match &row.need {
+            Need::Proxy(feature, Family::V4) => {
+                let ipv6 =
+                    twin(report, *feature).filter(|_| serves_ipv6 || *feature == Feature::NatTable);
+                let mut cells = vec![
+                    plain(feature.name()),
+                    state(row),
+                    ipv6.map_or((Colour::Dim, "-".into()), state),
+                ];
+                match (row.state, ipv6.map(|row| row.state)) {
+                    (State::Present, Some(State::Missing)) if feature.is_essential() => {
+                        cells.extend([plain("IPv4 alone"), plain("no IPv6 Services")]);
+                    }
+                    (State::Missing, _) | (_, Some(State::Missing)) => {
+                        cells.extend([plain(feature.instead()), plain(feature.cost())])
+                    }
+                    _ => {}
+                }
+                rows.push(cells);
+            }
+            Need::Proxy(..) => {}
+            Need::Plugin(plugin) => {
+                let cost = if row.state == State::Present {
+                    String::new()
+                } else {
+                    format!("{plugin} needs it")
+                };
+                rows.push(vec![plain(label(row)), state(row), plain(""), plain(""), plain(&cost)]);
+            }
+        }
+    }
+    rows
+}
+
+fn twin(report: &Report, feature: Feature) -> Option<&Row> {
+    report.rows.iter().find(|row| row.need == Need::Proxy(feature, Family::V6))
+}
+
+fn fixes(report: &Report) -> String {
+    let mut gaps: Vec<&Gap> = Vec::new();
+    for gap in report
+        .rows
+        .iter()
+        .filter(|row| row.state == State::Missing)
+        .filter_map(|row| row.gap.as_ref())
+    {
+        if !gaps.iter().any(|seen| seen.symbol == gap.symbol && seen.cause == gap.cause) {
+            gaps.push(gap);
+        }
+    }
+    let (unbuilt, others): (Vec<_>, Vec<_>) =
+        gaps.into_iter().partition(|gap| gap.cause == Cause::NotBuilt);
+    let mut out = String::new();
+    if let Some(first) = unbuilt.first() {
+        let row = |gap: &&Gap| {
+            vec![(Colour::Plain, format!("  {}", gap.symbol)), (Colour::Dim, gap.module.clone())]
+        };
+        out += &format!(
+            "\nFix: build these ({}). Add --fragment for the lines to merge.\n",
+            paint(Colour::Plain, &first.why)
+        );
+        out += &terminal::table(&unbuilt.iter().map(row).collect::<Vec<_>>());
+    }
+    for Gap { module, symbol, why, fix, .. } in others {
+        out += &format!(
+            "\n{}\n{}\n",
+            paint(Colour::Plain, &format!("{module} ({symbol}): {why}.")),
+            paint(Colour::Plain, &format!("Fix: {fix}"))
+        );
+    }
+    out
+}

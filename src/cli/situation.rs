@@ -1,0 +1,160 @@
+//! Where `doctor` and `explain` get their settings and objects: from the flags, the running
+//! proxy, or the installed environment file and the snapshot.
+
+use std::path::Path;
+
+use super::Error;
+use crate::api::client::Client;
+use crate::api::kubeconfig::Location;
+use crate::api::snapshot::Snapshot;
+use crate::api::watch::Watcher;
+use crate::api::{Cause, Failure, Kind, Object, file};
+use crate::config::{self, Invocation, Settings, Values};
+use crate::model::{Cluster, Intake};
+use crate::status::Origin;
+use crate::status::control::{self, Report};
+use crate::{clock, document};
+
+const ENVIRONMENT_FILE: &str = "/etc/default/edge-kube-proxy";
+const ARGUMENTS_VARIABLE: &str = "EDGE_KUBE_PROXY_ARGS";
+
+pub struct Situation {
+    pub settings: Settings,
+    /// Where the settings came from, in words.
+    pub settings_from: String,
+    pub running: Option<Report>,
+    /// The running proxy's objects, unless the flags name another source.
+    objects: Option<Vec<Object>>,
+}
+
+/// A cluster, and in words where it came from and how old it is.
+pub type Sourced = (Cluster, String);
+
+impl Situation {
+    pub fn find(flags: &Values) -> Result<Situation, Error> {
+        let asked = control::ask().map_err(|error| {
+            Error::Failed(format!("the running proxy does not answer: {error}"))
+        })?;
+        let (running, objects) = asked.unzip();
+        let names_source =
+            ["from-file", "kubeconfig", "master", "config"].iter().any(|flag| flags.is_given(flag));
+        let over = |mut values: Values| {
+            values.overlay(flags);
+            values
+        };
+        let (settings, settings_from) = match (&running, installed_flags()) {
+            (Some(report), _) if !names_source => {
+                let _paths_may_be_absolute = std::env::set_current_dir(&report.directory);
+                let settings = Settings::new(over(report.values.clone()), &mut Vec::new())?;
+                (settings, format!("the running proxy (pid {})", report.pid))
+            }
+            (None, Some(installed)) if !names_source => {
+                (config::load(&over(installed?))?.0, ENVIRONMENT_FILE.into())
+            }
+            _ => (config::load(flags)?.0, "the command line".into()),
+        };
+        let has_objects = running.as_ref().is_some_and(|report| report.origin != Origin::Nowhere);
+        Ok(Situation {
+            settings,
+            settings_from,
+            running,
+            objects: objects.filter(|_| has_objects && !names_source),
+        })
+    }
+
+    pub fn take_running_cluster(&mut self) -> Option<Sourced> {
+        let cluster = Cluster::of(self.objects.take()?.into_iter().map(Object::into_item));
+        let age = match self.running.as_ref()?.data_age {
+            0.0 => "current".into(),
+            age => format!("{} old", clock::roughly(age)),
+        };
+        Some((cluster, format!("the running proxy, {age}")))
+    }
+
+    pub fn snapshot(&self) -> Option<Sourced> {
+        let dir = self.settings.state_dir.as_ref().filter(|_| self.settings.from_file.is_none())?;
+        let cluster =
+            Location::of(&self.settings).read().ok().map(|access| access.cluster_identity());
+        let loaded = Snapshot::load_for(dir, cluster.as_deref(), &self.settings.node_name);
+        let snapshot = loaded.inspect_err(|cause| log::warn!("{cause}")).ok()??;
+        let from = format!("the snapshot, {} old", clock::roughly(snapshot.age()));
+        Some((Cluster::of(snapshot.objects.into_iter().map(Object::into_item)), from))
+    }
+
+    pub fn source(&self) -> Result<Sourced, Failure> {
+        let from = self
+            .settings
+            .from_file
+            .as_ref()
+            .map_or("the API server".into(), |path| path.display().to_string());
+        Ok((list_once(&self.settings)?, from))
+    }
+}
+
+pub fn read_source(settings: &Settings) -> Result<Cluster, Error> {
+    Ok(list_once(settings)?)
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Error {
+        match failure.cause {
+            Cause::BadFile | Cause::NoKubeconfig => Error::Usage(failure.message),
+            _ => Error::Failed(failure.message),
+        }
+    }
+}
+
+fn list_once(settings: &Settings) -> Result<Cluster, Failure> {
+    if let Some(path) = &settings.from_file {
+        return file::read(path, &settings.node_name).map(Cluster::of);
+    }
+    let client = Client::new(Location::of(settings));
+    let (mut intake, mut cluster) = (Intake::default(), Cluster::default());
+    for kind in Kind::ALL {
+        let accept = |update| intake.accept(update, &mut cluster);
+        Watcher::new(client.clone(), kind, &settings.node_name, accept).list()?;
+    }
+    Ok(cluster)
+}
+
+fn installed_flags() -> Option<Result<Values, config::Error>> {
+    let text = document::read_text(Path::new(ENVIRONMENT_FILE), document::MIB).ok()?;
+    let parsed = Invocation::parse(arguments_in(&text)?).map(|invocation| invocation.flags);
+    Some(parsed.map_err(|error| config::Error(format!("{ENVIRONMENT_FILE}: {error}"))))
+}
+
+/// The words of the last assignment to our variable, read as systemd reads an EnvironmentFile.
+fn arguments_in(text: &str) -> Option<Vec<String>> {
+    let lines: Vec<&str> =
+        text.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';'])).collect();
+    let assigned =
+        |at: usize| lines[at].strip_prefix(ARGUMENTS_VARIABLE)?.trim_start().strip_prefix('=');
+    let (at, first) = (0..lines.len()).rev().find_map(|at| Some((at, assigned(at)?)))?;
+    let mut value = first.trim_start().to_owned();
+    for next in &lines[at + 1..] {
+        let in_quotes = ['"', '\''].iter().any(|quote| value.matches(*quote).count() % 2 == 1);
+        if !in_quotes && !value.ends_with('\\') {
+            break;
+        }
+        value = format!("{} {next}", value.trim_end_matches('\\'));
+    }
+    Some(value.replace(['"', '\''], "").split_whitespace().map(String::from).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_environment_file_is_read_as_systemd_reads_it() {
+        for text in [
+            "EDGE_KUBE_PROXY_ARGS=--a --b=1\nOTHER=x",
+            "EDGE_KUBE_PROXY_ARGS=old\r\n#EDGE_KUBE_PROXY_ARGS=no\r\nEDGE_KUBE_PROXY_ARGS = '--a --b=1'\r\n",
+            "EDGE_KUBE_PROXY_ARGS=\"--a \\\n  --b=1\"\nOTHER=x",
+            "EDGE_KUBE_PROXY_ARGS=\"\n--a\n--b=1\n\"\nOTHER=x",
+        ] {
+            assert_eq!(arguments_in(text).unwrap(), ["--a", "--b=1"], "{text}");
+        }
+        assert_eq!(arguments_in("# EDGE_KUBE_PROXY_ARGS=--a"), None);
+    }
+}

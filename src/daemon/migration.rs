@@ -1,0 +1,103 @@
+//! Watches the backend that we do not use: follows the host if it moves there, and clears stale
+//! proxy rules out of it.
+
+use std::time::{Duration, Instant};
+
+use crate::config::Backend;
+use crate::kernel::backend::{Evidence, Reason};
+use crate::kernel::fingerprint::Sentinel;
+use crate::kernel::iptables::Error;
+use crate::kernel::toolbox::Toolbox;
+use crate::net::Family;
+use crate::rules::{reconcile, restore_text};
+
+/// Evidence must point the other way for this long; a firewall reload passes sooner.
+const CONFIRMATION: Duration = Duration::from_secs(3);
+/// After a move, or a failed attempt at one, we stay at least this long.
+const SETTLING: Duration = Duration::from_secs(20);
+
+pub struct Migration {
+    idle: Backend,
+    sentinel: Sentinel,
+    list_at: Instant,
+    /// Whether kubelet has been seen on our backend. Then only kubelet can draw us away.
+    kubelet_was_here: bool,
+    drawn_since: Option<Instant>,
+    stay_until: Instant,
+}
+
+impl Migration {
+    pub fn new(ours: Backend, has_just_moved: bool) -> Migration {
+        let (idle, now) = (ours.other(), Instant::now());
+        let stay_until = if has_just_moved { now + SETTLING } else { now };
+        Migration {
+            idle,
+            sentinel: Sentinel::new(idle),
+            list_at: now,
+            kubelet_was_here: false,
+            drawn_since: None,
+            stay_until,
+        }
+    }
+
+    /// Lists the idle backend again if it has changed. True if kube-proxy has appeared there.
+    pub async fn observe(&mut self, toolbox: &Toolbox, evidence: &mut Evidence) -> bool {
+        let had_kube_proxy = evidence.has(self.idle, |traces| traces.kube_proxy_rules);
+        self.sentinel.look();
+        let started = Instant::now();
+        if started >= self.list_at && self.sentinel.disturbed.0.contains(&true) {
+            for family in Family::BOTH {
+                self.sentinel.forget(family);
+                evidence.refresh(toolbox, self.idle, family).await;
+            }
+            self.list_at = started + started.elapsed() * 50;
+        }
+        !had_kube_proxy && evidence.has(self.idle, |traces| traces.kube_proxy_rules)
+    }
+
+    /// The reason to move now, if there is one.
+    pub fn is_due(&mut self, evidence: &Evidence) -> Option<Reason> {
+        let ours = self.idle.other();
+        self.kubelet_was_here |= evidence.has(ours, |traces| traces.kubelet);
+        let rules = |backend| evidence.count(backend, |traces| traces.foreign_rules);
+        let (favourite, reason) = evidence.favourite();
+        let is_drawn = favourite == self.idle
+            && match reason {
+                Reason::Kubelet => true,
+                // A margin, so that counts that cross back and forth do not toss us about.
+                Reason::ForeignRules => {
+                    let kubelet_allows =
+                        !self.kubelet_was_here || evidence.has(self.idle, |t| t.kubelet);
+                    kubelet_allows && rules(self.idle) > 2 * rules(ours) + 2
+                }
+                _ => false,
+            };
+        self.drawn_since = is_drawn.then(|| self.drawn_since.unwrap_or_else(Instant::now));
+        if self.drawn_since?.elapsed() < CONFIRMATION || Instant::now() < self.stay_until {
+            return None;
+        }
+        self.stay_until = Instant::now() + SETTLING;
+        Some(reason)
+    }
+
+    /// Removes a proxy's rules from the idle backend. Call it only once ours are in force.
+    pub async fn clear(
+        &self,
+        toolbox: &Toolbox,
+        evidence: &mut Evidence,
+        family: Family,
+        with_guard: bool,
+    ) -> Result<(), Error> {
+        let traces = &mut evidence.traces[self.idle as usize][family];
+        let Some(tool) = toolbox.get(self.idle, family).filter(|_| traces.proxy_rules) else {
+            return Ok(());
+        };
+        let edits = reconcile::removal(&tool.list().await?, with_guard);
+        if !edits.is_empty() {
+            tool.restore(&restore_text(&edits)).await?;
+            log::info!("removed stale {family} proxy rules from the {} backend", self.idle);
+        }
+        (traces.proxy_rules, traces.kube_proxy_rules) = (false, false);
+        Ok(())
+    }
+}

@@ -1,0 +1,42 @@
+//! systemd's notify protocol: readiness, a status line, and the watchdog.
+
+use std::convert::Infallible;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::time::Duration;
+
+use super::Shared;
+use crate::logging::printable;
+
+/// Runs in the event loop's own task, so a loop that blocks stops the watchdog's feed. A loop
+/// that waits is healthy: each of its waits has a deadline.
+pub async fn keep_informed(shared: &Shared) -> Infallible {
+    let Some((socket, address)) = connect() else { return std::future::pending().await };
+    let watchdog = std::env::var("WATCHDOG_USEC").ok().and_then(|micros| micros.parse().ok());
+    let feed_every = watchdog.map_or(Duration::MAX, |micros| Duration::from_micros(micros) / 3);
+    let pause = feed_every.clamp(Duration::from_millis(50), Duration::from_secs(1));
+    let (mut told, mut unfed) = (String::new(), Duration::ZERO);
+    loop {
+        let summary = printable(&shared.status().summary());
+        if summary != told || unfed + pause > feed_every {
+            // Ready at once: a boot must not wait for an API server that may be away.
+            let message = format!("READY=1\nWATCHDOG=1\nSTATUS={summary}\n");
+            if socket.send_to_addr(message.as_bytes(), &address).is_ok() {
+                (told, unfed) = (summary, Duration::ZERO);
+            }
+        }
+        tokio::time::sleep(pause).await;
+        unfed += pause;
+    }
+}
+
+fn connect() -> Option<(UnixDatagram, SocketAddr)> {
+    let name = std::env::var("NOTIFY_SOCKET").ok()?;
+    let address = match name.strip_prefix('@') {
+        Some(name) => SocketAddr::from_abstract_name(name),
+        None => SocketAddr::from_pathname(name),
+    };
+    let socket = UnixDatagram::unbound().ok()?;
+    socket.set_nonblocking(true).ok()?;
+    Some((socket, address.ok()?))
+}

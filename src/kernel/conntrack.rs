@@ -1,0 +1,67 @@
+//! Deletes stale UDP flows over netlink. The table is streamed, so its size costs no memory.
+
+use std::io;
+use std::net::SocketAddr;
+
+use super::netlink::{self, Attributes, DUMP, NESTED, Netlink};
+use crate::model::Flow;
+use crate::net::Family;
+
+// From linux/netfilter/nfnetlink_conntrack.h.
+const GET: u16 = 0x101;
+const DELETE: u16 = 0x102;
+const GET_STATS: u16 = 0x105;
+const TUPLE_ORIGINAL: u16 = 1;
+const TUPLE_REPLY: u16 = 2;
+const ID: u16 = 12;
+const ZONE: u16 = 18;
+const TUPLE_IP: u16 = 1;
+const TUPLE_PROTOCOL: u16 = 2;
+const PROTOCOL_NUMBER: u16 = 1;
+const HEADER: usize = 4;
+
+pub fn is_available() -> bool {
+    Netlink::netfilter()
+        .and_then(|mut n| n.request(GET_STATS, 0, &[0; HEADER], &mut |_| {}))
+        .is_ok()
+}
+
+/// Returns how many flows were deleted.
+pub fn delete_udp_flows(family: Family, is_stale: impl Fn(Flow) -> bool) -> io::Result<u64> {
+    let header = [netlink::family_code(family), 0, 0, 0];
+    let (mut deleter, mut deleted, mut failure) = (Netlink::netfilter()?, 0, None);
+    Netlink::netfilter()?.request(GET, DUMP, &header, &mut |payload| {
+        let entry = Attributes::after(HEADER, payload);
+        // A deletion without a tuple would empty the whole table.
+        let Some(tuple) = entry.get(TUPLE_ORIGINAL) else { return };
+        if !udp_flow(family, entry).is_some_and(&is_stale) {
+            return;
+        }
+        let mut message = header.to_vec();
+        netlink::push_attribute(&mut message, TUPLE_ORIGINAL | NESTED, tuple);
+        for kind in [ID, ZONE] {
+            entry
+                .get(kind)
+                .into_iter()
+                .for_each(|value| netlink::push_attribute(&mut message, kind, value));
+        }
+        match deleter.request(DELETE, 0, &message, &mut |_| {}) {
+            Ok(()) => deleted += 1,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => failure = Some(error),
+        }
+    })?;
+    failure.map_or(Ok(deleted), Err)
+}
+
+fn udp_flow(family: Family, entry: Attributes) -> Option<Flow> {
+    // `side` is 0 for a tuple's source and 1 for its destination.
+    let end = |tuple: u16, side: u16| {
+        let tuple = entry.nested(tuple)?;
+        let protocol = tuple.nested(TUPLE_PROTOCOL)?;
+        protocol.get(PROTOCOL_NUMBER).filter(|number| *number == [libc::IPPROTO_UDP as u8])?;
+        let port = u16::from_be_bytes(*protocol.get(2 + side)?.first_chunk()?);
+        Some(SocketAddr::new(tuple.nested(TUPLE_IP)?.ip(family.pick(1, 3) + side)?, port))
+    };
+    Some(Flow { sent_to: end(TUPLE_ORIGINAL, 1)?, leads_to: end(TUPLE_REPLY, 0)? })
+}

@@ -1,0 +1,95 @@
+//! This host's interfaces and addresses, and notice of changes to them or to its routes.
+
+use std::io::{self, Read};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::netlink::{self, Attributes, DUMP, Netlink, u32_at};
+use super::{sys, sysctl};
+use crate::model::{Host, HostAddress};
+use crate::net::PerFamily;
+
+const LINK_HEADER: usize = 16;
+const ADDRESS_HEADER: usize = 8;
+
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub is_bridge: bool,
+}
+
+pub fn links() -> io::Result<Vec<Link>> {
+    let mut links = Vec::new();
+    Netlink::routing()?.request(libc::RTM_GETLINK, DUMP, &[0; LINK_HEADER], &mut |payload| {
+        let attributes = Attributes::after(LINK_HEADER, payload);
+        let kind =
+            attributes.nested(libc::IFLA_LINKINFO).and_then(|info| info.text(libc::IFLA_INFO_KIND));
+        links.push(Link {
+            index: u32_at(payload, 4).unwrap_or_default(),
+            name: attributes.text(libc::IFLA_IFNAME).unwrap_or_default().to_owned(),
+            is_bridge: kind == Some("bridge"),
+        });
+    })?;
+    Ok(links)
+}
+
+pub fn read() -> io::Result<Host> {
+    let links = links()?;
+    let mut addresses = Vec::new();
+    Netlink::routing()?.request(libc::RTM_GETADDR, DUMP, &[0; ADDRESS_HEADER], &mut |payload| {
+        addresses.extend(parse_address(payload, &links));
+    })?;
+    let mut host = Host { addresses, ..Host::default() };
+    read_switches(&mut host);
+    Ok(host)
+}
+
+/// The sysctls that shape rules. No netlink message tells when they change.
+pub fn read_switches(host: &mut Host) {
+    let is_on = |name| sysctl::read(name).is_some_and(|value| value != 0);
+    host.bridges_filtered = PerFamily::new(|family| is_on(sysctl::bridge_filter(family)));
+    host.tcp_be_liberal = is_on(sysctl::TCP_BE_LIBERAL);
+}
+
+fn parse_address(payload: &[u8], links: &[Link]) -> Option<HostAddress> {
+    let attributes = Attributes::after(ADDRESS_HEADER, payload);
+    // On a point-to-point link, IFA_ADDRESS is the peer's.
+    let ip = attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))?;
+    let interface = u32_at(payload, 4)?;
+    let link = links.iter().find(|link| link.index == interface)?;
+    // IPVS mode leaves every Service address on this interface.
+    if matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) || link.name == "kube-ipvs0" {
+        return None;
+    }
+    Some(HostAddress {
+        net: IpNet::new(ip, payload[1]).ok()?,
+        interface,
+        on_bridge: link.is_bridge,
+    })
+}
+
+pub struct Monitor(socket2::Socket);
+
+impl Monitor {
+    pub fn open() -> io::Result<Monitor> {
+        let socket = netlink::socket(libc::NETLINK_ROUTE)?;
+        // A link that goes down takes its IPv4 routes along without a message about them.
+        let groups = libc::RTMGRP_LINK
+            | libc::RTMGRP_IPV4_IFADDR
+            | libc::RTMGRP_IPV6_IFADDR
+            | libc::RTMGRP_IPV4_ROUTE
+            | libc::RTMGRP_IPV6_ROUTE;
+        sys::join_netlink_groups(&socket, groups as u32)?;
+        socket.set_nonblocking(true)?;
+        Ok(Monitor(socket))
+    }
+
+    /// Whether any link, address or route has changed since the last call.
+    pub fn saw_change(&mut self) -> bool {
+        // An overflow is reported as an error, and is a change too.
+        let mut next =
+            || self.0.read(&mut [0; 1]).map_err(|e| e.kind()) != Err(io::ErrorKind::WouldBlock);
+        (0..100_000).take_while(|_| next()).count() > 0
+    }
+}

@@ -1,0 +1,84 @@
+//! Which symbols each feature and each network plugin needs.
+
+use super::symbols::{self, Symbol};
+use super::{KernelConfig, Version};
+use crate::config::Backend;
+use crate::net::Family;
+use crate::rules::Feature;
+
+/// From the plugins' own checks and their users' reports, so a list may be incomplete.
+pub const PLUGINS: [(&str, &str); 4] = [
+    (
+        "flannel",
+        "VETH BRIDGE_NETFILTER VXLAN NETFILTER_XT_MATCH_MULTIPORT NETFILTER_XT_MATCH_COMMENT",
+    ),
+    (
+        "calico",
+        "VETH VXLAN NET_IPIP IP_MULTIPLE_TABLES IP_SET_HASH_IP IP_SET_HASH_NET NETFILTER_XT_SET IP_NF_RAW \
+         IP_NF_MANGLE IP_NF_MATCH_RPFILTER NETFILTER_XT_MATCH_MULTIPORT NETFILTER_XT_MATCH_COMMENT \
+         NETFILTER_XT_MATCH_U32 NETFILTER_XT_MATCH_BPF NETFILTER_XT_TARGET_CT",
+    ),
+    (
+        "weave",
+        "VETH BRIDGE_NETFILTER VXLAN OPENVSWITCH OPENVSWITCH_VXLAN IP_SET_HASH_IP IP_SET_HASH_NET \
+         IP_SET_LIST_SET NETFILTER_XT_SET NETFILTER_XT_TARGET_NFLOG NETFILTER_XT_MATCH_PHYSDEV \
+         NETFILTER_XT_MATCH_MULTIPORT NETFILTER_XT_MATCH_COMMENT",
+    ),
+    (
+        "kube-router",
+        "VETH BRIDGE_NETFILTER NET_IPIP IP_SET_HASH_IP IP_SET_HASH_NET NETFILTER_XT_SET \
+         NETFILTER_XT_MATCH_PHYSDEV NETFILTER_XT_TARGET_NFLOG NETFILTER_XT_MATCH_LIMIT \
+         NETFILTER_XT_MATCH_MULTIPORT NETFILTER_XT_MATCH_COMMENT",
+    ),
+];
+
+pub fn plugin_needs(plugin: &str) -> Option<impl Iterator<Item = &'static Symbol> + use<>> {
+    PLUGINS.iter().find(|(name, _)| *name == plugin).map(|(_, list)| symbols::named(list))
+}
+
+/// All that `feature` needs from a kernel, its own symbol first. Masquerading stands under the
+/// name that it has had since 5.2.
+pub fn needs(
+    feature: Feature,
+    family: Family,
+    backend: Backend,
+) -> impl Iterator<Item = &'static Symbol> + Clone {
+    let nft = backend == Backend::Nft;
+    symbols::named(match feature {
+        Feature::NatTable | Feature::FilterTable if !nft => match feature {
+            Feature::NatTable => family.pick("IP_NF_NAT", "IP6_NF_NAT"),
+            _ => family.pick("IP_NF_FILTER", "IP6_NF_FILTER"),
+        },
+        Feature::NatTable => family.pick(
+            "NF_TABLES NF_TABLES_IPV4 NFT_NAT NFT_CHAIN_NAT_IPV4 NFT_COUNTER NFT_COMPAT",
+            "NF_TABLES NF_TABLES_IPV6 NFT_NAT NFT_CHAIN_NAT_IPV6 NFT_COUNTER NFT_COMPAT",
+        ),
+        Feature::FilterTable => {
+            family.pick("NF_TABLES_IPV4 NFT_COMPAT", "NF_TABLES_IPV6 NFT_COMPAT")
+        }
+        Feature::Dnat if nft => "NETFILTER_XT_NAT NFT_COMPAT",
+        Feature::Dnat => "NETFILTER_XT_NAT",
+        Feature::Conntrack if nft => "NETFILTER_XT_MATCH_CONNTRACK NFT_COMPAT",
+        Feature::Conntrack => "NETFILTER_XT_MATCH_CONNTRACK",
+        Feature::Masquerade | Feature::RandomFully => "NETFILTER_XT_TARGET_MASQUERADE",
+        Feature::Mark => "NETFILTER_XT_MARK",
+        Feature::Comment => "NETFILTER_XT_MATCH_COMMENT",
+        Feature::AddrType => "NETFILTER_XT_MATCH_ADDRTYPE",
+        Feature::Statistic => "NETFILTER_XT_MATCH_STATISTIC",
+        Feature::Recent => "NETFILTER_XT_MATCH_RECENT",
+        Feature::Reject => family.pick("IP_NF_TARGET_REJECT", "IP6_NF_TARGET_REJECT"),
+        Feature::Sctp => "NETFILTER_XT_MATCH_SCTP",
+        Feature::BridgeNetfilter => "BRIDGE_NETFILTER",
+        Feature::ConntrackNetlink => "NF_CT_NETLINK",
+    })
+}
+
+/// The one symbol to name for `feature`, under the name that `config`'s version knows.
+pub fn symbol_for(feature: Feature, family: Family, config: &KernelConfig) -> &'static Symbol {
+    let modern = needs(feature, family, Backend::Legacy).next().unwrap_or(&symbols::SYMBOLS[0]);
+    // The old names still select the new one, so they also serve where the version is unknown.
+    let may_be_old = config.versions.0 < Version(5, 2) && config.value(modern.name).is_none();
+    let old = symbols::find(family.pick("IP_NF_TARGET_MASQUERADE", "IP6_NF_TARGET_MASQUERADE"));
+    old.filter(|_| may_be_old && matches!(feature, Feature::Masquerade | Feature::RandomFully))
+        .unwrap_or(modern)
+}

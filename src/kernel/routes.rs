@@ -1,0 +1,133 @@
+//! Routes for ClusterIPs that no route covers. A program on the node needs some route before NAT
+//! runs, or it gets "network is unreachable"; which route does not matter.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::netlink::{self, Attributes, DUMP, Netlink};
+use crate::net::Family;
+
+/// Marks our routes: `ip route show proto 201`.
+pub const PROTOCOL: u8 = 201;
+const HEADER: usize = 12;
+
+/// The main routing table of one family.
+pub struct Routes {
+    family: Family,
+    /// Where others' routes lead. A blackhole counts, as someone's choice; `unreachable default`
+    /// only says that there is no route.
+    foreign: Vec<IpNet>,
+    /// Destination and source of each of ours.
+    ours: Vec<(IpAddr, Option<IpAddr>)>,
+}
+
+/// The address that our routes speak from, and its interface.
+#[derive(Clone, Copy)]
+pub struct Way {
+    pub source: IpAddr,
+    pub interface: u32,
+}
+
+impl Routes {
+    pub fn read(family: Family) -> io::Result<Routes> {
+        let mut routes = Routes { family, foreign: Vec::new(), ours: Vec::new() };
+        let mut request = [0; HEADER];
+        request[0] = netlink::family_code(family);
+        Netlink::routing()?.request(libc::RTM_GETROUTE, DUMP, &request, &mut |payload| {
+            let Some(&[code, length, _, _, table, protocol, _, kind]) = payload.first_chunk()
+            else {
+                return;
+            };
+            let attributes = Attributes::after(HEADER, payload);
+            let to = attributes.ip(libc::RTA_DST).unwrap_or(family.unspecified());
+            // A kernel without IPv6 answers with the routes of every other family.
+            if code != request[0] || table != libc::RT_TABLE_MAIN {
+                return;
+            }
+            if protocol == PROTOCOL {
+                routes.ours.push((to, attributes.ip(libc::RTA_PREFSRC)));
+            } else if kind == libc::RTN_UNICAST || length > 0 {
+                routes.foreign.extend(IpNet::new(to, length));
+            }
+        })?;
+        Ok(routes)
+    }
+
+    /// True on most nodes, where no Service can need a route.
+    pub fn needs_none(&self) -> bool {
+        self.ours.is_empty() && self.foreign.iter().any(|net| net.prefix_len() == 0)
+    }
+
+    pub fn count(&self) -> usize {
+        self.ours.len()
+    }
+
+    /// Makes our routes those that `cluster_ips` need. Without a `way` there can be none.
+    pub fn update(
+        &mut self,
+        cluster_ips: impl Iterator<Item = IpAddr>,
+        way: Option<Way>,
+    ) -> io::Result<()> {
+        let mut netlink = Netlink::routing()?;
+        let mut uncovered: BTreeSet<IpAddr> =
+            cluster_ips.filter(|ip| !self.foreign.iter().any(|net| net.contains(ip))).collect();
+        for (to, source) in std::mem::take(&mut self.ours) {
+            if way.is_some_and(|way| source == Some(way.source)) && uncovered.remove(&to) {
+                self.ours.push((to, source));
+            } else {
+                match netlink.request(libc::RTM_DELROUTE, 0, &self.message(to, None), &mut |_| {}) {
+                    Err(error) if error.raw_os_error() != Some(libc::ESRCH) => return Err(error),
+                    _ => {}
+                }
+            }
+        }
+        let Some(way) = way else { return Ok(()) };
+        // Policy routing may reach an address through another table.
+        uncovered.retain(|ip| !lookup(&mut netlink, *ip));
+        for to in uncovered {
+            let flags = (libc::NLM_F_CREATE | libc::NLM_F_EXCL) as u16;
+            netlink.request(
+                libc::RTM_NEWROUTE,
+                flags,
+                &self.message(to, Some(way)),
+                &mut |_| {},
+            )?;
+            self.ours.push((to, Some(way.source)));
+        }
+        Ok(())
+    }
+
+    fn message(&self, to: IpAddr, way: Option<Way>) -> Vec<u8> {
+        let (code, bits) = (netlink::family_code(self.family), self.family.bits());
+        let scope = if way.is_some() { libc::RT_SCOPE_LINK } else { libc::RT_SCOPE_NOWHERE };
+        let mut message =
+            vec![code, bits, 0, 0, libc::RT_TABLE_MAIN, PROTOCOL, scope, libc::RTN_UNICAST];
+        message.resize(HEADER, 0);
+        netlink::push_ip(&mut message, libc::RTA_DST, to);
+        if let Some(way) = way {
+            netlink::push_ip(&mut message, libc::RTA_PREFSRC, way.source);
+            netlink::push_attribute(&mut message, libc::RTA_OIF, &way.interface.to_ne_bytes());
+        }
+        message
+    }
+}
+
+/// Whether the kernel has a route to `ip`.
+pub fn reaches(ip: IpAddr) -> bool {
+    Netlink::routing().is_ok_and(|mut netlink| lookup(&mut netlink, ip))
+}
+
+fn lookup(netlink: &mut Netlink, ip: IpAddr) -> bool {
+    let mut message = vec![netlink::family_code(Family::of(ip)), Family::of(ip).bits()];
+    message.resize(HEADER, 0);
+    netlink::push_ip(&mut message, libc::RTA_DST, ip);
+    // Old kernels answer an IPv6 miss with an unreachable route, not with an error.
+    let mut usable = false;
+    let mut note = |reply: &[u8]| {
+        usable = matches!(reply.get(7), Some(&(libc::RTN_UNICAST | libc::RTN_LOCAL)))
+    };
+    netlink.request(libc::RTM_GETROUTE, 0, &message, &mut note).is_ok() && usable
+}

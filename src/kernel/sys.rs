@@ -1,0 +1,87 @@
+//! The system calls that the standard library lacks. This is the crate's only `unsafe` code.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use socket2::Socket;
+
+use crate::net::Family;
+
+fn check(result: libc::c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// The number of entries and the size in bytes of a legacy table. Asking creates a table that
+/// did not exist.
+pub(super) fn legacy_table_size(family: Family, table: &str) -> io::Result<(u32, u32)> {
+    /// `struct ipt_getinfo`, whose IPv6 twin has the same layout.
+    #[repr(C)]
+    #[derive(Default)]
+    struct Info {
+        name: [u8; 32],
+        hooks: [u32; 11],
+        entries: u32,
+        size: u32,
+    }
+    const SO_GET_INFO: libc::c_int = 64;
+
+    let domain = family.pick(socket2::Domain::IPV4, socket2::Domain::IPV6);
+    let socket = Socket::new(domain, socket2::Type::DGRAM, None)?;
+    let mut info = Info::default();
+    info.name[..table.len()].copy_from_slice(table.as_bytes());
+    let mut length = size_of::<Info>() as libc::socklen_t;
+    let level = family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6);
+    // SAFETY: the kernel writes at most `length` bytes to `info`, for which any bytes are valid.
+    check(unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            level,
+            SO_GET_INFO,
+            (&raw mut info).cast(),
+            &mut length,
+        )
+    })?;
+    Ok((info.entries, info.size))
+}
+
+pub(super) fn join_netlink_groups(socket: &Socket, groups: u32) -> io::Result<()> {
+    // SAFETY: `sockaddr_nl` holds only integers, so all zeroes is a valid value.
+    let mut address: libc::sockaddr_nl = unsafe { std::mem::zeroed() };
+    address.nl_family = libc::AF_NETLINK as libc::sa_family_t;
+    address.nl_groups = groups;
+    let length = size_of_val(&address) as libc::socklen_t;
+    // SAFETY: the pointer and length describe `address`, which outlives the call.
+    check(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) })
+}
+
+/// Gives the child an empty network namespace of its own. Without the privilege for that, it
+/// stays in ours.
+pub(super) fn isolate_if_permitted(command: &mut tokio::process::Command) {
+    // SAFETY: the hook makes one system call and touches no memory or lock, as befits a fork.
+    unsafe {
+        command.pre_exec(|| {
+            libc::unshare(libc::CLONE_NEWNET);
+            Ok(())
+        });
+    }
+}
+
+/// Kills a child that leads its own process group, and whatever a wrapper script started.
+pub(super) fn kill_group(leader: u32) {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::killpg(leader as libc::pid_t, libc::SIGKILL) };
+}
+
+/// False early in a boot, when TLS would block until the kernel has gathered entropy.
+pub fn has_randomness() -> bool {
+    let mut byte = 0u8;
+    // SAFETY: the kernel writes at most one byte to `byte`.
+    let result = unsafe { libc::getrandom((&raw mut byte).cast(), 1, libc::GRND_NONBLOCK) };
+    result == 1 || io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock
+}
+
+pub fn page_size() -> u64 {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}

@@ -1,0 +1,92 @@
+//! Kernel settings. None is worth dying for: a refusal is reported, and the proxy goes on.
+
+use std::fs;
+use std::io::Write;
+
+use crate::config::ConntrackTuning;
+use crate::net::Family;
+
+pub const ROUTE_LOCALNET: &str = "/proc/sys/net/ipv4/conf/all/route_localnet";
+pub const TCP_BE_LIBERAL: &str = "/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal";
+pub const CONNTRACK_MAX: &str = "/proc/sys/net/netfilter/nf_conntrack_max";
+pub const CONNTRACK_COUNT: &str = "/proc/sys/net/netfilter/nf_conntrack_count";
+pub const OOM_SCORE: &str = "/proc/self/oom_score_adj";
+const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
+/// kube-proxy's cap on the limit that it derives from the number of CPUs.
+const MAX_DERIVED_FLOWS: u64 = 1 << 20;
+
+pub fn bridge_filter(family: Family) -> &'static str {
+    family.pick(
+        "/proc/sys/net/bridge/bridge-nf-call-iptables",
+        "/proc/sys/net/bridge/bridge-nf-call-ip6tables",
+    )
+}
+
+pub fn forwarding(family: Family) -> &'static str {
+    family.pick("/proc/sys/net/ipv4/ip_forward", "/proc/sys/net/ipv6/conf/all/forwarding")
+}
+
+/// As the `sysctl` command spells it.
+pub fn dotted(path: &str) -> String {
+    path.strip_prefix("/proc/sys/").map_or(path.to_owned(), |name| name.replace('/', "."))
+}
+
+pub fn read(path: &str) -> Option<i64> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+/// Writes only a value that differs, so that a read-only file that is right is no failure.
+pub fn set(path: &str, value: i64) -> Result<(), String> {
+    if read(path) == Some(value) {
+        return Ok(());
+    }
+    let file = fs::File::options().write(true).truncate(true).open(path);
+    file.and_then(|mut file| file.write_all(format!("{value}\n").as_bytes()))
+        .map_err(|error| format!("cannot set {} to {value}: {error}", dotted(path)))?;
+    log::debug!("set {} to {value}", dotted(path));
+    Ok(())
+}
+
+/// The conntrack settings that differ from what `tuning` asks for, and their wanted values.
+pub fn conntrack_changes(tuning: &ConntrackTuning) -> Vec<(String, i64)> {
+    let mut changes = Vec::new();
+    if tuning.max_per_core > 0 {
+        let cpus = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u64);
+        let flows = (tuning.max_per_core * cpus).min(MAX_DERIVED_FLOWS).max(tuning.min) as i64;
+        for (path, least) in [(CONNTRACK_MAX, flows), (HASH_SIZE, flows / 4)] {
+            // Never lowered: someone raised it for a reason. Only root may read the hash size.
+            if read(path).map_or(path == CONNTRACK_MAX, |now| now < least) {
+                changes.push((path.to_owned(), least));
+            }
+        }
+    }
+    for (name, value) in [
+        ("tcp_timeout_established", tuning.tcp_established.as_secs()),
+        ("tcp_timeout_close_wait", tuning.tcp_close_wait.as_secs()),
+        ("tcp_be_liberal", tuning.tcp_be_liberal.into()),
+        ("udp_timeout", tuning.udp.as_secs()),
+        ("udp_timeout_stream", tuning.udp_stream.as_secs()),
+    ] {
+        let path = format!("/proc/sys/net/netfilter/nf_conntrack_{name}");
+        if value > 0 && read(&path) != Some(value as i64) {
+            changes.push((path, value as i64));
+        }
+    }
+    changes
+}
+
+/// Returns each setting that was refused, with the reason.
+pub fn tune_conntrack(tuning: &ConntrackTuning) -> Vec<(String, String)> {
+    let mut refused: Vec<(String, String)> = Vec::new();
+    for (path, value) in conntrack_changes(tuning) {
+        // A container may be unable to raise the limit, yet able to resize the whole host's table.
+        if path == HASH_SIZE && !refused.is_empty() {
+            continue;
+        }
+        if let Err(cause) = set(&path, value) {
+            refused
+                .push((dotted(&path), format!("{cause}; going on without it. Set it on the host")));
+        }
+    }
+    refused
+}

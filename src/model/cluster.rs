@@ -1,0 +1,175 @@
+//! The objects in force, and which Services their changes have touched.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use crate::api::{Content, Item, Kind, Name, Node, Object, Service, Slice};
+use crate::net::Family;
+
+#[derive(Default)]
+pub struct Cluster {
+    services: BTreeMap<Name, Arc<Service>>,
+    slices: BTreeMap<Name, Arc<Slice>>,
+    slices_by_service: BTreeMap<Name, Vec<Arc<Slice>>>,
+    node: Option<Arc<Node>>,
+    complaints: BTreeMap<(Kind, Name), String>,
+    changes: Changes,
+    revision: u64,
+}
+
+/// What has happened since the last [`Cluster::take_changes`].
+#[derive(Debug, Default)]
+pub struct Changes {
+    /// The Services whose rules may differ.
+    pub services: BTreeSet<Name>,
+    pub node: bool,
+    pub complaints: bool,
+    pub service_count: u64,
+    pub slice_count: u64,
+    /// When the changes to slices were set off, in seconds since 1970.
+    pub triggered_at: Vec<f64>,
+}
+
+impl Changes {
+    pub fn is_empty(&self) -> bool {
+        self.services.is_empty() && !self.node && !self.complaints
+    }
+}
+
+impl Cluster {
+    pub fn of(items: impl IntoIterator<Item = Item>) -> Cluster {
+        let mut cluster = Cluster::default();
+        items.into_iter().for_each(|item| cluster.put(item));
+        cluster
+    }
+
+    pub fn put(&mut self, item: Item) {
+        let Item { kind, name, content, complaint } = item;
+        let earlier = match &complaint {
+            Some(text) => self.complaints.insert((kind, name.clone()), text.clone()),
+            None => self.complaints.remove(&(kind, name.clone())),
+        };
+        self.changes.complaints |= earlier != complaint;
+        match (content, kind) {
+            (Content::Unreadable, _) => {}
+            (Content::Object(Object::Service(service)), _) => self.set_service(name, Some(service)),
+            (Content::Object(Object::Slice(slice)), _) => self.set_slice(name, Some(slice)),
+            (Content::Object(Object::Node(node)), _) => self.set_node(Some(node)),
+            (Content::Ignored, Kind::Service) => self.set_service(name, None),
+            (Content::Ignored, Kind::Slice) => self.set_slice(name, None),
+            (Content::Ignored, Kind::Node) => self.set_node(None),
+        }
+    }
+
+    /// Whether putting `item` would change nothing.
+    pub(super) fn holds(&self, item: &Item) -> bool {
+        let same = match &item.content {
+            Content::Object(Object::Service(service)) => {
+                self.services.get(&item.name) == Some(service)
+            }
+            Content::Object(Object::Slice(slice)) => self.slices.get(&item.name) == Some(slice),
+            _ => false,
+        };
+        same && self.complaints.get(&(item.kind, item.name.clone())) == item.complaint.as_ref()
+    }
+
+    fn set_service(&mut self, name: Name, service: Option<Arc<Service>>) {
+        if self.services.get(&name) == service.as_ref() {
+            return;
+        }
+        match service {
+            Some(service) => self.services.insert(name.clone(), service),
+            None => self.services.remove(&name),
+        };
+        self.revision += 1;
+        self.changes.service_count += 1;
+        self.changes.services.insert(name);
+    }
+
+    fn set_slice(&mut self, name: Name, slice: Option<Arc<Slice>>) {
+        if self.slices.get(&name) == slice.as_ref() {
+            return;
+        }
+        self.revision += 1;
+        self.changes.slice_count += 1;
+        if let Some(old) = self.slices.remove(&name) {
+            let siblings = self.slices_by_service.entry(old.service.clone()).or_default();
+            siblings.retain(|sibling| sibling.name != name);
+            if siblings.is_empty() {
+                self.slices_by_service.remove(&old.service);
+            }
+            self.changes.services.insert(old.service.clone());
+        }
+        if let Some(slice) = slice {
+            let siblings = self.slices_by_service.entry(slice.service.clone()).or_default();
+            // In name order, so that nothing depends on the order of arrival.
+            siblings.insert(siblings.partition_point(|sibling| sibling.name < name), slice.clone());
+            self.changes.services.insert(slice.service.clone());
+            self.changes.triggered_at.extend(slice.triggered_at);
+            self.slices.insert(name, slice);
+        }
+    }
+
+    fn set_node(&mut self, node: Option<Arc<Node>>) {
+        self.revision += u64::from(self.node != node);
+        self.changes.node |= self.node != node;
+        self.node = node;
+    }
+
+    /// Grows with every change to an object.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    pub fn changes(&self) -> &Changes {
+        &self.changes
+    }
+
+    pub fn take_changes(&mut self) -> Changes {
+        std::mem::take(&mut self.changes)
+    }
+
+    pub fn service(&self, name: &str) -> Option<&Service> {
+        self.services.get(name).map(Arc::as_ref)
+    }
+
+    pub fn services(&self) -> impl ExactSizeIterator<Item = &Service> {
+        self.services.values().map(Arc::as_ref)
+    }
+
+    pub fn cluster_ips(&self, family: Family) -> impl Iterator<Item = IpAddr> {
+        self.services().filter_map(move |service| family.first(&service.cluster_ips))
+    }
+
+    pub fn slices_of(&self, service: &str) -> &[Arc<Slice>] {
+        self.slices_by_service.get(service).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn node(&self) -> Option<&Node> {
+        self.node.as_deref()
+    }
+
+    /// For each object with something wrong: its kind and name, and what is wrong.
+    pub fn complaints(&self) -> impl Iterator<Item = (String, &str)> {
+        self.complaints.iter().map(|((kind, name), text)| (format!("{kind} {name}"), text.as_str()))
+    }
+
+    /// Every name of this kind that is known, if only by a complaint.
+    pub(super) fn names(&self, kind: Kind) -> Vec<Name> {
+        let mut names: Vec<Name> = match kind {
+            Kind::Service => self.services.keys().cloned().collect(),
+            Kind::Slice => self.slices.keys().cloned().collect(),
+            Kind::Node => self.node.iter().map(|node| node.name.clone()).collect(),
+        };
+        names.extend(self.complaints.keys().filter(|key| key.0 == kind).map(|key| key.1.clone()));
+        names
+    }
+
+    pub fn objects(&self) -> Vec<Object> {
+        (self.node.iter().cloned().map(Object::Node))
+            .chain(self.services.values().cloned().map(Object::Service))
+            .chain(self.slices.values().cloned().map(Object::Slice))
+            .collect()
+    }
+}

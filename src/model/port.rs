@@ -1,0 +1,205 @@
+//! One port of one Service in one family: its addresses, and which endpoints get its traffic.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+
+use super::{Cluster, Site};
+use crate::api::{Endpoint, Hints, Name, Policy, Service, ServicePort};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Place {
+    Local,
+    Remote,
+    /// It names no node, or our own Node is unknown.
+    Unknown,
+}
+
+#[derive(Debug)]
+pub struct Backend<'a> {
+    pub address: SocketAddr,
+    pub endpoint: &'a Endpoint,
+    pub place: Place,
+    /// Whether each policy sends traffic here.
+    in_cluster_set: bool,
+    in_local_set: bool,
+}
+
+/// What becomes of a connection under some policy.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    Serve,
+    /// There is no endpoint anywhere.
+    Reject,
+    /// The policy is Local, and only other nodes have endpoints.
+    Drop,
+}
+
+pub struct PortPlan<'a> {
+    pub site: &'a Site,
+    pub service: &'a Service,
+    pub port: &'a ServicePort,
+    pub cluster_ip: IpAddr,
+    /// In address order, including those that get no traffic.
+    pub backends: Vec<Backend<'a>>,
+}
+
+impl Backend<'_> {
+    pub fn is_chosen(&self, policy: Policy) -> bool {
+        match policy {
+            Policy::Cluster => self.in_cluster_set,
+            Policy::Local => self.in_local_set,
+        }
+    }
+
+    /// Why `policy` sends it nothing, if so.
+    pub fn left_out_because(&self, policy: Policy) -> Option<&'static str> {
+        let Endpoint { ready, serving, terminating, .. } = *self.endpoint;
+        Some(match (ready, terminating) {
+            _ if self.is_chosen(policy) => return None,
+            _ if policy == Policy::Local && self.place != Place::Local => "not on this node",
+            (true, _) => "its hints name another node or zone",
+            (false, true) if serving => "terminating, and others are ready",
+            (false, true) => "terminating",
+            (false, false) => "not ready",
+        })
+    }
+}
+
+impl<'a> PortPlan<'a> {
+    /// The ports of the named Service; none if it is gone, or has no address in the site's family.
+    pub fn all(cluster: &'a Cluster, name: &str, site: &'a Site) -> Vec<PortPlan<'a>> {
+        let Some(service) = cluster.service(name) else { return Vec::new() };
+        let Some(cluster_ip) = site.family.first(&service.cluster_ips) else { return Vec::new() };
+        let plan = |port| {
+            let mut backends = gather(cluster, name, port, site);
+            choose(&mut backends, site);
+            PortPlan { site, service, port, cluster_ip, backends }
+        };
+        service.ports.iter().map(plan).collect()
+    }
+
+    /// `namespace/name:port`, as kube-proxy spells it.
+    pub fn name(&self) -> String {
+        let separator = if self.port.name.is_empty() { "" } else { ":" };
+        [&self.service.name, separator, &self.port.name].concat()
+    }
+
+    pub fn chosen(&self, policy: Policy) -> impl Iterator<Item = &Backend<'a>> {
+        self.backends.iter().filter(move |backend| backend.is_chosen(policy))
+    }
+
+    pub fn verdict(&self, policy: Policy) -> Verdict {
+        match (self.chosen(policy).next(), self.chosen(Policy::Cluster).next()) {
+            (Some(_), _) => Verdict::Serve,
+            (None, Some(_)) => Verdict::Drop,
+            (None, None) => Verdict::Reject,
+        }
+    }
+
+    pub fn external_ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.service.external_ips.iter().copied().filter(|ip| self.site.family.holds(*ip))
+    }
+
+    pub fn load_balancer_ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.service.load_balancer_ips.iter().copied().filter(|ip| self.site.family.holds(*ip))
+    }
+
+    /// The external and load-balancer addresses.
+    pub fn outer_ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.external_ips().chain(self.load_balancer_ips())
+    }
+
+    pub fn is_external(&self) -> bool {
+        self.port.node_port.is_some() || self.outer_ips().next().is_some()
+    }
+
+    /// Who may use the load-balancer addresses, or `None` for everyone.
+    pub fn allowed_sources(&self) -> Option<Vec<IpNet>> {
+        let ranges = self.service.source_ranges.as_ref()?.iter().copied();
+        let mut allowed: Vec<IpNet> = ranges.filter(|r| self.site.family.holds(r.addr())).collect();
+        // A node that holds the balancer's address also uses it as the source.
+        if self.site.node_ip.is_some_and(|ip| allowed.iter().any(|range| range.contains(&ip))) {
+            allowed.extend(self.load_balancer_ips().map(IpNet::from));
+        }
+        Some(allowed)
+    }
+
+    /// Whether this endpoint's own connection could be sent back to it through this node.
+    /// Elsewhere that takes an external address with policy Local, which is not masqueraded.
+    pub fn may_hairpin(&self, backend: &Backend) -> bool {
+        backend.place != Place::Remote
+            || (self.service.external_policy == Policy::Local && self.is_external())
+    }
+
+    /// The sources that must be masqueraded to reach `backend`, or its replies would not return
+    /// through our NAT: itself, or its whole subnet on a bridge that iptables does not see.
+    pub fn hairpin_sources(&self, backend: &Backend) -> IpNet {
+        let ip = backend.address.ip();
+        let bridge = self.site.unfiltered_bridges.iter().find(|subnet| subnet.contains(&ip));
+        bridge.copied().unwrap_or(ip.into())
+    }
+
+    pub fn local_ready_ips(&self) -> impl Iterator<Item = IpAddr> {
+        let local = self.backends.iter().filter(|backend| backend.place == Place::Local);
+        local.filter(|backend| backend.endpoint.ready).map(|backend| backend.address.ip())
+    }
+}
+
+fn gather<'a>(
+    cluster: &'a Cluster,
+    service: &str,
+    port: &ServicePort,
+    site: &Site,
+) -> Vec<Backend<'a>> {
+    let mut backends = Vec::new();
+    for group in cluster.slices_of(service).iter().flat_map(|slice| &slice.groups) {
+        for target in
+            group.ports.iter().filter(|p| p.name == port.name && p.protocol == port.protocol)
+        {
+            let endpoints =
+                group.endpoints.iter().filter(|endpoint| site.family.holds(endpoint.ip));
+            backends.extend(endpoints.map(|endpoint| Backend {
+                address: SocketAddr::new(endpoint.ip, target.port),
+                endpoint,
+                place: match &endpoint.node {
+                    Some(node) if node.eq_ignore_ascii_case(&site.node_name) => Place::Local,
+                    Some(_) if site.node_known => Place::Remote,
+                    _ => Place::Unknown,
+                },
+                in_cluster_set: false,
+                in_local_set: false,
+            }));
+        }
+    }
+    // An endpoint that is moving between slices stands in both; the livelier entry wins.
+    backends.sort_by_key(|b| (b.address, b.endpoint.terminating, b.place, !b.endpoint.ready));
+    backends.dedup_by_key(|backend| backend.address);
+    backends
+}
+
+fn choose(backends: &mut [Backend], site: &Site) {
+    type Hint<'a> = (fn(&Hints) -> &[Name], Option<&'a Name>);
+    let names_us = |(of, us): Hint, backend: &Backend| {
+        backend.endpoint.hints.as_deref().zip(us).is_some_and(|(hints, us)| of(hints).contains(us))
+    };
+    let ready = || backends.iter().filter(|backend| backend.endpoint.ready);
+    // A kind of hint counts only if every ready endpoint has it, and one of them names us.
+    let kinds: [Hint; 2] =
+        [(|h| &h.nodes, Some(&site.node_name)), (|h| &h.zones, site.zone.as_ref())];
+    let hint = kinds.into_iter().find(|hint| {
+        ready()
+            .all(|backend| backend.endpoint.hints.as_deref().is_some_and(|h| !hint.0(h).is_empty()))
+            && ready().any(|backend| names_us(*hint, backend))
+    });
+    let any_ready = ready().next().is_some();
+    let any_local_ready = ready().any(|backend| backend.place == Place::Local);
+
+    for backend in backends {
+        let Endpoint { ready, serving, terminating, .. } = *backend.endpoint;
+        let usable = |others_ready| if others_ready { ready } else { serving && terminating };
+        backend.in_cluster_set =
+            usable(any_ready) && hint.is_none_or(|hint| names_us(hint, backend));
+        backend.in_local_set = backend.place == Place::Local && usable(any_local_ready);
+    }
+}

@@ -1,0 +1,174 @@
+//! What the settings, the Node and the host's addresses together mean for one family.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::api::{Name, Node};
+use crate::config::{NodePortAddresses, PodDetection, Settings};
+use crate::net::{Family, IPV4_LOOPBACK, PerFamily};
+
+/// What the kernel says of this machine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Host {
+    /// Without IPv6 link-local ones, which come and go with every pod.
+    pub addresses: Vec<HostAddress>,
+    /// Whether packets between two ports of a bridge visit iptables.
+    pub bridges_filtered: PerFamily<bool>,
+    pub tcp_be_liberal: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HostAddress {
+    /// The address, with its subnet's length.
+    pub net: IpNet,
+    pub interface: u32,
+    pub on_bridge: bool,
+}
+
+/// How traffic from pods is recognised.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Pods {
+    Source(IpNet),
+    Interface(Arc<str>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum NodePortsOn {
+    AnyLocalAddress,
+    Only(Vec<IpAddr>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Site {
+    pub family: Family,
+    pub node_name: Name,
+    /// Without our Node our name may be wrong, so no endpoint is known to be elsewhere.
+    pub node_known: bool,
+    pub zone: Option<Name>,
+    pub node_ip: Option<IpAddr>,
+    pub pods: Option<Pods>,
+    pub cluster_cidr: Option<IpNet>,
+    pub masquerade_all: bool,
+    pub masquerade_mark: u32,
+    pub node_ports_on: NodePortsOn,
+    pub localhost_node_ports: bool,
+    /// The host's addresses, without loopback.
+    pub local_ips: Vec<IpAddr>,
+    /// Subnets within which a reply would miss the reverse translation.
+    pub unfiltered_bridges: Vec<IpNet>,
+    pub drop_invalid: bool,
+}
+
+impl Site {
+    pub fn new(family: Family, settings: &Settings, node: Option<&Node>, host: &Host) -> Site {
+        let traffic = &settings.traffic;
+        let in_family = |nets: &[IpNet]| nets.iter().copied().find(|net| family.holds(net.addr()));
+        let addresses = || host.addresses.iter().filter(|address| family.holds(address.net.addr()));
+        let mut local_ips: Vec<IpAddr> =
+            addresses().map(|address| address.net.addr()).filter(|ip| !ip.is_loopback()).collect();
+        local_ips.sort();
+        local_ips.dedup();
+
+        let cluster_cidr = in_family(&traffic.cluster_cidrs);
+        let node_ip = (traffic.node_address.filter(|ip| family.holds(*ip)))
+            .or_else(|| family.first(&node?.addresses));
+        let (node_ports_on, covers_loopback) =
+            node_ports_on(family, &traffic.node_port_addresses, node_ip, &local_ips);
+        Site {
+            family,
+            node_name: settings.node_name.as_str().into(),
+            node_known: node.is_some(),
+            zone: node.and_then(|node| node.zone.clone()),
+            node_ip,
+            pods: match &traffic.pod_detection {
+                PodDetection::ClusterCidr => cluster_cidr.map(Pods::Source),
+                PodDetection::NodeCidr => {
+                    node.and_then(|n| in_family(&n.pod_cidrs)).map(Pods::Source)
+                }
+                PodDetection::Interface(name) => Some(Pods::Interface(name.clone())),
+            },
+            cluster_cidr,
+            masquerade_all: traffic.masquerade_all,
+            masquerade_mark: traffic.masquerade_mark,
+            node_ports_on,
+            localhost_node_ports: traffic.localhost_node_ports
+                && covers_loopback
+                && family == Family::V4,
+            local_ips,
+            unfiltered_bridges: addresses()
+                .filter(|address| address.on_bridge && !host.bridges_filtered[family])
+                .map(|address| address.net.trunc())
+                .collect(),
+            drop_invalid: !host.tcp_be_liberal,
+        }
+    }
+
+    /// What keeps Services of this family from working here, given that there are some.
+    pub fn shortcomings(
+        &self,
+        settings: &Settings,
+        node: Option<&Node>,
+    ) -> Vec<(&'static str, String)> {
+        let family = self.family;
+        let lacks =
+            |ranges: &[IpNet]| !ranges.is_empty() && !ranges.iter().any(|r| family.holds(r.addr()));
+        let mut found = Vec::new();
+        if self.local_ips.is_empty() {
+            found.push(("node", format!(
+                "Services use {family}, but this node has no {family} address, so programs on it cannot reach them"
+            )));
+        }
+        if node.is_some_and(|node| lacks(&node.pod_cidrs)) || lacks(&settings.traffic.cluster_cidrs)
+        {
+            found.push(("pods", format!(
+                "Services use {family}, but the pod network (podCIDRs, --cluster-cidr) has no {family} range"
+            )));
+        }
+        found
+    }
+
+    /// Everything that counts as this host, for kernels that cannot be asked per packet.
+    pub fn local_ranges(&self) -> impl Iterator<Item = IpNet> {
+        let loopback = (self.family == Family::V4).then_some(IPV4_LOOPBACK);
+        self.local_ips.iter().map(|ip| IpNet::from(*ip)).chain(loopback)
+    }
+
+    pub fn is_local(&self, ip: IpAddr) -> bool {
+        ip.is_loopback() || self.local_ips.contains(&ip)
+    }
+
+    /// The address that this node should speak from: the Node's if the host has it, else any.
+    pub fn source_ip(&self) -> Option<IpAddr> {
+        let is_pods = |ip: &IpAddr| self.cluster_cidr.is_some_and(|pods| pods.contains(ip));
+        (self.node_ip.filter(|ip| self.local_ips.is_empty() || self.local_ips.contains(ip)))
+            .or_else(|| self.local_ips.iter().copied().min_by_key(is_pods))
+    }
+}
+
+/// Where node ports answer, and whether the chosen ranges include loopback.
+fn node_ports_on(
+    family: Family,
+    setting: &NodePortAddresses,
+    node_ip: Option<IpAddr>,
+    local_ips: &[IpAddr],
+) -> (NodePortsOn, bool) {
+    let ranges: Vec<IpNet> = match setting {
+        NodePortAddresses::Primary => node_ip.into_iter().map(IpNet::from).collect(),
+        NodePortAddresses::Within(ranges) => {
+            let ranges: Vec<_> =
+                ranges.iter().copied().filter(|r| family.holds(r.addr())).collect();
+            if ranges.is_empty() || ranges.iter().any(|range| range.prefix_len() == 0) {
+                return (NodePortsOn::AnyLocalAddress, true);
+            }
+            ranges
+        }
+    };
+    let covered = |ip: &IpAddr| ranges.iter().any(|range| range.contains(ip));
+    (
+        NodePortsOn::Only(local_ips.iter().copied().filter(covered).collect()),
+        covered(&family.loopback()),
+    )
+}

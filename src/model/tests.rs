@@ -1,0 +1,113 @@
+use super::*;
+use crate::api::file::{Reader, as_lists};
+use crate::api::{Cause, Item, Kind, Policy, Update};
+use crate::config::{self, Invocation};
+use crate::net::Family;
+
+fn items(yaml: &str) -> Vec<Item> {
+    let mut reader = Reader::new("me");
+    reader.add(yaml).unwrap();
+    reader.finish()
+}
+
+fn dns(endpoints: &str) -> Cluster {
+    Cluster::of(items(&format!(
+        "kind: Node\nmetadata: {{name: me, labels: {{topology.kubernetes.io/zone: here}}}}\n---\n\
+         kind: Service\nmetadata: {{name: dns}}\n\
+         spec: {{clusterIP: 10.96.0.10, ports: [{{port: 53, nodePort: 30053, protocol: UDP}}]}}\n---\n\
+         kind: EndpointSlice\nmetadata: {{name: s, labels: {{kubernetes.io/service-name: dns}}}}\n\
+         ports: [{{port: 53, protocol: UDP}}]\nendpoints: [{endpoints}]"
+    )))
+}
+
+fn site(cluster: &Cluster) -> Site {
+    let flags = Invocation::parse(["--hostname-override=me"]).unwrap().flags;
+    Site::new(Family::V4, &config::load(&flags).unwrap().0, cluster.node(), &Host::default())
+}
+
+#[test]
+fn endpoints_are_chosen_by_readiness_place_and_hints() {
+    const ENDING: &str = "conditions: {ready: false, terminating: true}";
+    const HERE: &str = "hints: {forZones: [{name: here}]}";
+    const THERE: &str = "hints: {forZones: [{name: there}]}";
+    const MINE: &str = "hints: {forZones: [{name: there}], forNodes: [{name: me}]}";
+    const THEIRS: &str = "hints: {forZones: [{name: here}], forNodes: [{name: other}]}";
+    // The first endpoint is local and the second remote.
+    for (first, second, cluster_set, local_set) in [
+        ("", "", "12", "1"),
+        (ENDING, "", "2", "1"),
+        (ENDING, ENDING, "12", "1"),
+        ("conditions: {ready: false}", "", "2", ""),
+        (THERE, HERE, "2", "1"),
+        (THERE, THERE, "12", "1"),
+        ("", HERE, "12", "1"),
+        (MINE, THEIRS, "1", "1"),
+        (MINE, HERE, "2", "1"),
+    ] {
+        let cluster = dns(&format!(
+            "{{addresses: [10.0.0.1], nodeName: me, {first}}}, {{addresses: [10.0.0.2], nodeName: b, {second}}}"
+        ));
+        let site = site(&cluster);
+        let plan = PortPlan::all(&cluster, "default/dns", &site).remove(0);
+        let last_digits = |policy| {
+            plan.chosen(policy).map(|b| b.address.ip().to_string().split_off(7)).collect::<String>()
+        };
+        let chosen = (last_digits(Policy::Cluster), last_digits(Policy::Local));
+        assert_eq!(chosen, (cluster_set.into(), local_set.into()), "{first} / {second}");
+    }
+}
+
+#[test]
+fn only_flows_that_lead_to_no_serving_endpoint_are_stale() {
+    let stale = |fronts: &mut UdpFronts, cluster: &Cluster, flows: &[(&str, &str)]| {
+        let site = site(cluster);
+        fronts.update(&"default/dns".into(), &PortPlan::all(cluster, "default/dns", &site));
+        let sweep = fronts.take_sweep(&site).unwrap();
+        let flow = |(a, b): &(&str, &str)| Flow {
+            sent_to: a.parse().unwrap(),
+            leads_to: b.parse().unwrap(),
+        };
+        flows.iter().map(|pair| sweep.is_stale(flow(pair))).collect::<Vec<_>>()
+    };
+    let flows = [
+        ("10.96.0.10:53", "10.0.0.1:53"),
+        ("10.96.0.10:53", "10.0.0.9:53"),
+        ("10.96.0.10:53", "10.96.0.10:53"),
+        ("10.96.0.10:54", "10.0.0.9:53"),
+        ("127.0.0.1:30053", "10.0.0.9:53"),
+        ("192.0.2.1:30053", "192.0.2.1:30053"),
+    ];
+    let mut fronts = UdpFronts::default();
+    let serving = dns("{addresses: [10.0.0.1]}");
+    assert_eq!(stale(&mut fronts, &serving, &flows), [false, true, true, false, true, false]);
+    let deleted = Cluster::default();
+    assert_eq!(stale(&mut fronts, &deleted, &flows), [true, true, false, false, true, false]);
+}
+
+#[test]
+fn a_list_takes_effect_only_when_whole() {
+    let service = |name: &str| {
+        items(&format!("kind: Service\nmetadata: {{name: {name}}}\nspec: {{clusterIP: 10.96.0.1}}"))
+            .remove(0)
+    };
+    let (mut intake, mut cluster) = (Intake::default(), Cluster::default());
+    let mut after = |updates: Vec<Update>| {
+        updates.into_iter().for_each(|update| intake.accept(update, &mut cluster));
+        cluster.services().map(|service| service.name[8..].to_owned()).collect::<String>()
+    };
+    let begin = || Update::ListBegins(Kind::Service);
+    let end = || Update::ListEnds(Kind::Service);
+    assert_eq!(
+        after(vec![begin(), Update::Listed(service("x")), end()]),
+        "",
+        "two lists are missing"
+    );
+    assert_eq!(after(as_lists(vec![service("a"), service("b")]).collect()), "ab");
+    assert_eq!(after(vec![begin(), Update::Listed(service("c"))]), "ab");
+    assert_eq!(after(vec![Update::Failed(Kind::Service, Cause::Unreachable.because("cut"))]), "ab");
+    let broken_b = items("kind: Service\nmetadata: {name: b}\nspec: {ports: 7}").remove(0);
+    assert_eq!(
+        after(vec![begin(), Update::Listed(broken_b), Update::Listed(service("d")), end()]),
+        "bd"
+    );
+}

@@ -1,0 +1,94 @@
+//! How a Service's chain divides connections among its endpoints, on any kernel.
+
+use std::net::SocketAddr;
+
+use super::chain::Hash;
+use super::{Context, Feature, Match};
+use crate::model::PortPlan;
+use crate::net::Protocol;
+
+/// Linux's ephemeral ports, which most clients use.
+const BUSY_PORTS: std::ops::Range<usize> = 32_768..61_000;
+/// The busy ports are cut into at least this many ranges.
+const MIN_PORT_RANGES: usize = 24;
+
+/// One rule of the chain: what it matches, and the index of its endpoint. The last matches all.
+pub(super) type Pick = (Vec<Match>, usize);
+
+pub(super) fn picks(context: &Context, plan: &PortPlan, endpoints: &[SocketAddr]) -> Vec<Pick> {
+    let count = endpoints.len();
+    if count < 2 {
+        return (0..count).map(|only| (Vec::new(), only)).collect();
+    }
+    if plan.service.affinity_seconds.is_some() && !context.has(Feature::Recent) {
+        by_source_address(context, endpoints)
+    } else if context.has(Feature::Statistic) {
+        // Each rule sees only what those before it passed over.
+        let chance = |index| (count - index > 1).then(|| Match::OneIn((count - index) as u32));
+        (0..count).map(|index| (chance(index).into_iter().collect(), index)).collect()
+    } else {
+        by_source_port(plan.port.protocol, count)
+    }
+}
+
+/// The part of all clients that each of `endpoints` gets.
+pub fn shares(context: &Context, plan: &PortPlan, endpoints: &[SocketAddr]) -> Vec<f64> {
+    let (mut shares, mut rest) = (vec![0.0; endpoints.len()], 1.0);
+    for (matches, index) in picks(context, plan, endpoints) {
+        let share = match matches.last() {
+            Some(Match::OneIn(count)) => rest / f64::from(*count),
+            Some(Match::SourceBits { mask, .. }) => 1.0 / (f64::from(*mask) + 1.0),
+            Some(Match::SourcePorts(_, first, _)) if usize::from(*first) < BUSY_PORTS.start => 0.0,
+            Some(Match::SourcePorts(_, first, last)) => {
+                f64::from(last - first + 1) / BUSY_PORTS.len() as f64
+            }
+            _ => rest,
+        };
+        shares[index] += share;
+        rest -= share;
+    }
+    shares
+}
+
+/// Buckets of clients by the low bits of their address. Each bucket goes to the endpoint that
+/// hashes highest with it, so when one endpoint comes or goes, the others keep their clients.
+fn by_source_address(context: &Context, endpoints: &[SocketAddr]) -> Vec<Pick> {
+    let mask: u8 = if endpoints.len() <= 16 { 63 } else { 255 };
+    let seeds: Vec<u64> =
+        endpoints.iter().map(|e| Hash::of(e.to_string().as_bytes()).bits() as u64).collect();
+    let owner = |bucket: u8| {
+        let weight = |index: &usize| scramble(seeds[*index] ^ scramble(bucket.into()));
+        (0..endpoints.len()).max_by_key(weight).unwrap_or_default()
+    };
+    let family = context.site.family;
+    let picks =
+        (0..=mask).map(|bits| (vec![Match::SourceBits { family, bits, mask }], owner(bits)));
+    with_default(picks, owner(0))
+}
+
+/// The finaliser of SplitMix64. It must never change: a new release would move every client.
+fn scramble(mut bits: u64) -> u64 {
+    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ bits >> 31
+}
+
+/// Ranges of source ports, dealt to the endpoints in turn.
+fn by_source_port(protocol: Protocol, count: usize) -> Vec<Pick> {
+    let deal = |ports: std::ops::Range<usize>, ranges: usize| {
+        let edge = move |range: usize| ports.start + ports.len() * range / ranges;
+        (0..ranges).map(move |range| (edge(range), edge(range + 1), range % count))
+    };
+    let ranges = deal(BUSY_PORTS, MIN_PORT_RANGES.next_multiple_of(count))
+        .chain(deal(0..BUSY_PORTS.start, count));
+    let picks = ranges.filter(|(start, end, _)| start < end).map(|(start, end, index)| {
+        let ports = Match::SourcePorts(protocol, start as u16, (end - 1) as u16);
+        (vec![Match::Protocol(protocol), ports], index)
+    });
+    with_default(picks, count - 1)
+}
+
+/// One endpoint needs no matches of its own: it takes what is left.
+fn with_default(picks: impl Iterator<Item = Pick>, default: usize) -> Vec<Pick> {
+    picks.filter(|(_, index)| *index != default).chain([(Vec::new(), default)]).collect()
+}

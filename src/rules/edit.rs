@@ -1,0 +1,111 @@
+//! One atomic change to one table, and its text for `iptables-restore --noflush`.
+
+use std::fmt::{self, Write};
+
+use super::ruleset::Rules;
+use super::{Chain, Table};
+
+/// The legacy backend spends two entries on each chain: its name and its final return.
+const CHAIN_ENTRIES: i64 = 2;
+
+#[derive(Clone, Debug)]
+pub struct Edit {
+    pub table: Table,
+    written: Vec<(Chain, Rules)>,
+    emptied: Vec<String>,
+    deleted: Vec<String>,
+    /// Single changes to chains that others share.
+    commands: Vec<String>,
+    /// How many rules and chains the table gains.
+    rule_growth: i64,
+    chain_growth: i64,
+}
+
+impl Edit {
+    pub(super) fn new(table: Table) -> Edit {
+        let (written, emptied, deleted, commands) = Default::default();
+        Edit { table, written, emptied, deleted, commands, rule_growth: 0, chain_growth: 0 }
+    }
+
+    /// `old_length` is how many rules the chain holds now, if it exists.
+    pub(super) fn write(&mut self, chain: Chain, rules: Rules, old_length: Option<usize>) {
+        self.rule_growth += rules.len() as i64 - old_length.unwrap_or_default() as i64;
+        self.chain_growth += i64::from(old_length.is_none());
+        self.written.push((chain, rules));
+    }
+
+    pub(super) fn empty(&mut self, name: String, old_length: usize) {
+        self.rule_growth -= old_length as i64;
+        self.emptied.push(name);
+    }
+
+    pub(super) fn delete(&mut self, name: String, old_length: usize) {
+        self.rule_growth -= old_length as i64;
+        self.chain_growth -= 1;
+        self.deleted.push(name);
+    }
+
+    /// Creates a chain without emptying it, should someone else have just made it.
+    pub(super) fn create_shared(&mut self, chain: Chain) {
+        self.chain_growth += 1;
+        self.commands.push(format!("-N {chain}"));
+    }
+
+    pub(super) fn insert_rule(&mut self, chain: &str, rule: impl fmt::Display) {
+        self.rule_growth += 1;
+        self.commands.push(format!("-I {chain}{rule}"));
+    }
+
+    pub(super) fn delete_rule(&mut self, chain: &str, rule: impl fmt::Display) {
+        self.rule_growth -= 1;
+        self.commands.push(format!("-D {chain}{rule}"));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.chain_count() == 0 && self.commands.is_empty()
+    }
+
+    pub fn chain_count(&self) -> usize {
+        self.written.len() + self.emptied.len() + self.deleted.len()
+    }
+
+    pub fn rules_written(&self) -> usize {
+        self.written.iter().map(|(_, rules)| rules.len()).sum()
+    }
+
+    /// The change in a legacy table's number of entries.
+    pub fn entry_growth(&self) -> i64 {
+        self.rule_growth + CHAIN_ENTRIES * self.chain_growth
+    }
+}
+
+/// There are no blank lines: iptables-nft 1.8.4 stops reading at one.
+impl fmt::Display for Edit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "*{}", self.table.name())?;
+        for (chain, _) in &self.written {
+            writeln!(f, ":{chain} - [0:0]")?;
+        }
+        for name in self.emptied.iter().chain(&self.deleted) {
+            writeln!(f, ":{name} - [0:0]")?;
+        }
+        for command in &self.commands {
+            writeln!(f, "{command}")?;
+        }
+        for (chain, rules) in &self.written {
+            let name = chain.to_string();
+            rules.iter().try_for_each(|rule| writeln!(f, "-A {name}{rule}"))?;
+        }
+        for name in &self.deleted {
+            writeln!(f, "-X {name}")?;
+        }
+        f.write_str("COMMIT\n")
+    }
+}
+
+pub fn restore_text(edits: &[Edit]) -> String {
+    edits.iter().fold(String::new(), |mut text, edit| {
+        let _infallible = write!(text, "{edit}");
+        text
+    })
+}

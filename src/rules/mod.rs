@@ -1,0 +1,58 @@
+//! From the model to iptables rules, and from two states of the rules to the text that turns one
+//! into the other. Nothing here does I/O.
+
+mod balance;
+mod capabilities;
+mod chain;
+mod edit;
+mod listing;
+mod planner;
+pub mod reconcile;
+mod rule;
+mod ruleset;
+mod service;
+mod skeleton;
+mod spelling;
+mod tree;
+pub mod trial;
+
+pub use balance::shares;
+pub use capabilities::{Capabilities, Feature};
+pub use chain::{Chain, Table};
+pub use edit::{Edit, restore_text};
+pub use listing::Listing;
+pub use planner::Planner;
+pub use rule::{Match, Rule, Target};
+pub use ruleset::Ruleset;
+pub use service::{Piece, chains_of};
+
+use crate::model::{Pods, Site};
+
+/// All that shapes the rules of one family, besides the Services themselves.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Context {
+    pub site: Site,
+    pub capabilities: Capabilities,
+}
+
+impl Context {
+    pub fn has(&self, feature: Feature) -> bool {
+        self.capabilities.has(feature)
+    }
+
+    /// How pods are told apart for masquerading. Without a mark that is decided in POSTROUTING,
+    /// which cannot see the incoming interface.
+    pub fn masquerading_pods(&self) -> Option<Pods> {
+        match &self.site.pods {
+            Some(Pods::Interface(_)) if !self.has(Feature::Mark) => {
+                self.site.cluster_cidr.map(Pods::Source)
+            }
+            pods => pods.clone(),
+        }
+    }
+
+    /// Localhost node ports are safe only behind their guard, which is a filter rule.
+    pub fn serves_localhost(&self) -> bool {
+        self.site.localhost_node_ports && self.has(Feature::FilterTable)
+    }
+}

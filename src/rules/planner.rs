@@ -1,0 +1,121 @@
+//! Keeps one family's ruleset in step with the Services, at a cost proportional to each change.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use super::tree::{Claim, Tree, TreeId};
+use super::{Context, Edit, Listing, Piece, Ruleset, Table, reconcile};
+use crate::api::Name;
+use crate::model::{Cluster, PortPlan};
+
+pub struct Planner {
+    context: Context,
+    pieces: BTreeMap<Name, Piece>,
+    trees: BTreeMap<TreeId, Tree>,
+    /// Filter claims that are no longer wanted, but stay until the nat table has changed.
+    retiring: Vec<Rc<Claim>>,
+    ruleset: Ruleset,
+}
+
+impl Planner {
+    pub fn new(context: Context) -> Planner {
+        let (pieces, trees, retiring, ruleset) = Default::default();
+        Planner { context, pieces, trees, retiring, ruleset }
+    }
+
+    /// A planner that knows all of `cluster`'s Services.
+    pub fn of(context: Context, cluster: &Cluster) -> Planner {
+        let mut planner = Planner::new(context);
+        for service in cluster.services() {
+            let ports = PortPlan::all(cluster, &service.name, &planner.context.site);
+            planner.replace(&service.name, Piece::new(&planner.context, &ports));
+        }
+        planner
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Every Service's piece must be replaced after this.
+    pub fn set_context(&mut self, context: Context) {
+        self.context = context;
+    }
+
+    pub fn pieces(&self) -> &BTreeMap<Name, Piece> {
+        &self.pieces
+    }
+
+    pub fn ruleset(&self) -> &Ruleset {
+        &self.ruleset
+    }
+
+    /// Gives a Service new rules, and returns its old ones if they differ.
+    pub fn replace(&mut self, service: &Name, new: Piece) -> Option<Piece> {
+        if self.pieces.get(service).map_or(new.is_empty(), |old| *old == new) {
+            return None;
+        }
+        let old = self.pieces.remove(service).unwrap_or_default();
+        for (chain, _) in &old.chains {
+            self.ruleset.set(Table::Nat, *chain, None);
+        }
+        for (chain, rules) in &new.chains {
+            self.ruleset.set(Table::Nat, *chain, Some(rules.clone()));
+        }
+        for claim in new.claims.iter().filter(|claim| old.claims.binary_search(claim).is_err()) {
+            self.tree(claim.tree).insert(claim.clone());
+        }
+        for claim in old.claims.iter().filter(|claim| new.claims.binary_search(claim).is_err()) {
+            match claim.tree.0 {
+                Table::Filter => self.retiring.push(claim.clone()),
+                Table::Nat => self.tree(claim.tree).remove(claim),
+            }
+        }
+        if !new.is_empty() {
+            self.pieces.insert(service.clone(), new);
+        }
+        Some(old)
+    }
+
+    /// The edits that bring the kernel from the last state handed out to the present one.
+    pub fn take_edits(&mut self) -> Vec<Edit> {
+        self.refresh();
+        let mut edits = Vec::from(Table::BOTH.map(|table| self.ruleset.take_edit(table)));
+        edits.retain(|edit| {
+            !edit.is_empty() && self.context.tables().any(|table| table == edit.table)
+        });
+        edits
+    }
+
+    /// Drops the filter rules that the last edits made needless, if any; more edits then follow.
+    ///
+    /// Tables commit one by one. A packet that met neither DNAT nor a refusal in between would
+    /// leave untranslated, and conntrack would hold its connection to that. So filter rules are
+    /// added before the nat table changes, and removed only after.
+    pub fn retire(&mut self) -> bool {
+        let retiring = std::mem::take(&mut self.retiring);
+        retiring.iter().for_each(|claim| self.tree(claim.tree).remove(claim));
+        !retiring.is_empty()
+    }
+
+    /// The edits that bring a kernel that holds `listing` to the present state.
+    pub fn edits_from(&mut self, listing: &Listing) -> Vec<Edit> {
+        self.take_edits();
+        reconcile::repairs(&self.context, &self.ruleset, listing)
+    }
+
+    fn tree(&mut self, id: TreeId) -> &mut Tree {
+        self.trees.entry(id).or_insert_with(|| Tree::new(id, self.context.site.family))
+    }
+
+    /// Every fixed chain is the root of a tree, if only of an empty one.
+    fn refresh(&mut self) {
+        let fixed: BTreeMap<_, _> = self.context.fixed_chains().into_iter().collect();
+        for id in fixed.keys() {
+            self.tree(*id);
+        }
+        for (id, tree) in &mut self.trees {
+            tree.refresh(fixed.get(id).map(Vec::as_slice), &mut self.ruleset);
+        }
+    }
+}

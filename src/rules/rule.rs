@@ -1,0 +1,199 @@
+//! A typed rule. Its parts hold only addresses, numbers, hashes and fixed text, so nothing from
+//! the API can reach iptables unparsed.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use super::Chain;
+use super::chain::Hash;
+use crate::net::{Family, Protocol};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rule {
+    pub matches: Box<[Match]>,
+    pub target: Target,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Match {
+    Source(IpNet),
+    NotSource(IpNet),
+    /// The source address, masked by `mask`, equals `bits`.
+    SourceBits {
+        family: Family,
+        bits: u8,
+        mask: u8,
+    },
+    Destination(IpNet),
+    NotDestination(IpNet),
+    Interface(Arc<str>),
+    NotInterface(Arc<str>),
+    Protocol(Protocol),
+    /// Ranges are inclusive. Each follows a [`Match::Protocol`].
+    Ports(Protocol, u16, u16),
+    SourcePorts(Protocol, u16, u16),
+    State(&'static str),
+    NotState(&'static str),
+    /// The destination before DNAT.
+    OriginalDestination(IpNet),
+    OriginalPorts(u16, u16),
+    LocalSource,
+    LocalDestination,
+    Marked(u32),
+    NotMarked(u32),
+    OneIn(u32),
+    /// The source used this endpoint within so many seconds; that time starts again.
+    Recent(Hash, u32),
+    /// Always matches, and notes that the source uses this endpoint.
+    Remember(Hash),
+    Comment(&'static str),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Target {
+    Jump(Chain),
+    Dnat(IpAddr, u16),
+    Snat { to: IpAddr, random_fully: bool },
+    Masquerade { random_fully: bool },
+    SetMark(u32),
+    FlipMark(u32),
+    Accept,
+    Drop,
+    Reject,
+    Return,
+}
+
+impl Rule {
+    pub fn new(matches: impl IntoIterator<Item = Match>, target: Target) -> Rule {
+        Rule { matches: matches.into_iter().filter(|part| !part.matches_all()).collect(), target }
+    }
+
+    pub fn jump(matches: impl IntoIterator<Item = Match>, chain: Chain) -> Rule {
+        Rule::new(matches, Target::Jump(chain))
+    }
+}
+
+impl Match {
+    pub fn port(protocol: Protocol, port: u16) -> [Match; 2] {
+        [Match::Protocol(protocol), Match::Ports(protocol, port, port)]
+    }
+
+    /// iptables would drop these from the rule, which would then not list as it was written.
+    fn matches_all(&self) -> bool {
+        match self {
+            Match::Source(net) | Match::Destination(net) | Match::OriginalDestination(net) => {
+                net.prefix_len() == 0
+            }
+            Match::Ports(_, 0, u16::MAX) | Match::OriginalPorts(0, u16::MAX) => true,
+            _ => false,
+        }
+    }
+
+    fn module(&self) -> Option<&'static str> {
+        use Match::*;
+        match self {
+            Source(_) | NotSource(_) | SourceBits { .. } | Destination(_) | NotDestination(_) => {
+                None
+            }
+            Interface(_) | NotInterface(_) | Protocol(_) => None,
+            Ports(protocol, ..) | SourcePorts(protocol, ..) => Some(protocol.name()),
+            State(_) | NotState(_) | OriginalDestination(_) | OriginalPorts(..) => {
+                Some("conntrack")
+            }
+            LocalSource | LocalDestination => Some("addrtype"),
+            Marked(_) | NotMarked(_) => Some("mark"),
+            OneIn(_) => Some("statistic"),
+            Recent(..) | Remember(_) => Some("recent"),
+            Comment(_) => Some("comment"),
+        }
+    }
+}
+
+/// The rule as it follows `-A CHAIN`, with a space before each word.
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut loaded = None;
+        for part in &self.matches {
+            if let Some(module) = part.module().filter(|module| loaded != Some(*module)) {
+                write!(f, " -m {module}")?;
+                loaded = Some(module);
+            }
+            write!(f, " {part}")?;
+        }
+        write!(f, " -j {}", self.target)
+    }
+}
+
+impl fmt::Display for Match {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut ports = |option, first: &u16, last: &u16| match first == last {
+            true => write!(f, "{option} {first}"),
+            false => write!(f, "{option} {first}:{last}"),
+        };
+        match self {
+            Match::Ports(_, first, last) => ports("--dport", first, last),
+            Match::SourcePorts(_, first, last) => ports("--sport", first, last),
+            Match::OriginalPorts(first, last) => ports("--ctorigdstport", first, last),
+            Match::Source(net) => write!(f, "-s {net}"),
+            Match::NotSource(net) => write!(f, "! -s {net}"),
+            Match::SourceBits { family, bits, mask } => {
+                write!(
+                    f,
+                    "-s {}/{}",
+                    family.address((*bits).into()),
+                    family.address((*mask).into())
+                )
+            }
+            Match::Destination(net) => write!(f, "-d {net}"),
+            Match::NotDestination(net) => write!(f, "! -d {net}"),
+            Match::Interface(name) => write!(f, "-i {name}"),
+            Match::NotInterface(name) => write!(f, "! -i {name}"),
+            Match::Protocol(protocol) => write!(f, "-p {protocol}"),
+            Match::State(states) => write!(f, "--ctstate {states}"),
+            Match::NotState(states) => write!(f, "! --ctstate {states}"),
+            Match::OriginalDestination(net) => write!(f, "--ctorigdst {net}"),
+            Match::LocalSource => f.write_str("--src-type LOCAL"),
+            Match::LocalDestination => f.write_str("--dst-type LOCAL"),
+            Match::Marked(mark) => write!(f, "--mark {mark:#x}/{mark:#x}"),
+            Match::NotMarked(mark) => write!(f, "! --mark {mark:#x}/{mark:#x}"),
+            Match::OneIn(count) => {
+                let ten_digits = (10_000_000_000 + u64::from(*count) / 2) / u64::from(*count);
+                write!(f, "--mode random --probability 0.{ten_digits:010}")
+            }
+            Match::Recent(endpoint, seconds) => {
+                write!(
+                    f,
+                    "--update --seconds {seconds} --reap --name {}",
+                    Chain::Endpoint(*endpoint)
+                )
+            }
+            Match::Remember(endpoint) => write!(f, "--set --name {}", Chain::Endpoint(*endpoint)),
+            Match::Comment(text) => write!(f, "--comment \"{text}\""),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let ports = |random_fully| if random_fully { " --random-fully" } else { "" };
+        match *self {
+            Target::Jump(chain) => chain.fmt(f),
+            Target::Dnat(ip, port) => {
+                write!(f, "DNAT --to-destination {}", SocketAddr::new(ip, port))
+            }
+            Target::Snat { to, random_fully } => {
+                write!(f, "SNAT --to-source {to}{}", ports(random_fully))
+            }
+            Target::Masquerade { random_fully } => write!(f, "MASQUERADE{}", ports(random_fully)),
+            Target::SetMark(mark) => write!(f, "MARK --set-xmark {mark:#x}/{mark:#x}"),
+            Target::FlipMark(mark) => write!(f, "MARK --set-xmark {mark:#x}/0x0"),
+            Target::Accept => f.write_str("ACCEPT"),
+            Target::Drop => f.write_str("DROP"),
+            Target::Reject => f.write_str("REJECT"),
+            Target::Return => f.write_str("RETURN"),
+        }
+    }
+}

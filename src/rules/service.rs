@@ -1,0 +1,349 @@
+//! The rules of one Service.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
+
+use super::chain::Hash;
+use super::ruleset::Rules;
+use super::tree::{Claim, Key, TreeId};
+use super::{Chain, Context, Feature, Match, Rule, Table, Target, balance};
+use crate::api::Policy;
+use crate::model::{Backend, Pods, PortPlan, Verdict};
+use crate::net::Protocol;
+
+/// All that one Service adds to one family: nat chains of its own, and claims in the trees.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Piece {
+    /// Both are sorted.
+    pub(super) chains: Box<[(Chain, Rules)]>,
+    pub(super) claims: Box<[Rc<Claim>]>,
+}
+
+impl Piece {
+    pub fn new(context: &Context, ports: &[PortPlan]) -> Piece {
+        let (mut chains, mut claims) = (BTreeMap::new(), Vec::new());
+        for plan in
+            ports.iter().filter(|p| p.port.protocol != Protocol::Sctp || context.has(Feature::Sctp))
+        {
+            let hash = port_hash(plan);
+            PortRules { context, plan, hash, chains: &mut chains, claims: &mut claims }.write();
+        }
+        claims.retain(|claim| context.tables().any(|table| table == claim.tree.0));
+        claims.sort();
+        claims.dedup();
+        Piece { chains: chains.into_iter().collect(), claims: claims.into() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.chains.is_empty() && self.claims.is_empty()
+    }
+
+    pub fn own_chains(&self) -> impl Iterator<Item = Chain> {
+        self.chains.iter().map(|(chain, _)| *chain)
+    }
+
+    pub fn rules(&self) -> impl Iterator<Item = (Table, Chain, &Rule)> {
+        let own = self
+            .chains
+            .iter()
+            .flat_map(|(chain, rules)| rules.iter().map(|r| (Table::Nat, *chain, r)));
+        own.chain(self.claims.iter().map(|claim| (claim.tree.0, claim.tree.1, &claim.rule)))
+    }
+}
+
+fn port_hash(plan: &PortPlan) -> Hash {
+    Hash::of((plan.name() + plan.port.protocol.name()).as_bytes())
+}
+
+fn endpoint_hash(plan: &PortPlan, endpoint: SocketAddr) -> Hash {
+    Hash::of(format!("{}{}{endpoint}", plan.name(), plan.port.protocol).as_bytes())
+}
+
+/// The chain that picks a port's endpoint under `policy`, and that of each endpoint, if used.
+pub fn chains_of(plan: &PortPlan, policy: Policy) -> (Chain, impl Fn(SocketAddr) -> Chain) {
+    (picking_chain(port_hash(plan), policy), |endpoint| {
+        Chain::Endpoint(endpoint_hash(plan, endpoint))
+    })
+}
+
+fn picking_chain(hash: Hash, policy: Policy) -> Chain {
+    match policy {
+        Policy::Cluster => Chain::Service(hash),
+        Policy::Local => Chain::LocalService(hash),
+    }
+}
+
+/// Where a client sends: an address with the Service's port, or the node port.
+#[derive(Clone, Copy)]
+enum Front {
+    ClusterIp(IpAddr),
+    External(IpAddr),
+    NodePort(u16),
+}
+
+struct PortRules<'a> {
+    context: &'a Context,
+    plan: &'a PortPlan<'a>,
+    hash: Hash,
+    chains: &'a mut BTreeMap<Chain, Rules>,
+    claims: &'a mut Vec<Rc<Claim>>,
+}
+
+impl PortRules<'_> {
+    fn write(&mut self) {
+        self.cluster_ip();
+        if self.plan.is_external() {
+            self.external_addresses();
+        }
+        if let Some(port) = self.plan.service.health_check_port {
+            let rule = Rule::new(Match::port(Protocol::Tcp, port), Target::Accept);
+            self.push(
+                (Table::Filter, Chain::NodePorts),
+                Key::new(None, Protocol::Tcp, port),
+                true,
+                rule,
+            );
+        }
+    }
+
+    fn cluster_ip(&mut self) {
+        let (front, policy) =
+            (Front::ClusterIp(self.plan.cluster_ip), self.plan.service.internal_policy);
+        if let Some(refusal) = self.refusal(policy) {
+            return self.claim((Table::Filter, Chain::Services), front, refusal);
+        }
+        let mut head = Vec::new();
+        if let Some(sources) = self.masqueraded_at_cluster_ip() {
+            if self.context.has(Feature::Mark) {
+                // External traffic comes through this chain too, with its own decision made.
+                let only_cluster_ip = self
+                    .plan
+                    .is_external()
+                    .then(|| Match::Destination(self.plan.cluster_ip.into()));
+                head.push(Rule::jump(sources.into_iter().chain(only_cluster_ip), Chain::MarkMasq));
+            } else {
+                self.masquerade_without_mark(front, sources.as_slice());
+            }
+        }
+        let chain = self.picking_chain(policy, head);
+        self.claim((Table::Nat, Chain::Services), front, Target::Jump(chain));
+    }
+
+    /// `None` for no one, and `Some(None)` for everyone.
+    fn masqueraded_at_cluster_ip(&self) -> Option<Option<Match>> {
+        if self.context.site.masquerade_all { Some(None) } else { self.not_from_pods().map(Some) }
+    }
+
+    fn not_from_pods(&self) -> Option<Match> {
+        match self.context.masquerading_pods()? {
+            Pods::Source(range) => (range.prefix_len() > 0).then_some(Match::NotSource(range)),
+            Pods::Interface(name) => Some(Match::NotInterface(name)),
+        }
+    }
+
+    fn external_addresses(&mut self) {
+        let (plan, policy) = (self.plan, self.plan.service.external_policy);
+        let fronts = || {
+            plan.outer_ips().map(Front::External).chain(plan.port.node_port.map(Front::NodePort))
+        };
+        if let Some(refusal) = self.refusal(policy) {
+            for front in fronts() {
+                let is_node_port = matches!(front, Front::NodePort(_));
+                let root =
+                    if is_node_port { Chain::ClosedNodePorts } else { Chain::ExternalServices };
+                self.claim((Table::Filter, root), front, refusal);
+            }
+        }
+        if plan.verdict(policy) == Verdict::Reject {
+            return;
+        }
+        let external = self.external_chain();
+        for ip in plan.external_ips() {
+            self.claim((Table::Nat, Chain::Services), Front::External(ip), Target::Jump(external));
+        }
+        if let Some(port) = plan.port.node_port {
+            self.claim(
+                (Table::Nat, Chain::NodePorts),
+                Front::NodePort(port),
+                Target::Jump(external),
+            );
+        }
+        self.load_balancer(external);
+        if !self.context.has(Feature::Mark) {
+            let from_node = |source| match (&source, self.not_from_pods()) {
+                // A rule has only one `-s`; a listed address of the node is inside the range or not.
+                (Match::Source(own), Some(Match::NotSource(pods))) => {
+                    (!pods.contains(own)).then(|| vec![source])
+                }
+                (_, not_pods) => Some(not_pods.into_iter().chain([source]).collect()),
+            };
+            let alternatives: Vec<Vec<Match>> = match policy {
+                Policy::Cluster => vec![vec![]],
+                Policy::Local => {
+                    self.context.local_sources().into_iter().filter_map(from_node).collect()
+                }
+            };
+            for front in fronts() {
+                alternatives
+                    .iter()
+                    .for_each(|sources| self.masquerade_without_mark(front, sources));
+            }
+        }
+    }
+
+    fn external_chain(&mut self) -> Chain {
+        let marks = self.context.has(Feature::Mark);
+        let anywhere = self.picking_chain(Policy::Cluster, Vec::new());
+        let masqueraded = |source: Option<Match>| {
+            let mark = marks.then(|| Rule::jump(source.clone(), Chain::MarkMasq));
+            mark.into_iter().chain([Rule::jump(source, anywhere)])
+        };
+        let mut rules = Vec::new();
+        if self.plan.service.external_policy == Policy::Cluster {
+            rules.extend(masqueraded(None));
+        } else {
+            // Pods and the node itself are served as if they had gone out to the balancer.
+            let from_pods = self.context.site.pods.clone().map(|pods| match pods {
+                Pods::Source(range) => Match::Source(range),
+                Pods::Interface(name) => Match::Interface(name),
+            });
+            rules.extend(from_pods.map(|pods| Rule::jump([pods], anywhere)));
+            rules.extend(self.context.local_sources().into_iter().map(Some).flat_map(masqueraded));
+            if self.plan.verdict(Policy::Local) == Verdict::Serve {
+                rules.push(Rule::jump([], self.picking_chain(Policy::Local, Vec::new())));
+            }
+        }
+        self.chains.insert(Chain::External(self.hash), rules.into());
+        Chain::External(self.hash)
+    }
+
+    fn load_balancer(&mut self, external: Chain) {
+        let plan = self.plan;
+        let allowed = plan.allowed_sources();
+        let entry = if allowed.is_some() { Chain::SourceRanges(self.hash) } else { external };
+        for ip in plan.load_balancer_ips() {
+            self.claim((Table::Nat, Chain::Services), Front::External(ip), Target::Jump(entry));
+            if let Some(allowed) = &allowed {
+                let admit = |range: &_| Rule::jump([Match::Source(*range)], external);
+                self.chains.insert(entry, allowed.iter().map(admit).collect());
+                // Whatever was not admitted still has this address when it reaches the filter.
+                self.claim(
+                    (Table::Filter, Chain::ProxyFirewall),
+                    Front::External(ip),
+                    Target::Drop,
+                );
+            }
+        }
+    }
+
+    /// Writes the chain that picks an endpoint, unless this port has it already.
+    fn picking_chain(&mut self, policy: Policy, mut rules: Vec<Rule>) -> Chain {
+        let (plan, chain) = (self.plan, picking_chain(self.hash, policy));
+        if self.chains.contains_key(&chain) {
+            return chain;
+        }
+        let addresses: Vec<SocketAddr> =
+            plan.chosen(policy).map(|backend| backend.address).collect();
+        let targets: Vec<Target> =
+            plan.chosen(policy).map(|backend| self.way_to(backend)).collect();
+        let affinity = plan.service.affinity_seconds.filter(|_| self.context.has(Feature::Recent));
+        let memory = |index: usize| endpoint_hash(plan, addresses[index]);
+        let rule = |mut matches: Vec<Match>, index: usize| {
+            // DNAT to a port insists on a protocol.
+            let protocol = Match::Protocol(plan.port.protocol);
+            if matches!(targets[index], Target::Dnat(..)) && !matches.contains(&protocol) {
+                matches.insert(0, protocol);
+            }
+            Rule::new(matches, targets[index])
+        };
+        if let Some(seconds) = affinity {
+            rules.extend(
+                (0..targets.len())
+                    .map(|index| rule(vec![Match::Recent(memory(index), seconds)], index)),
+            );
+        }
+        for (mut matches, index) in balance::picks(self.context, plan, &addresses) {
+            // Last, so that it notes only the endpoint that was picked.
+            matches.extend(affinity.map(|_| Match::Remember(memory(index))));
+            rules.push(rule(matches, index));
+        }
+        self.chains.insert(chain, rules.into());
+        chain
+    }
+
+    /// DNAT itself, or a chain that first sees to hairpin traffic.
+    fn way_to(&mut self, backend: &Backend) -> Target {
+        let (ip, dnat) =
+            (backend.address.ip(), Target::Dnat(backend.address.ip(), backend.address.port()));
+        if !self.plan.may_hairpin(backend) {
+            return dnat;
+        }
+        let hairpin = Match::Source(self.plan.hairpin_sources(backend));
+        if !self.context.has(Feature::Mark) {
+            let matches = vec![hairpin, Match::Destination(ip.into()), Match::State("DNAT")];
+            self.claim_masquerade(
+                Chain::MasqHairpins,
+                Key::new(Some(ip), Protocol::Tcp, 0),
+                matches,
+            );
+            return dnat;
+        }
+        let chain = Chain::Endpoint(endpoint_hash(self.plan, backend.address));
+        let protocol = Match::Protocol(self.plan.port.protocol);
+        self.chains.insert(
+            chain,
+            [Rule::jump([hairpin], Chain::MarkMasq), Rule::new([protocol], dnat)].into(),
+        );
+        Target::Jump(chain)
+    }
+
+    fn refusal(&self, policy: Policy) -> Option<Target> {
+        match self.plan.verdict(policy) {
+            Verdict::Serve => None,
+            Verdict::Reject if self.context.has(Feature::Reject) => Some(Target::Reject),
+            Verdict::Reject | Verdict::Drop => Some(Target::Drop),
+        }
+    }
+
+    fn address_and_port(&self, front: Front) -> (Option<IpAddr>, u16) {
+        match front {
+            Front::ClusterIp(ip) | Front::External(ip) => (Some(ip), self.plan.port.port),
+            Front::NodePort(port) => (None, port),
+        }
+    }
+
+    /// Sends what is addressed to `front` to `target`.
+    fn claim(&mut self, tree: TreeId, front: Front, target: Target) {
+        let ((ip, port), protocol) = (self.address_and_port(front), self.plan.port.protocol);
+        let matches = ip
+            .map(|ip| Match::Destination(ip.into()))
+            .into_iter()
+            .chain(Match::port(protocol, port));
+        let is_external = !matches!(front, Front::ClusterIp(_));
+        self.push(tree, Key::new(ip, protocol, port), is_external, Rule::new(matches, target));
+    }
+
+    /// Masquerades what `sources` had addressed to `front`, judging after DNAT.
+    fn masquerade_without_mark(&mut self, front: Front, sources: &[Match]) {
+        let ((ip, port), protocol) = (self.address_and_port(front), self.plan.port.protocol);
+        let mut matches = [sources, &[Match::Protocol(protocol), Match::State("DNAT")]].concat();
+        matches.extend(ip.map(|ip| Match::OriginalDestination(ip.into())));
+        matches.push(Match::OriginalPorts(port, port));
+        let root = if ip.is_some() { Chain::MasqAddresses } else { Chain::MasqNodePorts };
+        self.claim_masquerade(root, Key::new(ip, protocol, port), matches);
+    }
+
+    /// What would have been marked is both masqueraded and let through FORWARD.
+    fn claim_masquerade(&mut self, root: Chain, key: Key, matches: Vec<Match>) {
+        if let Some(masquerade) = self.context.masquerade() {
+            self.push((Table::Nat, root), key, false, Rule::new(matches.clone(), masquerade));
+        }
+        self.push((Table::Filter, root), key, false, Rule::new(matches, Target::Accept));
+    }
+
+    fn push(&mut self, tree: TreeId, key: Key, is_external: bool, rule: Rule) {
+        let owner = self.plan.service.name.clone();
+        self.claims.push(Rc::new(Claim { tree, key, is_external, owner, rule }));
+    }
+}

@@ -1,0 +1,202 @@
+//! The chains that exist whatever the Services, and the jumps into them.
+//!
+//! Names and comments are kube-proxy's to the letter, because it and kubelet look for that text.
+
+use super::tree::TreeId;
+use super::{Chain, Context, Feature, Match, Rule, Table, Target};
+use crate::model::NodePortsOn;
+use crate::net::{Family, IPV4_LOOPBACK};
+
+/// A rule of ours in a chain that others share.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hook {
+    pub table: Table,
+    pub chain: &'static str,
+    pub rule: Rule,
+}
+
+const PORTALS: &str = "kubernetes service portals";
+
+/// Table, built-in chains, target, whether only new connections jump, and the comment. Each is
+/// inserted at the top, so the last comes first.
+#[rustfmt::skip]
+const JUMPS: [(Table, &[&str], Chain, bool, &str); 7] = [
+    (Table::Filter, &["INPUT", "FORWARD"], Chain::ExternalServices, true, "kubernetes externally-visible service portals"),
+    (Table::Filter, &["INPUT"], Chain::NodePorts, false, "kubernetes health check service ports"),
+    (Table::Filter, &["FORWARD", "OUTPUT"], Chain::Services, true, PORTALS),
+    (Table::Filter, &["FORWARD"], Chain::Forward, false, "kubernetes forwarding rules"),
+    (Table::Filter, &["INPUT", "OUTPUT", "FORWARD"], Chain::ProxyFirewall, true, "kubernetes load balancer firewall"),
+    (Table::Nat, &["OUTPUT", "PREROUTING"], Chain::Services, false, PORTALS),
+    (Table::Nat, &["POSTROUTING"], Chain::Postrouting, false, "kubernetes postrouting rules"),
+];
+
+pub fn jumps(with_comments: bool) -> impl Iterator<Item = Hook> {
+    JUMPS.into_iter().flat_map(move |(table, chains, target, only_new, comment)| {
+        let matches = [
+            only_new.then_some(Match::State("NEW")),
+            with_comments.then_some(Match::Comment(comment)),
+        ];
+        let rule = Rule::jump(matches.into_iter().flatten(), target);
+        chains.iter().map(move |chain| Hook { table, chain, rule: rule.clone() })
+    })
+}
+
+/// With `route_localnet` on, only this keeps neighbours away from services on 127.0.0.1.
+pub fn localnet_guard(with_comments: bool) -> [Hook; 3] {
+    let hook = |chain, rule| Hook { table: Table::Filter, chain, rule };
+    let comment = with_comments.then_some(Match::Comment("block incoming localnet connections"));
+    let matches = [Match::NotSource(IPV4_LOOPBACK), Match::Destination(IPV4_LOOPBACK)]
+        .into_iter()
+        .chain(comment)
+        .chain([Match::NotState("RELATED,ESTABLISHED,DNAT")]);
+    [
+        hook("KUBE-FIREWALL", Rule::new(matches, Target::Drop)),
+        hook("INPUT", Rule::jump([], Chain::Firewall)),
+        hook("OUTPUT", Rule::jump([], Chain::Firewall)),
+    ]
+}
+
+impl Context {
+    pub fn tables(&self) -> impl Iterator<Item = Table> {
+        Table::BOTH
+            .into_iter()
+            .filter(|table| *table == Table::Nat || self.has(Feature::FilterTable))
+    }
+
+    pub(super) fn hooks(&self) -> Vec<Hook> {
+        let comments = self.has(Feature::Comment);
+        let guard = self.serves_localhost().then(|| localnet_guard(comments));
+        jumps(comments).chain(guard.into_iter().flatten()).collect()
+    }
+
+    /// Each fixed chain, with the rules that follow whatever the Services put into it.
+    pub(super) fn fixed_chains(&self) -> Vec<(TreeId, Vec<Rule>)> {
+        let to_closed_ports =
+            self.to_local_addresses(false).map(|to| Rule::jump(to, Chain::ClosedNodePorts));
+        let mut chains = vec![
+            ((Table::Nat, Chain::Services), self.to_node_ports()),
+            ((Table::Nat, Chain::NodePorts), vec![]),
+            ((Table::Nat, Chain::Postrouting), self.postrouting()),
+            ((Table::Nat, Chain::MarkMasq), self.mark_masq()),
+            ((Table::Filter, Chain::Services), vec![]),
+            ((Table::Filter, Chain::NodePorts), vec![]),
+            ((Table::Filter, Chain::ExternalServices), to_closed_ports.collect()),
+            ((Table::Filter, Chain::ClosedNodePorts), vec![]),
+            ((Table::Filter, Chain::ProxyFirewall), vec![]),
+            ((Table::Filter, Chain::Forward), self.forward()),
+        ];
+        if !self.has(Feature::Mark) {
+            for chain in [Chain::MasqAddresses, Chain::MasqNodePorts, Chain::MasqHairpins] {
+                chains.extend(Table::BOTH.map(|table| ((table, chain), vec![])));
+            }
+        }
+        chains.retain(|((table, _), _)| self.tables().any(|usable| usable == *table));
+        chains
+    }
+
+    fn comment(&self, text: &'static str) -> Option<Match> {
+        self.has(Feature::Comment).then_some(Match::Comment(text))
+    }
+
+    /// Alternatives that together match any packet addressed to this host.
+    fn to_local_addresses(&self, except_loopback: bool) -> impl Iterator<Item = Vec<Match>> {
+        let loopback = self.site.family.pick(IPV4_LOOPBACK, Family::V6.loopback().into());
+        let alternatives: Vec<Vec<Match>> = if self.has(Feature::AddrType) {
+            let exception = except_loopback.then_some(Match::NotDestination(loopback));
+            vec![exception.into_iter().chain([Match::LocalDestination]).collect()]
+        } else {
+            let ranges =
+                self.site.local_ranges().filter(|range| !(except_loopback && *range == loopback));
+            ranges.map(|range| vec![Match::Destination(range)]).collect()
+        };
+        alternatives.into_iter()
+    }
+
+    /// Alternatives that together match any packet from this host.
+    pub(super) fn local_sources(&self) -> Vec<Match> {
+        match self.has(Feature::AddrType) {
+            true => vec![Match::LocalSource],
+            false => self.site.local_ranges().map(Match::Source).collect(),
+        }
+    }
+
+    fn to_node_ports(&self) -> Vec<Rule> {
+        let alternatives: Vec<Vec<Match>> = match &self.site.node_ports_on {
+            NodePortsOn::AnyLocalAddress => {
+                self.to_local_addresses(!self.serves_localhost()).collect()
+            }
+            NodePortsOn::Only(ips) => (ips.iter().copied())
+                .chain(self.serves_localhost().then_some(Family::V4.loopback()))
+                .map(|ip| vec![Match::Destination(ip.into())])
+                .collect(),
+        };
+        let note = "kubernetes service nodeports; NOTE: this must be the last rule in this chain";
+        let rule =
+            |to: Vec<Match>| Rule::jump(to.into_iter().chain(self.comment(note)), Chain::NodePorts);
+        alternatives.into_iter().map(rule).collect()
+    }
+
+    /// `None` if there is neither MASQUERADE nor, yet, an address to SNAT to.
+    pub(super) fn masquerade(&self) -> Option<Target> {
+        let random_fully = self.has(Feature::RandomFully);
+        match self.has(Feature::Masquerade) {
+            true => Some(Target::Masquerade { random_fully }),
+            false => self.site.source_ip().map(|to| Target::Snat { to, random_fully }),
+        }
+    }
+
+    fn mark_masq(&self) -> Vec<Rule> {
+        let set_mark = || Rule::new([], Target::SetMark(self.site.masquerade_mark));
+        self.has(Feature::Mark).then(set_mark).into_iter().collect()
+    }
+
+    fn postrouting(&self) -> Vec<Rule> {
+        if !self.has(Feature::Mark) {
+            return self.to_masquerade_trees();
+        }
+        let mark = self.site.masquerade_mark;
+        let comment = self.comment("kubernetes service traffic requiring SNAT");
+        // The mark is cleared first, or a VXLAN packet wrapped around this one would be
+        // masqueraded too.
+        [Rule::new([Match::NotMarked(mark)], Target::Return), Rule::new([], Target::FlipMark(mark))]
+            .into_iter()
+            .chain(self.masquerade().map(|target| Rule::new(comment, target)))
+            .collect()
+    }
+
+    fn forward(&self) -> Vec<Rule> {
+        let mut rules = Vec::new();
+        if self.site.drop_invalid {
+            // Such a packet would miss the reverse translation and reset the connection.
+            rules.push(Rule::new([Match::State("INVALID")], Target::Drop));
+        }
+        let accept = |comment, what| {
+            Rule::new(self.comment(comment).into_iter().chain([what]), Target::Accept)
+        };
+        if self.has(Feature::Mark) {
+            rules.push(accept(
+                "kubernetes forwarding rules",
+                Match::Marked(self.site.masquerade_mark),
+            ));
+        }
+        rules.push(accept(
+            "kubernetes forwarding conntrack rule",
+            Match::State("RELATED,ESTABLISHED"),
+        ));
+        if !self.has(Feature::Mark) {
+            rules.extend(self.to_masquerade_trees());
+        }
+        rules
+    }
+
+    /// Without a mark to carry the decision, it is made again from the original destination.
+    fn to_masquerade_trees(&self) -> Vec<Rule> {
+        let translated = || Match::State("DNAT");
+        let node_ports = (self.site.local_ranges()).map(|range| {
+            Rule::jump([translated(), Match::OriginalDestination(range)], Chain::MasqNodePorts)
+        });
+        let others = [Chain::MasqAddresses, Chain::MasqHairpins]
+            .map(|root| Rule::jump([translated()], root));
+        others.into_iter().chain(node_ports).collect()
+    }
+}

@@ -1,0 +1,115 @@
+//! What a rule means, whatever its spelling. `iptables-save` reorders options, adds defaults and
+//! rounds probabilities, so its text cannot be compared with ours directly.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::IpAddr;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Meaning<'a> {
+    /// A hash of all that decides the rule's effect.
+    pub effect: u64,
+    pub comment: &'a str,
+    pub target: &'a str,
+}
+
+impl<'a> Meaning<'a> {
+    /// Reads the part of a rule after `-A CHAIN`.
+    pub fn of(rule: &'a str) -> Meaning<'a> {
+        let mut meaning = Meaning::default();
+        let mut words = words(rule).peekable();
+        let mut negated = false;
+        while let Some(option) = words.next() {
+            if option == "!" {
+                negated = true;
+                continue;
+            }
+            let is_text = option == "--comment";
+            let value =
+                words.next_if(|w| is_text || !w.starts_with(['-', '!'])).unwrap_or_default();
+            let mut hasher = DefaultHasher::new();
+            (std::mem::take(&mut negated), option).hash(&mut hasher);
+            match (option, value) {
+                ("--comment", _) => {
+                    meaning.comment = value.trim_matches('"');
+                    continue;
+                }
+                // Some versions accept `--random-fully` but do not list it.
+                ("-m" | "--rsource" | "--random-fully", _) => continue,
+                ("--mask", "255.255.255.255" | "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff") => {
+                    continue;
+                }
+                ("--reject-with", "icmp-port-unreachable" | "icmp6-port-unreachable") => continue,
+                ("--probability", _) => {
+                    let kernel_units = value.parse().unwrap_or(0.0) * f64::from(1u32 << 31);
+                    (kernel_units.round() as u64).hash(&mut hasher);
+                }
+                ("-s" | "-d" | "--ctorigdst", _) => hash_range(value, &mut hasher),
+                _ => value.hash(&mut hasher),
+            }
+            if option == "-j" || option == "-g" {
+                meaning.target = value;
+            }
+            meaning.effect = meaning.effect.wrapping_add(hasher.finish());
+        }
+        meaning
+    }
+
+    /// Adds this rule to the digest of the rules before it in a chain.
+    pub fn extend(&self, digest: u64) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (digest, self.effect, self.comment).hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+fn hash_range(text: &str, hasher: &mut DefaultHasher) {
+    let whole = if text.contains(':') { "/128" } else { "/32" };
+    for part in text.strip_suffix(whole).unwrap_or(text).split('/') {
+        // C libraries differ in how they shorten IPv6 addresses.
+        match part.contains(':').then(|| part.parse::<IpAddr>()) {
+            Some(Ok(address)) => address.hash(hasher),
+            _ => part.hash(hasher),
+        }
+    }
+}
+
+/// Splits at spaces outside double quotes.
+fn words(mut text: &str) -> impl Iterator<Item = &str> {
+    std::iter::from_fn(move || {
+        text = text.trim_ascii_start();
+        let (mut quoted, mut escaped) = (false, false);
+        let end = text.bytes().position(|byte| {
+            quoted ^= byte == b'"' && !escaped;
+            escaped = byte == b'\\' && !escaped;
+            byte == b' ' && !quoted
+        });
+        let word;
+        (word, text) = text.split_at(end.unwrap_or(text.len()));
+        Some(word).filter(|word| !word.is_empty())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn respelling_keeps_the_meaning_and_editing_changes_it() {
+        let written = "-p tcp ! -s 10.0.0.1/32 -m statistic --mode random --probability 0.3333333333 -j REJECT";
+        let saved = "! -s 10.0.0.1 -p tcp -m statistic --mode random --probability 0.33333333349 \
+                     -j REJECT --reject-with icmp-port-unreachable";
+        assert_eq!(Meaning::of(written), Meaning::of(saved));
+        for (from, to) in
+            [("! ", ""), (".1/32", ".2/32"), ("0.33", "0.34"), ("tcp", "udp"), ("-j", "-g")]
+        {
+            assert_ne!(Meaning::of(written), Meaning::of(&written.replace(from, to)), "{from}");
+        }
+    }
+
+    #[test]
+    fn a_comment_cannot_pose_as_a_target() {
+        let meaning = Meaning::of(r#"-m comment --comment "a \" -j KUBE-SERVICES b" -j ACCEPT"#);
+        assert_eq!(meaning.target, "ACCEPT");
+        assert_eq!(Meaning::of(r#"-j LOG --log-prefix "x -j KUBE-SERVICES""#).target, "LOG");
+    }
+}

@@ -1,0 +1,102 @@
+//! Asks the kernel about rules without putting them to use: they are written into chains that
+//! no packet reaches, and deleted again in the same run.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+
+use super::{Chain, Feature, Match, Rule, Table, Target};
+use crate::net::{Family, Protocol};
+
+/// Restore text that is accepted exactly if the kernel takes each of `rules` in its table.
+pub fn text<'a>(rules: impl Iterator<Item = (Table, Chain, &'a Rule)> + Clone) -> String {
+    let (mut write, mut undo) = (String::new(), String::new());
+    for table in Table::BOTH {
+        let (mut chains, mut lines) = (BTreeSet::new(), String::new());
+        for (_, chain, rule) in rules.clone().filter(|(of, ..)| *of == table) {
+            let mut line = format!("-A {}{rule}", stand_in(chain));
+            chains.insert(stand_in(chain));
+            if let Target::Jump(target) = rule.target {
+                line.truncate(line.len() - target.to_string().len());
+                line += &stand_in(target);
+                chains.insert(stand_in(target));
+            }
+            let _infallible = writeln!(lines, "{line}");
+        }
+        if !chains.is_empty() {
+            let each = |before: &str, after: &str| -> String {
+                chains.iter().flat_map(|chain| [before, chain, after]).collect()
+            };
+            let head = format!("*{}\n{}", table.name(), each(":", " - [0:0]\n"));
+            write += &format!("{head}{lines}COMMIT\n");
+            undo += &format!("{head}{}COMMIT\n", each("-X ", "\n"));
+        }
+    }
+    write + &undo
+}
+
+/// A name with a prefix that we and kube-proxy both delete as stale, should a trial be killed.
+fn stand_in(chain: Chain) -> String {
+    match chain {
+        Chain::MarkMasq => "KUBE-SVC-TRIAL-MARK".into(),
+        Chain::Service(_)
+        | Chain::LocalService(_)
+        | Chain::External(_)
+        | Chain::SourceRanges(_)
+        | Chain::Endpoint(_) => {
+            format!("{chain}-T")
+        }
+        _ => "KUBE-SVC-TRIAL".into(),
+    }
+}
+
+/// Restore text that is accepted exactly if the kernel has all of `features`.
+pub fn of_features(features: &[Feature], family: Family, has: impl Fn(Feature) -> bool) -> String {
+    let forms: Vec<(Table, Rule)> = features.iter().flat_map(|f| forms(*f, family, &has)).collect();
+    text(forms.iter().map(|(table, rule)| (*table, Chain::Services, rule)))
+}
+
+/// On nft a chain that nothing jumps to needs no NAT hook, so the hook takes a trial of its own,
+/// with a rule that does nothing.
+pub const NAT_HOOK: &str = "*nat\n-A OUTPUT -p 253\nCOMMIT\n*nat\n-D OUTPUT -p 253\nCOMMIT\n";
+
+/// The forms in which the real rules use `feature`. Empty if it is no matter of rules.
+pub fn forms(
+    feature: Feature,
+    family: Family,
+    has: impl Fn(Feature) -> bool,
+) -> Vec<(Table, Rule)> {
+    let ip = family.address(family.pick(0xc000_0201, 0x2001_0db8 << 96 | 1));
+    let nat = |matches: &[Match], target| vec![(Table::Nat, Rule::new(matches.to_vec(), target))];
+    let matching = |matches: &[Match]| nat(matches, Target::Return);
+    let list = super::chain::Hash::of(b"trial");
+    match feature {
+        Feature::NatTable => matching(&[]),
+        Feature::Dnat => nat(&Match::port(Protocol::Tcp, 1), Target::Dnat(ip, 1)),
+        Feature::Conntrack => matching(&[
+            Match::State("DNAT"),
+            Match::OriginalDestination(ip.into()),
+            Match::OriginalPorts(1, 2),
+        ]),
+        Feature::FilterTable => vec![(Table::Filter, Rule::new([], Target::Return))],
+        Feature::Masquerade => nat(&[], Target::Masquerade { random_fully: false }),
+        Feature::RandomFully if has(Feature::Masquerade) => {
+            nat(&[], Target::Masquerade { random_fully: true })
+        }
+        Feature::RandomFully => nat(&[], Target::Snat { to: ip, random_fully: true }),
+        Feature::Mark => {
+            [nat(&[Match::NotMarked(1)], Target::SetMark(1)), nat(&[], Target::FlipMark(1))]
+                .concat()
+        }
+        Feature::Comment => matching(&[Match::Comment("a trial")]),
+        Feature::AddrType => matching(&[Match::LocalDestination]),
+        Feature::Statistic => matching(&[Match::OneIn(2)]),
+        Feature::Recent => {
+            [matching(&[Match::Recent(list, 1)]), matching(&[Match::Remember(list)])].concat()
+        }
+        Feature::Reject => {
+            vec![(Table::Filter, Rule::new(Match::port(Protocol::Tcp, 1), Target::Reject))]
+        }
+        Feature::Sctp => matching(&Match::port(Protocol::Sctp, 1)),
+        Feature::BridgeNetfilter | Feature::ConntrackNetlink => Vec::new(),
+    }
+}

@@ -1,0 +1,126 @@
+//! The root-only socket through which `doctor` and `explain` learn what the running proxy knows.
+//! It takes no input: a client connects, and reads one line of [`Report`] and then a snapshot.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixListener;
+
+use super::http::Task;
+use super::problems::Reason;
+use super::{Origin, Status};
+use crate::api::Object;
+use crate::api::snapshot::Snapshot;
+use crate::config::{Backend, Settings, Values};
+use crate::net::PerFamily;
+use crate::rules::Capabilities;
+
+const DIRECTORY: &str = "/run/edge-kube-proxy";
+const DEADLINE: Duration = Duration::from_secs(10);
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub pid: u32,
+    /// What relative paths in `values` start from.
+    pub directory: PathBuf,
+    pub values: Values,
+    pub standby: Option<String>,
+    pub backend: Option<Backend>,
+    pub capabilities: PerFamily<Capabilities>,
+    pub origin: Origin,
+    pub data_age: f64,
+    pub problems: Vec<(Reason, String)>,
+}
+
+impl Report {
+    pub fn new(status: &Status, settings: &Settings) -> Report {
+        let probed =
+            |family| status.families[family].probe.as_ref().map(|probe| probe.capabilities());
+        Report {
+            pid: std::process::id(),
+            directory: std::env::current_dir().unwrap_or_default(),
+            values: settings.values.clone(),
+            standby: status.standby.clone(),
+            backend: status.backend,
+            capabilities: PerFamily::new(|family| probed(family).unwrap_or_default()),
+            origin: status.origin,
+            data_age: status.data_age(),
+            problems: status
+                .problems
+                .messages()
+                .map(|(reason, text)| (reason, text.to_owned()))
+                .collect(),
+        }
+    }
+}
+
+/// One socket for each network namespace, since that is what a proxy serves.
+fn socket_path() -> PathBuf {
+    let namespace = fs::metadata("/proc/self/ns/net").map_or(0, |facts| facts.ino());
+    Path::new(DIRECTORY).join(format!("{namespace}.sock"))
+}
+
+/// Whether an edge-kube-proxy listens on the socket.
+pub fn is_taken() -> bool {
+    // Without blocking, which a stopped process with a full backlog would do to us.
+    let connect = || {
+        let socket = socket2::Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None)?;
+        socket.set_nonblocking(true)?;
+        socket.connect(&socket2::SockAddr::unix(socket_path())?)
+    };
+    connect().err().is_none_or(|error| error.kind() == io::ErrorKind::WouldBlock)
+}
+
+pub struct Listener {
+    _task: Task,
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _best_effort = fs::remove_file(socket_path());
+    }
+}
+
+pub fn listen(describe: impl Fn() -> (Report, Vec<Object>) + 'static) -> io::Result<Listener> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(DIRECTORY)?;
+    let path = socket_path();
+    let _left_by_a_crash = fs::remove_file(&path);
+    let listener = UnixListener::bind(&path)?;
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
+    let serve = async move {
+        loop {
+            let Ok((mut client, _)) = listener.accept().await else {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                continue;
+            };
+            let reply = async {
+                // This fails for a client that only wanted to know whether we run.
+                client.write_all(b" ").await?;
+                let (report, objects) = describe();
+                let mut bytes = serde_json::to_vec(&report)?;
+                bytes.push(b'\n');
+                Snapshot::new(String::new(), "", objects).write(&mut bytes)?;
+                client.write_all(&bytes).await
+            };
+            let _client_left = tokio::time::timeout(DEADLINE, reply).await;
+        }
+    };
+    Ok(Listener { _task: Task(tokio::task::spawn_local(serve)) })
+}
+
+/// What the running proxy knows, or `None` if none runs or we may not ask.
+pub fn ask() -> io::Result<Option<(Report, Vec<Object>)>> {
+    let Ok(stream) = std::os::unix::net::UnixStream::connect(socket_path()) else {
+        return Ok(None);
+    };
+    stream.set_read_timeout(Some(DEADLINE))?;
+    let (mut reader, mut line) = (BufReader::new(stream), String::new());
+    reader.read_line(&mut line)?;
+    Ok(Some((serde_json::from_str(&line)?, Snapshot::read(&mut reader)?.objects)))
+}

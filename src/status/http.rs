@@ -1,0 +1,190 @@
+//! A very small HTTP server: one request per connection, with every resource bounded.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::timeout;
+
+const MAX_HEAD_BYTES: usize = 8 * 1024;
+const DEADLINE: Duration = Duration::from_secs(5);
+/// Across all listeners. One more drops the oldest, which by then can only be idle or slow.
+const MAX_CONNECTIONS: usize = 128;
+
+pub struct Response {
+    pub code: u16,
+    pub content_type: &'static str,
+    /// Whole header lines, each ending in CRLF.
+    pub headers: String,
+    pub body: String,
+}
+
+impl Response {
+    pub fn text(code: u16, body: impl Into<String>) -> Response {
+        Response {
+            code,
+            content_type: "text/plain; charset=utf-8",
+            headers: String::new(),
+            body: body.into(),
+        }
+    }
+
+    pub fn json(healthy: bool, body: String) -> Response {
+        Response {
+            content_type: "application/json",
+            ..Response::text(if healthy { 200 } else { 503 }, body)
+        }
+    }
+
+    pub fn not_found() -> Response {
+        Response::text(404, "404 page not found\n")
+    }
+
+    fn head(&self) -> String {
+        let Response { code, content_type, headers, body } = self;
+        let status = ureq::http::StatusCode::from_u16(*code).unwrap_or_default();
+        format!(
+            "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nX-Content-Type-Options: nosniff\r\n\
+             {headers}Content-Length: {}\r\nConnection: close\r\n\r\n",
+            body.len()
+        )
+    }
+}
+
+/// Answers a request for a path.
+pub type Handler = Rc<dyn Fn(&str) -> Response>;
+
+/// A task that ends when this is dropped.
+pub struct Task(pub JoinHandle<()>);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Server {
+    connections: Rc<RefCell<VecDeque<Task>>>,
+}
+
+impl Server {
+    /// Like Go's listeners, a wildcard address takes both families, unless `one_family`.
+    pub fn listen(
+        &self,
+        address: SocketAddr,
+        one_family: bool,
+        handler: Handler,
+    ) -> io::Result<Task> {
+        let both = SocketAddr::new(std::net::Ipv6Addr::UNSPECIFIED.into(), address.port());
+        let listener =
+            match (address.ip().is_unspecified() && !one_family).then(|| bind(both, false)) {
+                Some(Err(error)) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
+                Some(Ok(listener)) => listener,
+                _ => bind(address, true)?,
+            };
+        Ok(Task(spawn_local(self.clone().accept(listener, handler))))
+    }
+
+    async fn accept(self, listener: TcpListener, handler: Handler) {
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                // Most likely out of descriptors.
+                self.connections.borrow_mut().pop_front();
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let handler = handler.clone();
+            let task = Task(spawn_local(async move {
+                let _client_left = timeout(2 * DEADLINE, converse(stream, handler)).await;
+            }));
+            self.admit(task);
+            // Lets the new connection be answered before a flood can push it out.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn admit(&self, task: Task) {
+        let mut connections = self.connections.borrow_mut();
+        connections.retain(|task| !task.0.is_finished());
+        if connections.len() == MAX_CONNECTIONS {
+            connections.pop_front();
+        }
+        connections.push_back(task);
+    }
+}
+
+fn bind(address: SocketAddr, one_family: bool) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(one_family)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(1024)?;
+    TcpListener::from_std(socket.into())
+}
+
+async fn converse(mut stream: TcpStream, handler: Handler) -> io::Result<()> {
+    let (response, with_body) = match timeout(DEADLINE, read_head(&mut stream)).await {
+        Err(_) => (Response::text(408, "the request took longer than 5 s\n"), true),
+        Ok(head) => match head? {
+            Head::Complete { path, wants_body } => (handler(&path), wants_body),
+            Head::Refused(code, why) => (Response::text(code, why), true),
+            Head::Partial => return Ok(()),
+        },
+    };
+    stream
+        .write_all((response.head() + if with_body { &response.body } else { "" }).as_bytes())
+        .await?;
+    stream.shutdown().await?;
+    // Closing with input unread would reset the connection, and lose the answer.
+    let (mut rest, mut sink) = (stream.take(1 << 20), tokio::io::sink());
+    timeout(Duration::from_secs(1), tokio::io::copy(&mut rest, &mut sink)).await?.map(drop)
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Head {
+    Complete { path: String, wants_body: bool },
+    Refused(u16, &'static str),
+    Partial,
+}
+
+async fn read_head(stream: &mut TcpStream) -> io::Result<Head> {
+    let mut bytes = Vec::with_capacity(512);
+    loop {
+        let room = (MAX_HEAD_BYTES - bytes.len()) as u64;
+        let ended = (&mut *stream).take(room).read_buf(&mut bytes).await? == 0;
+        let head = parse_head(&bytes);
+        if ended || head != Head::Partial {
+            return Ok(head);
+        }
+    }
+}
+
+pub fn parse_head(bytes: &[u8]) -> Head {
+    let too_large = Head::Refused(431, "the request head is larger than 8 KiB\n");
+    let mut headers = [httparse::EMPTY_HEADER; 100];
+    let mut request = httparse::Request::new(&mut headers);
+    match request.parse(bytes) {
+        Ok(httparse::Status::Complete(_)) => Head::Complete {
+            path: request
+                .path
+                .and_then(|target| target.split('?').next())
+                .unwrap_or_default()
+                .to_owned(),
+            wants_body: request.method != Some("HEAD"),
+        },
+        Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD_BYTES => Head::Partial,
+        Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => too_large,
+        Err(_) => Head::Refused(400, "not an HTTP request\n"),
+    }
+}

@@ -1,0 +1,88 @@
+//! Prometheus metrics: kube-proxy's names and buckets, those of the process, and our own.
+
+mod histogram;
+mod process;
+mod table;
+
+use std::fmt::{Display, Write};
+
+pub use histogram::Histogram;
+
+use super::Status;
+use crate::net::PerFamily;
+use table::METRICS;
+
+#[derive(Default)]
+pub struct Counters {
+    pub families: PerFamily<FamilyCounters>,
+    pub service_changes: u64,
+    pub endpoint_changes: u64,
+    pub pending_service_changes: u64,
+    pub pending_endpoint_changes: u64,
+    /// For `/healthz` and `/livez`: how often each answered 200 and 503.
+    pub health_answers: [[u64; 2]; 2],
+    pub source_failures: u64,
+    pub snapshot_writes: u64,
+}
+
+#[derive(Default)]
+pub struct FamilyCounters {
+    pub syncs: Histogram,
+    pub full_syncs: Histogram,
+    pub partial_syncs: Histogram,
+    pub conntrack_sweeps: Histogram,
+    pub programming: Histogram<true>,
+    /// Both are indexed by `Table`.
+    pub rules: [usize; 2],
+    pub rules_last_written: [usize; 2],
+    pub restore_failures: u64,
+    pub partial_restore_failures: u64,
+    pub flows_deleted: u64,
+    /// Ports whose internal and external policy is Local, yet have no local endpoint.
+    pub without_local_endpoints: [usize; 2],
+    pub repairs: u64,
+    pub refused_services: usize,
+    pub routes: usize,
+}
+
+/// Writes the samples of one metric.
+struct Samples<'a> {
+    out: &'a mut String,
+    name: &'static str,
+}
+
+impl Samples<'_> {
+    /// Label values are our own words, never a user's.
+    fn add(&mut self, labels: &[(&str, &dyn Display)], value: impl Display) {
+        self.add_with_suffix("", labels, &value);
+    }
+
+    fn add_with_suffix(
+        &mut self,
+        suffix: &str,
+        labels: &[(&str, &dyn Display)],
+        value: &dyn Display,
+    ) {
+        let pairs: Vec<_> =
+            labels.iter().map(|(name, value)| format!("{name}=\"{value}\"")).collect();
+        let labels =
+            if pairs.is_empty() { String::new() } else { format!("{{{}}}", pairs.join(",")) };
+        let _infallible = writeln!(self.out, "{}{suffix}{labels} {value}", self.name);
+    }
+}
+
+pub fn exposition(status: &Status) -> String {
+    let mut out = String::new();
+    for (name, kind, help, write) in METRICS {
+        let _infallible = writeln!(out, "# HELP {name} {help}\n# TYPE {name} {kind}");
+        write(&mut Samples { out: &mut out, name }, status);
+    }
+    out
+}
+
+/// The metrics as Markdown, for `docs/reference.md`.
+pub fn reference() -> String {
+    let rows =
+        METRICS.iter().map(|(name, kind, help, _)| format!("| `{name}` | {kind} | {help} |\n"));
+    rows.fold("| Metric | Type | Meaning |\n|---|---|---|\n".into(), |table, row| table + &row)
+}

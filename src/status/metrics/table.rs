@@ -1,0 +1,127 @@
+//! Every metric: its name, type and help, and where its samples come from.
+
+use std::fmt::Display;
+
+use super::{FamilyCounters, Histogram, Samples, process};
+use crate::rules::{Feature, Table};
+use crate::status::Status;
+
+type Metric = (&'static str, &'static str, &'static str, fn(&mut Samples, &Status));
+
+#[rustfmt::skip]
+pub(super) static METRICS: &[Metric] = &[
+    ("kubeproxy_sync_proxy_rules_duration_seconds", "histogram", "How long syncs take.",
+        |out, s| histogram(out, s, |f| &f.syncs)),
+    ("kubeproxy_sync_full_proxy_rules_duration_seconds", "histogram", "How long syncs take that start from a listing.",
+        |out, s| histogram(out, s, |f| &f.full_syncs)),
+    ("kubeproxy_sync_partial_proxy_rules_duration_seconds", "histogram", "How long syncs take that write only a change.",
+        |out, s| histogram(out, s, |f| &f.partial_syncs)),
+    ("kubeproxy_conntrack_reconciler_sync_duration_seconds", "histogram", "How long searches for stale UDP flows take.",
+        |out, s| histogram(out, s, |f| &f.conntrack_sweeps)),
+    ("kubeproxy_network_programming_duration_seconds", "histogram", "Time from a pod or Service change to its rules.",
+        |out, s| histogram(out, s, |f| &f.programming)),
+    ("kubeproxy_sync_proxy_rules_last_timestamp_seconds", "gauge", "When the rules were last found or made right.",
+        |out, s| s.families.iter().for_each(|(family, f)| out.add(&[("ip_family", &family)], f.last_updated))),
+    ("kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds", "gauge", "When a sync was last asked for.",
+        |out, s| s.families.iter().for_each(|(family, f)| out.add(&[("ip_family", &family)], f.last_queued))),
+    ("kubeproxy_sync_proxy_rules_endpoint_changes_pending", "gauge", "Endpoint changes waiting for a sync.",
+        |out, s| out.add(&[], s.counters.pending_endpoint_changes)),
+    ("kubeproxy_sync_proxy_rules_endpoint_changes_total", "counter", "Endpoint changes seen.",
+        |out, s| out.add(&[], s.counters.endpoint_changes + s.counters.pending_endpoint_changes)),
+    ("kubeproxy_sync_proxy_rules_service_changes_pending", "gauge", "Service changes waiting for a sync.",
+        |out, s| out.add(&[], s.counters.pending_service_changes)),
+    ("kubeproxy_sync_proxy_rules_service_changes_total", "counter", "Service changes seen.",
+        |out, s| out.add(&[], s.counters.service_changes + s.counters.pending_service_changes)),
+    ("kubeproxy_sync_proxy_rules_iptables_total", "gauge", "Rules that the proxy owns, by table.",
+        |out, s| pair(out, s, "table", Table::BOTH.map(Table::name), |f| f.rules)),
+    ("kubeproxy_sync_proxy_rules_iptables_last", "gauge", "Rules written by the last sync, by table.",
+        |out, s| pair(out, s, "table", Table::BOTH.map(Table::name), |f| f.rules_last_written)),
+    ("kubeproxy_sync_proxy_rules_iptables_restore_failures_total", "counter", "Failed restores.",
+        |out, s| by_family(out, s, |f| &f.restore_failures)),
+    ("kubeproxy_sync_proxy_rules_iptables_partial_restore_failures_total", "counter", "Failed restores of a change alone.",
+        |out, s| by_family(out, s, |f| &f.partial_restore_failures)),
+    ("kubeproxy_conntrack_reconciler_deleted_entries_total", "counter", "Stale UDP flows deleted.",
+        |out, s| by_family(out, s, |f| &f.flows_deleted)),
+    ("kubeproxy_sync_proxy_rules_no_local_endpoints_total", "gauge", "Ports with policy Local and no local endpoint.",
+        |out, s| pair(out, s, "traffic_policy", ["internal", "external"], |f| f.without_local_endpoints)),
+    ("kubeproxy_proxy_healthz_total", "counter", "Answers of /healthz, by code.",
+        |out, s| answers(out, s.counters.health_answers[0])),
+    ("kubeproxy_proxy_livez_total", "counter", "Answers of /livez, by code.",
+        |out, s| answers(out, s.counters.health_answers[1])),
+
+    ("edge_kube_proxy_build_info", "gauge", "1, with the version and architecture as labels.",
+        |out, _| out.add(&[("version", &env!("CARGO_PKG_VERSION")), ("arch", &std::env::consts::ARCH)], 1)),
+    ("edge_kube_proxy_backend_info", "gauge", "1, with the iptables backend in use as a label.",
+        |out, s| s.backend.iter().for_each(|backend| out.add(&[("backend", backend)], 1))),
+    ("edge_kube_proxy_services", "gauge", "Services with a ClusterIP in each family.",
+        |out, s| s.families.iter().for_each(|(family, f)| out.add(&[("ip_family", &family)], f.services))),
+    ("edge_kube_proxy_kernel_feature_missing", "gauge", "1 for each feature that the kernel lacks, with its module.",
+        missing_features),
+    ("edge_kube_proxy_problems", "gauge", "Standing problems, by the reason that their events carry.",
+        |out, s| s.problems.counts().for_each(|(reason, count)| out.add(&[("reason", &reason.name())], count))),
+    ("edge_kube_proxy_data_age_seconds", "gauge", "For how long the objects have gone unconfirmed; 0 while all watches are open.",
+        |out, s| out.add(&[], s.data_age())),
+    ("edge_kube_proxy_source_failures_total", "counter", "Failed attempts to read the API server or file.",
+        |out, s| out.add(&[], s.counters.source_failures)),
+    ("edge_kube_proxy_credential_expiry_timestamp_seconds", "gauge", "When the client certificate or token expires, if it says.",
+        |out, s| s.credential_expiry.iter().for_each(|expiry| out.add(&[], expiry))),
+    ("edge_kube_proxy_repairs_total", "counter", "Times that rules changed by someone else were put right.",
+        |out, s| by_family(out, s, |f| &f.repairs)),
+    ("edge_kube_proxy_refused_services", "gauge", "Services whose newest rules the kernel refuses.",
+        |out, s| by_family(out, s, |f| &f.refused_services)),
+    ("edge_kube_proxy_service_routes", "gauge", "Routes added for ClusterIPs.",
+        |out, s| by_family(out, s, |f| &f.routes)),
+    ("edge_kube_proxy_snapshot_writes_total", "counter", "Snapshots written.",
+        |out, s| out.add(&[], s.counters.snapshot_writes)),
+    ("edge_kube_proxy_children_cpu_seconds_total", "counter", "CPU time of the iptables processes.",
+        |out, _| out.add(&[], process::children_cpu_seconds())),
+
+    ("process_cpu_seconds_total", "counter", "User and system CPU time.", |out, _| out.add(&[], process::cpu_seconds())),
+    ("process_resident_memory_bytes", "gauge", "Resident memory.", |out, _| out.add(&[], process::resident_bytes())),
+    ("process_virtual_memory_bytes", "gauge", "Virtual memory.", |out, _| out.add(&[], process::virtual_bytes())),
+    ("process_open_fds", "gauge", "Open file descriptors.", |out, _| out.add(&[], process::open_descriptors())),
+    ("process_max_fds", "gauge", "The limit on open file descriptors.", |out, _| out.add(&[], process::descriptor_limit())),
+    ("process_start_time_seconds", "gauge", "When the process started.", |out, _| out.add(&[], process::start_time())),
+];
+
+fn by_family(out: &mut Samples, status: &Status, value: fn(&FamilyCounters) -> &dyn Display) {
+    for (family, counters) in status.counters.families.iter() {
+        out.add(&[("ip_family", &family)], value(counters));
+    }
+}
+
+fn histogram<const LONG: bool>(
+    out: &mut Samples,
+    status: &Status,
+    of: fn(&FamilyCounters) -> &Histogram<LONG>,
+) {
+    status.counters.families.iter().for_each(|(family, counters)| of(counters).write(out, family));
+}
+
+fn pair(
+    out: &mut Samples,
+    status: &Status,
+    label: &str,
+    names: [&str; 2],
+    of: fn(&FamilyCounters) -> [usize; 2],
+) {
+    for (family, counters) in status.counters.families.iter() {
+        for (name, value) in names.iter().zip(of(counters)) {
+            out.add(&[("ip_family", &family), (label, name)], value);
+        }
+    }
+}
+
+fn answers(out: &mut Samples, [passed, failed]: [u64; 2]) {
+    out.add(&[("code", &200)], passed);
+    out.add(&[("code", &503)], failed);
+}
+
+fn missing_features(out: &mut Samples, status: &Status) {
+    for (family, state) in status.families.iter() {
+        for (feature, gap) in state.probe.iter().flat_map(|probe| probe.reportable()) {
+            let name = Feature::name(feature);
+            out.add(&[("feature", &name), ("ip_family", &family), ("module", &gap.module)], 1);
+        }
+    }
+}
