@@ -52,6 +52,10 @@ impl Family {
         self.pick(Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into())
     }
 
+    pub fn loopback_range(self) -> IpNet {
+        self.pick(IPV4_LOOPBACK, self.loopback().into())
+    }
+
     pub fn address(self, bits: u128) -> IpAddr {
         self.pick(Ipv4Addr::from_bits(bits as u32).into(), Ipv6Addr::from_bits(bits).into())
     }

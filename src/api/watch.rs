@@ -95,8 +95,9 @@ impl<S: FnMut(Update)> Watcher<S> {
         let mut page_size = Some(PAGE_SIZE);
         loop {
             match self.list_pages(&session, page_size) {
-                Err(Failure { cause: Cause::Status(404, _), .. })
-                    if self.resource == Resource::EndpointSlices =>
+                Err(failure)
+                    if self.resource == Resource::EndpointSlices
+                        && lacks_slices(&session, &failure) =>
                 {
                     log::debug!("the server has no EndpointSlice v1; reading Endpoints");
                     self.resource = Resource::Endpoints;
@@ -246,6 +247,14 @@ impl<S: FnMut(Update)> Watcher<S> {
         }
         Ok(None)
     }
+}
+
+/// An old server's role does not cover EndpointSlices, so it says "forbidden", not "not found".
+fn lacks_slices(session: &Session, failure: &Failure) -> bool {
+    let is_absent = |failure: &Failure| matches!(failure.cause, Cause::Status(404, _));
+    is_absent(failure)
+        || (failure.cause == Cause::Refused
+            && session.get("/apis/discovery.k8s.io/v1").is_err_and(|failure| is_absent(&failure)))
 }
 
 /// Whether an error event says that our version is one the server cannot watch from.

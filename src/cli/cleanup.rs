@@ -9,7 +9,7 @@ use crate::kernel::{fingerprint, sysctl};
 use crate::net::Family;
 use crate::rules::{reconcile, restore_text};
 use crate::status::control;
-use crate::status::rival::Rival;
+use crate::status::rival::{self, Rival};
 
 const LOCK_ATTEMPTS: usize = 10;
 
@@ -22,6 +22,9 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     }
     if let Some(rival) = Rival::find(settings).await {
         return Err(refusal(rival.to_string()));
+    }
+    if let Some(pid) = rival::kube_proxy_process() {
+        return Err(refusal(format!("kube-proxy, pid {pid}")));
     }
     if !fingerprint::is_privileged() {
         return Err(Error::Failed(iptables::Error::NoPermission.to_string()));

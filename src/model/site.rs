@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{Name, Node};
 use crate::config::{NodePortAddresses, PodDetection, Settings};
-use crate::net::{Family, IPV4_LOOPBACK, PerFamily};
+use crate::net::{Family, PerFamily};
 
 /// What the kernel says of this machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -132,8 +132,7 @@ impl Site {
 
     /// Everything that counts as this host, for kernels that cannot be asked per packet.
     pub fn local_ranges(&self) -> impl Iterator<Item = IpNet> {
-        let loopback = (self.family == Family::V4).then_some(IPV4_LOOPBACK);
-        self.local_ips.iter().map(|ip| IpNet::from(*ip)).chain(loopback)
+        self.local_ips.iter().map(|ip| IpNet::from(*ip)).chain([self.family.loopback_range()])
     }
 
     pub fn is_local(&self, ip: IpAddr) -> bool {

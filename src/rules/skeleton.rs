@@ -100,7 +100,7 @@ impl Context {
 
     /// Alternatives that together match any packet addressed to this host.
     fn to_local_addresses(&self, except_loopback: bool) -> impl Iterator<Item = Vec<Match>> {
-        let loopback = self.site.family.pick(IPV4_LOOPBACK, Family::V6.loopback().into());
+        let loopback = self.site.family.loopback_range();
         let alternatives: Vec<Vec<Match>> = if self.has(Feature::AddrType) {
             let exception = except_loopback.then_some(Match::NotDestination(loopback));
             vec![exception.into_iter().chain([Match::LocalDestination]).collect()]

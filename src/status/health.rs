@@ -22,7 +22,7 @@ pub fn on_health_port(path: &str, status: &mut Status) -> Response {
     let last_updated =
         status.families.0.iter().map(|family| family.last_updated).fold(0.0, f64::max);
     let mut body = json!({
-        "lastUpdated": time(last_updated), "currentTime": clock::rfc3339(clock::now()), "healthy": passes,
+        "lastUpdated": time(last_updated), "currentTime": clock::rfc3339(clock::now()), "healthy": healthy,
     });
     if let Some(eligible) = eligible {
         body["nodeEligible"] = eligible.into();

@@ -53,6 +53,17 @@ impl fmt::Display for Rival {
     }
 }
 
+/// A kube-proxy in our network namespace, even one whose ports are turned off.
+pub fn kube_proxy_process() -> Option<u32> {
+    let ours = std::fs::read_link("/proc/self/ns/net").ok()?;
+    std::fs::read_dir("/proc").ok()?.flatten().find_map(|entry| {
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        let is_kube_proxy = std::fs::read(entry.path().join("comm")).ok()? == b"kube-proxy\n";
+        (is_kube_proxy && std::fs::read_link(entry.path().join("ns/net")).ok()? == ours)
+            .then_some(pid)
+    })
+}
+
 fn reachable(address: SocketAddr) -> SocketAddr {
     let loopback = SocketAddr::new(Family::of(address.ip()).loopback(), address.port());
     if address.ip().is_unspecified() { loopback } else { address }

@@ -1,0 +1,83 @@
+# Each target installs what it needs, outside the checkout. docs/architecture.md lists them.
+ARCHES ?= aarch64 armv7 x86_64
+PREFIX ?= /usr/local
+HOST_ARCH := $(subst armv7l,armv7,$(shell uname -m))
+TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+# Tests and examples start in an empty network namespace.
+CONTAINED := --config "target.'cfg(all())'.runner = '$(CURDIR)/tests/contain.sh'"
+# The tests mostly wait, so more of them run at once than there are cores.
+THREADS ?= 4
+INTEGRATION := cargo $(CONTAINED) test --locked --test it -- --test-threads=$(THREADS)
+
+.PHONY: build demo test lint update test-vm test-dist test-differential soak fuzz bench deny dist install clean
+
+build:
+	cargo build --locked --release
+
+demo: build
+	@tests/setup.sh network
+	@tests/setup.sh cluster || true
+	@cargo $(CONTAINED) run --locked --quiet --example demo -- $(abspath $(TARGET_DIR))/release/edge-kube-proxy
+
+test: lint
+	tests/setup.sh network cluster
+	$(MAKE) dist ARCHES=aarch64
+	cargo test --locked --lib
+	$(INTEGRATION)
+	tests/kconfig.sh $(TARGET_DIR)/debug/edge-kube-proxy
+	tests/vm/run.sh tx2 systemd
+
+lint:
+	tests/setup.sh checks
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo fmt --manifest-path tests/fuzz/Cargo.toml --check
+	cargo clippy --manifest-path tests/fuzz/Cargo.toml --target-dir $(TARGET_DIR) --all-targets -- -D warnings
+	shellcheck -x .ci/run $$(grep -rlE '^#(!/.*sh| shellcheck shell)' cross tests --exclude-dir=target --exclude-dir=corpus)
+
+# Rewrites the files that tests compare with: golden rules, fragments, the reference, the man page.
+update:
+	UPDATE=1 $(INTEGRATION) golden in_step explain_draws
+
+test-vm:
+	$(MAKE) dist ARCHES=aarch64
+	tests/vm/run.sh all
+
+test-dist: dist
+	tests/setup.sh network cluster checks
+	$(INTEGRATION) --include-ignored arm:: install::
+
+test-differential:
+	tests/setup.sh network cluster
+	CLUSTERS=$(or $(CLUSTERS),300) $(INTEGRATION) --nocapture differential::
+
+soak:
+	tests/setup.sh network cluster
+	cross/build.sh $(HOST_ARCH)
+	SOAK_SECONDS=$$(($(or $(MINUTES),30) * 60)) SOAK_BINARY=$(CURDIR)/dist/edge-kube-proxy-$(HOST_ARCH) \
+		$(INTEGRATION) --nocapture soak::
+
+fuzz:
+	tests/fuzz/run.sh $(or $(SECONDS_EACH),60)
+
+bench:
+	tests/setup.sh network cluster checks
+	cross/build.sh $(HOST_ARCH)
+	cargo $(CONTAINED) run --locked --example bench -- $(CURDIR)/dist/edge-kube-proxy-$(HOST_ARCH) $(CURDIR)/docs
+
+deny:
+	command -v cargo-deny >/dev/null || cargo install --locked cargo-deny
+	cargo deny --config cross/deny.toml check licenses bans sources
+
+dist:
+	cross/build.sh $(ARCHES)
+	cross/package.sh $(ARCHES)
+
+# Under sudo there may be no cargo, so a binary that `make` has built is taken as it is.
+install:
+	test -x $(TARGET_DIR)/release/edge-kube-proxy && ! command -v cargo >/dev/null || $(MAKE) build
+	PREFIX=$(PREFIX) DESTDIR=$(DESTDIR) cross/package/install.sh $(TARGET_DIR)/release/edge-kube-proxy
+
+clean:
+	cargo clean
+	rm -rf dist

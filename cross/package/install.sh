@@ -1,0 +1,31 @@
+#!/bin/sh
+# install.sh [BINARY]  Installs edge-kube-proxy under $DESTDIR$PREFIX, and starts nothing.
+# It runs from the source tree and from the tarball, which has the same layout.
+set -eu
+here="$(dirname "$(readlink -f "$0")")"
+root="$(readlink -f "$here/../..")"
+binary="${1:-$root/edge-kube-proxy}"
+PREFIX="${PREFIX:-/usr/local}"
+to="${DESTDIR:-}$PREFIX"
+# Where systemd looks. Debian packages keep units in /lib.
+units="${DESTDIR:-}${UNITDIR:-$PREFIX/lib/systemd/system}"
+share="$to/share/edge-kube-proxy"
+
+install -D -m 755 -t "$to/bin" "$here/edge-kube-proxy-kubeconfig"
+install -m 755 "$binary" "$to/bin/edge-kube-proxy"
+install -D -m 644 -t "$share" "$here/rbac.yaml"
+install -D -m 644 -t "$share/environment" "$here"/environment/*
+install -D -m 644 -t "$share/kernel-config" "$root"/kernel-config/*
+install -D -m 644 -t "$to/share/doc/edge-kube-proxy" "$root/README.md" "$root/LICENSE"
+install -D -m 644 -t "$to/share/doc/edge-kube-proxy/docs" "$root"/docs/*
+install -D -m 644 -t "$to/share/man/man8" "$here/edge-kube-proxy.8"
+install -D -m 644 "$here/modules-load.conf" "$to/lib/modules-load.d/edge-kube-proxy.conf"
+install -D -m 644 -t "$units" "$here/edge-kube-proxy.service"
+sed -i "s|=/usr/bin/|=$PREFIX/bin/|" "$units/edge-kube-proxy.service"
+
+settings="${DESTDIR:-}/etc/default/edge-kube-proxy"
+if [ -e "$settings" ]; then
+    echo "keeping $settings"
+elif ! install -D -m 644 "$here/environment/kubeadm" "$settings" 2>/dev/null; then
+    echo "cannot write $settings; as root, copy it from $share/environment" >&2
+fi

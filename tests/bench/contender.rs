@@ -1,0 +1,141 @@
+//! Who is measured, and the node that each gets to itself.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use lab::api_server::Lease;
+use lab::traffic::Trip;
+use lab::*;
+use serde_json::Value;
+
+/// A contender that needs longer than this for one step "did not finish".
+const LIMIT: Duration = Duration::from_secs(300);
+
+pub struct Stage {
+    pub binary: String,
+    pub api: Lease,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Contender {
+    pub name: &'static str,
+    kind: Kind,
+    pub backend: Backend,
+    /// For kube-proxy.
+    flags: &'static [&'static str],
+}
+
+impl Contender {
+    pub const ALL: [Contender; 5] = [
+        Contender { name: "ours, legacy", kind: Kind::Ours, backend: Backend::Legacy, flags: &[] },
+        Contender {
+            name: "kube-proxy, legacy",
+            kind: Kind::KubeProxy,
+            backend: Backend::Legacy,
+            flags: &[],
+        },
+        Contender { name: "ours, nft", kind: Kind::Ours, backend: Backend::Nft, flags: &[] },
+        Contender {
+            name: "kube-proxy, nft",
+            kind: Kind::KubeProxy,
+            backend: Backend::Nft,
+            flags: &[],
+        },
+        Contender {
+            name: "kube-proxy, nftables mode",
+            kind: Kind::KubeProxy,
+            backend: Backend::Nft,
+            flags: &["--proxy-mode=nftables"],
+        },
+    ];
+
+    pub fn is_ours(&self) -> bool {
+        self.kind == Kind::Ours
+    }
+
+    pub fn writes_iptables(&self) -> bool {
+        !self.flags.contains(&"--proxy-mode=nftables")
+    }
+
+    /// The lab turns kube-proxy's rate limit off; this turns it on again. We have none.
+    pub fn with_defaults(self) -> Contender {
+        Contender {
+            flags: if self.is_ours() { &[] } else { &["--iptables-min-sync-period=1s"] },
+            ..self
+        }
+    }
+
+    /// Runs `work` on a node with empty tables, where every endpoint's address answers.
+    pub fn on_fresh_node<T: Send>(self, stage: &Stage, work: impl FnOnce(&Lab) -> T + Send) -> T {
+        let on_own_thread = || {
+            let lab = Lab::build(&stage.binary, self.backend, Some(stage.api.share()));
+            sh("ip route add 10.244.0.0/16 via 192.0.2.2");
+            lab.on(NODE2, || sh("ip route add local 10.244.0.0/16 dev lo table main"));
+            work(&lab)
+        };
+        std::thread::scope(|scope| scope.spawn(on_own_thread).join().expect("a measurement failed"))
+    }
+
+    pub fn launch(self, lab: &Lab) -> Proxy {
+        lab.launch(self.kind, self.flags)
+    }
+}
+
+/// From pod a to a Service that `objects::bulk` made.
+pub fn trip(lab: &Lab, service: &[Value]) -> Trip {
+    let address = address(service);
+    lab.from(A)
+        .to(Front { ips: [address.ip(); 2], port: address.port() })
+        .within(Duration::from_millis(2))
+}
+
+pub fn address(service: &[Value]) -> SocketAddr {
+    SocketAddr::new(
+        service[0]["spec"]["clusterIP"]
+            .as_str()
+            .and_then(|ip| ip.parse().ok())
+            .expect("a ClusterIP"),
+        80,
+    )
+}
+
+/// Milliseconds from `since` until `done`, or `None` after five minutes.
+pub fn time_until(since: Instant, mut done: impl FnMut() -> bool) -> Option<f64> {
+    while !done() {
+        if since.elapsed() > LIMIT {
+            return None;
+        }
+        std::thread::sleep(Duration::from_millis(1).max(since.elapsed() / 200));
+    }
+    Some(since.elapsed().as_secs_f64() * 1000.0)
+}
+
+/// Until every Service answers. A restore is atomic, so twenty of them stand for all.
+pub fn time_until_served(lab: &Lab, services: &[Vec<Value>], since: Instant) -> Option<f64> {
+    let sample = || services.iter().step_by(services.len().div_ceil(20));
+    time_until(since, || sample().all(|service| trip(lab, service).once(Way::TCP4).pod().is_some()))
+}
+
+/// Moves one slice's endpoints to the pods' other port, or back, and times the first packet there.
+pub fn time_update(lab: &Lab, service: &[Value], moved: bool) -> Option<f64> {
+    let started = Instant::now();
+    write_update(lab.api(), service, moved);
+    time_until_updated(lab, service, moved, started)
+}
+
+pub fn write_update(api: &api_server::ApiServer, service: &[Value], moved: bool) {
+    let mut slice = service[1].clone();
+    slice["ports"][0]["port"] = (8080 + u16::from(moved)).into();
+    api.put(&slice);
+}
+
+pub fn time_until_updated(
+    lab: &Lab,
+    service: &[Value],
+    moved: bool,
+    since: Instant,
+) -> Option<f64> {
+    let (trip, tries) = (trip(lab, service), service.len() - 1);
+    let wanted = if moved { "node22" } else { "node2" };
+    time_until(since, || (0..tries).any(|_| trip.once(Way::TCP4).pod() == Some(wanted)))
+}

@@ -1,0 +1,83 @@
+//! `make bench`: our static binary beside kube-proxy, on one real API server, timed by packets.
+//!
+//! Usage: `bench BINARY FOLDER`. It writes `performance.svg` and the tables of `performance.md`
+//! into the folder. `SIZES` picks the numbers of Services.
+
+mod chart;
+mod contender;
+mod measure;
+mod recovery;
+mod report;
+
+use lab::api_server::ApiServer;
+use lab::{objects, tools};
+
+use contender::{Contender, Stage};
+use report::Results;
+
+/// The size at which the targets are set, and the longer measurements made.
+const HEADLINE: usize = 1000;
+const WIDE_ENDPOINTS: usize = 5000;
+
+fn main() {
+    let [_, binary, folder] =
+        std::env::args().collect::<Vec<_>>().try_into().expect("usage: bench BINARY FOLDER");
+    let sizes = std::env::var("SIZES").unwrap_or("100,1000,10000".into());
+    let stage = Stage { binary, api: ApiServer::private(tools::require("kube-apiserver"), false) };
+    let (mut results, mut created) = (Results::default(), 0);
+
+    let wide = objects::bulk(60_000, WIDE_ENDPOINTS);
+    if std::env::var_os("QUICK").is_none() {
+        wide.iter().for_each(|object| stage.api.create(object));
+        for contender in Contender::ALL {
+            measure::run(
+                &stage,
+                contender,
+                &[wide.clone()],
+                results.scenario("one Service of 5,000 endpoints", contender),
+            );
+        }
+        wide.iter().for_each(|object| {
+            drop(stage.api.request(
+                "DELETE",
+                &lab::api_server::path_of(object),
+                &serde_json::json!({}),
+            ))
+        });
+    }
+    let mut services = Vec::new();
+    for size in
+        sizes.split(',').map(|size| size.parse::<usize>().expect("SIZES is a list of numbers"))
+    {
+        services.extend((created..size).map(|index| objects::bulk(index, 5)));
+        std::thread::scope(|scope| {
+            for part in services[created..].chunks((size - created).div_ceil(8)) {
+                scope.spawn(|| part.iter().flatten().for_each(|object| stage.api.create(object)));
+            }
+        });
+        created = size;
+        let title = report::services(size);
+        for contender in Contender::ALL {
+            measure::run(&stage, contender, &services, results.scenario(&title, contender));
+        }
+        if size == HEADLINE && std::env::var_os("QUICK").is_none() {
+            for contender in Contender::ALL.into_iter().take(4).map(Contender::with_defaults) {
+                measure::at_defaults(
+                    &stage,
+                    contender,
+                    &services,
+                    results.scenario("1,000 Services, default settings", contender),
+                );
+            }
+            for contender in Contender::ALL.into_iter().filter(Contender::is_ours) {
+                recovery::run(
+                    &stage,
+                    contender,
+                    &services,
+                    results.scenario("Recovery at 1,000 Services", contender),
+                );
+            }
+        }
+    }
+    results.publish(folder.as_ref());
+}

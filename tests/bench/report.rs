@@ -1,0 +1,195 @@
+//! Collects samples, and writes them as the tables of `docs/performance.md`.
+
+use std::path::Path;
+
+use crate::contender::Contender;
+use crate::{HEADLINE, chart};
+
+pub const MEMORY: &str = "peak resident memory, MiB";
+pub const START: &str = "start to all Services answering, ms";
+pub const UPDATE: &str = "API write to first packet, ms";
+pub const UPDATE_CPU: &str = "CPU per update with children, ms";
+pub const OWN_CPU: &str = "CPU per update, own, ms";
+pub const FIRST_PACKET: &str = "first packet above no rules, µs";
+pub const RULES: &str = "rules";
+pub const CHILD_MEMORY: &str = "peak memory of a child, MiB";
+pub const START_BYTES: &str = "on the wire for a start, KiB";
+pub const FLOOR: &str = "bare restore of one update, ms";
+pub const CHURN_LAG: &str = "lag at 100 changes a second, ms";
+pub const CHURN_CPU: &str = "CPU at 100 changes a second, % of a core";
+pub const LIMITED_START: &str = "start under a 64 MiB data limit, ms";
+pub const IDLE_CPU: &str = "idle CPU with children, % of a core";
+pub const IDLE_FORKS: &str = "children in an idle minute";
+pub const IDLE_WRITES: &str = "files written in an idle minute";
+pub const IDLE_BYTES: &str = "on the wire for an idle hour, KiB";
+
+/// Ours over kube-proxy's, at most, on legacy and on nft.
+pub const TARGETS: [(&str, [f64; 2]); 5] = [
+    (MEMORY, [0.10, 0.10]),
+    (START, [0.4, 0.25]),
+    (UPDATE, [0.4, 0.4]),
+    (UPDATE_CPU, [0.33, 0.33]),
+    (RULES, [0.45, 0.45]),
+];
+
+const BEGIN: &str = "<!-- Written by make bench -->\n";
+const END: &str = "<!-- End of what make bench writes -->\n";
+
+/// One contender's samples in one scenario. `None` stands for a step that did not finish.
+#[derive(Default)]
+pub struct Samples(Vec<(&'static str, Option<f64>)>);
+
+impl Samples {
+    pub fn add(&mut self, measure: &'static str, value: Option<f64>) -> Option<()> {
+        self.0.push((measure, value));
+        value.map(drop)
+    }
+
+    fn sorted(&self, measure: &str) -> Option<Vec<f64>> {
+        let values = self.0.iter().filter(|(name, _)| *name == measure).map(|(_, value)| *value);
+        let mut values: Vec<f64> = values.collect::<Option<_>>()?;
+        values.sort_by(f64::total_cmp);
+        Some(values)
+    }
+
+    /// Memory is a peak, so its largest sample counts; for the rest, the median.
+    pub fn median(&self, measure: &str) -> Option<f64> {
+        let values = self.sorted(measure)?;
+        if measure == MEMORY { values.last() } else { values.get(values.len() / 2) }.copied()
+    }
+
+    fn cell(&self, measure: &str) -> String {
+        match (self.sorted(measure).as_deref(), self.median(measure)) {
+            (None, _) => "did not finish".into(),
+            (Some([least, .., most]), Some(median)) if number(*least) != number(*most) => {
+                format!("{} ({}–{})", number(median), number(*least), number(*most))
+            }
+            (_, median) => median.map(number).unwrap_or_default(),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Results(Vec<(String, Contender, Samples)>);
+
+impl Results {
+    pub fn scenario(&mut self, title: &str, contender: Contender) -> &mut Samples {
+        if let Some((_, _, last)) = self.0.last() {
+            measures([last])
+                .into_iter()
+                .for_each(|measure| eprintln!("    {measure}: {}", last.cell(measure)));
+        }
+        eprintln!("{title}: {}", contender.name);
+        &mut self.0.push_mut((title.into(), contender, Samples::default())).2
+    }
+
+    /// The headline scenario's value for the contender at this place in [`Contender::ALL`].
+    pub fn headline(&self, contender: usize, measure: &str) -> Option<f64> {
+        let is_it = |entry: &&(String, Contender, Samples)| {
+            entry.0 == services(HEADLINE) && entry.1 == Contender::ALL[contender]
+        };
+        self.0.iter().find(is_it)?.2.median(measure)
+    }
+
+    fn targets(&self) -> String {
+        let mut out = format!(
+            "\n## Ours over kube-proxy's, at {}\n\n| Measure | legacy | nft | Target |\n|---|---|---|---|\n",
+            services(HEADLINE)
+        );
+        for (measure, targets) in TARGETS {
+            let cell = |backend: usize| match self
+                .headline(2 * backend, measure)
+                .zip(self.headline(2 * backend + 1, measure))
+            {
+                Some((ours, theirs)) if ours / theirs <= targets[backend] => {
+                    format!("{:.2}", ours / theirs)
+                }
+                Some((ours, theirs)) => format!("**{:.2}, missed**", ours / theirs),
+                None => String::new(),
+            };
+            let target = if targets[0] == targets[1] {
+                targets[0].to_string()
+            } else {
+                format!("{} / {}", targets[0], targets[1])
+            };
+            out += &format!(
+                "| {} | {} | {} | {target} |\n",
+                measure.split(',').next().unwrap_or(measure),
+                cell(0),
+                cell(1)
+            );
+        }
+        out
+    }
+
+    fn tables(&self) -> String {
+        let mut out = format!("\nMeasured on {}.\n{}", hardware(), self.targets());
+        for group in self.0.chunk_by(|a, b| a.0 == b.0) {
+            let row = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
+            out += &format!(
+                "\n## {}\n\n| {}",
+                group[0].0,
+                row(group.iter().map(|entry| entry.1.name.into()).collect())
+            );
+            out += &format!("|{}\n", "---|".repeat(group.len() + 1));
+            for measure in measures(group.iter().map(|entry| &entry.2)) {
+                out += &format!(
+                    "| {measure} {}",
+                    row(group.iter().map(|entry| entry.2.cell(measure)).collect())
+                );
+            }
+        }
+        out + "\n"
+    }
+
+    /// Replaces the generated part of `performance.md`, and keeps the prose around it.
+    pub fn publish(&self, folder: &Path) {
+        let (path, tables) = (folder.join("performance.md"), self.tables());
+        println!("{tables}");
+        let old = std::fs::read_to_string(&path).unwrap_or_default();
+        let (before, after) = (
+            old.split(BEGIN).next().unwrap_or_default(),
+            old.split(END).nth(1).unwrap_or_default(),
+        );
+        std::fs::write(path, [before, BEGIN, &tables, END, after].concat())
+            .expect("performance.md");
+        std::fs::write(folder.join("performance.svg"), chart::draw(self)).expect("performance.svg");
+    }
+}
+
+/// In the order in which they were first taken.
+fn measures<'a>(all: impl IntoIterator<Item = &'a Samples>) -> Vec<&'static str> {
+    let mut names = Vec::new();
+    for (name, _) in all.into_iter().flat_map(|samples| &samples.0) {
+        if !names.contains(name) {
+            names.push(*name);
+        }
+    }
+    names
+}
+
+pub fn services(count: usize) -> String {
+    format!("{} Services", number(count as f64))
+}
+
+pub fn number(value: f64) -> String {
+    match value.abs() {
+        999.5.. => format!("{},{:03}", value.round() as u64 / 1000, value.round() as u64 % 1000),
+        size if size >= 20.0 || value.fract() == 0.0 => format!("{value:.0}"),
+        1.0.. => format!("{value:.1}"),
+        _ => format!("{value:.2}"),
+    }
+}
+
+fn hardware() -> String {
+    let cpu = lab::sh("lscpu | sed -n 's/^Model name: *//p' | head -n 1");
+    let (kernel, iptables) =
+        (lab::sh("uname -r | cut -d. -f1,2"), lab::sh("iptables-legacy --version | cut -d' ' -f2"));
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    format!(
+        "{cores} cores of {}, Linux {}, iptables {}",
+        cpu.trim(),
+        kernel.trim(),
+        iptables.trim()
+    )
+}

@@ -1,0 +1,250 @@
+//! Replies that no real server sends, odd objects, and rude clients.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+use lab::*;
+use serde_json::{Value, json};
+
+/// A plain-HTTP server that lists one slice and no Node, and leaves the Services to the test.
+struct Mock(Receiver<(String, TcpStream)>);
+
+impl Mock {
+    fn start(lab: &Lab, slice: Value) -> (Mock, Proxy) {
+        let (listener, (forward, requests)) =
+            (TcpListener::bind("127.0.0.1:6443").unwrap(), mpsc::channel());
+        std::thread::spawn(move || {
+            let mut held_open = Vec::new();
+            for mut client in listener.incoming().map(Result::unwrap) {
+                let head: Vec<_> = BufReader::new(&client)
+                    .lines()
+                    .map_while(Result::ok)
+                    .take_while(|l| !l.is_empty())
+                    .collect();
+                let request = head.first().cloned().unwrap_or_default();
+                if request.contains("/services?") {
+                    let _test_is_over = forward.send((request, client));
+                } else if request.contains("watch=true") {
+                    reply(&mut client, "200 OK", "");
+                    held_open.push(client);
+                } else {
+                    let items = if request.contains("/endpointslices?") {
+                        std::slice::from_ref(&slice)
+                    } else {
+                        &[]
+                    };
+                    reply(&mut client, "200 OK", &list("1", items));
+                }
+            }
+        });
+        (
+            Mock(requests),
+            lab.launch(
+                Kind::Ours,
+                &["--from-file=", "--master=http://127.0.0.1:6443", "--state-dir="],
+            ),
+        )
+    }
+
+    /// Answers the next request, which must contain `expected`.
+    #[track_caller]
+    fn answer(&self, expected: &str, status: &str, body: &str) -> TcpStream {
+        let (request, mut client) = self.0.recv_timeout(PATIENCE).expect("a request");
+        assert!(request.contains(expected), "expected {expected} in {request}");
+        reply(&mut client, status, body);
+        client
+    }
+}
+
+fn reply(client: &mut TcpStream, status: &str, body: &str) {
+    let _client_left = client
+        .write_all(format!("HTTP/1.1 {status}\r\nConnection: close\r\n\r\n{body}").as_bytes());
+}
+
+fn list(version: &str, items: &[Value]) -> String {
+    json!({"kind": "List", "metadata": {"resourceVersion": version}, "items": items}).to_string()
+}
+
+fn event(kind: &str, object: Value) -> String {
+    format!("{}\n", json!({"type": kind, "object": object}))
+}
+
+const LIST: &str = "limit=500 ";
+const OK: &str = "200 OK";
+
+fn set_up() -> (Lab, Service, Mock, Proxy) {
+    let (lab, web) =
+        (Lab::with_file(crate::BINARY, Backend::Legacy), Service::new("web", 10).on([X]));
+    let (mock, proxy) = Mock::start(&lab, web.slice(false));
+    (lab, web, mock, proxy)
+}
+
+#[test]
+fn the_watch_follows_pages_bookmarks_and_expiry() {
+    let (lab, web, mock, proxy) = set_up();
+    let page = json!({"metadata": {"continue": "a/b"}, "items": [web.object]}).to_string();
+    mock.answer(LIST, OK, &page);
+    let second_page = mock.answer("limit=500&continue=a%2Fb ", "410 Gone", "");
+    assert_eq!(
+        (proxy.health(), lab.backend.rules().len()),
+        (503, 0),
+        "programmed from a partial list"
+    );
+    drop(second_page);
+    mock.answer("service-proxy-name HTTP", OK, &list("5", std::slice::from_ref(&web.object)));
+    lab.from(A).to(web.cluster_ip()).by(Way::IPV4).comes_to_reach(X);
+
+    mock.answer(
+        "resourceVersion=5&",
+        OK,
+        &event("BOOKMARK", json!({"metadata": {"resourceVersion": "9"}})),
+    );
+    mock.answer("resourceVersion=9&", "429 Too Many Requests", "");
+    // A watch that breaks off is resumed, unless the server has gone back in time.
+    mock.answer("resourceVersion=9&", OK, "{\"type\":");
+    mock.answer("limit=1 ", OK, &list("12", &[]));
+    mock.answer("resourceVersion=9&", OK, "{\"type\":");
+    mock.answer("limit=1 ", OK, &list("3", &[]));
+    mock.answer(LIST, OK, &list("3", std::slice::from_ref(&web.object)));
+    mock.answer("resourceVersion=3&", OK, &event("ERROR", json!({"kind": "Status", "code": 410})));
+    mock.answer(LIST, OK, &list("20", &[]));
+    eventually("the Service to go", || !lab.backend.save().contains("10.96.0.10"));
+}
+
+#[test]
+fn bad_replies_are_refused_by_name_and_the_rules_stay() {
+    let good = |web: &Service| list("1", std::slice::from_ref(&web.object));
+    let many: String = (0..2000).map(|n| format!(r#"{{"metadata":{{"name":"s{n}"}}}},"#)).collect();
+    // What the reply starts with, what then repeats for ever, and the complaint.
+    let replies = [
+        (
+            r#"{"metadata":{"resourceVersion":"2"},"items":[{"metadata":"#,
+            String::new(),
+            "cut short",
+        ),
+        (
+            "<html>Sign in to this network</html>",
+            String::new(),
+            "expected a JSON list object, found `<`",
+        ),
+        (r#"{"kind":"Status"}"#, String::new(), "it has no `items`"),
+        (
+            r#"{"metadata":{"resourceVersion":"2"},"items":[{"spec":{oops}}]}"#,
+            String::new(),
+            "not valid JSON",
+        ),
+        (r#"{"items":[{"a":""#, "x".repeat(65536), "does not end"),
+        (r#"{"items":["#, "[".repeat(65536), "does not end"),
+        (r#"{"items":["#, " ".repeat(65536), "endless white space"),
+        (r#"{"items":["#, many, "over 100000 objects"),
+    ];
+    std::thread::scope(|scope| {
+        for (start, repeated, complaint) in &replies {
+            scope.spawn(move || {
+                let (lab, web, mock, proxy) = set_up();
+                mock.answer(LIST, OK, &good(&web));
+                let trip = lab.from(A).to(web.cluster_ip()).by(Way::IPV4);
+                trip.comes_to_reach(X);
+                mock.answer("watch=true", OK, "garbage\n");
+                let mut client = mock.answer(LIST, OK, start);
+                let refused_in_time = repeated.is_empty()
+                    || (0..5000).any(|_| client.write_all(repeated.as_bytes()).is_err());
+                drop(client);
+                proxy.comes_to_log(complaint);
+                trip.reaches([X]);
+                assert!(
+                    refused_in_time && proxy.health() == 200 && proxy.status("VmHWM") < 64 * 1024,
+                    "{complaint}"
+                );
+            });
+        }
+    });
+}
+
+#[test]
+fn an_unreadable_object_keeps_its_old_rules_and_holds_up_no_other() {
+    let (lab, web, mock, proxy) = set_up();
+    mock.answer(LIST, OK, &list("1", std::slice::from_ref(&web.object)));
+    let mut watch = mock.answer("watch=true", OK, "");
+    let nested = (0..70).fold(json!(1), |inner, _| json!([inner]));
+    for (number, (fields, complaint)) in (20..).zip([
+        (json!({"spec": {"ports": "many"}}), "not used: invalid type"),
+        (json!({"status": {"x": nested}}), "not used: nested deeper than 64 levels"),
+        (
+            json!({"status": {"x": "x".repeat(17 << 20)}}),
+            "not used: larger than the limit of 16 MiB",
+        ),
+    ]) {
+        let (odd, next) = (web.clone().with(fields).object, Service::new("next", number));
+        // A real server sends the type first.
+        write!(
+            watch,
+            "{{\"type\":\"MODIFIED\",\"object\":{odd}}}\n{}",
+            event("ADDED", next.object.clone())
+        )
+        .unwrap();
+        proxy.comes_to_log(&format!("Service default/web: {complaint}"));
+        eventually("the next Service", || {
+            lab.backend.save().contains(&format!("10.96.0.{number}"))
+        });
+        lab.from(A).to(web.cluster_ip()).by(Way::IPV4).reaches([X]);
+    }
+}
+
+#[test]
+fn odd_names_and_addresses_stay_text_and_cost_only_themselves() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Nft);
+    let proxy = lab.start(Kind::Ours, &[]);
+    let odd = Service::new("a\"b\n-A INPUT -j DROP\u{1b}[2J", 10)
+        .with_load_balancer("VIP")
+        .externally_local()
+        .on([B]);
+    let odd = lab.deploy(odd.with(json!({
+        "spec": {"externalIPs": ["-j DROP", null], "sessionAffinity": "Cookie", "loadBalancerSourceRanges": [""], "future": 1},
+    })));
+    let mut wrong_family = odd.slice(true);
+    (wrong_family["metadata"]["name"], wrong_family["addressType"]) =
+        ("wrong".into(), "IPv4".into());
+    lab.put(&wrong_family);
+    lab.settle();
+    lab.from(A).to(odd.cluster_ip()).reaches([B]);
+    lab.from(OUTSIDE).to(odd.load_balancer()).gets_no_answer();
+    assert!(!lab.backend.save().contains("-A INPUT -j DROP"));
+    assert!(
+        proxy.log().lines().all(|line| line.starts_with("20") && !line.contains('\u{1b}')),
+        "{}",
+        proxy.log()
+    );
+    assert_eq!(proxy.metric("edge_kube_proxy_problems{reason=\"InvalidObject\"}"), 2.0);
+    let body = http_get(([127, 0, 0, 1], odd.health_check_port()).into(), "/").2;
+    assert_eq!(
+        serde_json::from_str::<Value>(&body).unwrap()["service"]["name"],
+        odd.object["metadata"]["name"]
+    );
+}
+
+#[test]
+fn slow_large_and_numerous_clients_do_not_starve_the_health_port() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+    let proxy = lab.start(Kind::Ours, &[]);
+    let connect = || TcpStream::connect("127.0.0.1:10256").unwrap();
+    let status_after = |request: &[u8]| {
+        let (mut client, mut status) = (connect(), [0; 12]);
+        client.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        client.write_all(request).and_then(|()| client.read_exact(&mut status)).unwrap();
+        String::from_utf8_lossy(&status[9..]).into_owned()
+    };
+    assert_eq!(
+        status_after(
+            format!("GET /healthz HTTP/1.1\r\nX: {}\r\n\r\n", "x".repeat(9000)).as_bytes()
+        ),
+        "431"
+    );
+    assert_eq!(status_after(b"\x16\x03\x01\x02\x00"), "400");
+    assert_eq!(status_after(b"GET /healthz HTT"), "408");
+    let _idlers: Vec<_> = (0..400).map(|_| connect()).collect();
+    assert_eq!(proxy.health(), 200);
+    assert!(proxy.descriptors() < 200);
+}

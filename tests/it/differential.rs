@@ -1,0 +1,157 @@
+//! Random clusters, served first by kube-proxy and then by us. Every client must find the same
+//! endpoints, be seen under the same address, and meet the same refusal at every address.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use lab::random::{Random, setting};
+use lab::traffic::Trip;
+use lab::wrappers::{self, Wrappers};
+use lab::*;
+
+const SERVICES: u8 = 8;
+const CLIENTS: [Host; 4] = [NODE1, A, X, OUTSIDE];
+
+type Observations = BTreeMap<(Host, Front, Way), BTreeSet<Answer>>;
+
+#[test]
+fn on_legacy() {
+    compare_clusters(Backend::Legacy);
+}
+
+#[test]
+fn on_nft() {
+    compare_clusters(Backend::Nft);
+}
+
+/// `CLUSTERS` and `SEED` choose the range of seeds; each backend takes every other one.
+fn compare_clusters(backend: Backend) {
+    let (first, count) = (setting("SEED", 0), setting("CLUSTERS", 4));
+    let seeds: Vec<u64> =
+        (first..first + count).filter(|seed| seed % 2 == backend as u64).collect();
+    let compared: usize = seeds
+        .iter()
+        .map(|seed| std::thread::scope(|s| s.spawn(|| compare(*seed, backend)).join().unwrap()))
+        .sum();
+    println!(
+        "{}: {} clusters, {compared} pairs of client and address agree",
+        backend.name(),
+        seeds.len()
+    );
+}
+
+fn compare(seed: u64, backend: Backend) -> usize {
+    let (lab, mut random) = (Lab::new(crate::BINARY, backend), Random::new(seed));
+    let services: Vec<Service> =
+        (10..10 + SERVICES).map(|number| Service::random(number, &mut random)).collect();
+    services.iter().for_each(|service| lab.write(service));
+    lab.on(NODE2, || {
+        sh("ip route replace default via 192.0.2.1; ip route replace ::/0 via fd00:1::1")
+    });
+    let mut flags = random_flags(&mut random);
+
+    let oracle = lab.start(Kind::KubeProxy, &flags);
+    let expected = observe(&lab, &services, None);
+    drop(oracle);
+    backend.flush();
+    // Some fallbacks promise the very same behaviour, so they are held to the oracle too.
+    if random.one_in(3) {
+        let detects_by_interface = flags.iter().any(|flag| flag.contains("Interface"));
+        let lacking = ["xt_mark", "xt_addrtype", "xt_comment"];
+        Wrappers::install(backend)
+            .lack(&lacking[usize::from(detects_by_interface)..2 + random.below(2)]);
+        flags.push(wrappers::FLAG);
+    }
+    let _ours = lab.start(Kind::Ours, &flags);
+    for (key, answers) in observe(&lab, &services, Some(&expected)) {
+        assert_eq!(
+            answers, expected[&key],
+            "SEED={seed} CLUSTERS=1, ours against kube-proxy's: {key:?} with {flags:?}"
+        );
+    }
+    assert!(
+        expected.values().flatten().any(|answer| answer.pod().is_some()),
+        "seed {seed} serves nothing"
+    );
+    expected.len()
+}
+
+fn random_flags(random: &mut Random) -> Vec<&'static str> {
+    let choices: [&[&[&str]]; 4] = [
+        &[
+            &[],
+            &[],
+            &["--cluster-cidr=10.244.0.0/16"],
+            &["--detect-local-mode=NodeCIDR"],
+            &["--detect-local-mode=BridgeInterface", "--pod-bridge-interface=cni0"],
+            &["--detect-local-mode=InterfaceNamePrefix", "--pod-interface-name-prefix=cni"],
+        ],
+        &[&[], &[], &["--masquerade-all"]],
+        &[
+            &[],
+            &[],
+            &["--nodeport-addresses=primary"],
+            &["--nodeport-addresses=10.244.0.0/16,127.0.0.0/8"],
+        ],
+        &[&[], &["--iptables-masquerade-bit=20"], &["--iptables-localhost-nodeports=false"]],
+    ];
+    choices.iter().flat_map(|choice| random.pick(choice)).copied().collect()
+}
+
+/// Most of the time goes to waiting out drops, so all are tried at once.
+fn observe(lab: &Lab, services: &[Service], expected: Option<&Observations>) -> Observations {
+    std::thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for (service, client) in
+            services.iter().flat_map(|service| CLIENTS.map(|client| (service, client)))
+        {
+            let node_port = service.node_port();
+            let mut fronts = vec![
+                service.cluster_ip(),
+                service.external_ip(),
+                service.load_balancer(),
+                node_port,
+            ];
+            fronts.push(Front::at(NODE1.gateway(), node_port.port));
+            fronts
+                .extend((client == NODE1).then(|| Front::new("127.0.0.1", "::1", node_port.port)));
+            let is_sticky = !service.object["spec"]["sessionAffinity"].is_null();
+            for front in fronts {
+                let trip = lab.from(client).to(front);
+                threads.push(scope.spawn(move || {
+                    Way::ALL.map(|way| {
+                        let key = (client, front, way);
+                        (key, look(&trip, way, is_sticky, expected.map(|all| &all[&key])))
+                    })
+                }));
+            }
+        }
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn look(
+    trip: &Trip,
+    way: Way,
+    is_sticky: bool,
+    expected: Option<&BTreeSet<Answer>>,
+) -> BTreeSet<Answer> {
+    // A UDP answer needs the pods' thread, which a busy machine may hold up.
+    let first =
+        trip.clone().within(Duration::from_millis(if way.udp { 500 } else { 100 })).once(way);
+    let expects_answer =
+        expected.is_some_and(|answers| answers.iter().any(|answer| answer.pod().is_some()));
+    if first.pod().is_none() && !expects_answer {
+        return [first].into();
+    }
+    let mut answers = trip.sample(way, 12);
+    if answers.len() > 1 || expected.is_some_and(|expected| *expected != answers) {
+        answers.extend(trip.sample(way, 90));
+    }
+    if is_sticky && answers.len() == 1 && first.pod().is_some() {
+        // Which endpoint a client sticks to is chance.
+        return [Answer::From { pod: "always the same".into(), saw: [0; 4].into() }].into();
+    }
+    answers.extend(trip.sample(way, if answers.len() == 1 { 16 } else { 1 }));
+    answers
+}

@@ -1,0 +1,223 @@
+//! `doctor` and `explain`, with each fault staged.
+
+use lab::wrappers::{FLAG, Wrappers};
+use lab::*;
+use serde_json::{Value, json};
+
+/// A node with a real API Service and a cluster DNS whose pods answer anything.
+fn healthy_node(flags: &[&str]) -> (Lab, Service, Proxy) {
+    let lab = Lab::new(crate::BINARY, Backend::Legacy);
+    Wrappers::install(lab.backend);
+    let proxy = lab.start(Kind::Ours, flags);
+    let dns = lab.deploy(Service::new("kube-system/kube-dns", 10).on_port(53).on([B, X]));
+    (lab, dns, proxy)
+}
+
+/// The findings as `severity check`, without repeats.
+fn findings(lab: &Lab, flags: &[&str]) -> Vec<String> {
+    let output = lab.command(&[&["doctor", "--json"], flags].concat());
+    let describe = |finding: &Value| {
+        assert!(finding["fix"].as_str().is_some_and(|fix| !fix.is_empty()));
+        println!("{finding}");
+        format!("{} {}", finding["severity"].as_str().unwrap(), finding["check"].as_str().unwrap())
+    };
+    let mut findings: Vec<String> =
+        output.json()["findings"].as_array().unwrap().iter().map(describe).collect();
+    assert_eq!(output.code, i32::from(findings.iter().any(|finding| finding.starts_with("error"))));
+    findings.dedup();
+    findings
+}
+
+#[track_caller]
+fn comes_to_find(lab: &Lab, expected: &[&str]) {
+    eventually(&format!("the findings {expected:?}"), || findings(lab, &[]) == expected);
+}
+
+#[test]
+fn a_healthy_node_gets_no_finding_and_nothing_changes() {
+    let (lab, _, _proxy) = healthy_node(&[]);
+    let state = || {
+        (lab.backend.rules(), Backend::Nft.save(), sh("ip route; cat /proc/net/ip_tables_names"))
+    };
+    let before = state();
+    let report = lab.command(&["doctor"]).ok();
+    assert!(
+        report.contains("Settings from the running proxy")
+            && report.ends_with("No findings: Services work on this node.\n"),
+        "{report}"
+    );
+    assert_eq!(state(), before);
+}
+
+#[test]
+fn faults_of_the_host_are_found() {
+    let (lab, _, _proxy) = healthy_node(&["--service-routes=false"]);
+    let sysctl = |name: &str, value: u32| format!("echo {value} >/proc/sys/net/{name}");
+    let (forwarding, bridge) = ("ipv4/ip_forward", "bridge/bridge-nf-call-iptables");
+    let timeout = "netfilter/nf_conntrack_tcp_timeout_established";
+    let count = "/proc/sys/net/netfilter/nf_conntrack_count";
+    for (fault, cure, expected) in [
+        (sysctl(forwarding, 0), sysctl(forwarding, 1), &["error forwarding"][..]),
+        (sysctl(bridge, 0), sysctl(bridge, 1), &["warning br_netfilter"]),
+        (sysctl(timeout, 5), sysctl(timeout, 86400), &["warning sysctl"]),
+        (
+            "iptables -w -P FORWARD DROP".into(),
+            "iptables -w -P FORWARD ACCEPT".into(),
+            &["warning forward-policy"],
+        ),
+        (
+            "iptables-nft -A INPUT -p 253".into(),
+            "iptables-nft -F".into(),
+            &["warning split-backends"],
+        ),
+        (
+            "ip link add kube-ipvs0 type bridge".into(),
+            "ip link del kube-ipvs0".into(),
+            &["warning leftovers"],
+        ),
+        (
+            "ip -6 route del default".into(),
+            "ip route add ::/0 via fd00:1::100".into(),
+            &["error route", "error dns"],
+        ),
+        (
+            format!(
+                "cat {}max >{DIR}/full; mount --bind {DIR}/full {count}",
+                count.trim_end_matches("count")
+            ),
+            format!("umount {count}"),
+            &["error conntrack"],
+        ),
+    ] {
+        sh(&fault);
+        comes_to_find(&lab, expected);
+        sh(&cure);
+    }
+    comes_to_find(&lab, &[]);
+}
+
+#[test]
+fn faults_of_the_cluster_are_found() {
+    let (lab, dns, _proxy) = healthy_node(&[]);
+    let mut node = objects::node(NODE1);
+    lab.remove(&node);
+    comes_to_find(&lab, &["warning node-name"]);
+    (node["status"]["addresses"], node["spec"]["podCIDRs"]) = (json!([]), json!(["10.244.1.0/24"]));
+    lab.put(&node);
+    comes_to_find(&lab, &["warning node-address", "warning family"]);
+    lab.remove(&node);
+    lab.put(&objects::node(NODE1));
+
+    lab.on(NODE2, || sh("ip link set veth-x down"));
+    comes_to_find(&lab, &["warning dns"]);
+    lab.deploy(dns.on([X]));
+    assert!(lab.command(&["doctor"]).stdout.contains("a fault of the pod network"));
+    lab.on(NODE2, || sh("ip link set veth-x up"));
+
+    replace_file(
+        KUBECONFIG,
+        pki::kubeconfig(api_server::CLUSTER, &format!("token: {}", api_server::POWERLESS_TOKEN)),
+    );
+    comes_to_find(&lab, &["error api"]);
+}
+
+#[test]
+fn a_tx2_is_degraded_and_works() {
+    let (lab, _, proxy) = healthy_node(&[]);
+    drop(proxy);
+    Wrappers.lack(&["xt_recent"]);
+    let _proxy = lab.start(Kind::Ours, &[FLAG]);
+    assert_eq!(findings(&lab, &[]), ["warning kernel"]);
+    assert!(lab.command(&["doctor"]).ok().contains("CONFIG_NETFILTER_XT_MATCH_RECENT"));
+}
+
+#[test]
+fn it_works_without_the_proxy_and_can_wait_for_it() {
+    let (lab, dns, mut proxy) = healthy_node(&[]);
+    proxy.stop();
+    let arguments =
+        format!("EDGE_KUBE_PROXY_ARGS=\"{} --state-dir={DIR}/state\"", lab.flags().join(" "));
+    sh(&format!(
+        "mount -t tmpfs none /etc/default; echo '{arguments}' >/etc/default/edge-kube-proxy"
+    ));
+    assert_eq!(findings(&lab, &[]), ["error not-running"]);
+    assert!(
+        lab.command(&["explain", "kube-system/kube-dns"])
+            .ok()
+            .contains("Objects from the snapshot")
+    );
+    lab.write(&dns.on([Y]));
+    assert_eq!(findings(&lab, &[]), ["error not-running", "error rules"]);
+    lab.backend.flush();
+    assert!(lab.command(&["doctor"]).stdout.contains("a fault of the proxy's rules"));
+
+    let kube_proxy = lab.start(Kind::KubeProxy, &[]);
+    assert_eq!(findings(&lab, &[]), ["warning other-proxy"]);
+    drop(kube_proxy);
+    let mut waiting =
+        Proxy::spawn(std::process::Command::new(crate::BINARY).args(["doctor", "--wait=60s"]));
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    assert_eq!(waiting.exit_code(), None);
+    let _proxy = lab.start(Kind::Ours, &[]);
+    eventually("the gate to open", || waiting.exit_code() == Some(0));
+}
+
+#[test]
+fn a_wrong_clock_is_found() {
+    let library = sh("ls /usr/lib/*/faketime/libfaketimeMT.so.1 || true");
+    let Some(library) = tools::optional("libfaketime", Some(library.trim().into())) else { return };
+    let (_lab, _, _proxy) = healthy_node(&[]);
+    let at = |time| {
+        sh(&format!(
+            "DONT_FAKE_MONOTONIC=1 LD_PRELOAD={} FAKETIME='{time}' {} doctor || true",
+            library.display(),
+            crate::BINARY
+        ))
+    };
+    assert!(at("@1970-01-02 00:00:00").contains("error    the clock says 1970"));
+    assert!(at("+3h").contains("away from the API server's"));
+}
+
+#[test]
+fn explain_counts_live_connections_under_any_kind_of_target() {
+    let (lab, _, _proxy) = healthy_node(&[]);
+    let web = lab.deploy(Service::new("web", 20).with_node_port().on([
+        B.into(),
+        X.into(),
+        Endpoint::unready(Y),
+    ]));
+    lab.from(A).to(web.cluster_ip()).sample(Way::TCP4, 30);
+    let first_port =
+        |target: &str| lab.command(&["explain", target, "--json"]).json()["ports"][0].clone();
+    let port = first_port("default/web");
+    let endpoints = port["pools"][0]["endpoints"].as_array().unwrap();
+    assert_eq!(
+        endpoints.iter().filter_map(|endpoint| endpoint["packets"].as_u64()).sum::<u64>(),
+        30
+    );
+    assert_eq!(
+        (endpoints[0]["share"].as_f64(), endpoints[2]["left_out"].as_str()),
+        (Some(0.5), Some("not ready"))
+    );
+    for target in ["10.96.0.20:80", "192.0.2.1:30020", port["pools"][0]["chain"].as_str().unwrap()]
+    {
+        assert_eq!(first_port(target), port, "{target}");
+    }
+    assert!(lab.command(&["explain", "KUBE-NODEPORTS"]).ok().contains("# default/web"));
+    assert_eq!(lab.command(&["explain", "10.96.0.20:81"]).code, 1);
+}
+
+#[test]
+fn explain_draws_a_file_without_privilege() {
+    let arguments =
+        format!("--from-file=tests/data/cluster.yaml --hostname-override=node1 {CLUSTER_CIDR}");
+    let explain = |target| {
+        sh(&format!(
+            "cd {}; setpriv --bounding-set=-all {} explain {target} {arguments}",
+            env!("CARGO_MANIFEST_DIR"),
+            crate::BINARY
+        ))
+    };
+    let drawings = ["shop/web", "203.0.113.11:443 --without=xt_recent", "syslog"].map(explain);
+    crate::assert_matches_file("tests/data/explain.txt", &drawings.join("\n"));
+}

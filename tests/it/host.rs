@@ -1,0 +1,140 @@
+//! The node itself: its name, addresses, routes, sysctls and conntrack table.
+
+use std::time::Duration;
+
+use lab::*;
+use serde_json::json;
+
+#[test]
+fn a_node_without_addresses_is_served_and_then_followed() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    lab.remove(&objects::node(NODE1));
+    let mut proxy =
+        lab.start(Kind::Ours, &["--nodeport-addresses=primary", "--hostname-override= Node1 "]);
+    let web = lab.deploy(Service::new("web", 10).with_node_port().on([X]));
+    lab.from(A).to(web.cluster_ip()).reaches([X]);
+    assert!(proxy.health() == 200 && proxy.log().contains("there is no Node named \"node1\""));
+
+    let with_addresses = |addresses: &[&str]| {
+        let mut node = objects::node(NODE1);
+        node["status"]["addresses"] =
+            addresses.iter().map(|ip| json!({"type": "InternalIP", "address": ip})).collect();
+        lab.put(&node);
+    };
+    with_addresses(&[]);
+    proxy.comes_to_log("recovered: Node node1");
+    lab.from(OUTSIDE).to(web.node_port()).is_refused();
+    lab.from(NODE1).to(Front::new("127.0.0.1", "::1", web.node_port().port)).is_refused();
+    with_addresses(&["192.0.2.1", "fd00:1::1"]);
+    lab.from(OUTSIDE).to(web.node_port()).comes_to_reach(X);
+
+    with_addresses(&["192.0.2.11"]);
+    sh("ip addr add 192.0.2.11/24 dev eth0");
+    lab.from(OUTSIDE)
+        .to(Front::new("192.0.2.11", "::1", web.node_port().port))
+        .by(Way::IPV4)
+        .comes_to_reach(X);
+    lab.from(OUTSIDE).to(web.node_port()).by(Way::IPV4).is_refused();
+    assert_eq!(proxy.exit_code(), None);
+}
+
+#[test]
+fn refused_sysctls_cost_a_warning_and_an_event() {
+    let lab = Lab::new(crate::BINARY, Backend::Legacy);
+    // In a namespace the limit itself is read-only already.
+    sh(
+        "mount --bind /proc/sys/net/netfilter /proc/sys/net/netfilter; mount -o remount,bind,ro /proc/sys/net/netfilter",
+    );
+    let proxy = lab.start(Kind::Ours, &["--conntrack-max-per-core=1", "--conntrack-min=900000000"]);
+    assert_eq!(proxy.health(), 200);
+    assert_eq!(proxy.times_logged("cannot set net.netfilter.nf_conntrack_max to 900000000"), 1);
+    assert_eq!(
+        proxy.times_logged("cannot set net.netfilter.nf_conntrack_tcp_timeout_established"),
+        1
+    );
+
+    let kubectl = tools::require("kubectl");
+    let describe = format!(
+        "{} --cache-dir={DIR}/cache --kubeconfig={KUBECONFIG} --token={} describe node node1",
+        kubectl.display(),
+        api_server::ADMIN_TOKEN
+    );
+    eventually("the event", || {
+        sh(&describe).lines().any(|line| line.contains("Warning") && line.contains("SysctlRefused"))
+    });
+}
+
+#[test]
+fn a_cluster_ip_that_no_route_covers_gets_one() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Nft);
+    let api = Service::new("api", 1).families(&[true, false]).with_external_ip().on([NODE2]);
+    lab.write(&api);
+    let default_routes = |verb| {
+        sh(&format!(
+            "ip route {verb} default via 192.0.2.100; ip route {verb} ::/0 via fd00:1::100"
+        ))
+    };
+    let ours = || sh("ip route show proto 201; ip -6 route show proto 201");
+    default_routes("del");
+    let trip = lab.from(NODE1).to(api.cluster_ip());
+    let without_routes = lab.launch(Kind::Ours, &["--service-routes=false"]);
+    without_routes.comes_to_answer(200);
+    assert_eq!(Way::ALL.map(|way| trip.once(way)), [(); 4].map(|()| Answer::Unreachable));
+    drop(without_routes);
+
+    let _proxy = lab.launch(Kind::Ours, &[]);
+    trip.comes_to_reach(NODE2);
+    assert!(
+        ours().lines().count() == 2
+            && ours().contains("10.96.0.1 dev eth0 scope link src 192.0.2.1"),
+        "{}",
+        ours()
+    );
+    default_routes("add");
+    eventually("our routes to go", || ours().is_empty());
+    default_routes("del");
+    trip.comes_to_reach(NODE2);
+    api.objects().iter().for_each(|object| lab.remove(object));
+    eventually("our routes to go", || ours().is_empty());
+}
+
+#[test]
+fn a_node_or_pod_network_without_a_family_in_use_is_reported() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+    sh("ip -6 addr flush scope global");
+    let proxy = lab.launch(Kind::Ours, &["--cluster-cidr=10.244.0.0/16"]);
+    lab.settle_in(&[Way::TCP4]);
+    proxy.comes_to_log("Services use IPv6, but this node has no IPv6 address");
+    proxy.comes_to_log("has no IPv6 range");
+    assert_eq!(proxy.health(), 200);
+}
+
+#[test]
+fn clearing_udp_flows_streams_the_table_and_spares_other_flows() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+    let proxy = lab.start(Kind::Ours, &[]);
+    let dns =
+        Service::new("dns", 10).with_node_port().spec(json!({"externalIPs": [NODE1.ip(false)]}));
+    let dns = lab.deploy(dns.on([B]));
+    // Flows to the same address at other ports, and to the node port on another host.
+    let bystander = lab.on(A, || std::net::UdpSocket::bind("0.0.0.0:0").unwrap());
+    (1000..31_000).for_each(|port| {
+        drop(bystander.send_to(b"?", (NODE1.ip(false), if port == 30_010 { 999 } else { port })))
+    });
+    bystander.send_to(b"?", (X.ip(false), dns.node_port().port)).unwrap();
+    let mut flow = lab
+        .from(A)
+        .to(dns.cluster_ip())
+        .within(Duration::from_millis(200))
+        .open(Way::UDP4)
+        .unwrap();
+    eventually("an answer", || flow.ask().pod() == Some("b"));
+
+    let memory = proxy.status("RssAnon");
+    let dns = lab.deploy(dns.on([X]));
+    eventually("the flow to move", || flow.ask().pod() == Some("x"));
+    lab.delete(&dns);
+    eventually("the flow to end", || flow.ask().pod().is_none());
+    assert_eq!(proxy.metric("kubeproxy_conntrack_reconciler_deleted_entries_total"), 2.0);
+    assert!(proxy.status("RssAnon") < memory + 1024, "the table was held in memory");
+}

@@ -1,0 +1,142 @@
+//! Judging a kernel by its config, and the fragments in `kernel-config/`.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use edge_kube_proxy::kernel::kconfig::fragments;
+use serde_json::Value;
+
+use crate::{assert_matches_file, checkout, run};
+
+const BASE: &str = "CONFIG_NET=y\nCONFIG_INET=y\nCONFIG_NETFILTER=y\nCONFIG_NF_CONNTRACK=m\nCONFIG_IP_NF_IPTABLES=m\n\
+    CONFIG_IP_NF_FILTER=m\nCONFIG_IP_NF_NAT=m\nCONFIG_NETFILTER_XT_MATCH_CONNTRACK=m\nCONFIG_NETFILTER_XT_TARGET_MARK=m\n";
+
+fn probe(name: &str, config: impl AsRef<[u8]>, flags: &[&str]) -> lab::Output {
+    let path = format!("{}/{name}", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::write(&path, config).unwrap();
+    run(&[&["probe", "--kernel-config", &path], flags].concat())
+}
+
+fn in_state(report: &Value, family: &str, state: &str) -> BTreeSet<String> {
+    let features = report["features"].as_array().unwrap().iter();
+    let matching =
+        features.filter(|feature| feature["family"] == family && feature["state"] == state);
+    matching.map(|feature| feature["module"].as_str().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn the_fragments_are_in_step_with_the_table() {
+    let files = fragments::files();
+    files
+        .iter()
+        .for_each(|(name, text)| assert_matches_file(&format!("kernel-config/{name}"), text));
+    assert_eq!(checkout("kernel-config").read_dir().unwrap().count(), files.len());
+}
+
+#[test]
+fn a_defconfig_is_resolved_and_never_wrongly_called_lacking() {
+    let config = format!("{BASE}CONFIG_BRIDGE=y\n");
+    let report = probe("undated_defconfig", &config, &["--json"]).json();
+    assert!(
+        ["xt_mark", "xt_nat"]
+            .iter()
+            .all(|selected| in_state(&report, "IPv4", "present").contains(*selected))
+    );
+    assert_eq!(
+        in_state(&report, "IPv4", "unknown"),
+        ["br_netfilter".to_owned()].into(),
+        "its default depends on the version"
+    );
+
+    let mut gzipped = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    gzipped.write_all(format!("\u{feff}{}", config.replace('\n', "\r\n")).as_bytes()).unwrap();
+    assert_eq!(
+        probe("undated.gz", gzipped.finish().unwrap(), &["--json"]).json()["features"],
+        report["features"]
+    );
+}
+
+#[test]
+fn a_fragment_uses_the_names_of_its_version_and_mends_the_config() {
+    for (version, has, lacks) in [
+        ("4.4", "NF_CONNTRACK_IPV4=m", "XT_TARGET_MASQUERADE"),
+        ("4.19", "IP_NF_TARGET_MASQUERADE=m", "NF_CONNTRACK_IPV4"),
+        ("5.10", "NETFILTER_XT_TARGET_MASQUERADE=m", "LEGACY"),
+        ("6.18", "NETFILTER_XTABLES_LEGACY=y", "IP_NF_TARGET_MASQUERADE"),
+    ] {
+        let config = format!("# Linux/arm64 {version}.1 Kernel Configuration\n{BASE}");
+        let fragment = probe("dated", &config, &["--fragment", "--for=weave"]).stdout;
+        assert!(
+            fragment.contains(has)
+                && fragment.contains("OPENVSWITCH=m")
+                && !fragment.contains(lacks),
+            "{version}: {fragment}"
+        );
+        assert!(!fragment.contains("CONFIG_NETFILTER=y"), "it has that already");
+        assert_eq!(
+            probe("dated", config + &fragment, &["--fragment", "--for=weave"]).ok(),
+            "",
+            "{version}"
+        );
+    }
+}
+
+/// The configs are their vendors' and lie beside the checkout, or wherever `KERNEL_CONFIGS` says.
+/// Without them, the same is checked on configs made to match each board's line.
+#[test]
+fn every_vendor_kernel_is_one_of_the_boards_in_the_vm() {
+    let list = std::fs::read_to_string(checkout("tests/vm/boards")).unwrap();
+    let board = |line: &str| {
+        let mut words = line.split_whitespace().skip(1).map(String::from);
+        (
+            words.next().unwrap(),
+            words.filter(|module| module != "nf_tables").collect::<BTreeSet<_>>(),
+        )
+    };
+    let boards: BTreeSet<_> =
+        list.lines().filter(|line| !line.starts_with('#')).map(board).collect();
+    let folder =
+        std::env::var_os("KERNEL_CONFIGS").map_or(checkout("../shared/kernel-configs"), Into::into);
+    let mut configs: Vec<(String, Vec<u8>)> = (folder.read_dir().into_iter().flatten().flatten())
+        .map(|file| (file.file_name().into_string().unwrap(), std::fs::read(file.path()).unwrap()))
+        .filter(|(name, _)| name.ends_with("config"))
+        .collect();
+    if configs.is_empty() {
+        configs = boards
+            .iter()
+            .map(|(_, lacking)| ("made.config".into(), config_without(lacking).into_bytes()))
+            .collect();
+    }
+
+    let mut seen = BTreeSet::new();
+    for (name, config) in &configs {
+        let output = probe(name, config, &["--json"]);
+        let (report, verdict) =
+            (output.json(), output.json()["verdict"].as_str().unwrap().to_owned());
+        let mut lacking = in_state(&report, "IPv4", "missing");
+        lacking.retain(|module| {
+            module != "xt_sctp" && (verdict != "unusable" || module == "iptable_nat")
+        });
+        lacking.extend(in_state(&report, "IPv6", "missing").take("ip6table_nat"));
+        println!("{name}: {verdict} {lacking:?}");
+        assert_eq!(output.code, i32::from(verdict == "unusable"));
+        seen.insert((verdict, lacking));
+
+        let mended =
+            [config, &b"\n"[..], probe(name, config, &["--fragment"]).stdout.as_bytes()].concat();
+        assert_eq!(probe(name, mended, &["--json"]).json()["verdict"], "full", "{name}");
+    }
+    assert_eq!(seen, boards);
+}
+
+fn config_without(modules: &BTreeSet<String>) -> String {
+    let title = "# Linux/arm64 5.10.0 Kernel Configuration\n";
+    let mut config = format!("{title}{}", probe("empty.config", title, &["--fragment"]).stdout);
+    for feature in probe("full.config", &config, &["--json"]).json()["features"].as_array().unwrap()
+    {
+        if modules.contains(feature["module"].as_str().unwrap()) {
+            config += &format!("# {} is not set\n", feature["symbol"].as_str().unwrap());
+        }
+    }
+    config
+}

@@ -1,0 +1,210 @@
+//! A real API server that dies, forgets, goes silent or changes its keys; and the snapshot.
+
+use edge_kube_proxy::api::snapshot::Snapshot;
+use edge_kube_proxy::api::{Object, file};
+use lab::api_server::{ApiServer, CLUSTER, PROXY_TOKEN};
+use lab::*;
+
+const AGE: &str = "edge_kube_proxy_data_age_seconds";
+const SNAPSHOT: &str = "/run/lab/state/snapshot";
+
+fn with_private_server() -> Lab {
+    Lab::build(
+        crate::BINARY,
+        Backend::Legacy,
+        Some(ApiServer::private(tools::require("kube-apiserver"), false)),
+    )
+}
+
+/// Cuts the link from the server's side, so that the node's tables do not change.
+fn drop_packets(lab: &Lab, verb: &str) {
+    lab.api().sh(&format!(
+        "ip route {verb} blackhole 198.18.0.2 table 9; ip rule {verb} to 198.18.0.2 table 9"
+    ));
+}
+
+#[test]
+fn the_server_is_killed_and_then_restored_to_an_older_state() {
+    let lab = with_private_server();
+    let proxy = lab.start(Kind::Ours, &[]);
+    let web = lab.deploy(Service::new("web", 10).on([X]));
+    let (trip, right) = (lab.from(A).to(web.cluster_ip()), lab.backend.rules());
+
+    lab.api().kill();
+    lab.api().sh("cp -a etcd backup");
+    eventually("retries", || proxy.metric("edge_kube_proxy_source_failures_total") > 6.0);
+    assert!(proxy.health() == 200 && proxy.metric(AGE) > 0.0);
+    assert_eq!(proxy.times_logged("Connection refused"), 1);
+    lab.backend.flush();
+    eventually("a repair without the server", || lab.backend.rules() == right);
+
+    let load = trip.clone().keep_busy();
+    lab.api().revive();
+    for host in [B, C, B, C, Y] {
+        lab.write(&web.clone().on([host]));
+    }
+    let newer = lab.deploy(Service::new("newer", 11).on([X]));
+    trip.reaches([Y]);
+    proxy.comes_to_log("recovered: the API server works again");
+
+    lab.api().kill();
+    lab.api().sh("rm -r etcd; mv backup etcd");
+    lab.api().revive();
+    trip.comes_to_reach(X);
+    eventually("the older state", || lab.backend.rules() == right);
+    lab.from(A).to(newer.cluster_ip()).gets_no_answer();
+    load.lost_nothing();
+}
+
+#[test]
+fn a_silent_link_is_noticed_and_a_compacted_history_relisted() {
+    let lab = with_private_server();
+    let proxy = lab.start(Kind::Ours, &[]);
+    let web = lab.deploy(Service::new("web", 10).on([X]));
+    let load = lab.from(A).to(web.cluster_ip()).keep_busy();
+    drop_packets(&lab, "add");
+    eventually("the silence to be noticed", || proxy.metric(AGE) > 0.0);
+    // A restart empties the watch cache, so our version is gone from its history.
+    lab.write(&web.clone().on([Y]));
+    lab.api().kill();
+    lab.api().revive();
+    drop_packets(&lab, "del");
+    lab.from(A).to(web.cluster_ip()).comes_to_reach(Y);
+    eventually("fresh data", || proxy.metric(AGE) == 0.0);
+    load.lost_nothing();
+}
+
+#[test]
+fn a_new_authority_certificate_and_token_are_picked_up() {
+    let lab = with_private_server();
+    pki::proxy_certificate("client", pki::P256, 10);
+    replace_file(
+        KUBECONFIG,
+        pki::kubeconfig(CLUSTER, "client-certificate: client.crt, client-key: client.key"),
+    );
+    let proxy = lab.start(Kind::Ours, &[]);
+    proxy.comes_to_log("the kubeconfig's credential expires at");
+    assert!(proxy.metric("edge_kube_proxy_credential_expiry_timestamp_seconds") > 1.7e9);
+
+    lab.api().kill();
+    lab.api().replace_authority();
+    lab.api().revive();
+    proxy.comes_to_log("not signed by the kubeconfig's certificate-authority");
+    lab.api().hand_out_authority();
+    proxy.comes_to_log("401 Unauthorized");
+    pki::proxy_certificate("client", pki::P256, 100);
+    lab.settle();
+    drop(proxy);
+
+    sh(&format!("cd {DIR}; echo stale >old; echo {PROXY_TOKEN} >new; ln -s old token"));
+    replace_file(KUBECONFIG, pki::kubeconfig(CLUSTER, "tokenFile: token"));
+    let proxy = lab.launch(Kind::Ours, &[]);
+    proxy.comes_to_log("401 Unauthorized");
+    sh(&format!("cd {DIR}; ln -sf new token"));
+    lab.settle();
+}
+
+#[test]
+fn a_clock_in_1970_is_blamed_and_its_step_survived() {
+    let library = sh("ls /usr/lib/*/faketime/libfaketimeMT.so.1 || true");
+    let Some(library) = tools::optional("libfaketime", Some(library.trim().into())) else { return };
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    replace_file("/run/lab/clock", "@1970-01-02 00:00:00");
+    let settings = [
+        ("FAKETIME_TIMESTAMP_FILE", "/run/lab/clock"),
+        ("FAKETIME_NO_CACHE", "1"),
+        ("DONT_FAKE_MONOTONIC", "1"),
+    ];
+    let mut proxy =
+        Proxy::spawn(lab.proxy_command(Kind::Ours).env("LD_PRELOAD", library).envs(settings));
+    proxy.comes_to_log("this node's clock says 1970-01-02");
+    replace_file("/run/lab/clock", "+0");
+    lab.settle();
+    eventually("fresh data", || proxy.metric(AGE) == 0.0);
+    proxy.stop();
+}
+
+fn edit_snapshot(edit: impl FnOnce(&mut Snapshot)) {
+    let mut snapshot = Snapshot::read(&mut &std::fs::read(SNAPSHOT).unwrap()[..]).unwrap();
+    edit(&mut snapshot);
+    snapshot.save("/run/lab/state".as_ref()).unwrap();
+}
+
+#[test]
+fn a_boot_without_the_server_is_served_from_the_snapshot() {
+    let lab = Lab::new(crate::BINARY, Backend::Legacy);
+    let mut proxy = lab.start(Kind::Ours, &[]);
+    let web = lab.deploy(Service::new("web", 10).on([B, X, NODE1]));
+    let trip = lab.from(A).to(web.cluster_ip());
+    proxy.stop();
+    assert_eq!(sh(&format!("stat -c %a {SNAPSHOT}")), "600\n");
+    let saved = std::fs::read(SNAPSHOT).unwrap();
+    let offline = || {
+        let proxy = lab.launch(Kind::Ours, &[]);
+        proxy.comes_to_answer(200);
+        proxy
+    };
+
+    // Rules that stand may be newer than the snapshot, which only repairs them.
+    lab.write(&web.clone().on([Y]));
+    drop(lab.start(Kind::Ours, &["--state-dir="]));
+    sh("ip link set api0 down");
+    let mut proxy = offline();
+    trip.reaches([Y]);
+    lab.backend.flush();
+    trip.comes_to_reach(X);
+    trip.reaches([B, X, NODE1]);
+    proxy.stop();
+    assert!(std::fs::read(SNAPSHOT).unwrap() == saved, "only fresh data may be saved");
+
+    edit_snapshot(|snapshot| snapshot.header.boot_id = "an earlier boot".into());
+    lab.backend.flush();
+    let proxy = offline();
+    trip.comes_to_reach(X);
+    trip.reaches([X, NODE1]);
+    assert!(proxy.log().contains("since it has rebooted"));
+    sh("ip link set api0 up");
+    trip.comes_to_reach(Y);
+}
+
+#[test]
+fn a_damaged_foreign_or_unwritable_snapshot_is_a_warning() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    sh("mkdir /run/lab/state; mount -t tmpfs -o size=64k disk /run/lab/state");
+    lab.start(Kind::Ours, &[]).stop();
+    let saved = std::fs::read(SNAPSHOT).unwrap();
+    for fault in [
+        "cat /dev/zero >/run/lab/state/filler || true",
+        "rm /run/lab/state/filler; mount -o remount,ro /run/lab/state",
+    ] {
+        sh(fault);
+        let mut proxy = lab.start(Kind::Ours, &[]);
+        proxy.comes_to_log("cannot write the snapshot: /run/lab/state/snapshot");
+        assert_eq!((proxy.health(), proxy.stop()), (200, 0));
+        assert!(std::fs::read(SNAPSHOT).unwrap() == saved);
+    }
+
+    sh("mount -o remount,rw /run/lab/state; ip link set api0 down");
+    lab.backend.flush();
+    let is_refused = |complaint: &str| {
+        let proxy = lab.launch(Kind::Ours, &[]);
+        proxy.comes_to_log(&format!("snapshot {SNAPSHOT}: {complaint}"));
+        assert!(proxy.health() == 503 && lab.backend.rules().is_empty());
+    };
+    edit_snapshot(|snapshot| snapshot.header.cluster = "another".into());
+    is_refused("it belongs to another cluster");
+    replace_file(SNAPSHOT, &saved[..saved.len() - 80]);
+    is_refused("damaged");
+    replace_file(SNAPSHOT, String::from_utf8(saved).unwrap().replace("10.96.0.1", "10.96.0.2"));
+    is_refused("damaged: wrong checksum");
+}
+
+/// A release's snapshot must open in every later one. Never regenerate this file.
+#[test]
+fn format_1_still_opens_whole() {
+    let stored = std::fs::read(crate::checkout("tests/data/snapshot-v1")).unwrap();
+    let objects: Vec<Object> = Snapshot::read(&mut &stored[..]).unwrap().objects;
+    let expected = file::read(&crate::checkout("tests/data/snapshot-v1.yaml"), "node1").unwrap();
+    assert_eq!(objects.len(), expected.len());
+    assert!(objects.into_iter().all(|object| expected.contains(&object.into_item())));
+}

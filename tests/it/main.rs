@@ -1,0 +1,73 @@
+//! Tests of the whole program, against real iptables, packets and an API server. `make test`
+//! runs them; `tests/lab` says what the lab looks like.
+
+/// Makes a test of each function on both backends.
+macro_rules! on_both_backends {
+    ($make:path: $($name:ident),+ $(,)?) => {$(
+        mod $name {
+            use lab::Lab;
+            #[test]
+            fn legacy() { super::$name(&$make(crate::BINARY, lab::Backend::Legacy)) }
+            #[test]
+            fn nft() { super::$name(&$make(crate::BINARY, lab::Backend::Nft)) }
+        }
+    )+};
+}
+
+/// Makes a test of each function for both proxies on both backends.
+macro_rules! on_both_proxies {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            use lab::{Backend, Kind, Lab};
+            #[test]
+            fn ours_legacy() { super::$name(&Lab::new(crate::BINARY, Backend::Legacy), Kind::Ours) }
+            #[test]
+            fn ours_nft() { super::$name(&Lab::new(crate::BINARY, Backend::Nft), Kind::Ours) }
+            #[test]
+            fn kube_proxy_legacy() { super::$name(&Lab::new(crate::BINARY, Backend::Legacy), Kind::KubeProxy) }
+            #[test]
+            fn kube_proxy_nft() { super::$name(&Lab::new(crate::BINARY, Backend::Nft), Kind::KubeProxy) }
+        }
+    )+};
+}
+
+mod arm;
+mod backends;
+mod bad_input;
+mod commands;
+mod credentials;
+mod differential;
+mod doctor;
+mod fallbacks;
+mod host;
+mod kernel_configs;
+mod link;
+mod packets;
+mod recovery;
+mod rules;
+mod soak;
+mod status;
+mod swap;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_edge-kube-proxy");
+
+/// A path in the checkout.
+fn checkout(path: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// Runs our binary outside any lab, for commands that need no privilege.
+fn run(arguments: &[&str]) -> lab::Output {
+    lab::process::run(std::process::Command::new(BINARY).args(arguments).current_dir(checkout("")))
+}
+
+/// Compares `text` with a file in the checkout. `UPDATE=1` rewrites the file instead.
+#[track_caller]
+fn assert_matches_file(path: &str, text: &str) {
+    if std::env::var_os("UPDATE").is_some() {
+        std::fs::write(checkout(path), text).unwrap();
+    }
+    let stored = std::fs::read_to_string(checkout(path)).unwrap_or_default();
+    let first_difference = stored.lines().zip(text.lines()).find(|(old, new)| old != new);
+    assert!(stored == text, "{path} is out of date ({first_difference:?}); see `make update`");
+}

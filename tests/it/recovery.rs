@@ -1,0 +1,159 @@
+//! Faults on the node: someone else's flush, the lock, refusals, hangs and SIGKILL.
+
+use lab::random::Random;
+use lab::wrappers::{FLAG, Wrappers};
+use lab::*;
+
+on_both_backends!(Lab::with_file:
+    damage_to_the_rules_is_repaired,
+    a_flush_under_churn_is_not_missed,
+    a_refused_service_costs_only_itself,
+    a_failing_restore_is_named_counted_and_retried,
+    a_hung_child_is_killed_and_blocks_no_port,
+    sigkill_at_any_moment_loses_nothing,
+);
+
+fn damage_to_the_rules_is_repaired(lab: &Lab) {
+    let proxy = lab.start(Kind::Ours, &["--iptables-sync-period=1h"]);
+    let web = lab.deploy(Service::new("web", 10).with_node_port().on([B, X]));
+    let right = lab.backend.rules();
+    let picking_chain = "$(iptables-save -t nat | sed -n 's|.*-d 10.96.0.10/32 -p tcp.* -j ||p')";
+    for damage in [
+        "iptables -w -t nat -F; iptables -w -t nat -X",
+        "ip6tables -w -t nat -F",
+        "iptables -w -F",
+        &format!("iptables -w -t nat -F {picking_chain}"),
+        "iptables -w -t nat -D PREROUTING 1",
+        "iptables -w -t nat -I KUBE-SERVICES -j RETURN",
+        "iptables -w -F KUBE-FIREWALL",
+    ] {
+        sh(damage);
+        eventually(damage, || lab.backend.rules() == right);
+    }
+    lab.from(OUTSIDE).to(web.node_port()).reaches([B, X]);
+    assert!(proxy.metric("edge_kube_proxy_repairs_total") >= 7.0);
+    drop(proxy);
+
+    // An edit of equal size changes no legacy fingerprint; the slow audit finds it.
+    let _proxy = lab.launch(Kind::Ours, &["--iptables-sync-period=1s"]);
+    _proxy.comes_to_answer(200);
+    sh(&format!(
+        "iptables -w -t nat -R {picking_chain} 3 -p tcp -j DNAT --to-destination 10.244.2.12:8080"
+    ));
+    eventually("the audit", || lab.backend.rules() == right);
+}
+
+fn a_flush_under_churn_is_not_missed(lab: &Lab) {
+    let tools = Wrappers::install(lab.backend);
+    let _proxy = lab.start(Kind::Ours, &[FLAG, "--iptables-sync-period=1h"]);
+    let busy = lab.deploy(Service::new("busy", 10).on([X]));
+    // The damage lands between our last look and our own write, which itself succeeds.
+    tools.set("before", "iptables -w -t nat -F PREROUTING; rm /run/lab/wrappers/before");
+    lab.write(&busy.clone().on([Y]));
+    lab.from(A).to(busy.cluster_ip()).comes_to_reach(Y);
+}
+
+fn a_refused_service_costs_only_itself(lab: &Lab) {
+    let kernel = Wrappers::install(lab.backend);
+    (0..20).flat_map(|index| objects::bulk(index, 2)).for_each(|object| lab.put(&object));
+    let (odd, never) = (Service::new("odd", 10).on([X]), Service::new("never", 12).on([Y]));
+    [&odd, &never].into_iter().for_each(|service| lab.write(service));
+    kernel.refuse(&["10.244.2.12:8080"]);
+    let proxy = lab.start(Kind::Ours, &[FLAG, "--iptables-sync-period=2s"]);
+    proxy.comes_to_log("Service default/never: the kernel refuses `-A KUBE-SVC-");
+
+    lab.write(&odd.clone().on([Y]));
+    let other = lab.deploy(Service::new("other", 11).on([B]));
+    lab.from(A).to(other.cluster_ip()).reaches([B]);
+    lab.from(A).to(odd.cluster_ip()).by(Way::IPV4).reaches([X]);
+    assert_eq!((proxy.health(), proxy.metric("edge_kube_proxy_refused_services")), (200, 2.0));
+    assert_eq!(proxy.times_logged("Service default/odd: the kernel refuses"), 1);
+
+    lab.write(&odd.clone().on([B]));
+    lab.from(A).to(odd.cluster_ip()).comes_to_reach(B);
+    kernel.refuse(&[]);
+    lab.from(A).to(never.cluster_ip()).comes_to_reach(Y);
+    assert_eq!(lab.backend.rules(), lab.fresh_rules(&[]));
+}
+
+fn a_failing_restore_is_named_counted_and_retried(lab: &Lab) {
+    let kernel = Wrappers::install(lab.backend);
+    kernel.refuse(&["^iptables.*-A KUBE-POSTROUTING"]);
+    let proxy = lab.launch(Kind::Ours, &[FLAG]);
+    eventually("retries", || {
+        proxy.metric("kubeproxy_sync_proxy_rules_iptables_restore_failures_total") >= 3.0
+    });
+    assert_eq!((proxy.health(), proxy.times_logged("cannot write the IPv4 rules")), (503, 1));
+    // Legacy names only the COMMIT. A Service's rule is then found by halving; this is none.
+    let place = if lab.backend == Backend::Nft {
+        "-A KUBE-POSTROUTING -m mark"
+    } else {
+        "the COMMIT of table nat"
+    };
+    assert!(proxy.log().contains(place), "{}", proxy.log());
+    kernel.refuse(&[]);
+    proxy.comes_to_log("recovered: writing the IPv4 rules works again");
+    lab.settle();
+    // Each failed attempt had committed the filter table.
+    assert_eq!((proxy.health(), lab.backend.rules()), (200, lab.fresh_rules(&[])));
+}
+
+fn a_hung_child_is_killed_and_blocks_no_port(lab: &Lab) {
+    let tools = Wrappers::install(lab.backend);
+    let mut proxy = lab.start(Kind::Ours, &[FLAG]);
+    let web = lab.deploy(Service::new("web", 10).on([X]));
+    let load = lab.from(A).to(web.cluster_ip()).keep_busy();
+    let hang_on = |host: Host| {
+        tools.set("hang", "DNAT");
+        lab.write(&web.clone().on([host]));
+        eventually("the hang", || !std::path::Path::new("/run/lab/wrappers/hang").exists());
+    };
+    hang_on(Y);
+    assert_eq!(proxy.health(), 200);
+    lab.from(A).to(web.cluster_ip()).comes_to_reach(Y);
+    assert!(proxy.log().contains("and was killed"));
+
+    hang_on(B);
+    let child = sh(&format!("cat /proc/{0}/task/{0}/children", proxy.pid()));
+    assert_eq!(proxy.stop(), 0);
+    eventually("the child to go", || {
+        std::fs::read_link(format!("/proc/{}/exe", child.trim())).is_err()
+    });
+    load.lost_nothing();
+}
+
+fn sigkill_at_any_moment_loses_nothing(lab: &Lab) {
+    let (steady, mut random) =
+        (Service::new("steady", 200).with_node_port().on([B, X]), Random::new(3));
+    lab.write(&steady);
+    drop(lab.start(Kind::Ours, &[]));
+    let load = lab.from(OUTSIDE).to(steady.node_port()).keep_busy();
+    for _ in 0..25 {
+        (0..4).for_each(|_| lab.write(&Service::random(random.below(40) as u8, &mut random)));
+        let _killed = lab.launch(Kind::Ours, &[]);
+        std::thread::sleep(std::time::Duration::from_millis(random.below(300) as u64));
+    }
+    let _proxy = lab.start(Kind::Ours, &[]);
+    eventually("the right rules", || lab.backend.rules() == lab.fresh_rules(&[]));
+    load.lost_nothing();
+}
+
+#[test]
+fn a_held_lock_is_waited_for_and_is_no_missing_module() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+    let lock = std::fs::File::create("/run/xtables.lock").unwrap();
+    lock.lock().unwrap();
+    let proxy = lab.launch(Kind::Ours, &[]);
+    proxy.comes_to_log("holds the xtables lock");
+    assert_eq!(proxy.health(), 503);
+    lock.unlock().unwrap();
+    let web = lab.deploy(Service::new("web", 10).on([X]));
+
+    lock.lock().unwrap();
+    lab.write(&web.clone().on([Y]));
+    proxy.comes_to_answer(503);
+    lab.from(A).to(web.cluster_ip()).reaches([X]);
+    lock.unlock().unwrap();
+    lab.from(A).to(web.cluster_ip()).comes_to_reach(Y);
+    assert_eq!(proxy.times_logged("is missing") + proxy.times_logged("refuses"), 0);
+}

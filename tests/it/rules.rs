@@ -1,0 +1,240 @@
+//! The shape of the rules: golden texts, their number, and that history leaves no mark on them.
+
+use std::collections::BTreeMap;
+
+use edge_kube_proxy::api::file::Reader;
+use edge_kube_proxy::api::{Content, Item};
+use edge_kube_proxy::config::{self, Invocation};
+use edge_kube_proxy::model::{Cluster, Host, PortPlan, Site};
+use edge_kube_proxy::net::Family;
+use edge_kube_proxy::rules::{
+    Capabilities, Context, Feature, Listing, Piece, Planner, restore_text,
+};
+use lab::random::Random;
+use lab::wrappers::{self, Wrappers};
+use lab::*;
+use serde_json::{Value, json};
+
+on_both_backends!(Lab::with_file:
+    any_history_leaves_the_rules_of_a_fresh_start,
+    a_sync_writes_only_what_changed,
+    the_deepest_tree_loads_and_routes,
+);
+on_both_backends!(Lab::new: a_thousand_services_take_under_45_percent_of_kube_proxys_rules);
+
+#[test]
+fn golden_rule_sets() {
+    // The text spells out the host's addresses where addrtype is lacking, so fix them.
+    let _lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+    let minimal = "xt_recent,xt_statistic,xt_addrtype,xt_mark,xt_comment,ipt_REJECT,xt_MASQUERADE,random-fully,br_netfilter";
+    for (name, without) in [("full", ""), ("minimal", minimal)] {
+        let flags = [
+            "render",
+            "--from-file=tests/data/cluster.yaml",
+            "--hostname-override=node1",
+            CLUSTER_CIDR,
+            "--without",
+            without,
+        ];
+        crate::assert_matches_file(&format!("tests/data/{name}.rules"), &crate::run(&flags).ok());
+    }
+}
+
+fn items(objects: &[Value]) -> Vec<Item> {
+    let mut reader = Reader::new("node1");
+    reader.add(&Value::from(objects).to_string()).unwrap();
+    reader.finish()
+}
+
+/// Chains as `iptables-restore --noflush` would leave them, refusing what it would refuse.
+#[derive(Debug, Default, PartialEq)]
+struct Tables(BTreeMap<(String, String), Vec<String>>);
+
+impl Tables {
+    fn restore(&mut self, text: &str) {
+        let mut table = "";
+        for line in text.lines() {
+            let words: Vec<&str> = line.splitn(3, ' ').collect();
+            let key = |chain: &str| (table.to_owned(), chain.to_owned());
+            match words[0] {
+                "-A" => self.0.get_mut(&key(words[1])).expect(line).push(words[2].into()),
+                "-X" => assert_eq!(self.0.remove(&key(words[1])), Some(vec![]), "{line}"),
+                "COMMIT" => {
+                    let rules = self
+                        .0
+                        .iter()
+                        .filter(|((of, _), _)| of == table)
+                        .flat_map(|(_, rules)| rules);
+                    let mut targets =
+                        rules.filter_map(|rule| rule.rsplit_once("-j ")).map(|(_, target)| target);
+                    assert_eq!(
+                        targets
+                            .find(|to| to.starts_with("KUBE-") && !self.0.contains_key(&key(to))),
+                        None
+                    );
+                }
+                word if word.starts_with(':') => drop(self.0.insert(key(&word[1..]), Vec::new())),
+                word => table = word.strip_prefix('*').unwrap_or(table),
+            }
+        }
+    }
+}
+
+/// Mostly plain Services at addresses that crowd, scatter and collide, so that trees split and merge.
+fn random_objects(number: u8, random: &mut Random) -> Vec<Value> {
+    let mut service =
+        Service::random(number, random).on_port(random.pick(&[80, 443, 1000 + u16::from(number)]));
+    if random.one_in(2) {
+        let (a, b) = (random.pick(&[0, 0, 1, 77, 255]), random.below(256));
+        let crowded =
+            random.pick(&[["198.51.100.1", "2001:db8::1"], ["198.51.100.2", "2001:db8:f::1"]]);
+        let ips = [format!("10.96.{a}.{b}"), format!("fd00:96:{a}::{b}")];
+        service =
+            service.spec(json!({"clusterIP": null, "clusterIPs": ips, "externalIPs": crowded}));
+    }
+    service.objects().into()
+}
+
+#[test]
+fn any_sequence_of_changes_leaves_the_rules_of_a_fresh_start() {
+    let settings = config::load(
+        &Invocation::parse(["--hostname-override=node1", CLUSTER_CIDR]).unwrap().flags,
+    )
+    .unwrap()
+    .0;
+    for seed in 0..12 {
+        let (mut random, family) = (Random::new(seed), Family::BOTH[seed as usize % 2]);
+        let mut cluster = Cluster::of(items(&[objects::node(NODE1)]));
+        let context = |cluster: &Cluster, random: &mut Random| {
+            let optional = Feature::ALL
+                .into_iter()
+                .filter(|feature| !feature.is_essential() && *feature != Feature::FilterTable);
+            let capabilities =
+                Capabilities::without(optional.filter(|_| random.one_in(5)).collect::<Vec<_>>());
+            Context {
+                site: Site::new(family, &settings, cluster.node(), &Host::default()),
+                capabilities,
+            }
+        };
+        let (mut planner, mut kernel) =
+            (Planner::new(context(&cluster, &mut random)), Tables::default());
+        for step in 0..24 {
+            // Grow for a while, then shrink.
+            for _ in 0..random.pick(&[1, 1, 5, 60]) {
+                let is_deletion = random.below(24) < step;
+                for item in items(&random_objects(random.below(200) as u8, &mut random)) {
+                    cluster.put(if is_deletion {
+                        Item { content: Content::Ignored, ..item }
+                    } else {
+                        item
+                    });
+                }
+            }
+            let mut changed = cluster.take_changes().services;
+            if random.one_in(8) {
+                planner.set_context(context(&cluster, &mut random));
+                changed.extend(cluster.services().map(|service| service.name.clone()));
+            }
+            for name in &changed {
+                let context = planner.context();
+                planner.replace(
+                    name,
+                    Piece::new(context, &PortPlan::all(&cluster, name, &context.site)),
+                );
+            }
+            kernel.restore(&restore_text(&planner.take_edits()));
+            planner.retire();
+            kernel.restore(&restore_text(&planner.take_edits()));
+
+            let mut fresh = Tables::default();
+            fresh.restore(&restore_text(
+                &Planner::of(planner.context().clone(), &cluster).edits_from(&Listing::default()),
+            ));
+            assert!(kernel == fresh, "seed {seed}, step {step}");
+        }
+    }
+}
+
+fn any_history_leaves_the_rules_of_a_fresh_start(lab: &Lab) {
+    let (proxy, mut random) =
+        (lab.start(Kind::Ours, &["--iptables-sync-period=200ms"]), Random::new(7));
+    for round in 0..4 {
+        for _ in 0..25 {
+            let objects = random_objects(random.below(40) as u8, &mut random);
+            objects.iter().for_each(|object| {
+                if random.below(5) < round { lab.remove(object) } else { lab.put(object) }
+            });
+        }
+        lab.settle();
+        eventually("the rules of a fresh start", || lab.backend.rules() == lab.fresh_rules(&[]));
+    }
+    // The audits ran throughout, and knew every rule again as `iptables-save` respells it.
+    assert!(proxy.metric("kubeproxy_sync_full_proxy_rules_duration_seconds_count") > 4.0);
+    assert_eq!(proxy.metric("edge_kube_proxy_repairs_total"), 0.0);
+}
+
+fn a_sync_writes_only_what_changed(lab: &Lab) {
+    let tools = Wrappers::install(lab.backend);
+    let web = Service::new("web", 10).only_port(80).families(&[false]).on([X]);
+    (0..30)
+        .flat_map(|index| objects::bulk(index, 5))
+        .chain(web.objects())
+        .for_each(|object| lab.put(&object));
+    let mut proxy = lab.launch(Kind::Ours, &[wrappers::FLAG, "--iptables-sync-period=1h"]);
+    proxy.comes_to_log("IPv4 rules are in force");
+    eventually("the first sync", || {
+        proxy.metric("kubeproxy_sync_proxy_rules_duration_seconds_count") == 2.0
+    });
+
+    let calls = tools.calls().len();
+    lab.put(&web.clone().on([Y]).slice(false));
+    lab.from(A).to(web.cluster_ip()).by([Way::TCP4]).comes_to_reach(Y);
+    // Long enough for a needless listing to show.
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    assert_eq!(tools.calls().len(), calls + 1, "{:?}", &tools.calls()[calls..]);
+    assert_eq!(tools.last_restore().lines().count(), 5, "{}", tools.last_restore());
+
+    proxy.stop();
+    let restarted = lab.launch(Kind::Ours, &[wrappers::FLAG]);
+    restarted.comes_to_answer(200);
+    assert!(tools.last_restore().contains("TRIAL"), "a restart rewrote: {}", tools.last_restore());
+}
+
+fn the_deepest_tree_loads_and_routes(lab: &Lab) {
+    // Each further address peels off one bit, which asks for a tree 100 levels deep.
+    let ips: Vec<_> = (0..100)
+        .map(|bit| std::net::Ipv6Addr::from_bits(0x2001_0db8 << 96 | 1 << (bit % 96)))
+        .collect();
+    let ingress: Vec<_> = ips.iter().map(|ip| json!({"ip": ip})).collect();
+    let longest_path = json!({"spec": {"loadBalancerSourceRanges": ["::/0"]}, "status": {"loadBalancer": {"ingress": ingress}}});
+    lab.write(&Service::new("deep", 10).with_load_balancer("VIP").with(longest_path).on([B]));
+    let ports: Vec<_> = (0..300).map(|n| json!({"name": format!("p{n}"), "protocol": "TCP", "port": 1 + n * 200, "nodePort": 30100 + n, "targetPort": 8080})).collect();
+    let crowded =
+        Service::new("crowded", 11).spec(json!({"type": "NodePort", "ports": ports})).on([X]);
+    lab.write(&crowded);
+    let _proxy = lab.start(Kind::Ours, &[]);
+    let reaches = |front: Front, way, host: lab::Host| {
+        assert_eq!(lab.from(OUTSIDE).to(front).once(way).pod(), Some(host.name), "{front:?}")
+    };
+    ips.iter().for_each(|ip| reaches(Front { ips: [(*ip).into(); 2], port: 80 }, Way::TCP6, B));
+    for n in 0..300 {
+        reaches(Front { port: 1 + n * 200, ..crowded.cluster_ip() }, Way::TCP4, X);
+        reaches(Front::at(NODE1, 30100 + n), Way::TCP4, X);
+    }
+}
+
+/// This also takes our client through paged, gzipped lists.
+fn a_thousand_services_take_under_45_percent_of_kube_proxys_rules(lab: &Lab) {
+    (0..1000)
+        .flat_map(|index| objects::bulk(index, 5))
+        .for_each(|object| lab.api().create(&object));
+    let [theirs, ours] = [Kind::KubeProxy, Kind::Ours].map(|kind| {
+        lab.backend.flush();
+        let _proxy = lab.start(kind, &[]);
+        let rules = sh("iptables-save");
+        assert_eq!(rules.matches("--to-destination 10.244.").count(), 5001);
+        rules.lines().filter(|line| line.starts_with("-A")).count()
+    });
+    println!("{ours} rules for kube-proxy's {theirs}");
+    assert!(ours * 100 <= theirs * 45, "{ours} rules for kube-proxy's {theirs}");
+}

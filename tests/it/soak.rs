@@ -1,0 +1,118 @@
+//! Seeded churn with random faults. `make soak` runs it for longer.
+
+use std::time::{Duration, Instant};
+
+use lab::api_server::ApiServer;
+use lab::random::{Random, setting};
+use lab::wrappers::{FLAG, Wrappers};
+use lab::*;
+
+#[test]
+fn on_legacy() {
+    soak(Backend::Legacy);
+}
+
+#[test]
+fn on_nft() {
+    soak(Backend::Nft);
+}
+
+fn soak(backend: Backend) {
+    let (seed, duration) = (setting("SEED", 0), Duration::from_secs(setting("SOAK_SECONDS", 10)));
+    let binary = std::env::var("SOAK_BINARY").unwrap_or(crate::BINARY.into());
+    let lab = Lab::build(
+        &binary,
+        backend,
+        Some(ApiServer::private(tools::require("kube-apiserver"), false)),
+    );
+    let (tools, mut random) = (Wrappers::install(backend), Random::new(2 * seed + backend as u64));
+    let mut proxy = lab.start(Kind::Ours, &[FLAG]);
+    let untouched = lab.deploy(Service::new("untouched", 200).with_node_port().on([B, X]));
+    let keep_busy = || lab.from(OUTSIDE).to(untouched.node_port()).keep_busy();
+
+    let (started, mut load, mut requests, mut usage) = (Instant::now(), keep_busy(), 0, Vec::new());
+    let mut services = vec![None; 60];
+    while started.elapsed() < duration {
+        let mut churn =
+            |random: &mut Random| (0..20).for_each(|_| change_one(&lab, &mut services, random));
+        match random.below(20) {
+            0..=2 => {
+                requests += load.lost_nothing();
+                backend.flush();
+                churn(&mut random);
+                eventually("a repair", || backend.rules() == lab.fresh_rules(&[]));
+                load = keep_busy();
+            }
+            3..=5 => {
+                let lock = std::fs::File::create("/run/xtables.lock").unwrap();
+                lock.lock().unwrap();
+                churn(&mut random);
+                std::thread::sleep(Duration::from_millis(random.below(3000) as u64));
+                lock.unlock().unwrap();
+            }
+            6..=8 => {
+                sh("ip link set api0 down");
+                churn(&mut random);
+                std::thread::sleep(Duration::from_millis(random.below(3000) as u64));
+                sh("ip link set api0 up");
+            }
+            9 => {
+                lab.api().kill();
+                lab.api().revive();
+            }
+            10 => tools.set("hang", "DNAT"),
+            11..=12 => {
+                tools.refuse(&["10.244.2.12:8080"]);
+                churn(&mut random);
+                lab.settle();
+                tools.refuse(&[]);
+            }
+            13..=14 => drop(sh(
+                "iptables -w -t nat -A KUBE-SERVICES -p 253; iptables -w -N OTHER; iptables -w -X OTHER",
+            )),
+            _ => {}
+        }
+        churn(&mut random);
+        lab.settle();
+        let fresh = lab.fresh_rules(&[]);
+        eventually(&format!("the rules of a fresh start (SEED={seed})"), || {
+            backend.rules() == fresh
+        });
+        usage.push([proxy.status("RssAnon"), proxy.descriptors() as u64, proxy.status("Threads")]);
+    }
+    requests += load.lost_nothing();
+
+    // The second quarter is past the warm-up. Medians ignore a child or a listener that comes and goes.
+    let median = |quarter: usize, column: usize| {
+        let (from, to) = (usage.len() * quarter / 4, usage.len() * (quarter + 1) / 4);
+        let mut values: Vec<u64> =
+            usage[from..to.max(from + 1)].iter().map(|row| row[column]).collect();
+        values.sort();
+        values[values.len() / 2]
+    };
+    let (early, late) =
+        ([0, 1, 2].map(|column| median(1, column)), [0, 1, 2].map(|column| median(3, column)));
+    println!(
+        "{}: {} rounds, {requests} requests; KiB, descriptors, threads went from {early:?} to {late:?}",
+        backend.name(),
+        usage.len()
+    );
+    // Health-check ports come and go with the random Services, so a short run shows no trend.
+    let no_growth =
+        late[0] <= early[0] + 256 && late[1] <= early[1] + 10 && late[2] <= early[2] + 1;
+    assert!(no_growth || usage.len() < 100);
+    assert_eq!(proxy.stop(), 0);
+}
+
+fn change_one(lab: &Lab, services: &mut [Option<Service>], random: &mut Random) {
+    let index = random.below(services.len());
+    services[index] = match services[index].take() {
+        Some(old) if random.one_in(3) => {
+            old.objects().iter().for_each(|object| lab.remove(object));
+            None
+        }
+        Some(old) => Some(old.on_random(random)),
+        None => Some(Service::random(10 + index as u8, random)),
+    };
+    services[index].iter().for_each(|service| lab.write(service));
+}

@@ -1,0 +1,151 @@
+//! The health and metrics ports, held against kube-proxy's.
+
+use std::collections::BTreeSet;
+
+use lab::*;
+use serde_json::{Value, json};
+
+fn get(port: u16, path: &str) -> (u16, String, String) {
+    http_get(([127, 0, 0, 1], port).into(), path)
+}
+
+fn get_json(port: u16, path: &str) -> (u16, Value) {
+    let (code, head, body) = get(port, path);
+    assert!(head.contains("Content-Type: application/json"), "{head}");
+    (code, serde_json::from_str(&body).unwrap())
+}
+
+/// The value with each time blanked.
+fn shape(value: &Value) -> Value {
+    match value {
+        Value::Object(fields) => {
+            fields.iter().map(|(name, value)| (name.clone(), shape(value))).collect()
+        }
+        Value::String(time) if time.starts_with("20") => "a time".into(),
+        other => other.clone(),
+    }
+}
+
+struct Answers {
+    health: Vec<(u16, Value)>,
+    plain: Vec<(u16, String)>,
+    configuration: Value,
+    /// Each sample's name and labels, and each `# TYPE` line.
+    series: BTreeSet<String>,
+}
+
+fn interview(lab: &Lab, kind: Kind) -> Answers {
+    lab.put(&objects::node(NODE1));
+    let proxy = lab.start(kind, &[]);
+    let mut triggered = Service::new("web", 10).on([X]).slice(false);
+    triggered["metadata"]["annotations"] =
+        json!({"endpoints.kubernetes.io/last-change-trigger-time": "2099-01-01T00:00:00Z"});
+    lab.deploy(Service::new("web", 10).on([B]));
+    lab.put(&triggered);
+    lab.settle();
+    proxy.comes_to_answer(200);
+    let both = || {
+        ["/healthz", "/livez"]
+            .map(|path| get_json(10256, path))
+            .map(|(code, body)| (code, shape(&body)))
+    };
+    let mut health = both().to_vec();
+    assert_eq!(lab.on(OUTSIDE, || http_get((NODE1.ip(true), 10256).into(), "/healthz").0), 200);
+
+    let mut leaving = objects::node(NODE1);
+    leaving["spec"]["taints"] =
+        json!([{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]);
+    lab.put(&leaving);
+    proxy.comes_to_answer(503);
+    health.extend(both());
+    let series = proxy.metrics();
+    let series = series
+        .lines()
+        .filter(|line| line.starts_with("kubeproxy_") || line.starts_with("# TYPE kubeproxy_"));
+    Answers {
+        health,
+        plain: ["/healthz", "/proxyMode", "/nothing"]
+            .map(|path| get(10249, path))
+            .map(|(code, _, body)| (code, body))
+            .into(),
+        configuration: get_json(10249, "/configz").1["kubeproxy.config.k8s.io"].clone(),
+        series: series
+            .map(|line| {
+                if line.starts_with('#') { line } else { line.rsplit_once(' ').unwrap().0 }.into()
+            })
+            .collect(),
+    }
+}
+
+#[test]
+fn bodies_metric_names_and_buckets_are_kube_proxys() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    let (theirs, ours) = (interview(&lab, Kind::KubeProxy), interview(&lab, Kind::Ours));
+    assert_eq!(ours.health, theirs.health);
+    assert_eq!(ours.plain[..2], theirs.plain[..2]);
+    assert_eq!(ours.plain[2].0, 404);
+    // A deliberate difference: the two packet counters need xt_nfacct, which we never use.
+    let lacking: Vec<_> = theirs
+        .series
+        .difference(&ours.series)
+        .filter(|line| !line.contains("_packets_total"))
+        .collect();
+    assert!(theirs.series.len() > 100 && lacking.is_empty(), "{lacking:#?}");
+    for section in [
+        "iptables",
+        "conntrack",
+        "clusterCIDR",
+        "healthzBindAddress",
+        "hostnameOverride",
+        "oomScoreAdj",
+    ] {
+        assert_eq!(
+            ours.configuration[section], theirs.configuration[section],
+            "{section}: {}",
+            theirs.configuration
+        );
+    }
+}
+
+#[test]
+fn promtool_accepts_the_metrics() {
+    let Some(promtool) = tools::optional("promtool", tools::find("promtool")) else { return };
+    let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+    let proxy = lab.start(Kind::Ours, &[]);
+    replace_file("/run/lab/metrics", proxy.metrics());
+    let remarks =
+        sh(&format!("{} check metrics </run/lab/metrics 2>&1 || true", promtool.display()));
+    // These two names are kube-proxy's, and must stay.
+    let expected = ["iptables_total", "no_local_endpoints_total"]
+        .map(|name| format!("kubeproxy_sync_proxy_rules_{name} non-counter metrics should not have \"_total\" suffix\n"));
+    assert_eq!(remarks, expected.concat());
+    assert!(proxy.metric("process_resident_memory_bytes") > 1e6);
+    assert_eq!(proxy.metric("edge_kube_proxy_build_info"), 1.0);
+}
+
+#[test]
+fn health_is_503_until_the_first_rules_are_in() {
+    let lab = Lab::new(crate::BINARY, Backend::Legacy);
+    sh("mv /run/lab/kubeconfig /run/lab/later");
+    let proxy = lab.launch(Kind::Ours, &["--logging-format=json"]);
+    proxy.comes_to_answer(503);
+    proxy.comes_to_log("/run/lab/kubeconfig: no such file yet");
+    assert!(!lab.backend.save().contains("KUBE-SERVICES"));
+    sh("mv /run/lab/later /run/lab/kubeconfig");
+    proxy.comes_to_answer(200);
+    assert!(proxy.log().lines().all(|line| {
+        serde_json::from_str::<Value>(line).is_ok_and(|entry| entry["msg"].is_string())
+    }));
+}
+
+#[test]
+fn a_port_that_another_program_holds_costs_only_that_port() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+    let squatter = std::net::TcpListener::bind("127.0.0.1:10249").unwrap();
+    let mut strict = lab.launch(Kind::Ours, &["--bind-address-hard-fail"]);
+    eventually("an exit", || strict.exit_code() == Some(1));
+    let proxy = lab.start(Kind::Ours, &[]);
+    proxy.comes_to_log("cannot listen on 127.0.0.1:10249");
+    drop(squatter);
+    eventually("the metrics", || proxy.metric("edge_kube_proxy_build_info") == 1.0);
+}

@@ -1,0 +1,199 @@
+//! A small cluster in private namespaces, shared by the tests, the demo and the benchmark.
+//!
+//! ```text
+//!                       outside 192.0.2.100          API server 198.18.0.1
+//!                      ┌───────┴───────┐                  │
+//!      node2 192.0.2.2 ┘               └ node1 192.0.2.1 ─┘    the proxy runs here
+//!      pods x, y  10.244.2.0/24          pods a, b, c  10.244.1.0/24
+//! ```
+//!
+//! Everything has an IPv6 twin. Nothing has an uplink. A [`Lab`] moves its thread into node1,
+//! with a `/run` of its own, so whatever that thread starts is on the node and leaves no file.
+
+pub mod api_server;
+mod network;
+pub mod objects;
+pub mod pki;
+mod pods;
+pub mod process;
+mod proxy;
+pub mod random;
+pub mod sys;
+pub mod tools;
+pub mod traffic;
+pub mod wrappers;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+pub use network::{A, B, C, Host, NODE1, NODE2, OUTSIDE, X, Y};
+pub use objects::{Endpoint, Service};
+pub use process::{Output, sh};
+pub use proxy::{Backend, Kind, Proxy, http_get};
+pub use traffic::{Answer, Front, Way};
+
+use api_server::{ApiServer, Lease};
+use network::Network;
+
+pub const DIR: &str = "/run/lab";
+pub const OBJECTS_FILE: &str = "/run/lab/objects.json";
+pub const KUBECONFIG: &str = "/run/lab/kubeconfig";
+pub const CLUSTER_CIDR: &str = "--cluster-cidr=10.244.0.0/16,fd00:244::/48";
+
+/// Tests wait this long for what normally takes a second. How long it really takes is the
+/// benchmark's business.
+pub const PATIENCE: Duration = Duration::from_secs(40);
+
+pub struct Lab {
+    /// Our binary.
+    pub binary: String,
+    pub backend: Backend,
+    network: Network,
+    api: Option<Lease>,
+    /// Without an API server, what the file holds.
+    file: RefCell<BTreeMap<String, Value>>,
+    barriers: Cell<u16>,
+    _pods: pods::Servers,
+}
+
+impl Lab {
+    /// A lab with a real API server.
+    pub fn new(binary: &str, backend: Backend) -> Lab {
+        Lab::build(binary, backend, Some(ApiServer::lease()))
+    }
+
+    /// A lab whose objects are in a file.
+    pub fn with_file(binary: &str, backend: Backend) -> Lab {
+        Lab::build(binary, backend, None)
+    }
+
+    pub fn build(binary: &str, backend: Backend, api: Option<Lease>) -> Lab {
+        sys::isolate_thread();
+        let network = Network::build();
+        backend.make_default();
+        if let Some(api) = &api {
+            api.connect_to(network.namespace(NODE1));
+        }
+        let _pods = pods::Servers::start(&network);
+        let (file, barriers) = Default::default();
+        let lab = Lab { binary: binary.into(), backend, network, api, file, barriers, _pods };
+        lab.put(&objects::node(NODE1));
+        lab
+    }
+
+    pub fn api(&self) -> &ApiServer {
+        self.api.as_ref().expect("this lab has no API server")
+    }
+
+    pub fn has_api(&self) -> bool {
+        self.api.is_some()
+    }
+
+    /// Creates or replaces any object.
+    pub fn put(&self, object: &Value) {
+        match &self.api {
+            Some(api) => api.put(object),
+            None => self
+                .edit_file(|file| drop(file.insert(api_server::path_of(object), object.clone()))),
+        }
+    }
+
+    pub fn remove(&self, object: &Value) {
+        match &self.api {
+            Some(api) => drop(api.request("DELETE", &api_server::path_of(object), &json!({}))),
+            None => self.edit_file(|file| drop(file.remove(&api_server::path_of(object)))),
+        }
+    }
+
+    fn edit_file(&self, edit: impl FnOnce(&mut BTreeMap<String, Value>)) {
+        edit(&mut self.file.borrow_mut());
+        let list =
+            json!({"kind": "List", "items": self.file.borrow().values().collect::<Vec<_>>()});
+        replace_file(OBJECTS_FILE, list.to_string());
+    }
+
+    /// Writes a Service and its slices, without waiting for a proxy.
+    pub fn write(&self, service: &Service) {
+        service.objects().iter().for_each(|object| self.put(object));
+    }
+
+    /// Writes a Service, and waits until the proxy has programmed it.
+    pub fn deploy(&self, service: Service) -> Service {
+        self.write(&service);
+        self.settle();
+        service
+    }
+
+    pub fn delete(&self, service: &Service) {
+        service.objects().iter().for_each(|object| self.remove(object));
+        self.settle();
+    }
+
+    /// Waits until the proxy has programmed every Service and slice written so far: a new port
+    /// on a Service of the lab's own is written last, and must answer in both families.
+    pub fn settle(&self) {
+        self.settle_in(&[Way::TCP4, Way::TCP6]);
+    }
+
+    pub fn settle_in(&self, ways: &[Way]) {
+        self.barriers.set(self.barriers.get() + 1);
+        let barrier = Service::new("barrier", 250).only_port(1000 + self.barriers.get()).on([C]);
+        self.write(&barrier);
+        for way in ways {
+            let trip = self.from(NODE1).to(barrier.cluster_ip()).within(Duration::from_millis(20));
+            eventually("the proxy to catch up", || trip.once(*way).pod().is_some());
+        }
+    }
+
+    /// Runs `work` inside a host's network namespace.
+    pub fn on<T>(&self, host: Host, work: impl FnOnce() -> T) -> T {
+        self.network.namespace(host).enter(work)
+    }
+
+    pub fn from(&self, host: Host) -> traffic::Client {
+        traffic::Client::new(host, self.network.namespace(host).clone())
+    }
+
+    /// Runs one of our commands on the node.
+    pub fn command(&self, arguments: &[&str]) -> Output {
+        process::run(
+            std::process::Command::new(&self.binary).args(arguments).env("PATH", proxy::path()),
+        )
+    }
+}
+
+/// Waits for `condition`, and fails the test if it never holds.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Replaces a file in one step.
+pub fn replace_file(path: &str, contents: impl AsRef<[u8]>) {
+    let draft = format!("{path}.draft");
+    std::fs::write(&draft, contents).and_then(|()| std::fs::rename(&draft, path)).expect(path);
+}
+
+/// A failed test shows what the proxies logged.
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            for entry in std::fs::read_dir(DIR).into_iter().flatten().flatten() {
+                if entry.path().extension().is_some_and(|ending| ending == "log") {
+                    eprintln!(
+                        "--- {}\n{}",
+                        entry.path().display(),
+                        process::tail(&entry.path(), 25)
+                    );
+                }
+            }
+        }
+    }
+}

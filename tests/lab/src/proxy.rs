@@ -1,0 +1,240 @@
+//! Runs our proxy or kube-proxy on node1, and looks at what it has done.
+
+use std::collections::BTreeMap;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::ops::{Deref, DerefMut};
+use std::process::Command;
+use std::time::Duration;
+
+use crate::process::Process;
+use crate::{CLUSTER_CIDR, DIR, KUBECONFIG, Lab, OBJECTS_FILE, eventually, sh, tools};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Ours,
+    KubeProxy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Backend {
+    Legacy,
+    Nft,
+}
+
+impl Backend {
+    pub const BOTH: [Backend; 2] = [Backend::Legacy, Backend::Nft];
+
+    pub fn name(self) -> &'static str {
+        ["legacy", "nft"][self as usize]
+    }
+
+    pub fn other(self) -> Backend {
+        Backend::BOTH[1 - self as usize]
+    }
+
+    /// Makes plain `iptables` this backend, on the lab's PATH.
+    pub fn make_default(self) {
+        let real = tools::require(&format!("xtables-{}-multi", self.name()));
+        sh(&format!(
+            "mkdir -p {DIR}/bin; for tool in iptables ip6tables; do for job in '' -save -restore; do
+             ln -sf {} {DIR}/bin/$tool$job; done; done",
+            real.display()
+        ));
+    }
+
+    /// Both families' tables, as saved.
+    pub fn save(self) -> String {
+        sh(&format!("iptables-{0}-save; ip6tables-{0}-save", self.name()))
+    }
+
+    /// The chains and rules of nat and filter, in an order that does not depend on history.
+    pub fn rules(self) -> Vec<String> {
+        let mut chains: BTreeMap<String, Vec<String>> = BTreeMap::new();
+        for tool in ["iptables", "ip6tables"] {
+            let mut table = "";
+            for line in sh(&format!("{tool}-{}-save", self.name())).lines() {
+                table = line.strip_prefix('*').unwrap_or(table);
+                let chain = line
+                    .trim_start_matches("-A ")
+                    .trim_start_matches(':')
+                    .split(' ')
+                    .next()
+                    .unwrap_or_default();
+                if line.starts_with("-A") || line.starts_with(":KUBE") {
+                    let text = line.split(" [").next().unwrap_or_default();
+                    chains
+                        .entry(format!("{tool} {table} {chain}"))
+                        .or_default()
+                        .push(format!("{tool} {table} {text}"));
+                }
+            }
+        }
+        // A repaired jump returns at the top of its built-in chain.
+        chains
+            .iter_mut()
+            .filter(|(name, _)| !name.contains("KUBE-"))
+            .for_each(|(_, rules)| rules.sort());
+        chains.into_values().flatten().collect()
+    }
+
+    /// Empties nat and filter, as a firewall's reload does.
+    pub fn flush(self) {
+        for tool in ["iptables", "ip6tables"] {
+            sh(&format!(
+                "printf '*nat\\nCOMMIT\\n*filter\\nCOMMIT\\n' | {tool}-{}-restore -w",
+                self.name()
+            ));
+        }
+    }
+}
+
+pub(crate) fn path() -> String {
+    format!("{DIR}/bin:{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default())
+}
+
+pub struct Proxy(Process);
+
+impl Lab {
+    /// Starts a proxy, and waits until it serves.
+    pub fn start(&self, kind: Kind, flags: &[&str]) -> Proxy {
+        let proxy = self.launch(kind, flags);
+        self.settle();
+        proxy
+    }
+
+    /// Starts a proxy without waiting. A flag in `flags` overrides the lab's own.
+    pub fn launch(&self, kind: Kind, flags: &[&str]) -> Proxy {
+        Proxy::spawn(self.proxy_command(kind).args(flags))
+    }
+
+    pub fn proxy_command(&self, kind: Kind) -> Command {
+        let mut command = match kind {
+            Kind::Ours => Command::new(&self.binary),
+            Kind::KubeProxy => Command::new(tools::require("kube-proxy")),
+        };
+        match kind {
+            Kind::Ours => command.arg(format!("--state-dir={DIR}/state")),
+            Kind::KubeProxy => command.arg("--iptables-min-sync-period=0s"),
+        };
+        // No one may raise the conntrack limit from inside a namespace.
+        command
+            .args(self.flags())
+            .arg("--conntrack-max-per-core=0")
+            .env_clear()
+            .env("PATH", path());
+        command
+    }
+
+    /// What a proxy or a command must be told about this lab.
+    pub fn flags(&self) -> [String; 3] {
+        let source = if self.has_api() {
+            format!("--kubeconfig={KUBECONFIG}")
+        } else {
+            format!("--from-file={OBJECTS_FILE}")
+        };
+        [source, "--hostname-override=node1".into(), CLUSTER_CIDR.into()]
+    }
+
+    /// The rules that a fresh start would write, as they list once a kernel holds them.
+    pub fn fresh_rules(&self, flags: &[&str]) -> Vec<String> {
+        let own = self.flags();
+        for family in ["ipv4", "ipv6"] {
+            let arguments: Vec<&str> = ["render", "--family", family]
+                .into_iter()
+                .chain(own.iter().map(String::as_str))
+                .collect();
+            std::fs::write(
+                format!("{DIR}/{family}.rules"),
+                self.command(&[&arguments, flags].concat()).ok(),
+            )
+            .expect("a file");
+        }
+        crate::sys::Namespace::create().enter(|| {
+            let name = self.backend.name();
+            sh(&format!("iptables-{name}-restore -w -n <{DIR}/ipv4.rules; ip6tables-{name}-restore -w -n <{DIR}/ipv6.rules"));
+            self.backend.rules()
+        })
+    }
+}
+
+impl Proxy {
+    pub fn spawn(command: &mut Command) -> Proxy {
+        Proxy(Process::start(command, "proxy"))
+    }
+
+    /// The status code of `/healthz`, or 0 if nothing answers.
+    pub fn health(&self) -> u16 {
+        http_get(([127, 0, 0, 1], 10256).into(), "/healthz").0
+    }
+
+    pub fn metrics(&self) -> String {
+        http_get(([127, 0, 0, 1], 10249).into(), "/metrics").2
+    }
+
+    /// The sum of the samples whose line starts with `prefix`.
+    pub fn metric(&self, prefix: &str) -> f64 {
+        let value = |line: &str| line.strip_prefix(prefix)?.rsplit(' ').next()?.parse::<f64>().ok();
+        self.metrics().lines().filter_map(value).sum()
+    }
+
+    pub fn times_logged(&self, text: &str) -> usize {
+        self.log().matches(text).count()
+    }
+
+    #[track_caller]
+    pub fn comes_to_log(&self, text: &str) {
+        eventually(&format!("{text:?} in the log"), || self.log().contains(text));
+    }
+
+    #[track_caller]
+    pub fn comes_to_answer(&self, code: u16) {
+        eventually(&format!("/healthz to answer {code}"), || self.health() == code);
+    }
+
+    /// A number from `/proc/PID/status`, such as `VmRSS` in KiB or `Threads`.
+    pub fn status(&self, field: &str) -> u64 {
+        let text =
+            std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap_or_default();
+        let value = text.lines().find_map(|line| {
+            line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next()
+        });
+        value
+            .and_then(|value| value.parse().ok())
+            .unwrap_or_else(|| panic!("no {field}: has the proxy ended?"))
+    }
+
+    pub fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.pid())).map_or(0, Iterator::count)
+    }
+}
+
+impl Deref for Proxy {
+    type Target = Process;
+    fn deref(&self) -> &Process {
+        &self.0
+    }
+}
+
+impl DerefMut for Proxy {
+    fn deref_mut(&mut self) -> &mut Process {
+        &mut self.0
+    }
+}
+
+/// The status code, head and body; the code is 0 if nothing answers.
+pub fn http_get(address: SocketAddr, path: &str) -> (u16, String, String) {
+    let mut reply = String::new();
+    let _no_reply =
+        TcpStream::connect_timeout(&address, Duration::from_secs(1)).and_then(|mut stream| {
+            stream.set_read_timeout(Some(Duration::from_secs(10)))?;
+            stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+            stream.read_to_string(&mut reply)
+        });
+    let (head, body) = reply.split_once("\r\n\r\n").unwrap_or_default();
+    (
+        head.split(' ').nth(1).and_then(|code| code.parse().ok()).unwrap_or(0),
+        head.into(),
+        body.into(),
+    )
+}

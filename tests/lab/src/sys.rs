@@ -1,0 +1,100 @@
+//! Namespaces and signals: all of the lab's `unsafe`.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::Arc;
+
+use crate::sh;
+
+fn unshare(flags: libc::c_int) {
+    // SAFETY: the call takes no pointers.
+    let result = unsafe { libc::unshare(flags) };
+    assert!(
+        result == 0,
+        "cannot make a private namespace ({}). The lab needs root or unprivileged user namespaces; \
+         `make test` arranges either",
+        std::io::Error::last_os_error()
+    );
+}
+
+/// Gives this thread, and all it starts, an empty network, a private `/run` and a read-only
+/// `/sys`, through which a proxy could otherwise resize the real host's conntrack table.
+pub fn isolate_thread() {
+    unshare(libc::CLONE_NEWNS | libc::CLONE_NEWNET);
+    sh(&format!(
+        "mount --make-rprivate / && mount -t tmpfs lab /run && mkdir {} && \
+         mount --rbind /sys /sys && mount -o remount,bind,ro /sys && ip link set lo up",
+        crate::DIR
+    ));
+}
+
+#[derive(Clone)]
+pub struct Namespace(Arc<File>);
+
+impl Namespace {
+    pub fn current() -> Namespace {
+        Namespace(Arc::new(
+            File::open("/proc/thread-self/ns/net").expect("this thread's namespace"),
+        ))
+    }
+
+    pub fn create() -> Namespace {
+        let _home = Return(Namespace::current());
+        unshare(libc::CLONE_NEWNET);
+        Namespace::current()
+    }
+
+    pub fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _home = Return(Namespace::current());
+        self.join();
+        work()
+    }
+
+    fn join(&self) {
+        // SAFETY: the call takes no pointers, and the descriptor is open.
+        assert_eq!(unsafe { libc::setns(self.0.as_raw_fd(), libc::CLONE_NEWNET) }, 0, "setns");
+    }
+
+    /// How `ip link set ... netns` can name it.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+}
+
+struct Return(Namespace);
+
+impl Drop for Return {
+    fn drop(&mut self) {
+        self.0.join();
+    }
+}
+
+/// Has the kernel kill the child when the thread that starts it ends, however that happens.
+pub fn die_with_this_thread(command: &mut Command) {
+    // SAFETY: the hook makes one system call and touches no memory or lock.
+    unsafe {
+        command.pre_exec(|| {
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            Ok(())
+        });
+    }
+}
+
+pub fn signal(pid: u32, signal: libc::c_int) {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::kill(pid as libc::pid_t, signal) };
+}
+
+/// The CPU time of a process and all its threads, without its children.
+pub fn cpu_time(pid: u32) -> std::time::Duration {
+    let (mut clock, mut time) = (0, libc::timespec::default());
+    // SAFETY: each call writes only to the one local that it is given.
+    let failed = unsafe {
+        libc::clock_getcpuclockid(pid as libc::pid_t, &mut clock)
+            | libc::clock_gettime(clock, &mut time)
+    };
+    assert_eq!(failed, 0, "no process {pid}");
+    std::time::Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}

@@ -1,0 +1,39 @@
+//! Finds the real programs that the lab runs. `tests/setup.sh` installs them.
+
+use std::env;
+use std::path::PathBuf;
+
+pub fn cache() -> PathBuf {
+    let home_cache = || PathBuf::from(env::var_os("HOME").unwrap_or_default()).join(".cache");
+    let general = || env::var_os("XDG_CACHE_HOME").map_or_else(home_cache, PathBuf::from);
+    env::var_os("EDGE_KUBE_PROXY_CACHE")
+        .map_or_else(|| general().join("edge-kube-proxy"), PathBuf::from)
+}
+
+pub fn find(name: &str) -> Option<PathBuf> {
+    let assets = env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from);
+    let installed = ["kubernetes-1.34.3/bin", "etcd/usr/bin", "prometheus/usr/bin"]
+        .map(|dir| cache().join(dir));
+    let dirs =
+        env::split_paths(&crate::proxy::path()).chain(assets).chain(installed).collect::<Vec<_>>();
+    dirs.into_iter().map(|dir| dir.join(name)).find(|path| path.is_file())
+}
+
+#[track_caller]
+pub fn require(name: &str) -> PathBuf {
+    find(name).unwrap_or_else(|| panic!("{name} is not installed; run tests/setup.sh"))
+}
+
+/// For a test that needs what not every machine can get. Under CI its absence is a failure.
+#[track_caller]
+pub fn optional(what: &str, path: Option<PathBuf>) -> Option<PathBuf> {
+    let path = path.filter(|path| path.exists());
+    if path.is_none() {
+        assert!(
+            env::var("CI").as_deref() != Ok("true"),
+            "{what} is missing; `make test` provides it"
+        );
+        eprintln!("skipped: {what} is missing");
+    }
+    path
+}

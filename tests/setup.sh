@@ -1,0 +1,60 @@
+#!/usr/bin/env bash
+# setup.sh PART...  Installs what the tests need and is not there yet.
+#   network   iptables and what the lab's namespaces need
+#   cluster   etcd, kube-apiserver and kube-proxy
+#   checks    linters, promtool, qemu-user, and an API server from before EndpointSlices
+set -euo pipefail
+cd "$(dirname "$0")/.."
+# shellcheck source=cross/tools.sh
+. cross/tools.sh
+
+KUBERNETES=1.34.3
+OLD_KUBERNETES=1.17.5
+
+provided() { have "$1" || [ -x "${KUBEBUILDER_ASSETS:-/nonexistent}/$1" ]; }
+
+# download_kubernetes VERSION PROGRAM...
+download_kubernetes() {
+    local dir="$CACHE/kubernetes-$1/bin" arch base program
+    case "$(uname -m)" in x86_64) arch=amd64 ;; aarch64) arch=arm64 ;; *) return 1 ;; esac
+    base="https://dl.k8s.io/release/v$1/bin/linux/$arch"
+    shift
+    need curl:curl && mkdir -p "$dir" || return 1
+    for program in "$@"; do
+        say "downloading $base/$program"
+        curl -fsSL -o "$dir/$program.part" "$base/$program" &&
+            echo "$(curl -fsSL "$base/$program.sha256")  $dir/$program.part" | sha256sum -c --quiet &&
+            chmod +x "$dir/$program.part" && mv "$dir/$program.part" "$dir/$program" || return 1
+    done
+    touch "$dir/../.complete"
+}
+
+network() {
+    need iptables-legacy:iptables ip:iproute2 openssl:openssl unshare:util-linux cc:build-essential
+}
+
+cluster() {
+    provided etcd || unpack_package etcd-server "$CACHE/etcd" || die "cannot get etcd"
+    if provided kube-apiserver && provided kube-proxy && provided kubectl; then return; fi
+    conda_install "$CACHE/kubernetes-$KUBERNETES" kubernetes-{server,node,client}="$KUBERNETES" ||
+        download_kubernetes "$KUBERNETES" kube-apiserver kube-proxy kubectl kubeadm ||
+        die "cannot get kube-apiserver and kube-proxy; put them on PATH or in KUBEBUILDER_ASSETS"
+}
+
+checks() {
+    need shellcheck:shellcheck qemu-aarch64-static:qemu-user-static nft:nftables xz:xz-utils faketime:faketime
+    if have rustup; then cargo clippy --version >/dev/null 2>&1 || rustup component add clippy rustfmt; fi
+    have promtool || unpack_package prometheus "$CACHE/prometheus" || say "cannot get promtool"
+    conda_install "$CACHE/kubernetes-$OLD_KUBERNETES" "kubernetes-server=$OLD_KUBERNETES" ||
+        download_kubernetes "$OLD_KUBERNETES" kube-apiserver ||
+        say "cannot get kube-apiserver $OLD_KUBERNETES"
+}
+
+for part in "$@"; do
+    case "$part" in
+        network) network ;;
+        cluster) cluster ;;
+        checks) checks ;;
+        *) die "unknown part $part" ;;
+    esac
+done
