@@ -25,10 +25,10 @@ build_with_zig() {
         python3 -m venv "$venv"
         "$venv/bin/pip" install -q "ziglang==$ZIG" "cargo-zigbuild==$ZIGBUILD"
     fi
-    local PATH="$venv/bin:$PATH"
+    local PATH="$venv/bin:$PATH" trim="'-Clink-arg=-Wl,-T,$PWD/cross/no-unwind.ld'"
     if [ -d "$(rustc --print target-libdir --target "$target")" ] ||
         rustup target add "$target" >/dev/null 2>&1; then
-        cargo zigbuild --locked --release --target "$target"
+        cargo zigbuild --locked --release --target "$target" --config "target.$target.rustflags=[$trim]"
         return
     fi
     # No prebuilt standard library can be had, so build that too. Only this route is unstable.
@@ -38,7 +38,7 @@ build_with_zig() {
         die "building for $target needs Docker or Podman, 'rustup target add', or micromamba"
     RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT="$sources/lib/rustlib/src/rust/library" \
         cargo zigbuild --locked --release --target "$target" -Zbuild-std=std,panic_abort \
-        -Zbuild-std-features= --config "target.$target.rustflags=['-Clink-self-contained=no']"
+        -Zbuild-std-features= --config "target.$target.rustflags=[$trim,'-Clink-self-contained=no']"
 }
 
 mkdir -p dist

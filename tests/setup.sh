@@ -35,9 +35,9 @@ network() {
 
 cluster() {
     provided etcd || unpack_package etcd-server "$CACHE/etcd" || die "cannot get etcd"
-    if provided kube-apiserver && provided kube-proxy && provided kubectl; then return; fi
+    if provided kube-apiserver && provided kube-proxy && provided kubectl && provided kube-controller-manager; then return; fi
     conda_install "$CACHE/kubernetes-$KUBERNETES" kubernetes-{server,node,client}="$KUBERNETES" ||
-        download_kubernetes "$KUBERNETES" kube-apiserver kube-proxy kubectl kubeadm ||
+        download_kubernetes "$KUBERNETES" kube-apiserver kube-proxy kubectl kube-controller-manager ||
         die "cannot get kube-apiserver and kube-proxy; put them on PATH or in KUBEBUILDER_ASSETS"
 }
 

@@ -1,6 +1,6 @@
 //! Where the objects come from: an API server, a file, or the snapshot.
 
-mod certificates;
+pub mod certificates;
 pub mod client;
 mod credentials;
 pub mod events;

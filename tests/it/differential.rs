@@ -45,9 +45,7 @@ fn compare(seed: u64, backend: Backend) -> usize {
     let services: Vec<Service> =
         (10..10 + SERVICES).map(|number| Service::random(number, &mut random)).collect();
     services.iter().for_each(|service| lab.write(service));
-    lab.on(NODE2, || {
-        sh("ip route replace default via 192.0.2.1; ip route replace ::/0 via fd00:1::1")
-    });
+    route_through_node1(&lab);
     let mut flags = random_flags(&mut random);
 
     let oracle = lab.start(Kind::KubeProxy, &flags);
@@ -74,6 +72,18 @@ fn compare(seed: u64, backend: Backend) -> usize {
         "seed {seed} serves nothing"
     );
     expected.len()
+}
+
+/// node2 runs no proxy, so its pods' requests and its endpoints' replies must pass through node1.
+fn route_through_node1(lab: &Lab) {
+    for ipv6 in [false, true] {
+        let (ip, node1) = (if ipv6 { "ip -6" } else { "ip" }, NODE1.ip(ipv6));
+        lab.on(Y, || sh(&format!("{ip} route add {} via {}", X.ip(ipv6), Y.gateway().ip(ipv6))));
+        let default = format!("{ip} route replace default via {node1}");
+        lab.on(NODE2, || {
+            sh(&format!("{default}; {default} table 9; {ip} rule add sport 8080 table 9"))
+        });
+    }
 }
 
 fn random_flags(random: &mut Random) -> Vec<&'static str> {

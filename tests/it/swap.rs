@@ -63,7 +63,10 @@ fn a_swap_and_a_rollback_lose_no_connection(lab: &Lab) {
     let mut rules = lab.backend.rules();
     assert_no_doubled_jump(lab);
     assert_eq!((without_proxy_rules(lab), homes()), (foreign.clone(), first_homes.clone()));
-    rules.retain(|rule| !foreign.contains(rule) && !rule.contains(" mangle "));
+    // kube-proxy makes kubelet's firewall chain in IPv6 too, where we have no use for it.
+    let is_kubelets = |rule: &str| rule.starts_with("ip6") && rule.contains("KUBE-FIREWALL");
+    rules
+        .retain(|rule| !foreign.contains(rule) && !rule.contains(" mangle ") && !is_kubelets(rule));
     assert_eq!(rules, lab.fresh_rules(&[]));
 
     ours.stop();

@@ -16,7 +16,7 @@ impl<const LONG: bool> Histogram<LONG> {
     fn bounds() -> Vec<f64> {
         if LONG {
             let whole = (1..60).chain((60..120).step_by(5)).chain((120..=300).step_by(30));
-            [0.25, 0.5].into_iter().chain(whole.map(f64::from)).collect()
+            [0.0, 0.25, 0.5].into_iter().chain(whole.map(f64::from)).collect()
         } else {
             (0..15).map(|doublings| f64::from(1 << doublings) / 1000.0).collect()
         }

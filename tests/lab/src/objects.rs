@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use crate::random::Random;
-use crate::{A, B, C, Front, Host, NODE1, NODE2, X, Y};
+use crate::{A, B, C, Front, Host, NODE1, NODE2, Y};
 
 pub fn node(host: Host) -> Value {
     let address = |ipv6| json!({"type": "InternalIP", "address": host.ip(ipv6)});
@@ -248,7 +248,7 @@ impl Service {
 
     pub fn on_random(self, random: &mut Random) -> Service {
         let (hints, mut endpoints) = (random.below(5), Vec::new());
-        for host in [A, B, C, X, Y] {
+        for host in [A, B, C, Y, NODE2] {
             let mut endpoint = match random.below(9) {
                 0..=2 => Endpoint::from(host),
                 3 => Endpoint::unready(host),

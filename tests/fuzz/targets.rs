@@ -1,0 +1,103 @@
+//! Every parser of ours, as a function that must not panic. libFuzzer drives these in `make fuzz`,
+//! and seeded mutations of the samples do in `make test`.
+
+use edge_kube_proxy::api::snapshot::Snapshot;
+use edge_kube_proxy::api::stream::{self, Splitter};
+use edge_kube_proxy::api::{Resource, certificates, file, kubeconfig, wire};
+use edge_kube_proxy::config::{self, Invocation};
+use edge_kube_proxy::kernel::kconfig::KernelConfig;
+use edge_kube_proxy::model::{Cluster, Host, Site};
+use edge_kube_proxy::net::Family;
+use edge_kube_proxy::rules::{
+    Capabilities, Context, Feature, Listing, Planner, reconcile, restore_text,
+};
+use edge_kube_proxy::status::http;
+use edge_kube_proxy::{clock, document};
+
+/// A name, a sample of good input, and the target.
+pub type Target = (&'static str, &'static [u8], fn(&[u8]));
+
+const LIST: &[u8] = br#"{"metadata":{"resourceVersion":"1"},"items":[{"metadata":{"name":"a\"","labels":{"kubernetes.io/service-name":"a"}},"spec":{"clusterIP":"10.0.0.1","ports":[{"port":80}]},"endpoints":[{"addresses":["::1"]}]}]}"#;
+const KUBECONFIG: &[u8] = b"current-context: c\ncontexts: [{name: c, context: {cluster: k, user: u}}]\n\
+    clusters: [{name: k, cluster: {server: 'https://[::1]:6443', certificate-authority-data: YQ==}}]\n\
+    users: [{name: u, user: {token: t, exec: {command: a/b, args: [1], env: [{name: a, value: b}]}}}]";
+const CERTIFICATE: &[u8] = b"\x30\x2e\x30\x2c\x02\x01\x01\x30\0\x30\0\x30\x1e\x17\x0d260101000000Z\x17\x0d270101000000Z\x30\0\x30\x01\0";
+
+pub const ALL: [Target; 10] = [
+    ("objects", include_bytes!("../data/snapshot-v1.yaml"), objects),
+    ("replies", LIST, replies),
+    ("config", include_bytes!("../data/kubeadm-config.conf"), |data| {
+        let flags = Invocation::parse(["--config=f"]).expect("good flags").flags;
+        let _ = config::combine(&flags, Some(&document::decode(data.into()))).map(|(settings, _)| settings.to_yaml());
+    }),
+    ("flags", b"explain a/b -v2 --iptables-sync-period 1h2.5m --cluster-cidr=010.0.0.0/8 --healthz-bind-address=[::]:1", |data| {
+        let text = String::from_utf8_lossy(data);
+        let _ = Invocation::parse(text.split(' ')).and_then(|invocation| config::combine(&invocation.flags, None));
+    }),
+    ("kubeconfig", KUBECONFIG, |data| {
+        // The fuzzer must not make us read files of its choosing.
+        let text = document::decode(data.into()).replace('/', "_").replace(":__", "://").replace('\\', "");
+        let _ = kubeconfig::parse(&text, "/nonexistent/kubeconfig".as_ref(), None);
+    }),
+    ("snapshot", include_bytes!("../data/snapshot-v1"), |mut data| drop(Snapshot::read(&mut data))),
+    ("listing", include_bytes!("../data/full.rules"), |data| {
+        let listing = Listing::parse(&String::from_utf8_lossy(data));
+        restore_text(&reconcile::removal(&listing, true));
+        Planner::new(context(Family::V4, &Cluster::default(), &[])).edits_from(&listing);
+    }),
+    ("kconfig", include_bytes!("../../kernel-config/proxy.config"), |data| {
+        if let Ok(config) = KernelConfig::parse(data.into(), "x-4.9", None) {
+            let _ = Feature::ALL.map(|feature| config.feature_state(feature, Family::V6));
+        }
+    }),
+    ("certificate", CERTIFICATE, |data| {
+        let _ = certificates::inspect(data).map(|facts| clock::rfc3339(facts.not_after));
+    }),
+    ("text", b"GET /healthz?a HTTP/1.1\r\nDate: 2026-01-02T03:04:05.5+01:00\r\n\r\n", |data| {
+        http::parse_head(data);
+        String::from_utf8_lossy(data).split_whitespace().for_each(|word| drop(clock::parse_rfc3339(word).map(clock::rfc3339)));
+    }),
+];
+
+fn context(family: Family, cluster: &Cluster, lacking: &[Feature]) -> Context {
+    let flags = Invocation::parse(["--hostname-override=node1", "--cluster-cidr=10.244.0.0/16"]);
+    let settings = config::load(&flags.expect("good flags").flags).expect("good settings").0;
+    let site = Site::new(family, &settings, cluster.node(), &Host::default());
+    Context { site, capabilities: Capabilities::without(lacking.iter().copied()) }
+}
+
+/// All the way to rules, in which no text of the input may stand.
+fn objects(data: &[u8]) {
+    let mut reader = file::Reader::new("node1");
+    if reader.add(&document::decode(data.into())).is_err() {
+        return;
+    }
+    let cluster = Cluster::of(reader.finish());
+    for (family, lacking) in
+        [(Family::V4, &[Feature::Recent, Feature::Statistic, Feature::Mark][..]), (Family::V6, &[])]
+    {
+        let context = context(family, &cluster, &[lacking, &[Feature::Comment]].concat());
+        let text = restore_text(&Planner::of(context, &cluster).edits_from(&Listing::default()));
+        assert!(
+            text.bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b" \n*:-[]./,!".contains(&byte)),
+            "{text}"
+        );
+    }
+}
+
+fn replies(data: &[u8]) {
+    let mut parser = wire::Parser::default();
+    let _ = Splitter::new(data).list(&mut |piece| {
+        for resource in
+            [Resource::Services, Resource::EndpointSlices, Resource::Endpoints, Resource::Nodes]
+        {
+            parser.parse(resource, piece.json);
+        }
+        Ok(())
+    });
+    let mut events = Splitter::new(data);
+    while let Ok(Some(event)) = events.next_object() {
+        wire::metadata_field(stream::field(event.json, "items").unwrap_or(event.json), "name");
+    }
+}

@@ -1,0 +1,86 @@
+//! What a new user does: install from a download, and make credentials.
+//! `tests/vm/systemd.sh` takes the .deb through its life under systemd.
+
+use std::process::Command;
+
+use lab::api_server::{ADMIN_TOKEN, CLUSTER};
+use lab::*;
+
+use crate::checkout;
+
+#[test]
+fn the_documented_credentials_work_and_can_be_revoked() {
+    let Some(manager) =
+        tools::optional("kube-controller-manager", tools::find("kube-controller-manager"))
+    else {
+        return;
+    };
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    replace_file("/run/lab/admin", pki::kubeconfig(CLUSTER, &format!("token: {ADMIN_TOKEN}")));
+    replace_file("/run/lab/accounts.key", lab.api().sh("cat accounts.key"));
+    let mut tokens = Command::new(manager);
+    tokens.current_dir(DIR).args([
+        "--kubeconfig=admin",
+        "--service-account-private-key-file=accounts.key",
+        "--root-ca-file=ca.crt",
+    ]);
+    let _tokens = process::Process::start(
+        tokens.args([
+            "--controllers=serviceaccount-token",
+            "--leader-elect=false",
+            "--secure-port=0",
+        ]),
+        "manager",
+    );
+
+    let kubectl = tools::require("kubectl");
+    let as_admin = |command: &str| {
+        sh(&format!(
+            "export HOME={DIR} KUBECONFIG={DIR}/admin PATH=$PATH:{}; {command}",
+            kubectl.parent().unwrap().display()
+        ))
+    };
+    as_admin(&format!(
+        "{} node1 >{KUBECONFIG}",
+        checkout("cross/package/edge-kube-proxy-kubeconfig").display()
+    ));
+    let _proxy = lab.start(Kind::Ours, &[]);
+    lab.from(A).to(lab.deploy(Service::new("web", 10).on([X])).cluster_ip()).reaches([X]);
+
+    as_admin("kubectl -n kube-system delete secret edge-kube-proxy-node1");
+    eventually("the token to be refused", || {
+        lab.command(&["render", "--kubeconfig", KUBECONFIG]).stderr.contains("401")
+    });
+}
+
+fn serves_after(install: &str) {
+    let mut lab = Lab::with_file(crate::BINARY, Backend::Nft);
+    sh(&format!(
+        "mkdir {DIR}/work; cd {DIR}/work; export DESTDIR={DIR}/root PREFIX=/usr; {install}"
+    ));
+    lab.binary = format!("{DIR}/root/usr/bin/edge-kube-proxy");
+    let _proxy = lab.start(Kind::Ours, &[]);
+    lab.from(A).to(lab.deploy(Service::new("web", 10).on([X])).cluster_ip()).reaches([X]);
+}
+
+#[test]
+#[ignore = "it needs the host's own dist build; `make test-dist` runs it"]
+fn the_tarball_and_the_deb_serve() {
+    let (dist, arch) = (checkout("dist").display().to_string(), std::env::consts::ARCH);
+    serves_after(&format!(
+        "cd {dist}; sha256sum -c --quiet SHA256SUMS; cd -; tar xf {dist}/*-{arch}.tar.gz; ./*/install.sh"
+    ));
+    let deb = format!("{dist}/*_$(dpkg --print-architecture).deb");
+    serves_after(&format!(
+        "[ \"$(ar t {deb} | xargs)\" = 'debian-binary control.tar.gz data.tar.gz' ]; dpkg-deb -x {deb} $DESTDIR"
+    ));
+}
+
+#[test]
+#[ignore = "it builds a release; `make test-dist` runs it"]
+fn cargo_install_from_git_serves() {
+    serves_after(&format!(
+        "cargo install --offline --locked --git file://{} --root $DESTDIR/usr",
+        env!("CARGO_MANIFEST_DIR")
+    ));
+}
