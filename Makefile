@@ -9,7 +9,7 @@ CONTAINED := --config "target.'cfg(all())'.runner = '$(CURDIR)/tests/contain.sh'
 THREADS ?= 4
 INTEGRATION := cargo $(CONTAINED) test --locked --test it -- --test-threads=$(THREADS)
 
-.PHONY: build demo test lint update test-vm test-dist test-differential soak fuzz bench deny dist install clean
+.PHONY: build demo test lint update test-vm test-dist test-differential soak fuzz bench deny dist release install clean
 
 build:
 	cargo build --locked --release
@@ -72,6 +72,11 @@ deny:
 dist:
 	cross/build.sh $(ARCHES)
 	cross/package.sh $(ARCHES)
+
+# Publishes what `make dist` left, if the tag names its version.
+release:
+	test -f dist/edge-kube-proxy-$(TAG:v%=%)-aarch64.tar.gz
+	gh release create $(TAG) --verify-tag --generate-notes dist/*
 
 # Under sudo there may be no cargo, so a binary that `make` has built is taken as it is.
 install:

@@ -40,8 +40,8 @@ survives() {
     echo "  ok  ${*##*/} on $base"
 }
 
-# Nothing but module support, so that every dependency must come from the fragments.
-echo CONFIG_MODULES=y >"$out/modules"
+# Nothing but modules, IPv4 and IPv6, so that every other dependency must come from the fragments.
+printf 'CONFIG_%s=y\n' MODULES NET INET IPV6 >"$out/modules"
 configure allnoconfig KCONFIG_ALLCONFIG="$out/modules"
 cp "$out/.config" "$out/nothing"
 configure defconfig

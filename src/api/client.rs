@@ -62,7 +62,7 @@ impl Client {
                 issued.by == *exec && issued.expires_at.is_none_or(|expiry| clock::now() < expiry)
             });
             let fresh = current.map_or_else(|| credentials::issue(exec), Ok);
-            let fresh = fresh.map_err(|cause| Cause::Refused.because(cause))?;
+            let fresh = fresh.map_err(|cause| Cause::Unreachable.because(cause))?;
             access.credential = issued.insert(fresh).credential.clone();
         }
         let dialer =
@@ -96,12 +96,21 @@ fn dialer(access: &Access, idle_timeout: Duration) -> Result<Dialer, String> {
     Ok(Dialer {
         tls: secure.then(|| tls_for(access, name)).transpose()?,
         proxy_tls: (proxy.as_ref().filter(|proxy| proxy.scheme == Scheme::Https))
-            .map(|proxy| tls_for(&Access::default(), &proxy.peer.host))
+            .map(|proxy| tls_for(&proxy_trust(access), &proxy.peer.host))
             .transpose()?,
         server,
         proxy,
         idle_timeout,
     })
+}
+
+/// A proxy's certificate may come from the cluster's authority or from one that the host trusts.
+fn proxy_trust(access: &Access) -> Access {
+    let mut authority = access.authority.clone();
+    if let (Some(cluster), Ok(host)) = (&mut authority, tls::system_bundle()) {
+        cluster.bytes.extend([b'\n'].into_iter().chain(host.bytes));
+    }
+    Access { authority, skip_verification: access.skip_verification, ..Access::default() }
 }
 
 impl Session {

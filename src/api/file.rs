@@ -69,17 +69,17 @@ pub fn read(path: &Path, node_name: &str) -> Result<Vec<Item>, Failure> {
         return Err(named(path, &"larger than the limit of 256 MiB"));
     }
     let mut reader = Reader::new(node_name);
-    for file in files {
+    for file in &files {
         let text =
-            document::read_text(&file, MAX_INPUT_BYTES).map_err(|error| named(&file, &error))?;
-        // Far more often a failed `kubectl get > file` than a wish to drop every Service.
-        if file == path && text.trim().is_empty() {
-            return Err(named(
-                path,
-                &"the file is empty; to serve nothing, write a List with no items",
-            ));
-        }
-        reader.add(&text).map_err(|cause| named(&file, &cause))?;
+            document::read_text(file, MAX_INPUT_BYTES).map_err(|error| named(file, &error))?;
+        reader.add(&text).map_err(|cause| named(file, &cause))?;
+    }
+    // Far more often a failed `kubectl get > file` than a wish to drop every Service.
+    if let Some(file) = files.first().filter(|_| reader.documents == 0) {
+        return Err(named(
+            file,
+            &"the file is empty; to serve nothing, write a List with no items",
+        ));
     }
     Ok(reader.finish())
 }
@@ -105,6 +105,7 @@ fn files_at(path: &Path) -> std::io::Result<Vec<PathBuf>> {
 pub struct Reader<'a> {
     node_name: &'a str,
     parser: Parser,
+    documents: usize,
     items: Vec<Item>,
     from_endpoints: Vec<Item>,
 }
@@ -114,6 +115,7 @@ impl<'a> Reader<'a> {
         Reader {
             node_name,
             parser: Parser::default(),
+            documents: 0,
             items: Vec::new(),
             from_endpoints: Vec::new(),
         }
@@ -121,6 +123,7 @@ impl<'a> Reader<'a> {
 
     pub fn add(&mut self, text: &str) -> Result<(), String> {
         for (index, json) in document::to_json(text)?.into_iter().enumerate() {
+            self.documents += 1;
             // `jq .items` prints a bare array.
             let json = match json.first() {
                 Some(b'[') => [br#"{"kind":"List","items":"#, &json[..], b"}"].concat(),
@@ -144,11 +147,17 @@ impl<'a> Reader<'a> {
         if kind.is_empty() {
             return Err(stream::Error::Garbled("not a Kubernetes object: it has no `kind`".into()));
         }
-        if let Some(item_kind) = kind.strip_suffix("List") {
-            if stream::field(piece.json, "items").is_some() {
-                Splitter::new(piece.json).list(&mut |item| self.add_object(item, item_kind))?;
-            }
-            return Ok(());
+        let is_list = kind == "List" || stream::field(piece.json, "items").is_some();
+        if let Some(item_kind) = kind.strip_suffix("List").filter(|_| is_list) {
+            return Splitter::new(piece.json)
+                .list(&mut |item| self.add_object(item, item_kind))
+                .map(drop);
+        }
+        if kind == "Status" {
+            return Err(stream::Error::Garbled(format!(
+                "this is a server's error: {}",
+                text("message")
+            )));
         }
         // Other groups have kinds of these names too, such as Knative's Service.
         let version = text("apiVersion");
@@ -176,6 +185,12 @@ impl<'a> Reader<'a> {
         self.from_endpoints
             .retain(|item| service_of(item).is_none_or(|name| !sliced.contains(&name)));
         self.items.append(&mut self.from_endpoints);
+        let mut seen = BTreeSet::new();
+        for item in
+            self.items.iter_mut().filter(|item| !seen.insert((item.kind, item.name.clone())))
+        {
+            item.complaint.get_or_insert_with(|| "it is given twice; using the last".into());
+        }
         self.items
     }
 }
@@ -199,6 +214,9 @@ mod tests {
             r#"[{"kind": "Service", "metadata": {"name": "a"}}, {"kind": "Service", "apiVersion": "x.dev/v1"}]"#,
         ] {
             assert_eq!(names(text).unwrap(), ["Service default/a"], "{text}");
+        }
+        for broken in ["kind: List\nitmes: []", "kind: Status\nmessage: forbidden"] {
+            assert!(names(broken).is_err(), "{broken}");
         }
         assert!(
             names("kind: Service\n---\nhello").unwrap_err().starts_with("document 2: not a Kub")

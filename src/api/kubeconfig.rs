@@ -173,8 +173,8 @@ impl Section<'_> {
     }
 
     fn switch(&self, field: &str) -> Result<bool, String> {
-        let text = self.text(field).map_or("false".into(), |text| text.to_lowercase());
-        text.parse().map_err(|_| format!("{field} is neither true nor false"))
+        let value = self.text(field).map_or(Some(false), |text| document::parse_switch(&text));
+        value.ok_or_else(|| format!("{field} is neither true nor false"))
     }
 
     fn beside_kubeconfig(&self, name: &str) -> PathBuf {

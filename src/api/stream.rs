@@ -6,7 +6,7 @@ use std::io::{self, BufRead};
 
 use serde::Deserialize;
 
-use crate::document::{MAX_NESTING, MIB};
+use crate::document::{MAX_NESTING, MIB, Scanner};
 
 pub const MAX_OBJECT_BYTES: usize = 16 * MIB as usize;
 /// An oversized object is skipped, but one that runs on past this is taken to be endless.
@@ -93,7 +93,7 @@ impl<R: BufRead> Splitter<R> {
         }
         // Taking any other JSON for an empty list would remove every rule.
         if !has_items {
-            return Err(Error::Garbled("the reply is not a list: it has no `items`".into()));
+            return Err(Error::Garbled("not a list: it has no `items`".into()));
         }
         Ok(metadata)
     }
@@ -169,49 +169,6 @@ impl<R: BufRead> Splitter<R> {
 
 fn unexpected(byte: u8, expected: &str) -> Error {
     Error::Garbled(format!("expected {expected}, found `{}`", byte.escape_ascii()))
-}
-
-/// Finds where a value ends, across any number of chunks.
-#[derive(Default)]
-struct Scanner {
-    depth: usize,
-    deepest: usize,
-    in_string: bool,
-    escaped: bool,
-}
-
-impl Scanner {
-    fn find_end(&mut self, chunk: &[u8]) -> Option<usize> {
-        let mut at = 0;
-        while let Some(&byte) = chunk.get(at) {
-            if std::mem::take(&mut self.escaped) {
-                at += 1;
-            } else if self.in_string {
-                at += chunk[at..].iter().position(|byte| matches!(byte, b'"' | b'\\'))? + 1;
-                self.escaped = chunk[at - 1] == b'\\';
-                self.in_string = self.escaped;
-                if !self.in_string && self.depth == 0 {
-                    return Some(at);
-                }
-            } else {
-                match byte {
-                    b'"' => self.in_string = true,
-                    b'{' | b'[' => {
-                        self.depth += 1;
-                        self.deepest = self.deepest.max(self.depth);
-                    }
-                    b'}' | b']' | b',' | b' ' | b'\n' | b'\r' | b'\t' if self.depth == 0 => {
-                        return Some(at);
-                    }
-                    b'}' | b']' if self.depth == 1 => return Some(at + 1),
-                    b'}' | b']' => self.depth -= 1,
-                    _ => {}
-                }
-                at += 1;
-            }
-        }
-        None
-    }
 }
 
 /// The text of one field of an object, as far as it goes: `json` may be cut short.

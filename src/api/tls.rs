@@ -49,7 +49,7 @@ pub fn client_config(access: &Access) -> Result<Arc<ClientConfig>, String> {
     Ok(Arc::new(config))
 }
 
-fn system_bundle() -> Result<Pem, String> {
+pub fn system_bundle() -> Result<Pem, String> {
     let chosen = std::env::var("SSL_CERT_FILE").ok();
     (chosen.iter().map(String::as_str).chain(SYSTEM_BUNDLES))
         .find_map(|path| kubeconfig::read_pem(Path::new(path)).ok())

@@ -4,11 +4,11 @@ use std::fmt::Write;
 
 use serde_json::{Map, Value, json};
 
-use super::Settings;
 use super::file::{API_VERSION, KIND};
 use super::flags::COMMANDS;
 use super::table::{Kind, Role, SETTINGS, Setting};
-use super::values::parse_switch;
+use super::{NodePortAddresses, Settings};
+use crate::document::parse_switch;
 
 const HELP_WIDTH: usize = 96;
 const HELP_INDENT: usize = 34;
@@ -121,6 +121,11 @@ impl Settings {
             Kind::Switch => values.switch(key).into(),
             Kind::Integer | Kind::Number => values.text(key).parse().unwrap_or_default(),
             Kind::Text(_) | Kind::Duration => values.text(key).into(),
+            _ if key == "nodeport-addresses"
+                && self.traffic.node_port_addresses == NodePortAddresses::Primary =>
+            {
+                json!(["primary"])
+            }
             Kind::List(_) if values.list(key).next().is_none() => Value::Null,
             Kind::List(_) => values.list(key).collect(),
             Kind::Gates => {

@@ -45,6 +45,7 @@ pub(super) fn apply(
     .map_err(in_file)?;
     if values.text("proxy-mode") == "nftables" {
         for (field, flag) in NFTABLES_TWINS {
+            values.remove(flag);
             if let Some(twin) = table::find(flag).filter(|_| values.is_given(field)) {
                 let text = values.text(field).to_owned();
                 values.set(twin, &text).map_err(in_file)?;
@@ -111,9 +112,11 @@ fn read_field(setting: &Setting, value: &Value, values: &mut Values) -> Result<(
         (Kind::List(_), Value::Array(items)) => {
             items.iter().map(scalar).collect::<Result<Vec<_>, _>>()?.join(",")
         }
-        (Kind::Gates, Value::Object(gates)) => {
-            gates.iter().map(|(gate, on)| format!("{gate}={on}")).collect::<Vec<_>>().join(",")
-        }
+        (Kind::Gates, Value::Object(gates)) => gates
+            .iter()
+            .map(|(gate, on)| format!("{gate}={}", scalar(on).unwrap_or_default()))
+            .collect::<Vec<_>>()
+            .join(","),
         // The one duration that upstream also takes as nanoseconds.
         (Kind::Duration, Value::Number(count)) if setting.flag == "log-flush-frequency" => {
             format!("{count}ns")

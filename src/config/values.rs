@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::table::{self, Kind, Setting};
 use super::{Error, duration};
+use crate::document::{parse_integer, parse_switch};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Values {
@@ -25,7 +26,7 @@ impl Values {
         let not = |what: &str| format!("{text:?} is not {what}");
         let checked = match setting.kind {
             Kind::Switch => parse_switch(text).ok_or_else(|| not("true or false"))?.to_string(),
-            Kind::Integer => text.parse::<i64>().map_err(|_| not("a whole number"))?.to_string(),
+            Kind::Integer => parse_integer(text).ok_or_else(|| not("a whole number"))?.to_string(),
             Kind::Number => text.parse::<f64>().map_err(|_| not("a number"))?.to_string(),
             Kind::Duration => duration::format(duration::parse(text)?),
             Kind::Text(_) => text.to_owned(),
@@ -102,13 +103,5 @@ impl Values {
         let names: Vec<_> = ignored.map(|setting| format!("--{}", setting.flag)).collect();
         (!names.is_empty())
             .then(|| format!("ignoring flags that have no effect here: {}", names.join(", ")))
-    }
-}
-
-pub(super) fn parse_switch(text: &str) -> Option<bool> {
-    match text {
-        "1" | "t" | "T" | "true" | "TRUE" | "True" => Some(true),
-        "0" | "f" | "F" | "false" | "FALSE" | "False" => Some(false),
-        _ => None,
     }
 }

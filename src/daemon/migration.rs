@@ -22,17 +22,24 @@ pub struct Migration {
     list_at: Instant,
     /// Whether kubelet has been seen on our backend. Then only kubelet can draw us away.
     kubelet_was_here: bool,
+    /// Whether the idle backend has had kubelet's hint ever since we chose the other. Such a hint
+    /// is a leftover, and must not win while a flush has the live one away.
+    idle_hint_is_stale: bool,
     drawn_since: Option<Instant>,
     stay_until: Instant,
 }
 
 impl Migration {
-    pub fn new(ours: Backend, has_just_moved: bool) -> Migration {
+    pub fn new(ours: Backend, evidence: &Evidence, has_just_moved: bool) -> Migration {
         let (idle, now) = (ours.other(), Instant::now());
         let stay_until = if has_just_moved { now + SETTLING } else { now };
+        // It may have changed since the evidence was gathered.
+        let mut sentinel = Sentinel::new(idle);
+        sentinel.disturbed.0.fill(true);
         Migration {
             idle,
-            sentinel: Sentinel::new(idle),
+            sentinel,
+            idle_hint_is_stale: evidence.has(idle, |traces| traces.kubelet),
             list_at: now,
             kubelet_was_here: false,
             drawn_since: None,
@@ -43,6 +50,7 @@ impl Migration {
     /// Lists the idle backend again if it has changed. True if kube-proxy has appeared there.
     pub async fn observe(&mut self, toolbox: &Toolbox, evidence: &mut Evidence) -> bool {
         let had_kube_proxy = evidence.has(self.idle, |traces| traces.kube_proxy_rules);
+        evidence.note_sole_nat();
         self.sentinel.look();
         let started = Instant::now();
         if started >= self.list_at && self.sentinel.disturbed.0.contains(&true) {
@@ -59,15 +67,18 @@ impl Migration {
     pub fn is_due(&mut self, evidence: &Evidence) -> Option<Reason> {
         let ours = self.idle.other();
         self.kubelet_was_here |= evidence.has(ours, |traces| traces.kubelet);
+        self.idle_hint_is_stale &= evidence.has(self.idle, |traces| traces.kubelet);
         let rules = |backend| evidence.count(backend, |traces| traces.foreign_rules);
         let (favourite, reason) = evidence.favourite();
         let is_drawn = favourite == self.idle
             && match reason {
-                Reason::Kubelet => true,
+                Reason::Kubelet => !self.idle_hint_is_stale,
                 // A margin, so that counts that cross back and forth do not toss us about.
                 Reason::ForeignRules => {
-                    let kubelet_allows =
-                        !self.kubelet_was_here || evidence.has(self.idle, |t| t.kubelet);
+                    let kubelet_allows = !self.kubelet_was_here
+                        || Backend::BOTH
+                            .into_iter()
+                            .all(|backend| evidence.has(backend, |t| t.kubelet));
                     kubelet_allows && rules(self.idle) > 2 * rules(ours) + 2
                 }
                 _ => false,

@@ -156,6 +156,11 @@ impl Daemon {
         self.checkpoint.tick(shared).await;
         source::check_credential(shared);
         self.presence.tick(shared).await?;
+        if self.firewall.is_none() && shared.status().origin != Origin::Nowhere {
+            // A standby may last for months, and a takeover plans every Service anyway.
+            take_changes(shared);
+            self.network.start_over();
+        }
         if !self.presence.is_active() {
             return Ok(());
         }

@@ -59,6 +59,11 @@ impl Network {
         }
     }
 
+    /// Has the next sync look at everything, whatever has changed.
+    pub fn start_over(&mut self) {
+        self.changed = true;
+    }
+
     pub fn has_changed(&self) -> bool {
         self.changed
     }

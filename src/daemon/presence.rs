@@ -19,7 +19,8 @@ const LONGEST_GRACE: Duration = Duration::from_secs(300);
 
 enum Role {
     Starting,
-    Active,
+    /// Since then.
+    Active(Instant),
     /// Another edge-kube-proxy holds the control socket.
     BehindTwin,
     Behind(Rival),
@@ -70,13 +71,13 @@ impl Presence {
     }
 
     pub fn is_active(&self) -> bool {
-        matches!(self.role, Role::Active)
+        matches!(self.role, Role::Active(_))
     }
 
     pub async fn tick(&mut self, shared: &Rc<Shared>) -> Result<(), Error> {
         match self.role {
-            Role::Active if shared.problems().count(Reason::PortInUse) == 0 => return Ok(()),
-            Role::Active => return self.open_ports(shared).await,
+            Role::Active(_) if shared.problems().count(Reason::PortInUse) == 0 => return Ok(()),
+            Role::Active(_) => return self.open_ports(shared).await,
             Role::Behind(rival) if rival.is_still_there().await => return Ok(()),
             _ => {}
         }
@@ -94,15 +95,18 @@ impl Presence {
             if shared.status().standby.take().is_some() {
                 log::info!("no other proxy is running; taking over");
             }
-            self.role = Role::Active;
+            self.role = Role::Active(Instant::now());
             self.open_ports(shared).await?;
         }
         Ok(())
     }
 
     /// Makes way for a kube-proxy that has started over our rules. If none shows itself we take
-    /// over again, and wait longer the next time.
+    /// over again, and wait longer if this soon recurs.
     pub fn step_aside(&mut self, shared: &Shared) {
+        if matches!(self.role, Role::Active(since) if since.elapsed() > LONGEST_GRACE) {
+            self.grace = FIRST_GRACE;
+        }
         self.ports.iter_mut().for_each(|port| port.listener = None);
         (self.health_checks, self.wanted_checks) = Default::default();
         shared.status().families.0.iter_mut().for_each(|family| family.in_force = false);

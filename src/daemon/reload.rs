@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::Shared;
 use crate::api::Cause;
 use crate::api::client::Client;
-use crate::api::file::Stamp;
+use crate::api::file::{self, Stamp};
 use crate::api::kubeconfig::Location;
 use crate::config::{self, Values};
 use crate::status::problems::Reason;
@@ -38,9 +38,11 @@ impl ConfigFile {
         let verdict =
             config::load(&self.flags).map_err(|error| error.0).and_then(|(settings, _)| {
                 let differs = settings.values != shared.settings.values;
-                match (differs && settings.from_file.is_none())
-                    .then(|| Client::new(Location::of(&settings)).check())
-                {
+                let source = differs.then(|| match &settings.from_file {
+                    Some(path) => file::read(path, &settings.node_name).map(drop),
+                    None => Client::new(Location::of(&settings)).check().map(drop),
+                });
+                match source {
                     Some(Err(failure)) if failure.cause != Cause::NoKubeconfig => {
                         Err(failure.message)
                     }

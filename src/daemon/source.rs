@@ -118,10 +118,7 @@ impl Receiving {
             Update::Failed(kind, failure) => {
                 self.fall_back_at.iter_mut().for_each(|at| *at = self.started);
                 self.watching[*kind as usize] = false;
-                self.refused[*kind as usize] |= failure.cause == Cause::Refused;
-                if failure.cause == Cause::Refused {
-                    status.refused_since.get_or_insert_with(Instant::now);
-                }
+                self.refused[*kind as usize] = failure.cause == Cause::Refused;
                 status.stale.get_or_insert((Instant::now(), 0.0));
                 status.counters.source_failures += 1;
                 status.problems.fail(
@@ -132,9 +129,6 @@ impl Receiving {
             }
             Update::Watching(kind) => {
                 (self.watching[*kind as usize], self.refused[*kind as usize]) = (true, false);
-                if self.refused == [false; 3] {
-                    status.refused_since = None;
-                }
                 if self.watching == [true; 3] {
                     status.stale = None;
                     status.problems.recover(Reason::SourceFailing, subject);
@@ -143,6 +137,9 @@ impl Receiving {
             Update::CredentialExpiry(expiry) => status.credential_expiry = *expiry,
             _ => {}
         }
+        let is_refused = self.refused.contains(&true);
+        status.refused_since =
+            is_refused.then(|| status.refused_since.unwrap_or_else(Instant::now));
         self.intake.accept(update, &mut self.shared.cluster.borrow_mut());
     }
 

@@ -39,10 +39,18 @@ impl From<Error> for Setback {
 #[derive(Default)]
 pub struct Written {
     pub from_listing: bool,
+    /// A table could not be listed, so it was rewritten whether it needed that or not.
+    pub blind: bool,
     /// Indexed by `Table`.
     pub rules: [usize; 2],
     pub edits: usize,
     pub chains: usize,
+}
+
+impl Written {
+    pub fn found_differences(&self) -> bool {
+        self.edits > 0 && !self.blind
+    }
 }
 
 /// A Service that keeps its old rules, because the kernel will not take the new ones.
@@ -149,15 +157,13 @@ impl Writer {
             self.restore_one_of(attempts)
                 .await
                 .inspect_err(|_| self.knowledge = Knowledge::None)?;
-        }
-        if !blind_hooks.is_empty() {
-            sentinel.forget(self.tool.family);
+            sentinel.account_for_commit();
         }
         (traces.proxy_rules, traces.kube_proxy_rules) = (true, false);
         if written.edits > 0 {
             self.ledger.udp.suspect_all();
         }
-        Ok(Written { from_listing: true, ..written })
+        Ok(Written { from_listing: true, blind: !blind_hooks.is_empty(), ..written })
     }
 
     async fn apply(

@@ -2,6 +2,7 @@
 //! are accepted, and then fight with the host's own.
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use super::iptables::Error;
 use super::kconfig::Version;
@@ -84,14 +85,22 @@ impl Evidence {
                 evidence.refresh(toolbox, backend, family).await;
             }
         }
-        if Version::parse(&modules::release()).is_some_and(|version| version < SHARED_NAT_HOOKS) {
+        evidence.note_sole_nat();
+        evidence
+    }
+
+    /// On an old kernel, remembers which nat table came first; that may be our own.
+    pub fn note_sole_nat(&mut self) {
+        static IS_OLD: LazyLock<bool> = LazyLock::new(|| {
+            Version::parse(&modules::release()).is_some_and(|version| version < SHARED_NAT_HOOKS)
+        });
+        if *IS_OLD && self.sole_nat.is_none() {
             let nft_nat = || {
                 fingerprint::nft_tables().is_ok_and(|all| all.iter().any(|(_, name)| name == "nat"))
             };
-            evidence.sole_nat = (fingerprint::has_legacy_nat().then_some(Backend::Legacy))
+            self.sole_nat = (fingerprint::has_legacy_nat().then_some(Backend::Legacy))
                 .or_else(|| nft_nat().then_some(Backend::Nft));
         }
-        evidence
     }
 
     pub async fn refresh(&mut self, toolbox: &Toolbox, backend: Backend, family: Family) {

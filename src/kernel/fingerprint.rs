@@ -31,7 +31,7 @@ impl Fingerprint {
             return PerFamily([Fingerprint::Nft(nft_generation().unwrap_or(0)); 2]);
         }
         PerFamily::new(|family| {
-            let existing = legacy_tables(family);
+            let existing = legacy_tables(family).unwrap_or_default();
             Fingerprint::Legacy(LEGACY_TABLES.map(|(table, empty)| {
                 let exists = existing.lines().any(|name| name == table);
                 exists
@@ -81,6 +81,16 @@ impl Sentinel {
         self.account_for(Family::V4, &[]);
     }
 
+    /// Call just after a commit of ours that is no [`Edit`]. Only nft has those.
+    pub fn account_for_commit(&mut self) {
+        for fingerprint in &mut self.last.0 {
+            if let Fingerprint::Nft(generation) = fingerprint {
+                *generation = generation.wrapping_add(1);
+            }
+        }
+        self.look();
+    }
+
     /// Call just before listing a family.
     pub fn forget(&mut self, family: Family) {
         self.look();
@@ -99,19 +109,22 @@ impl Sentinel {
     }
 }
 
-fn legacy_tables(family: Family) -> String {
+fn legacy_tables(family: Family) -> io::Result<String> {
     let path = family.pick("/proc/net/ip_tables_names", "/proc/net/ip6_tables_names");
-    std::fs::read_to_string(path).unwrap_or_default()
+    match std::fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(String::new()),
+        names => names,
+    }
 }
 
 pub(super) fn has_legacy_nat() -> bool {
-    legacy_tables(Family::V4).lines().any(|name| name == "nat")
+    legacy_tables(Family::V4).is_ok_and(|names| names.lines().any(|name| name == "nat"))
 }
 
 /// Whether a backend certainly holds nothing, so that there is no need to list it.
 pub(super) fn is_untouched(backend: Backend, family: Family) -> bool {
     match backend {
-        Backend::Legacy => legacy_tables(family).is_empty(),
+        Backend::Legacy => legacy_tables(family).is_ok_and(|names| names.is_empty()),
         Backend::Nft => nft_tables().is_ok_and(|tables| tables.iter().all(|(of, _)| *of != family)),
     }
 }

@@ -16,13 +16,13 @@ const LOCK_WAIT_SECONDS: &str = "2";
 const LOCK_WAIT: Duration = Duration::from_secs(2);
 /// A child is taken to hang after this long, unless this board has shown that it needs longer.
 const LEAST_PATIENCE: Duration = Duration::from_secs(10);
-const MOST_PATIENCE: Duration = Duration::from_secs(20 * 60);
+const MOST_PATIENCE: Duration = Duration::from_secs(5 * 60);
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("another program holds the xtables lock (/run/xtables.lock); waiting for it")]
     Locked,
-    #[error("no permission to use iptables; run as root, or with CAP_NET_ADMIN and CAP_NET_RAW")]
+    #[error("no permission to use iptables; run as root, with CAP_NET_ADMIN and CAP_NET_RAW")]
     NoPermission,
     /// The tool could not start, or hung.
     #[error("{0}")]

@@ -14,6 +14,9 @@ use crate::net::Protocol;
 /// An address and port that clients send to. Without an address it is a node port.
 type Front = (Option<IpAddr>, u16);
 
+/// The endpoints behind a front.
+type Serving = Arc<[SocketAddr]>;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Flow {
     pub sent_to: SocketAddr,
@@ -24,7 +27,7 @@ pub struct Flow {
 /// The UDP fronts of one family, and which of them have changed.
 #[derive(Default)]
 pub struct UdpFronts {
-    by_service: BTreeMap<Name, Vec<(Front, Arc<[SocketAddr]>)>>,
+    by_service: BTreeMap<Name, Vec<(Front, Serving)>>,
     changed: Vec<Front>,
 }
 
@@ -38,7 +41,7 @@ impl UdpFronts {
     pub fn update(&mut self, service: &Name, ports: &[PortPlan]) {
         let mut fronts = Vec::new();
         for plan in ports.iter().filter(|plan| plan.port.protocol == Protocol::Udp) {
-            let serving: Arc<[SocketAddr]> = (plan.backends.iter())
+            let serving: Serving = (plan.backends.iter())
                 .filter(|backend| backend.endpoint.serving || backend.is_chosen(Policy::Cluster))
                 .map(|backend| backend.address)
                 .collect();
@@ -59,6 +62,11 @@ impl UdpFronts {
     /// Flows that began while the rules were missing were never translated.
     pub fn suspect_all(&mut self) {
         self.changed.extend(self.by_service.values().flatten().map(|(front, _)| *front));
+    }
+
+    /// Takes back the fronts of a sweep that failed.
+    pub fn retry(&mut self, sweep: &Sweep) {
+        self.changed.extend(sweep.fronts.keys());
     }
 
     pub fn take_sweep(&mut self, site: &Site) -> Option<Sweep> {

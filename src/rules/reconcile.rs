@@ -63,7 +63,7 @@ pub fn looks_intact(context: &Context, listing: &Listing) -> bool {
         name.starts_with("KUBE-FW-")
             || ["-MASQ", "NODEPORTS", "CANARY"].iter().any(|part| name.contains(part))
     };
-    skeleton::jumps(false).all(|hook| hooked(&hook))
+    context.hooks().iter().all(hooked)
         && listing
             .table(Table::Nat)
             .owned

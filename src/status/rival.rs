@@ -22,8 +22,8 @@ impl Rival {
     pub async fn find(settings: &Settings) -> Option<Rival> {
         let is_health = |body: &str| body.contains("lastUpdated");
         let is_mode = |body: &str| ["iptables", "ipvs", "nftables"].contains(&body.trim());
-        let ports: [(_, _, _, fn(&str) -> bool); 2] = [
-            (settings.healthz_address, 10256, "/healthz", is_health),
+        let ports = [
+            (settings.healthz_address, 10256, "/healthz", is_health as fn(&str) -> bool),
             (settings.metrics_address, 10249, "/proxyMode", is_mode),
         ];
         for (ours, usual_port, path, is_proxy) in ports {

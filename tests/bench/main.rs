@@ -1,7 +1,8 @@
 //! `make bench`: our static binary beside kube-proxy, on one real API server, timed by packets.
 //!
 //! Usage: `bench BINARY FOLDER`. It writes `performance.svg` and the tables of `performance.md`
-//! into the folder. `SIZES` picks the numbers of Services.
+//! into the folder. `SIZES` picks the numbers of Services. `QUICK=1`, for tuning, measures only
+//! our proxy, and leaves out the long scenarios.
 
 mod chart;
 mod contender;
@@ -26,14 +27,15 @@ fn main() {
     let stage = Stage { binary, api: ApiServer::private(tools::require("kube-apiserver"), false) };
     let (mut results, mut created) = (Results::default(), 0);
 
+    let is_full = std::env::var_os("QUICK").is_none();
     let wide = objects::bulk(60_000, WIDE_ENDPOINTS);
-    if std::env::var_os("QUICK").is_none() {
+    if is_full {
         wide.iter().for_each(|object| stage.api.create(object));
         for contender in Contender::ALL {
             measure::run(
                 &stage,
                 contender,
-                &[wide.clone()],
+                std::slice::from_ref(&wide),
                 results.scenario("one Service of 5,000 endpoints", contender),
             );
         }
@@ -57,10 +59,12 @@ fn main() {
         });
         created = size;
         let title = report::services(size);
-        for contender in Contender::ALL {
+        for contender in
+            Contender::ALL.into_iter().filter(|contender| is_full || contender.is_ours())
+        {
             measure::run(&stage, contender, &services, results.scenario(&title, contender));
         }
-        if size == HEADLINE && std::env::var_os("QUICK").is_none() {
+        if size == HEADLINE && is_full {
             for contender in Contender::ALL.into_iter().take(4).map(Contender::with_defaults) {
                 measure::at_defaults(
                     &stage,

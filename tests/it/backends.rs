@@ -6,6 +6,7 @@ use lab::*;
 on_both_backends!(Lab::with_file:
     kubelets_hint_beats_the_default,
     we_follow_the_host_when_it_switches,
+    a_leftover_hint_does_not_draw_us_away,
     a_backend_that_fails_the_probe_is_out,
 );
 
@@ -44,6 +45,15 @@ fn we_follow_the_host_when_it_switches(lab: &Lab) {
     lab.deploy(web.on([Y]));
     load.lost_nothing();
     assert_eq!((proxy.times_logged("using the"), proxy.health()), (2, 200));
+}
+
+fn a_leftover_hint_does_not_draw_us_away(lab: &Lab) {
+    Backend::BOTH.into_iter().for_each(|backend| hint(backend, "-N"));
+    let proxy = lab.start(Kind::Ours, &[]);
+    hint(lab.backend, "-X");
+    proxy.comes_to_log("holds kubelet's chains");
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    assert!(holds_rules(lab.backend) && !holds_rules(lab.backend.other()));
 }
 
 fn a_backend_that_fails_the_probe_is_out(lab: &Lab) {
@@ -96,6 +106,9 @@ fn native_nft_rules_in_our_tables_do_not_stop_us() {
     sh(&format!(
         "{nft} 'add table ip filter; add chain ip filter vpn; add rule ip filter vpn numgen random mod 2 0 accept'"
     ));
+    sh(&format!(
+        "{nft} 'add table ip6 filter; add chain ip6 filter vpn; add rule ip6 filter vpn numgen inc mod 2 0 accept'"
+    ));
     sh(&format!("{nft} 'add table ip kube-proxy'"));
     assert!(sh("iptables-save || true").contains("incompatible"));
     for _restart in 0..2 {
@@ -106,5 +119,9 @@ fn native_nft_rules_in_our_tables_do_not_stop_us() {
             1
         );
         assert!(proxy.log().contains("nft delete table ip kube-proxy"));
+        let syncs = || proxy.metric("kubeproxy_sync_proxy_rules_duration_seconds_count");
+        let before = syncs();
+        std::thread::sleep(std::time::Duration::from_millis(1500));
+        assert!(syncs() <= before + 2.0, "it keeps rewriting what it cannot list");
     }
 }

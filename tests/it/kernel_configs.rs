@@ -48,6 +48,24 @@ fn a_defconfig_is_resolved_and_never_wrongly_called_lacking() {
         "its default depends on the version"
     );
 
+    assert!(probe("undated_defconfig", &config, &[]).stderr.contains("Give --kernel-version"));
+    for void in [config.replace("CONFIG_NETFILTER=y", ""), format!("{config}CONFIG_ARCH_CIX=y")] {
+        assert_eq!(
+            probe("undated_defconfig", void, &[]).code,
+            1,
+            "its nat table's dependencies are off"
+        );
+    }
+    let real_time = probe(
+        "undated_defconfig",
+        format!("{config}CONFIG_PREEMPT_RT=y"),
+        &["--fragment", "--kernel-version=6.18"],
+    );
+    assert!(
+        real_time.stdout.contains("NFT_COMPAT") && !real_time.stdout.contains("LEGACY"),
+        "{real_time:?}"
+    );
+
     let mut gzipped = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     gzipped.write_all(format!("\u{feff}{}", config.replace('\n', "\r\n")).as_bytes()).unwrap();
     assert_eq!(
@@ -120,6 +138,11 @@ fn every_vendor_kernel_is_one_of_the_boards_in_the_vm() {
         lacking.extend(in_state(&report, "IPv6", "missing").take("ip6table_nat"));
         println!("{name}: {verdict} {lacking:?}");
         assert_eq!(output.code, i32::from(verdict == "unusable"));
+        assert_eq!(
+            probe("defconfig", config, &["--json"]).json()["verdict"],
+            *verdict,
+            "{name}, renamed"
+        );
         seen.insert((verdict, lacking));
 
         let mended =

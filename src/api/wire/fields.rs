@@ -7,9 +7,10 @@ use std::ops::Deref;
 use serde::de::{self, IgnoredAny, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use crate::document::{parse_integer, parse_switch};
 use crate::net::Protocol;
 
-/// Any scalar as text, since YAML turns an unquoted `8080` or `no` into something else.
+/// Any scalar as text, since YAML turns an unquoted `8080` into a number, and people quote numbers.
 #[derive(Default)]
 pub struct Text<'a>(Cow<'a, str>);
 
@@ -62,9 +63,13 @@ impl Text<'_> {
     pub fn port(&self, field: &str) -> Result<Option<u16>, String> {
         match self.trim() {
             "" | "0" => Ok(None),
-            text => text.parse().ok().filter(|port| *port != 0).map(Some).ok_or_else(|| {
-                format!("{field} {:?} is not between 1 and 65535", super::shorten(text, 64))
-            }),
+            text => parse_integer(text)
+                .and_then(|port| port.try_into().ok())
+                .filter(|port| *port != 0)
+                .map(Some)
+                .ok_or_else(|| {
+                    format!("{field} {:?} is not between 1 and 65535", super::shorten(text, 64))
+                }),
         }
     }
 
@@ -76,12 +81,19 @@ impl Text<'_> {
 
     /// A condition, which is `default` when absent.
     pub fn condition(&self, default: bool) -> Result<bool, String> {
-        match self.trim() {
-            "" => Ok(default),
-            text if text.eq_ignore_ascii_case("true") => Ok(true),
-            text if text.eq_ignore_ascii_case("false") => Ok(false),
-            text => Err(format!("condition {:?} is not true or false", super::shorten(text, 64))),
-        }
+        let value = if self.is_empty() { Some(default) } else { parse_switch(self) };
+        value
+            .ok_or_else(|| format!("condition {:?} is not true or false", super::shorten(self, 64)))
+    }
+}
+
+/// A label that counts by being there, whatever its value.
+#[derive(Default)]
+pub struct Presence(pub bool);
+
+impl<'de> Deserialize<'de> for Presence {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        IgnoredAny::deserialize(from).map(|_| Presence(true))
     }
 }
 
@@ -122,9 +134,9 @@ pub struct Labels<'a> {
     #[serde(rename = "topology.kubernetes.io/zone")]
     pub zone: Text<'a>,
     #[serde(rename = "service.kubernetes.io/headless")]
-    pub headless: Option<IgnoredAny>,
+    pub headless: Presence,
     #[serde(rename = "service.kubernetes.io/service-proxy-name")]
-    pub proxy_name: Option<IgnoredAny>,
+    pub proxy_name: Presence,
 }
 
 #[derive(Default, Deserialize)]

@@ -87,7 +87,7 @@ pub(super) fn parse<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
 
 fn convert(parser: &mut Parser, wire: &Wire) -> Result<Option<Service>, String> {
     let (metadata, spec) = (&wire.metadata, &wire.spec);
-    let opted_out = metadata.labels.headless.is_some() || metadata.labels.proxy_name.is_some();
+    let opted_out = metadata.labels.headless.0 || metadata.labels.proxy_name.0;
     if opted_out || spec.r#type.trim() == "ExternalName" {
         return Ok(None);
     }

@@ -95,7 +95,7 @@ pub(super) fn parse<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
 
 fn convert(parser: &mut Parser, wire: &WireSlice) -> Result<Option<Object>, String> {
     let labels = &wire.metadata.labels;
-    if labels.service_name.is_empty() || labels.headless.is_some() {
+    if labels.service_name.is_empty() || labels.headless.0 {
         return Ok(None);
     }
     let family = match wire.address_type.trim() {
@@ -145,7 +145,7 @@ pub(super) fn parse_endpoints<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed
         Group { endpoints: endpoints.collect(), ports: ports(parser, &subset.ports) }
     });
     let metadata = wire.metadata.0;
-    let slice = (metadata.labels.headless.is_none() && !wire.subsets.is_empty())
+    let slice = (!metadata.labels.headless.0 && !wire.subsets.is_empty())
         .then(|| slice(Resource::Endpoints, &metadata, &metadata.name, groups.collect()));
     Ok((metadata, Ok(slice)))
 }

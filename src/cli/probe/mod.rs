@@ -63,6 +63,11 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
         ),
         None => of_running_kernel(settings, plugins).await,
     };
+    if report.config.hinges_on_version() {
+        log::warn!(
+            "this defconfig states no version; on Linux 6.17 or later it gives no nat table. Give --kernel-version"
+        );
+    }
     if values.switch("fragment") {
         if let Some(obstacle) = &report.obstacle {
             return Err(Error::Failed(obstacle.clone()));
@@ -188,14 +193,16 @@ impl Report {
     }
 
     fn fragment(&self) -> String {
+        let for_nft =
+            matches!(self.backend, Some((Backend::Nft, _))) || !self.config.allows_legacy();
         let mut wanted = Vec::new();
         for row in &self.rows {
             let is_in_config = self.config.state(row.symbol) == State::Present;
-            match (&row.need, row.state, &self.backend) {
-                (_, State::Present, _) | (Need::Proxy(Feature::RandomFully, _), ..) => {}
-                (_, State::Unknown, _) if is_in_config => {}
-                (Need::Proxy(feature, family), _, Some((Backend::Nft, _)))
-                    if feature.is_essential() =>
+            match (&row.need, row.state) {
+                (_, State::Present) | (Need::Proxy(Feature::RandomFully, _), _) => {}
+                (_, State::Unknown) if is_in_config => {}
+                (Need::Proxy(feature, family), _)
+                    if for_nft && (feature.is_essential() || *feature == Feature::FilterTable) =>
                 {
                     let needs = kconfig::needs(*feature, *family, Backend::Nft);
                     wanted

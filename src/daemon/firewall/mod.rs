@@ -94,11 +94,11 @@ impl Firewall {
         shared.problems().recover(Reason::SyncFailing, SUBJECT);
         let Choice { backend, reason, probes } = choice;
         let firewall = Firewall {
+            migration: Migration::new(backend, &evidence, false),
             toolbox,
             evidence,
             backend,
             sentinel: Sentinel::new(backend),
-            migration: Migration::new(backend, false),
             lanes: PerFamily(probes.0.map(Lane::new)),
             reprobe_at: Instant::now() + FIRST_REPROBE,
             reprobe_interval: FIRST_REPROBE,
@@ -173,7 +173,7 @@ impl Firewall {
             Ok(choice) if choice.probes[Family::V4].capabilities().can_serve() => {
                 self.backend = backend;
                 (self.sentinel, self.migration) =
-                    (Sentinel::new(backend), Migration::new(backend, true));
+                    (Sentinel::new(backend), Migration::new(backend, &self.evidence, true));
                 self.lanes = PerFamily(choice.probes.0.map(Lane::new));
                 self.report_backend(shared, reason);
                 self.report_gaps(shared);
@@ -186,7 +186,9 @@ impl Firewall {
 
     async fn clear_idle_backend(&mut self, shared: &Shared) {
         for (family, lane) in self.lanes.iter() {
-            let Some(writer) = lane.writer.as_ref().filter(|w| w.knowledge == Knowledge::InStep)
+            // Rules for a family that we cannot serve would only grow stale.
+            let serving = lane.writer.as_ref().or(self.lanes[Family::V4].writer.as_ref());
+            let Some(writer) = serving.filter(|writer| writer.knowledge == Knowledge::InStep)
             else {
                 continue;
             };
@@ -222,7 +224,9 @@ impl Firewall {
             match (tool, &mut lane.writer) {
                 (None, _) => (lane.writer, lane.write_at) = (None, None),
                 (Some(_), Some(writer)) => {
-                    if matches!(writer.knowledge, Knowledge::Adopted(_)) && !may_adopt {
+                    if matches!(writer.knowledge, Knowledge::Adopted(_))
+                        && !(may_adopt && *writer.planner.context() == context)
+                    {
                         writer.knowledge = Knowledge::None;
                     }
                     // Other hooks or tables may be wanted, which only a listing can settle.

@@ -97,7 +97,10 @@ impl Firewall {
             self.lanes.iter().filter_map(|(family, lane)| Some((family, lane.writer.as_ref()?)));
         let refused = writers.flat_map(|(family, writer)| {
             writer.refused.iter().map(move |(name, refused)| {
-                let effect = "It keeps its old rules, and the others are served";
+                let effect = match writer.planner.pieces().contains_key(name) {
+                    true => "It keeps its old rules; the others are served",
+                    false => "It has no rules; the others are served",
+                };
                 (
                     format!("Service {name} ({family})"),
                     format!("Service {name}: the kernel refuses {}. {effect}", refused.why),

@@ -1,5 +1,6 @@
 //! Writes, audits and repairs, and what follows a write that succeeds or fails.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Firewall, KubeProxyIsBack};
@@ -57,7 +58,7 @@ impl Firewall {
                 .await;
             let subject = format!("keeping the {family} rules");
             if let Some(Written { chains, .. }) =
-                outcome.as_ref().ok().filter(|written| written.edits > 0)
+                outcome.as_ref().ok().filter(|written| written.found_differences())
             {
                 shared.status().counters.families[family].repairs += 1;
                 let message = format!(
@@ -160,6 +161,8 @@ impl Firewall {
             Err(Setback::KubeProxyIsBack) => return Err(KubeProxyIsBack),
             Err(Setback::Iptables(error)) => {
                 let backoff = (FIRST_RETRY * (1 << lane.failures.min(6))).min(LONGEST_RETRY);
+                // The families take turns, so a tool that hangs every time must not take most of them.
+                let backoff = if lane.failures > 0 { backoff.max(took * 2) } else { backoff };
                 // An attempt that met the lock has done its waiting already.
                 lane.write_at = Some(
                     now + if error == Error::Locked || lane.needs_plan {
@@ -181,7 +184,7 @@ impl Firewall {
                 if written.from_listing {
                     let stretch = took.div_duration_f64(CHEAP_AUDIT).clamp(1.0, MAX_AUDIT_STRETCH);
                     // A repair may be followed at once by more damage, as when tables are flushed in turn.
-                    let pause = if written.edits > 0 {
+                    let pause = if written.found_differences() {
                         Duration::ZERO
                     } else {
                         took * (DISTURBANCE_DUTY - 1)
@@ -227,10 +230,11 @@ impl Firewall {
         let context = writer.planner.context();
         let sweep = writer.ledger.udp.take_sweep(&context.site);
         let Some(sweep) = sweep.filter(|_| context.has(Feature::ConntrackNetlink)) else { return };
-        let started = Instant::now();
+        let (started, sweep) = (Instant::now(), Arc::new(sweep));
+        let judge = sweep.clone();
         // A large table takes long enough to read that the health ports would notice.
         let deleted = tokio::task::spawn_blocking(move || {
-            conntrack::delete_udp_flows(family, |flow| sweep.is_stale(flow))
+            conntrack::delete_udp_flows(family, |flow| judge.is_stale(flow))
         });
         let subject = format!("clearing {family} UDP flows");
         match deleted.await.unwrap_or_else(|error| Err(error.into())) {
@@ -241,7 +245,8 @@ impl Firewall {
                 counters.conntrack_sweeps.observe(started.elapsed().as_secs_f64());
             }
             Err(error) => {
-                writer.ledger.udp.suspect_all();
+                writer.ledger.udp.retry(&sweep);
+                self.lanes[family].audit_window.1 = Instant::now() + LONGEST_RETRY;
                 shared.problems().fail(
                     Reason::ConntrackFailing,
                     &subject,

@@ -13,6 +13,7 @@ use crate::net::Family;
 use crate::rules::Feature;
 
 const MAX_BYTES: u64 = 8 * MIB;
+const LEGACY_IS_OPTIONAL: Version = Version(6, 17);
 
 /// A defconfig states no version, but these symbols exist only from one version to another.
 const DATING: [(&str, Version, Version); 7] = [
@@ -40,6 +41,7 @@ pub struct KernelConfig {
     is_complete: bool,
     /// The earliest and the latest version that it may be for.
     pub(super) versions: (Version, Version),
+    is_dated_by_name: bool,
 }
 
 impl Default for KernelConfig {
@@ -48,6 +50,7 @@ impl Default for KernelConfig {
             values: BTreeMap::new(),
             is_complete: false,
             versions: (Version::FIRST, Version::LAST),
+            is_dated_by_name: false,
         }
     }
 }
@@ -73,7 +76,7 @@ impl KernelConfig {
 
     /// A config that has nothing, for any version from `first` to `last`.
     pub(super) fn blank(first: Version, last: Version) -> KernelConfig {
-        KernelConfig { values: BTreeMap::new(), is_complete: true, versions: (first, last) }
+        KernelConfig { is_complete: true, versions: (first, last), ..KernelConfig::default() }
     }
 
     pub fn read(path: &Path, version: Option<Version>) -> Result<KernelConfig, String> {
@@ -127,6 +130,10 @@ impl KernelConfig {
         let guess = in_name
             .filter(|version| (3..=9).contains(&version.0))
             .find(|v| (first..=last).contains(v));
+        // JetPack's own version looks just like a kernel's.
+        let guess =
+            guess.filter(|_| stated.is_none() && !file_name.to_lowercase().contains("jetpack"));
+        self.is_dated_by_name = guess.is_some();
         self.versions =
             stated.or(guess).map_or((first.min(last), last), |version| (version, version));
     }
@@ -134,12 +141,29 @@ impl KernelConfig {
     /// The version, as far as it is known.
     pub fn describe_version(&self) -> String {
         match self.versions {
+            (version, _) if self.is_dated_by_name => format!("{version}, going by the file's name"),
             (Version::FIRST, Version::LAST) => "of unknown version".into(),
             (Version::FIRST, last) => format!("{last} or older"),
             (first, Version::LAST) => format!("{first} or newer"),
             (first, last) if first == last => first.to_string(),
             (first, last) => format!("{first} to {last}"),
         }
+    }
+
+    /// Whether the verdict would be another if this undated config were for 6.17 or later.
+    pub fn hinges_on_version(&self) -> bool {
+        let recent = KernelConfig {
+            values: self.values.clone(),
+            versions: (LEGACY_IS_OPTIONAL, Version::LAST),
+            ..*self
+        };
+        let nat = |config: &KernelConfig| config.feature_state(Feature::NatTable, Family::V4);
+        self.versions.1 == Version::LAST && nat(&recent) != nat(self)
+    }
+
+    /// Since 6.17 a real-time kernel cannot have the legacy tables.
+    pub fn allows_legacy(&self) -> bool {
+        self.versions.0 < LEGACY_IS_OPTIONAL || self.value("PREEMPT_RT") != Some('y')
     }
 
     pub fn is_empty(&self) -> bool {
@@ -157,7 +181,8 @@ impl KernelConfig {
     }
 
     fn surely_knows(&self, symbol: &Symbol) -> bool {
-        symbol.versions.0 <= self.versions.0 && self.versions.1 < symbol.versions.1
+        let (since, before) = symbol.versions;
+        since <= self.versions.0 && (before == Version::LAST || self.versions.1 < before)
     }
 
     /// Follows Kconfig: a symbol is on if it is selected, or if it is set and its dependencies hold.
@@ -195,12 +220,15 @@ impl KernelConfig {
         // Since 6.17 the legacy filter tables follow their parent symbol by default.
         let follows_legacy = symbol.name.ends_with("_NF_FILTER")
             && self.value("NETFILTER_XTABLES_LEGACY") == Some('y');
+        let follows_sctp =
+            symbol.module == "xt_sctp" && self.value("IP_SCTP").is_some_and(|value| value != 'n');
         match symbol.default {
             Unlisted::On => State::Present,
             Unlisted::Basic if self.value("NETFILTER_ADVANCED") == Some('n') => State::Present,
             Unlisted::OnBefore(version) if self.versions.1 < version => State::Present,
             Unlisted::OnBefore(version) if self.versions.0 < version => State::Unknown,
             Unlisted::Unsure => State::Unknown,
+            _ if follows_sctp => State::Present,
             _ if follows_legacy => State::Unknown,
             _ => State::Missing,
         }
@@ -259,8 +287,8 @@ fn assignment(line: &str) -> Option<(&str, char)> {
 fn is_known(name: &str) -> bool {
     let is_selector =
         |symbol: &Symbol| symbol.selected_by.split(' ').any(|selector| selector == name);
-    // The last three mark a kernel's defconfig even if it has no networking at all.
+    // The first two bear on others. The rest mark a kernel's defconfig even if it has no networking at all.
     SYMBOLS.iter().any(|symbol| symbol.name == name || is_selector(symbol))
         || DATING.iter().any(|(marker, ..)| *marker == name)
-        || ["SYSVIPC", "MODULES", "BLK_DEV_INITRD"].contains(&name)
+        || ["IP_SCTP", "PREEMPT_RT", "SYSVIPC", "MODULES", "BLK_DEV_INITRD"].contains(&name)
 }

@@ -58,7 +58,9 @@ pub fn files() -> Vec<(String, String)> {
     let sctp = symbols::named("NF_CT_PROTO_SCTP");
 
     let mut files = Vec::new();
-    let mut add = |name: &str, title: &str, symbols: Vec<&Symbol>| {
+    let mut add = |name: &str, title: &str, mut symbols: Vec<&Symbol>| {
+        // It is on by default, and changing how it is built would force a new kernel image.
+        symbols.retain(|symbol| symbol.name != "IPV6");
         files.push((format!("{name}.config"), text(title, &symbols)));
     };
     let any_version =
@@ -67,7 +69,11 @@ pub fn files() -> Vec<(String, String)> {
     let mut ipv6 = any.with_dependencies(proxy(Family::V6, &any));
     ipv6.retain(|symbol| !ipv4.iter().any(|common| common.name == symbol.name));
     add("proxy", &format!("All that Services use in IPv4.\n# {any_version}"), ipv4);
-    add("ipv6", "IPv6 Services. Merge it together with proxy.config.", ipv6);
+    add(
+        "ipv6",
+        "IPv6 Services, on a kernel with CONFIG_IPV6. Merge it together with proxy.config.",
+        ipv6,
+    );
     add("nft", "iptables-nft. Merge it together with proxy.config.", any.with_dependencies(nft()));
     let title = "Linux 6.17 and later, where the legacy tables are off by default: both backends and families.";
     add("linux-6.17", title, recent.with_dependencies(everything));

@@ -91,7 +91,7 @@ pub(super) static SYMBOLS: &[Symbol] = &[
     switch("NET", "").default(Unsure),
     // Some vendors' defconfigs get it through a select.
     switch("INET", "NET").default(On),
-    Symbol { is_bool: true, ..module("IPV6", "ipv6", "INET").default(On) },
+    module("IPV6", "ipv6", "INET").default(On),
     switch("NETFILTER", "INET"),
     switch("NETFILTER_ADVANCED", "NETFILTER").default(On),
     module("NETFILTER_XTABLES", "x_tables", "NETFILTER").selected_by("IP_NF_IPTABLES IP6_NF_IPTABLES").default(Basic),
@@ -123,8 +123,8 @@ pub(super) static SYMBOLS: &[Symbol] = &[
     module("NFT_COMPAT", "nft_compat", "NF_TABLES NETFILTER_XTABLES"),
     module("NFT_COUNTER", "nft_counter", "NF_TABLES").before(5, 17),
     module("NFT_NAT", "nft_chain_nat", "NF_TABLES NF_CONNTRACK NF_TABLES_IPV4|NF_TABLES_IPV6"),
-    module("NFT_CHAIN_NAT_IPV4", "nft_chain_nat_ipv4", "NF_TABLES_IPV4 IP_NF_NAT").before(5, 1),
-    module("NFT_CHAIN_NAT_IPV6", "nft_chain_nat_ipv6", "NF_TABLES_IPV6 IP6_NF_NAT").before(5, 1),
+    module("NFT_CHAIN_NAT_IPV4", "nft_chain_nat_ipv4", "NF_TABLES_IPV4 NF_CONNTRACK_IPV4").before(5, 1),
+    module("NFT_CHAIN_NAT_IPV6", "nft_chain_nat_ipv6", "NF_TABLES_IPV6 NF_CONNTRACK_IPV6").before(5, 1),
 
     module("NETFILTER_XT_NAT", "xt_nat", "NETFILTER_XTABLES NF_NAT").selected_by("IP_NF_NAT IP6_NF_NAT"),
     module("NETFILTER_XT_TARGET_MASQUERADE", "xt_MASQUERADE", "NETFILTER_XTABLES NF_NAT").since(5, 2)
@@ -137,7 +137,7 @@ pub(super) static SYMBOLS: &[Symbol] = &[
     module("NETFILTER_XT_MATCH_COMMENT", "xt_comment", XT_ADVANCED),
     module("NETFILTER_XT_MATCH_STATISTIC", "xt_statistic", XT_ADVANCED),
     module("NETFILTER_XT_MATCH_RECENT", "xt_recent", XT_ADVANCED),
-    module("NETFILTER_XT_MATCH_SCTP", "xt_sctp", XT_ADVANCED).selected_by("IP_SCTP"),
+    module("NETFILTER_XT_MATCH_SCTP", "xt_sctp", XT_ADVANCED),
     module("BRIDGE", "bridge", "NET"),
     module("BRIDGE_NETFILTER", "br_netfilter", "BRIDGE NETFILTER_ADVANCED").default(OnBefore(Version(5, 10))),
 

@@ -233,7 +233,8 @@ impl Service {
         };
         let has_external_ip = random.one_in(3);
         let is_external = has_external_ip || !service.object["spec"]["type"].is_null();
-        let options: [(bool, fn(Service) -> Service); 4] = [
+        type Trait = fn(Service) -> Service;
+        let options: [(bool, Trait); 4] = [
             (has_external_ip, Service::with_external_ip),
             (is_external && random.one_in(2), Service::externally_local),
             (random.one_in(4), Service::internally_local),

@@ -1,0 +1,49 @@
+# All logic is in the Makefile. This file has been checked with actionlint, but never run.
+name: ci
+on:
+  push:
+    branches: [main]
+    tags: ["v*"]
+  pull_request:
+permissions:
+  contents: read
+
+jobs:
+  make:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        # The runner has Docker, so both test targets build with cross.
+        target: [test, test-dist, deny]
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup update stable
+      - name: Allow the lab's namespaces, and trust Debian's packages for the VM
+        run: |
+          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+          sudo modprobe -a br_netfilter iptable_nat ip6table_nat nft_compat nf_conntrack_netlink
+          sudo apt-get install -y debian-archive-keyring
+      - run: make ${{ matrix.target }}
+      - if: matrix.target == 'test-dist'
+        uses: actions/upload-artifact@v4
+        with:
+          name: dist
+          path: dist
+
+  release:
+    if: startsWith(github.ref, 'refs/tags/v')
+    needs: make
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          name: dist
+          path: dist
+      - run: make release TAG="$GITHUB_REF_NAME"
+        env:
+          GH_TOKEN: ${{ github.token }}

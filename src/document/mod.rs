@@ -1,0 +1,194 @@
+//! Reads the files that people write, YAML or JSON in any common encoding, as plain JSON.
+
+mod scanner;
+mod yaml;
+
+use std::io::{self, Read};
+use std::path::Path;
+
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+pub use scanner::Scanner;
+use yaml::RepeatedKey;
+
+pub const MIB: u64 = 1 << 20;
+pub const MAX_NESTING: usize = 64;
+
+/// Reads a whole file, refusing one larger than `limit` bytes.
+pub fn read_bytes(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let file = std::fs::File::open(path)?;
+    let size = file.metadata()?.len();
+    let mut bytes = Vec::new();
+    // A device or pipe claims no size, so the read has its own limit.
+    if size <= limit {
+        bytes.reserve_exact(size as usize);
+        file.take(limit + 1).read_to_end(&mut bytes)?;
+    }
+    if size.max(bytes.len() as u64) > limit {
+        return Err(io::Error::other(format!("larger than the limit of {} MiB", limit / MIB)));
+    }
+    Ok(bytes)
+}
+
+pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
+    read_bytes(path, limit).map(decode)
+}
+
+/// Decodes UTF-8 or, after its byte order mark, UTF-16, as PowerShell's `>` writes it.
+/// Other bytes, such as Latin-1 in a comment, are replaced.
+pub fn decode(bytes: Vec<u8>) -> String {
+    let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&units.as_chunks().0.iter().map(|u| unit(*u)).collect::<Vec<_>>())
+    };
+    let mut text = match bytes.as_slice() {
+        [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes),
+        [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes),
+        _ => String::from_utf8(bytes)
+            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()),
+    };
+    // Files joined with `cat` carry a mark in the middle too.
+    if text.contains('\u{feff}') {
+        text = text.replace('\u{feff}', "");
+    }
+    text
+}
+
+/// A switch as Go's flags or YAML 1.1 spell it.
+pub fn parse_switch(text: &str) -> Option<bool> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "t" | "1" | "yes" | "y" | "on" => Some(true),
+        "false" | "f" | "0" | "no" | "n" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+/// A whole number, also as tools write it that hold every number as a float.
+pub fn parse_integer(text: &str) -> Option<i64> {
+    let text = text.trim();
+    text.strip_suffix(".0").unwrap_or(text).replace('_', "").parse().ok()
+}
+
+/// Each non-empty document of `text` as JSON.
+pub fn to_json(text: &str) -> Result<Vec<Vec<u8>>, String> {
+    // A repeated key here is most often a forgotten `---`, which would hide a whole object.
+    documents(text, RepeatedKey::Refuse)
+}
+
+/// The one mapping that a kubeconfig holds.
+pub fn to_mapping(text: &str) -> Result<Value, String> {
+    let mut mappings = to_mappings(text)?;
+    match (mappings.pop(), mappings.len()) {
+        (Some(mapping), 0) => Ok(mapping),
+        (_, more) => Err(format!("holds {} documents; expected one", more + 1)),
+    }
+}
+
+/// The mappings of a file that has at least one, without their null fields. As in Go, a repeated
+/// key's last value wins.
+pub fn to_mappings(text: &str) -> Result<Vec<Value>, String> {
+    let documents = documents(text, RepeatedKey::LastWins)?;
+    if documents.is_empty() {
+        return Err("the file is empty".into());
+    }
+    let mapping = |json: &Vec<u8>| match serde_json::from_slice(json) {
+        Ok(value @ Value::Object(_)) => Ok(without_nulls(value)),
+        _ => Err("expected a YAML or JSON mapping of `key: value` lines".to_owned()),
+    };
+    documents.iter().map(mapping).collect()
+}
+
+fn without_nulls(mut value: Value) -> Value {
+    let clean = |inner: &mut Value| *inner = without_nulls(inner.take());
+    match &mut value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(clean);
+        }
+        Value::Array(items) => items.iter_mut().for_each(clean),
+        _ => {}
+    }
+    value
+}
+
+fn documents(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Vec<u8>>, String> {
+    let as_json = text.trim_start().starts_with(['{', '[']).then(|| split_json(text));
+    let mut documents = match as_json {
+        Some(Ok(documents)) => documents,
+        // It may be YAML's flow style, or JSON with comments or trailing commas.
+        Some(Err(error)) => {
+            yaml::to_json(text, repeated_key).map_err(|_| format!("not valid JSON: {error}"))?
+        }
+        None => yaml::to_json(text, repeated_key)?,
+    };
+    documents.retain(|json| json != b"null");
+    if documents.iter().any(|json| nesting(json) > MAX_NESTING) {
+        return Err(too_deep());
+    }
+    Ok(documents)
+}
+
+fn too_deep() -> String {
+    format!("nested deeper than {MAX_NESTING} levels")
+}
+
+fn split_json(text: &str) -> serde_json::Result<Vec<Vec<u8>>> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
+    let (mut documents, mut start) = (Vec::new(), 0);
+    while values.next().transpose()?.is_some() {
+        documents.push(text[start..values.byte_offset()].trim().into());
+        start = values.byte_offset();
+    }
+    Ok(documents)
+}
+
+fn nesting(json: &[u8]) -> usize {
+    let mut scanner = Scanner::default();
+    scanner.find_end(json);
+    scanner.deepest
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn files_as_people_save_them_read_alike() {
+        let clean = "a: 1\nb: [x, true]\n";
+        let utf16: Vec<u8> = "\u{feff}"
+            .encode_utf16()
+            .chain(clean.encode_utf16())
+            .flat_map(u16::to_le_bytes)
+            .collect();
+        for bytes in [
+            clean.as_bytes(),
+            &utf16,
+            b"\xef\xbb\xbfa: 1\r\nb:\r\n- x\r\n- True\r\n",
+            b"# caf\xe9\n---\n<<: {a: 5, b: &b [x]}\na: 1\nb: [x, true]\nc: null\n---\n",
+            b"{\n\t\"a\": 1, \"b\": [\"x\", true], \"c\": null\n}",
+            b"a: 0\na: 1\nb: [x, true]",
+        ] {
+            let read = to_mapping(&decode(bytes.to_vec()));
+            assert_eq!(read, Ok(json!({"a": 1, "b": ["x", true]})), "{}", bytes.escape_ascii());
+        }
+    }
+
+    #[test]
+    fn hostile_documents_are_refused_by_cause() {
+        let deep_json = "[".repeat(65) + &"]".repeat(65);
+        assert!(to_json(&deep_json).unwrap_err().contains("deeper than 64"));
+        assert!(to_json(&"- ".repeat(1000)).unwrap_err().contains("deeper than 64"));
+        assert!(to_json("kind: A\nkind: B\n").unwrap_err().contains("`---`"));
+        let mut bomb = "a0: &a0 [x]\n".to_owned();
+        for level in 1..12 {
+            bomb += &format!("a{level}: &a{level} [{}]\n", format!("*a{},", level - 1).repeat(9));
+        }
+        assert!(to_json(&bomb).is_err());
+    }
+
+    #[test]
+    fn an_error_shows_no_neighbouring_line() {
+        assert!(!to_mapping("token: s3cret\n  bad: [\n").unwrap_err().contains("s3cret"));
+    }
+}

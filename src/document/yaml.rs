@@ -1,0 +1,158 @@
+//! Writes a YAML parser's events out as JSON text, which is far smaller than a tree of values.
+//!
+//! Only null, `true`, `false` and plain integers get a type. Other scalars stay as they were
+//! written, so a name such as `no` or `1e3` survives, and each reader decides what it means.
+//! No message quotes a value, which might be a token.
+
+use std::collections::BTreeMap;
+
+use granit_parser::{Event, Parser, ScalarStyle, StrInput};
+
+use super::{MAX_NESTING, MIB, too_deep};
+
+/// How much text aliases may add. Unbounded, a few lines could stand for gigabytes.
+const ALIAS_ALLOWANCE: usize = 16 * MIB as usize;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum RepeatedKey {
+    Refuse,
+    LastWins,
+}
+
+type Json = Vec<u8>;
+
+/// A mapping's keys and values.
+type Fields = BTreeMap<Json, Json>;
+
+struct Reader<'a> {
+    events: Parser<'a, StrInput<'a>>,
+    line: usize,
+    repeated_key: RepeatedKey,
+    anchors: BTreeMap<usize, Json>,
+    allowance: usize,
+}
+
+pub fn to_json(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Json>, String> {
+    let events = Parser::new_from_str(text);
+    let mut reader = Reader {
+        events,
+        line: 0,
+        repeated_key,
+        anchors: BTreeMap::new(),
+        allowance: ALIAS_ALLOWANCE,
+    };
+    let mut documents = Vec::new();
+    loop {
+        match reader.next()? {
+            Event::StreamEnd { .. } => return Ok(documents),
+            Event::DocumentStart { .. } => documents.extend(reader.node(0)?),
+            _ => {}
+        }
+    }
+}
+
+impl<'a> Reader<'a> {
+    fn next(&mut self) -> Result<Event<'a>, String> {
+        let event = self.events.next().ok_or("not valid YAML: it ends too soon")?;
+        let (event, span) = event.map_err(|error| format!("not valid YAML: {error}"))?;
+        self.line = span.start.line();
+        Ok(event)
+    }
+
+    /// The next value, or `None` at the end of the sequence or mapping that holds it.
+    fn node(&mut self, depth: usize) -> Result<Option<Json>, String> {
+        if depth > MAX_NESTING {
+            return Err(too_deep());
+        }
+        let (json, anchor) = match self.next()? {
+            Event::Scalar { value, style, anchor_id, tag, .. } => {
+                let is_text = !matches!(style, ScalarStyle::Plain { .. })
+                    || tag.is_some_and(|tag| tag.to_string().ends_with("str"));
+                (if is_text { quoted(&value) } else { plain(&value) }, anchor_id)
+            }
+            Event::SequenceStart { anchor_id, .. } => (self.sequence(depth + 1)?, anchor_id),
+            Event::MappingStart { anchor_id, .. } => (self.mapping(depth + 1)?, anchor_id),
+            Event::Alias { anchor_id, .. } => {
+                let json = self
+                    .anchors
+                    .get(&anchor_id)
+                    .ok_or("not valid YAML: an alias refers to itself")?;
+                self.allowance = self
+                    .allowance
+                    .checked_sub(json.len())
+                    .ok_or("its aliases stand for over 16 MiB")?;
+                (json.clone(), 0)
+            }
+            _ => return Ok(None),
+        };
+        if anchor != 0 {
+            self.anchors.insert(anchor, json.clone());
+        }
+        Ok(Some(json))
+    }
+
+    fn sequence(&mut self, depth: usize) -> Result<Json, String> {
+        let mut json = vec![b'['];
+        while let Some(item) = self.node(depth)? {
+            json.extend(item);
+            json.push(b',');
+        }
+        Ok(closed(json, b']'))
+    }
+
+    fn mapping(&mut self, depth: usize) -> Result<Json, String> {
+        let (mut own, mut merged) = (Fields::new(), Fields::new());
+        while let Some(key) = self.node(depth)? {
+            // YAML's keys may be of any type; JSON's may not.
+            let key =
+                if key.starts_with(b"\"") { key } else { quoted(&String::from_utf8_lossy(&key)) };
+            if self.repeated_key == RepeatedKey::Refuse && own.contains_key(&key) {
+                let (key, line) = (String::from_utf8_lossy(&key[..key.len().min(64)]), self.line);
+                return Err(format!(
+                    "the key {key} is repeated at line {line}; is a `---` missing between two objects?"
+                ));
+            }
+            let value = self.node(depth)?.unwrap_or_else(|| plain(""));
+            if key == b"\"<<\"" {
+                merge(&mut merged, &value);
+            } else {
+                own.insert(key, value);
+            }
+        }
+        merged.append(&mut own);
+        let mut json = vec![b'{'];
+        for (key, value) in merged {
+            [&key[..], b":", &value, b","].iter().for_each(|part| json.extend_from_slice(part));
+        }
+        Ok(closed(json, b'}'))
+    }
+}
+
+/// Takes in one mapping, or a list of them of which the earliest wins.
+fn merge(into: &mut Fields, sources: &[u8]) {
+    let sources = serde_json::from_slice::<serde_json::Value>(sources).unwrap_or_default();
+    let sources = sources.as_array().map_or(std::slice::from_ref(&sources), Vec::as_slice);
+    for (key, value) in sources.iter().filter_map(serde_json::Value::as_object).flatten() {
+        into.entry(quoted(key)).or_insert_with(|| value.to_string().into());
+    }
+}
+
+fn closed(mut json: Json, bracket: u8) -> Json {
+    json.pop_if(|last| *last == b',');
+    json.push(bracket);
+    json
+}
+
+fn quoted(text: &str) -> Json {
+    serde_json::to_vec(text).unwrap_or_default()
+}
+
+fn plain(text: &str) -> Json {
+    match text {
+        "" | "~" | "null" | "Null" | "NULL" => "null".into(),
+        "true" | "True" | "TRUE" => "true".into(),
+        "false" | "False" | "FALSE" => "false".into(),
+        _ if text.parse::<i64>().is_ok_and(|number| number.to_string() == text) => text.into(),
+        _ => quoted(text),
+    }
+}
