@@ -66,8 +66,8 @@ bench:
 	cargo $(CONTAINED) run --locked --example bench -- $(CURDIR)/dist/edge-kube-proxy-$(HOST_ARCH) $(CURDIR)/docs
 
 deny:
-	command -v cargo-deny >/dev/null || cargo install --locked cargo-deny
-	cargo deny --config cross/deny.toml check licenses bans sources
+	command -v cargo-deny >/dev/null || cargo install --locked cargo-deny@0.19.0
+	cargo deny check --config cross/deny.toml licenses bans sources
 
 dist:
 	cross/build.sh $(ARCHES)

@@ -1,6 +1,6 @@
 //! `--from-file`: objects from a file or a folder of files, followed as they change.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -185,6 +185,7 @@ impl<'a> Reader<'a> {
         self.from_endpoints
             .retain(|item| service_of(item).is_none_or(|name| !sliced.contains(&name)));
         self.items.append(&mut self.from_endpoints);
+        note_unmatched_ports(&mut self.items);
         let mut seen = BTreeSet::new();
         for item in
             self.items.iter_mut().filter(|item| !seen.insert((item.kind, item.name.clone())))
@@ -192,6 +193,35 @@ impl<'a> Reader<'a> {
             item.complaint.get_or_insert_with(|| "it is given twice; using the last".into());
         }
         self.items
+    }
+}
+
+/// No controller keeps a file's port names in step, and a slip would look like a lack of pods.
+fn note_unmatched_ports(items: &mut [Item]) {
+    let mut offered: BTreeMap<Name, BTreeSet<_>> = BTreeMap::new();
+    for item in &*items {
+        let Content::Object(Object::Slice(slice)) = &item.content else { continue };
+        for port in slice.groups.iter().flat_map(|group| &group.ports) {
+            offered
+                .entry(slice.service.clone())
+                .or_default()
+                .insert((port.name.clone(), port.protocol));
+        }
+    }
+    for item in items {
+        let (Content::Object(Object::Service(service)), Some(offered)) =
+            (&item.content, offered.get(&item.name))
+        else {
+            continue;
+        };
+        if let Some(port) =
+            service.ports.iter().find(|port| !offered.contains(&(port.name.clone(), port.protocol)))
+        {
+            let complaint = || {
+                format!("none of its endpoints has a {} port named {:?}", port.protocol, port.name)
+            };
+            item.complaint.get_or_insert_with(complaint);
+        }
     }
 }
 
@@ -220,6 +250,18 @@ mod tests {
         }
         assert!(
             names("kind: Service\n---\nhello").unwrap_err().starts_with("document 2: not a Kub")
+        );
+    }
+
+    #[test]
+    fn a_port_name_that_no_endpoint_has_is_pointed_out() {
+        let mut reader = Reader::new("me");
+        let service = "kind: Service\nmetadata: {name: a}\nspec: {clusterIP: 10.0.0.1, ports: [{name: Http, port: 80}]}";
+        reader.add(service).unwrap();
+        reader.add("kind: Endpoints\nmetadata: {name: a}\nsubsets: [{ports: [{name: http, port: 80}]}]").unwrap();
+        assert_eq!(
+            reader.finish()[0].complaint.as_deref(),
+            Some("none of its endpoints has a tcp port named \"Http\"")
         );
     }
 

@@ -7,7 +7,7 @@ use crate::kernel::routes::Routes;
 use crate::kernel::toolbox::Toolbox;
 use crate::kernel::{fingerprint, sysctl};
 use crate::net::Family;
-use crate::rules::{reconcile, restore_text};
+use crate::rules::reconcile;
 use crate::status::control;
 use crate::status::rival::{self, Rival};
 
@@ -83,7 +83,7 @@ async fn clean(tool: &Iptables) -> Result<usize, iptables::Error> {
         if edits.is_empty() {
             return Ok(0);
         }
-        match tool.restore(&restore_text(&edits)).await {
+        match tool.apply(&edits).await {
             Err(iptables::Error::Locked) => {}
             result => return result.map(|()| edits.iter().map(|edit| edit.chain_count()).sum()),
         }

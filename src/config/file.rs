@@ -125,7 +125,7 @@ fn read_field(setting: &Setting, value: &Value, values: &mut Values) -> Result<(
     };
     let is_zero = match setting.kind {
         Kind::Duration => duration::parse(&text).is_ok_and(|duration| duration.is_zero()),
-        Kind::Integer | Kind::Number => text == "0",
+        Kind::Integer | Kind::Number => document::parse_integer(&text) == Some(0),
         _ => false,
     };
     let means_default = text.is_empty() || (is_zero && !setting.zero_counts);

@@ -9,7 +9,7 @@ use crate::kernel::fingerprint::Sentinel;
 use crate::kernel::iptables::Error;
 use crate::kernel::toolbox::Toolbox;
 use crate::net::Family;
-use crate::rules::{reconcile, restore_text};
+use crate::rules::reconcile;
 
 /// Evidence must point the other way for this long; a firewall reload passes sooner.
 const CONFIRMATION: Duration = Duration::from_secs(3);
@@ -105,7 +105,7 @@ impl Migration {
         };
         let edits = reconcile::removal(&tool.list().await?, with_guard);
         if !edits.is_empty() {
-            tool.restore(&restore_text(&edits)).await?;
+            tool.apply(&edits).await?;
             log::info!("removed stale {family} proxy rules from the {} backend", self.idle);
         }
         (traces.proxy_rules, traces.kube_proxy_rules) = (false, false);

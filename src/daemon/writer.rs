@@ -10,7 +10,7 @@ use crate::kernel::backend::Traces;
 use crate::kernel::fingerprint::Sentinel;
 use crate::kernel::iptables::{Error, Iptables};
 use crate::model::{Cluster, PortPlan};
-use crate::rules::{Context, Edit, Piece, Planner, reconcile, restore_text};
+use crate::rules::{Context, Edit, Piece, Planner, reconcile};
 
 /// What we know of the kernel's rules.
 #[derive(Clone, Copy, PartialEq)]
@@ -177,7 +177,7 @@ impl Writer {
         loop {
             if !edits.is_empty() {
                 sentinel.look();
-                self.tool.restore(&restore_text(&edits)).await?;
+                self.tool.apply(&edits).await?;
                 sentinel.account_for(self.tool.family, &edits);
             }
             for edit in &edits {

@@ -3,6 +3,7 @@
 mod scanner;
 mod yaml;
 
+use std::borrow::Cow;
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -112,6 +113,7 @@ fn without_nulls(mut value: Value) -> Value {
 }
 
 fn documents(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Vec<u8>>, String> {
+    let text = &*without_paste_marks(text);
     let as_json = text.trim_start().starts_with(['{', '[']).then(|| split_json(text));
     let mut documents = match as_json {
         Some(Ok(documents)) => documents,
@@ -126,6 +128,17 @@ fn documents(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Vec<u8>>, Stri
         return Err(too_deep());
     }
     Ok(documents)
+}
+
+/// Undoes what copying from a web page adds: no-break spaces, a Markdown fence, and `//` comments
+/// at the start of a line. None has a meaning in these files, and line numbers stay.
+fn without_paste_marks(text: &str) -> Cow<'_, str> {
+    let is_mark = |line: &str| line.starts_with("```") || line.trim_start().starts_with("// ");
+    if !text.contains('\u{a0}') && !text.lines().any(is_mark) {
+        return text.into();
+    }
+    let lines = text.split_inclusive('\n').map(|line| if is_mark(line) { "\n" } else { line });
+    lines.collect::<String>().replace('\u{a0}', " ").into()
 }
 
 fn too_deep() -> String {
@@ -164,6 +177,8 @@ mod tests {
         for bytes in [
             clean.as_bytes(),
             &utf16,
+            "```yaml\na:\u{a0}1\nb: [x, true]\n```".as_bytes(),
+            b"{\n  // a note\n  \"a\": 1, \"b\": [\"x\", true],\n}",
             b"\xef\xbb\xbfa: 1\r\nb:\r\n- x\r\n- True\r\n",
             b"# caf\xe9\n---\n<<: {a: 5, b: &b [x]}\na: 1\nb: [x, true]\nc: null\n---\n",
             b"{\n\t\"a\": 1, \"b\": [\"x\", true], \"c\": null\n}",
@@ -188,7 +203,11 @@ mod tests {
     }
 
     #[test]
-    fn an_error_shows_no_neighbouring_line() {
-        assert!(!to_mapping("token: s3cret\n  bad: [\n").unwrap_err().contains("s3cret"));
+    fn an_error_names_the_cause_and_shows_no_neighbouring_line() {
+        let error = to_mapping("token: s3cret\nuser:\n\tname: x\n").unwrap_err();
+        assert!(
+            error.contains("tab") && error.contains("line 3") && !error.contains("s3cret"),
+            "{error}"
+        );
     }
 }

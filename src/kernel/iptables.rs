@@ -5,11 +5,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::process::Job;
+use super::process::{Input, Job};
 use super::{fingerprint, lock};
 use crate::config::Backend;
 use crate::net::Family;
-use crate::rules::Listing;
+use crate::rules::{Edit, Listing};
 
 /// How long one attempt waits for the xtables lock. The caller then tries again.
 const LOCK_WAIT_SECONDS: &str = "2";
@@ -55,7 +55,7 @@ impl Iptables {
         let job = Job {
             program: &restore,
             arguments: &["--version"],
-            input: "",
+            input: Input::NONE,
             deadline: LEAST_PATIENCE,
             isolated: false,
         };
@@ -76,17 +76,21 @@ impl Iptables {
         self.backend == Backend::Nft && self.version.is_some_and(|version| version < [1, 8, 4])
     }
 
+    pub async fn apply(&self, edits: &[Edit]) -> Result<(), Error> {
+        self.feed(Input::Edits(edits), false).await
+    }
+
     pub async fn restore(&self, text: &str) -> Result<(), Error> {
-        self.feed(text, false).await
+        self.feed(Input::Text(text), false).await
     }
 
     /// Runs a text that undoes itself, out of the host's sight if possible.
     pub async fn try_out(&self, text: &str) -> Result<(), Error> {
-        self.feed(text, true).await
+        self.feed(Input::Text(text), true).await
     }
 
-    async fn feed(&self, text: &str, isolated: bool) -> Result<(), Error> {
-        log::trace!("{} <<< {text}", self.restore.display());
+    async fn feed(&self, input: Input<'_>, isolated: bool) -> Result<(), Error> {
+        log::trace!("{} <<< {}", self.restore.display(), input.pieces().collect::<String>());
         let mut _lock = None;
         let arguments: &[&str] = match (self.backend, self.version) {
             (Backend::Nft, _) => &["--noflush"],
@@ -106,7 +110,7 @@ impl Iptables {
                 &["--noflush"]
             }
         };
-        self.run(&self.restore, arguments, text, isolated, &mut |_| {}).await
+        self.run(&self.restore, arguments, input, isolated, &mut |_| {}).await
     }
 
     pub async fn list(&self) -> Result<Listing, Error> {
@@ -124,9 +128,11 @@ impl Iptables {
         if fingerprint::is_untouched(self.backend, self.family) {
             return Ok(());
         }
-        self.run(&self.save, arguments, "", false, each_line).await.map_err(|error| match error {
-            Error::Refused(message) => Error::Broken(message),
-            other => other,
+        self.run(&self.save, arguments, Input::NONE, false, each_line).await.map_err(|error| {
+            match error {
+                Error::Refused(message) => Error::Broken(message),
+                other => other,
+            }
         })
     }
 
@@ -134,12 +140,12 @@ impl Iptables {
         &self,
         program: &Path,
         arguments: &[&str],
-        input: &str,
+        input: Input<'_>,
         isolated: bool,
         each_line: &mut dyn FnMut(&str),
     ) -> Result<(), Error> {
-        // A slow board may need this for each line: about 20 s for a thousand Services.
-        let deadline = self.patience.get() + Duration::from_micros(30) * input.len() as u32;
+        // A slow board may need this for each rule: about 20 s for a thousand Services.
+        let deadline = self.patience.get() + Duration::from_millis(3) * input.rule_count() as u32;
         let started = Instant::now();
         let exit = Job { program, arguments, input, deadline, isolated }.run(each_line).await;
         let timed_out = exit.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::TimedOut);
@@ -149,7 +155,7 @@ impl Iptables {
         let program = program.display();
         match exit {
             Ok(exit) if exit.succeeded => Ok(()),
-            Ok(exit) => Err(classify(&exit.message, input)
+            Ok(exit) => Err(classify(&exit.message, &input.pieces().collect::<String>())
                 .unwrap_or_else(|said| Error::Refused(format!("{program}: {said}")))),
             Err(_) if timed_out => {
                 Err(Error::Broken(format!("{program} hung for {deadline:.0?} and was killed")))

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::kconfig::{KernelConfig, Symbol};
-use super::process::Job;
+use super::process::{Input, Job};
 use super::toolbox::find_program;
 
 const EXTENSION_DIRS: [&str; 7] = [
@@ -64,8 +64,13 @@ pub fn presence(symbol: &Symbol, config: &KernelConfig) -> Presence {
 pub async fn load(module: &str) {
     let Some(program) = find_program("modprobe").filter(|_| !module.is_empty()) else { return };
     let deadline = Duration::from_secs(10);
-    let job =
-        Job { program: &program, arguments: &["-q", module], input: "", deadline, isolated: false };
+    let job = Job {
+        program: &program,
+        arguments: &["-q", module],
+        input: Input::NONE,
+        deadline,
+        isolated: false,
+    };
     if let Err(error) = job.run(&mut |_| {}).await {
         log::debug!("modprobe {module}: {error}");
     }

@@ -5,18 +5,43 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::process::{Child, Command};
 
 use super::sys;
+use crate::rules::Edit;
 
 const MAX_ERROR_BYTES: u64 = 4096;
 const MAX_LINE_BYTES: u64 = 64 * 1024;
 
+#[derive(Clone, Copy)]
+pub enum Input<'a> {
+    Text(&'a str),
+    Edits(&'a [Edit]),
+}
+
+impl<'a> Input<'a> {
+    pub const NONE: Input<'static> = Input::Text("");
+
+    pub fn pieces(self) -> Box<dyn Iterator<Item = String> + 'a> {
+        match self {
+            Input::Text(text) => Box::new([text.to_owned()].into_iter()),
+            Input::Edits(edits) => Box::new(edits.iter().flat_map(Edit::text)),
+        }
+    }
+
+    pub fn rule_count(self) -> usize {
+        match self {
+            Input::Text(text) => text.lines().count(),
+            Input::Edits(edits) => edits.iter().map(Edit::rules_written).sum(),
+        }
+    }
+}
+
 pub struct Job<'a> {
     pub program: &'a Path,
     pub arguments: &'a [&'a str],
-    pub input: &'a str,
+    pub input: Input<'a>,
     pub deadline: Duration,
     /// Run in a throwaway network namespace, where that is permitted.
     pub isolated: bool,
@@ -47,14 +72,21 @@ impl Job<'_> {
             sys::isolate_if_permitted(&mut command);
         }
         let mut child = Running(command.spawn()?);
-        let (Some(mut stdin), Some(stdout), Some(mut stderr)) =
+        let (Some(stdin), Some(stdout), Some(mut stderr)) =
             (child.0.stdin.take(), child.0.stdout.take(), child.0.stderr.take())
         else {
             return Err(io::ErrorKind::BrokenPipe.into());
         };
         let feed = async move {
+            let mut stdin = BufWriter::new(stdin);
+            let write = async {
+                for piece in self.input.pieces() {
+                    stdin.write_all(piece.as_bytes()).await?;
+                }
+                stdin.flush().await
+            };
             // A child that stops reading has failed, and says why on standard error.
-            let _ = stdin.write_all(self.input.as_bytes()).await;
+            let _ = write.await;
             io::Result::Ok(())
         };
         let read = async {

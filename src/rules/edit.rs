@@ -77,35 +77,26 @@ impl Edit {
     pub fn entry_growth(&self) -> i64 {
         self.rule_growth + CHAIN_ENTRIES * self.chain_growth
     }
-}
 
-/// There are no blank lines: iptables-nft 1.8.4 stops reading at one.
-impl fmt::Display for Edit {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, "*{}", self.table.name())?;
-        for (chain, _) in &self.written {
-            writeln!(f, ":{chain} - [0:0]")?;
-        }
-        for name in self.emptied.iter().chain(&self.deleted) {
-            writeln!(f, ":{name} - [0:0]")?;
-        }
-        for command in &self.commands {
-            writeln!(f, "{command}")?;
-        }
-        for (chain, rules) in &self.written {
-            let name = chain.to_string();
-            rules.iter().try_for_each(|rule| writeln!(f, "-A {name}{rule}"))?;
-        }
-        for name in &self.deleted {
-            writeln!(f, "-X {name}")?;
-        }
-        f.write_str("COMMIT\n")
+    /// The text, a chain at a time, so that a large table's is never held whole.
+    /// It has no blank lines: iptables-nft 1.8.4 stops reading at one.
+    pub fn text(&self) -> impl Iterator<Item = String> {
+        let declare = |name: &dyn fmt::Display| format!(":{name} - [0:0]\n");
+        let fill = |(chain, rules): &(Chain, Rules)| {
+            let (name, mut text) = (chain.to_string(), String::new());
+            let _infallible = rules.iter().try_for_each(|rule| writeln!(text, "-A {name}{rule}"));
+            text
+        };
+        std::iter::once(format!("*{}\n", self.table.name()))
+            .chain(self.written.iter().map(move |(chain, _)| declare(chain)))
+            .chain(self.emptied.iter().chain(&self.deleted).map(move |name| declare(name)))
+            .chain(self.commands.iter().map(|command| format!("{command}\n")))
+            .chain(self.written.iter().map(fill))
+            .chain(self.deleted.iter().map(|name| format!("-X {name}\n")))
+            .chain(["COMMIT\n".into()])
     }
 }
 
 pub fn restore_text(edits: &[Edit]) -> String {
-    edits.iter().fold(String::new(), |mut text, edit| {
-        let _infallible = write!(text, "{edit}");
-        text
-    })
+    edits.iter().flat_map(Edit::text).collect()
 }

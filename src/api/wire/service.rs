@@ -152,11 +152,12 @@ fn ports(parser: &mut Parser, spec: &Spec) -> Box<[ServicePort]> {
     let mut seen = std::collections::BTreeSet::new();
     let mut ports = Vec::with_capacity(spec.ports.len());
     for wire in spec.ports.iter() {
-        let port =
-            convert_port(wire).and_then(|port| match seen.insert((&*wire.name, port.protocol)) {
+        let port = convert_port(wire).and_then(|port| {
+            match seen.insert((wire.name.trim(), port.protocol)) {
                 true => Ok(port),
                 false => Err("another port has its name and protocol".into()),
-            });
+            }
+        });
         match port {
             Ok(port) => ports.push(port),
             Err(why) => {
@@ -169,7 +170,7 @@ fn ports(parser: &mut Parser, spec: &Spec) -> Box<[ServicePort]> {
 
 fn convert_port(wire: &Port) -> Result<ServicePort, String> {
     Ok(ServicePort {
-        name: (*wire.name).into(),
+        name: wire.name.trim().into(),
         protocol: wire.protocol.protocol()?,
         port: wire.port.port("port")?.ok_or("it has no port number")?,
         node_port: wire.node_port.port("nodePort")?,

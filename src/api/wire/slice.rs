@@ -98,12 +98,12 @@ fn convert(parser: &mut Parser, wire: &WireSlice) -> Result<Option<Object>, Stri
     if labels.service_name.is_empty() || labels.headless.0 {
         return Ok(None);
     }
-    let family = match wire.address_type.trim() {
-        "IPv4" => Some(Family::V4),
-        "IPv6" => Some(Family::V6),
+    let family = match wire.address_type.trim().to_ascii_lowercase().as_str() {
+        "ipv4" => Some(Family::V4),
+        "ipv6" => Some(Family::V6),
         // A hand-written slice; each address then speaks for itself.
         "" => None,
-        "FQDN" => return Ok(None),
+        "fqdn" => return Ok(None),
         other => return Ok(parser.or_skip("addressType", other, "IPv4 or IPv6", None)),
     };
     let mut endpoints = Vec::with_capacity(wire.endpoints.len());
@@ -162,7 +162,7 @@ fn slice(resource: Resource, metadata: &Metadata, service: &str, groups: Box<[Gr
 
 fn ports(parser: &mut Parser, ports: &[Nullable<Port>]) -> Box<[SlicePort]> {
     let convert = |wire: &Port| -> Result<Option<SlicePort>, String> {
-        let (name, protocol) = ((*wire.name).into(), wire.protocol.protocol()?);
+        let (name, protocol) = (wire.name.trim().into(), wire.protocol.protocol()?);
         Ok(wire.port.port("port")?.map(|port| SlicePort { name, protocol, port }))
     };
     let usable = ports.iter().filter_map(|wire| {
