@@ -77,7 +77,8 @@ impl Iptables {
     }
 
     pub async fn apply(&self, edits: &[Edit]) -> Result<(), Error> {
-        self.feed(Input::Edits(edits), false).await
+        let may_list = self.backend == Backend::Nft && self.version >= Some([1, 8, 5]);
+        self.feed(Input::Edits { edits, may_list }, false).await
     }
 
     pub async fn restore(&self, text: &str) -> Result<(), Error> {

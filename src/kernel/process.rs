@@ -17,7 +17,7 @@ const MAX_LINE_BYTES: u64 = 64 * 1024;
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
     Text(&'a str),
-    Edits(&'a [Edit]),
+    Edits { edits: &'a [Edit], may_list: bool },
 }
 
 impl<'a> Input<'a> {
@@ -26,14 +26,16 @@ impl<'a> Input<'a> {
     pub fn pieces(self) -> Box<dyn Iterator<Item = String> + 'a> {
         match self {
             Input::Text(text) => Box::new([text.to_owned()].into_iter()),
-            Input::Edits(edits) => Box::new(edits.iter().flat_map(Edit::text)),
+            Input::Edits { edits, may_list } => {
+                Box::new(edits.iter().flat_map(move |edit| edit.text(may_list)))
+            }
         }
     }
 
     pub fn rule_count(self) -> usize {
         match self {
             Input::Text(text) => text.lines().count(),
-            Input::Edits(edits) => edits.iter().map(Edit::rules_written).sum(),
+            Input::Edits { edits, .. } => edits.iter().map(Edit::rules_written).sum(),
         }
     }
 }

@@ -86,6 +86,13 @@ pub enum Chain {
     Endpoint(Hash),
 }
 
+impl Chain {
+    /// Whether its name has no hash. These sort first.
+    pub(super) fn is_fixed(self) -> bool {
+        self <= Chain::MasqHairpins
+    }
+}
+
 impl fmt::Display for Chain {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (name, hash) = match self {

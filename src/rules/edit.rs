@@ -7,10 +7,13 @@ use super::{Chain, Table};
 
 /// The legacy backend spends two entries on each chain: its name and its final return.
 const CHAIN_ENTRIES: i64 = 2;
+const MANY_CHAINS: usize = 1000;
 
 #[derive(Clone, Debug)]
 pub struct Edit {
     pub table: Table,
+    pub(super) is_unlistable: bool,
+    /// In the order of [`Chain`].
     written: Vec<(Chain, Rules)>,
     emptied: Vec<String>,
     deleted: Vec<String>,
@@ -24,7 +27,16 @@ pub struct Edit {
 impl Edit {
     pub(super) fn new(table: Table) -> Edit {
         let (written, emptied, deleted, commands) = Default::default();
-        Edit { table, written, emptied, deleted, commands, rule_growth: 0, chain_growth: 0 }
+        Edit {
+            table,
+            is_unlistable: false,
+            written,
+            emptied,
+            deleted,
+            commands,
+            rule_growth: 0,
+            chain_growth: 0,
+        }
     }
 
     /// `old_length` is how many rules the chain holds now, if it exists.
@@ -80,7 +92,15 @@ impl Edit {
 
     /// The text, a chain at a time, so that a large table's is never held whole.
     /// It has no blank lines: iptables-nft 1.8.4 stops reading at one.
-    pub fn text(&self) -> impl Iterator<Item = String> {
+    ///
+    /// Since 1.8.5, iptables-nft looks up each line's chain in a linked list of those named so far,
+    /// which takes 8 s for 10,000 Services. A command without a chain makes it fetch them all
+    /// instead, and `-S` is the harmless one; `may_list` allows that. It must follow the jumps,
+    /// which otherwise find no built-in chain.
+    pub fn text(&self, may_list: bool) -> impl Iterator<Item = String> {
+        let lists = may_list && !self.is_unlistable && self.chain_count() > MANY_CHAINS;
+        let (fixed, hashed) =
+            self.written.split_at(self.written.partition_point(|(chain, _)| chain.is_fixed()));
         let declare = |name: &dyn fmt::Display| format!(":{name} - [0:0]\n");
         let fill = |(chain, rules): &(Chain, Rules)| {
             let (name, mut text) = (chain.to_string(), String::new());
@@ -88,9 +108,11 @@ impl Edit {
             text
         };
         std::iter::once(format!("*{}\n", self.table.name()))
-            .chain(self.written.iter().map(move |(chain, _)| declare(chain)))
-            .chain(self.emptied.iter().chain(&self.deleted).map(move |name| declare(name)))
+            .chain(fixed.iter().map(move |(chain, _)| declare(chain)))
             .chain(self.commands.iter().map(|command| format!("{command}\n")))
+            .chain(lists.then(|| "-S\n".into()))
+            .chain(hashed.iter().map(move |(chain, _)| declare(chain)))
+            .chain(self.emptied.iter().chain(&self.deleted).map(move |name| declare(name)))
             .chain(self.written.iter().map(fill))
             .chain(self.deleted.iter().map(|name| format!("-X {name}\n")))
             .chain(["COMMIT\n".into()])
@@ -98,5 +120,5 @@ impl Edit {
 }
 
 pub fn restore_text(edits: &[Edit]) -> String {
-    edits.iter().flat_map(Edit::text).collect()
+    edits.iter().flat_map(|edit| edit.text(false)).collect()
 }

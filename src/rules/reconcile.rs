@@ -13,6 +13,7 @@ pub(super) fn repairs(context: &Context, wanted: &Ruleset, listing: &Listing) ->
     let hooks = context.hooks();
     let repair = |table: Table| {
         let (listed, mut edit) = (listing.table(table), Edit::new(table));
+        edit.is_unlistable = listed.unreadable;
         let mut stale: BTreeSet<&str> = listed.owned.keys().map(AsRef::as_ref).collect();
         for (chain, rules) in wanted.chains(table) {
             let name = chain.to_string();

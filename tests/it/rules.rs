@@ -229,7 +229,7 @@ fn a_thousand_services_take_under_45_percent_of_kube_proxys_rules(lab: &Lab) {
         .flat_map(|index| objects::bulk(index, 5))
         .for_each(|object| lab.api().create(&object));
     let [theirs, ours] = [Kind::KubeProxy, Kind::Ours].map(|kind| {
-        lab.backend.flush();
+        // Ours starts over kube-proxy's rules, which makes for the largest edit there is.
         let _proxy = lab.start(kind, &[]);
         let rules = sh("iptables-save");
         assert_eq!(rules.matches("--to-destination 10.244.").count(), 5001);
