@@ -64,6 +64,7 @@ fn main() {
         {
             measure::run(&stage, contender, &services, results.scenario(&title, contender));
         }
+        results.publish(folder.as_ref());
         if size == HEADLINE && is_full {
             for contender in Contender::ALL.into_iter().take(4).map(Contender::with_defaults) {
                 measure::at_defaults(
@@ -83,5 +84,5 @@ fn main() {
             }
         }
     }
-    results.publish(folder.as_ref());
+    println!("{}", results.publish(folder.as_ref()));
 }

@@ -143,9 +143,8 @@ impl Results {
     }
 
     /// Replaces the generated part of `performance.md`, and keeps the prose around it.
-    pub fn publish(&self, folder: &Path) {
+    pub fn publish(&self, folder: &Path) -> String {
         let (path, tables) = (folder.join("performance.md"), self.tables());
-        println!("{tables}");
         let old = std::fs::read_to_string(&path).unwrap_or_default();
         let (before, after) = (
             old.split(BEGIN).next().unwrap_or_default(),
@@ -154,6 +153,7 @@ impl Results {
         std::fs::write(path, [before, BEGIN, &tables, END, after].concat())
             .expect("performance.md");
         std::fs::write(folder.join("performance.svg"), chart::draw(self)).expect("performance.svg");
+        tables
     }
 }
 

@@ -31,13 +31,20 @@ fn smoke_test(arch: &str, emulator: &str) {
 
     let (lab, mut random) = (Lab::new(crate::BINARY, Backend::Nft), Random::new(1));
     (10..40).for_each(|number| lab.write(&Service::random(number, &mut random)));
-    for without in ["--without=", "--without=xt_recent,xt_statistic,xt_mark"] {
+    for (page_size, without) in [
+        ("4096", "--without="),
+        ("16384", "--without=xt_recent,xt_statistic"),
+        ("65536", "--without=xt_mark"),
+    ] {
         let render = |command: &mut Command| {
             process::run(command.args(["render", without]).args(lab.flags())).ok()
         };
         let expected = render(&mut Command::new(crate::BINARY));
         assert!(expected.contains("KUBE-SVC-0"));
-        assert_eq!(render(Command::new(&emulator).arg(&binary)), expected);
+        assert_eq!(
+            render(Command::new(&emulator).env("QEMU_PAGESIZE", page_size).arg(&binary)),
+            expected
+        );
     }
 }
 

@@ -94,7 +94,7 @@ fn early_iptables_nft_works_and_nothing_piles_up() {
     for version in ["1.8.2", "1.8.4", "1.8.2"] {
         tools.set("version", version);
         let proxy = lab.start(Kind::Ours, &[FLAG]);
-        assert_eq!(lab.backend.rules(), lab.fresh_rules(&[]));
+        lab.comes_to_hold_fresh_rules();
         assert_eq!(proxy.log().contains("pile up"), version == "1.8.2");
     }
 }

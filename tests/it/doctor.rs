@@ -10,6 +10,7 @@ fn healthy_node(flags: &[&str]) -> (Lab, Service, Proxy) {
     Wrappers::install(lab.backend);
     let proxy = lab.start(Kind::Ours, flags);
     let dns = lab.deploy(Service::new("kube-system/kube-dns", 10).on_port(53).on([B, X]));
+    lab.comes_to_hold_fresh_rules();
     (lab, dns, proxy)
 }
 

@@ -17,6 +17,7 @@ on_both_backends!(Lab::with_file:
     without_a_filter_table_services_still_work,
     bridged_pods_that_bypass_iptables_are_masqueraded,
     listed_addresses_follow_the_host,
+    a_vxlan_packet_around_ours_is_not_translated,
     the_probe_leaves_no_trace,
 );
 
@@ -86,7 +87,7 @@ fn serves_without(lab: &Lab, lacking: &[&str]) {
     assert_eq!(proxy.metric("edge_kube_proxy_kernel_feature_missing"), 2.0 * lacking.len() as f64);
     assert_eq!(lab.backend.save().contains("-p sctp"), !lacking.contains(&"xt_sctp"));
     let without = format!("--without={}", lacking.join(","));
-    assert_eq!(lab.backend.rules(), lab.fresh_rules(&[&without]));
+    eventually("the rendered rules", || lab.backend.rules() == lab.fresh_rules(&[&without]));
     // The audits that followed the policy changes must know every fallback's rules again.
     let audits = || proxy.metric("kubeproxy_sync_full_proxy_rules_duration_seconds_count");
     let before = audits();
@@ -137,7 +138,7 @@ fn a_module_installed_later_is_taken_up(lab: &Lab) {
     assert!(proxy.times_logged(warning) == 1 && proxy.log().contains("affinity has no timeout"));
     let load = lab.from(OUTSIDE).to(web.node_port()).keep_busy();
     kernel.lack(&[]);
-    eventually("the full rules", || lab.backend.rules() == lab.fresh_rules(&[]));
+    lab.comes_to_hold_fresh_rules();
     assert_eq!(proxy.metric("edge_kube_proxy_kernel_feature_missing"), 0.0);
     load.lost_nothing();
 
@@ -221,6 +222,26 @@ fn listed_addresses_follow_the_host(lab: &Lab) {
         .comes_to_reach(X);
     sh("ip addr del 192.0.2.11/24 dev eth0");
     eventually("the address to go", || !lab.backend.save().contains("192.0.2.11"));
+}
+
+fn a_vxlan_packet_around_ours_is_not_translated(lab: &Lab) {
+    for (node, peer, own, other) in [(NODE1, NODE2, 1, 2), (NODE2, NODE1, 2, 1)] {
+        // Masquerading would move the outer packet off its one source port.
+        let script = format!(
+            "ip link add tunnel up type vxlan id 1 remote {} dstport 4789 srcport 50000 50001
+             ip addr add 169.254.0.{own}/24 dev tunnel
+             ip route replace 10.244.{other}.0/24 via 169.254.0.{other}
+             iptables -w -A INPUT -p udp --dport 4789 ! --sport 50000 -j DROP",
+            peer.ip(false)
+        );
+        lab.on(node, || sh(&script));
+    }
+    for lacking in [&[][..], &["xt_mark"]] {
+        Wrappers::install(lab.backend).lack(lacking);
+        let _proxy = lab.start(Kind::Ours, &[FLAG]);
+        let web = lab.deploy(Service::new("web", 10).on([X]));
+        lab.from(NODE1).to(web.cluster_ip()).by(Way::IPV4).reaches([X]);
+    }
 }
 
 fn the_probe_leaves_no_trace(lab: &Lab) {

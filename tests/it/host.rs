@@ -106,7 +106,7 @@ fn a_node_or_pod_network_without_a_family_in_use_is_reported() {
     lab.settle_in(&[Way::TCP4]);
     proxy.comes_to_log("Services use IPv6, but this node has no IPv6 address");
     proxy.comes_to_log("has no IPv6 range");
-    assert_eq!(proxy.health(), 200);
+    proxy.comes_to_answer(200);
 }
 
 #[test]

@@ -28,7 +28,7 @@ fn the_server_is_killed_and_then_restored_to_an_older_state() {
     let lab = with_private_server();
     let proxy = lab.start(Kind::Ours, &[]);
     let web = lab.deploy(Service::new("web", 10).on([X]));
-    let (trip, right) = (lab.from(A).to(web.cluster_ip()), lab.backend.rules());
+    let (trip, right) = (lab.from(A).to(web.cluster_ip()), lab.comes_to_hold_fresh_rules());
 
     lab.api().kill();
     lab.api().sh("cp -a etcd backup");
@@ -72,6 +72,18 @@ fn a_silent_link_is_noticed_and_a_compacted_history_relisted() {
     lab.from(A).to(web.cluster_ip()).comes_to_reach(Y);
     eventually("fresh data", || proxy.metric(AGE) == 0.0);
     load.lost_nothing();
+}
+
+#[test]
+fn the_servers_name_is_resolved_again_when_its_address_dies() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    lab.api().sh("ip addr replace 198.18.0.7 dev lo");
+    sh(&format!("echo '198.18.0.7 kubernetes' >{DIR}/hosts; mount --bind {DIR}/hosts /etc/hosts"));
+    let _proxy = lab.start(Kind::Ours, &["--master=https://kubernetes:6443"]);
+    lab.api().sh("ip addr del 198.18.0.7/32 dev lo");
+    sh(&format!("echo '198.18.0.1 kubernetes' >{DIR}/hosts"));
+    let web = lab.deploy(Service::new("web", 10).on([X]));
+    lab.from(A).to(web.cluster_ip()).reaches([X]);
 }
 
 #[test]
@@ -206,5 +218,6 @@ fn format_1_still_opens_whole() {
     let objects: Vec<Object> = Snapshot::read(&mut &stored[..]).unwrap().objects;
     let expected = file::read(&crate::checkout("tests/data/snapshot-v1.yaml"), "node1").unwrap();
     assert_eq!(objects.len(), expected.len());
-    assert!(objects.into_iter().all(|object| expected.contains(&object.into_item())));
+    let stored = objects.into_iter().map(|object| object.into_item().content);
+    stored.zip(expected).for_each(|(stored, expected)| assert_eq!(stored, expected.content));
 }

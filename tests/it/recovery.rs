@@ -16,7 +16,7 @@ on_both_backends!(Lab::with_file:
 fn damage_to_the_rules_is_repaired(lab: &Lab) {
     let proxy = lab.start(Kind::Ours, &["--iptables-sync-period=1h"]);
     let web = lab.deploy(Service::new("web", 10).with_node_port().on([B, X]));
-    let right = lab.backend.rules();
+    let right = lab.comes_to_hold_fresh_rules();
     let picking_chain = "$(iptables-save -t nat | sed -n 's|.*-d 10.96.0.10/32 -p tcp.* -j ||p')";
     for damage in [
         "iptables -w -t nat -F; iptables -w -t nat -X",
@@ -73,7 +73,7 @@ fn a_refused_service_costs_only_itself(lab: &Lab) {
     lab.from(A).to(odd.cluster_ip()).comes_to_reach(B);
     kernel.refuse(&[]);
     lab.from(A).to(never.cluster_ip()).comes_to_reach(Y);
-    assert_eq!(lab.backend.rules(), lab.fresh_rules(&[]));
+    lab.comes_to_hold_fresh_rules();
 }
 
 fn a_failing_restore_is_named_counted_and_retried(lab: &Lab) {
@@ -95,7 +95,8 @@ fn a_failing_restore_is_named_counted_and_retried(lab: &Lab) {
     proxy.comes_to_log("recovered: writing the IPv4 rules works again");
     lab.settle();
     // Each failed attempt had committed the filter table.
-    assert_eq!((proxy.health(), lab.backend.rules()), (200, lab.fresh_rules(&[])));
+    lab.comes_to_hold_fresh_rules();
+    proxy.comes_to_answer(200);
 }
 
 fn a_hung_child_is_killed_and_blocks_no_port(lab: &Lab) {
@@ -134,7 +135,7 @@ fn sigkill_at_any_moment_loses_nothing(lab: &Lab) {
         std::thread::sleep(std::time::Duration::from_millis(random.below(300) as u64));
     }
     let _proxy = lab.start(Kind::Ours, &[]);
-    eventually("the right rules", || lab.backend.rules() == lab.fresh_rules(&[]));
+    lab.comes_to_hold_fresh_rules();
     load.lost_nothing();
 }
 

@@ -166,7 +166,7 @@ fn any_history_leaves_the_rules_of_a_fresh_start(lab: &Lab) {
             });
         }
         lab.settle();
-        eventually("the rules of a fresh start", || lab.backend.rules() == lab.fresh_rules(&[]));
+        lab.comes_to_hold_fresh_rules();
     }
     // The audits ran throughout, and knew every rule again as `iptables-save` respells it.
     assert!(proxy.metric("kubeproxy_sync_full_proxy_rules_duration_seconds_count") > 4.0);

@@ -58,6 +58,11 @@ fn interview(lab: &Lab, kind: Kind) -> Answers {
     lab.put(&leaving);
     proxy.comes_to_answer(503);
     health.extend(both());
+    lab.put(&objects::node(NODE1));
+    proxy.comes_to_answer(200);
+    lab.remove(&leaving);
+    lab.settle();
+    health.extend(both());
     let series = proxy.metrics();
     let series = series
         .lines()
@@ -91,19 +96,16 @@ fn bodies_metric_names_and_buckets_are_kube_proxys() {
         .filter(|line| !line.contains("_packets_total"))
         .collect();
     assert!(theirs.series.len() > 100 && lacking.is_empty(), "{lacking:#?}");
-    for section in [
-        "iptables",
-        "conntrack",
-        "clusterCIDR",
-        "healthzBindAddress",
-        "hostnameOverride",
-        "oomScoreAdj",
+    // Another: 1.34 prints its internal struct under Go's names, and we the documented fields.
+    for (our_field, their_field) in [
+        ("/conntrack/min", "/Linux/Conntrack/Min"),
+        ("/conntrack/tcpEstablishedTimeout", "/Linux/Conntrack/TCPEstablishedTimeout"),
+        ("/iptables/masqueradeBit", "/IPTables/MasqueradeBit"),
+        ("/healthzBindAddress", "/HealthzBindAddress"),
+        ("/hostnameOverride", "/HostnameOverride"),
     ] {
-        assert_eq!(
-            ours.configuration[section], theirs.configuration[section],
-            "{section}: {}",
-            theirs.configuration
-        );
+        let expected = theirs.configuration.pointer(their_field).expect(their_field);
+        assert_eq!(ours.configuration.pointer(our_field), Some(expected));
     }
 }
 

@@ -60,14 +60,16 @@ fn a_swap_and_a_rollback_lose_no_connection(lab: &Lab) {
     kube_proxy.stop();
     ours.comes_to_answer(200);
     lab.settle();
-    let mut rules = lab.backend.rules();
     assert_no_doubled_jump(lab);
     assert_eq!((without_proxy_rules(lab), homes()), (foreign.clone(), first_homes.clone()));
     // kube-proxy makes kubelet's firewall chain in IPv6 too, where we have no use for it.
     let is_kubelets = |rule: &str| rule.starts_with("ip6") && rule.contains("KUBE-FIREWALL");
-    rules
-        .retain(|rule| !foreign.contains(rule) && !rule.contains(" mangle ") && !is_kubelets(rule));
-    assert_eq!(rules, lab.fresh_rules(&[]));
+    let is_ours =
+        |rule: &String| !foreign.contains(rule) && !rule.contains(" mangle ") && !is_kubelets(rule);
+    let fresh = lab.fresh_rules(&[]);
+    eventually("our rules alone", || {
+        lab.backend.rules().into_iter().filter(is_ours).eq(fresh.clone())
+    });
 
     ours.stop();
     let _kube_proxy = lab.start(Kind::KubeProxy, &[]);

@@ -6,6 +6,8 @@ export PATH=/usr/sbin:/usr/bin:/sbin:/bin:/busybox
 /bin/busybox --install -s /busybox
 ln -sf dash /bin/sh
 ln -s /busybox/tar /busybox/diff /busybox/sed /busybox/grep /bin/ 2>/dev/null
+# dpkg insists on one, and our package has no library for it.
+ln -s /bin/true /sbin/ldconfig
 [ -e /sbin/modprobe ] || ln -s /usr/sbin/modprobe /sbin/modprobe
 
 if [ "${board:?}" = systemd ]; then

@@ -36,36 +36,40 @@ answers() {
 
 is_healthy() { wget -q -O /dev/null http://127.0.0.1:10256/healthz 2>/dev/null; }
 
-# attach NAME IPV4 IPV6
+has_ipv6() { [ -d /proc/sys/net/ipv6 ]; }
+
+# attach NAME ADDRESS
 attach() {
     ip netns add "$1"
-    ip link add "veth-$1" type veth peer name eth0 netns "$1"
-    printf 'addr add %s/24 dev eth0\naddr add %s/64 dev eth0 nodad\nlink set eth0 up\n' "$2" "$3" |
-        ip -n "$1" -batch -
+    ip link add "veth-$1" up type veth peer name eth0 netns "$1"
+    ip -n "$1" addr add "$2/24" dev eth0
+    ip -n "$1" link set eth0 up
 }
 
 build_node() {
     echo 1 >/proc/sys/net/ipv4/ip_forward
-    echo 1 >/proc/sys/net/ipv6/conf/all/forwarding
-    echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
     ip link set lo up
-    ip link add cni0 type bridge
+    ip link add cni0 up type bridge
     ip addr add 10.244.1.1/24 dev cni0
-    ip addr add fd00:244::1/64 dev cni0 nodad
-    ip link set cni0 up
+    if has_ipv6; then
+        echo 1 >/proc/sys/net/ipv6/conf/all/forwarding
+        ip addr add fd00:244::1/64 dev cni0 nodad
+    fi
     for pod in a:11 b:12 c:13; do
         name="${pod%:*}"
-        attach "$name" "10.244.1.${pod#*:}" "fd00:244::${pod#*:}"
-        ip link set "veth-$name" master cni0 up
+        attach "$name" "10.244.1.${pod#*:}"
+        ip link set "veth-$name" master cni0
         ip link set "veth-$name" type bridge_slave hairpin on
         # Pods know no way to the outside client, so its requests work only if masqueraded.
         ip -n "$name" route add 10.96.0.0/16 via 10.244.1.1
-        ip -n "$name" route add fd00:96::/112 via fd00:244::1
+        if has_ipv6; then
+            ip -n "$name" addr add "fd00:244::${pod#*:}/64" dev eth0 nodad
+            ip -n "$name" route add fd00:96::/112 via fd00:244::1
+        fi
         ip netns exec "$name" nc -ll -p 8080 -e echo "$name" &
     done
-    attach outside 192.0.2.100 fd00:1::100
+    attach outside 192.0.2.100
     ip addr add 192.0.2.1/24 dev veth-outside
-    ip link set veth-outside up
 }
 
 PROXY_FLAGS="--from-file=/lab/objects.yaml --hostname-override=board --cluster-cidr=10.244.0.0/16,fd00:244::/48"

@@ -58,7 +58,7 @@ check "the node reaches a ClusterIP without a default route" eventually node_rea
 if lacks ipt_REJECT; then outcome="timed out"; else outcome=refused; fi
 is_turned_away() { ask a 10.96.0.13 | grep -q "$outcome"; }
 check "a Service without endpoints: $outcome" is_turned_away
-lacks ip6table_nat || check "IPv6 works" eventually answers b a fd00:96::10
+lacks ip6table_nat || ! has_ipv6 || check "IPv6 works" eventually answers b a fd00:96::10
 "iptables-$backend" -w -P FORWARD DROP
 check "a node port works from outside under a DROP policy" [ "$(spread outside 192.0.2.1 30010 33002)" = bc ]
 echo "  memory: $(grep VmHWM /proc/$proxy/status | tr -s ' \t' ' ')"

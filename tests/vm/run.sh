@@ -49,7 +49,8 @@ build_base() {
 
 # boot NAME  The kernel unpacks a second archive over the first.
 boot() {
-    local work="$SCRATCH/$1"
+    local work="$SCRATCH/$1" options=""
+    [ "$1" != no-ipv6 ] || options=ipv6.disable=1
     mkdir -p "$work/lab"
     cp tests/vm/{boards,init.sh,node.sh,packets.sh,systemd.sh,objects.yaml} "$work/lab"
     cp dist/edge-kube-proxy-aarch64 "$work/lab/edge-kube-proxy"
@@ -57,8 +58,8 @@ boot() {
     { cat "$BASE/initrd" && (cd "$work" && find lab | cpio --quiet -o -H newc -R 0:0); } >"$work/initrd"
     timeout 900 qemu-system-aarch64 -M virt -cpu cortex-a57 -m 1024 -nographic -nic none -no-reboot \
         -kernel "$BASE/kernel" -initrd "$work/initrd" \
-        -append "console=ttyAMA0 quiet panic=-1 rdinit=/lab/init.sh board=$1" </dev/null |
-        tr -d '\r' | tee "$work/log" | grep --line-buffered -v -e 'reboot: Power down' -e '^$' || true
+        -append "console=ttyAMA0 quiet panic=-1 rdinit=/lab/init.sh board=$1 $options" </dev/null |
+        sed -u 's/\r//' | tee "$work/log" | grep --line-buffered -v -e 'reboot: Power down' -e '^$' || true
     grep -qx "PASS $1" "$work/log" || die "the VM test failed for $1"
     rm -rf "$work"
 }

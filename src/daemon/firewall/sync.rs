@@ -9,15 +9,15 @@ use crate::daemon::writer::{Knowledge, Setback, Writer, Written};
 use crate::kernel::iptables::Error;
 use crate::kernel::{conntrack, sysctl};
 use crate::net::Family;
-use crate::rules::Feature;
+use crate::rules::{Feature, Table};
 use crate::status::problems::Reason;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(4);
 /// Where another program writes all the time, listings get at most this part of our time.
 const DISTURBANCE_DUTY: u32 = 5;
-/// The sync period is stretched by one for each such time that a listing takes, up to a limit.
-const CHEAP_AUDIT: Duration = Duration::from_millis(15);
+/// With more rules than this the sync period is stretched in proportion, up to a limit.
+const CHEAP_AUDIT_RULES: f64 = 2000.0;
 const MAX_AUDIT_STRETCH: f64 = 20.0;
 /// Repairs count as one trouble until the rules have been left alone for this long.
 const CALM_AFTER: Duration = Duration::from_secs(20);
@@ -182,7 +182,11 @@ impl Firewall {
             Ok(written) => {
                 (lane.write_at, lane.failures) = (None, 0);
                 if written.from_listing {
-                    let stretch = took.div_duration_f64(CHEAP_AUDIT).clamp(1.0, MAX_AUDIT_STRETCH);
+                    let rules = lane
+                        .writer
+                        .as_ref()
+                        .map_or(0, |writer| writer.planner.ruleset().rule_count(Table::Nat));
+                    let stretch = (rules as f64 / CHEAP_AUDIT_RULES).clamp(1.0, MAX_AUDIT_STRETCH);
                     // A repair may be followed at once by more damage, as when tables are flushed in turn.
                     let pause = if written.found_differences() {
                         Duration::ZERO

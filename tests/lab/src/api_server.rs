@@ -162,6 +162,7 @@ impl ApiServer {
                 && self
                     .try_request("GET", "/api/v1/nodes?limit=1", PROXY_TOKEN, &Value::Null)
                     .is_ok()
+                && self.try_request("GET", "/readyz", ADMIN_TOKEN, &Value::Null).is_ok()
         });
     }
 
@@ -218,7 +219,27 @@ impl ApiServer {
 
     pub fn create(&self, object: &Value) {
         let path = path_of(object);
-        self.request("POST", path.rsplit_once('/').expect("a path").0, object);
+        let collection = path.rsplit_once('/').expect("a path").0;
+        eventually(&format!("the addresses of {path}"), || {
+            match self.try_request("POST", collection, ADMIN_TOKEN, object) {
+                // The allocator is briefly unready after a start, and its repair loop can claim a
+                // deleted Service's address again.
+                Err(error) if error.contains("failed to allocate IP") => {
+                    for ip in object["spec"]["clusterIPs"]
+                        .as_array()
+                        .into_iter()
+                        .flatten()
+                        .filter_map(Value::as_str)
+                    {
+                        let claim = format!("/apis/networking.k8s.io/v1/ipaddresses/{ip}");
+                        let _maybe_the_other =
+                            self.try_request("DELETE", &claim, ADMIN_TOKEN, &json!({}));
+                    }
+                    false
+                }
+                result => result.map(|_| true).unwrap_or_else(|error| panic!("{path}: {error}")),
+            }
+        });
     }
 
     fn empty(&self) {

@@ -62,7 +62,8 @@ impl Backend {
                     .next()
                     .unwrap_or_default();
                 if line.starts_with("-A") || line.starts_with(":KUBE") {
-                    let text = line.split(" [").next().unwrap_or_default();
+                    // A chain's line ends in its counters.
+                    let text = if line.starts_with(':') { chain } else { line };
                     chains
                         .entry(format!("{tool} {table} {chain}"))
                         .or_default()
@@ -100,6 +101,9 @@ impl Lab {
     pub fn start(&self, kind: Kind, flags: &[&str]) -> Proxy {
         let proxy = self.launch(kind, flags);
         self.settle();
+        if kind == Kind::Ours {
+            proxy.comes_to_answer(200);
+        }
         proxy
     }
 
@@ -134,6 +138,15 @@ impl Lab {
             format!("--from-file={OBJECTS_FILE}")
         };
         [source, "--hostname-override=node1".into(), CLUSTER_CIDR.into()]
+    }
+
+    /// Waits for the kernel to hold exactly the rules of a fresh start, and returns them. Packets
+    /// may flow a moment earlier, before needless filter rules are gone.
+    #[track_caller]
+    pub fn comes_to_hold_fresh_rules(&self) -> Vec<String> {
+        let fresh = self.fresh_rules(&[]);
+        eventually("the rules of a fresh start", || self.backend.rules() == fresh);
+        fresh
     }
 
     /// The rules that a fresh start would write, as they list once a kernel holds them.
