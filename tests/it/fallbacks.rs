@@ -226,12 +226,12 @@ fn listed_addresses_follow_the_host(lab: &Lab) {
 
 fn a_vxlan_packet_around_ours_is_not_translated(lab: &Lab) {
     for (node, peer, own, other) in [(NODE1, NODE2, 1, 2), (NODE2, NODE1, 2, 1)] {
-        // Masquerading would move the outer packet off its one source port.
+        // Masquerading would move the outer packet off its two source ports.
         let script = format!(
             "ip link add tunnel up type vxlan id 1 remote {} dstport 4789 srcport 50000 50001
              ip addr add 169.254.0.{own}/24 dev tunnel
              ip route replace 10.244.{other}.0/24 via 169.254.0.{other}
-             iptables -w -A INPUT -p udp --dport 4789 ! --sport 50000 -j DROP",
+             iptables -w -A INPUT -p udp --dport 4789 ! --sport 50000:50001 -j DROP",
             peer.ip(false)
         );
         lab.on(node, || sh(&script));

@@ -26,7 +26,11 @@ eventually() {
 not() { ! "$@"; }
 
 # ask CLIENT ADDRESS [PORT [SOURCE_PORT]]  Prints the name of the pod that answers.
-ask() { ip netns exec "$1" nc -w 3 ${4:+-p "$4"} "$2" "${3:-80}" </dev/null 2>&1; }
+ask() {
+    # busybox's nc cannot choose its source port, so the kernel is left no choice.
+    ip netns exec "$1" sh -c "echo ${4:-20000} ${4:-29999} >/proc/sys/net/ipv4/ip_local_port_range
+        exec nc -w 3 $2 ${3:-80}" </dev/null 2>&1
+}
 
 answers() {
     expected="$1"
