@@ -186,7 +186,7 @@ pub static SETTINGS: &[Setting] = &[
     option(&["probe"], "for", List("PLUGINS"),
         "Add the needs of flannel, calico, weave or kube-router."),
     option(&["doctor"], "wait", Duration,
-        "Look again until Services work, for at most this long."),
+        "Look again until Services work and no other proxy runs, for at most this long."),
     option(&["render", "explain"], "without", List("MODULES"),
         "Preview a kernel that lacks these, such as xt_recent,xt_statistic."),
     option(&["render"], "family", Text("NAME"),

@@ -2,7 +2,7 @@
 //!
 //! Usage: `bench BINARY FOLDER`. It writes `performance.svg` and the tables of `performance.md`
 //! into the folder. `SIZES` picks the numbers of Services. `QUICK=1`, for tuning, measures only
-//! our proxy, and leaves out the long scenarios.
+//! our proxy, and leaves out the idle minutes.
 
 mod chart;
 mod contender;
@@ -18,18 +18,19 @@ use report::Results;
 
 /// The size at which the targets are set, and the longer measurements made.
 const HEADLINE: usize = 1000;
+const ALL_SIZES: &str = "100,1000,10000";
 const WIDE_ENDPOINTS: usize = 5000;
 
 fn main() {
     let [_, binary, folder] =
         std::env::args().collect::<Vec<_>>().try_into().expect("usage: bench BINARY FOLDER");
-    let sizes = std::env::var("SIZES").unwrap_or("100,1000,10000".into());
+    let sizes = std::env::var("SIZES").unwrap_or(ALL_SIZES.into());
     let stage = Stage { binary, api: ApiServer::private(tools::require("kube-apiserver"), false) };
     let (mut results, mut created) = (Results::default(), 0);
 
     let is_full = std::env::var_os("QUICK").is_none();
     let wide = objects::bulk(60_000, WIDE_ENDPOINTS);
-    if is_full {
+    if is_full && sizes == ALL_SIZES {
         wide.iter().for_each(|object| stage.api.create(object));
         for contender in Contender::ALL {
             measure::run(
@@ -63,10 +64,12 @@ fn main() {
             Contender::ALL.into_iter().filter(|contender| is_full || contender.is_ours())
         {
             measure::run(&stage, contender, &services, results.scenario(&title, contender));
+            results.publish(folder.as_ref());
         }
-        results.publish(folder.as_ref());
-        if size == HEADLINE && is_full {
-            for contender in Contender::ALL.into_iter().take(4).map(Contender::with_defaults) {
+        if size == HEADLINE {
+            for contender in
+                Contender::ALL.into_iter().take(4).filter(|_| is_full).map(Contender::with_defaults)
+            {
                 measure::at_defaults(
                     &stage,
                     contender,

@@ -23,7 +23,7 @@ pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples
     };
     for round in 1..=starts {
         let finished = contender.on_fresh_node(stage, |lab| {
-            let bare = first_packet(lab, &mut |_| (Y.ip(false), 8080).into());
+            let bare = first_packet(lab, &mut || (Y.ip(false), 8080).into());
             let (wire, started) = (wire_bytes(), Instant::now());
             let proxy = contender.launch(lab);
             let (start, children) =
@@ -61,7 +61,7 @@ fn steady_state(
     let mut random = Random::new(1);
     for _ in 0..5 {
         let through_service =
-            first_packet(lab, &mut |_| contender::address(&services[random.below(services.len())]));
+            first_packet(lab, &mut || contender::address(&services[random.below(services.len())]));
         samples.add(report::FIRST_PACKET, Some(through_service - bare));
     }
     if contender.writes_iptables() {
@@ -197,10 +197,11 @@ fn start_with_data_limit(lab: &Lab, services: &[Vec<Value>]) -> Option<f64> {
 
 /// The median time of `connect`, in microseconds. Between namespaces that call carries the first
 /// packet all the way to the server and its answer back.
-fn first_packet(lab: &Lab, address: &mut dyn FnMut(usize) -> std::net::SocketAddr) -> f64 {
-    let mut times: Vec<f64> = lab.on(A, || {
-        (0..600).map(|index| traffic::time_connect(address(index)).as_secs_f64() * 1e6).collect()
-    });
+fn first_packet(lab: &Lab, address: &mut dyn FnMut() -> std::net::SocketAddr) -> f64 {
+    // A connection that finds the server's queue full counts as the slowest.
+    let mut time =
+        || traffic::time_connect(address()).map_or(f64::INFINITY, |time| time.as_secs_f64() * 1e6);
+    let mut times: Vec<f64> = lab.on(A, || (0..600).map(|_| time()).collect());
     times.sort_by(f64::total_cmp);
     times[times.len() / 2]
 }

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use lab::api_server::{ADMIN_TOKEN, CLUSTER};
 use lab::*;
+use serde_json::json;
 
 use crate::checkout;
 
@@ -46,6 +47,20 @@ fn the_documented_credentials_work_and_can_be_revoked() {
     ));
     let _proxy = lab.start(Kind::Ours, &[]);
     lab.from(A).to(lab.deploy(Service::new("web", 10).on([X])).cluster_ip()).reaches([X]);
+
+    // The manual's patch, as it stands there, on a DaemonSet like kubeadm's.
+    let pods = json!({"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [{"name": "a", "image": "a"}]}});
+    let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": pods});
+    let metadata = json!({"namespace": "kube-system", "name": "kube-proxy"});
+    lab.put(
+        &json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": metadata, "spec": spec}),
+    );
+    let manual = std::fs::read_to_string(checkout("docs/install.md")).unwrap();
+    let patch = manual.split("\n\n").find(|block| block.contains("patch daemonset")).unwrap();
+    assert!(as_admin(patch).ends_with("kube-proxy patched\n"));
+    as_admin(
+        "kubectl label node node1 edge-kube-proxy=true; kubectl label node node1 edge-kube-proxy-",
+    );
 
     as_admin("kubectl -n kube-system delete secret edge-kube-proxy-node1");
     eventually("the token to be refused", || {

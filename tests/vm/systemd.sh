@@ -16,7 +16,7 @@ build_node
 check "the package installs" install_package
 check "a first install starts nothing" is ActiveState inactive
 configure "--master=http://127.0.0.1:1"
-check "a start does not wait for the API server" systemctl start $unit
+check "a start does not wait for the API server" systemctl -q enable --now $unit
 check "the status line says that it waits" eventually says "waiting for the API server"
 
 configure "$PROXY_FLAGS"
@@ -51,9 +51,10 @@ kill -CONT "$(property MainPID)" 2>/dev/null
 eventually is_healthy
 systemd-analyze security $unit | tail -n 1
 
-dpkg --purge edge-kube-proxy >/tmp/proxy.log
+dpkg --purge edge-kube-proxy >/tmp/proxy.log 2>&1
 check "a purge removes the rules" not has_rules
-check "and the files" [ ! -e /var/lib/edge-kube-proxy ]
+check "and the state" [ ! -e /var/lib/edge-kube-proxy ]
+check "and the link that enabled it" [ ! -L /etc/systemd/system/multi-user.target.wants/$unit ]
 install_package
 # shellcheck disable=SC2086
 /lab/edge-kube-proxy $PROXY_FLAGS 2>/dev/null &

@@ -92,7 +92,9 @@ pub async fn run(flags: &Values) -> Result<(), Error> {
     let deadline = Instant::now() + flags.duration("wait");
     let (findings, provenance) = loop {
         let (findings, provenance) = examine(flags).await?;
-        if !findings.has_error() || Instant::now() >= deadline {
+        // A rollout waits for the takeover too.
+        let is_standing_by = findings.0.iter().any(|finding| finding.check == "other-proxy");
+        if !(findings.has_error() || is_standing_by) || Instant::now() >= deadline {
             break (findings, provenance);
         }
         tokio::time::sleep(Duration::from_secs(1)).await;

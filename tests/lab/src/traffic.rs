@@ -279,16 +279,15 @@ impl Trip {
     }
 }
 
-/// How long one blocking `connect` takes from the calling thread's namespace.
-pub fn time_connect(address: SocketAddr) -> Duration {
+/// How long one blocking `connect` takes from the calling thread's namespace, if it succeeds.
+pub fn time_connect(address: SocketAddr) -> Option<Duration> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None).expect("a socket");
     socket
         .set_linger(Some(Duration::ZERO))
-        .and(socket.set_write_timeout(Some(SLOW_ANSWER)))
+        .and(socket.set_write_timeout(Some(SILENCE)))
         .expect("options");
     let (address, started) = (address.into(), std::time::Instant::now());
-    socket.connect(&address).expect("a connection");
-    started.elapsed()
+    socket.connect(&address).ok().map(|()| started.elapsed())
 }
 
 pub struct Connection {
