@@ -158,7 +158,7 @@ pub struct Choice {
     pub probes: PerFamily<Probe>,
 }
 
-/// The favourite if it can serve, else the other if that can, else the favourite after all.
+/// The favourite if it can serve, else the other if that can, else the one to report on.
 pub async fn choose(
     toolbox: &Toolbox,
     evidence: &Evidence,
@@ -170,8 +170,12 @@ pub async fn choose(
     let mut ipv4 = probe::run(toolbox, backend, Family::V4, loading, None).await?;
     if !ipv4.capabilities().can_serve() && forced.is_none() {
         let second = probe::run(toolbox, backend.other(), Family::V4, loading, None).await?;
-        // If neither can serve, report on one that at least has its tools.
-        if second.capabilities().can_serve() || toolbox.get(backend, Family::V4).is_none() {
+        // If neither can serve, report on one that has its tools. Where the host shows no
+        // preference that is legacy, which takes fewer modules to mend.
+        let is_better_to_mend = toolbox.get(backend.other(), Family::V4).is_some()
+            && (toolbox.get(backend, Family::V4).is_none()
+                || (backend, reason) == (Backend::Nft, Reason::Plain));
+        if second.capabilities().can_serve() || is_better_to_mend {
             (backend, reason, ipv4) = (backend.other(), Reason::OtherFails, second);
         }
     }

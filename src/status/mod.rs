@@ -110,3 +110,18 @@ impl Status {
         reasons.fold(line, |line, (reason, _)| format!("{line}; {}", reason.name()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_lasting_refusal_fails_health_and_never_liveness() {
+        let mut status = Status::default();
+        status.families[Family::V4].in_force = true;
+        status.refused_since = Some(Instant::now());
+        assert!(status.is_healthy());
+        status.refused_since = Some(Instant::now() - REFUSAL_GRACE);
+        assert!(!status.is_healthy() && status.is_live());
+    }
+}

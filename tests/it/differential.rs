@@ -108,60 +108,61 @@ fn random_flags(random: &mut Random) -> Vec<&'static str> {
     choices.iter().flat_map(|choice| random.pick(choice)).copied().collect()
 }
 
-/// Most of the time goes to waiting out drops, so all are tried at once.
 fn observe(lab: &Lab, services: &[Service], expected: Option<&Observations>) -> Observations {
-    std::thread::scope(|scope| {
-        let mut threads = Vec::new();
-        for (service, client) in
-            services.iter().flat_map(|service| CLIENTS.map(|client| (service, client)))
-        {
-            let node_port = service.node_port();
-            let mut fronts = vec![
-                service.cluster_ip(),
-                service.external_ip(),
-                service.load_balancer(),
-                node_port,
-            ];
-            fronts.push(Front::at(NODE1.gateway(), node_port.port));
-            fronts
-                .extend((client == NODE1).then(|| Front::new("127.0.0.1", "::1", node_port.port)));
-            let is_sticky = !service.object["spec"]["sessionAffinity"].is_null();
-            for front in fronts {
-                let trip = lab.from(client).to(front);
-                threads.push(scope.spawn(move || {
-                    Way::ALL.map(|way| {
-                        let key = (client, front, way);
-                        (key, look(&trip, way, is_sticky, expected.map(|all| &all[&key])))
-                    })
-                }));
-            }
-        }
-        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
-    })
+    let mut trips = Vec::new();
+    for (service, client) in
+        services.iter().flat_map(|service| CLIENTS.map(|client| (service, client)))
+    {
+        let node_port = service.node_port();
+        let mut fronts =
+            vec![service.cluster_ip(), service.external_ip(), service.load_balancer(), node_port];
+        fronts.push(Front::at(NODE1.gateway(), node_port.port));
+        fronts.extend((client == NODE1).then(|| Front::new("127.0.0.1", "::1", node_port.port)));
+        let is_sticky = !service.object["spec"]["sessionAffinity"].is_null();
+        trips.extend(
+            fronts.into_iter().map(|front| (client, front, lab.from(client).to(front), is_sticky)),
+        );
+    }
+    // The first tries mostly wait out drops, so they are made all at once. They also settle every
+    // affinity. A UDP answer needs the pods' thread, which a busy machine may hold up.
+    let first_try = |trip: &Trip, way: Way| {
+        trip.clone().within(Duration::from_millis(if way.udp { 700 } else { 100 })).once(way)
+    };
+    let firsts: Vec<Answer> = std::thread::scope(|scope| {
+        let tries = trips.iter().flat_map(|(_, _, trip, _)| {
+            Way::ALL.map(|way| scope.spawn(move || first_try(trip, way)))
+        });
+        tries.collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+
+    let all = trips.iter().flat_map(|trip| Way::ALL.map(|way| (trip, way))).zip(firsts);
+    let look = |(((client, front, trip, is_sticky), way), first): (
+        (&(Host, Front, Trip, bool), Way),
+        Answer,
+    )| {
+        let key = (*client, *front, way);
+        let is_served =
+            |answers: &BTreeSet<Answer>| answers.iter().any(|answer| answer.pod().is_some());
+        let should_answer =
+            first.pod().is_some() || expected.is_some_and(|all| is_served(&all[&key]));
+        (key, if should_answer { answers(trip, way, *is_sticky) } else { [first].into() })
+    };
+    all.map(look).collect()
 }
 
-fn look(
-    trip: &Trip,
-    way: Way,
-    is_sticky: bool,
-    expected: Option<&BTreeSet<Answer>>,
-) -> BTreeSet<Answer> {
-    // A UDP answer needs the pods' thread, which a busy machine may hold up.
-    let first =
-        trip.clone().within(Duration::from_millis(if way.udp { 500 } else { 100 })).once(way);
-    let expects_answer =
-        expected.is_some_and(|answers| answers.iter().any(|answer| answer.pod().is_some()));
-    if first.pod().is_none() && !expects_answer {
-        return [first].into();
+/// Samples until a long run shows nothing new.
+fn answers(trip: &Trip, way: Way, is_sticky: bool) -> BTreeSet<Answer> {
+    let mut answers = trip.sample(way, 24);
+    while answers.len() > 1 && answers.iter().all(|answer| answer.pod().is_some()) {
+        let more = trip.sample(way, 16 * answers.len());
+        if more.is_subset(&answers) {
+            break;
+        }
+        answers.extend(more);
     }
-    let mut answers = trip.sample(way, 12);
-    if answers.len() > 1 || expected.is_some_and(|expected| *expected != answers) {
-        answers.extend(trip.sample(way, 90));
-    }
-    if is_sticky && answers.len() == 1 && first.pod().is_some() {
+    if is_sticky && answers.len() == 1 && answers.iter().all(|answer| answer.pod().is_some()) {
         // Which endpoint a client sticks to is chance.
         return [Answer::From { pod: "always the same".into(), saw: [0; 4].into() }].into();
     }
-    answers.extend(trip.sample(way, if answers.len() == 1 { 16 } else { 1 }));
     answers
 }

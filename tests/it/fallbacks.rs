@@ -152,7 +152,7 @@ fn without_a_nat_table_we_say_so_and_keep_probing(lab: &Lab) {
     let kernel = Wrappers::install(lab.backend);
     kernel.lack(&["iptable_nat"]);
     let proxy = lab.launch(Kind::Ours, &[FLAG]);
-    proxy.comes_to_log("nat table is missing (");
+    proxy.comes_to_log("nat table is missing (iptable_nat, CONFIG_IP_NF_NAT)");
     assert!(proxy.health() == 503 && proxy.log().contains("no Service works"));
     let probe = lab.command(&["probe", "--json", FLAG]);
     assert_eq!((probe.code, probe.json()["verdict"].as_str()), (1, Some("unusable")));
