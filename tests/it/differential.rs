@@ -135,19 +135,19 @@ fn observe(lab: &Lab, services: &[Service], expected: Option<&Observations>) -> 
         tries.collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect()
     });
 
-    let all = trips.iter().flat_map(|trip| Way::ALL.map(|way| (trip, way))).zip(firsts);
-    let look = |(((client, front, trip, is_sticky), way), first): (
-        (&(Host, Front, Trip, bool), Way),
-        Answer,
-    )| {
-        let key = (*client, *front, way);
-        let is_served =
-            |answers: &BTreeSet<Answer>| answers.iter().any(|answer| answer.pod().is_some());
-        let should_answer =
-            first.pod().is_some() || expected.is_some_and(|all| is_served(&all[&key]));
-        (key, if should_answer { answers(trip, way, *is_sticky) } else { [first].into() })
-    };
-    all.map(look).collect()
+    let (mut observations, mut firsts) = (Observations::new(), firsts.into_iter());
+    for (client, front, trip, is_sticky) in &trips {
+        for (way, first) in Way::ALL.into_iter().zip(&mut firsts) {
+            let key = (*client, *front, way);
+            let mut hints = expected.into_iter().flat_map(|all| &all[&key]).chain([&first]);
+            let should_answer = hints.any(|answer| answer.pod().is_some());
+            observations.insert(
+                key,
+                if should_answer { answers(trip, way, *is_sticky) } else { [first].into() },
+            );
+        }
+    }
+    observations
 }
 
 /// Samples until a long run shows nothing new.

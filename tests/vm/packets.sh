@@ -25,7 +25,7 @@ kube_proxy_style_rule_loads() {
     printf '*nat\n:T - [0:0]\n-A T -m recent --name T --rcheck --seconds 10800 --reap -j RETURN\nCOMMIT\n' |
         iptables-legacy-restore --noflush
 }
-probe_says() { edge-kube-proxy probe --json | grep -q "$1"; }
+probe_says() { edge-kube-proxy probe --json >/tmp/proxy.log; grep -q "$1" /tmp/proxy.log; }
 if [ "$board" = tx2 ]; then
     check "kube-proxy's affinity rule is refused" not kube_proxy_style_rule_loads
     check "a module that the config builds is called not installed" probe_says '"cause": "not-installed"'
