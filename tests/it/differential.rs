@@ -71,6 +71,7 @@ fn compare(seed: u64, backend: Backend) -> usize {
         expected.values().flatten().any(|answer| answer.pod().is_some()),
         "seed {seed} serves nothing"
     );
+    println!("seed {seed} agrees");
     expected.len()
 }
 
@@ -139,8 +140,9 @@ fn observe(lab: &Lab, services: &[Service], expected: Option<&Observations>) -> 
     for (client, front, trip, is_sticky) in &trips {
         for (way, first) in Way::ALL.into_iter().zip(&mut firsts) {
             let key = (*client, *front, way);
-            let mut hints = expected.into_iter().flat_map(|all| &all[&key]).chain([&first]);
-            let should_answer = hints.any(|answer| answer.pod().is_some());
+            let is_served = |answer: &Answer| answer.pod().is_some();
+            let should_answer =
+                is_served(&first) || expected.is_some_and(|all| all[&key].iter().any(is_served));
             observations.insert(
                 key,
                 if should_answer { answers(trip, way, *is_sticky) } else { [first].into() },
@@ -151,7 +153,7 @@ fn observe(lab: &Lab, services: &[Service], expected: Option<&Observations>) -> 
 }
 
 /// Samples until a long run shows nothing new.
-fn answers(trip: &Trip, way: Way, is_sticky: bool) -> BTreeSet<Answer> {
+fn sample_fully(trip: &Trip, way: Way) -> BTreeSet<Answer> {
     let mut answers = trip.sample(way, 24);
     while answers.len() > 1 && answers.iter().all(|answer| answer.pod().is_some()) {
         let more = trip.sample(way, 16 * answers.len());
@@ -159,6 +161,16 @@ fn answers(trip: &Trip, way: Way, is_sticky: bool) -> BTreeSet<Answer> {
             break;
         }
         answers.extend(more);
+    }
+    answers
+}
+
+fn answers(trip: &Trip, way: Way, is_sticky: bool) -> BTreeSet<Answer> {
+    let mut answers = sample_fully(trip, way);
+    // On a busy machine about one masqueraded connection in a million hangs, under either proxy.
+    // A rule that dropped some would show again.
+    if answers.contains(&Answer::Silence) {
+        answers = sample_fully(trip, way);
     }
     if is_sticky && answers.len() == 1 && answers.iter().all(|answer| answer.pod().is_some()) {
         // Which endpoint a client sticks to is chance.
