@@ -147,6 +147,8 @@ impl Iptables {
     ) -> Result<(), Error> {
         // A slow board may need this for each rule: about 20 s for a thousand Services.
         let deadline = self.patience.get() + Duration::from_millis(3) * input.rule_count() as u32;
+        // A trial may have the kernel load a dozen modules from an SD card.
+        let deadline = if isolated { deadline + 2 * LEAST_PATIENCE } else { deadline };
         let started = Instant::now();
         let exit = Job { program, arguments, input, deadline, isolated }.run(each_line).await;
         let timed_out = exit.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::TimedOut);
