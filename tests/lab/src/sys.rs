@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::sh;
 
@@ -31,13 +32,15 @@ pub fn isolate_thread() {
 }
 
 #[derive(Clone)]
-pub struct Namespace(Arc<File>);
+pub struct Namespace {
+    file: Arc<File>,
+    ports_used: Arc<AtomicU32>,
+}
 
 impl Namespace {
     pub fn current() -> Namespace {
-        Namespace(Arc::new(
-            File::open("/proc/thread-self/ns/net").expect("this thread's namespace"),
-        ))
+        let file = File::open("/proc/thread-self/ns/net").expect("this thread's namespace");
+        Namespace { file: file.into(), ports_used: Arc::default() }
     }
 
     pub fn create() -> Namespace {
@@ -52,14 +55,20 @@ impl Namespace {
         work()
     }
 
+    /// Ephemeral ports in a scattered order, each once before any comes again.
+    pub(crate) fn next_port(&self) -> u16 {
+        const COUNT: u32 = 28_229;
+        32_768 + (self.ports_used.fetch_add(1, Ordering::Relaxed) % COUNT * 7_919 % COUNT) as u16
+    }
+
     fn join(&self) {
         // SAFETY: the call takes no pointers, and the descriptor is open.
-        assert_eq!(unsafe { libc::setns(self.0.as_raw_fd(), libc::CLONE_NEWNET) }, 0, "setns");
+        assert_eq!(unsafe { libc::setns(self.file.as_raw_fd(), libc::CLONE_NEWNET) }, 0, "setns");
     }
 
     /// How `ip link set ... netns` can name it.
     pub fn path(&self) -> String {
-        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+        format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd())
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -142,14 +142,9 @@ impl Trip {
             }
         };
         // A UDP port that is used again would meet its old conntrack entry, so take them in turn.
-        static TURN: AtomicU32 = AtomicU32::new(0);
-        let next_port = || match way.udp || self.spread_ports {
-            true => {
-                32_768 + (TURN.fetch_add(1, Ordering::Relaxed) % 28_229 * 7_919 % 28_229) as u16
-            }
-            false => 0,
-        };
-        if way.udp || self.spread_ports || !source.is_unspecified() {
+        let chooses_port = way.udp || self.spread_ports;
+        let next_port = || if chooses_port { self.client.namespace.next_port() } else { 0 };
+        if chooses_port || !source.is_unspecified() {
             let bound =
                 (0..100).any(|_| socket.bind(&SocketAddr::new(source, next_port()).into()).is_ok());
             assert!(bound, "cannot bind to {source}");
