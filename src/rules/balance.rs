@@ -1,16 +1,20 @@
 //! How a Service's chain divides connections among its endpoints, on any kernel.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 
 use super::chain::Hash;
 use super::{Context, Feature, Match};
 use crate::model::PortPlan;
-use crate::net::Protocol;
+use crate::net::{self, Protocol};
 
 /// Linux's ephemeral ports, which most clients use.
-const BUSY_PORTS: std::ops::Range<usize> = 32_768..61_000;
+const BUSY_PORTS: Range<usize> = 32_768..61_000;
 /// The busy ports are cut into at least this many ranges.
 const MIN_PORT_RANGES: usize = 24;
+/// More endpoints than this are put into groups, of this size on average.
+const MAX_UNGROUPED: usize = 256;
+const GROUP_SIZE: u64 = 32;
 
 /// One rule of the chain: what it matches, and the index of its endpoint. The last matches all.
 pub(super) type Pick = (Vec<Match>, usize);
@@ -23,12 +27,41 @@ pub(super) fn picks(context: &Context, plan: &PortPlan, endpoints: &[SocketAddr]
     if plan.service.affinity_seconds.is_some() && !context.has(Feature::Recent) {
         by_source_address(context, endpoints)
     } else if context.has(Feature::Statistic) {
-        // Each rule sees only what those before it passed over.
-        let chance = |index| (count - index > 1).then(|| Match::OneIn((count - index) as u32));
-        (0..count).map(|index| (chance(index).into_iter().collect(), index)).collect()
+        (0..count).map(|index| (chance(index..index + 1, count), index)).collect()
     } else {
         by_source_port(plan.port.protocol, count)
     }
+}
+
+/// What gives `members` their part of `count` endpoints' connections. Each rule sees only what
+/// those before it passed over.
+pub(super) fn chance(members: Range<usize>, count: usize) -> Vec<Match> {
+    let left = count - members.start;
+    Vec::from_iter(
+        (members.len() < left).then_some(Match::Chance(members.len() as u32, left as u32)),
+    )
+}
+
+/// Runs of `endpoints` that get a chain each, so that a connection does not pass thousands of
+/// rules, nor an update rewrite them. An endpoint's own hash says whether a run starts at it, so one
+/// that comes or goes leaves the other runs alone. Affinity must ask of every endpoint anyway.
+pub(super) fn groups(
+    context: &Context,
+    plan: &PortPlan,
+    endpoints: &[SocketAddr],
+) -> Vec<Range<usize>> {
+    let is_random = context.has(Feature::Statistic) && plan.service.affinity_seconds.is_none();
+    if endpoints.len() <= MAX_UNGROUPED || !is_random {
+        return Vec::new();
+    }
+    let hash =
+        |at: &SocketAddr| scramble(scramble(net::bits_of(at.ip()) as u64) ^ u64::from(at.port()));
+    let mut end = 0;
+    let next_run = |run: &[SocketAddr]| {
+        end += run.len();
+        end - run.len()..end
+    };
+    endpoints.chunk_by(|_, next| hash(next) % GROUP_SIZE != 0).map(next_run).collect()
 }
 
 /// The part of all clients that each of `endpoints` gets.
@@ -36,7 +69,7 @@ pub fn shares(context: &Context, plan: &PortPlan, endpoints: &[SocketAddr]) -> V
     let (mut shares, mut rest) = (vec![0.0; endpoints.len()], 1.0);
     for (matches, index) in picks(context, plan, endpoints) {
         let share = match matches.last() {
-            Some(Match::OneIn(count)) => rest / f64::from(*count),
+            Some(Match::Chance(part, whole)) => rest * f64::from(*part) / f64::from(*whole),
             Some(Match::SourceBits { mask, .. }) => 1.0 / (f64::from(*mask) + 1.0),
             Some(Match::SourcePorts(_, first, _)) if usize::from(*first) < BUSY_PORTS.start => 0.0,
             Some(Match::SourcePorts(_, first, last)) => {
@@ -75,7 +108,7 @@ fn scramble(mut bits: u64) -> u64 {
 
 /// Ranges of source ports, dealt to the endpoints in turn.
 fn by_source_port(protocol: Protocol, count: usize) -> Vec<Pick> {
-    let deal = |ports: std::ops::Range<usize>, ranges: usize| {
+    let deal = |ports: Range<usize>, ranges: usize| {
         let edge = move |range: usize| ports.start + ports.len() * range / ranges;
         (0..ranges).map(move |range| (edge(range), edge(range + 1), range % count))
     };

@@ -79,6 +79,8 @@ pub enum Chain {
     Service(Hash),
     /// The same under policy Local.
     LocalService(Hash),
+    /// Picks among some of the endpoints of a port that has hundreds.
+    Group(Hash),
     /// Sorts traffic to a port's external addresses by where it came from.
     External(Hash),
     /// Checks a load balancer's source ranges.
@@ -108,8 +110,9 @@ impl fmt::Display for Chain {
             Chain::MasqAddresses => ("KUBE-SVC-MASQ-ADDRESSES", None),
             Chain::MasqNodePorts => ("KUBE-SVC-MASQ-PORTS", None),
             Chain::MasqHairpins => ("KUBE-SVC-MASQ-HAIRPINS", None),
-            // 0 is no base32 digit, so this cannot be a Service's name.
+            // 0 and 1 are no base32 digits, so these cannot be a Service's name.
             Chain::Branch(hash) => ("KUBE-SVC-0", Some(hash)),
+            Chain::Group(hash) => ("KUBE-SVC-1", Some(hash)),
             Chain::Service(hash) => ("KUBE-SVC-", Some(hash)),
             Chain::LocalService(hash) => ("KUBE-SVL-", Some(hash)),
             Chain::External(hash) => ("KUBE-EXT-", Some(hash)),

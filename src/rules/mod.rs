@@ -24,7 +24,7 @@ pub use listing::Listing;
 pub use planner::Planner;
 pub use rule::{Match, Rule, Target};
 pub use ruleset::Ruleset;
-pub use service::{Piece, chains_of};
+pub use service::{Piece, chains_of, holders};
 
 use crate::model::{Pods, Site};
 

@@ -44,7 +44,8 @@ pub enum Match {
     LocalDestination,
     Marked(u32),
     NotMarked(u32),
-    OneIn(u32),
+    /// So many connections in so many, at random.
+    Chance(u32, u32),
     /// The source used this endpoint within so many seconds; that time starts again.
     Recent(Hash, u32),
     /// Always matches, and notes that the source uses this endpoint.
@@ -105,7 +106,7 @@ impl Match {
             }
             LocalSource | LocalDestination => Some("addrtype"),
             Marked(_) | NotMarked(_) => Some("mark"),
-            OneIn(_) => Some("statistic"),
+            Chance(..) => Some("statistic"),
             Recent(..) | Remember(_) => Some("recent"),
             Comment(_) => Some("comment"),
         }
@@ -159,8 +160,9 @@ impl fmt::Display for Match {
             Match::LocalDestination => f.write_str("--dst-type LOCAL"),
             Match::Marked(mark) => write!(f, "--mark {mark:#x}/{mark:#x}"),
             Match::NotMarked(mark) => write!(f, "! --mark {mark:#x}/{mark:#x}"),
-            Match::OneIn(count) => {
-                let ten_digits = (10_000_000_000 + u64::from(*count) / 2) / u64::from(*count);
+            Match::Chance(part, whole) => {
+                let (part, whole) = (u64::from(*part), u64::from(*whole));
+                let ten_digits = (10_000_000_000 * part + whole / 2) / whole;
                 write!(f, "--mode random --probability 0.{ten_digits:010}")
             }
             Match::Recent(endpoint, seconds) => {

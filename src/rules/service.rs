@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 use std::rc::Rc;
 
 use super::chain::Hash;
@@ -65,6 +66,24 @@ pub fn chains_of(plan: &PortPlan, policy: Policy) -> (Chain, impl Fn(SocketAddr)
     (picking_chain(port_hash(plan), policy), |endpoint| {
         Chain::Endpoint(endpoint_hash(plan, endpoint))
     })
+}
+
+/// The chain whose rule leads to the chosen endpoint at each index.
+pub fn holders(
+    context: &Context,
+    plan: &PortPlan,
+    picker: Chain,
+    chosen: &[SocketAddr],
+) -> Vec<Chain> {
+    let mut holders = vec![picker; chosen.len()];
+    for members in balance::groups(context, plan, chosen) {
+        holders[members.clone()].fill(group_chain(picker, chosen[members.start]));
+    }
+    holders
+}
+
+fn group_chain(picker: Chain, first: SocketAddr) -> Chain {
+    Chain::Group(Hash::of(format!("{picker} {first}").as_bytes()))
 }
 
 fn picking_chain(hash: Hash, policy: Policy) -> Chain {
@@ -263,10 +282,23 @@ impl PortRules<'_> {
                     .map(|index| rule(vec![Match::Recent(memory(index), seconds)], index)),
             );
         }
-        for (mut matches, index) in balance::picks(self.context, plan, &addresses) {
-            // Last, so that it notes only the endpoint that was picked.
-            matches.extend(affinity.map(|_| Match::Remember(memory(index))));
-            rules.push(rule(matches, index));
+        let pick_among = |members: Range<usize>| {
+            let picks = balance::picks(self.context, plan, &addresses[members.clone()]);
+            picks.into_iter().map(move |(mut matches, offset)| {
+                let index = members.start + offset;
+                // Last, so that it notes only the endpoint that was picked.
+                matches.extend(affinity.map(|_| Match::Remember(memory(index))));
+                rule(matches, index)
+            })
+        };
+        let groups = balance::groups(self.context, plan, &addresses);
+        if groups.is_empty() {
+            rules.extend(pick_among(0..addresses.len()));
+        }
+        for members in groups {
+            let group = group_chain(chain, addresses[members.start]);
+            rules.push(Rule::jump(balance::chance(members.clone(), addresses.len()), group));
+            self.chains.insert(group, pick_among(members).collect());
         }
         self.chains.insert(chain, rules.into());
         chain

@@ -21,7 +21,7 @@ const LEAF_KEYS: usize = 16;
 /// A split aims for children of this size, with up to `MAX_SPLIT_BITS` bits' worth of them.
 const CHILD_KEYS: usize = 10;
 const MAX_SPLIT_BITS: u32 = 4;
-/// nft allows 15 nested chains. Two may lie above a tree's branches and five below.
+/// nft allows 15 nested chains. Two may lie above a tree's branches and six below.
 const MAX_DEPTH: u8 = 7;
 
 /// A tree is known by its table and root.

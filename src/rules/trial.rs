@@ -40,6 +40,7 @@ fn stand_in(chain: Chain) -> String {
         Chain::MarkMasq => "KUBE-SVC-TRIAL-MARK".into(),
         Chain::Service(_)
         | Chain::LocalService(_)
+        | Chain::Group(_)
         | Chain::External(_)
         | Chain::SourceRanges(_)
         | Chain::Endpoint(_) => {
@@ -89,7 +90,7 @@ pub fn forms(
         }
         Feature::Comment => matching(&[Match::Comment("a trial")]),
         Feature::AddrType => matching(&[Match::LocalDestination]),
-        Feature::Statistic => matching(&[Match::OneIn(2)]),
+        Feature::Statistic => matching(&[Match::Chance(1, 2)]),
         Feature::Recent => {
             [matching(&[Match::Recent(list, 1)]), matching(&[Match::Remember(list)])].concat()
         }

@@ -19,6 +19,7 @@ on_both_backends!(Lab::with_file:
     any_history_leaves_the_rules_of_a_fresh_start,
     a_sync_writes_only_what_changed,
     the_deepest_tree_loads_and_routes,
+    hundreds_of_endpoints_get_equal_shares_and_small_updates,
 );
 on_both_backends!(Lab::new: a_thousand_services_take_under_45_percent_of_kube_proxys_rules);
 
@@ -207,7 +208,15 @@ fn the_deepest_tree_loads_and_routes(lab: &Lab) {
         .collect();
     let ingress: Vec<_> = ips.iter().map(|ip| json!({"ip": ip})).collect();
     let longest_path = json!({"spec": {"loadBalancerSourceRanges": ["::/0"]}, "status": {"loadBalancer": {"ingress": ingress}}});
-    lab.write(&Service::new("deep", 10).with_load_balancer("VIP").with(longest_path).on([B]));
+    let deep = Service::new("deep", 10).with_load_balancer("VIP").with(longest_path).on([B]);
+    lab.write(&deep);
+    // Enough local endpoints for groups, which add a level.
+    let mut slice = deep.slice(true);
+    let pods = (0..300).map(|n| json!({"addresses": [format!("fd00:244:0:1:1::{n}")]}));
+    slice["endpoints"] = pods.collect();
+    lab.put(&slice);
+    sh("ip route add fd00:244:0:1:1::/80 via fd00:244:0:1::12");
+    lab.on(B, || sh("ip route add local fd00:244:0:1:1::/80 dev lo"));
     let ports: Vec<_> = (0..300).map(|n| json!({"name": format!("p{n}"), "protocol": "TCP", "port": 1 + n * 200, "nodePort": 30100 + n, "targetPort": 8080})).collect();
     let crowded =
         Service::new("crowded", 11).spec(json!({"type": "NodePort", "ports": ports})).on([X]);
@@ -221,6 +230,50 @@ fn the_deepest_tree_loads_and_routes(lab: &Lab) {
         reaches(Front { port: 1 + n * 200, ..crowded.cluster_ip() }, Way::TCP4, X);
         reaches(Front::at(NODE1, 30100 + n), Way::TCP4, X);
     }
+}
+
+fn hundreds_of_endpoints_get_equal_shares_and_small_updates(lab: &Lab) {
+    const COUNT: usize = 400;
+    lab.serve_bulk_endpoints();
+    let (tools, mut wide) = (Wrappers::install(lab.backend), objects::bulk(0, COUNT));
+    wide.iter().for_each(|object| lab.put(object));
+    let proxy = lab.start(Kind::Ours, &[wrappers::FLAG, "--iptables-sync-period=1s"]);
+
+    let rules = sh("iptables-save -t nat");
+    let picker = rules.lines().find(|rule| rule.contains("-d 10.96.1.0/32")).unwrap();
+    let shares = shares_in(&rules, picker.rsplit(' ').next().unwrap());
+    assert_eq!(shares.len(), COUNT);
+    assert!(shares.iter().all(|share| (share * COUNT as f64 - 1.0).abs() < 1e-6), "{shares:?}");
+
+    let trip = lab.from(A).to(Front::new("10.96.1.0", "::", 80));
+    assert_eq!(trip.sample(Way::TCP4, 1000).len(), 1);
+    let story = lab.command(&["explain", "bulk-0", "--json"]).json();
+    let members = story["ports"][0]["pools"][0]["endpoints"].as_array().unwrap();
+    let packets: Vec<u64> = members.iter().map(|one| one["packets"].as_u64().unwrap()).collect();
+    assert_eq!(packets.iter().sum::<u64>(), 1000);
+    assert!(packets.iter().filter(|count| **count > 0).count() > COUNT * 3 / 4, "{packets:?}");
+
+    wide[2]["endpoints"][7]["conditions"]["ready"] = false.into();
+    lab.put(&wide[2]);
+    lab.comes_to_hold_fresh_rules();
+    assert!(tools.last_restore().matches("DNAT").count() < COUNT / 2, "{}", tools.last_restore());
+    assert_eq!(proxy.metric("edge_kube_proxy_repairs_total"), 0.0);
+}
+
+/// The part of `chain`'s connections that each DNAT rule in or below it gets.
+fn shares_in(saved: &str, chain: &str) -> Vec<f64> {
+    let (mut shares, mut rest) = (Vec::new(), 1.0);
+    let rules = saved.lines().filter(|rule| rule.starts_with(&format!("-A {chain} ")));
+    for rule in rules.filter(|rule| !rule.ends_with("KUBE-MARK-MASQ")) {
+        let after = |option| rule.split(' ').skip_while(|word| *word != option).nth(1);
+        let share = rest * after("--probability").map_or(1.0, |text| text.parse().unwrap());
+        match after("-j").unwrap() {
+            "DNAT" => shares.push(share),
+            next => shares.extend(shares_in(saved, next).iter().map(|part| part * share)),
+        }
+        rest -= share;
+    }
+    shares
 }
 
 /// This also takes our client through paged, gzipped lists.

@@ -60,12 +60,15 @@ fn member(member: &Member, width: usize) -> Tree {
         (None, _) => "on no known node".into(),
     };
     let address = format!("{:<width$}", member.address.to_string());
-    let packets = member.packets.map_or(String::new(), |count| format!(", {count} connections"));
+    let packets = match member.packets {
+        Some(1) => ", 1 connection".into(),
+        count => count.map_or(String::new(), |count| format!(", {count} connections")),
+    };
+    let (percent, decimals) = (member.share * 100.0, if member.share < 0.02 { 2 } else { 0 });
     Tree::leaf(match member.left_out {
         Some(why) => paint(Colour::Dim, &format!("{address}  left out: {why} ({place})")),
-        None => paint(
-            Colour::Plain,
-            &format!("{address}  {:>3.0}%  {place}{packets}", member.share * 100.0),
-        ),
+        None => {
+            paint(Colour::Plain, &format!("{address}  {percent:>3.decimals$}%  {place}{packets}"))
+        }
     })
 }

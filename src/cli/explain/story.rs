@@ -138,16 +138,19 @@ fn pool(context: &Context, plan: &PortPlan, policy: Policy, counters: Option<&Co
     let chosen: Vec<SocketAddr> = plan.chosen(policy).map(|backend| backend.address).collect();
     let shares = rules::shares(context, plan, &chosen);
     let (chain, endpoint_chain) = rules::chains_of(plan, policy);
+    let holders = rules::holders(context, plan, chain, &chosen);
     let endpoints = plan.backends.iter().map(|backend| {
+        let index = chosen.binary_search(&backend.address).ok();
+        let holder = index.map_or(chain, |index| holders[index]);
         let ways = [endpoint_chain(backend.address).to_string(), backend.address.to_string()];
         Member {
             address: backend.address,
             node: backend.endpoint.node.as_deref().map(String::from),
             local: backend.place == Place::Local,
-            share: chosen.binary_search(&backend.address).map_or(0.0, |index| shares[index]),
+            share: index.map_or(0.0, |index| shares[index]),
             left_out: backend.left_out_because(policy),
             packets: counters.and_then(|counters| {
-                counters.packets(context.site.family, chain.to_string(), ways)
+                counters.packets(context.site.family, holder.to_string(), ways)
             }),
         }
     });

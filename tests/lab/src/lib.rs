@@ -148,6 +148,12 @@ impl Lab {
         }
     }
 
+    /// Has node2 answer at every address that [`objects::bulk`] gives to an endpoint.
+    pub fn serve_bulk_endpoints(&self) {
+        sh("ip route add 10.244.0.0/16 via 192.0.2.2");
+        self.on(NODE2, || sh("ip route add local 10.244.0.0/16 dev lo table main"));
+    }
+
     /// Runs `work` inside a host's network namespace.
     pub fn on<T>(&self, host: Host, work: impl FnOnce() -> T) -> T {
         self.network.namespace(host).enter(work)
