@@ -40,7 +40,7 @@ pub fn path_in(state_dir: &Path) -> PathBuf {
     state_dir.join("snapshot")
 }
 
-fn boot_id() -> String {
+pub fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
 }
 

@@ -16,6 +16,9 @@ const WRITE_INTERVAL: Duration = Duration::from_secs(60);
 /// A disk that hangs must not hold up a shutdown.
 const EXIT_WAIT: Duration = Duration::from_secs(3);
 const SUBJECT: &str = "the snapshot";
+/// Holds the id of a boot that has had fresh data, which a snapshot on a read-only disk cannot say.
+/// It is outside our folder in /run, since systemd removes that at each stop.
+const FRESH_BOOT: &str = "/run/edge-kube-proxy.boot";
 
 pub struct Checkpoint {
     /// `None` if the objects come from a file, which is its own snapshot.
@@ -64,6 +67,7 @@ impl Checkpoint {
         let (objects, node, age) =
             (cluster.objects(), shared.settings.node_name.clone(), status.data_age());
         self.writing = Some(tokio::task::spawn_blocking(move || {
+            let _best_effort = std::fs::write(FRESH_BOOT, snapshot::boot_id());
             let cluster = client.check().map_err(|failure| failure.message)?.cluster_identity();
             let mut snapshot = Snapshot::new(cluster, &node, objects);
             snapshot.header.written_at = snapshot.header.written_at.saturating_sub(age as u64);
@@ -117,7 +121,11 @@ pub fn restore(shared: &Shared, client: &Client) {
         .objects
         .into_iter()
         .for_each(|object| shared.cluster.borrow_mut().put(object.into_item()));
+    // After a reboot, rules may also stand because a firewall service has restored old ones.
+    let trusts_rules =
+        same_boot || std::fs::read_to_string(FRESH_BOOT).is_ok_and(|id| id == snapshot::boot_id());
     let mut status = shared.status();
-    (status.origin, status.stale) = (Origin::Snapshot { same_boot }, Some((Instant::now(), age)));
+    (status.origin, status.stale) =
+        (Origin::Snapshot { trusts_rules }, Some((Instant::now(), age)));
     shared.wake.notify_one();
 }

@@ -55,9 +55,9 @@ pub struct FamilyStatus {
 pub enum Origin {
     #[default]
     Nowhere,
-    /// Rules that stand since this same boot may be newer than the snapshot.
     Snapshot {
-        same_boot: bool,
+        /// Whether rules that stand were made in this boot, and so may be newer.
+        trusts_rules: bool,
     },
     Live,
 }

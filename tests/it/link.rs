@@ -170,9 +170,12 @@ fn a_boot_without_the_server_is_served_from_the_snapshot() {
     assert!(std::fs::read(SNAPSHOT).unwrap() == saved, "only fresh data may be saved");
 
     edit_snapshot(|snapshot| snapshot.header.boot_id = "an earlier boot".into());
-    lab.backend.flush();
+    // A disk that has been read-only since before this boot leaves such a snapshot too.
+    drop(offline());
+    trip.reaches([B, X, NODE1]);
+    // A real reboot empties /run, though a firewall service may bring the old rules back.
+    sh("rm /run/edge-kube-proxy.boot");
     let proxy = offline();
-    trip.comes_to_reach(X);
     trip.reaches([X, NODE1]);
     assert!(proxy.log().contains("since it has rebooted"));
     sh("ip link set api0 up");

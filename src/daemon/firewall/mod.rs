@@ -213,7 +213,7 @@ impl Firewall {
 
     pub fn plan(&mut self, shared: &Shared, changes: &Changes, sites: PerFamily<Site>) {
         let (cluster, origin) = (shared.cluster.borrow(), shared.status().origin);
-        let may_adopt = origin == Origin::Snapshot { same_boot: true };
+        let may_adopt = origin == Origin::Snapshot { trusts_rules: true };
         for (lane, site) in self.lanes.0.iter_mut().zip(sites.0) {
             let context = Context { capabilities: lane.probe.capabilities(), site };
             let tool = self
