@@ -161,8 +161,12 @@ impl<'a> Reader<'a> {
         }
         // Other groups have kinds of these names too, such as Knative's Service.
         let version = text("apiVersion");
-        let is_ours = !version.contains('/') || version.starts_with("discovery.k8s.io/");
-        let Some(resource) = Resource::named(kind).filter(|_| is_ours) else { return Ok(()) };
+        if version.contains('/') && !version.starts_with("discovery.k8s.io/") {
+            return Ok(());
+        }
+        let Some(resource) = Resource::named(kind).map_err(stream::Error::Garbled)? else {
+            return Ok(());
+        };
         let item = match piece.refusal {
             Some(limit) => wire::unreadable(resource, piece.json, limit),
             None => self.parser.parse(resource, piece.json),
@@ -251,6 +255,22 @@ mod tests {
         assert!(
             names("kind: Service\n---\nhello").unwrap_err().starts_with("document 2: not a Kub")
         );
+    }
+
+    #[test]
+    fn a_misspelt_kind_is_refused_and_a_foreign_one_skipped() {
+        for (slip, meant) in [
+            ("service", "Service"),
+            ("Serivce", "Service"),
+            ("Endpoint", "Endpoints"),
+            ("EndpointSlices", "EndpointSlice"),
+        ] {
+            let error = names(&format!("kind: {slip}")).unwrap_err();
+            assert!(error.ends_with(&format!("did you mean {meant}?")), "{error}");
+        }
+        for foreign in ["Pod", "Role", "ServiceAccount", "Secret", "CSINode"] {
+            assert_eq!(names(&format!("kind: {foreign}")), Ok(vec![]));
+        }
     }
 
     #[test]

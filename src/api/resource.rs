@@ -3,6 +3,7 @@
 use std::fmt::{self, Write};
 
 use super::Kind;
+use crate::config::edit_distance;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Resource {
@@ -12,19 +13,33 @@ pub enum Resource {
     Nodes,
 }
 
+const KINDS: [(&str, Resource); 4] = [
+    ("Service", Resource::Services),
+    ("EndpointSlice", Resource::EndpointSlices),
+    ("Endpoints", Resource::Endpoints),
+    ("Node", Resource::Nodes),
+];
+
 impl Resource {
     /// The resource to try first for a kind.
     pub fn of(kind: Kind) -> Resource {
         [Resource::Services, Resource::EndpointSlices, Resource::Nodes][kind as usize]
     }
 
-    pub fn named(kind: &str) -> Option<Resource> {
-        match kind {
-            "Service" => Some(Resource::Services),
-            "EndpointSlice" => Some(Resource::EndpointSlices),
-            "Endpoints" => Some(Resource::Endpoints),
-            "Node" => Some(Resource::Nodes),
-            _ => None,
+    /// `None` for a kind that is none of our business. A slip in one of ours is an error, or an
+    /// edit to a file could remove a Service without a word.
+    pub fn named(kind: &str) -> Result<Option<Resource>, String> {
+        let letters = |text: &str| {
+            let mut letters = text.to_ascii_lowercase().into_bytes();
+            letters.sort();
+            letters
+        };
+        let is_near = |name| edit_distance(kind, name) <= 1 || letters(kind) == letters(name);
+        match KINDS.into_iter().find(|(name, _)| kind.len() < 32 && is_near(name)) {
+            Some((name, _)) if name != kind => {
+                Err(format!("unknown kind {kind:?}; did you mean {name}?"))
+            }
+            found => Ok(found.map(|(_, resource)| resource)),
         }
     }
 

@@ -141,7 +141,8 @@ pub(super) fn nearest<'a>(
     (distance <= word.len() / 2).then_some(candidate)
 }
 
-fn edit_distance(from: &str, to: &str) -> usize {
+/// In bytes, whatever their case.
+pub fn edit_distance(from: &str, to: &str) -> usize {
     let mut row: Vec<usize> = (0..=to.len()).collect();
     for (i, from_byte) in from.bytes().enumerate() {
         let mut diagonal = std::mem::replace(&mut row[0], i + 1);

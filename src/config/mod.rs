@@ -12,7 +12,7 @@ pub mod table;
 mod values;
 
 pub use describe::{help, reference};
-pub use flags::{Command, Invocation};
+pub use flags::{Command, Invocation, edit_distance};
 pub use settings::{Backend, ConntrackTuning, NodePortAddresses, PodDetection, Settings, Traffic};
 pub use values::Values;
 
