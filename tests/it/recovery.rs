@@ -45,12 +45,21 @@ fn damage_to_the_rules_is_repaired(lab: &Lab) {
 
 fn a_flush_under_churn_is_not_missed(lab: &Lab) {
     let tools = Wrappers::install(lab.backend);
-    let _proxy = lab.start(Kind::Ours, &[FLAG, "--iptables-sync-period=1h"]);
+    let proxy = lab.start(Kind::Ours, &[FLAG, "--iptables-sync-period=1h"]);
     let busy = lab.deploy(Service::new("busy", 10).on([X]));
     // The damage lands between our last look and our own write, which itself succeeds.
     tools.set("before", "iptables -w -t nat -F PREROUTING; rm /run/lab/wrappers/before");
     lab.write(&busy.clone().on([Y]));
     lab.from(A).to(busy.cluster_ip()).comes_to_reach(Y);
+
+    // Here the write fails, for want of a chain that it jumps to.
+    let repairs = || proxy.metric("edge_kube_proxy_repairs_total{ip_family=\"IPv4\"");
+    eventually("the first repair to be counted", || repairs() == 1.0);
+    tools
+        .set("before", "iptables -w -t nat -F; iptables -w -t nat -X; rm /run/lab/wrappers/before");
+    lab.write(&busy.clone().on([B]));
+    lab.from(A).to(busy.cluster_ip()).comes_to_reach(B);
+    eventually("the second repair to be counted", || repairs() >= 2.0);
 }
 
 fn a_refused_service_costs_only_itself(lab: &Lab) {

@@ -1,6 +1,6 @@
 //! What the firewall tells the log, the health ports and the metrics.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Firewall;
 use crate::clock;
@@ -10,6 +10,9 @@ use crate::kernel::{backend, leftovers};
 use crate::net::Family;
 use crate::rules::Table;
 use crate::status::problems::Reason;
+
+/// Repairs count as one trouble until the rules have been left alone for this long.
+const CALM_AFTER: Duration = Duration::from_secs(20);
 
 impl Firewall {
     pub(super) fn report_backend(&self, shared: &Shared, reason: backend::Reason) {
@@ -59,6 +62,26 @@ impl Firewall {
             ("the split between backends".into(), format!("{text}. Fix: {}", backend::SPLIT_FIX))
         });
         shared.problems().set(Reason::SplitBackends, split);
+    }
+
+    /// After a comparison with the kernel, in which any difference was someone else's doing.
+    pub(super) fn report_repair(
+        &mut self,
+        shared: &Shared,
+        family: Family,
+        written: Option<&Written>,
+    ) {
+        let (lane, subject) = (&mut self.lanes[family], format!("keeping the {family} rules"));
+        if let Some(Written { chains, .. }) = written.filter(|written| written.found_differences())
+        {
+            shared.status().counters.families[family].repairs += 1;
+            let what = format!("repaired {chains} chains and the jumps");
+            let message = format!("another program changed the {family} rules; {what}");
+            shared.problems().fail(Reason::RulesDisturbed, &subject, message);
+            lane.repaired_at = Some(Instant::now());
+        } else if lane.repaired_at.take_if(|at| at.elapsed() > CALM_AFTER).is_some() {
+            shared.problems().recover(Reason::RulesDisturbed, &subject);
+        }
     }
 
     pub(super) fn report_sync(

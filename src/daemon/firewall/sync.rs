@@ -19,8 +19,6 @@ const DISTURBANCE_DUTY: u32 = 5;
 /// With more rules than this the sync period is stretched in proportion, up to a limit.
 const CHEAP_AUDIT_RULES: f64 = 2000.0;
 const MAX_AUDIT_STRETCH: f64 = 20.0;
-/// Repairs count as one trouble until the rules have been left alone for this long.
-const CALM_AFTER: Duration = Duration::from_secs(20);
 const RETRY_REFUSED: Duration = Duration::from_secs(15);
 
 impl Firewall {
@@ -56,23 +54,7 @@ impl Firewall {
                     &mut self.evidence.traces[self.backend as usize][family],
                 )
                 .await;
-            let subject = format!("keeping the {family} rules");
-            if let Some(Written { chains, .. }) =
-                outcome.as_ref().ok().filter(|written| written.found_differences())
-            {
-                shared.status().counters.families[family].repairs += 1;
-                let message = format!(
-                    "another program changed the {family} rules; repaired {chains} chains and the jumps"
-                );
-                shared.problems().fail(Reason::RulesDisturbed, &subject, message);
-                self.lanes[family].repaired_at = Some(started);
-            } else if self.lanes[family]
-                .repaired_at
-                .take_if(|at| at.elapsed() > CALM_AFTER)
-                .is_some()
-            {
-                shared.problems().recover(Reason::RulesDisturbed, &subject);
-            }
+            self.report_repair(shared, family, outcome.as_ref().ok());
             self.conclude(shared, family, started, outcome).await?;
         }
         Ok(())
@@ -113,7 +95,7 @@ impl Firewall {
         shared: &Shared,
         family: Family,
     ) -> Result<Written, Setback> {
-        let mut has_probed = false;
+        let (mut has_probed, mut met_damage) = (false, false);
         loop {
             let lane = &mut self.lanes[family];
             let Some(writer) = &mut lane.writer else { return Ok(Written::default()) };
@@ -121,7 +103,12 @@ impl Firewall {
             let outcome = writer
                 .write(&mut self.sentinel, &mut self.evidence.traces[self.backend as usize][family])
                 .await;
-            let Err(Setback::Iptables(error)) = &outcome else { return outcome };
+            let Err(Setback::Iptables(error)) = &outcome else {
+                if met_damage {
+                    self.report_repair(shared, family, outcome.as_ref().ok());
+                }
+                return outcome;
+            };
             {
                 let counters = &mut shared.status().counters.families[family];
                 counters.restore_failures += 1;
@@ -130,6 +117,8 @@ impl Firewall {
             if !matches!(error, Error::Refused(_)) {
                 return outcome;
             }
+            self.sentinel.look();
+            met_damage = was_partial && self.sentinel.disturbed[family];
             if was_partial {
                 log::warn!("an {family} update failed, so comparing with the kernel: {error}");
                 continue;
