@@ -69,8 +69,7 @@ impl Contender {
     pub fn on_fresh_node<T: Send>(self, stage: &Stage, work: impl FnOnce(&Lab) -> T + Send) -> T {
         let on_own_thread = || {
             let lab = Lab::build(&stage.binary, self.backend, Some(stage.api.share()));
-            sh("ip route add 10.244.0.0/16 via 192.0.2.2");
-            lab.on(NODE2, || sh("ip route add local 10.244.0.0/16 dev lo table main"));
+            lab.serve_bulk_endpoints();
             work(&lab)
         };
         std::thread::scope(|scope| scope.spawn(on_own_thread).join().expect("a measurement failed"))
@@ -79,6 +78,16 @@ impl Contender {
     pub fn launch(self, lab: &Lab) -> Proxy {
         lab.launch(self.kind, self.flags)
     }
+}
+
+/// A node like a contender's, on which no proxy ever runs.
+pub fn bare_node() -> Lab {
+    let build = || {
+        let lab = Lab::with_file("", Backend::Nft);
+        lab.serve_bulk_endpoints();
+        lab
+    };
+    std::thread::spawn(build).join().expect("a second lab")
 }
 
 /// From pod a to a Service that `objects::bulk` made.

@@ -37,7 +37,7 @@ fn main() {
                 &stage,
                 contender,
                 std::slice::from_ref(&wide),
-                results.scenario("one Service of 5,000 endpoints", contender),
+                results.scenario("One Service of 5,000 endpoints", contender),
             );
         }
         wide.iter().for_each(|object| {

@@ -23,7 +23,6 @@ pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples
     };
     for round in 1..=starts {
         let finished = contender.on_fresh_node(stage, |lab| {
-            let bare = first_packet(lab, &mut || (Y.ip(false), 8080).into());
             let (wire, started) = (wire_bytes(), Instant::now());
             let proxy = contender.launch(lab);
             let (start, children) =
@@ -32,7 +31,7 @@ pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples
             samples.add(report::START_BYTES, Some((wire_bytes() - wire) / 1024.0));
             samples.add(report::CHILD_MEMORY, Some(children.peak_mib));
             if round == starts {
-                steady_state(lab, contender, &proxy, services, bare, samples)?;
+                steady_state(lab, contender, &proxy, services, samples)?;
             }
             samples.add(report::MEMORY, Some(proxy.status("VmHWM") as f64 / 1024.0))
         });
@@ -53,17 +52,11 @@ fn steady_state(
     contender: Contender,
     proxy: &Proxy,
     services: &[Vec<Value>],
-    bare: f64,
     samples: &mut Samples,
 ) -> Option<()> {
     // The other family's first sync, and our snapshot.
     std::thread::sleep(Duration::from_millis(1500));
-    let mut random = Random::new(1);
-    for _ in 0..5 {
-        let through_service =
-            first_packet(lab, &mut || contender::address(&services[random.below(services.len())]));
-        samples.add(report::FIRST_PACKET, Some(through_service - bare));
-    }
+    first_packet(lab, services, samples);
     if contender.writes_iptables() {
         samples.add(report::RULES, sh("iptables-save | grep -c '^-A'").trim().parse().ok());
     }
@@ -195,15 +188,28 @@ fn start_with_data_limit(lab: &Lab, services: &[Vec<Value>]) -> Option<f64> {
     time_until_served(lab, services, started)
 }
 
-/// The median time of `connect`, in microseconds. Between namespaces that call carries the first
-/// packet all the way to the server and its answer back.
-fn first_packet(lab: &Lab, address: &mut dyn FnMut() -> std::net::SocketAddr) -> f64 {
+/// How much longer `connect` takes than on a node without rules, in microseconds. Between
+/// namespaces that call carries the first packet all the way to the server and its answer back.
+/// The two nodes take short turns, since the machine's speed drifts by more than the difference.
+fn first_packet(lab: &Lab, services: &[Vec<Value>], samples: &mut Samples) {
+    let (bare, mut random) = (contender::bare_node(), Random::new(1));
+    let median = |mut times: Vec<f64>| {
+        times.sort_by(f64::total_cmp);
+        times[times.len() / 2]
+    };
     // A connection that finds the server's queue full counts as the slowest.
-    let mut time =
-        || traffic::time_connect(address()).map_or(f64::INFINITY, |time| time.as_secs_f64() * 1e6);
-    let mut times: Vec<f64> = lab.on(A, || (0..600).map(|_| time()).collect());
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
+    let time =
+        |to| traffic::time_connect(to).map_or(f64::INFINITY, |time| time.as_secs_f64() * 1e6);
+    let mut turn = || {
+        let mut through_service =
+            || time(contender::address(&services[random.below(services.len())]));
+        let direct = || time(([10, 244, 3, 1], 8080).into());
+        median(lab.on(A, || (0..30).map(|_| through_service()).collect()))
+            - median(bare.on(A, || (0..30).map(|_| direct()).collect()))
+    };
+    for _ in 0..7 {
+        samples.add(report::FIRST_PACKET, Some(median((0..41).map(|_| turn()).collect())));
+    }
 }
 
 fn wire_bytes() -> f64 {

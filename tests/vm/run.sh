@@ -59,7 +59,7 @@ boot() {
     timeout 900 qemu-system-aarch64 -M virt -cpu cortex-a57 -m 1024 -nographic -nic none -no-reboot \
         -kernel "$BASE/kernel" -initrd "$work/initrd" \
         -append "console=ttyAMA0 quiet panic=-1 rdinit=/lab/init.sh board=$1 $options" </dev/null |
-        sed -u 's/\r//' | tee "$work/log" | grep --line-buffered -v -e 'reboot: Power down' -e '^$' || true
+        sed -u 's/\r//' | tee "$work/log" | grep --line-buffered -v -e 'reboot: Power down' -e 'prefer different parity' -e '^$' || true
     grep -qx "PASS $1" "$work/log" || die "the VM test failed for $1"
     rm -rf "$work"
 }
