@@ -147,8 +147,9 @@ impl<'a> Reader<'a> {
         if kind.is_empty() {
             return Err(stream::Error::Garbled("not a Kubernetes object: it has no `kind`".into()));
         }
-        let is_list = kind == "List" || stream::field(piece.json, "items").is_some();
-        if let Some(item_kind) = kind.strip_suffix("List").filter(|_| is_list) {
+        // Only lists have `items`, so a slip in a list's kind cannot hide what it holds.
+        if kind == "List" || stream::field(piece.json, "items").is_some() {
+            let item_kind = kind.strip_suffix("List").unwrap_or_default();
             return Splitter::new(piece.json)
                 .list(&mut |item| self.add_object(item, item_kind))
                 .map(drop);
@@ -244,12 +245,15 @@ mod tests {
         for text in [
             "kind: Service\nmetadata: {name: a}\n---\nkind: Deployment\n---\nkind: Node\nmetadata: {name: other}",
             "kind: List\nitems:\n- {kind: Service, metadata: {name: a}}\nmetadata: {resourceVersion: ''}",
+            "kind: LIST\nitems: [{kind: Service, metadata: {name: a}}]",
             r#"{"kind": "ServiceList", "items": [{"metadata": {"name": "a"}}]}"#,
             r#"[{"kind": "Service", "metadata": {"name": "a"}}, {"kind": "Service", "apiVersion": "x.dev/v1"}]"#,
         ] {
             assert_eq!(names(text).unwrap(), ["Service default/a"], "{text}");
         }
-        for broken in ["kind: List\nitmes: []", "kind: Status\nmessage: forbidden"] {
+        for broken in
+            ["kind: List\nitmes: []", "kind: Status\nmessage: forbidden", "kind: Ｎｏｄｅ"]
+        {
             assert!(names(broken).is_err(), "{broken}");
         }
         assert!(

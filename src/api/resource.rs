@@ -39,6 +39,9 @@ impl Resource {
             Some((name, _)) if name != kind => {
                 Err(format!("unknown kind {kind:?}; did you mean {name}?"))
             }
+            None if !kind.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') => {
+                Err(format!("{:?} cannot be the name of a kind", super::wire::shorten(kind, 64)))
+            }
             found => Ok(found.map(|(_, resource)| resource)),
         }
     }
