@@ -109,7 +109,8 @@ impl Firewall {
 
         if !state.in_force && (family == Family::V4 || state.services > 0) {
             let (services, rules) = (state.services, counters.rules.iter().sum::<usize>());
-            log::info!("{family} rules are in force: {services} Services, {rules} rules");
+            let plural = if services == 1 { "" } else { "s" };
+            log::info!("{family} rules are in force: {services} Service{plural}, {rules} rules");
         }
         if written.edits > 0 {
             log::debug!("wrote {} {family} chains in {took:.1?}", written.chains);
