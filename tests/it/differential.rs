@@ -48,7 +48,7 @@ fn compare(seed: u64, backend: Backend) -> usize {
     route_through_node1(&lab);
     let mut flags = random_flags(&mut random);
 
-    let oracle = lab.start(Kind::KubeProxy, &flags);
+    let oracle = lab.start_and_enter_zone(Kind::KubeProxy, &flags);
     let expected = observe(&lab, &services, None);
     drop(oracle);
     backend.flush();

@@ -163,7 +163,7 @@ fn terminating_endpoints_serve_only_as_a_last_resort(lab: &Lab, proxy: Kind) {
 }
 
 fn hints_narrow_the_choice(lab: &Lab, proxy: Kind) {
-    let _proxy = lab.start(proxy, &[]);
+    let _proxy = lab.start_and_enter_zone(proxy, &[]);
     let (here, there) = (
         |host| Endpoint::from(host).for_zone("here"),
         |host| Endpoint::from(host).for_zone("there"),

@@ -8,7 +8,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use crate::process::Process;
-use crate::{CLUSTER_CIDR, DIR, KUBECONFIG, Lab, OBJECTS_FILE, eventually, sh, tools};
+use crate::{
+    A, B, C, CLUSTER_CIDR, DIR, Endpoint, KUBECONFIG, Lab, NODE1, OBJECTS_FILE, Service, Way,
+    eventually, objects, sh, tools,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -103,6 +106,26 @@ impl Lab {
         self.settle();
         if kind == Kind::Ours {
             proxy.comes_to_answer(200);
+        }
+        proxy
+    }
+
+    /// For tests of hints. On a busy machine kube-proxy 1.34 can miss the zone that its Node has
+    /// at start, and then ignores hints until the zone changes. So here it does change.
+    pub fn start_and_enter_zone(&self, kind: Kind, flags: &[&str]) -> Proxy {
+        let mut unplaced = objects::node(NODE1);
+        unplaced["metadata"]["labels"]["topology.kubernetes.io/zone"] = "nowhere".into();
+        self.put(&unplaced);
+        let hinted = [Endpoint::from(B).for_zone("here"), Endpoint::from(C).for_zone("there")];
+        let witness = Service::new("witness", 249).on(hinted);
+        self.write(&witness);
+        let proxy = self.start(kind, flags);
+        self.put(&objects::node(NODE1));
+        for way in [Way::TCP4, Way::TCP6] {
+            let trip = self.from(A).to(witness.cluster_ip());
+            eventually("the zone to count", || {
+                trip.sample(way, 30).iter().all(|answer| answer.pod() == Some(B.name))
+            });
         }
         proxy
     }
