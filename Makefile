@@ -3,6 +3,7 @@ ARCHES ?= aarch64 armv7 x86_64
 PREFIX ?= /usr/local
 HOST_ARCH := $(subst armv7l,armv7,$(shell uname -m))
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+FROM_GIT := $(abspath $(TARGET_DIR))/from-git
 # Tests and examples start in an empty network namespace.
 CONTAINED := --config "target.'cfg(all())'.runner = '$(CURDIR)/tests/contain.sh'"
 # The tests mostly wait, so more of them run at once than there are cores.
@@ -45,7 +46,8 @@ test-vm:
 
 test-dist: dist
 	tests/setup.sh network cluster checks
-	$(INTEGRATION) --include-ignored arm:: install::
+	cargo install --force --locked --git file://$(CURDIR) --root $(FROM_GIT)
+	INSTALLED_FROM_GIT=$(FROM_GIT) $(INTEGRATION) --include-ignored arm:: install::
 
 test-differential:
 	tests/setup.sh network cluster

@@ -92,10 +92,8 @@ fn the_tarball_and_the_deb_serve() {
 }
 
 #[test]
-#[ignore = "it builds a release; `make test-dist` runs it"]
+#[ignore = "cargo needs the network, so `make test-dist` installs it and then runs this"]
 fn cargo_install_from_git_serves() {
-    serves_after(&format!(
-        "cargo install --offline --locked --git file://{} --root $DESTDIR/usr",
-        env!("CARGO_MANIFEST_DIR")
-    ));
+    let root = std::env::var("INSTALLED_FROM_GIT").expect("the --root of cargo install");
+    serves_after(&format!("mkdir $DESTDIR; cp -r {root} $DESTDIR/usr"));
 }
