@@ -29,6 +29,9 @@ impl Resource {
     /// `None` for a kind that is none of our business. A slip in one of ours is an error, or an
     /// edit to a file could remove a Service without a word.
     pub fn named(kind: &str) -> Result<Option<Resource>, String> {
+        if let Some((_, resource)) = KINDS.into_iter().find(|(name, _)| *name == kind) {
+            return Ok(Some(resource));
+        }
         let letters = |text: &str| {
             let mut letters = text.to_ascii_lowercase().into_bytes();
             letters.sort();
@@ -36,13 +39,11 @@ impl Resource {
         };
         let is_near = |name| edit_distance(kind, name) <= 1 || letters(kind) == letters(name);
         match KINDS.into_iter().find(|(name, _)| kind.len() < 32 && is_near(name)) {
-            Some((name, _)) if name != kind => {
-                Err(format!("unknown kind {kind:?}; did you mean {name}?"))
-            }
+            Some((name, _)) => Err(format!("unknown kind {kind:?}; did you mean {name}?")),
             None if !kind.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') => {
                 Err(format!("{:?} cannot be the name of a kind", super::wire::shorten(kind, 64)))
             }
-            found => Ok(found.map(|(_, resource)| resource)),
+            None => Ok(None),
         }
     }
 
