@@ -147,6 +147,7 @@ fn bad_replies_are_refused_by_name_and_the_rules_stay() {
                 mock.answer(LIST, OK, &good(&web));
                 let trip = lab.from(A).to(web.cluster_ip()).by(Way::IPV4);
                 trip.comes_to_reach(X);
+                proxy.comes_to_answer(200);
                 mock.answer("watch=true", OK, "garbage\n");
                 let mut client = mock.answer(LIST, OK, start);
                 let refused_in_time = repeated.is_empty()
