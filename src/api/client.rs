@@ -114,10 +114,6 @@ fn proxy_trust(access: &Access) -> Access {
 }
 
 impl Session {
-    pub fn server(&self) -> &str {
-        &self.server
-    }
-
     pub fn get(&self, path: &str) -> Result<Body, Failure> {
         let response = self.send("GET", path, ())?;
         let gzipped =

@@ -11,7 +11,7 @@ mod recovery;
 mod report;
 
 use lab::api_server::ApiServer;
-use lab::{objects, tools};
+use lab::objects;
 
 use contender::{Contender, Stage};
 use report::Results;
@@ -25,7 +25,7 @@ fn main() {
     let [_, binary, folder] =
         std::env::args().collect::<Vec<_>>().try_into().expect("usage: bench BINARY FOLDER");
     let sizes = std::env::var("SIZES").unwrap_or(ALL_SIZES.into());
-    let stage = Stage { binary, api: ApiServer::private(tools::require("kube-apiserver"), false) };
+    let stage = Stage { binary, api: ApiServer::private() };
     let (mut results, mut created) = (Results::default(), 0);
 
     let is_full = std::env::var_os("QUICK").is_none();
@@ -40,13 +40,7 @@ fn main() {
                 results.scenario("One Service of 5,000 endpoints", contender),
             );
         }
-        wide.iter().for_each(|object| {
-            drop(stage.api.request(
-                "DELETE",
-                &lab::api_server::path_of(object),
-                &serde_json::json!({}),
-            ))
-        });
+        wide.iter().for_each(|object| stage.api.remove(object));
     }
     let mut services = Vec::new();
     for size in

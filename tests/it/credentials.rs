@@ -233,7 +233,7 @@ fn a_pod_uses_its_service_account_and_explains_the_loop() {
 fn a_cluster_without_endpoint_slices_is_served_from_endpoints() {
     let program = Some(tools::cache().join("kubernetes-1.17.5/bin/kube-apiserver"));
     let Some(program) = tools::optional("kube-apiserver 1.17.5", program) else { return };
-    let lab = Lab::build(crate::BINARY, Backend::Legacy, Some(ApiServer::private(program, true)));
+    let lab = Lab::build(crate::BINARY, Backend::Legacy, Some(ApiServer::old(program)));
     let metadata = json!({"name": "web", "namespace": "default"});
     let spec = json!({"clusterIP": "10.96.0.10", "ports": [{"port": 80, "targetPort": 8080}]});
     lab.api().create(

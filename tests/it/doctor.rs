@@ -165,8 +165,7 @@ fn it_works_without_the_proxy_and_can_wait_for_it() {
 
 #[test]
 fn a_wrong_clock_is_found() {
-    let library = sh("ls /usr/lib/*/faketime/libfaketimeMT.so.1 || true");
-    let Some(library) = tools::optional("libfaketime", Some(library.trim().into())) else { return };
+    let Some(library) = tools::faketime() else { return };
     let (_lab, _, _proxy) = healthy_node(&[]);
     let at = |time| {
         sh(&format!(

@@ -86,8 +86,8 @@ fn serves_without(lab: &Lab, lacking: &[&str]) {
     );
     assert_eq!(proxy.metric("edge_kube_proxy_kernel_feature_missing"), 2.0 * lacking.len() as f64);
     assert_eq!(lab.backend.save().contains("-p sctp"), !lacking.contains(&"xt_sctp"));
-    let without = format!("--without={}", lacking.join(","));
-    eventually("the rendered rules", || lab.backend.rules() == lab.fresh_rules(&[&without]));
+    let rendered = lab.fresh_rules(&[&format!("--without={}", lacking.join(","))]);
+    eventually("the rendered rules", || lab.backend.rules() == rendered);
     // The audits that followed the policy changes must know every fallback's rules again.
     let audits = || proxy.metric("kubeproxy_sync_full_proxy_rules_duration_seconds_count");
     let before = audits();

@@ -94,7 +94,7 @@ fn a_cluster_ip_that_no_route_covers_gets_one() {
     eventually("our routes to go", || ours().is_empty());
     default_routes("del");
     trip.comes_to_reach(NODE2);
-    api.objects().iter().for_each(|object| lab.remove(object));
+    lab.erase(&api);
     eventually("our routes to go", || ours().is_empty());
 }
 

@@ -9,11 +9,7 @@ const AGE: &str = "edge_kube_proxy_data_age_seconds";
 const SNAPSHOT: &str = "/run/lab/state/snapshot";
 
 fn with_private_server() -> Lab {
-    Lab::build(
-        crate::BINARY,
-        Backend::Legacy,
-        Some(ApiServer::private(tools::require("kube-apiserver"), false)),
-    )
+    Lab::build(crate::BINARY, Backend::Legacy, Some(ApiServer::private()))
 }
 
 /// Cuts the link from the server's side, so that the node's tables do not change.
@@ -118,8 +114,7 @@ fn a_new_authority_certificate_and_token_are_picked_up() {
 
 #[test]
 fn a_clock_in_1970_is_blamed_and_its_step_survived() {
-    let library = sh("ls /usr/lib/*/faketime/libfaketimeMT.so.1 || true");
-    let Some(library) = tools::optional("libfaketime", Some(library.trim().into())) else { return };
+    let Some(library) = tools::faketime() else { return };
     let lab = Lab::new(crate::BINARY, Backend::Nft);
     replace_file("/run/lab/clock", "@1970-01-02 00:00:00");
     let settings = [

@@ -20,11 +20,7 @@ fn on_nft() {
 fn soak(backend: Backend) {
     let (seed, duration) = (setting("SEED", 0), Duration::from_secs(setting("SOAK_SECONDS", 10)));
     let binary = std::env::var("SOAK_BINARY").unwrap_or(crate::BINARY.into());
-    let lab = Lab::build(
-        &binary,
-        backend,
-        Some(ApiServer::private(tools::require("kube-apiserver"), false)),
-    );
+    let lab = Lab::build(&binary, backend, Some(ApiServer::private()));
     let (tools, mut random) = (Wrappers::install(backend), Random::new(2 * seed + backend as u64));
     let mut proxy = lab.start(Kind::Ours, &[FLAG]);
     let untouched = lab.deploy(Service::new("untouched", 200).with_node_port().on([B, X]));
@@ -40,7 +36,7 @@ fn soak(backend: Backend) {
                 requests += load.lost_nothing();
                 backend.flush();
                 churn(&mut random);
-                eventually("a repair", || backend.rules() == lab.fresh_rules(&[]));
+                lab.comes_to_hold_fresh_rules();
                 load = keep_busy();
             }
             3..=5 => {
@@ -108,7 +104,7 @@ fn change_one(lab: &Lab, services: &mut [Option<Service>], random: &mut Random) 
     let index = random.below(services.len());
     services[index] = match services[index].take() {
         Some(old) if random.one_in(3) => {
-            old.objects().iter().for_each(|object| lab.remove(object));
+            lab.erase(&old);
             None
         }
         Some(old) => Some(old.on_random(random)),

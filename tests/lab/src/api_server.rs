@@ -55,9 +55,15 @@ impl ApiServer {
         Lease { server, reusable: true }
     }
 
-    /// A server for one test alone. An `old` one gets only flags that 1.17 knows.
-    pub fn private(program: PathBuf, old: bool) -> Lease {
-        Lease { server: ApiServer::start(program, old).into(), reusable: false }
+    /// A server for one test alone.
+    pub fn private() -> Lease {
+        let server = ApiServer::start(tools::require("kube-apiserver"), false);
+        Lease { server: server.into(), reusable: false }
+    }
+
+    /// The same from an older `program`, which gets only flags that 1.17 knows.
+    pub fn old(program: PathBuf) -> Lease {
+        Lease { server: ApiServer::start(program, true).into(), reusable: false }
     }
 
     fn start(program: PathBuf, is_old: bool) -> ApiServer {
@@ -138,10 +144,6 @@ impl ApiServer {
         self.keeper(|keeper| (keeper.server, keeper.etcd) = (None, None));
     }
 
-    pub fn pid(&self) -> u32 {
-        self.keeper(|keeper| keeper.server.as_ref().expect("a running server").pid())
-    }
-
     /// Starts both, and returns once the proxy's role is in place.
     pub fn revive(&self) {
         self.keeper(Keeper::start);
@@ -201,8 +203,8 @@ impl ApiServer {
             .unwrap_or_else(|error| panic!("{method} {path}: {error}"))
     }
 
-    pub fn get(&self, path: &str) -> Value {
-        self.request("GET", path, &Value::Null)
+    pub fn remove(&self, object: &Value) {
+        self.request("DELETE", &path_of(object), &json!({}));
     }
 
     /// Creates or replaces an object, and its status if it has one.

@@ -103,7 +103,7 @@ impl Lab {
 
     pub fn remove(&self, object: &Value) {
         match &self.api {
-            Some(api) => drop(api.request("DELETE", &api_server::path_of(object), &json!({}))),
+            Some(api) => api.remove(object),
             None => self.edit_file(|file| drop(file.remove(&api_server::path_of(object)))),
         }
     }
@@ -127,8 +127,13 @@ impl Lab {
         service
     }
 
-    pub fn delete(&self, service: &Service) {
+    /// Removes a Service and its slices, without waiting for a proxy.
+    pub fn erase(&self, service: &Service) {
         service.objects().iter().for_each(|object| self.remove(object));
+    }
+
+    pub fn delete(&self, service: &Service) {
+        self.erase(service);
         self.settle();
     }
 

@@ -95,10 +95,6 @@ impl Service {
         Service { endpoints: endpoints.into_iter().map(Into::into).collect(), ..self }
     }
 
-    pub fn without_endpoints(self) -> Service {
-        Service { endpoints: Vec::new(), ..self }
-    }
-
     /// Merges fields into the object.
     pub fn with(mut self, fields: Value) -> Service {
         merge(&mut self.object, fields);

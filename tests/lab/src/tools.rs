@@ -24,6 +24,13 @@ pub fn require(name: &str) -> PathBuf {
     find(name).unwrap_or_else(|| panic!("{name} is not installed; run tests/setup.sh"))
 }
 
+/// libfaketime, for `LD_PRELOAD`.
+#[track_caller]
+pub fn faketime() -> Option<PathBuf> {
+    let library = crate::sh("ls /usr/lib/*/faketime/libfaketimeMT.so.1 || true");
+    optional("libfaketime", Some(library.trim().into()))
+}
+
 /// For a test that needs what not every machine can get. Under CI its absence is a failure.
 #[track_caller]
 pub fn optional(what: &str, path: Option<PathBuf>) -> Option<PathBuf> {
