@@ -2,14 +2,15 @@
 
 use super::{Error, terminal};
 use crate::config::{Backend, Settings};
-use crate::kernel::iptables::{self, Iptables};
-use crate::kernel::routes::Routes;
-use crate::kernel::toolbox::Toolbox;
-use crate::kernel::{fingerprint, sysctl};
+use crate::dataplane::iptables::fingerprint;
+use crate::dataplane::iptables::rules::reconcile;
+use crate::dataplane::iptables::tool::{self, Iptables};
+use crate::dataplane::iptables::toolbox::Toolbox;
+use crate::host::routes::Routes;
+use crate::host::sysctl;
 use crate::net::Family;
-use crate::rules::reconcile;
-use crate::status::control;
 use crate::status::rival::{self, Rival};
+use crate::status::socket;
 
 const LOCK_ATTEMPTS: usize = 10;
 
@@ -17,7 +18,7 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     let refusal = |who: String| {
         Error::Failed(format!("a proxy is running ({who}); stop it first. Nothing was removed"))
     };
-    if control::is_taken() {
+    if socket::is_taken() {
         return Err(refusal("edge-kube-proxy".into()));
     }
     if let Some(rival) = Rival::find(settings).await {
@@ -27,7 +28,7 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
         return Err(refusal(format!("kube-proxy, pid {pid}")));
     }
     if !fingerprint::is_privileged() {
-        return Err(Error::Failed(iptables::Error::NoPermission.to_string()));
+        return Err(Error::Failed(tool::Error::NoPermission.to_string()));
     }
     let toolbox = Toolbox::discover(settings.iptables_dir.as_deref()).await;
     if Backend::BOTH.into_iter().all(|backend| toolbox.get(backend, Family::V4).is_none()) {
@@ -67,12 +68,12 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
 }
 
 /// Returns how many chains went.
-async fn clean(tool: &Iptables) -> Result<usize, iptables::Error> {
+async fn clean(tool: &Iptables) -> Result<usize, tool::Error> {
     for _ in 0..LOCK_ATTEMPTS {
         let listing = tool.list().await?;
         if listing.has_unreadable_table() {
             let cause = "iptables cannot list a table that holds native nftables rules";
-            return Err(iptables::Error::Broken(format!(
+            return Err(tool::Error::Broken(format!(
                 "{cause}; remove the KUBE- chains with nft, or reboot"
             )));
         }
@@ -84,9 +85,9 @@ async fn clean(tool: &Iptables) -> Result<usize, iptables::Error> {
             return Ok(0);
         }
         match tool.apply(&edits).await {
-            Err(iptables::Error::Locked) => {}
+            Err(tool::Error::Locked) => {}
             result => return result.map(|()| edits.iter().map(|edit| edit.chain_count()).sum()),
         }
     }
-    Err(iptables::Error::Locked)
+    Err(tool::Error::Locked)
 }

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use crate::config::{self, Command, Invocation, Settings, Values};
 use crate::daemon::{self, Ending};
-use crate::kernel::sysctl;
+use crate::host::sysctl;
 use crate::logging::{self, Style};
 
 #[derive(Debug)]
@@ -89,7 +89,7 @@ async fn proxy(settings: Settings, flags: Values) -> Result<(), Error> {
         });
     }
     if settings.values.switch("init-only") {
-        crate::kernel::modules::load("nf_conntrack").await;
+        crate::host::modules::load("nf_conntrack").await;
         sysctl::tune_conntrack(&settings.conntrack)
             .iter()
             .for_each(|(_, refusal)| log::warn!("{refusal}"));

@@ -2,11 +2,11 @@
 
 use super::{Error, situation, terminal};
 use crate::config::{Settings, Values};
-use crate::kernel::host;
-use crate::kernel::kconfig::{self, KernelConfig};
+use crate::dataplane::iptables::rules::{Context, Listing, Planner, restore_text};
+use crate::host::kconfig::{self, KernelConfig};
+use crate::host::{Capabilities, Feature, addresses};
 use crate::model::{Host, Site};
 use crate::net::{Family, PerFamily};
-use crate::rules::{Capabilities, Context, Feature, Listing, Planner, restore_text};
 
 pub fn run(settings: &Settings) -> Result<(), Error> {
     let capabilities = previewed(&settings.values)?;
@@ -52,7 +52,7 @@ pub fn run(settings: &Settings) -> Result<(), Error> {
 /// that the same input gives the same text.
 pub fn previewed_host(settings: &Settings, capabilities: Capabilities) -> Host {
     Host {
-        addresses: host::read().unwrap_or_default().addresses,
+        addresses: addresses::read().unwrap_or_default().addresses,
         bridges_filtered: PerFamily([capabilities.has(Feature::BridgeNetfilter); 2]),
         tcp_be_liberal: settings.conntrack.tcp_be_liberal,
     }

@@ -12,7 +12,7 @@ use crate::api::{Cause, Failure, Kind, Object, file};
 use crate::config::{self, Invocation, Settings, Values};
 use crate::model::{Cluster, Intake};
 use crate::status::Origin;
-use crate::status::control::{self, Report};
+use crate::status::socket::{self, Report};
 use crate::{clock, document};
 
 const ENVIRONMENT_FILE: &str = "/etc/default/edge-kube-proxy";
@@ -32,7 +32,7 @@ pub type Sourced = (Cluster, String);
 
 impl Situation {
     pub fn find(flags: &Values) -> Result<Situation, Error> {
-        let asked = control::ask().map_err(|error| {
+        let asked = socket::ask().map_err(|error| {
             Error::Failed(format!("the running proxy does not answer: {error}"))
         })?;
         let (running, objects) = asked.unzip();

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::api::Name;
-use crate::kernel::iptables::{Error, Iptables};
-use crate::rules::{Piece, trial};
+use crate::dataplane::iptables::rules::{Piece, trial};
+use crate::dataplane::iptables::tool::{Error, Iptables};
 
 /// For each refused Service among `suspects`, what was said of its first refused rule.
 pub async fn find<'a>(

@@ -4,12 +4,12 @@
 use std::time::{Duration, Instant};
 
 use crate::config::Backend;
-use crate::kernel::backend::{Evidence, Reason};
-use crate::kernel::fingerprint::Sentinel;
-use crate::kernel::iptables::Error;
-use crate::kernel::toolbox::Toolbox;
+use crate::dataplane::iptables::evidence::{Evidence, Reason};
+use crate::dataplane::iptables::fingerprint::Sentinel;
+use crate::dataplane::iptables::rules::reconcile;
+use crate::dataplane::iptables::tool::Error;
+use crate::dataplane::iptables::toolbox::Toolbox;
 use crate::net::Family;
-use crate::rules::reconcile;
 
 /// Evidence must point the other way for this long; a firewall reload passes sooner.
 const CONFIRMATION: Duration = Duration::from_secs(3);

@@ -21,7 +21,7 @@ use tokio::sync::Notify;
 
 use crate::api::events::Recorder;
 use crate::config::{Settings, Values};
-use crate::kernel::sysctl;
+use crate::host::sysctl;
 use crate::model::{Changes, Cluster};
 use crate::net::Family;
 use crate::status::problems::{Problems, Reason};

@@ -4,9 +4,9 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::Shared;
-use crate::kernel::host::{self, Monitor};
-use crate::kernel::routes::{Routes, Way};
-use crate::kernel::sysctl;
+use crate::host::addresses::{self, Monitor};
+use crate::host::routes::{Routes, Way};
+use crate::host::sysctl;
 use crate::model::{Changes, Host, Site};
 use crate::net::{Family, PerFamily};
 use crate::status::problems::Reason;
@@ -26,7 +26,7 @@ pub struct Network {
 
 impl Network {
     pub fn new() -> io::Result<Network> {
-        let (monitor, host) = (Monitor::open()?, host::read()?);
+        let (monitor, host) = (Monitor::open()?, addresses::read()?);
         Ok(Network {
             monitor,
             host,
@@ -47,11 +47,11 @@ impl Network {
         let mut host = self.host.clone();
         if self.monitor.saw_change() {
             self.routes_due = true;
-            host = host::read()
+            host = addresses::read()
                 .inspect_err(|error| log::warn!("cannot read the host's addresses: {error}"))
                 .unwrap_or(host);
         }
-        host::read_switches(&mut host);
+        addresses::read_switches(&mut host);
         self.changed |= host != self.host;
         self.host = host;
         if !self.changed {

@@ -6,12 +6,12 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::{Error, Shared};
-use crate::status::control::{self, Report};
 use crate::status::health;
 use crate::status::health_checks::{HealthCheck, HealthChecks};
 use crate::status::http::{Handler, Server, Task};
 use crate::status::problems::Reason;
 use crate::status::rival::Rival;
+use crate::status::socket::{self, Report};
 
 /// kube-proxy tries for its ports every five seconds, so it needs this long to show itself.
 const FIRST_GRACE: Duration = Duration::from_secs(7);
@@ -39,7 +39,7 @@ pub struct Presence {
     grace: Duration,
     server: Server,
     ports: Vec<Port>,
-    control: Option<control::Listener>,
+    control: Option<socket::Listener>,
     health_checks: HealthChecks,
     wanted_checks: Vec<HealthCheck>,
 }
@@ -81,7 +81,7 @@ impl Presence {
             Role::Behind(rival) if rival.is_still_there().await => return Ok(()),
             _ => {}
         }
-        if self.control.is_none() && control::is_taken() {
+        if self.control.is_none() && socket::is_taken() {
             self.stand_by(Role::BehindTwin, "another edge-kube-proxy is running".into(), shared);
             return Ok(());
         }
@@ -130,7 +130,7 @@ impl Presence {
         let describe = move || {
             (Report::new(&shared.status(), &shared.settings), shared.cluster.borrow().objects())
         };
-        self.control = control::listen(describe)
+        self.control = socket::listen(describe)
             .inspect_err(|error| {
                 log::warn!("cannot open the socket for doctor and explain under /run: {error}")
             })

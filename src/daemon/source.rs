@@ -11,7 +11,7 @@ use crate::api::kubeconfig::Location;
 use crate::api::watch::Watcher;
 use crate::api::{self, Cause, Kind, Update, file};
 use crate::clock;
-use crate::kernel::sys;
+use crate::host::sys;
 use crate::model::Intake;
 use crate::status::Origin;
 use crate::status::problems::Reason;

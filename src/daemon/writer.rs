@@ -6,11 +6,11 @@ use std::rc::Rc;
 use super::culprit;
 use super::ledger::Ledger;
 use crate::api::Name;
-use crate::kernel::backend::Traces;
-use crate::kernel::fingerprint::Sentinel;
-use crate::kernel::iptables::{Error, Iptables};
+use crate::dataplane::iptables::evidence::Traces;
+use crate::dataplane::iptables::fingerprint::Sentinel;
+use crate::dataplane::iptables::rules::{Context, Edit, Piece, Planner, reconcile};
+use crate::dataplane::iptables::tool::{Error, Iptables};
 use crate::model::{Cluster, PortPlan};
-use crate::rules::{Context, Edit, Piece, Planner, reconcile};
 
 /// What we know of the kernel's rules.
 #[derive(Clone, Copy, PartialEq)]

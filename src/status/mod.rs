@@ -1,19 +1,19 @@
 //! What the proxy says of itself: health, metrics, standing problems, and the control socket.
 
-pub mod control;
 pub mod health;
 pub mod health_checks;
 pub mod http;
 pub mod metrics;
 pub mod problems;
 pub mod rival;
+pub mod socket;
 
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use crate::config::Backend;
-use crate::kernel::probe::Probe;
+use crate::dataplane::iptables::probe::Probe;
 use crate::net::{Family, PerFamily};
 use metrics::Counters;
 use problems::Problems;

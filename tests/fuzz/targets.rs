@@ -5,12 +5,13 @@ use edge_kube_proxy::api::snapshot::Snapshot;
 use edge_kube_proxy::api::stream::{self, Splitter};
 use edge_kube_proxy::api::{Resource, certificates, file, kubeconfig, wire};
 use edge_kube_proxy::config::{self, Invocation};
-use edge_kube_proxy::kernel::kconfig::KernelConfig;
+use edge_kube_proxy::dataplane::iptables::rules::{
+    Context, Listing, Planner, reconcile, restore_text,
+};
+use edge_kube_proxy::host::kconfig::KernelConfig;
+use edge_kube_proxy::host::{Capabilities, Feature};
 use edge_kube_proxy::model::{Cluster, Host, Site};
 use edge_kube_proxy::net::Family;
-use edge_kube_proxy::rules::{
-    Capabilities, Context, Feature, Listing, Planner, reconcile, restore_text,
-};
 use edge_kube_proxy::status::http;
 use edge_kube_proxy::{clock, document};
 

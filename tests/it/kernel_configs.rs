@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 
-use edge_kube_proxy::kernel::kconfig::fragments;
+use edge_kube_proxy::host::kconfig::fragments;
 use serde_json::Value;
 
 use crate::{assert_matches_file, checkout, run};

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use edge_kube_proxy::api::file::Reader;
 use edge_kube_proxy::api::{Content, Item};
 use edge_kube_proxy::config::{self, Invocation};
+use edge_kube_proxy::dataplane::iptables::rules::{Context, Listing, Piece, Planner, restore_text};
+use edge_kube_proxy::host::{Capabilities, Feature};
 use edge_kube_proxy::model::{Cluster, Host, PortPlan, Site};
 use edge_kube_proxy::net::Family;
-use edge_kube_proxy::rules::{
-    Capabilities, Context, Feature, Listing, Piece, Planner, restore_text,
-};
 use lab::random::Random;
 use lab::wrappers::{self, Wrappers};
 use lab::*;

@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use super::{Findings, Patient, Severity};
 use crate::cli::situation::Situation;
-use crate::kernel::backend::{self, Choice, Evidence};
-use crate::kernel::iptables::{Error, Iptables};
-use crate::kernel::leftovers;
-use crate::kernel::probe::Loading;
-use crate::kernel::toolbox::Toolbox;
+use crate::dataplane::iptables::evidence::{self, Choice, Evidence};
+use crate::dataplane::iptables::leftovers;
+use crate::dataplane::iptables::probe::Loading;
+use crate::dataplane::iptables::rules::{Context, Planner};
+use crate::dataplane::iptables::tool::{Error, Iptables};
+use crate::dataplane::iptables::toolbox::Toolbox;
+use crate::host::Feature;
 use crate::model::Cluster;
 use crate::net::{Family, Protocol};
-use crate::rules::{Context, Feature, Planner};
 use crate::status::Origin;
 use crate::status::problems::Reason;
 use crate::status::rival::Rival;
@@ -24,7 +25,7 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
     let toolbox = Toolbox::discover(settings.iptables_dir.as_deref()).await;
     let evidence = Evidence::gather(&toolbox).await;
     let in_use = running.and_then(|report| report.backend).or(settings.backend);
-    let choice = match backend::choose(&toolbox, &evidence, in_use, Loading::Never).await {
+    let choice = match evidence::choose(&toolbox, &evidence, in_use, Loading::Never).await {
         Ok(choice) => choice,
         Err(error @ Error::NoPermission) => {
             return findings.error("permission", error, "sudo edge-kube-proxy doctor");
@@ -36,7 +37,7 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
     };
     kernel_gaps(patient, &choice, findings);
     if let Some(split) = evidence.split(choice.backend) {
-        findings.warning("split-backends", split, backend::SPLIT_FIX);
+        findings.warning("split-backends", split, evidence::SPLIT_FIX);
     }
 
     let rival = match running {

@@ -1,7 +1,7 @@
 //! Checks of sysctls, routes and the conntrack table.
 
 use super::{Findings, Patient, Severity};
-use crate::kernel::{routes, sysctl};
+use crate::host::{routes, sysctl};
 
 pub fn check(patient: &Patient, findings: &mut Findings) {
     let settings = &patient.situation.settings;

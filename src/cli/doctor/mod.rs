@@ -13,7 +13,7 @@ use super::Error;
 use super::situation::Situation;
 use super::terminal::{self, Colour, paint};
 use crate::config::Values;
-use crate::kernel;
+use crate::host::addresses;
 use crate::model::{Cluster, Site};
 use crate::net::{Family, PerFamily};
 
@@ -119,7 +119,7 @@ async fn examine(flags: &Values) -> Result<(Findings, String), Error> {
         situation.settings_from,
         from.as_deref().unwrap_or("nowhere"),
     );
-    let host = kernel::host::read().unwrap_or_default();
+    let host = addresses::read().unwrap_or_default();
     let node = cluster.as_ref().and_then(Cluster::node);
     let sites = PerFamily::new(|family| Site::new(family, &situation.settings, node, &host));
     let patient = Patient { situation, cluster, sites };

@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 
 use crate::config::{Backend, Settings};
-use crate::kernel::backend::Evidence;
-use crate::kernel::fingerprint;
-use crate::kernel::toolbox::Toolbox;
+use crate::dataplane::iptables::evidence::Evidence;
+use crate::dataplane::iptables::fingerprint;
+use crate::dataplane::iptables::toolbox::Toolbox;
 use crate::net::Family;
 
 /// Packets by family, chain, and the last word of the rule: its target or its DNAT address.

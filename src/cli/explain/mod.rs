@@ -10,10 +10,10 @@ use super::situation::Situation;
 use super::terminal::{self, Colour, Tree, paint};
 use super::{Error, render};
 use crate::config::Values;
-use crate::kernel::host;
+use crate::dataplane::iptables::rules::{Context, Piece, Planner, Table};
+use crate::host::addresses;
 use crate::model::{Cluster, NodePortsOn, PortPlan, Site};
 use crate::net::{Family, PerFamily};
-use crate::rules::{Context, Piece, Planner, Table};
 use counters::Counters;
 use story::Story;
 
@@ -31,7 +31,7 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
     let host = if is_preview {
         render::previewed_host(settings, previewed)
     } else {
-        host::read().unwrap_or_default()
+        addresses::read().unwrap_or_default()
     };
     let contexts = PerFamily::new(|family| Context {
         site: Site::new(family, settings, cluster.node(), &host),
@@ -87,7 +87,8 @@ fn is_meant(target: &str, context: &Context, plan: &PortPlan) -> bool {
         return has_ip(plan, ip);
     }
     if target.starts_with("KUBE-") {
-        let picker = crate::rules::chains_of(plan, crate::api::Policy::Cluster).0;
+        let picker =
+            crate::dataplane::iptables::rules::chains_of(plan, crate::api::Policy::Cluster).0;
         let piece = Piece::new(context, std::slice::from_ref(plan));
         return picker.to_string() == target
             || piece.own_chains().any(|chain| chain.to_string() == target);
@@ -109,7 +110,7 @@ fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster)
     {
         let mut planner = Planner::of(context.clone(), cluster);
         planner.take_edits();
-        let owner = |wanted: &crate::rules::Rule| {
+        let owner = |wanted: &crate::dataplane::iptables::rules::Rule| {
             let mut pieces = planner.pieces().iter();
             pieces
                 .find(|(_, piece)| piece.rules().any(|(_, _, rule)| rule == wanted))

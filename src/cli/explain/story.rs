@@ -6,9 +6,10 @@ use serde::Serialize;
 
 use super::counters::Counters;
 use crate::api::Policy;
+use crate::dataplane::iptables::rules::{self, Context};
+use crate::host::Feature;
 use crate::model::{Place, Pods, PortPlan, Verdict};
 use crate::net::{Family, Protocol};
-use crate::rules::{self, Context, Feature};
 
 #[derive(Serialize)]
 pub struct Story {

@@ -4,13 +4,12 @@ mod output;
 
 use super::{Error, terminal};
 use crate::config::{Backend, Settings};
-use crate::kernel::backend::{self, Evidence};
-use crate::kernel::kconfig::{self, KernelConfig, State, Symbol, Version};
-use crate::kernel::modules;
-use crate::kernel::probe::{Cause, Gap, Loading, Probe};
-use crate::kernel::toolbox::Toolbox;
+use crate::dataplane::iptables::evidence::{self, Evidence};
+use crate::dataplane::iptables::probe::{Cause, Gap, Loading, Probe};
+use crate::dataplane::iptables::toolbox::Toolbox;
+use crate::host::kconfig::{self, KernelConfig, State, Symbol, Version};
+use crate::host::{Feature, modules};
 use crate::net::Family;
-use crate::rules::Feature;
 
 struct Report {
     kernel: String,
@@ -125,7 +124,7 @@ fn of_config(config: KernelConfig, name: &str, plugins: Vec<(Need, &'static Symb
 
 async fn of_running_kernel(settings: &Settings, plugins: Vec<(Need, &'static Symbol)>) -> Report {
     let toolbox = Toolbox::discover(settings.iptables_dir.as_deref()).await;
-    let choice = backend::choose(
+    let choice = evidence::choose(
         &toolbox,
         &Evidence::gather(&toolbox).await,
         settings.backend,

@@ -4,10 +4,10 @@ use serde_json::{Value, json};
 
 use super::{Need, Report, Row};
 use crate::cli::terminal::{self, Cell, Colour, paint};
-use crate::kernel::kconfig::State;
-use crate::kernel::probe::{Cause, Gap};
+use crate::dataplane::iptables::probe::{Cause, Gap};
+use crate::host::Feature;
+use crate::host::kconfig::State;
 use crate::net::Family;
-use crate::rules::Feature;
 
 fn word(state: State) -> &'static str {
     ["missing", "unknown", "present"][state as usize]

@@ -10,15 +10,15 @@ use super::migration::Migration;
 use super::writer::{Knowledge, Writer};
 use crate::api::file::Stamp;
 use crate::config::Backend;
-use crate::kernel::backend::{self, Choice, Evidence};
-use crate::kernel::fingerprint::Sentinel;
-use crate::kernel::iptables::Error;
-use crate::kernel::modules;
-use crate::kernel::probe::{self, Loading, Probe};
-use crate::kernel::toolbox::Toolbox;
+use crate::dataplane::iptables::evidence::{self, Choice, Evidence};
+use crate::dataplane::iptables::fingerprint::Sentinel;
+use crate::dataplane::iptables::probe::{self, Loading, Probe};
+use crate::dataplane::iptables::rules::Context;
+use crate::dataplane::iptables::tool::Error;
+use crate::dataplane::iptables::toolbox::Toolbox;
+use crate::host::modules;
 use crate::model::{Changes, Site};
 use crate::net::{Family, PerFamily};
-use crate::rules::Context;
 use crate::status::Origin;
 use crate::status::health_checks::HealthCheck;
 use crate::status::problems::Reason;
@@ -82,7 +82,7 @@ impl Firewall {
         let toolbox = Toolbox::discover(shared.settings.iptables_dir.as_deref()).await;
         let evidence = Evidence::gather(&toolbox).await;
         let choice =
-            backend::choose(&toolbox, &evidence, shared.settings.backend, Loading::Modprobe).await;
+            evidence::choose(&toolbox, &evidence, shared.settings.backend, Loading::Modprobe).await;
         let choice = choice.map_err(|error| {
             shared.problems().fail(
                 Reason::SyncFailing,
@@ -166,9 +166,10 @@ impl Firewall {
     }
 
     /// The new backend is written by the next sync, and only then is the old one cleared.
-    async fn move_over(&mut self, shared: &Shared, reason: backend::Reason) {
+    async fn move_over(&mut self, shared: &Shared, reason: evidence::Reason) {
         let backend = self.backend.other();
-        match backend::choose(&self.toolbox, &self.evidence, Some(backend), Loading::Modprobe).await
+        match evidence::choose(&self.toolbox, &self.evidence, Some(backend), Loading::Modprobe)
+            .await
         {
             Ok(choice) if choice.probes[Family::V4].capabilities().can_serve() => {
                 self.backend = backend;

@@ -6,16 +6,16 @@ use super::Firewall;
 use crate::clock;
 use crate::daemon::Shared;
 use crate::daemon::writer::Written;
-use crate::kernel::{backend, leftovers};
+use crate::dataplane::iptables::rules::Table;
+use crate::dataplane::iptables::{evidence, leftovers};
 use crate::net::Family;
-use crate::rules::Table;
 use crate::status::problems::Reason;
 
 /// Repairs count as one trouble until the rules have been left alone for this long.
 const CALM_AFTER: Duration = Duration::from_secs(20);
 
 impl Firewall {
-    pub(super) fn report_backend(&self, shared: &Shared, reason: backend::Reason) {
+    pub(super) fn report_backend(&self, shared: &Shared, reason: evidence::Reason) {
         let Some(tool) = self.toolbox.get(self.backend, Family::V4) else { return };
         log::info!("using the {} backend, because {reason}: {}", self.backend, tool.describe());
         if tool.is_early_nft() {
@@ -59,7 +59,7 @@ impl Firewall {
 
     pub(super) fn report_neighbours(&self, shared: &Shared) {
         let split = self.evidence.split(self.backend).map(|text| {
-            ("the split between backends".into(), format!("{text}. Fix: {}", backend::SPLIT_FIX))
+            ("the split between backends".into(), format!("{text}. Fix: {}", evidence::SPLIT_FIX))
         });
         shared.problems().set(Reason::SplitBackends, split);
     }

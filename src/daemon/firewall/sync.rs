@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use super::{Firewall, KubeProxyIsBack};
 use crate::daemon::Shared;
 use crate::daemon::writer::{Knowledge, Setback, Writer, Written};
-use crate::kernel::iptables::Error;
-use crate::kernel::{conntrack, sysctl};
+use crate::dataplane::iptables::rules::Table;
+use crate::dataplane::iptables::tool::Error;
+use crate::host::{Feature, conntrack, sysctl};
 use crate::net::Family;
-use crate::rules::{Feature, Table};
 use crate::status::problems::Reason;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);

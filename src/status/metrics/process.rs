@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::kernel::sys;
+use crate::host::sys;
 
 /// `/proc` counts time in hundredths of a second on every architecture that we build for.
 const TICKS_PER_SECOND: f64 = 100.0;

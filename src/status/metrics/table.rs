@@ -3,7 +3,8 @@
 use std::fmt::Display;
 
 use super::{FamilyCounters, Histogram, Samples, process};
-use crate::rules::{Feature, Table};
+use crate::dataplane::iptables::rules::Table;
+use crate::host::Feature;
 use crate::status::Status;
 
 type Metric = (&'static str, &'static str, &'static str, fn(&mut Samples, &Status));

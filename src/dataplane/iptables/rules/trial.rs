@@ -4,7 +4,8 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use super::{Chain, Feature, Match, Rule, Table, Target};
+use super::{Chain, Match, Rule, Table, Target};
+use crate::host::Feature;
 use crate::net::{Family, Protocol};
 
 /// Restore text that is accepted exactly if the kernel takes each of `rules` in its table.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::fingerprint;
-use super::iptables::Iptables;
+use super::tool::Iptables;
 use crate::config::Backend;
 use crate::net::Family;
 
@@ -82,7 +82,7 @@ fn search_path() -> Vec<PathBuf> {
     on_path.chain(FALLBACK_DIRS.map(PathBuf::from)).collect()
 }
 
-pub(super) fn find_program(name: &str) -> Option<PathBuf> {
+pub fn find_program(name: &str) -> Option<PathBuf> {
     search_path().into_iter().map(|dir| dir.join(name)).find(|path| is_executable(path))
 }
 

@@ -14,7 +14,7 @@ fn check(result: libc::c_int) -> io::Result<()> {
 
 /// The number of entries and the size in bytes of a legacy table. Asking creates a table that
 /// did not exist.
-pub(super) fn legacy_table_size(family: Family, table: &str) -> io::Result<(u32, u32)> {
+pub fn legacy_table_size(family: Family, table: &str) -> io::Result<(u32, u32)> {
     /// `struct ipt_getinfo`, whose IPv6 twin has the same layout.
     #[repr(C)]
     #[derive(Default)]
@@ -45,7 +45,7 @@ pub(super) fn legacy_table_size(family: Family, table: &str) -> io::Result<(u32,
     Ok((info.entries, info.size))
 }
 
-pub(super) fn join_netlink_groups(socket: &Socket, groups: u32) -> io::Result<()> {
+pub fn join_netlink_groups(socket: &Socket, groups: u32) -> io::Result<()> {
     // SAFETY: `sockaddr_nl` holds only integers, so all zeroes is a valid value.
     let mut address: libc::sockaddr_nl = unsafe { std::mem::zeroed() };
     address.nl_family = libc::AF_NETLINK as libc::sa_family_t;
@@ -57,7 +57,7 @@ pub(super) fn join_netlink_groups(socket: &Socket, groups: u32) -> io::Result<()
 
 /// Gives the child an empty network namespace of its own. Without the privilege for that, it
 /// stays in ours.
-pub(super) fn isolate_if_permitted(command: &mut tokio::process::Command) {
+pub fn isolate_if_permitted(command: &mut tokio::process::Command) {
     // SAFETY: the hook makes one system call and touches no memory or lock, as befits a fork.
     unsafe {
         command.pre_exec(|| {
@@ -68,7 +68,7 @@ pub(super) fn isolate_if_permitted(command: &mut tokio::process::Command) {
 }
 
 /// Kills a child that leads its own process group, and whatever a wrapper script started.
-pub(super) fn kill_group(leader: u32) {
+pub fn kill_group(leader: u32) {
     // SAFETY: the call takes no pointers.
     unsafe { libc::killpg(leader as libc::pid_t, libc::SIGKILL) };
 }

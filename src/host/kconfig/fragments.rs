@@ -3,8 +3,8 @@
 use super::symbols::{self, Symbol};
 use super::{KernelConfig, PLUGINS, Version, needs, symbol_for};
 use crate::config::Backend;
+use crate::host::Feature;
 use crate::net::Family;
-use crate::rules::Feature;
 
 /// What owners of a TX2 had to add before a cluster worked, beyond what this proxy needs.
 const TX2_EXTRAS: &str = "NETFILTER_XT_MATCH_RECENT NETFILTER_XT_MATCH_MULTIPORT NETFILTER_XT_MATCH_PHYSDEV \

@@ -3,7 +3,8 @@
 //! Names and comments are kube-proxy's to the letter, because it and kubelet look for that text.
 
 use super::tree::TreeId;
-use super::{Chain, Context, Feature, Match, Rule, Table, Target};
+use super::{Chain, Context, Match, Rule, Table, Target};
+use crate::host::Feature;
 use crate::model::NodePortsOn;
 use crate::net::{Family, IPV4_LOOPBACK};
 

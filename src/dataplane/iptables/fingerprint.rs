@@ -2,11 +2,11 @@
 
 use std::io;
 
-use super::netlink::{Attributes, DUMP, Netlink};
-use super::sys;
+use super::rules::Edit;
 use crate::config::Backend;
+use crate::host::netlink::{Attributes, DUMP, Netlink};
+use crate::host::sys;
 use crate::net::{Family, PerFamily};
-use crate::rules::Edit;
 
 // From linux/netfilter/nf_tables.h.
 const GET_TABLE: u16 = 0xa01;
@@ -144,7 +144,7 @@ pub fn nft_tables() -> io::Result<Vec<(Family, String)>> {
     Netlink::netfilter()?.request(GET_TABLE, DUMP, &HEADER, &mut |payload| {
         let family = Family::BOTH
             .into_iter()
-            .find(|f| payload.first() == Some(&super::netlink::family_code(*f)));
+            .find(|f| payload.first() == Some(&crate::host::netlink::family_code(*f)));
         tables
             .extend(family.zip(Attributes::after(HEADER.len(), payload).text(1).map(String::from)));
     })?;

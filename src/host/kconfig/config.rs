@@ -8,9 +8,8 @@ use super::symbols::{self, SYMBOLS, Symbol, Unlisted};
 use super::{Version, needs, symbol_for};
 use crate::config::Backend;
 use crate::document::{self, MIB};
-use crate::kernel::modules;
+use crate::host::{Feature, modules};
 use crate::net::Family;
-use crate::rules::Feature;
 
 const MAX_BYTES: u64 = 8 * MIB;
 const LEGACY_IS_OPTIONAL: Version = Version(6, 17);

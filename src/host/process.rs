@@ -9,7 +9,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWrit
 use tokio::process::{Child, Command};
 
 use super::sys;
-use crate::rules::Edit;
+use crate::dataplane::iptables::rules::Edit;
 
 const MAX_ERROR_BYTES: u64 = 4096;
 const MAX_LINE_BYTES: u64 = 64 * 1024;

@@ -1,14 +1,15 @@
 //! What kube-proxy's IPVS and nftables modes leave behind. It is reported, never removed.
 
-use super::backend::Evidence;
-use super::{fingerprint, host};
+use super::evidence::Evidence;
+use super::fingerprint;
 use crate::config::Backend;
+use crate::host::addresses;
 
 /// Each kind of leftover, and the command that removes it.
 pub fn find(evidence: &Evidence) -> Vec<(String, String)> {
     let mut found = Vec::new();
     let has_interface =
-        host::links().is_ok_and(|links| links.iter().any(|link| link.name == "kube-ipvs0"));
+        addresses::links().is_ok_and(|links| links.iter().any(|link| link.name == "kube-ipvs0"));
     if has_interface
         || Backend::BOTH.into_iter().any(|backend| evidence.has(backend, |t| t.ipvs_leftovers))
     {

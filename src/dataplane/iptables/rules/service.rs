@@ -8,8 +8,9 @@ use std::rc::Rc;
 use super::chain::Hash;
 use super::ruleset::Rules;
 use super::tree::{Claim, Key, TreeId};
-use super::{Chain, Context, Feature, Match, Rule, Table, Target, balance};
+use super::{Chain, Context, Match, Rule, Table, Target, balance};
 use crate::api::Policy;
+use crate::host::Feature;
 use crate::model::{Backend, Pods, PortPlan, Verdict};
 use crate::net::Protocol;
 

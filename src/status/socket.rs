@@ -17,8 +17,8 @@ use super::{Origin, Status};
 use crate::api::Object;
 use crate::api::snapshot::Snapshot;
 use crate::config::{Backend, Settings, Values};
+use crate::host::Capabilities;
 use crate::net::PerFamily;
-use crate::rules::Capabilities;
 
 const DIRECTORY: &str = "/run/edge-kube-proxy";
 const DEADLINE: Duration = Duration::from_secs(10);

@@ -3,8 +3,8 @@
 use super::symbols::{self, Symbol};
 use super::{KernelConfig, Version};
 use crate::config::Backend;
+use crate::host::Feature;
 use crate::net::Family;
-use crate::rules::Feature;
 
 /// From the plugins' own checks and their users' reports, so a list may be incomplete.
 pub const PLUGINS: [(&str, &str); 4] = [

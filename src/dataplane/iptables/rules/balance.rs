@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 use std::ops::Range;
 
 use super::chain::Hash;
-use super::{Context, Feature, Match};
+use super::{Context, Match};
+use crate::host::Feature;
 use crate::model::PortPlan;
 use crate::net::{self, Protocol};
 

@@ -7,14 +7,15 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::iptables::{Error, Iptables};
-use super::kconfig::{self, KernelConfig, Symbol};
-use super::modules::{self, Presence};
+use super::fingerprint;
+use super::rules::trial;
+use super::tool::{Error, Iptables};
 use super::toolbox::Toolbox;
-use super::{conntrack, fingerprint, sysctl};
 use crate::config::Backend;
+use crate::host::kconfig::{self, KernelConfig, Symbol};
+use crate::host::modules::{self, Presence};
+use crate::host::{Capabilities, Feature, conntrack, sysctl};
 use crate::net::Family;
-use crate::rules::{Capabilities, Feature, trial};
 
 /// Whether to run `modprobe` for what fails. Loading br_netfilter changes how a host behaves.
 #[derive(Clone, Copy, PartialEq)]

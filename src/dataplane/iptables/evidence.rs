@@ -4,14 +4,15 @@
 use std::fmt;
 use std::sync::LazyLock;
 
-use super::iptables::Error;
-use super::kconfig::Version;
+use super::fingerprint;
 use super::probe::{self, Loading, Probe};
+use super::rules::Listing;
+use super::tool::Error;
 use super::toolbox::Toolbox;
-use super::{fingerprint, modules};
 use crate::config::Backend;
+use crate::host::kconfig::Version;
+use crate::host::modules;
 use crate::net::{Family, PerFamily};
-use crate::rules::Listing;
 
 /// Before this version only the first nat table to register sees any packet, even if empty.
 const SHARED_NAT_HOOKS: Version = Version(4, 18);

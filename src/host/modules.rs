@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::kconfig::{KernelConfig, Symbol};
 use super::process::{Input, Job};
-use super::toolbox::find_program;
+use crate::dataplane::iptables::toolbox::find_program;
 
 const EXTENSION_DIRS: [&str; 7] = [
     "/usr/lib/aarch64-linux-gnu/xtables",

@@ -2,7 +2,6 @@
 //! into the other. Nothing here does I/O.
 
 mod balance;
-mod capabilities;
 mod chain;
 mod edit;
 mod listing;
@@ -17,7 +16,6 @@ mod tree;
 pub mod trial;
 
 pub use balance::shares;
-pub use capabilities::{Capabilities, Feature};
 pub use chain::{Chain, Table};
 pub use edit::{Edit, restore_text};
 pub use listing::Listing;
@@ -26,6 +24,7 @@ pub use rule::{Match, Rule, Target};
 pub use ruleset::Ruleset;
 pub use service::{Piece, chains_of, holders};
 
+use crate::host::{Capabilities, Feature};
 use crate::model::{Pods, Site};
 
 /// All that shapes the rules of one family, besides the Services themselves.

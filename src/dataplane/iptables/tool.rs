@@ -5,11 +5,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::process::{Input, Job};
+use super::rules::{Edit, Listing};
 use super::{fingerprint, lock};
 use crate::config::Backend;
+use crate::host::process::{Input, Job};
 use crate::net::Family;
-use crate::rules::{Edit, Listing};
 
 /// How long one attempt waits for the xtables lock. The caller then tries again.
 const LOCK_WAIT_SECONDS: &str = "2";

@@ -1,0 +1,3 @@
+//! What gets the model into the kernel.
+
+pub mod iptables;
