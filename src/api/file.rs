@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::stream::{self, Piece, Splitter};
+use super::stream::{self, RawJson, Splitter};
 use super::wire::{self, Parser};
 use super::{Cause, Content, Failure, Item, Kind, Name, Object, Resource, Update};
 use crate::document::{self, MIB};
@@ -131,15 +131,15 @@ impl<'a> Reader<'a> {
             };
             let too_large = json.len() > stream::MAX_OBJECT_BYTES;
             let refusal = too_large.then_some("larger than the limit of 16 MiB");
-            self.add_object(Piece { json: &json, refusal }, "")
+            self.add_object(RawJson { json: &json, refusal }, "")
                 .map_err(|cause| format!("document {}: {cause}", index + 1))?;
         }
         Ok(())
     }
 
-    fn add_object(&mut self, piece: Piece, implied_kind: &str) -> Result<(), stream::Error> {
+    fn add_object(&mut self, raw: RawJson, implied_kind: &str) -> Result<(), stream::Error> {
         let text = |field| {
-            let value = stream::field(piece.json, field).unwrap_or_default();
+            let value = stream::field(raw.json, field).unwrap_or_default();
             serde_json::from_slice::<String>(value).unwrap_or_default()
         };
         let kind = text("kind");
@@ -148,9 +148,9 @@ impl<'a> Reader<'a> {
             return Err(stream::Error::Garbled("not a Kubernetes object: it has no `kind`".into()));
         }
         // Only lists have `items`, so a slip in a list's kind cannot hide what it holds.
-        if kind == "List" || stream::field(piece.json, "items").is_some() {
+        if kind == "List" || stream::field(raw.json, "items").is_some() {
             let item_kind = kind.strip_suffix("List").unwrap_or_default();
-            return Splitter::new(piece.json)
+            return Splitter::new(raw.json)
                 .list(&mut |item| self.add_object(item, item_kind))
                 .map(drop);
         }
@@ -168,9 +168,9 @@ impl<'a> Reader<'a> {
         let Some(resource) = Resource::named(kind).map_err(stream::Error::Garbled)? else {
             return Ok(());
         };
-        let item = match piece.refusal {
-            Some(limit) => wire::unreadable(resource, piece.json, limit),
-            None => self.parser.parse(resource, piece.json),
+        let item = match raw.refusal {
+            Some(limit) => wire::unreadable(resource, raw.json, limit),
+            None => self.parser.parse(resource, raw.json),
         };
         match resource {
             Resource::Nodes if !item.name.eq_ignore_ascii_case(self.node_name) => {}

@@ -1,6 +1,6 @@
 //! Cuts a stream of JSON into single objects, so that a reply is never held whole.
 //!
-//! Only strings and brackets are tracked here. `serde_json` checks each piece afterwards.
+//! Only strings and brackets are tracked here. `serde_json` checks each object afterwards.
 
 use std::io::{self, BufRead};
 
@@ -25,7 +25,7 @@ pub enum Error {
 }
 
 /// One JSON value. If it breaks a limit, `refusal` says which, and `json` may be only its start.
-pub struct Piece<'a> {
+pub struct RawJson<'a> {
     pub json: &'a [u8],
     pub refusal: Option<&'static str>,
 }
@@ -48,7 +48,7 @@ impl<R: BufRead> Splitter<R> {
     }
 
     /// The next top-level object of a watch, or `None` at its clean end.
-    pub fn next_object(&mut self) -> Result<Option<Piece<'_>>, Error> {
+    pub fn next_object(&mut self) -> Result<Option<RawJson<'_>>, Error> {
         // Waiting comes next, perhaps for hours.
         self.buffer.clear();
         self.buffer.shrink_to(KEPT_BYTES);
@@ -63,7 +63,7 @@ impl<R: BufRead> Splitter<R> {
     /// Hands each element of a list's `items` to `each`.
     pub fn list(
         &mut self,
-        each: &mut dyn FnMut(Piece) -> Result<(), Error>,
+        each: &mut dyn FnMut(RawJson) -> Result<(), Error>,
     ) -> Result<ListMetadata, Error> {
         let (mut metadata, mut has_items) = (ListMetadata::default(), false);
         self.expect(b'{', "a JSON list object")?;
@@ -131,7 +131,7 @@ impl<R: BufRead> Splitter<R> {
         if self.accept(close)? { Ok(false) } else { self.expect(b',', "`,`").map(|()| true) }
     }
 
-    fn value(&mut self) -> Result<Piece<'_>, Error> {
+    fn value(&mut self) -> Result<RawJson<'_>, Error> {
         let first = self.peek()?;
         let (mut scanner, mut size) = (Scanner::default(), 0);
         self.buffer.clear();
@@ -163,7 +163,7 @@ impl<R: BufRead> Splitter<R> {
             _ if scanner.deepest > MAX_NESTING => Some("nested deeper than 64 levels"),
             _ => None,
         };
-        Ok(Piece { json: &self.buffer, refusal })
+        Ok(RawJson { json: &self.buffer, refusal })
     }
 }
 
@@ -196,10 +196,8 @@ mod tests {
 
     fn items(input: impl Read, chunk: usize) -> Result<Vec<String>, String> {
         let mut items = Vec::new();
-        let result = Splitter::new(BufReader::with_capacity(chunk, input)).list(&mut |piece| {
-            items.push(
-                piece.refusal.map_or(String::from_utf8_lossy(piece.json).into(), String::from),
-            );
+        let result = Splitter::new(BufReader::with_capacity(chunk, input)).list(&mut |raw| {
+            items.push(raw.refusal.map_or(String::from_utf8_lossy(raw.json).into(), String::from));
             Ok(())
         });
         result.map(|_| items).map_err(|error| error.to_string())

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::client::{Client, Session};
 use super::resource::escape;
-use super::stream::{self, ListMetadata, Piece, Splitter};
+use super::stream::{self, ListMetadata, RawJson, Splitter};
 use super::wire::{self, Parser};
 use super::{Cause, Failure, Item, Kind, Resource, Update};
 use crate::document::MIB;
@@ -129,12 +129,12 @@ impl<S: FnMut(Update)> Watcher<S> {
             if page == 0 {
                 (self.send)(Update::ListBegins(self.kind));
             }
-            let metadata = Splitter::new(&mut body).list(&mut |piece| {
+            let metadata = Splitter::new(&mut body).list(&mut |raw| {
                 objects += 1;
                 if objects > MAX_LIST_OBJECTS {
                     return Err(stream::Error::Garbled(format!("over {MAX_LIST_OBJECTS} objects")));
                 }
-                let item = self.read_object(&piece)?;
+                let item = self.read_object(&raw)?;
                 (self.send)(Update::Listed(item));
                 Ok(())
             });
@@ -160,13 +160,13 @@ impl<S: FnMut(Update)> Watcher<S> {
 
     /// An object that is odd costs only itself. One that is not even JSON may hide which object
     /// it was, so the whole reply is refused.
-    fn read_object(&mut self, piece: &Piece) -> Result<Item, stream::Error> {
-        if let Some(limit) = piece.refusal {
-            return Ok(wire::unreadable(self.resource, piece.json, limit));
+    fn read_object(&mut self, raw: &RawJson) -> Result<Item, stream::Error> {
+        if let Some(limit) = raw.refusal {
+            return Ok(wire::unreadable(self.resource, raw.json, limit));
         }
-        let item = self.parser.parse(self.resource, piece.json);
+        let item = self.parser.parse(self.resource, raw.json);
         if item.content == super::Content::Unreadable {
-            serde_json::from_slice::<serde::de::IgnoredAny>(piece.json)
+            serde_json::from_slice::<serde::de::IgnoredAny>(raw.json)
                 .map_err(|error| stream::Error::Garbled(format!("not valid JSON: {error}")))?;
         }
         Ok(item)
@@ -221,14 +221,14 @@ impl<S: FnMut(Update)> Watcher<S> {
     /// Passes one event on, or returns the Status of an error event.
     fn read_event(
         &mut self,
-        event: &Piece,
+        event: &RawJson,
         version: &mut String,
     ) -> Result<Option<Value>, stream::Error> {
         let field = |name| {
             stream::field(event.json, name)
                 .ok_or_else(|| stream::Error::Garbled(format!("an event has no `{name}`")))
         };
-        let object = Piece { json: field("object")?, refusal: event.refusal };
+        let object = RawJson { json: field("object")?, refusal: event.refusal };
         let update = match field("type")? {
             b"\"ADDED\"" | b"\"MODIFIED\"" => Some(Update::Changed(self.read_object(&object)?)),
             b"\"DELETED\"" => Some(Update::Deleted(self.kind, self.read_object(&object)?.name)),

@@ -12,7 +12,7 @@ use crate::api::{Cause, Failure, Kind, Object, file};
 use crate::config::{self, Invocation, Settings, Values};
 use crate::model::{Cluster, Intake};
 use crate::status::Origin;
-use crate::status::socket::{self, Report};
+use crate::status::socket::{self, ProxyState};
 use crate::{clock, document};
 
 const ENVIRONMENT_FILE: &str = "/etc/default/edge-kube-proxy";
@@ -22,7 +22,7 @@ pub struct Situation {
     pub settings: Settings,
     /// Where the settings came from, in words.
     pub settings_from: String,
-    pub running: Option<Report>,
+    pub running: Option<ProxyState>,
     /// The running proxy's objects, unless the flags name another source.
     objects: Option<Vec<Object>>,
 }

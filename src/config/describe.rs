@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::file::{API_VERSION, KIND};
 use super::flags::COMMANDS;
-use super::table::{Kind, Role, SETTINGS, Setting};
+use super::table::{Role, SETTINGS, Setting, ValueType};
 use super::{NodePortAddresses, Settings};
 use crate::document::parse_switch;
 
@@ -67,11 +67,11 @@ fn wrap(out: &mut String, indent: usize, text: &str) {
 
 fn usage(setting: &Setting) -> String {
     let value = match setting.kind {
-        Kind::Switch => return format!("--{}", setting.flag),
-        Kind::Integer | Kind::Number => "N",
-        Kind::Duration => "TIME",
-        Kind::Gates => "GATES",
-        Kind::Text(word) | Kind::List(word) => word,
+        ValueType::Switch => return format!("--{}", setting.flag),
+        ValueType::Integer | ValueType::Number => "N",
+        ValueType::Duration => "TIME",
+        ValueType::Gates => "GATES",
+        ValueType::Text(word) | ValueType::List(word) => word,
     };
     format!("--{} {value}", setting.flag)
 }
@@ -118,17 +118,17 @@ impl Settings {
         match setting.kind {
             _ if key == "healthz-bind-address" => address(self.healthz_address).into(),
             _ if key == "metrics-bind-address" => address(self.metrics_address).into(),
-            Kind::Switch => values.switch(key).into(),
-            Kind::Integer | Kind::Number => values.text(key).parse().unwrap_or_default(),
-            Kind::Text(_) | Kind::Duration => values.text(key).into(),
+            ValueType::Switch => values.switch(key).into(),
+            ValueType::Integer | ValueType::Number => values.text(key).parse().unwrap_or_default(),
+            ValueType::Text(_) | ValueType::Duration => values.text(key).into(),
             _ if key == "nodeport-addresses"
                 && self.traffic.node_port_addresses == NodePortAddresses::Primary =>
             {
                 json!(["primary"])
             }
-            Kind::List(_) if values.list(key).next().is_none() => Value::Null,
-            Kind::List(_) => values.list(key).collect(),
-            Kind::Gates => {
+            ValueType::List(_) if values.list(key).next().is_none() => Value::Null,
+            ValueType::List(_) => values.list(key).collect(),
+            ValueType::Gates => {
                 let gates = values.list(key).filter_map(|gate| gate.split_once('='));
                 gates.map(|(gate, on)| (gate, parse_switch(on.trim()) == Some(true))).collect()
             }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::flags::nearest;
-use super::table::{self, Kind, SETTINGS, Setting};
+use super::table::{self, SETTINGS, Setting, ValueType};
 use super::{Error, Values, duration};
 use crate::document;
 
@@ -109,23 +109,23 @@ fn read_field(setting: &Setting, value: &Value, values: &mut Values) -> Result<(
         _ => Err("expected a single value".to_owned()),
     };
     let text = match (setting.kind, value) {
-        (Kind::List(_), Value::Array(items)) => {
+        (ValueType::List(_), Value::Array(items)) => {
             items.iter().map(scalar).collect::<Result<Vec<_>, _>>()?.join(",")
         }
-        (Kind::Gates, Value::Object(gates)) => gates
+        (ValueType::Gates, Value::Object(gates)) => gates
             .iter()
             .map(|(gate, on)| format!("{gate}={}", scalar(on).unwrap_or_default()))
             .collect::<Vec<_>>()
             .join(","),
         // The one duration that upstream also takes as nanoseconds.
-        (Kind::Duration, Value::Number(count)) if setting.flag == "log-flush-frequency" => {
+        (ValueType::Duration, Value::Number(count)) if setting.flag == "log-flush-frequency" => {
             format!("{count}ns")
         }
         _ => scalar(value)?,
     };
     let is_zero = match setting.kind {
-        Kind::Duration => duration::parse(&text).is_ok_and(|duration| duration.is_zero()),
-        Kind::Integer | Kind::Number => document::parse_integer(&text) == Some(0),
+        ValueType::Duration => duration::parse(&text).is_ok_and(|duration| duration.is_zero()),
+        ValueType::Integer | ValueType::Number => document::parse_integer(&text) == Some(0),
         _ => false,
     };
     let means_default = text.is_empty() || (is_zero && !setting.zero_counts);

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use lexopt::{Arg, ValueExt};
 
-use super::table::{self, Kind, Role, SETTINGS, Setting};
+use super::table::{self, Role, SETTINGS, Setting, ValueType};
 use super::{Error, Values};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -115,7 +115,7 @@ fn read_flag(name: &str, parser: &mut lexopt::Parser, flags: &mut Values) -> Res
         .filter(|setting| !setting.flag.is_empty())
         .ok_or_else(|| unknown_flag("--", name))?;
     let value = match setting.kind {
-        Kind::Switch => parser.optional_value().unwrap_or_else(|| "true".into()),
+        ValueType::Switch => parser.optional_value().unwrap_or_else(|| "true".into()),
         _ => parser.value()?,
     };
     flags.set(setting, &value.string()?).map_err(|cause| flags.error(name, cause))

@@ -1,7 +1,7 @@
 //! Every setting, described once.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum ValueType {
     Switch,
     Integer,
     Number,
@@ -34,7 +34,7 @@ pub struct Setting {
     pub flag: &'static str,
     /// The path in a KubeProxyConfiguration. Empty if only a flag can set it.
     pub field: &'static str,
-    pub kind: Kind,
+    pub kind: ValueType,
     pub default: &'static str,
     pub help: &'static str,
     pub role: Role,
@@ -69,29 +69,29 @@ pub fn find(key: &str) -> Option<&'static Setting> {
 
 type Str = &'static str;
 
-const fn upstream(flag: Str, field: Str, kind: Kind, default: Str, help: Str) -> Setting {
+const fn upstream(flag: Str, field: Str, kind: ValueType, default: Str, help: Str) -> Setting {
     let role = Role::Upstream;
     Setting { flag, field, kind, default, help, role, zero_counts: false, beats_file: false }
 }
 
-const fn own(flag: Str, kind: Kind, default: Str, help: Str) -> Setting {
+const fn own(flag: Str, kind: ValueType, default: Str, help: Str) -> Setting {
     Setting { role: Role::Own, ..upstream(flag, "", kind, default, help) }
 }
 
-const fn option(commands: &'static [Str], flag: Str, kind: Kind, help: Str) -> Setting {
+const fn option(commands: &'static [Str], flag: Str, kind: ValueType, help: Str) -> Setting {
     Setting { role: Role::For(commands), ..upstream(flag, "", kind, "", help) }
 }
 
-const fn ignored(flag: Str, field: Str, kind: Kind, default: Str) -> Setting {
+const fn ignored(flag: Str, field: Str, kind: ValueType, default: Str) -> Setting {
     Setting { role: Role::Ignored, ..upstream(flag, field, kind, default, "") }
 }
 
-const fn removed(flag: Str, field: Str, kind: Kind) -> Setting {
+const fn removed(flag: Str, field: Str, kind: ValueType) -> Setting {
     Setting { role: Role::Removed, ..upstream(flag, field, kind, "", "") }
 }
 
-use Kind::{Duration, Gates, Integer, List, Number, Switch, Text};
-const ANY: Kind = Text("VALUE");
+use ValueType::{Duration, Gates, Integer, List, Number, Switch, Text};
+const ANY: ValueType = Text("VALUE");
 
 #[rustfmt::skip]
 pub static SETTINGS: &[Setting] = &[

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::table::{self, Kind, Setting};
+use super::table::{self, Setting, ValueType};
 use super::{Error, duration};
 use crate::document::{parse_integer, parse_switch};
 
@@ -25,12 +25,16 @@ impl Values {
         let text = text.trim();
         let not = |what: &str| format!("{text:?} is not {what}");
         let checked = match setting.kind {
-            Kind::Switch => parse_switch(text).ok_or_else(|| not("true or false"))?.to_string(),
-            Kind::Integer => parse_integer(text).ok_or_else(|| not("a whole number"))?.to_string(),
-            Kind::Number => text.parse::<f64>().map_err(|_| not("a number"))?.to_string(),
-            Kind::Duration => duration::format(duration::parse(text)?),
-            Kind::Text(_) => text.to_owned(),
-            Kind::List(_) | Kind::Gates => match self.given.get(setting.key()) {
+            ValueType::Switch => {
+                parse_switch(text).ok_or_else(|| not("true or false"))?.to_string()
+            }
+            ValueType::Integer => {
+                parse_integer(text).ok_or_else(|| not("a whole number"))?.to_string()
+            }
+            ValueType::Number => text.parse::<f64>().map_err(|_| not("a number"))?.to_string(),
+            ValueType::Duration => duration::format(duration::parse(text)?),
+            ValueType::Text(_) => text.to_owned(),
+            ValueType::List(_) | ValueType::Gates => match self.given.get(setting.key()) {
                 Some(earlier) => format!("{earlier},{text}"),
                 None => text.to_owned(),
             },

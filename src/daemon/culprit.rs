@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use crate::api::Name;
-use crate::dataplane::iptables::rules::{Piece, trial};
+use crate::dataplane::iptables::rules::{ServiceRules, trial};
 use crate::dataplane::iptables::tool::{Error, Iptables};
 
 /// For each refused Service among `suspects`, what was said of its first refused rule.
 pub async fn find<'a>(
     tool: &Iptables,
-    suspects: impl Iterator<Item = (&'a Name, &'a Piece)>,
+    suspects: impl Iterator<Item = (&'a Name, &'a ServiceRules)>,
 ) -> Result<BTreeMap<Name, String>, Error> {
     let rules: Vec<_> =
         suspects.flat_map(|(name, piece)| piece.rules().map(move |rule| (name, rule))).collect();

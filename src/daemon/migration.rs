@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use crate::config::Backend;
-use crate::dataplane::iptables::evidence::{Evidence, Reason};
+use crate::dataplane::iptables::evidence::{Evidence, Grounds};
 use crate::dataplane::iptables::fingerprint::Sentinel;
 use crate::dataplane::iptables::rules::reconcile;
 use crate::dataplane::iptables::tool::Error;
@@ -64,7 +64,7 @@ impl Migration {
     }
 
     /// The reason to move now, if there is one.
-    pub fn is_due(&mut self, evidence: &Evidence) -> Option<Reason> {
+    pub fn is_due(&mut self, evidence: &Evidence) -> Option<Grounds> {
         let ours = self.idle.other();
         self.kubelet_was_here |= evidence.has(ours, |traces| traces.kubelet);
         self.idle_hint_is_stale &= evidence.has(self.idle, |traces| traces.kubelet);
@@ -72,9 +72,9 @@ impl Migration {
         let (favourite, reason) = evidence.favourite();
         let is_drawn = favourite == self.idle
             && match reason {
-                Reason::Kubelet => !self.idle_hint_is_stale,
+                Grounds::Kubelet => !self.idle_hint_is_stale,
                 // A margin, so that counts that cross back and forth do not toss us about.
-                Reason::ForeignRules => {
+                Grounds::ForeignRules => {
                     let kubelet_allows = !self.kubelet_was_here
                         || Backend::BOTH
                             .into_iter()

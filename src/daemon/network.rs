@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::Shared;
 use crate::host::addresses::{self, Monitor};
-use crate::host::routes::{Routes, Way};
+use crate::host::routes::{RouteSource, Routes};
 use crate::host::sysctl;
 use crate::model::{Changes, Host, Site};
 use crate::net::{Family, PerFamily};
@@ -125,14 +125,14 @@ impl Network {
         let mut routes = Routes::read(family)?;
         let before = routes.count();
         if !routes.needs_none() {
-            let way = site.source_ip().and_then(|source| {
+            let from = site.source_ip().and_then(|source| {
                 let holder =
                     self.host.addresses.iter().find(|address| address.net.addr() == source)?;
-                Some(Way { source, interface: holder.interface })
+                Some(RouteSource { source, interface: holder.interface })
             });
             let wanted =
                 shared.settings.service_routes && shared.status().families[family].can_serve();
-            routes.update(shared.cluster.borrow().cluster_ips(family).filter(|_| wanted), way)?;
+            routes.update(shared.cluster.borrow().cluster_ips(family).filter(|_| wanted), from)?;
         }
         if before == 0 && routes.count() > 0 {
             log::info!(

@@ -11,7 +11,7 @@ use crate::status::health_checks::{HealthCheck, HealthChecks};
 use crate::status::http::{Handler, Server, Task};
 use crate::status::problems::Reason;
 use crate::status::rival::Rival;
-use crate::status::socket::{self, Report};
+use crate::status::socket::{self, ProxyState};
 
 /// kube-proxy tries for its ports every five seconds, so it needs this long to show itself.
 const FIRST_GRACE: Duration = Duration::from_secs(7);
@@ -128,7 +128,7 @@ impl Presence {
     fn open_control_socket(&mut self, shared: &Rc<Shared>) {
         let shared = shared.clone();
         let describe = move || {
-            (Report::new(&shared.status(), &shared.settings), shared.cluster.borrow().objects())
+            (ProxyState::new(&shared.status(), &shared.settings), shared.cluster.borrow().objects())
         };
         self.control = socket::listen(describe)
             .inspect_err(|error| {

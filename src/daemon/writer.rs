@@ -8,7 +8,7 @@ use super::ledger::Ledger;
 use crate::api::Name;
 use crate::dataplane::iptables::evidence::Traces;
 use crate::dataplane::iptables::fingerprint::Sentinel;
-use crate::dataplane::iptables::rules::{Context, Edit, Piece, Planner, reconcile};
+use crate::dataplane::iptables::rules::{Context, Edit, Planner, ServiceRules, reconcile};
 use crate::dataplane::iptables::tool::{Error, Iptables};
 use crate::model::{Cluster, PortPlan};
 
@@ -55,7 +55,7 @@ impl Written {
 
 /// A Service that keeps its old rules, because the kernel will not take the new ones.
 pub struct Refused {
-    wanted: Piece,
+    wanted: ServiceRules,
     pub why: String,
 }
 
@@ -68,7 +68,7 @@ pub struct Writer {
     /// Whether a refused Service has changed, and so deserves another trial at once.
     pub refused_changed: bool,
     /// For each Service changed since the last successful write, the rules that it had then.
-    undo: BTreeMap<Name, Piece>,
+    undo: BTreeMap<Name, ServiceRules>,
 }
 
 impl Writer {
@@ -97,7 +97,7 @@ impl Writer {
         let context = self.planner.context();
         let ports = PortPlan::all(cluster, name, &context.site);
         self.ledger.update(name, &ports);
-        let piece = Piece::new(context, &ports);
+        let piece = ServiceRules::new(context, &ports);
         match self.refused.get_mut(name) {
             // Tried on its own later, so that it cannot fail the others' batch again.
             Some(refused) if !piece.is_empty() => {
@@ -108,7 +108,7 @@ impl Writer {
         }
     }
 
-    fn admit(&mut self, name: &Name, piece: Piece) {
+    fn admit(&mut self, name: &Name, piece: ServiceRules) {
         self.refused.remove(name);
         if let Some(old) = self.planner.replace(name, piece) {
             self.undo.entry(name.clone()).or_insert(old);
@@ -208,8 +208,8 @@ impl Writer {
 
     /// After a refusal: gives each Service at fault its old rules back. False if none is.
     pub async fn set_culprits_aside(&mut self) -> Result<bool, Error> {
-        let pieces = self.planner.pieces();
-        let changed = |(name, _): &(&Name, &Piece)| self.undo.contains_key(*name);
+        let pieces = self.planner.services();
+        let changed = |(name, _): &(&Name, &ServiceRules)| self.undo.contains_key(*name);
         let mut culprits = culprit::find(&self.tool, pieces.iter().filter(changed)).await?;
         if culprits.is_empty() {
             culprits =

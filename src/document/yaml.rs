@@ -24,7 +24,7 @@ type Json = Vec<u8>;
 /// A mapping's keys and values.
 type Fields = BTreeMap<Json, Json>;
 
-struct Reader<'a> {
+struct Converter<'a> {
     events: Parser<'a, StrInput<'a>>,
     line: usize,
     repeated_key: RepeatedKey,
@@ -34,7 +34,7 @@ struct Reader<'a> {
 
 pub fn to_json(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Json>, String> {
     let events = Parser::new_from_str(text);
-    let mut reader = Reader {
+    let mut reader = Converter {
         events,
         line: 0,
         repeated_key,
@@ -51,7 +51,7 @@ pub fn to_json(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Json>, Strin
     }
 }
 
-impl<'a> Reader<'a> {
+impl<'a> Converter<'a> {
     fn next(&mut self) -> Result<Event<'a>, String> {
         let event = self.events.next().ok_or("not valid YAML: it ends too soon")?;
         let (event, span) = event.map_err(|error| format!("not valid YAML: {error}"))?;

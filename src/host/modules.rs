@@ -20,7 +20,7 @@ const EXTENSION_DIRS: [&str; 7] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Presence {
+pub enum Availability {
     /// Built in, or loaded.
     InKernel,
     /// On disk, but not loaded.
@@ -40,7 +40,7 @@ pub fn directory() -> PathBuf {
     Path::new("/lib/modules").join(release())
 }
 
-pub fn presence(symbol: &Symbol, config: &KernelConfig) -> Presence {
+pub fn availability(symbol: &Symbol, config: &KernelConfig) -> Availability {
     let module = symbol.module.replace('-', "_");
     let listed_in = |index: &str| {
         let text = fs::read_to_string(directory().join(index)).unwrap_or_default();
@@ -51,12 +51,12 @@ pub fn presence(symbol: &Symbol, config: &KernelConfig) -> Presence {
     };
     let loaded = !module.is_empty() && Path::new("/sys/module").join(&module).exists();
     match config.value(symbol.name) {
-        _ if loaded || listed_in("modules.builtin").is_some() => Presence::InKernel,
-        Some('y') => Presence::InKernel,
-        _ if listed_in("modules.dep").is_some_and(|file| file.exists()) => Presence::Installed,
-        Some('m') => Presence::NotInstalled,
-        _ if config.is_empty() => Presence::NotFound,
-        _ => Presence::NotBuilt,
+        _ if loaded || listed_in("modules.builtin").is_some() => Availability::InKernel,
+        Some('y') => Availability::InKernel,
+        _ if listed_in("modules.dep").is_some_and(|file| file.exists()) => Availability::Installed,
+        Some('m') => Availability::NotInstalled,
+        _ if config.is_empty() => Availability::NotFound,
+        _ => Availability::NotBuilt,
     }
 }
 

@@ -26,7 +26,7 @@ pub struct Routes {
 
 /// The address that our routes speak from, and its interface.
 #[derive(Clone, Copy)]
-pub struct Way {
+pub struct RouteSource {
     pub source: IpAddr,
     pub interface: u32,
 }
@@ -65,17 +65,17 @@ impl Routes {
         self.ours.len()
     }
 
-    /// Makes our routes those that `cluster_ips` need. Without a `way` there can be none.
+    /// Makes our routes those that `cluster_ips` need. Without a `from` there can be none.
     pub fn update(
         &mut self,
         cluster_ips: impl Iterator<Item = IpAddr>,
-        way: Option<Way>,
+        from: Option<RouteSource>,
     ) -> io::Result<()> {
         let mut netlink = Netlink::routing()?;
         let mut uncovered: BTreeSet<IpAddr> =
             cluster_ips.filter(|ip| !self.foreign.iter().any(|net| net.contains(ip))).collect();
         for (to, source) in std::mem::take(&mut self.ours) {
-            if way.is_some_and(|way| source == Some(way.source)) && uncovered.remove(&to) {
+            if from.is_some_and(|from| source == Some(from.source)) && uncovered.remove(&to) {
                 self.ours.push((to, source));
             } else {
                 match netlink.request(libc::RTM_DELROUTE, 0, &self.message(to, None), &mut |_| {}) {
@@ -84,7 +84,7 @@ impl Routes {
                 }
             }
         }
-        let Some(way) = way else { return Ok(()) };
+        let Some(from) = from else { return Ok(()) };
         // Policy routing may reach an address through another table.
         uncovered.retain(|ip| !lookup(&mut netlink, *ip));
         for to in uncovered {
@@ -92,24 +92,24 @@ impl Routes {
             netlink.request(
                 libc::RTM_NEWROUTE,
                 flags,
-                &self.message(to, Some(way)),
+                &self.message(to, Some(from)),
                 &mut |_| {},
             )?;
-            self.ours.push((to, Some(way.source)));
+            self.ours.push((to, Some(from.source)));
         }
         Ok(())
     }
 
-    fn message(&self, to: IpAddr, way: Option<Way>) -> Vec<u8> {
+    fn message(&self, to: IpAddr, from: Option<RouteSource>) -> Vec<u8> {
         let (code, bits) = (netlink::family_code(self.family), self.family.bits());
-        let scope = if way.is_some() { libc::RT_SCOPE_LINK } else { libc::RT_SCOPE_NOWHERE };
+        let scope = if from.is_some() { libc::RT_SCOPE_LINK } else { libc::RT_SCOPE_NOWHERE };
         let mut message =
             vec![code, bits, 0, 0, libc::RT_TABLE_MAIN, PROTOCOL, scope, libc::RTN_UNICAST];
         message.resize(HEADER, 0);
         netlink::push_ip(&mut message, libc::RTA_DST, to);
-        if let Some(way) = way {
-            netlink::push_ip(&mut message, libc::RTA_PREFSRC, way.source);
-            netlink::push_attribute(&mut message, libc::RTA_OIF, &way.interface.to_ne_bytes());
+        if let Some(from) = from {
+            netlink::push_ip(&mut message, libc::RTA_PREFSRC, from.source);
+            netlink::push_attribute(&mut message, libc::RTA_OIF, &from.interface.to_ne_bytes());
         }
         message
     }

@@ -41,9 +41,11 @@ impl UdpFronts {
     pub fn update(&mut self, service: &Name, ports: &[PortPlan]) {
         let mut fronts = Vec::new();
         for plan in ports.iter().filter(|plan| plan.port.protocol == Protocol::Udp) {
-            let serving: Serving = (plan.backends.iter())
-                .filter(|backend| backend.endpoint.serving || backend.is_chosen(Policy::Cluster))
-                .map(|backend| backend.address)
+            let serving: Serving = (plan.candidates.iter())
+                .filter(|candidate| {
+                    candidate.endpoint.serving || candidate.is_chosen(Policy::Cluster)
+                })
+                .map(|candidate| candidate.address)
                 .collect();
             let addresses =
                 plan.outer_ips().chain([plan.cluster_ip]).map(|ip| (Some(ip), plan.port.port));

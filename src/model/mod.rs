@@ -10,7 +10,7 @@ mod site;
 pub use cluster::{Changes, Cluster};
 pub use flows::{Flow, Sweep, UdpFronts};
 pub use intake::Intake;
-pub use port::{Backend, Place, PortPlan, Verdict};
+pub use port::{Candidate, Place, PortPlan, Verdict};
 pub use site::{Host, HostAddress, NodePortsOn, Pods, Site};
 
 #[cfg(test)]

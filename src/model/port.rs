@@ -16,7 +16,7 @@ pub enum Place {
 }
 
 #[derive(Debug)]
-pub struct Backend<'a> {
+pub struct Candidate<'a> {
     pub address: SocketAddr,
     pub endpoint: &'a Endpoint,
     pub place: Place,
@@ -41,10 +41,10 @@ pub struct PortPlan<'a> {
     pub port: &'a ServicePort,
     pub cluster_ip: IpAddr,
     /// In address order, including those that get no traffic.
-    pub backends: Vec<Backend<'a>>,
+    pub candidates: Vec<Candidate<'a>>,
 }
 
-impl Backend<'_> {
+impl Candidate<'_> {
     pub fn is_chosen(&self, policy: Policy) -> bool {
         match policy {
             Policy::Cluster => self.in_cluster_set,
@@ -72,9 +72,9 @@ impl<'a> PortPlan<'a> {
         let Some(service) = cluster.service(name) else { return Vec::new() };
         let Some(cluster_ip) = site.family.first(&service.cluster_ips) else { return Vec::new() };
         let plan = |port| {
-            let mut backends = gather(cluster, name, port, site);
-            choose(&mut backends, site);
-            PortPlan { site, service, port, cluster_ip, backends }
+            let mut candidates = gather(cluster, name, port, site);
+            choose(&mut candidates, site);
+            PortPlan { site, service, port, cluster_ip, candidates }
         };
         service.ports.iter().map(plan).collect()
     }
@@ -85,8 +85,8 @@ impl<'a> PortPlan<'a> {
         [&self.service.name, separator, &self.port.name].concat()
     }
 
-    pub fn chosen(&self, policy: Policy) -> impl Iterator<Item = &Backend<'a>> {
-        self.backends.iter().filter(move |backend| backend.is_chosen(policy))
+    pub fn chosen(&self, policy: Policy) -> impl Iterator<Item = &Candidate<'a>> {
+        self.candidates.iter().filter(move |candidate| candidate.is_chosen(policy))
     }
 
     pub fn verdict(&self, policy: Policy) -> Verdict {
@@ -127,22 +127,22 @@ impl<'a> PortPlan<'a> {
 
     /// Whether this endpoint's own connection could be sent back to it through this node.
     /// Elsewhere that takes an external address with policy Local, which is not masqueraded.
-    pub fn may_hairpin(&self, backend: &Backend) -> bool {
-        backend.place != Place::Remote
+    pub fn may_hairpin(&self, candidate: &Candidate) -> bool {
+        candidate.place != Place::Remote
             || (self.service.external_policy == Policy::Local && self.is_external())
     }
 
-    /// The sources that must be masqueraded to reach `backend`, or its replies would not return
+    /// The sources that must be masqueraded to reach `candidate`, or its replies would not return
     /// through our NAT: itself, or its whole subnet on a bridge that iptables does not see.
-    pub fn hairpin_sources(&self, backend: &Backend) -> IpNet {
-        let ip = backend.address.ip();
+    pub fn hairpin_sources(&self, candidate: &Candidate) -> IpNet {
+        let ip = candidate.address.ip();
         let bridge = self.site.unfiltered_bridges.iter().find(|subnet| subnet.contains(&ip));
         bridge.copied().unwrap_or(ip.into())
     }
 
     pub fn local_ready_ips(&self) -> impl Iterator<Item = IpAddr> {
-        let local = self.backends.iter().filter(|backend| backend.place == Place::Local);
-        local.filter(|backend| backend.endpoint.ready).map(|backend| backend.address.ip())
+        let local = self.candidates.iter().filter(|candidate| candidate.place == Place::Local);
+        local.filter(|candidate| candidate.endpoint.ready).map(|candidate| candidate.address.ip())
     }
 }
 
@@ -151,15 +151,15 @@ fn gather<'a>(
     service: &str,
     port: &ServicePort,
     site: &Site,
-) -> Vec<Backend<'a>> {
-    let mut backends = Vec::new();
+) -> Vec<Candidate<'a>> {
+    let mut candidates = Vec::new();
     for group in cluster.slices_of(service).iter().flat_map(|slice| &slice.groups) {
         for target in
             group.ports.iter().filter(|p| p.name == port.name && p.protocol == port.protocol)
         {
             let endpoints =
                 group.endpoints.iter().filter(|endpoint| site.family.holds(endpoint.ip));
-            backends.extend(endpoints.map(|endpoint| Backend {
+            candidates.extend(endpoints.map(|endpoint| Candidate {
                 address: SocketAddr::new(endpoint.ip, target.port),
                 endpoint,
                 place: match &endpoint.node {
@@ -173,33 +173,38 @@ fn gather<'a>(
         }
     }
     // An endpoint that is moving between slices stands in both; the livelier entry wins.
-    backends.sort_by_key(|b| (b.address, b.endpoint.terminating, b.place, !b.endpoint.ready));
-    backends.dedup_by_key(|backend| backend.address);
-    backends
+    candidates.sort_by_key(|b| (b.address, b.endpoint.terminating, b.place, !b.endpoint.ready));
+    candidates.dedup_by_key(|candidate| candidate.address);
+    candidates
 }
 
-fn choose(backends: &mut [Backend], site: &Site) {
+fn choose(candidates: &mut [Candidate], site: &Site) {
     type Hint<'a> = (fn(&Hints) -> &[Name], Option<&'a Name>);
-    let names_us = |(of, us): Hint, backend: &Backend| {
-        backend.endpoint.hints.as_deref().zip(us).is_some_and(|(hints, us)| of(hints).contains(us))
+    let names_us = |(of, us): Hint, candidate: &Candidate| {
+        candidate
+            .endpoint
+            .hints
+            .as_deref()
+            .zip(us)
+            .is_some_and(|(hints, us)| of(hints).contains(us))
     };
-    let ready = || backends.iter().filter(|backend| backend.endpoint.ready);
+    let ready = || candidates.iter().filter(|candidate| candidate.endpoint.ready);
     // A kind of hint counts only if every ready endpoint has it, and one of them names us.
     let kinds: [Hint; 2] =
         [(|h| &h.nodes, Some(&site.node_name)), (|h| &h.zones, site.zone.as_ref())];
     let hint = kinds.into_iter().find(|hint| {
-        ready()
-            .all(|backend| backend.endpoint.hints.as_deref().is_some_and(|h| !hint.0(h).is_empty()))
-            && ready().any(|backend| names_us(*hint, backend))
+        ready().all(|candidate| {
+            candidate.endpoint.hints.as_deref().is_some_and(|h| !hint.0(h).is_empty())
+        }) && ready().any(|candidate| names_us(*hint, candidate))
     });
     let any_ready = ready().next().is_some();
-    let any_local_ready = ready().any(|backend| backend.place == Place::Local);
+    let any_local_ready = ready().any(|candidate| candidate.place == Place::Local);
 
-    for backend in backends {
-        let Endpoint { ready, serving, terminating, .. } = *backend.endpoint;
+    for candidate in candidates {
+        let Endpoint { ready, serving, terminating, .. } = *candidate.endpoint;
         let usable = |others_ready| if others_ready { ready } else { serving && terminating };
-        backend.in_cluster_set =
-            usable(any_ready) && hint.is_none_or(|hint| names_us(hint, backend));
-        backend.in_local_set = backend.place == Place::Local && usable(any_local_ready);
+        candidate.in_cluster_set =
+            usable(any_ready) && hint.is_none_or(|hint| names_us(hint, candidate));
+        candidate.in_local_set = candidate.place == Place::Local && usable(any_local_ready);
     }
 }

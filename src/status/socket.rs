@@ -1,5 +1,5 @@
 //! The root-only socket through which `doctor` and `explain` learn what the running proxy knows.
-//! It takes no input: a client connects, and reads one line of [`Report`] and then a snapshot.
+//! It takes no input: a client connects, and reads one line of [`ProxyState`] and then a snapshot.
 
 use std::fs;
 use std::io::{self, BufRead, BufReader};
@@ -25,7 +25,7 @@ const DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Report {
+pub struct ProxyState {
     pub pid: u32,
     /// What relative paths in `values` start from.
     pub directory: PathBuf,
@@ -38,11 +38,11 @@ pub struct Report {
     pub problems: Vec<(Reason, String)>,
 }
 
-impl Report {
-    pub fn new(status: &Status, settings: &Settings) -> Report {
+impl ProxyState {
+    pub fn new(status: &Status, settings: &Settings) -> ProxyState {
         let probed =
             |family| status.families[family].probe.as_ref().map(|probe| probe.capabilities());
-        Report {
+        ProxyState {
             pid: std::process::id(),
             directory: std::env::current_dir().unwrap_or_default(),
             values: settings.values.clone(),
@@ -87,7 +87,7 @@ impl Drop for Listener {
     }
 }
 
-pub fn listen(describe: impl Fn() -> (Report, Vec<Object>) + 'static) -> io::Result<Listener> {
+pub fn listen(describe: impl Fn() -> (ProxyState, Vec<Object>) + 'static) -> io::Result<Listener> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(DIRECTORY)?;
     let path = socket_path();
     let _left_by_a_crash = fs::remove_file(&path);
@@ -115,7 +115,7 @@ pub fn listen(describe: impl Fn() -> (Report, Vec<Object>) + 'static) -> io::Res
 }
 
 /// What the running proxy knows, or `None` if none runs or we may not ask.
-pub fn ask() -> io::Result<Option<(Report, Vec<Object>)>> {
+pub fn ask() -> io::Result<Option<(ProxyState, Vec<Object>)>> {
     let Ok(stream) = std::os::unix::net::UnixStream::connect(socket_path()) else {
         return Ok(None);
     };

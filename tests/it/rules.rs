@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use edge_kube_proxy::api::file::Reader;
 use edge_kube_proxy::api::{Content, Item};
 use edge_kube_proxy::config::{self, Invocation};
-use edge_kube_proxy::dataplane::iptables::rules::{Context, Listing, Piece, Planner, restore_text};
+use edge_kube_proxy::dataplane::iptables::rules::{
+    Context, Listing, Planner, ServiceRules, restore_text,
+};
 use edge_kube_proxy::host::{Capabilities, Feature};
 use edge_kube_proxy::model::{Cluster, Host, PortPlan, Site};
 use edge_kube_proxy::net::Family;
@@ -139,7 +141,7 @@ fn any_sequence_of_changes_leaves_the_rules_of_a_fresh_start() {
                 let context = planner.context();
                 planner.replace(
                     name,
-                    Piece::new(context, &PortPlan::all(&cluster, name, &context.site)),
+                    ServiceRules::new(context, &PortPlan::all(&cluster, name, &context.site)),
                 );
             }
             kernel.restore(&restore_text(&planner.take_edits()));

@@ -89,11 +89,11 @@ impl Text<'_> {
 
 /// A label that counts by being there, whatever its value.
 #[derive(Default)]
-pub struct Presence(pub bool);
+pub struct Marker(pub bool);
 
-impl<'de> Deserialize<'de> for Presence {
+impl<'de> Deserialize<'de> for Marker {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        IgnoredAny::deserialize(from).map(|_| Presence(true))
+        IgnoredAny::deserialize(from).map(|_| Marker(true))
     }
 }
 
@@ -134,9 +134,9 @@ pub struct Labels<'a> {
     #[serde(rename = "topology.kubernetes.io/zone")]
     pub zone: Text<'a>,
     #[serde(rename = "service.kubernetes.io/headless")]
-    pub headless: Presence,
+    pub headless: Marker,
     #[serde(rename = "service.kubernetes.io/service-proxy-name")]
-    pub proxy_name: Presence,
+    pub proxy_name: Marker,
 }
 
 #[derive(Default, Deserialize)]

@@ -13,7 +13,7 @@ const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 struct Wire<'a> {
     metadata: Nullable<Metadata<'a>>,
     spec: Nullable<Spec<'a>>,
-    status: Nullable<Status<'a>>,
+    status: Nullable<NodeStatus<'a>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -34,7 +34,7 @@ struct Taint<'a> {
 
 #[derive(Default, Deserialize)]
 #[serde(default, bound(deserialize = "'de: 'a"))]
-struct Status<'a> {
+struct NodeStatus<'a> {
     addresses: List<Nullable<Address<'a>>>,
 }
 

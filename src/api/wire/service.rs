@@ -16,7 +16,7 @@ const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 struct Wire<'a> {
     metadata: Nullable<Metadata<'a>>,
     spec: Nullable<Spec<'a>>,
-    status: Nullable<Status<'a>>,
+    status: Nullable<ServiceStatus<'a>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -62,7 +62,7 @@ struct ClientIp<'a> {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
-struct Status<'a> {
+struct ServiceStatus<'a> {
     load_balancer: Nullable<LoadBalancer<'a>>,
 }
 

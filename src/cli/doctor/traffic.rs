@@ -1,5 +1,5 @@
 //! Real packets to the API Service and to cluster DNS. Trying the ClusterIP and then each
-//! endpoint tells a fault of the proxy from one of the pod network or of the backend.
+//! endpoint tells a fault of the proxy from one of the pod network or of the endpoint.
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpStream, UdpSocket};
@@ -41,9 +41,9 @@ fn judge(
 ) {
     let (front, service) = (SocketAddr::new(plan.cluster_ip, plan.port.port), &plan.service.name);
     let explain = format!("edge-kube-proxy explain {service}");
-    let backends: Vec<_> =
+    let candidates: Vec<_> =
         plan.chosen(plan.service.internal_policy).take(MAX_ENDPOINTS_TRIED).collect();
-    if backends.is_empty() {
+    if candidates.is_empty() {
         return findings.warning(
             check,
             format!("{what} has no ready endpoint; the proxy is not at fault"),
@@ -53,9 +53,9 @@ fn judge(
     // One lost packet is no finding.
     let try_twice = |address| attempt(address).or_else(|_| attempt(address));
     let failures: Vec<_> =
-        backends.iter().filter_map(|b| Some((b, try_twice(b.address).err()?))).collect();
-    for (backend, error) in &failures {
-        let (culprit, fix) = match (error.kind(), backend.place) {
+        candidates.iter().filter_map(|b| Some((b, try_twice(b.address).err()?))).collect();
+    for (candidate, error) in &failures {
+        let (culprit, fix) = match (error.kind(), candidate.place) {
             (ErrorKind::ConnectionRefused, _) => {
                 ("nothing listens there", "check that endpoint's own logs")
             }
@@ -70,9 +70,9 @@ fn judge(
         };
         let problem = format!(
             "{what} does not answer at its endpoint {} ({error}): {culprit}, not of the proxy",
-            backend.address
+            candidate.address
         );
-        if failures.len() == backends.len() {
+        if failures.len() == candidates.len() {
             findings.error(check, problem, fix)
         } else {
             findings.warning(check, problem, fix)

@@ -10,10 +10,10 @@ use crate::dataplane::iptables::toolbox::Toolbox;
 use crate::net::Family;
 
 /// Packets by family, chain, and the last word of the rule: its target or its DNAT address.
-pub struct Counters(BTreeMap<(Family, String, String), u64>);
+pub struct PacketCounts(BTreeMap<(Family, String, String), u64>);
 
-impl Counters {
-    pub async fn read(settings: &Settings, backend: Option<Backend>) -> Option<Counters> {
+impl PacketCounts {
+    pub async fn read(settings: &Settings, backend: Option<Backend>) -> Option<PacketCounts> {
         fingerprint::is_privileged().then_some(())?;
         let toolbox = Toolbox::discover(settings.iptables_dir.as_deref()).await;
         let backend = match backend.or(settings.backend) {
@@ -31,7 +31,7 @@ impl Counters {
             };
             tool.save(&["--counters"], &mut |line| read(line).unwrap_or_default()).await.ok()?;
         }
-        Some(Counters(counts))
+        Some(PacketCounts(counts))
     }
 
     /// `None` if the kernel has no rule in `chain` that leads to any of `ways`.

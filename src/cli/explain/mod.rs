@@ -7,14 +7,14 @@ mod story;
 use std::net::SocketAddr;
 
 use super::situation::Situation;
-use super::terminal::{self, Colour, Tree, paint};
+use super::terminal::{self, Colour, Outline, paint};
 use super::{Error, render};
 use crate::config::Values;
-use crate::dataplane::iptables::rules::{Context, Piece, Planner, Table};
+use crate::dataplane::iptables::rules::{Context, Planner, ServiceRules, Table};
 use crate::host::addresses;
 use crate::model::{Cluster, NodePortsOn, PortPlan, Site};
 use crate::net::{Family, PerFamily};
-use counters::Counters;
+use counters::PacketCounts;
 use story::Story;
 
 pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
@@ -39,7 +39,7 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
     });
     let counters = match is_preview {
         true => None,
-        false => Counters::read(settings, running.and_then(|report| report.backend)).await,
+        false => PacketCounts::read(settings, running.and_then(|report| report.backend)).await,
     };
 
     let mut stories = Vec::new();
@@ -59,7 +59,7 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
         return Err(not_found(target, &cluster, &from));
     }
     if flags.switch("json") {
-        let chain = |tree: &Tree| serde_json::json!({"chain": tree.0, "rules": tree.1.iter().map(|rule| &rule.0).collect::<Vec<_>>()});
+        let chain = |tree: &Outline| serde_json::json!({"chain": tree.0, "rules": tree.1.iter().map(|rule| &rule.0).collect::<Vec<_>>()});
         let chains: Vec<_> = chains.iter().map(chain).collect();
         return terminal::print_json(
             &serde_json::json!({"target": target, "source": from, "ports": stories, "chains": chains}),
@@ -89,7 +89,7 @@ fn is_meant(target: &str, context: &Context, plan: &PortPlan) -> bool {
     if target.starts_with("KUBE-") {
         let picker =
             crate::dataplane::iptables::rules::chains_of(plan, crate::api::Policy::Cluster).0;
-        let piece = Piece::new(context, std::slice::from_ref(plan));
+        let piece = ServiceRules::new(context, std::slice::from_ref(plan));
         return picker.to_string() == target
             || piece.own_chains().any(|chain| chain.to_string() == target);
     }
@@ -102,7 +102,7 @@ fn has_ip(plan: &PortPlan, ip: std::net::IpAddr) -> bool {
 }
 
 /// The rules of a chain that belongs to no one Service, such as a branch of a tree.
-fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster) -> Vec<Tree> {
+fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster) -> Vec<Outline> {
     let mut trees = Vec::new();
     let in_use = |family| family == Family::V4 || cluster.cluster_ips(family).next().is_some();
     for (family, context) in
@@ -111,7 +111,7 @@ fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster)
         let mut planner = Planner::of(context.clone(), cluster);
         planner.take_edits();
         let owner = |wanted: &crate::dataplane::iptables::rules::Rule| {
-            let mut pieces = planner.pieces().iter();
+            let mut pieces = planner.services().iter();
             pieces
                 .find(|(_, piece)| piece.rules().any(|(_, _, rule)| rule == wanted))
                 .map(|(name, _)| name)
@@ -122,9 +122,9 @@ fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster)
             {
                 let line = |rule| {
                     let note = owner(rule).map_or(String::new(), |name| format!("  # {name}"));
-                    Tree::leaf(paint(Colour::Plain, format!("{rule}{note}").trim_start()))
+                    Outline::leaf(paint(Colour::Plain, format!("{rule}{note}").trim_start()))
                 };
-                trees.push(Tree(
+                trees.push(Outline(
                     format!("{chain} ({family} {})", table.name()),
                     rules.iter().map(line).collect(),
                 ));

@@ -2,28 +2,28 @@
 
 use super::story::{Address, Member, Pool, Story};
 use crate::api::Policy;
-use crate::cli::terminal::{Colour, Tree, paint};
+use crate::cli::terminal::{Colour, Outline, paint};
 
-pub fn tree(story: &Story) -> Tree {
+pub fn tree(story: &Story) -> Outline {
     let port = if story.port.is_empty() { String::new() } else { format!(":{}", story.port) };
     let title = paint(Colour::Bold, &format!("{}{port}", story.service));
-    let mut branches: Vec<Tree> = story.addresses.iter().map(address).collect();
+    let mut branches: Vec<Outline> = story.addresses.iter().map(address).collect();
     branches.extend(story.pools.iter().map(pool));
     branches.extend(
         story
             .affinity_seconds
-            .map(|seconds| Tree::leaf(format!("affinity: by client address, {seconds} s"))),
+            .map(|seconds| Outline::leaf(format!("affinity: by client address, {seconds} s"))),
     );
     branches.extend(
         story
             .fallbacks
             .iter()
-            .map(|text| Tree::leaf(paint(Colour::Yellow, &format!("fallback: {text}")))),
+            .map(|text| Outline::leaf(paint(Colour::Yellow, &format!("fallback: {text}")))),
     );
-    Tree(format!("{title}  {} {}", story.protocol.name().to_uppercase(), story.family), branches)
+    Outline(format!("{title}  {} {}", story.protocol.name().to_uppercase(), story.family), branches)
 }
 
-fn address(address: &Address) -> Tree {
+fn address(address: &Address) -> Outline {
     let Address { kind, address: at, policy, masquerade, allowed_sources } = address;
     let mut notes = Vec::new();
     if *policy == Policy::Local && *kind != "ClusterIP" {
@@ -36,13 +36,13 @@ fn address(address: &Address) -> Tree {
             ranges.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
         ),
     }));
-    Tree(
+    Outline(
         format!("{kind} {at}  policy {policy:?}, masqueraded {masquerade}"),
-        notes.into_iter().map(Tree::leaf).collect(),
+        notes.into_iter().map(Outline::leaf).collect(),
     )
 }
 
-fn pool(pool: &Pool) -> Tree {
+fn pool(pool: &Pool) -> Outline {
     let outcome = match pool.verdict {
         "served" => paint(Colour::Dim, &pool.chain),
         verdict => paint(Colour::Red, &format!("none usable, so connections are {verdict}")),
@@ -50,10 +50,10 @@ fn pool(pool: &Pool) -> Tree {
     let width =
         pool.endpoints.iter().map(|member| member.address.to_string().len()).max().unwrap_or(0);
     let members = pool.endpoints.iter().map(|endpoint| member(endpoint, width)).collect();
-    Tree(format!("{:?} endpoints  {outcome}", pool.policy), members)
+    Outline(format!("{:?} endpoints  {outcome}", pool.policy), members)
 }
 
-fn member(member: &Member, width: usize) -> Tree {
+fn member(member: &Member, width: usize) -> Outline {
     let place = match (&member.node, member.local) {
         (_, true) => "on this node".into(),
         (Some(node), _) => format!("on {node}"),
@@ -65,7 +65,7 @@ fn member(member: &Member, width: usize) -> Tree {
         count => count.map_or(String::new(), |count| format!(", {count} connections")),
     };
     let (percent, decimals) = (member.share * 100.0, if member.share < 0.02 { 2 } else { 0 });
-    Tree::leaf(match member.left_out {
+    Outline::leaf(match member.left_out {
         Some(why) => paint(Colour::Dim, &format!("{address}  left out: {why} ({place})")),
         None => {
             paint(Colour::Plain, &format!("{address}  {percent:>3.decimals$}%  {place}{packets}"))

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::Serialize;
 
-use super::counters::Counters;
+use super::counters::PacketCounts;
 use crate::api::Policy;
 use crate::dataplane::iptables::rules::{self, Context};
 use crate::host::Feature;
@@ -54,7 +54,7 @@ pub struct Member {
 }
 
 impl Story {
-    pub fn new(context: &Context, plan: &PortPlan, counters: Option<&Counters>) -> Story {
+    pub fn new(context: &Context, plan: &PortPlan, counters: Option<&PacketCounts>) -> Story {
         let service = plan.service;
         let in_use = |policy: &Policy| match policy {
             // Pods and the node itself always get the Cluster pool at an external address.
@@ -135,21 +135,26 @@ fn addresses(context: &Context, plan: &PortPlan) -> Vec<Address> {
         .collect()
 }
 
-fn pool(context: &Context, plan: &PortPlan, policy: Policy, counters: Option<&Counters>) -> Pool {
-    let chosen: Vec<SocketAddr> = plan.chosen(policy).map(|backend| backend.address).collect();
+fn pool(
+    context: &Context,
+    plan: &PortPlan,
+    policy: Policy,
+    counters: Option<&PacketCounts>,
+) -> Pool {
+    let chosen: Vec<SocketAddr> = plan.chosen(policy).map(|candidate| candidate.address).collect();
     let shares = rules::shares(context, plan, &chosen);
     let (chain, endpoint_chain) = rules::chains_of(plan, policy);
     let holders = rules::holders(context, plan, chain, &chosen);
-    let endpoints = plan.backends.iter().map(|backend| {
-        let index = chosen.binary_search(&backend.address).ok();
+    let endpoints = plan.candidates.iter().map(|candidate| {
+        let index = chosen.binary_search(&candidate.address).ok();
         let holder = index.map_or(chain, |index| holders[index]);
-        let ways = [endpoint_chain(backend.address).to_string(), backend.address.to_string()];
+        let ways = [endpoint_chain(candidate.address).to_string(), candidate.address.to_string()];
         Member {
-            address: backend.address,
-            node: backend.endpoint.node.as_deref().map(String::from),
-            local: backend.place == Place::Local,
+            address: candidate.address,
+            node: candidate.endpoint.node.as_deref().map(String::from),
+            local: candidate.place == Place::Local,
             share: index.map_or(0.0, |index| shares[index]),
-            left_out: backend.left_out_because(policy),
+            left_out: candidate.left_out_because(policy),
             packets: counters.and_then(|counters| {
                 counters.packets(context.site.family, holder.to_string(), ways)
             }),

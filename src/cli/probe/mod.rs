@@ -5,7 +5,7 @@ mod output;
 use super::{Error, terminal};
 use crate::config::{Backend, Settings};
 use crate::dataplane::iptables::evidence::{self, Evidence};
-use crate::dataplane::iptables::probe::{Cause, Gap, Loading, Probe};
+use crate::dataplane::iptables::probe::{Absence, Gap, Loading, Probe};
 use crate::dataplane::iptables::toolbox::Toolbox;
 use crate::host::kconfig::{self, KernelConfig, State, Symbol, Version};
 use crate::host::{Feature, modules};
@@ -93,7 +93,7 @@ fn of_config(config: KernelConfig, name: &str, plugins: Vec<(Need, &'static Symb
             }
             State::Unknown => Some(Gap::new(
                 symbol,
-                Cause::Untried,
+                Absence::Untried,
                 "a defconfig does not say; give the full .config or --kernel-version",
                 "",
             )),
@@ -137,7 +137,7 @@ async fn of_running_kernel(settings: &Settings, plugins: Vec<(Need, &'static Sym
         let gap = probe.and_then(|probe| probe.gaps.get(&feature)).cloned();
         let state = match &gap {
             None if probe.is_some() => State::Present,
-            Some(gap) if gap.cause != Cause::Untried => State::Missing,
+            Some(gap) if gap.cause != Absence::Untried => State::Missing,
             _ => State::Unknown,
         };
         Row {
@@ -148,7 +148,7 @@ async fn of_running_kernel(settings: &Settings, plugins: Vec<(Need, &'static Sym
         }
     });
     let theirs = plugins.into_iter().map(|(need, symbol)| {
-        let gap = Gap::of_module(symbol, &config).filter(|gap| gap.cause != Cause::NotLoaded);
+        let gap = Gap::of_module(symbol, &config).filter(|gap| gap.cause != Absence::NotLoaded);
         // An option that builds no module leaves no file to look for.
         let absent = if symbol.module.is_empty() && config.is_empty() {
             State::Unknown

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Need, Report, Row};
 use crate::cli::terminal::{self, Cell, Colour, paint};
-use crate::dataplane::iptables::probe::{Cause, Gap};
+use crate::dataplane::iptables::probe::{Absence, Gap};
 use crate::host::Feature;
 use crate::host::kconfig::State;
 use crate::net::Family;
@@ -138,7 +138,7 @@ fn fixes(report: &Report) -> String {
         }
     }
     let (unbuilt, others): (Vec<_>, Vec<_>) =
-        gaps.into_iter().partition(|gap| gap.cause == Cause::NotBuilt);
+        gaps.into_iter().partition(|gap| gap.cause == Absence::NotBuilt);
     let mut out = String::new();
     if let Some(first) = unbuilt.first() {
         let row = |gap: &&Gap| {

@@ -166,7 +166,7 @@ impl Firewall {
     }
 
     /// The new backend is written by the next sync, and only then is the old one cleared.
-    async fn move_over(&mut self, shared: &Shared, reason: evidence::Reason) {
+    async fn move_over(&mut self, shared: &Shared, reason: evidence::Grounds) {
         let backend = self.backend.other();
         match evidence::choose(&self.toolbox, &self.evidence, Some(backend), Loading::Modprobe)
             .await

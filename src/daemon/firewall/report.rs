@@ -15,7 +15,7 @@ use crate::status::problems::Reason;
 const CALM_AFTER: Duration = Duration::from_secs(20);
 
 impl Firewall {
-    pub(super) fn report_backend(&self, shared: &Shared, reason: evidence::Reason) {
+    pub(super) fn report_backend(&self, shared: &Shared, reason: evidence::Grounds) {
         let Some(tool) = self.toolbox.get(self.backend, Family::V4) else { return };
         log::info!("using the {} backend, because {reason}: {}", self.backend, tool.describe());
         if tool.is_early_nft() {
@@ -121,7 +121,7 @@ impl Firewall {
             self.lanes.iter().filter_map(|(family, lane)| Some((family, lane.writer.as_ref()?)));
         let refused = writers.flat_map(|(family, writer)| {
             writer.refused.iter().map(move |(name, refused)| {
-                let effect = match writer.planner.pieces().contains_key(name) {
+                let effect = match writer.planner.services().contains_key(name) {
                     true => "It keeps its old rules; the others are served",
                     false => "It has no rules; the others are served",
                 };

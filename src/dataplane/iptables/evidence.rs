@@ -52,7 +52,7 @@ pub struct Evidence {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reason {
+pub enum Grounds {
     Flag,
     SoleNat,
     Kubelet,
@@ -63,17 +63,17 @@ pub enum Reason {
     OtherFails,
 }
 
-impl fmt::Display for Reason {
+impl fmt::Display for Grounds {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
-            Reason::Flag => "--iptables-backend says so",
-            Reason::SoleNat => "before Linux 4.18 only the first nat table works, and it is there",
-            Reason::Kubelet => "kubelet's chains are there",
-            Reason::ForeignRules => "other programs hold more rules there",
-            Reason::ProxyRules => "the proxy's rules are already there",
-            Reason::Plain => "plain iptables is that",
-            Reason::NoEvidence => "nothing speaks for the other",
-            Reason::OtherFails => "the other fails the probe",
+            Grounds::Flag => "--iptables-backend says so",
+            Grounds::SoleNat => "before Linux 4.18 only the first nat table works, and it is there",
+            Grounds::Kubelet => "kubelet's chains are there",
+            Grounds::ForeignRules => "other programs hold more rules there",
+            Grounds::ProxyRules => "the proxy's rules are already there",
+            Grounds::Plain => "plain iptables is that",
+            Grounds::NoEvidence => "nothing speaks for the other",
+            Grounds::OtherFails => "the other fails the probe",
         })
     }
 }
@@ -120,25 +120,25 @@ impl Evidence {
         self.traces[backend as usize].0.iter().any(sign)
     }
 
-    pub fn favourite(&self) -> (Backend, Reason) {
+    pub fn favourite(&self) -> (Backend, Grounds) {
         let more = |measure: &dyn Fn(Backend) -> usize| {
             Backend::BOTH.into_iter().find(|backend| measure(*backend) > measure(backend.other()))
         };
         let by_rank = [
-            (self.sole_nat, Reason::SoleNat),
-            (more(&|backend| self.has(backend, |traces| traces.kubelet).into()), Reason::Kubelet),
+            (self.sole_nat, Grounds::SoleNat),
+            (more(&|backend| self.has(backend, |traces| traces.kubelet).into()), Grounds::Kubelet),
             (
                 more(&|backend| self.count(backend, |traces| traces.foreign_rules)),
-                Reason::ForeignRules,
+                Grounds::ForeignRules,
             ),
             (
                 more(&|backend| self.has(backend, |traces| traces.proxy_rules).into()),
-                Reason::ProxyRules,
+                Grounds::ProxyRules,
             ),
-            (self.plain, Reason::Plain),
+            (self.plain, Grounds::Plain),
         ];
         let decisive = by_rank.into_iter().find_map(|(backend, reason)| Some((backend?, reason)));
-        decisive.unwrap_or((Backend::Legacy, Reason::NoEvidence))
+        decisive.unwrap_or((Backend::Legacy, Grounds::NoEvidence))
     }
 
     /// What to say if others write to the backend that we do not use.
@@ -155,7 +155,7 @@ impl Evidence {
 
 pub struct Choice {
     pub backend: Backend,
-    pub reason: Reason,
+    pub reason: Grounds,
     pub probes: PerFamily<Probe>,
 }
 
@@ -167,7 +167,7 @@ pub async fn choose(
     loading: Loading,
 ) -> Result<Choice, Error> {
     let (mut backend, mut reason) =
-        forced.map_or_else(|| evidence.favourite(), |flag| (flag, Reason::Flag));
+        forced.map_or_else(|| evidence.favourite(), |flag| (flag, Grounds::Flag));
     let mut ipv4 = probe::run(toolbox, backend, Family::V4, loading, None).await?;
     if !ipv4.capabilities().can_serve() && forced.is_none() {
         let second = probe::run(toolbox, backend.other(), Family::V4, loading, None).await?;
@@ -175,9 +175,9 @@ pub async fn choose(
         // preference that is legacy, which takes fewer modules to mend.
         let is_better_to_mend = toolbox.get(backend.other(), Family::V4).is_some()
             && (toolbox.get(backend, Family::V4).is_none()
-                || (backend, reason) == (Backend::Nft, Reason::Plain));
+                || (backend, reason) == (Backend::Nft, Grounds::Plain));
         if second.capabilities().can_serve() || is_better_to_mend {
-            (backend, reason, ipv4) = (backend.other(), Reason::OtherFails, second);
+            (backend, reason, ipv4) = (backend.other(), Grounds::OtherFails, second);
         }
     }
     let ipv6 = match probe::run(toolbox, backend, Family::V6, loading, None).await {
@@ -194,17 +194,17 @@ mod tests {
     #[test]
     fn stronger_evidence_overrules_weaker() {
         let mut evidence = Evidence { plain: Some(Backend::Nft), ..Evidence::default() };
-        assert_eq!(evidence.favourite(), (Backend::Nft, Reason::Plain));
+        assert_eq!(evidence.favourite(), (Backend::Nft, Grounds::Plain));
         evidence.traces[0][Family::V4].proxy_rules = true;
-        assert_eq!(evidence.favourite(), (Backend::Legacy, Reason::ProxyRules));
+        assert_eq!(evidence.favourite(), (Backend::Legacy, Grounds::ProxyRules));
         evidence.traces[1][Family::V4].foreign_rules = 3;
-        assert_eq!(evidence.favourite(), (Backend::Nft, Reason::ForeignRules));
+        assert_eq!(evidence.favourite(), (Backend::Nft, Grounds::ForeignRules));
         evidence.traces[0][Family::V6].kubelet = true;
-        assert_eq!(evidence.favourite(), (Backend::Legacy, Reason::Kubelet));
+        assert_eq!(evidence.favourite(), (Backend::Legacy, Grounds::Kubelet));
         assert!(
             evidence.split(Backend::Legacy).unwrap().ends_with("nft holds rules of other programs")
         );
         evidence.sole_nat = Some(Backend::Nft);
-        assert_eq!(evidence.favourite(), (Backend::Nft, Reason::SoleNat));
+        assert_eq!(evidence.favourite(), (Backend::Nft, Grounds::SoleNat));
     }
 }

@@ -13,7 +13,7 @@ use super::tool::{Error, Iptables};
 use super::toolbox::Toolbox;
 use crate::config::Backend;
 use crate::host::kconfig::{self, KernelConfig, Symbol};
-use crate::host::modules::{self, Presence};
+use crate::host::modules::{self, Availability};
 use crate::host::{Capabilities, Feature, conntrack, sysctl};
 use crate::net::Family;
 
@@ -26,7 +26,7 @@ pub enum Loading {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Cause {
+pub enum Absence {
     NotBuilt,
     NotInstalled,
     NotLoaded,
@@ -40,7 +40,7 @@ pub enum Cause {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Gap {
-    pub cause: Cause,
+    pub cause: Absence,
     pub module: String,
     /// With its `CONFIG_` prefix.
     pub symbol: String,
@@ -62,16 +62,16 @@ impl Probe {
     /// The gaps worth a message. Where nothing can be served, only the reason for that is.
     pub fn reportable(&self) -> impl Iterator<Item = (Feature, &Gap)> {
         let can_serve = self.capabilities().can_serve();
-        let gaps = self.gaps.iter().filter(|(_, gap)| gap.cause != Cause::Untried);
+        let gaps = self.gaps.iter().filter(|(_, gap)| gap.cause != Absence::Untried);
         gaps.map(|(feature, gap)| (*feature, gap))
             .filter(move |(f, _)| can_serve || f.is_essential())
     }
 
     pub(super) fn without_tool(why: &str) -> Probe {
-        Probe::unusable(Family::V6, Cause::NoTool, why, "install the iptables package")
+        Probe::unusable(Family::V6, Absence::NoTool, why, "install the iptables package")
     }
 
-    fn unusable(family: Family, cause: Cause, why: &str, fix: &str) -> Probe {
+    fn unusable(family: Family, cause: Absence, why: &str, fix: &str) -> Probe {
         let symbol = kconfig::symbol_for(Feature::NatTable, family, &KernelConfig::default());
         Probe::without_nat(family, Gap::new(symbol, cause, why, fix))
     }
@@ -82,7 +82,7 @@ impl Probe {
             let symbol = kconfig::symbol_for(feature, family, &config);
             (
                 feature,
-                Gap::new(symbol, Cause::Untried, "it cannot be tried without a nat table", ""),
+                Gap::new(symbol, Absence::Untried, "it cannot be tried without a nat table", ""),
             )
         };
         let mut gaps: BTreeMap<_, _> = Feature::ALL.into_iter().map(untried).collect();
@@ -92,7 +92,7 @@ impl Probe {
 }
 
 impl Gap {
-    pub fn new(symbol: &Symbol, cause: Cause, why: &str, fix: &str) -> Gap {
+    pub fn new(symbol: &Symbol, cause: Absence, why: &str, fix: &str) -> Gap {
         let (module, symbol) = (symbol.module.to_owned(), format!("CONFIG_{}", symbol.name));
         Gap { cause, module, symbol, why: why.into(), fix: fix.into() }
     }
@@ -102,30 +102,30 @@ impl Gap {
             "build {}; `edge-kube-proxy probe --fragment` prints all it needs",
             symbol.line()
         );
-        Gap::new(symbol, Cause::NotBuilt, why, &fix)
+        Gap::new(symbol, Absence::NotBuilt, why, &fix)
     }
 
     /// Why the running kernel lacks `symbol`; `None` if it seems to have it.
     pub fn of_module(symbol: &Symbol, config: &KernelConfig) -> Option<Gap> {
         let (module, directory) = (symbol.module, modules::directory());
-        Some(match modules::presence(symbol, config) {
-            Presence::InKernel => return None,
-            Presence::NotBuilt => Gap::not_built(symbol, "this kernel was built without it"),
-            Presence::NotFound => {
+        Some(match modules::availability(symbol, config) {
+            Availability::InKernel => return None,
+            Availability::NotBuilt => Gap::not_built(symbol, "this kernel was built without it"),
+            Availability::NotFound => {
                 Gap::not_built(symbol, &format!("not built, or not in {}", directory.display()))
             }
-            Presence::NotInstalled => Gap::new(
+            Availability::NotInstalled => Gap::new(
                 symbol,
-                Cause::NotInstalled,
+                Absence::NotInstalled,
                 "built as a module, but not installed for the running kernel",
                 &format!(
                     "put {module}.ko under {} and run depmod; after a kernel upgrade, reboot",
                     directory.display()
                 ),
             ),
-            Presence::Installed => Gap::new(
+            Availability::Installed => Gap::new(
                 symbol,
-                Cause::NotLoaded,
+                Absence::NotLoaded,
                 "installed, but not loaded",
                 &format!("modprobe {module}"),
             ),
@@ -162,12 +162,12 @@ pub async fn run(
     }
     if family == Family::V6 && !Path::new("/proc/sys/net/ipv6").exists() {
         let fix = "load the ipv6 module, or boot without ipv6.disable=1";
-        return Ok(Probe::unusable(family, Cause::NotLoaded, "IPv6 is turned off", fix));
+        return Ok(Probe::unusable(family, Absence::NotLoaded, "IPv6 is turned off", fix));
     }
     let Some(tool) = toolbox.get(backend, family) else {
         let stem = family.pick("iptables", "ip6tables");
         let why = format!("there is no {backend} {stem}-restore in {}", toolbox.searched);
-        return Ok(Probe::unusable(family, Cause::NoTool, &why, "install the iptables package"));
+        return Ok(Probe::unusable(family, Absence::NoTool, &why, "install the iptables package"));
     };
     let mut prober = Prober {
         tool,
@@ -249,8 +249,8 @@ impl Prober<'_> {
         let absent = |symbol: &&Symbol| {
             !symbol.module.is_empty()
                 && !matches!(
-                    modules::presence(symbol, config),
-                    Presence::InKernel | Presence::Installed
+                    modules::availability(symbol, config),
+                    Availability::InKernel | Availability::Installed
                 )
         };
         match self.tool.backend {
@@ -273,12 +273,17 @@ impl Prober<'_> {
         };
         if let Some(name) = extension.filter(|name| modules::lacks_extension(name)) {
             let why = format!("iptables lacks its `{name}` extension");
-            return Gap::new(symbol, Cause::NoExtension, &why, "install the full iptables package");
+            return Gap::new(
+                symbol,
+                Absence::NoExtension,
+                &why,
+                "install the full iptables package",
+            );
         }
         if feature == Feature::RandomFully {
             return Gap::new(
                 symbol,
-                Cause::NoExtension,
+                Absence::NoExtension,
                 "this iptables has no such option",
                 "none needed; 1.6.2 has it",
             );
@@ -290,7 +295,7 @@ impl Prober<'_> {
             );
             Gap::new(
                 symbol,
-                Cause::Refused,
+                Absence::Refused,
                 &format!("the kernel should have it, but {refusal}"),
                 &fix,
             )

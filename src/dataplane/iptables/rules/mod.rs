@@ -22,7 +22,7 @@ pub use listing::Listing;
 pub use planner::Planner;
 pub use rule::{Match, Rule, Target};
 pub use ruleset::Ruleset;
-pub use service::{Piece, chains_of, holders};
+pub use service::{ServiceRules, chains_of, holders};
 
 use crate::host::{Capabilities, Feature};
 use crate::model::{Pods, Site};

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::tree::{Claim, Tree, TreeId};
-use super::{Context, Edit, Listing, Piece, Ruleset, Table, reconcile};
+use super::{Context, Edit, Listing, Ruleset, ServiceRules, Table, reconcile};
 use crate::api::Name;
 use crate::model::{Cluster, PortPlan};
 
 pub struct Planner {
     context: Context,
-    pieces: BTreeMap<Name, Piece>,
+    services: BTreeMap<Name, ServiceRules>,
     trees: BTreeMap<TreeId, Tree>,
     /// Filter claims that are no longer wanted, but stay until the nat table has changed.
     retiring: Vec<Rc<Claim>>,
@@ -19,8 +19,8 @@ pub struct Planner {
 
 impl Planner {
     pub fn new(context: Context) -> Planner {
-        let (pieces, trees, retiring, ruleset) = Default::default();
-        Planner { context, pieces, trees, retiring, ruleset }
+        let (services, trees, retiring, ruleset) = Default::default();
+        Planner { context, services, trees, retiring, ruleset }
     }
 
     /// A planner that knows all of `cluster`'s Services.
@@ -28,7 +28,7 @@ impl Planner {
         let mut planner = Planner::new(context);
         for service in cluster.services() {
             let ports = PortPlan::all(cluster, &service.name, &planner.context.site);
-            planner.replace(&service.name, Piece::new(&planner.context, &ports));
+            planner.replace(&service.name, ServiceRules::new(&planner.context, &ports));
         }
         planner
     }
@@ -37,13 +37,13 @@ impl Planner {
         &self.context
     }
 
-    /// Every Service's piece must be replaced after this.
+    /// Every Service's rules must be replaced after this.
     pub fn set_context(&mut self, context: Context) {
         self.context = context;
     }
 
-    pub fn pieces(&self) -> &BTreeMap<Name, Piece> {
-        &self.pieces
+    pub fn services(&self) -> &BTreeMap<Name, ServiceRules> {
+        &self.services
     }
 
     pub fn ruleset(&self) -> &Ruleset {
@@ -51,11 +51,11 @@ impl Planner {
     }
 
     /// Gives a Service new rules, and returns its old ones if they differ.
-    pub fn replace(&mut self, service: &Name, new: Piece) -> Option<Piece> {
-        if self.pieces.get(service).map_or(new.is_empty(), |old| *old == new) {
+    pub fn replace(&mut self, service: &Name, new: ServiceRules) -> Option<ServiceRules> {
+        if self.services.get(service).map_or(new.is_empty(), |old| *old == new) {
             return None;
         }
-        let old = self.pieces.remove(service).unwrap_or_default();
+        let old = self.services.remove(service).unwrap_or_default();
         for (chain, _) in &old.chains {
             self.ruleset.set(Table::Nat, *chain, None);
         }
@@ -72,7 +72,7 @@ impl Planner {
             }
         }
         if !new.is_empty() {
-            self.pieces.insert(service.clone(), new);
+            self.services.insert(service.clone(), new);
         }
         Some(old)
     }

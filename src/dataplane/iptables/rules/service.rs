@@ -11,19 +11,19 @@ use super::tree::{Claim, Key, TreeId};
 use super::{Chain, Context, Match, Rule, Table, Target, balance};
 use crate::api::Policy;
 use crate::host::Feature;
-use crate::model::{Backend, Pods, PortPlan, Verdict};
+use crate::model::{Candidate, Pods, PortPlan, Verdict};
 use crate::net::Protocol;
 
 /// All that one Service adds to one family: nat chains of its own, and claims in the trees.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Piece {
+pub struct ServiceRules {
     /// Both are sorted.
     pub(super) chains: Box<[(Chain, Rules)]>,
     pub(super) claims: Box<[Rc<Claim>]>,
 }
 
-impl Piece {
-    pub fn new(context: &Context, ports: &[PortPlan]) -> Piece {
+impl ServiceRules {
+    pub fn new(context: &Context, ports: &[PortPlan]) -> ServiceRules {
         let (mut chains, mut claims) = (BTreeMap::new(), Vec::new());
         for plan in
             ports.iter().filter(|p| p.port.protocol != Protocol::Sctp || context.has(Feature::Sctp))
@@ -34,7 +34,7 @@ impl Piece {
         claims.retain(|claim| context.tables().any(|table| table == claim.tree.0));
         claims.sort();
         claims.dedup();
-        Piece { chains: chains.into_iter().collect(), claims: claims.into() }
+        ServiceRules { chains: chains.into_iter().collect(), claims: claims.into() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -264,9 +264,9 @@ impl PortRules<'_> {
             return chain;
         }
         let addresses: Vec<SocketAddr> =
-            plan.chosen(policy).map(|backend| backend.address).collect();
+            plan.chosen(policy).map(|candidate| candidate.address).collect();
         let targets: Vec<Target> =
-            plan.chosen(policy).map(|backend| self.way_to(backend)).collect();
+            plan.chosen(policy).map(|candidate| self.way_to(candidate)).collect();
         let affinity = plan.service.affinity_seconds.filter(|_| self.context.has(Feature::Recent));
         let memory = |index: usize| endpoint_hash(plan, addresses[index]);
         let rule = |mut matches: Vec<Match>, index: usize| {
@@ -306,13 +306,15 @@ impl PortRules<'_> {
     }
 
     /// DNAT itself, or a chain that first sees to hairpin traffic.
-    fn way_to(&mut self, backend: &Backend) -> Target {
-        let (ip, dnat) =
-            (backend.address.ip(), Target::Dnat(backend.address.ip(), backend.address.port()));
-        if !self.plan.may_hairpin(backend) {
+    fn way_to(&mut self, candidate: &Candidate) -> Target {
+        let (ip, dnat) = (
+            candidate.address.ip(),
+            Target::Dnat(candidate.address.ip(), candidate.address.port()),
+        );
+        if !self.plan.may_hairpin(candidate) {
             return dnat;
         }
-        let hairpin = Match::Source(self.plan.hairpin_sources(backend));
+        let hairpin = Match::Source(self.plan.hairpin_sources(candidate));
         if !self.context.has(Feature::Mark) {
             let matches = vec![hairpin, Match::Destination(ip.into()), Match::State("DNAT")];
             self.claim_masquerade(
@@ -322,7 +324,7 @@ impl PortRules<'_> {
             );
             return dnat;
         }
-        let chain = Chain::Endpoint(endpoint_hash(self.plan, backend.address));
+        let chain = Chain::Endpoint(endpoint_hash(self.plan, candidate.address));
         let protocol = Match::Protocol(self.plan.port.protocol);
         self.chains.insert(
             chain,
