@@ -4,6 +4,7 @@
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
+use super::AccessError;
 use super::kubeconfig::Pem;
 use crate::clock;
 
@@ -18,11 +19,11 @@ pub struct Facts<'a> {
 }
 
 /// The certificates of a PEM text that holds at least one.
-pub fn read_all(pem: &Pem) -> Result<Vec<CertificateDer<'static>>, String> {
+pub fn read_all(pem: &Pem) -> Result<Vec<CertificateDer<'static>>, AccessError> {
     match CertificateDer::pem_slice_iter(&pem.bytes).collect::<Result<Vec<_>, _>>() {
         Ok(all) if !all.is_empty() => Ok(all),
-        Ok(_) => Err(format!("{}: holds no PEM certificate", pem.origin)),
-        Err(_) => Err(format!("{}: the PEM text is damaged", pem.origin)),
+        Ok(_) => Err(AccessError::NoCertificate.within(&pem.origin)),
+        Err(_) => Err(AccessError::DamagedPem.within(&pem.origin)),
     }
 }
 

@@ -10,10 +10,11 @@ use ureq::http::{Request, Response, Uri};
 
 use super::credentials::{self, Issued};
 use super::kubeconfig::{Access, Credential, Location};
+use super::peer::Peer;
 use super::proxy::{Proxy, Scheme};
-use super::transport::{Dialer, Peer, Tls};
+use super::transport::{Dialer, Tls};
 use super::wire::shorten;
-use super::{Cause, Failure, tls};
+use super::{AccessError, Cause, Failure, tls};
 use crate::clock;
 
 const MAX_ERROR_BODY: u64 = 16 * 1024;
@@ -46,7 +47,7 @@ impl Client {
     /// Reads and checks every file, without running a plugin or connecting.
     pub fn check(&self) -> Result<Access, Failure> {
         let access = self.location.read()?;
-        dialer(&access, Duration::ZERO).map_err(|cause| Cause::BadFile.because(cause))?;
+        dialer(&access, Duration::ZERO)?;
         Ok(access)
     }
 
@@ -65,8 +66,7 @@ impl Client {
             let fresh = fresh.map_err(|cause| Cause::Unreachable.because(cause))?;
             access.credential = issued.insert(fresh).credential.clone();
         }
-        let dialer =
-            dialer(&access, idle_timeout).map_err(|cause| Cause::BadFile.because(cause))?;
+        let dialer = dialer(&access, idle_timeout)?;
         Ok(Session {
             client: self.clone(),
             // Credentials never travel in the clear.
@@ -80,13 +80,13 @@ impl Client {
     }
 }
 
-fn dialer(access: &Access, idle_timeout: Duration) -> Result<Dialer, String> {
+fn dialer(access: &Access, idle_timeout: Duration) -> Result<Dialer, AccessError> {
     let secure = access.server.starts_with("https:");
     let server = (access.server.parse::<Uri>().ok())
         .and_then(|uri| Peer::of(&uri, if secure { 443 } else { 80 }))
-        .ok_or_else(|| format!("server {:?} has no host", access.server))?;
-    let tls_for = |access: &Access, name: &str| -> Result<Tls, String> {
-        let invalid = |_| format!("{name:?} is not a valid TLS server name");
+        .ok_or_else(|| AccessError::BadServer(access.server.clone()))?;
+    let tls_for = |access: &Access, name: &str| -> Result<Tls, AccessError> {
+        let invalid = |_| AccessError::BadServerName(name.into());
         let name = ServerName::try_from(name.to_owned()).map_err(invalid)?;
         Ok(Tls { config: tls::client_config(access)?, name })
     };

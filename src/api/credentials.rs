@@ -10,8 +10,8 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde_json::Value;
 
-use super::certificates;
 use super::kubeconfig::{Credential, Exec, Pem, bearer};
+use super::{AccessError, certificates};
 use crate::clock;
 use crate::document::MIB;
 
@@ -25,10 +25,10 @@ pub struct Issued {
     pub expires_at: Option<f64>,
 }
 
-pub fn issue(exec: &Exec) -> Result<Issued, String> {
+pub fn issue(exec: &Exec) -> Result<Issued, AccessError> {
     let origin = format!("exec plugin {}", exec.command.display());
-    let named = |cause: String| format!("{origin}: {cause}");
-    let output = run(exec).map_err(|error| named(error.to_string()))?;
+    let named = |cause: AccessError| cause.within(&origin);
+    let output = run(exec).map_err(|error| named(error.into()))?;
     // A parser's message could quote the token.
     let reply: Value = serde_json::from_slice(&output).unwrap_or_default();
     let field = |name: &str| reply["status"][name].as_str().filter(|text| !text.is_empty());
@@ -39,7 +39,7 @@ pub fn issue(exec: &Exec) -> Result<Issued, String> {
         key: pem("clientKeyData"),
     };
     if credential == Credential::default() {
-        return Err(named("it printed no ExecCredential with a token or a certificate".into()));
+        return Err(named(AccessError::NoExecCredential));
     }
     let expires_at = field("expirationTimestamp").and_then(clock::parse_rfc3339);
     Ok(Issued { by: exec.clone(), credential, expires_at })

@@ -5,7 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::stream::{self, RawJson, Splitter};
+use super::resource::BadKind;
+use super::stream;
 use super::wire::{self, Parser};
 use super::{Cause, Content, Failure, Item, Kind, Name, Object, Resource, Update};
 use crate::document::{self, MIB};
@@ -14,6 +15,29 @@ const MAX_INPUT_BYTES: u64 = 256 * MIB;
 const POLL_EVERY: Duration = Duration::from_millis(500);
 /// A changed file must rest this long, or we might read half of it.
 const SETTLE_FOR: Duration = Duration::from_millis(100);
+
+/// Lists of lists are unusual already.
+const MAX_LIST_NESTING: usize = 16;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Document(#[from] document::Error),
+    #[error("document {0}: {1}")]
+    InDocument(usize, Box<Error>),
+    #[error("not a Kubernetes object: it has no `kind`")]
+    NoKind,
+    #[error(transparent)]
+    BadKind(#[from] BadKind),
+    #[error("not a list: it has no `items`")]
+    NoItems,
+    #[error("`items` is not a list")]
+    BadItems,
+    #[error("its lists are nested deeper than {MAX_LIST_NESTING} levels")]
+    ListsTooDeep,
+    #[error("this is a server's error: {0}")]
+    ServerError(String),
+}
 
 /// Changes whenever a file's contents may have.
 #[derive(PartialEq)]
@@ -121,7 +145,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub fn add(&mut self, text: &str) -> Result<(), String> {
+    pub fn add(&mut self, text: &str) -> Result<(), Error> {
         for (index, json) in document::to_json(text)?.into_iter().enumerate() {
             self.documents += 1;
             // `jq .items` prints a bare array.
@@ -129,48 +153,46 @@ impl<'a> Reader<'a> {
                 Some(b'[') => [br#"{"kind":"List","items":"#, &json[..], b"}"].concat(),
                 _ => json,
             };
-            let too_large = json.len() > stream::MAX_OBJECT_BYTES;
-            let refusal = too_large.then_some("larger than the limit of 16 MiB");
-            self.add_object(RawJson { json: &json, refusal }, "")
-                .map_err(|cause| format!("document {}: {cause}", index + 1))?;
+            self.add_object(&json, "", 0)
+                .map_err(|cause| Error::InDocument(index + 1, cause.into()))?;
         }
         Ok(())
     }
 
-    fn add_object(&mut self, raw: RawJson, implied_kind: &str) -> Result<(), stream::Error> {
+    fn add_object(&mut self, json: &[u8], implied_kind: &str, depth: usize) -> Result<(), Error> {
         let text = |field| {
-            let value = stream::field(raw.json, field).unwrap_or_default();
+            let value = stream::field(json, field).unwrap_or_default();
             serde_json::from_slice::<String>(value).unwrap_or_default()
         };
         let kind = text("kind");
         let kind = if kind.is_empty() { implied_kind } else { kind.trim() };
         if kind.is_empty() {
-            return Err(stream::Error::Garbled("not a Kubernetes object: it has no `kind`".into()));
+            return Err(Error::NoKind);
         }
         // Only lists have `items`, so a slip in a list's kind cannot hide what it holds.
-        if kind == "List" || stream::field(raw.json, "items").is_some() {
-            let item_kind = kind.strip_suffix("List").unwrap_or_default();
-            return Splitter::new(raw.json)
-                .list(&mut |item| self.add_object(item, item_kind))
-                .map(drop);
-        }
-        if kind == "Status" {
-            return Err(stream::Error::Garbled(format!(
-                "this is a server's error: {}",
-                text("message")
-            )));
+        match stream::field(json, "items") {
+            Some(_) if depth == MAX_LIST_NESTING => return Err(Error::ListsTooDeep),
+            Some(b"null") => return Ok(()),
+            Some(items) => {
+                let item_kind = kind.strip_suffix("List").unwrap_or_default();
+                let mut items = stream::elements(items).ok_or(Error::BadItems)?;
+                return items.try_for_each(|item| self.add_object(item, item_kind, depth + 1));
+            }
+            None if kind == "List" => return Err(Error::NoItems),
+            None if kind == "Status" => return Err(Error::ServerError(text("message"))),
+            None => {}
         }
         // Other groups have kinds of these names too, such as Knative's Service.
         let version = text("apiVersion");
         if version.contains('/') && !version.starts_with("discovery.k8s.io/") {
             return Ok(());
         }
-        let Some(resource) = Resource::named(kind).map_err(stream::Error::Garbled)? else {
+        let Some(resource) = Resource::named(kind)? else {
             return Ok(());
         };
-        let item = match raw.refusal {
-            Some(limit) => wire::unreadable(resource, raw.json, limit),
-            None => self.parser.parse(resource, raw.json),
+        let item = match stream::broken_limit(json.len(), document::nesting(json)) {
+            Some(limit) => wire::unreadable(resource, json, limit),
+            None => self.parser.parse(resource, json),
         };
         match resource {
             Resource::Nodes if !item.name.eq_ignore_ascii_case(self.node_name) => {}
@@ -236,7 +258,7 @@ mod tests {
 
     fn names(text: &str) -> Result<Vec<String>, String> {
         let mut reader = Reader::new("me");
-        reader.add(text)?;
+        reader.add(text).map_err(|error| error.to_string())?;
         Ok(reader.finish().iter().map(|item| format!("{} {}", item.kind, item.name)).collect())
     }
 
@@ -259,6 +281,42 @@ mod tests {
         assert!(
             names("kind: Service\n---\nhello").unwrap_err().starts_with("document 2: not a Kub")
         );
+    }
+
+    #[test]
+    fn an_object_over_a_limit_is_skipped_by_name_wherever_its_kind_stands() {
+        let large = format!("\"{}\"", "x".repeat(stream::MAX_OBJECT_BYTES));
+        let deep = "[".repeat(200) + &"]".repeat(200);
+        for (filler, prefix, limit) in
+            [(&large, "", "16 MiB"), (&deep, "", "64 levels"), (&deep, "# YAML\n", "64 levels")]
+        {
+            let odd =
+                format!(r#"{{"a": {filler}, "metadata": {{"name": "odd"}}, "kind": "Service"}}"#);
+            let good = r#"{"kind": "Service", "metadata": {"name": "good"}}"#;
+            let mut reader = Reader::new("me");
+            reader
+                .add(&format!(r#"{prefix}{{"items": [{odd}, {good}], "kind": "List"}}"#))
+                .unwrap();
+            let [odd, good] = reader.finish().try_into().unwrap();
+            assert_eq!((&*odd.name, odd.content), ("default/odd", Content::Unreadable));
+            assert!(odd.complaint.unwrap().ends_with(limit) && &*good.name == "default/good");
+        }
+    }
+
+    #[test]
+    fn a_whole_number_may_be_written_as_a_float() {
+        let mut reader = Reader::new("me");
+        let affinity =
+            "sessionAffinity: ClientIP, sessionAffinityConfig: {clientIP: {timeoutSeconds: 600.0}}";
+        reader
+            .add(&format!(
+                "kind: Service\nmetadata: {{name: a}}\nspec: {{clusterIP: 10.0.0.1, {affinity}}}"
+            ))
+            .unwrap();
+        let Content::Object(Object::Service(service)) = reader.finish().remove(0).content else {
+            panic!("refused")
+        };
+        assert_eq!(service.affinity_seconds, Some(600));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::Value;
 use ureq::http::Uri;
 
-use super::{Cause, Failure};
+use super::{AccessError, Cause, Failure};
 use crate::config::Settings;
 use crate::document::{self, MIB};
 
@@ -70,20 +70,22 @@ impl Location {
         let master = self.master.as_deref();
         let access = match (&self.kubeconfig, master) {
             (Some(path), _) => {
-                let named =
-                    |cause: &dyn ToString| format!("{}: {}", path.display(), cause.to_string());
-                let text = document::read_text(path, MIB).map_err(|error| match error.kind() {
-                    ErrorKind::NotFound => Cause::NoKubeconfig.because(named(&"no such file yet")),
-                    _ => Cause::BadFile.because(named(&error)),
-                })?;
-                parse(&text, path, master).map_err(|cause| named(&cause))
+                let text = match document::read_text(path, MIB) {
+                    Err(error) if error.kind() == ErrorKind::NotFound => {
+                        return Err(Cause::NoKubeconfig
+                            .because(format!("{}: no such file yet", path.display())));
+                    }
+                    text => text.map_err(AccessError::from),
+                };
+                text.and_then(|text| parse(&text, path, master))
+                    .map_err(|cause| cause.within(path.display()))
             }
             (None, Some(master)) => server_url(master, false)
                 .map(|server| Access { server, ..Access::default() })
-                .map_err(|cause| format!("--master: {cause}")),
+                .map_err(|cause| cause.within("--master")),
             (None, None) => in_cluster(),
         };
-        access.map_err(|message| Cause::BadFile.because(message))
+        Ok(access?)
     }
 }
 
@@ -97,7 +99,7 @@ impl Access {
 }
 
 /// Reads the kubeconfig `text`, which was found at `path`.
-pub fn parse(text: &str, path: &Path, master: Option<&str>) -> Result<Access, String> {
+pub fn parse(text: &str, path: &Path, master: Option<&str>) -> Result<Access, AccessError> {
     let config = document::to_mapping(text)?;
     let (cluster, user) = select(&config, master.is_some())?;
     let (cluster, user) = (Section { fields: cluster, path }, Section { fields: user, path });
@@ -105,12 +107,10 @@ pub fn parse(text: &str, path: &Path, master: Option<&str>) -> Result<Access, St
     let authority = cluster.pem("certificate-authority")?;
     let skip_verification = cluster.switch("insecure-skip-tls-verify")?;
     if skip_verification && authority.is_some() {
-        return Err(
-            "insecure-skip-tls-verify cannot be combined with a certificate authority".into()
-        );
+        return Err(AccessError::InsecureWithAuthority);
     }
     if user.fields.get("auth-provider").is_some() {
-        return Err("auth-provider is not supported; use exec, a token or a certificate".into());
+        return Err(AccessError::AuthProvider);
     }
     let credential = Credential {
         authorization: user.authorization()?,
@@ -118,7 +118,7 @@ pub fn parse(text: &str, path: &Path, master: Option<&str>) -> Result<Access, St
         key: user.pem("client-key")?,
     };
     let server =
-        master.map(String::from).or(cluster.text("server")).ok_or("the cluster has no server")?;
+        master.map(String::from).or(cluster.text("server")).ok_or(AccessError::NoServer)?;
     let has_tls = authority.is_some() || credential.certificate.is_some() || skip_verification;
     Ok(Access {
         server: server_url(&server, has_tls)?,
@@ -134,21 +134,21 @@ pub fn parse(text: &str, path: &Path, master: Option<&str>) -> Result<Access, St
 }
 
 /// The cluster and the user of the current context.
-fn select(config: &Value, has_master: bool) -> Result<(&Value, &Value), String> {
-    let find = |what: &str, name: &Value| {
+fn select(config: &Value, has_master: bool) -> Result<(&Value, &Value), AccessError> {
+    let find = |what: &'static str, name: &Value| {
         let entries = config[format!("{what}s")].as_array().map_or(&[][..], Vec::as_slice);
         match (scalar(name), entries) {
             (Some(name), _) => (entries.iter())
                 .rfind(|entry| scalar(&entry["name"]).as_ref() == Some(&name))
                 .map(|entry| &entry[what])
-                .ok_or(format!("there is no {what} named {name:?}")),
+                .ok_or(AccessError::NoEntry(what, name)),
             (None, [only]) if what != "user" => Ok(&only[what]),
             (None, _) => Ok(&Value::Null),
         }
     };
     let context = find("context", &config["current-context"])?;
     if context.is_null() && !has_master {
-        return Err("not a usable kubeconfig: it has no current-context".into());
+        return Err(AccessError::NoContext);
     }
     Ok((find("cluster", &context["cluster"])?, find("user", &context["user"])?))
 }
@@ -172,9 +172,9 @@ impl Section<'_> {
         scalar(&self.fields[field])
     }
 
-    fn switch(&self, field: &str) -> Result<bool, String> {
+    fn switch(&self, field: &'static str) -> Result<bool, AccessError> {
         let value = self.text(field).map_or(Some(false), |text| document::parse_switch(&text));
-        value.ok_or_else(|| format!("{field} is neither true nor false"))
+        value.ok_or(AccessError::NotASwitch(field))
     }
 
     fn beside_kubeconfig(&self, name: &str) -> PathBuf {
@@ -182,14 +182,13 @@ impl Section<'_> {
     }
 
     /// The file that `field` names, or the contents of `field-data`.
-    fn pem(&self, field: &str) -> Result<Option<Pem>, String> {
+    fn pem(&self, field: &'static str) -> Result<Option<Pem>, AccessError> {
         match (self.text(field), self.text(&format!("{field}-data"))) {
-            (Some(_), Some(_)) => Err(format!("{field} and {field}-data are both set")),
+            (Some(_), Some(_)) => Err(AccessError::FileAndData(field)),
             (Some(name), None) => read_pem(&self.beside_kubeconfig(&name)).map(Some),
             (None, Some(data)) => {
                 let packed: String = data.split_whitespace().collect();
-                let bytes =
-                    BASE64.decode(packed).map_err(|_| format!("{field}-data is not base64"))?;
+                let bytes = BASE64.decode(packed).map_err(|_| AccessError::NotBase64(field))?;
                 let origin = format!("{}: {field}-data", self.path.display());
                 Ok(Some(Pem { origin, bytes: document::decode(bytes).into_bytes() }))
             }
@@ -197,7 +196,7 @@ impl Section<'_> {
         }
     }
 
-    fn authorization(&self) -> Result<Option<String>, String> {
+    fn authorization(&self) -> Result<Option<String>, AccessError> {
         let from_file =
             self.text("tokenFile").map(|name| read_token(&self.beside_kubeconfig(&name)));
         match (from_file, self.text("token"), self.text("username")) {
@@ -212,9 +211,9 @@ impl Section<'_> {
         }
     }
 
-    fn exec(&self, server: &str, authority: Option<&Pem>) -> Result<Option<Exec>, String> {
+    fn exec(&self, server: &str, authority: Option<&Pem>) -> Result<Option<Exec>, AccessError> {
         let Some(exec) = self.fields.get("exec") else { return Ok(None) };
-        let command = scalar(&exec["command"]).ok_or("exec has no command")?;
+        let command = scalar(&exec["command"]).ok_or(AccessError::NoExecCommand)?;
         let items = |field: &str| exec[field].as_array().into_iter().flatten();
         let verbatim = |value: &Value| value.as_str().map(String::from).or(scalar(value));
         let mut request = serde_json::json!({
@@ -240,23 +239,16 @@ impl Section<'_> {
     }
 }
 
-fn in_cluster() -> Result<Access, String> {
+fn in_cluster() -> Result<Access, AccessError> {
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     let (Some(host), Some(port)) =
         (variable("KUBERNETES_SERVICE_HOST"), variable("KUBERNETES_SERVICE_PORT"))
     else {
-        return Err(
-            "no API server is configured: give --kubeconfig, --master or --from-file".into()
-        );
+        return Err(AccessError::NothingConfigured);
     };
     let host = if host.contains(':') { format!("[{host}]") } else { host };
     let account = Path::new(SERVICE_ACCOUNT);
-    let no_account = |cause| {
-        format!(
-            "{cause}. Without --kubeconfig the pod's service account is used, at {host}, \
-             a ClusterIP that works only once this proxy has written its rules"
-        )
-    };
+    let no_account = |cause| AccessError::NoServiceAccount(Box::new(cause), host.clone());
     let authorization = Some(read_token(&account.join("token")).map_err(no_account)?);
     Ok(Access {
         server: server_url(&format!("{host}:{port}"), true)?,
@@ -267,27 +259,27 @@ fn in_cluster() -> Result<Access, String> {
     })
 }
 
-fn read_named(path: &Path) -> Result<String, String> {
-    document::read_text(path, MIB).map_err(|cause| format!("{}: {cause}", path.display()))
+fn read_named(path: &Path) -> Result<String, AccessError> {
+    document::read_text(path, MIB).map_err(|cause| AccessError::from(cause).within(path.display()))
 }
 
-pub(super) fn read_pem(path: &Path) -> Result<Pem, String> {
+pub(super) fn read_pem(path: &Path) -> Result<Pem, AccessError> {
     Ok(Pem { origin: path.display().to_string(), bytes: read_named(path)?.into_bytes() })
 }
 
-fn read_token(path: &Path) -> Result<String, String> {
-    bearer(read_named(path)?.trim()).map_err(|cause| format!("{}: {cause}", path.display()))
+fn read_token(path: &Path) -> Result<String, AccessError> {
+    bearer(read_named(path)?.trim()).map_err(|cause| cause.within(path.display()))
 }
 
-pub(super) fn bearer(token: &str) -> Result<String, String> {
+pub(super) fn bearer(token: &str) -> Result<String, AccessError> {
     if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ') {
-        return Err("the token is empty, or is not one line of ASCII".into());
+        return Err(AccessError::BadToken);
     }
     Ok(format!("Bearer {token}"))
 }
 
 /// As in client-go, an address without a scheme is HTTPS only if TLS is configured.
-fn server_url(text: &str, has_tls: bool) -> Result<String, String> {
+fn server_url(text: &str, has_tls: bool) -> Result<String, AccessError> {
     let (scheme, rest) =
         text.split_once("://").unwrap_or((if has_tls { "https" } else { "http" }, text));
     // A password in the URL must not reach a log.
@@ -299,14 +291,14 @@ fn server_url(text: &str, has_tls: bool) -> Result<String, String> {
         matches!(uri.scheme_str(), Some("http" | "https"))
             && uri.host().is_some_and(|host| !host.is_empty() && plain_port(host))
     });
-    if usable { Ok(url) } else { Err(format!("server {url:?} is not an http or https URL")) }
+    if usable { Ok(url) } else { Err(AccessError::BadServer(url)) }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn read(cluster: &str, user: &str) -> Result<Access, String> {
+    fn read(cluster: &str, user: &str) -> Result<Access, AccessError> {
         let text = format!(
             "current-context: c\ncontexts: [{{name: c, context: {{cluster: k, user: u}}}}]\n\
              clusters: [{{name: k, cluster: {{{cluster}}}}}]\nusers: [{{name: u, user: {{{user}}}}}]"
@@ -339,7 +331,7 @@ mod tests {
                 "combined",
             ),
         ] {
-            let error = read(cluster, user).err().unwrap();
+            let error = read(cluster, user).err().unwrap().to_string();
             assert!(error.contains(expected) && !error.contains("s3cret"), "{error}");
         }
     }

@@ -1,5 +1,6 @@
 //! Where the objects come from: an API server, a file, or the snapshot.
 
+mod access_error;
 pub mod certificates;
 pub mod client;
 mod credentials;
@@ -7,6 +8,7 @@ pub mod events;
 pub mod file;
 pub mod kubeconfig;
 mod objects;
+mod peer;
 mod proxy;
 mod resource;
 pub mod snapshot;
@@ -16,6 +18,7 @@ mod transport;
 pub mod watch;
 pub mod wire;
 
+pub use access_error::AccessError;
 pub use objects::*;
 pub use resource::Resource;
 
@@ -73,6 +76,8 @@ pub enum Cause {
     Unreachable,
     /// The server's certificate does not verify.
     Untrusted,
+    /// By this node's clock, the server's certificate is not valid yet, or no longer.
+    OutOfDate,
     /// The server refuses our credentials, or their permissions.
     Refused,
     /// The server answered with this error code, and perhaps a `Retry-After` in seconds.

@@ -7,7 +7,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use ureq::http::Uri;
 
-use super::transport::Peer;
+use super::AccessError;
+use super::peer::Peer;
 use crate::net;
 
 const MAX_REPLY_HEAD: usize = 8192;
@@ -33,9 +34,9 @@ impl Proxy {
         server: &Peer,
         secure: bool,
         variable: impl Fn(&str) -> Option<String>,
-    ) -> Result<Option<Proxy>, String> {
+    ) -> Result<Option<Proxy>, AccessError> {
         if let Some(url) = configured {
-            return Proxy::parse(url).map(Some).ok_or_else(|| invalid("proxy-url"));
+            return Proxy::parse(url).map(Some).ok_or(AccessError::BadProxy("proxy-url"));
         }
         let either_case = |name: &str| {
             [name, &name.to_lowercase()].into_iter().filter_map(&variable).find(|v| !v.is_empty())
@@ -43,7 +44,7 @@ impl Proxy {
         let name = if secure { "HTTPS_PROXY" } else { "HTTP_PROXY" };
         match either_case(name) {
             Some(url) if !is_exempt(server, &either_case("NO_PROXY").unwrap_or_default()) => {
-                Proxy::parse(&url).map(Some).ok_or_else(|| invalid(name))
+                Proxy::parse(&url).map(Some).ok_or(AccessError::BadProxy(name))
             }
             _ => Ok(None),
         }
@@ -132,11 +133,6 @@ fn read<const N: usize>(stream: &mut impl Read) -> io::Result<[u8; N]> {
 
 fn refusal(why: impl std::fmt::Display) -> io::Error {
     io::Error::other(format!("the proxy refused the tunnel ({why})"))
-}
-
-/// The URL itself may hold a password.
-fn invalid(setting: &str) -> String {
-    format!("{setting} is not an http, https or socks5 URL")
 }
 
 fn unescape(text: &str) -> Vec<u8> {

@@ -20,6 +20,14 @@ const KINDS: [(&str, Resource); 4] = [
     ("Node", Resource::Nodes),
 ];
 
+#[derive(Debug, thiserror::Error)]
+pub enum BadKind {
+    #[error("unknown kind {0:?}; did you mean {1}?")]
+    Misspelt(String, &'static str),
+    #[error("{:?} cannot be the name of a kind", super::wire::shorten(.0, 64))]
+    Impossible(String),
+}
+
 impl Resource {
     /// The resource to try first for a kind.
     pub fn of(kind: Kind) -> Resource {
@@ -28,7 +36,7 @@ impl Resource {
 
     /// `None` for a kind that is none of our business. A slip in one of ours is an error, or an
     /// edit to a file could remove a Service without a word.
-    pub fn named(kind: &str) -> Result<Option<Resource>, String> {
+    pub fn named(kind: &str) -> Result<Option<Resource>, BadKind> {
         if let Some((_, resource)) = KINDS.into_iter().find(|(name, _)| *name == kind) {
             return Ok(Some(resource));
         }
@@ -39,9 +47,9 @@ impl Resource {
         };
         let is_near = |name| edit_distance(kind, name) <= 1 || letters(kind) == letters(name);
         match KINDS.into_iter().find(|(name, _)| kind.len() < 32 && is_near(name)) {
-            Some((name, _)) => Err(format!("unknown kind {kind:?}; did you mean {name}?")),
+            Some((name, _)) => Err(BadKind::Misspelt(kind.into(), name)),
             None if !kind.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') => {
-                Err(format!("{:?} cannot be the name of a kind", super::wire::shorten(kind, 64)))
+                Err(BadKind::Impossible(kind.into()))
             }
             None => Ok(None),
         }

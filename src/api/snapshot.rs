@@ -36,6 +36,14 @@ pub struct Snapshot {
     pub objects: Vec<Object>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum Unusable {
+    #[error("snapshot {}: {cause}", path.display())]
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("snapshot {}: it belongs to another cluster or node", .0.display())]
+    Foreign(PathBuf),
+}
+
 pub fn path_in(state_dir: &Path) -> PathBuf {
     state_dir.join("snapshot")
 }
@@ -95,18 +103,18 @@ impl Snapshot {
         state_dir: &Path,
         cluster: Option<&str>,
         node: &str,
-    ) -> Result<Option<Snapshot>, String> {
+    ) -> Result<Option<Snapshot>, Unusable> {
         let path = path_in(state_dir);
         let read = match File::open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             file => file.and_then(|file| Snapshot::read(&mut BufReader::new(file.take(MAX_BYTES)))),
         };
-        let named = |cause: &dyn std::fmt::Display| format!("snapshot {}: {cause}", path.display());
-        let mut snapshot = read.map_err(|cause| named(&cause))?;
+        let mut snapshot =
+            read.map_err(|cause| Unusable::Unreadable { path: path.clone(), cause })?;
         if cluster.is_some_and(|cluster| cluster != snapshot.header.cluster)
             || node != snapshot.header.node
         {
-            return Err(named(&"it belongs to another cluster or node"));
+            return Err(Unusable::Foreign(path));
         }
         if !snapshot.is_from_this_boot() {
             snapshot.drop_local_pods();

@@ -157,27 +157,42 @@ impl<R: BufRead> Splitter<R> {
                 return Err(Error::Garbled("an object passes 16 MiB and does not end".into()));
             }
         }
-        let refusal = match size {
-            0 => return Err(unexpected(first, "a JSON value")),
-            size if size > MAX_OBJECT_BYTES => Some("larger than the limit of 16 MiB"),
-            _ if scanner.deepest > MAX_NESTING => Some("nested deeper than 64 levels"),
-            _ => None,
-        };
+        if size == 0 {
+            return Err(unexpected(first, "a JSON value"));
+        }
+        let refusal = broken_limit(size, scanner.deepest);
         Ok(RawJson { json: &self.buffer, refusal })
     }
+}
+
+pub fn broken_limit(bytes: usize, nesting: usize) -> Option<&'static str> {
+    let too_large = (bytes > MAX_OBJECT_BYTES).then_some("larger than the limit of 16 MiB");
+    too_large.or((nesting > MAX_NESTING).then_some("nested deeper than 64 levels"))
 }
 
 fn unexpected(byte: u8, expected: &str) -> Error {
     Error::Garbled(format!("expected {expected}, found `{}`", byte.escape_ascii()))
 }
 
+/// The first value of `text`, and what follows it.
+fn split(text: &[u8]) -> (&[u8], &[u8]) {
+    let text = text.trim_ascii_start();
+    let (value, rest) = text.split_at(Scanner::default().find_end(text).unwrap_or(text.len()));
+    (value, rest.trim_ascii_start())
+}
+
+/// The elements of a valid JSON array that is in memory, each whole; `None` for any other value.
+pub fn elements(array: &[u8]) -> Option<impl Iterator<Item = &[u8]>> {
+    let mut rest = Some(array.strip_prefix(b"[")?);
+    Some(std::iter::from_fn(move || {
+        let (element, after) = split(rest?);
+        rest = after.strip_prefix(b",");
+        Some(element).filter(|element| !element.is_empty())
+    }))
+}
+
 /// The text of one field of an object, as far as it goes: `json` may be cut short.
 pub fn field<'a>(json: &'a [u8], name: &str) -> Option<&'a [u8]> {
-    let split = |text: &'a [u8]| {
-        let text = text.trim_ascii_start();
-        let (value, rest) = text.split_at(Scanner::default().find_end(text).unwrap_or(text.len()));
-        (value, rest.trim_ascii_start())
-    };
     let mut rest = json.trim_ascii_start().strip_prefix(b"{")?;
     loop {
         let (key, after_key) = split(rest);

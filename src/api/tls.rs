@@ -13,13 +13,13 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
 use super::kubeconfig::{self, Access, Pem};
-use super::{Cause, Failure, certificates};
+use super::{AccessError, Cause, Failure, certificates};
 use crate::clock;
 
 const SYSTEM_BUNDLES: [&str; 3] =
     ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
 
-pub fn client_config(access: &Access) -> Result<Arc<ClientConfig>, String> {
+pub fn client_config(access: &Access) -> Result<Arc<ClientConfig>, AccessError> {
     #[expect(
         deprecated,
         reason = "ring lacks post-quantum key exchange, but is small and portable"
@@ -31,8 +31,7 @@ pub fn client_config(access: &Access) -> Result<Arc<ClientConfig>, String> {
         None => Some(Trust::new(&system_bundle()?, &provider)?),
     };
     let builder = ClientConfig::builder_with_provider(provider.clone())
-        .with_safe_default_protocol_versions()
-        .map_err(|error| error.to_string())?
+        .with_safe_default_protocol_versions()?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(Verifier { trust, provider: provider.clone() }));
     let mut config = match (&access.credential.certificate, &access.credential.key) {
@@ -41,7 +40,7 @@ pub fn client_config(access: &Access) -> Result<Arc<ClientConfig>, String> {
             builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity)))
         }
         (None, Some(key)) => {
-            return Err(format!("{}: a client key needs a certificate", key.origin));
+            return Err(AccessError::KeyWithoutCertificate.within(&key.origin));
         }
         (None, None) => builder.with_no_client_auth(),
     };
@@ -49,32 +48,29 @@ pub fn client_config(access: &Access) -> Result<Arc<ClientConfig>, String> {
     Ok(Arc::new(config))
 }
 
-pub fn system_bundle() -> Result<Pem, String> {
+pub fn system_bundle() -> Result<Pem, AccessError> {
     let chosen = std::env::var("SSL_CERT_FILE").ok();
     (chosen.iter().map(String::as_str).chain(SYSTEM_BUNDLES))
         .find_map(|path| kubeconfig::read_pem(Path::new(path)).ok())
-        .ok_or_else(|| "no certificate-authority is given, and the host has no CA bundle".into())
+        .ok_or(AccessError::NoAuthority)
 }
 
 fn identity(
     certificate: &Pem,
     key: &Pem,
     provider: &CryptoProvider,
-) -> Result<CertifiedKey, String> {
+) -> Result<CertifiedKey, AccessError> {
     let chain = certificates::read_all(certificate)?;
     let der = PrivateKeyDer::from_pem_slice(&key.bytes)
-        .map_err(|_| format!("{}: holds no unencrypted PEM private key", key.origin))?;
-    let signer = provider.key_provider.load_private_key(der).map_err(|_| {
-        let kinds = "RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519";
-        format!("{}: the private key is damaged, or is not {kinds}", key.origin)
-    })?;
+        .map_err(|_| AccessError::NoKey.within(&key.origin))?;
+    let signer = provider
+        .key_provider
+        .load_private_key(der)
+        .map_err(|_| AccessError::BadKey.within(&key.origin))?;
     let facts = certificates::inspect(&chain[0])
-        .ok_or_else(|| format!("{}: the certificate is damaged", certificate.origin))?;
+        .ok_or_else(|| AccessError::DamagedCertificate.within(&certificate.origin))?;
     if signer.public_key().is_some_and(|public| public.as_ref() != facts.public_key) {
-        return Err(format!(
-            "{}: not the key of the certificate in {}",
-            key.origin, certificate.origin
-        ));
+        return Err(AccessError::WrongKey(certificate.origin.clone()).within(&key.origin));
     }
     // The checked constructor would refuse X.509 v1.
     Ok(CertifiedKey::new(chain, signer))
@@ -87,13 +83,13 @@ struct Trust {
 }
 
 impl Trust {
-    fn new(authority: &Pem, provider: &Arc<CryptoProvider>) -> Result<Trust, String> {
+    fn new(authority: &Pem, provider: &Arc<CryptoProvider>) -> Result<Trust, AccessError> {
         let certificates = certificates::read_all(authority)?;
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(certificates.iter().cloned());
         let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone())
             .build()
-            .map_err(|_| format!("{}: holds no usable certificate", authority.origin))?;
+            .map_err(|_| AccessError::NoUsableCertificate.within(&authority.origin))?;
         Ok(Trust { certificates, chains })
     }
 }
@@ -181,7 +177,13 @@ pub fn explain(error: &Error) -> Failure {
         }
         _ => return Cause::Unreachable.because(format!("TLS failed: {error}")),
     };
-    Cause::Untrusted.because(match problem {
+    let cause = match problem {
+        CertificateError::NotValidYetContext { .. } | CertificateError::ExpiredContext { .. } => {
+            Cause::OutOfDate
+        }
+        _ => Cause::Untrusted,
+    };
+    cause.because(match problem {
         CertificateError::NotValidYetContext { time, not_before } => format!(
             "this node's clock says {}, before the server's certificate starts ({}); set the clock",
             date(time),

@@ -16,6 +16,7 @@ use ureq::unversioned::transport::{
     Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport,
 };
 
+use super::peer::Peer;
 use super::proxy::{Proxy, Scheme};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -26,32 +27,6 @@ const KEEPALIVE_AFTER: Duration = Duration::from_secs(10);
 /// A peer that acknowledges nothing for this long is gone.
 const DEAD_AFTER: Duration = Duration::from_secs(15);
 const BUFFER_BYTES: usize = 16 * 1024;
-
-#[derive(Clone)]
-pub struct Peer {
-    /// A name or an address, without brackets.
-    pub host: String,
-    pub port: u16,
-}
-
-impl Peer {
-    pub fn of(uri: &Uri, default_port: u16) -> Option<Peer> {
-        let host = uri.host()?.trim_matches(['[', ']']).to_owned();
-        Some(Peer { host, port: uri.port_u16().unwrap_or(default_port) })
-    }
-
-    pub fn is_loopback(&self) -> bool {
-        self.host == "localhost"
-            || crate::net::parse_ip(&self.host).is_some_and(|ip| ip.is_loopback())
-    }
-}
-
-impl fmt::Display for Peer {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Peer { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
-    }
-}
 
 #[derive(Clone)]
 pub struct Tls {

@@ -27,7 +27,7 @@ enum Error {
 
 impl From<config::Error> for Error {
     fn from(error: config::Error) -> Error {
-        Error::Usage(error.0)
+        Error::Usage(error.to_string())
     }
 }
 

@@ -1,7 +1,7 @@
 //! `render`: the rules that a fresh node would get, as restore text.
 
 use super::{Error, situation, terminal};
-use crate::config::{Settings, Values};
+use crate::config::{self, Settings, Values};
 use crate::dataplane::iptables::rules::{Context, Listing, Planner, restore_text};
 use crate::host::kconfig::{self, KernelConfig};
 use crate::host::{Capabilities, Feature, addresses};
@@ -22,7 +22,7 @@ pub fn run(settings: &Settings) -> Result<(), Error> {
         other => {
             return Err(settings
                 .values
-                .error("family", format!("{other:?} is not ipv4 or ipv6"))
+                .error("family", config::Error::Not(other.into(), "ipv4 or ipv6".into()))
                 .into());
         }
     };
@@ -85,7 +85,10 @@ pub fn previewed(values: &Values) -> Result<Capabilities, Error> {
             };
             values.error(
                 "without",
-                format!("{word:?} is not one of {}", Feature::ALL.map(short).join(", ")),
+                config::Error::Not(
+                    word.into(),
+                    format!("one of {}", Feature::ALL.map(short).join(", ")),
+                ),
             )
         })
     };

@@ -120,7 +120,7 @@ fn list_once(settings: &Settings) -> Result<Cluster, Failure> {
 fn installed_flags() -> Option<Result<Values, config::Error>> {
     let text = document::read_text(Path::new(ENVIRONMENT_FILE), document::MIB).ok()?;
     let parsed = Invocation::parse(arguments_in(&text)?).map(|invocation| invocation.flags);
-    Some(parsed.map_err(|error| config::Error(format!("{ENVIRONMENT_FILE}: {error}"))))
+    Some(parsed.map_err(|error| error.within(ENVIRONMENT_FILE)))
 }
 
 /// The words of the last assignment to our variable, read as systemd reads an EnvironmentFile.

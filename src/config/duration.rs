@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-pub fn parse(text: &str) -> Result<Duration, String> {
-    let invalid = || format!("{text:?} is not a duration such as 30s, 1m30s or 250ms");
+use super::Error;
+
+pub fn parse(text: &str) -> Result<Duration, Error> {
+    let invalid = || Error::not(text, "a duration such as 30s, 1m30s or 250ms");
     let mut rest = text.strip_prefix(['+', '-']).unwrap_or(text);
     if rest == "0" {
         return Ok(Duration::ZERO);
@@ -29,10 +31,10 @@ pub fn parse(text: &str) -> Result<Duration, String> {
         }
     }
     if nanoseconds > i64::MAX as f64 {
-        return Err(format!("{text:?} is too long"));
+        return Err(Error::TooLong(text.into()));
     }
     if text.starts_with('-') && nanoseconds > 0.0 {
-        return Err(format!("{text:?} is negative"));
+        return Err(Error::Negative(text.into()));
     }
     Ok(Duration::from_nanos(nanoseconds.round() as u64))
 }
@@ -62,7 +64,7 @@ mod tests {
             (".25s", "250ms"),
             ("1000µs", "1ms"),
         ] {
-            assert_eq!(parse(text).map(format).as_deref(), Ok(spelled));
+            assert_eq!(format(parse(text).unwrap()), spelled);
         }
         for bad in ["", "5", "1d", "s", "-1s", "1..2s", "9999999999h"] {
             assert!(parse(bad).is_err(), "{bad}");

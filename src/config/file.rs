@@ -23,7 +23,7 @@ pub(super) fn apply(
     warnings: &mut Vec<String>,
 ) -> Result<Values, Error> {
     let path = flags.text("config");
-    let in_file = |cause: String| Error(format!("{path}: {cause}"));
+    let in_file = |cause: Error| cause.within(path);
     let document = find_configuration(text).map_err(in_file)?;
 
     let mut values = flags.clone();
@@ -60,20 +60,20 @@ pub(super) fn apply(
 }
 
 /// kubeadm's own config file holds the proxy's among other documents.
-fn find_configuration(text: &str) -> Result<Value, String> {
+fn find_configuration(text: &str) -> Result<Value, Error> {
     let mut documents = document::to_mappings(text)?;
     let at = documents.iter().position(|document| document["kind"] == KIND).ok_or_else(|| {
         match documents[0]["kind"].as_str() {
-            Some("ConfigMap") => "this is a ConfigMap; save its `config.conf` entry alone".into(),
-            Some(kind) => format!("kind is {kind:?}; expected {KIND}"),
-            None => format!("`kind: {KIND}` is missing"),
+            Some("ConfigMap") => Error::ConfigMap,
+            Some(kind) => Error::WrongKind(kind.into()),
+            None => Error::NoKind,
         }
     })?;
     let document = documents.swap_remove(at);
     match document["apiVersion"].as_str().map(str::trim) {
         Some(API_VERSION) => Ok(document),
-        Some(other) => Err(format!("apiVersion is {other:?}; expected {API_VERSION}")),
-        None => Err(format!("`apiVersion: {API_VERSION}` is missing")),
+        Some(other) => Err(Error::WrongVersion(other.into())),
+        None => Err(Error::NoVersion),
     }
 }
 
@@ -82,15 +82,15 @@ fn read_fields(
     mapping: &Value,
     values: &mut Values,
     warn: &mut dyn FnMut(String),
-) -> Result<(), String> {
+) -> Result<(), Error> {
     for (name, value) in mapping.as_object().into_iter().flatten() {
         let field = format!("{prefix}{name}");
         let section = format!("{field}.");
         if let Some(setting) = SETTINGS.iter().find(|s| s.field == field && !field.is_empty()) {
-            read_field(setting, value, values).map_err(|cause| format!("{field}: {cause}"))?;
+            read_field(setting, value, values).map_err(|cause| cause.within(&field))?;
         } else if SETTINGS.iter().any(|setting| setting.field.starts_with(&section)) {
             if !value.is_object() {
-                return Err(format!("{field}: expected a mapping"));
+                return Err(Error::Expected("a mapping").within(field));
             }
             read_fields(&section, value, values, warn)?;
         } else if !["apiVersion", "kind", "metadata", "logging.vmodule"].contains(&field.as_str()) {
@@ -102,11 +102,11 @@ fn read_fields(
     Ok(())
 }
 
-fn read_field(setting: &Setting, value: &Value, values: &mut Values) -> Result<(), String> {
+fn read_field(setting: &Setting, value: &Value, values: &mut Values) -> Result<(), Error> {
     let scalar = |value: &Value| match value {
         Value::String(text) => Ok(text.trim().to_owned()),
         Value::Bool(_) | Value::Number(_) => Ok(value.to_string()),
-        _ => Err("expected a single value".to_owned()),
+        _ => Err(Error::Expected("a single value")),
     };
     let text = match (setting.kind, value) {
         (ValueType::List(_), Value::Array(items)) => {

@@ -34,12 +34,6 @@ pub struct Invocation {
     pub flags: Values,
 }
 
-impl From<lexopt::Error> for Error {
-    fn from(error: lexopt::Error) -> Self {
-        Error(error.to_string())
-    }
-}
-
 impl Invocation {
     /// Parses the arguments that follow the program's name.
     pub fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Self, Error> {
@@ -85,18 +79,18 @@ fn command(words: &[&str], flags: &Values) -> Result<Command, Error> {
         ["cleanup"] => Command::Cleanup,
         ["explain", target] => Command::Explain((*target).to_owned()),
         ["explain", ..] => {
-            return Err(Error("explain takes one NAMESPACE/NAME, IP:PORT or chain name".into()));
+            return Err(Error::NoTarget);
         }
         [word, .., extra] if COMMANDS.iter().any(|(name, _)| name == word) => {
-            return Err(Error(format!("{word} takes no argument, but got {extra:?}")));
+            return Err(Error::ExtraArgument(word.to_string(), extra.to_string()));
         }
         ["true" | "false", ..] => {
-            return Err(Error(format!("unexpected {:?}; write --flag={0}", words[0])));
+            return Err(Error::DetachedValue(words[0].into()));
         }
         [word, ..] => {
             let hint = nearest(word, COMMANDS.iter().map(|(name, _)| *name))
                 .map_or("see --help".into(), |name| format!("did you mean {name}?"));
-            return Err(Error(format!("unknown command {word:?}; {hint}")));
+            return Err(Error::UnknownCommand(word.to_string(), hint));
         }
     };
     for setting in SETTINGS.iter().filter(|setting| flags.is_given(setting.key())) {
@@ -104,7 +98,7 @@ fn command(words: &[&str], flags: &Values) -> Result<Command, Error> {
             && !words.first().is_some_and(|word| commands.contains(word))
         {
             let commands = commands.join(", ");
-            return Err(Error(format!("--{} applies only to: {commands}", setting.flag)));
+            return Err(Error::WrongCommand(setting.flag, commands));
         }
     }
     Ok(command)
@@ -125,7 +119,7 @@ fn unknown_flag(dashes: &str, name: &str) -> Error {
     let known = SETTINGS.iter().map(|setting| setting.flag).chain(["help", "version"]);
     let hint = nearest(name, known.filter(|flag| !flag.is_empty()))
         .map_or("see --help".into(), |flag| format!("did you mean --{flag}?"));
-    Error(format!("unknown flag {dashes}{name}; {hint}"))
+    Error::UnknownFlag(format!("{dashes}{name}"), hint)
 }
 
 /// The candidate that `word` most likely misspells or cuts short.

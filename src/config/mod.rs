@@ -5,6 +5,7 @@
 
 mod describe;
 pub mod duration;
+mod error;
 mod file;
 mod flags;
 mod settings;
@@ -12,14 +13,10 @@ pub mod table;
 mod values;
 
 pub use describe::{help, reference};
+pub use error::Error;
 pub use flags::{Command, Invocation, edit_distance};
 pub use settings::{Backend, ConntrackTuning, NodePortAddresses, PodDetection, Settings, Traffic};
 pub use values::Values;
-
-/// Bad usage or configuration. The text names the flag or file, and the cause.
-#[derive(Debug, PartialEq, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(pub String);
 
 /// Applies the `--config` file, if there is one, to the flags. Also returns what to warn about.
 pub fn load(flags: &Values) -> Result<(Settings, Vec<String>), Error> {
@@ -27,7 +24,7 @@ pub fn load(flags: &Values) -> Result<(Settings, Vec<String>), Error> {
         "" => combine(flags, None),
         path => {
             let text = crate::document::read_text(path.as_ref(), crate::document::MIB)
-                .map_err(|cause| Error(format!("--config {path}: {cause}")))?;
+                .map_err(|cause| Error::from(cause).within(format!("--config {path}")))?;
             combine(flags, Some(&text))
         }
     }

@@ -111,7 +111,7 @@ impl Settings {
             _ => return Err(not(v, "proxy-mode", "iptables, ipvs or nftables")),
         }
         if v.duration("iptables-sync-period").is_zero() {
-            return Err(v.error("iptables-sync-period", "must be greater than 0"));
+            return Err(v.error("iptables-sync-period", Error::Zero));
         }
         Ok(Settings {
             node_name: node_name(v)?,
@@ -155,7 +155,7 @@ impl Settings {
 }
 
 fn not(values: &Values, key: &str, expected: &str) -> Error {
-    values.error(key, format!("{:?} is not {expected}", values.text(key)))
+    values.error(key, Error::not(values.text(key), expected))
 }
 
 fn count(values: &Values, key: &str, most: i32) -> Result<u32, Error> {
@@ -169,7 +169,7 @@ fn node_name(values: &Values) -> Result<String, Error> {
     };
     Some(name.trim().to_lowercase())
         .filter(|name| !name.is_empty())
-        .ok_or_else(|| values.error("hostname-override", "needed, as the host has no name"))
+        .ok_or_else(|| values.error("hostname-override", Error::NoHostName))
 }
 
 fn traffic(v: &Values, bind_address: IpAddr) -> Result<Traffic, Error> {
@@ -177,7 +177,7 @@ fn traffic(v: &Values, bind_address: IpAddr) -> Result<Traffic, Error> {
     let in_family =
         |family: Family| cluster_cidrs.iter().filter(|c| family.holds(c.addr())).count();
     if Family::BOTH.into_iter().any(|family| in_family(family) > 1) {
-        return Err(v.error("cluster-cidr", "takes at most one range for each family"));
+        return Err(v.error("cluster-cidr", Error::TwoRanges));
     }
     let node_port_addresses = match v.list("nodeport-addresses").collect::<Vec<_>>()[..] {
         ["primary"] => NodePortAddresses::Primary,
@@ -206,8 +206,7 @@ fn traffic(v: &Values, bind_address: IpAddr) -> Result<Traffic, Error> {
 }
 
 fn cidrs(values: &Values, key: &str) -> Result<Vec<IpNet>, Error> {
-    let invalid =
-        |text| values.error(key, format!("{text:?} is not a range such as 10.244.0.0/16"));
+    let invalid = |text| values.error(key, Error::not(text, "a range such as 10.244.0.0/16"));
     values.list(key).map(|text| net::parse_cidr(text).ok_or_else(|| invalid(text))).collect()
 }
 
@@ -216,7 +215,7 @@ fn interface(values: &Values, key: &str, wildcard: &str) -> Result<PodDetection,
     let name = format!("{}{wildcard}", values.text(key));
     if name == wildcard {
         let mode = values.text("detect-local-mode");
-        return Err(values.error(key, format!("needed to detect pods by {mode}")));
+        return Err(values.error(key, Error::NeededToDetect(mode.into())));
     }
     let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.+@".contains(&byte));
     if !plain || name.starts_with('-') || name.len() > 15 {

@@ -43,7 +43,7 @@ fn mistakes_name_their_flag_or_field() {
         ("", Some("iptables: {syncPeriod: 5}"), "proxy.yaml: iptables.syncPeriod: \"5\""),
         ("", Some("iptables: 5"), "proxy.yaml: iptables: expected a mapping"),
     ] {
-        let error = read(flags, file).unwrap_err().0;
+        let error = read(flags, file).unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
     }
 }

@@ -1,7 +1,7 @@
 //! The settings that were given, as checked text.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Display;
+
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -21,9 +21,9 @@ pub struct Values {
 
 impl Values {
     /// Checks `text` against the setting's kind and keeps it in one spelling.
-    pub(super) fn set(&mut self, setting: &Setting, text: &str) -> Result<(), String> {
+    pub(super) fn set(&mut self, setting: &Setting, text: &str) -> Result<(), Error> {
         let text = text.trim();
-        let not = |what: &str| format!("{text:?} is not {what}");
+        let not = |what: &str| Error::not(text, what);
         let checked = match setting.kind {
             ValueType::Switch => {
                 parse_switch(text).ok_or_else(|| not("true or false"))?.to_string()
@@ -89,15 +89,15 @@ impl Values {
     pub fn integer(&self, key: &str, range: RangeInclusive<i32>) -> Result<i32, Error> {
         let text = self.text(key);
         text.parse().ok().filter(|number| range.contains(number)).ok_or_else(|| {
-            self.error(key, format!("{text} is not between {} and {}", range.start(), range.end()))
+            self.error(key, Error::OutOfRange(text.into(), *range.start(), *range.end()))
         })
     }
 
     /// An error that names the flag, or the file and field, which gave `key` its value.
-    pub fn error(&self, key: &str, cause: impl Display) -> Error {
+    pub fn error(&self, key: &str, cause: Error) -> Error {
         match table::find(key).filter(|_| self.from_file.contains(key)) {
-            Some(setting) => Error(format!("{}: {}: {cause}", self.text("config"), setting.field)),
-            None => Error(format!("--{key}: {cause}")),
+            Some(setting) => cause.within(setting.field).within(self.text("config")),
+            None => cause.within(format!("--{key}")),
         }
     }
 

@@ -35,8 +35,8 @@ impl ConfigFile {
         if !std::mem::take(&mut self.unjudged) {
             return false;
         }
-        let verdict =
-            config::load(&self.flags).map_err(|error| error.0).and_then(|(settings, _)| {
+        let verdict = config::load(&self.flags).map_err(|error| error.to_string()).and_then(
+            |(settings, _)| {
                 let differs = settings.values != shared.settings.values;
                 let source = differs.then(|| match &settings.from_file {
                     Some(path) => file::read(path, &settings.node_name).map(drop),
@@ -48,7 +48,8 @@ impl ConfigFile {
                     }
                     _ => Ok(differs),
                 }
-            });
+            },
+        );
         let rejection =
             verdict.as_ref().err().map(|cause| format!("ignoring the changed config: {cause}"));
         shared

@@ -16,6 +16,27 @@ use yaml::RepeatedKey;
 pub const MIB: u64 = 1 << 20;
 pub const MAX_NESTING: usize = 64;
 
+/// No message quotes a value, which might be a token.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error("the file is empty")]
+    Empty,
+    #[error("holds {0} documents; expected one")]
+    ManyDocuments(usize),
+    #[error("expected a YAML or JSON mapping of `key: value` lines")]
+    NotAMapping,
+    #[error("not valid JSON: {0}")]
+    Json(String),
+    #[error("not valid YAML: {0}")]
+    Yaml(String),
+    #[error("nested deeper than {MAX_NESTING} levels")]
+    TooDeep,
+    #[error("its aliases stand for over 16 MiB")]
+    AliasesTooLarge,
+    #[error("the key {key} is repeated at line {line}; is a `---` missing between two objects?")]
+    RepeatedKey { key: String, line: usize },
+}
+
 /// Reads a whole file, refusing one larger than `limit` bytes.
 pub fn read_bytes(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let file = std::fs::File::open(path)?;
@@ -70,31 +91,34 @@ pub fn parse_integer(text: &str) -> Option<i64> {
     text.strip_suffix(".0").unwrap_or(text).replace('_', "").parse().ok()
 }
 
-/// Each non-empty document of `text` as JSON.
-pub fn to_json(text: &str) -> Result<Vec<Vec<u8>>, String> {
+/// Each non-empty document of `text` as JSON, which may pass [`MAX_NESTING`].
+pub fn to_json(text: &str) -> Result<Vec<Vec<u8>>, Error> {
     // A repeated key here is most often a forgotten `---`, which would hide a whole object.
     documents(text, RepeatedKey::Refuse)
 }
 
 /// The one mapping that a kubeconfig holds.
-pub fn to_mapping(text: &str) -> Result<Value, String> {
+pub fn to_mapping(text: &str) -> Result<Value, Error> {
     let mut mappings = to_mappings(text)?;
     match (mappings.pop(), mappings.len()) {
         (Some(mapping), 0) => Ok(mapping),
-        (_, more) => Err(format!("holds {} documents; expected one", more + 1)),
+        (_, more) => Err(Error::ManyDocuments(more + 1)),
     }
 }
 
 /// The mappings of a file that has at least one, without their null fields. As in Go, a repeated
 /// key's last value wins.
-pub fn to_mappings(text: &str) -> Result<Vec<Value>, String> {
+pub fn to_mappings(text: &str) -> Result<Vec<Value>, Error> {
     let documents = documents(text, RepeatedKey::LastWins)?;
     if documents.is_empty() {
-        return Err("the file is empty".into());
+        return Err(Error::Empty);
+    }
+    if documents.iter().any(|json| nesting(json) > MAX_NESTING) {
+        return Err(Error::TooDeep);
     }
     let mapping = |json: &Vec<u8>| match serde_json::from_slice(json) {
         Ok(value @ Value::Object(_)) => Ok(without_nulls(value)),
-        _ => Err("expected a YAML or JSON mapping of `key: value` lines".to_owned()),
+        _ => Err(Error::NotAMapping),
     };
     documents.iter().map(mapping).collect()
 }
@@ -112,21 +136,19 @@ fn without_nulls(mut value: Value) -> Value {
     value
 }
 
-fn documents(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Vec<u8>>, String> {
+fn documents(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Vec<u8>>, Error> {
     let text = &*without_paste_marks(text);
     let as_json = text.trim_start().starts_with(['{', '[']).then(|| split_json(text));
     let mut documents = match as_json {
         Some(Ok(documents)) => documents,
         // It may be YAML's flow style, or JSON with comments or trailing commas.
         Some(Err(error)) => {
-            yaml::to_json(text, repeated_key).map_err(|_| format!("not valid JSON: {error}"))?
+            yaml::to_json(text, repeated_key).map_err(|_| Error::Json(error.to_string()))?
         }
         None => yaml::to_json(text, repeated_key)?,
     };
     documents.retain(|json| json != b"null");
-    if documents.iter().any(|json| nesting(json) > MAX_NESTING) {
-        return Err(too_deep());
-    }
+
     Ok(documents)
 }
 
@@ -141,10 +163,6 @@ fn without_paste_marks(text: &str) -> Cow<'_, str> {
     lines.collect::<String>().replace('\u{a0}', " ").into()
 }
 
-fn too_deep() -> String {
-    format!("nested deeper than {MAX_NESTING} levels")
-}
-
 fn split_json(text: &str) -> serde_json::Result<Vec<Vec<u8>>> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
     let (mut documents, mut start) = (Vec::new(), 0);
@@ -155,7 +173,7 @@ fn split_json(text: &str) -> serde_json::Result<Vec<Vec<u8>>> {
     Ok(documents)
 }
 
-fn nesting(json: &[u8]) -> usize {
+pub fn nesting(json: &[u8]) -> usize {
     let mut scanner = Scanner::default();
     scanner.find_end(json);
     scanner.deepest
@@ -192,9 +210,10 @@ mod tests {
     #[test]
     fn hostile_documents_are_refused_by_cause() {
         let deep_json = "[".repeat(65) + &"]".repeat(65);
-        assert!(to_json(&deep_json).unwrap_err().contains("deeper than 64"));
-        assert!(to_json(&"- ".repeat(1000)).unwrap_err().contains("deeper than 64"));
-        assert!(to_json("kind: A\nkind: B\n").unwrap_err().contains("`---`"));
+        assert_eq!(to_mapping(&deep_json), Err(Error::TooDeep));
+        assert_eq!(to_mapping(&"- ".repeat(200)), Err(Error::TooDeep));
+        assert!(to_mapping(&"- ".repeat(100_000)).is_err());
+        assert!(matches!(to_json("kind: A\nkind: B\n"), Err(Error::RepeatedKey { line: 2, .. })));
         let mut bomb = "a0: &a0 [x]\n".to_owned();
         for level in 1..12 {
             bomb += &format!("a{level}: &a{level} [{}]\n", format!("*a{},", level - 1).repeat(9));
@@ -204,7 +223,7 @@ mod tests {
 
     #[test]
     fn an_error_names_the_cause_and_shows_no_neighbouring_line() {
-        let error = to_mapping("token: s3cret\nuser:\n\tname: x\n").unwrap_err();
+        let error = to_mapping("token: s3cret\nuser:\n\tname: x\n").unwrap_err().to_string();
         assert!(
             error.contains("tab") && error.contains("line 3") && !error.contains("s3cret"),
             "{error}"

@@ -2,13 +2,12 @@
 //!
 //! Only null, `true`, `false` and plain integers get a type. Other scalars stay as they were
 //! written, so a name such as `no` or `1e3` survives, and each reader decides what it means.
-//! No message quotes a value, which might be a token.
 
 use std::collections::BTreeMap;
 
 use granit_parser::{Event, Parser, ScalarStyle, StrInput};
 
-use super::{MAX_NESTING, MIB, too_deep};
+use super::{Error, MAX_NESTING, MIB};
 
 /// How much text aliases may add. Unbounded, a few lines could stand for gigabytes.
 const ALIAS_ALLOWANCE: usize = 16 * MIB as usize;
@@ -32,7 +31,7 @@ struct Converter<'a> {
     allowance: usize,
 }
 
-pub fn to_json(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Json>, String> {
+pub fn to_json(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Json>, Error> {
     let events = Parser::new_from_str(text);
     let mut reader = Converter {
         events,
@@ -52,19 +51,20 @@ pub fn to_json(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Json>, Strin
 }
 
 impl<'a> Converter<'a> {
-    fn next(&mut self) -> Result<Event<'a>, String> {
-        let event = self.events.next().ok_or("not valid YAML: it ends too soon")?;
-        let (event, span) = event.map_err(|error| format!("not valid YAML: {error}"))?;
+    fn next(&mut self) -> Result<Event<'a>, Error> {
+        let event = self.events.next().ok_or_else(|| Error::Yaml("it ends too soon".into()))?;
+        let (event, span) = event.map_err(|error| Error::Yaml(error.to_string()))?;
         self.line = span.start.line();
         Ok(event)
     }
 
     /// The next value, or `None` at the end of the sequence or mapping that holds it.
-    fn node(&mut self, depth: usize) -> Result<Option<Json>, String> {
-        if depth > MAX_NESTING {
-            return Err(too_deep());
-        }
+    fn node(&mut self, depth: usize) -> Result<Option<Json>, Error> {
         let (json, anchor) = match self.next()? {
+            // What is kept is still too deep, so the object that holds it will be refused.
+            Event::SequenceStart { .. } | Event::MappingStart { .. } if depth > 2 * MAX_NESTING => {
+                (self.skip_to_end().map(|()| plain(""))?, 0)
+            }
             Event::Scalar { value, style, anchor_id, tag, .. } => {
                 let is_text = !matches!(style, ScalarStyle::Plain { .. })
                     || tag.is_some_and(|tag| tag.to_string().ends_with("str"));
@@ -76,11 +76,9 @@ impl<'a> Converter<'a> {
                 let json = self
                     .anchors
                     .get(&anchor_id)
-                    .ok_or("not valid YAML: an alias refers to itself")?;
-                self.allowance = self
-                    .allowance
-                    .checked_sub(json.len())
-                    .ok_or("its aliases stand for over 16 MiB")?;
+                    .ok_or_else(|| Error::Yaml("an alias refers to itself".into()))?;
+                self.allowance =
+                    self.allowance.checked_sub(json.len()).ok_or(Error::AliasesTooLarge)?;
                 (json.clone(), 0)
             }
             _ => return Ok(None),
@@ -91,7 +89,19 @@ impl<'a> Converter<'a> {
         Ok(Some(json))
     }
 
-    fn sequence(&mut self, depth: usize) -> Result<Json, String> {
+    fn skip_to_end(&mut self) -> Result<(), Error> {
+        let mut open = 1;
+        while open > 0 {
+            match self.next()? {
+                Event::SequenceStart { .. } | Event::MappingStart { .. } => open += 1,
+                Event::SequenceEnd { .. } | Event::MappingEnd { .. } => open -= 1,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn sequence(&mut self, depth: usize) -> Result<Json, Error> {
         let mut json = vec![b'['];
         while let Some(item) = self.node(depth)? {
             json.extend(item);
@@ -100,17 +110,15 @@ impl<'a> Converter<'a> {
         Ok(closed(json, b']'))
     }
 
-    fn mapping(&mut self, depth: usize) -> Result<Json, String> {
+    fn mapping(&mut self, depth: usize) -> Result<Json, Error> {
         let (mut own, mut merged) = (Fields::new(), Fields::new());
         while let Some(key) = self.node(depth)? {
             // YAML's keys may be of any type; JSON's may not.
             let key =
                 if key.starts_with(b"\"") { key } else { quoted(&String::from_utf8_lossy(&key)) };
             if self.repeated_key == RepeatedKey::Refuse && own.contains_key(&key) {
-                let (key, line) = (String::from_utf8_lossy(&key[..key.len().min(64)]), self.line);
-                return Err(format!(
-                    "the key {key} is repeated at line {line}; is a `---` missing between two objects?"
-                ));
+                let key = String::from_utf8_lossy(&key[..key.len().min(64)]).into();
+                return Err(Error::RepeatedKey { key, line: self.line });
             }
             let value = self.node(depth)?.unwrap_or_else(|| plain(""));
             if key == b"\"<<\"" {

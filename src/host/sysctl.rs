@@ -35,14 +35,22 @@ pub fn read(path: &str) -> Option<i64> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("cannot set {name} to {value}: {cause}")]
+pub struct Refusal {
+    pub name: String,
+    value: i64,
+    cause: std::io::Error,
+}
+
 /// Writes only a value that differs, so that a read-only file that is right is no failure.
-pub fn set(path: &str, value: i64) -> Result<(), String> {
+pub fn set(path: &str, value: i64) -> Result<(), Refusal> {
     if read(path) == Some(value) {
         return Ok(());
     }
     let file = fs::File::options().write(true).truncate(true).open(path);
     file.and_then(|mut file| file.write_all(format!("{value}\n").as_bytes()))
-        .map_err(|error| format!("cannot set {} to {value}: {error}", dotted(path)))?;
+        .map_err(|cause| Refusal { name: dotted(path), value, cause })?;
     log::debug!("set {} to {value}", dotted(path));
     Ok(())
 }

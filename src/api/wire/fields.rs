@@ -7,6 +7,7 @@ use std::ops::Deref;
 use serde::de::{self, IgnoredAny, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::Defect;
 use crate::document::{parse_integer, parse_switch};
 use crate::net::Protocol;
 
@@ -60,30 +61,27 @@ impl<'de> Visitor<'de> for TextVisitor {
 
 impl Text<'_> {
     /// A port number, where absent and zero mean none.
-    pub fn port(&self, field: &str) -> Result<Option<u16>, String> {
+    pub fn port(&self, field: &'static str) -> Result<Option<u16>, Defect> {
         match self.trim() {
             "" | "0" => Ok(None),
             text => parse_integer(text)
                 .and_then(|port| port.try_into().ok())
                 .filter(|port| *port != 0)
                 .map(Some)
-                .ok_or_else(|| {
-                    format!("{field} {:?} is not between 1 and 65535", super::shorten(text, 64))
-                }),
+                .ok_or_else(|| Defect::value(field, text, "between 1 and 65535")),
         }
     }
 
-    pub fn protocol(&self) -> Result<Protocol, String> {
+    pub fn protocol(&self) -> Result<Protocol, Defect> {
         let text = if self.is_empty() { "tcp" } else { self.trim() };
         let known = Protocol::ALL.into_iter().find(|p| p.name().eq_ignore_ascii_case(text));
-        known.ok_or_else(|| format!("protocol {:?} is unknown", super::shorten(text, 64)))
+        known.ok_or_else(|| Defect::UnknownProtocol(text.into()))
     }
 
     /// A condition, which is `default` when absent.
-    pub fn condition(&self, default: bool) -> Result<bool, String> {
+    pub fn condition(&self, default: bool) -> Result<bool, Defect> {
         let value = if self.is_empty() { Some(default) } else { parse_switch(self) };
-        value
-            .ok_or_else(|| format!("condition {:?} is not true or false", super::shorten(self, 64)))
+        value.ok_or_else(|| Defect::value("condition", self, "true or false"))
     }
 }
 

@@ -3,6 +3,7 @@
 //! Only the fields in use are read. A bad item in a list costs that item, and a bad object
 //! costs that object.
 
+mod defect;
 mod fields;
 mod node;
 mod service;
@@ -15,6 +16,7 @@ use ipnet::IpNet;
 
 use super::{Content, Item, Name, Object, Resource, stream};
 use crate::net;
+use defect::Defect;
 use fields::{Metadata, Text};
 
 /// Names of nodes and zones repeat in every slice, so they are shared, up to this many.
@@ -28,7 +30,7 @@ pub struct Parser {
 }
 
 /// A parsed object's metadata, and what it became: nothing if it is not to be proxied.
-type Parsed<'a> = serde_json::Result<(Metadata<'a>, Result<Option<Object>, String>)>;
+type Parsed<'a> = serde_json::Result<(Metadata<'a>, Result<Option<Object>, Defect>)>;
 
 impl Parser {
     pub fn parse(&mut self, resource: Resource, json: &[u8]) -> Item {
@@ -49,7 +51,7 @@ impl Parser {
                 let name = full_name(resource, &metadata.namespace, &metadata.name);
                 Item { kind: resource.kind(), name, content: Content::Ignored, complaint }
             }
-            Err(cause) => unreadable(resource, json, &cause),
+            Err(cause) => unreadable(resource, json, &cause.to_string()),
         }
     }
 
@@ -125,13 +127,13 @@ fn full_name(resource: Resource, namespace: &str, name: &str) -> Name {
 }
 
 /// Chain names are hashes of `namespace/name:port`, which must not be ambiguous.
-fn check_name(metadata: &Metadata) -> Result<(), String> {
+fn check_name(metadata: &Metadata) -> Result<(), Defect> {
     if metadata.name.is_empty() {
-        return Err("metadata.name is missing".into());
+        return Err(Defect::NoName);
     }
     for part in [&metadata.namespace, &metadata.name] {
         if part.contains(['/', ':']) || part.len() > MAX_NAME_BYTES {
-            return Err(format!("a name may not hold `/` or `:`, nor pass {MAX_NAME_BYTES} bytes"));
+            return Err(Defect::AmbiguousName);
         }
     }
     Ok(())

@@ -5,8 +5,9 @@ use std::net::IpAddr;
 use serde::Deserialize;
 
 use super::fields::{List, Metadata, Nullable, Text};
-use super::{Parsed, Parser, full_name, shorten};
+use super::{Defect, Parsed, Parser, full_name, shorten};
 use crate::api::{Object, Policy, Resource, Service, ServicePort};
+use crate::document::parse_integer;
 use crate::net::{self, Family};
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
@@ -85,7 +86,7 @@ pub(super) fn parse<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
     Ok((wire.metadata.0, service))
 }
 
-fn convert(parser: &mut Parser, wire: &Wire) -> Result<Option<Service>, String> {
+fn convert(parser: &mut Parser, wire: &Wire) -> Result<Option<Service>, Defect> {
     let (metadata, spec) = (&wire.metadata, &wire.spec);
     let opted_out = metadata.labels.headless.0 || metadata.labels.proxy_name.0;
     if opted_out || spec.r#type.trim() == "ExternalName" {
@@ -128,7 +129,7 @@ fn convert(parser: &mut Parser, wire: &Wire) -> Result<Option<Service>, String> 
 }
 
 /// `None` for a headless Service.
-fn cluster_ips(parser: &mut Parser, spec: &Spec) -> Result<Option<Box<[IpAddr]>>, String> {
+fn cluster_ips(parser: &mut Parser, spec: &Spec) -> Result<Option<Box<[IpAddr]>>, Defect> {
     let mut ips: Vec<IpAddr> = Vec::new();
     for text in spec.cluster_ips.iter().chain([&spec.cluster_ip]).map(|text| text.trim()) {
         match (text, net::parse_ip(text)) {
@@ -137,7 +138,7 @@ fn cluster_ips(parser: &mut Parser, spec: &Spec) -> Result<Option<Box<[IpAddr]>>
             (_, Some(ip)) if Family::of(ip).first(&ips).is_some() => {}
             (_, Some(ip)) => ips.push(ip),
             (_, None) => {
-                return Err(format!("clusterIP {:?} is not an IP address", shorten(text, 64)));
+                return Err(Defect::value("clusterIP", text, "an IP address"));
             }
         }
     }
@@ -155,7 +156,7 @@ fn ports(parser: &mut Parser, spec: &Spec) -> Box<[ServicePort]> {
         let port = convert_port(wire).and_then(|port| {
             match seen.insert((wire.name.trim(), port.protocol)) {
                 true => Ok(port),
-                false => Err("another port has its name and protocol".into()),
+                false => Err(Defect::RepeatedPort),
             }
         });
         match port {
@@ -168,11 +169,11 @@ fn ports(parser: &mut Parser, spec: &Spec) -> Box<[ServicePort]> {
     ports.into()
 }
 
-fn convert_port(wire: &Port) -> Result<ServicePort, String> {
+fn convert_port(wire: &Port) -> Result<ServicePort, Defect> {
     Ok(ServicePort {
         name: wire.name.trim().into(),
         protocol: wire.protocol.protocol()?,
-        port: wire.port.port("port")?.ok_or("it has no port number")?,
+        port: wire.port.port("port")?.ok_or(Defect::NoPortNumber)?,
         node_port: wire.node_port.port("nodePort")?,
     })
 }
@@ -186,17 +187,16 @@ fn policy(parser: &mut Parser, field: &str, text: &str) -> Policy {
     parser.or_skip(field, text, "Cluster or Local", known).unwrap_or_default()
 }
 
-fn affinity_seconds(parser: &mut Parser, spec: &Spec) -> Result<Option<u32>, String> {
+fn affinity_seconds(parser: &mut Parser, spec: &Spec) -> Result<Option<u32>, Defect> {
     match spec.session_affinity.trim() {
         "" | "None" => return Ok(None),
         "ClientIP" => {}
         other => return Ok(parser.or_skip("sessionAffinity", other, "None or ClientIP", None)),
     }
-    match spec.session_affinity_config.client_ip.timeout_seconds.trim() {
-        "" | "0" => Ok(Some(DEFAULT_AFFINITY_SECONDS)),
-        text => (text.parse().ok().filter(|seconds| (1..=86_400).contains(seconds)).map(Some))
-            .ok_or_else(|| {
-                format!("timeoutSeconds {:?} is not between 1 and 86400", shorten(text, 64))
-            }),
+    let text = spec.session_affinity_config.client_ip.timeout_seconds.trim();
+    match if text.is_empty() { Some(0) } else { parse_integer(text) } {
+        Some(0) => Ok(Some(DEFAULT_AFFINITY_SECONDS)),
+        Some(seconds @ 1..=86_400) => Ok(Some(seconds as u32)),
+        _ => Err(Defect::value("timeoutSeconds", text, "between 1 and 86400")),
     }
 }

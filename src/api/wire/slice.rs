@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::fields::{List, Metadata, Nullable, Text};
-use super::{Parsed, Parser, full_name, shorten};
+use super::{Defect, Parsed, Parser, full_name, shorten};
 use crate::api::{Endpoint, Group, Hints, Object, Resource, Slice, SlicePort};
 use crate::clock;
 use crate::net::Family;
@@ -93,7 +93,7 @@ pub(super) fn parse<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
     Ok((wire.metadata.0, slice))
 }
 
-fn convert(parser: &mut Parser, wire: &WireSlice) -> Result<Option<Object>, String> {
+fn convert(parser: &mut Parser, wire: &WireSlice) -> Result<Option<Object>, Defect> {
     let labels = &wire.metadata.labels;
     if labels.service_name.is_empty() || labels.headless.0 {
         return Ok(None);
@@ -161,7 +161,7 @@ fn slice(resource: Resource, metadata: &Metadata, service: &str, groups: Box<[Gr
 }
 
 fn ports(parser: &mut Parser, ports: &[Nullable<Port>]) -> Box<[SlicePort]> {
-    let convert = |wire: &Port| -> Result<Option<SlicePort>, String> {
+    let convert = |wire: &Port| -> Result<Option<SlicePort>, Defect> {
         let (name, protocol) = (wire.name.trim().into(), wire.protocol.protocol()?);
         Ok(wire.port.port("port")?.map(|port| SlicePort { name, protocol, port }))
     };

@@ -76,7 +76,7 @@ fn fix_for(failure: &Failure) -> &'static str {
         Cause::Refused => {
             "make a new kubeconfig with edge-kube-proxy-kubeconfig, which also binds the role"
         }
-        Cause::Untrusted if failure.message.contains("clock") => SET_CLOCK,
+        Cause::OutOfDate => SET_CLOCK,
         Cause::Untrusted => "put the cluster's current CA and server name in the kubeconfig",
         Cause::Unreachable | Cause::Status(..) | Cause::BadReply => {
             "kubectl get --raw /readyz --kubeconfig KUBECONFIG"

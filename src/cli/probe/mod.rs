@@ -3,7 +3,7 @@
 mod output;
 
 use super::{Error, terminal};
-use crate::config::{Backend, Settings};
+use crate::config::{self, Backend, Settings};
 use crate::dataplane::iptables::evidence::{self, Evidence};
 use crate::dataplane::iptables::probe::{Absence, Gap, Loading, Probe};
 use crate::dataplane::iptables::toolbox::Toolbox;
@@ -38,15 +38,17 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     let values = &settings.values;
     let version = match values.text("kernel-version") {
         "" => None,
-        text => Some(
-            Version::parse(text)
-                .ok_or_else(|| values.error("kernel-version", "expected a version such as 4.9"))?,
-        ),
+        text => Some(Version::parse(text).ok_or_else(|| {
+            values.error("kernel-version", config::Error::Expected("a version such as 4.9"))
+        })?),
     };
     let mut plugins: Vec<(Need, &Symbol)> = Vec::new();
     for name in values.list("for") {
         let unknown = || {
-            values.error("for", format!("{name:?} is not flannel, calico, weave or kube-router"))
+            values.error(
+                "for",
+                config::Error::Not(name.into(), "flannel, calico, weave or kube-router".into()),
+            )
         };
         plugins.extend(
             kconfig::plugin_needs(name)
