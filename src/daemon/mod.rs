@@ -3,7 +3,7 @@
 mod checkpoint;
 mod culprit;
 mod firewall;
-mod ledger;
+
 mod migration;
 mod network;
 mod presence;

@@ -6,8 +6,9 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::{Error, Shared};
+use crate::model::HealthCheck;
 use crate::status::health;
-use crate::status::health_checks::{HealthCheck, HealthChecks};
+use crate::status::health_checks::HealthChecks;
 use crate::status::http::{Handler, Server, Task};
 use crate::status::problems::Reason;
 use crate::status::rival::Rival;

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use super::culprit;
-use super::ledger::Ledger;
 use crate::api::Name;
 use crate::dataplane::iptables::evidence::Traces;
 use crate::dataplane::iptables::fingerprint::Sentinel;
 use crate::dataplane::iptables::rules::{Context, Edit, Planner, ServiceRules, reconcile};
 use crate::dataplane::iptables::tool::{Error, Iptables};
 use crate::model::{Cluster, PortPlan};
+use crate::model::{Effects, Served};
 
 /// What we know of the kernel's rules.
 #[derive(Clone, Copy, PartialEq)]
@@ -62,7 +62,7 @@ pub struct Refused {
 pub struct Writer {
     tool: Rc<Iptables>,
     pub planner: Planner,
-    pub ledger: Ledger,
+    pub ledger: Served,
     pub knowledge: Knowledge,
     pub refused: BTreeMap<Name, Refused>,
     /// Whether a refused Service has changed, and so deserves another trial at once.
@@ -96,7 +96,7 @@ impl Writer {
     fn plan_service(&mut self, cluster: &Cluster, name: &Name) {
         let context = self.planner.context();
         let ports = PortPlan::all(cluster, name, &context.site);
-        self.ledger.update(name, &ports);
+        self.ledger.update(name, Effects::of(&ports));
         let piece = ServiceRules::new(context, &ports);
         match self.refused.get_mut(name) {
             // Tried on its own later, so that it cannot fail the others' batch again.

@@ -3,7 +3,7 @@
 //! NAT is decided on a flow's first packet. A UDP client that keeps its source port would be
 //! sent to a dead endpoint, or to none, for as long as it keeps retrying.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -12,10 +12,15 @@ use crate::api::{Name, Policy};
 use crate::net::Protocol;
 
 /// An address and port that clients send to. Without an address it is a node port.
-type Front = (Option<IpAddr>, u16);
+type Destination = (Option<IpAddr>, u16);
 
 /// The endpoints behind a front.
-type Serving = Arc<[SocketAddr]>;
+pub(super) type Serving = Arc<[SocketAddr]>;
+
+pub(super) type UdpFront = (Destination, Serving);
+
+/// While sweeps fail, no more fronts that are gone are remembered than this.
+const MAX_GONE_FRONTS: usize = 4096;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Flow {
@@ -27,31 +32,34 @@ pub struct Flow {
 /// The UDP fronts of one family, and which of them have changed.
 #[derive(Default)]
 pub struct UdpFronts {
-    by_service: BTreeMap<Name, Vec<(Front, Serving)>>,
-    changed: Vec<Front>,
+    by_service: BTreeMap<Name, Box<[UdpFront]>>,
+    changed: BTreeSet<Destination>,
 }
 
 /// For each changed front, the endpoints still serving behind it; `None` if it is gone.
+#[derive(Debug)]
 pub struct Sweep {
-    fronts: BTreeMap<Front, Option<Vec<SocketAddr>>>,
+    fronts: BTreeMap<Destination, Option<Vec<SocketAddr>>>,
     site: Site,
 }
 
+pub(super) fn fronts_of(ports: &[PortPlan]) -> Box<[UdpFront]> {
+    let mut fronts = Vec::new();
+    for plan in ports.iter().filter(|plan| plan.port.protocol == Protocol::Udp) {
+        let serving: Serving = (plan.candidates.iter())
+            .filter(|candidate| candidate.endpoint.serving || candidate.is_chosen(Policy::Cluster))
+            .map(|candidate| candidate.address)
+            .collect();
+        let addresses =
+            plan.outer_ips().chain([plan.cluster_ip]).map(|ip| (Some(ip), plan.port.port));
+        let node_port = plan.port.node_port.map(|port| (None, port));
+        fronts.extend(addresses.chain(node_port).map(|front| (front, serving.clone())));
+    }
+    fronts.into()
+}
+
 impl UdpFronts {
-    pub fn update(&mut self, service: &Name, ports: &[PortPlan]) {
-        let mut fronts = Vec::new();
-        for plan in ports.iter().filter(|plan| plan.port.protocol == Protocol::Udp) {
-            let serving: Serving = (plan.candidates.iter())
-                .filter(|candidate| {
-                    candidate.endpoint.serving || candidate.is_chosen(Policy::Cluster)
-                })
-                .map(|candidate| candidate.address)
-                .collect();
-            let addresses =
-                plan.outer_ips().chain([plan.cluster_ip]).map(|ip| (Some(ip), plan.port.port));
-            let node_port = plan.port.node_port.map(|port| (None, port));
-            fronts.extend(addresses.chain(node_port).map(|front| (front, serving.clone())));
-        }
+    pub(super) fn update(&mut self, service: &Name, fronts: Box<[UdpFront]>) {
         let old = self.by_service.remove(service).unwrap_or_default();
         // An endpoint's place or hints can turn a dropped front into a served one, so any change
         // to a UDP Service counts.
@@ -61,6 +69,10 @@ impl UdpFronts {
         }
     }
 
+    pub(super) fn names(&self) -> impl Iterator<Item = &Name> {
+        self.by_service.keys()
+    }
+
     /// Flows that began while the rules were missing were never translated.
     pub fn suspect_all(&mut self) {
         self.changed.extend(self.by_service.values().flatten().map(|(front, _)| *front));
@@ -68,13 +80,17 @@ impl UdpFronts {
 
     /// Takes back the fronts of a sweep that failed.
     pub fn retry(&mut self, sweep: &Sweep) {
-        self.changed.extend(sweep.fronts.keys());
+        let (served, gone): (Vec<_>, Vec<_>) =
+            sweep.fronts.iter().partition(|(_, serving)| serving.is_some());
+        let kept = served.into_iter().chain(gone.into_iter().take(MAX_GONE_FRONTS));
+        self.changed.extend(kept.map(|(front, _)| *front));
     }
 
-    pub fn take_sweep(&mut self, site: &Site) -> Option<Sweep> {
-        if self.changed.is_empty() {
-            return None;
-        }
+    pub fn has_changed(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
+    pub fn take_sweep(&mut self, site: &Site) -> Sweep {
         let changed = std::mem::take(&mut self.changed);
         let mut fronts: BTreeMap<_, Option<Vec<_>>> =
             changed.into_iter().map(|f| (f, None)).collect();
@@ -83,7 +99,7 @@ impl UdpFronts {
                 known.get_or_insert_default().extend(serving.iter());
             }
         }
-        Some(Sweep { fronts, site: site.clone() })
+        Sweep { fronts, site: site.clone() }
     }
 }
 

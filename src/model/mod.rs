@@ -2,14 +2,18 @@
 //! its policies. Nothing here does I/O or knows of iptables.
 
 mod cluster;
+mod effects;
 mod flows;
 mod intake;
+mod passage;
 mod port;
 mod site;
 
 pub use cluster::{Changes, Cluster};
-pub use flows::{Flow, Sweep, UdpFronts};
+pub use effects::{Effects, HealthCheck, Served, wanted_health_checks};
+pub use flows::{Flow, Sweep};
 pub use intake::Intake;
+pub use passage::{Clients, Passage};
 pub use port::{Candidate, Place, PortPlan, Verdict};
 pub use site::{Host, HostAddress, NodePortsOn, Pods, Site};
 

@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 
 use super::{Cluster, Site};
-use crate::api::{Endpoint, Hints, Name, Policy, Service, ServicePort};
+use crate::api::{Endpoint, Hints, Name, Policy, Service, ServicePort, SlicePort};
+use crate::net::Protocol;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
@@ -71,8 +72,9 @@ impl<'a> PortPlan<'a> {
     pub fn all(cluster: &'a Cluster, name: &str, site: &'a Site) -> Vec<PortPlan<'a>> {
         let Some(service) = cluster.service(name) else { return Vec::new() };
         let Some(cluster_ip) = site.family.first(&service.cluster_ips) else { return Vec::new() };
+        let offers = Offers::of(cluster, name);
         let plan = |port| {
-            let mut candidates = gather(cluster, name, port, site);
+            let mut candidates = offers.gather(port, site);
             choose(&mut candidates, site);
             PortPlan { site, service, port, cluster_ip, candidates }
         };
@@ -146,19 +148,31 @@ impl<'a> PortPlan<'a> {
     }
 }
 
-fn gather<'a>(
-    cluster: &'a Cluster,
-    service: &str,
-    port: &ServicePort,
-    site: &Site,
-) -> Vec<Candidate<'a>> {
-    let mut candidates = Vec::new();
-    for group in cluster.slices_of(service).iter().flat_map(|slice| &slice.groups) {
-        for target in
-            group.ports.iter().filter(|p| p.name == port.name && p.protocol == port.protocol)
+/// Each port that a Service's slices offer, with its endpoints. They are sorted, so that a Service
+/// of thousands of ports does not search them all for each.
+struct Offers<'a>(Vec<(&'a SlicePort, &'a [Endpoint])>);
+
+impl<'a> Offers<'a> {
+    fn of(cluster: &'a Cluster, service: &str) -> Offers<'a> {
+        let mut offers = Vec::new();
+        for group in cluster.slices_of(service).iter().flat_map(|slice| &slice.groups) {
+            offers.extend(group.ports.iter().map(|port| (port, &*group.endpoints)));
+        }
+        offers.sort_by_key(|(port, _)| Offers::key(port));
+        Offers(offers)
+    }
+
+    fn key(port: &SlicePort) -> (&str, Protocol) {
+        (&port.name, port.protocol)
+    }
+
+    fn gather(&self, port: &ServicePort, site: &Site) -> Vec<Candidate<'a>> {
+        let (mut candidates, key) = (Vec::new(), (&*port.name, port.protocol));
+        let first = self.0.partition_point(|(offered, _)| Offers::key(offered) < key);
+        for (target, endpoints) in
+            self.0[first..].iter().take_while(|(offered, _)| Offers::key(offered) == key)
         {
-            let endpoints =
-                group.endpoints.iter().filter(|endpoint| site.family.holds(endpoint.ip));
+            let endpoints = endpoints.iter().filter(|endpoint| site.family.holds(endpoint.ip));
             candidates.extend(endpoints.map(|endpoint| Candidate {
                 address: SocketAddr::new(endpoint.ip, target.port),
                 endpoint,
@@ -171,11 +185,11 @@ fn gather<'a>(
                 in_local_set: false,
             }));
         }
+        // An endpoint that is moving between slices stands in both; the livelier entry wins.
+        candidates.sort_by_key(|b| (b.address, b.endpoint.terminating, b.place, !b.endpoint.ready));
+        candidates.dedup_by_key(|candidate| candidate.address);
+        candidates
     }
-    // An endpoint that is moving between slices stands in both; the livelier entry wins.
-    candidates.sort_by_key(|b| (b.address, b.endpoint.terminating, b.place, !b.endpoint.ready));
-    candidates.dedup_by_key(|candidate| candidate.address);
-    candidates
 }
 
 fn choose(candidates: &mut [Candidate], site: &Site) {

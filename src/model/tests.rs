@@ -59,10 +59,11 @@ fn endpoints_are_chosen_by_readiness_place_and_hints() {
 
 #[test]
 fn only_flows_that_lead_to_no_serving_endpoint_are_stale() {
-    let stale = |fronts: &mut UdpFronts, cluster: &Cluster, flows: &[(&str, &str)]| {
+    let stale = |served: &mut Served, cluster: &Cluster, flows: &[(&str, &str)]| {
         let site = site(cluster);
-        fronts.update(&"default/dns".into(), &PortPlan::all(cluster, "default/dns", &site));
-        let sweep = fronts.take_sweep(&site).unwrap();
+        let effects = Effects::of(&PortPlan::all(cluster, "default/dns", &site));
+        served.update(&"default/dns".into(), effects);
+        let sweep = served.udp.take_sweep(&site);
         let flow = |(a, b): &(&str, &str)| Flow {
             sent_to: a.parse().unwrap(),
             leads_to: b.parse().unwrap(),
@@ -77,11 +78,11 @@ fn only_flows_that_lead_to_no_serving_endpoint_are_stale() {
         ("127.0.0.1:30053", "10.0.0.9:53"),
         ("192.0.2.1:30053", "192.0.2.1:30053"),
     ];
-    let mut fronts = UdpFronts::default();
+    let mut served = Served::default();
     let serving = dns("{addresses: [10.0.0.1]}");
-    assert_eq!(stale(&mut fronts, &serving, &flows), [false, true, true, false, true, false]);
+    assert_eq!(stale(&mut served, &serving, &flows), [false, true, true, false, true, false]);
     let deleted = Cluster::default();
-    assert_eq!(stale(&mut fronts, &deleted, &flows), [true, true, false, false, true, false]);
+    assert_eq!(stale(&mut served, &deleted, &flows), [true, true, false, false, true, false]);
 }
 
 #[test]

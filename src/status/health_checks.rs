@@ -10,13 +10,7 @@ use serde_json::Value;
 use super::Status;
 use super::http::{Handler, Response, Server, Task};
 use crate::api::{Name, split_name};
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct HealthCheck {
-    pub service: Name,
-    pub address: SocketAddr,
-    pub local_endpoints: usize,
-}
+use crate::model::HealthCheck;
 
 struct Listener {
     service: Name,

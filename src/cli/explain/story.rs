@@ -8,7 +8,7 @@ use super::counters::PacketCounts;
 use crate::api::Policy;
 use crate::dataplane::iptables::rules::{self, Context};
 use crate::host::Feature;
-use crate::model::{Place, Pods, PortPlan, Verdict};
+use crate::model::{Clients, Place, Pods, PortPlan, Verdict};
 use crate::net::{Family, Protocol};
 
 #[derive(Serialize)]
@@ -56,13 +56,9 @@ pub struct Member {
 impl Story {
     pub fn new(context: &Context, plan: &PortPlan, counters: Option<&PacketCounts>) -> Story {
         let service = plan.service;
-        let in_use = |policy: &Policy| match policy {
-            // Pods and the node itself always get the Cluster pool at an external address.
-            Policy::Cluster => service.internal_policy == Policy::Cluster || plan.is_external(),
-            Policy::Local => {
-                service.internal_policy == *policy
-                    || (plan.is_external() && service.external_policy == *policy)
-            }
+        let passages = if plan.is_external() { plan.external_passages() } else { Vec::new() };
+        let in_use = |policy: &Policy| {
+            service.internal_policy == *policy || passages.iter().any(|one| one.policy == *policy)
         };
         let policies = [Policy::Cluster, Policy::Local].into_iter().filter(in_use);
         let pools: Vec<Pool> =
@@ -99,28 +95,28 @@ impl Story {
 }
 
 fn addresses(context: &Context, plan: &PortPlan) -> Vec<Address> {
-    let internal = match context.masquerading_pods() {
-        _ if context.site.masquerade_all => "always".into(),
-        Some(Pods::Source(range)) => format!("unless from {range}"),
-        Some(Pods::Interface(name)) => format!("unless from interface {name}"),
-        None => "only from an endpoint to itself".into(),
+    let describe = |masqueraded: Option<Clients>| match (masqueraded, context.masquerading_pods()) {
+        (Some(Clients::All), _) => "always".into(),
+        (Some(Clients::ThisNode), _) => "only from this node".into(),
+        (Some(Clients::Pods), _) => "only from pods".into(),
+        (Some(Clients::NotPods), Some(Pods::Source(range))) => format!("unless from {range}"),
+        (Some(Clients::NotPods), Some(Pods::Interface(name))) => {
+            format!("unless from interface {name}")
+        }
+        (Some(Clients::NotPods), None) | (None, _) => "only from an endpoint to itself".into(),
     };
+    let masqueraded = plan.external_passages().into_iter().find(|passage| passage.is_masqueraded);
     let external = |kind, address| Address {
         kind,
         address,
         policy: plan.service.external_policy,
-        masquerade: if plan.service.external_policy == Policy::Local {
-            "only from this node"
-        } else {
-            "always"
-        }
-        .into(),
+        masquerade: describe(masqueraded.map(|passage| passage.clients)),
         allowed_sources: None,
     };
     let at = |ip| SocketAddr::new(ip, plan.port.port).to_string();
     let cluster_ip = Address {
         policy: plan.service.internal_policy,
-        masquerade: internal,
+        masquerade: describe(plan.masqueraded_at_cluster_ip()),
         ..external("ClusterIP", at(plan.cluster_ip))
     };
     let balancer = |ip| Address {

@@ -17,10 +17,10 @@ use crate::dataplane::iptables::rules::Context;
 use crate::dataplane::iptables::tool::Error;
 use crate::dataplane::iptables::toolbox::Toolbox;
 use crate::host::modules;
+use crate::model::HealthCheck;
 use crate::model::{Changes, Site};
 use crate::net::{Family, PerFamily};
 use crate::status::Origin;
-use crate::status::health_checks::HealthCheck;
 use crate::status::problems::Reason;
 
 const SET_UP_RETRY: Duration = Duration::from_secs(3);

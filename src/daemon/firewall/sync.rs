@@ -221,7 +221,8 @@ impl Firewall {
             return;
         };
         let context = writer.planner.context();
-        let sweep = writer.ledger.udp.take_sweep(&context.site);
+        let sweep =
+            writer.ledger.udp.has_changed().then(|| writer.ledger.udp.take_sweep(&context.site));
         let Some(sweep) = sweep.filter(|_| context.has(Feature::ConntrackNetlink)) else { return };
         let (started, sweep) = (Instant::now(), Arc::new(sweep));
         let judge = sweep.clone();

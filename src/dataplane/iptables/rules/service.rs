@@ -11,7 +11,7 @@ use super::tree::{Claim, Key, TreeId};
 use super::{Chain, Context, Match, Rule, Table, Target, balance};
 use crate::api::Policy;
 use crate::host::Feature;
-use crate::model::{Candidate, Pods, PortPlan, Verdict};
+use crate::model::{Candidate, Clients, Passage, Pods, PortPlan, Verdict};
 use crate::net::Protocol;
 
 /// All that one Service adds to one family: nat chains of its own, and claims in the trees.
@@ -134,7 +134,8 @@ impl PortRules<'_> {
             return self.claim((Table::Filter, Chain::Services), front, refusal);
         }
         let mut head = Vec::new();
-        if let Some(sources) = self.masqueraded_at_cluster_ip() {
+        let masqueraded = self.plan.masqueraded_at_cluster_ip();
+        for sources in masqueraded.map_or(Vec::new(), |clients| self.sources(clients)) {
             if self.context.has(Feature::Mark) {
                 // External traffic comes through this chain too, with its own decision made.
                 let only_cluster_ip = self
@@ -150,9 +151,19 @@ impl PortRules<'_> {
         self.claim((Table::Nat, Chain::Services), front, Target::Jump(chain));
     }
 
-    /// `None` for no one, and `Some(None)` for everyone.
-    fn masqueraded_at_cluster_ip(&self) -> Option<Option<Match>> {
-        if self.context.site.masquerade_all { Some(None) } else { self.not_from_pods().map(Some) }
+    /// Alternatives that together match the connections of `clients`.
+    fn sources(&self, clients: Clients) -> Vec<Option<Match>> {
+        let from_pods = |pods| match pods {
+            Pods::Source(range) => Match::Source(range),
+            Pods::Interface(name) => Match::Interface(name),
+        };
+        let alternatives = match clients {
+            Clients::All => return vec![None],
+            Clients::Pods => Vec::from_iter(self.context.site.pods.clone().map(from_pods)),
+            Clients::NotPods => Vec::from_iter(self.not_from_pods()),
+            Clients::ThisNode => self.context.local_sources(),
+        };
+        alternatives.into_iter().map(Some).collect()
     }
 
     fn not_from_pods(&self) -> Option<Match> {
@@ -191,47 +202,44 @@ impl PortRules<'_> {
         }
         self.load_balancer(external);
         if !self.context.has(Feature::Mark) {
-            let from_node = |source| match (&source, self.not_from_pods()) {
-                // A rule has only one `-s`; a listed address of the node is inside the range or not.
-                (Match::Source(own), Some(Match::NotSource(pods))) => {
-                    (!pods.contains(own)).then(|| vec![source])
-                }
-                (_, not_pods) => Some(not_pods.into_iter().chain([source]).collect()),
-            };
-            let alternatives: Vec<Vec<Match>> = match policy {
-                Policy::Cluster => vec![vec![]],
-                Policy::Local => {
-                    self.context.local_sources().into_iter().filter_map(from_node).collect()
-                }
-            };
-            for front in fronts() {
-                alternatives
-                    .iter()
-                    .for_each(|sources| self.masquerade_without_mark(front, sources));
+            for sources in self.masqueraded_outside() {
+                fronts().for_each(|front| self.masquerade_without_mark(front, &sources));
             }
         }
     }
 
+    /// Without a mark, each match must stand alone: no rule before it has taken the pods away.
+    fn masqueraded_outside(&self) -> Vec<Vec<Match>> {
+        let (mut alternatives, mut not_pods) = (Vec::new(), None);
+        for Passage { clients, is_masqueraded, .. } in self.plan.external_passages() {
+            if clients == Clients::Pods {
+                not_pods = self.not_from_pods();
+            }
+            for source in self.sources(clients).into_iter().filter(|_| is_masqueraded) {
+                match (&source, &not_pods) {
+                    // A rule has only one `-s`; a listed address is inside the range or not.
+                    (Some(Match::Source(own)), Some(Match::NotSource(pods))) => {
+                        alternatives.extend((!pods.contains(own)).then(|| Vec::from_iter(source)));
+                    }
+                    _ => alternatives.push(not_pods.clone().into_iter().chain(source).collect()),
+                }
+            }
+        }
+        alternatives
+    }
+
     fn external_chain(&mut self) -> Chain {
-        let marks = self.context.has(Feature::Mark);
-        let anywhere = self.picking_chain(Policy::Cluster, Vec::new());
-        let masqueraded = |source: Option<Match>| {
-            let mark = marks.then(|| Rule::jump(source.clone(), Chain::MarkMasq));
-            mark.into_iter().chain([Rule::jump(source, anywhere)])
-        };
         let mut rules = Vec::new();
-        if self.plan.service.external_policy == Policy::Cluster {
-            rules.extend(masqueraded(None));
-        } else {
-            // Pods and the node itself are served as if they had gone out to the balancer.
-            let from_pods = self.context.site.pods.clone().map(|pods| match pods {
-                Pods::Source(range) => Match::Source(range),
-                Pods::Interface(name) => Match::Interface(name),
-            });
-            rules.extend(from_pods.map(|pods| Rule::jump([pods], anywhere)));
-            rules.extend(self.context.local_sources().into_iter().map(Some).flat_map(masqueraded));
-            if self.plan.verdict(Policy::Local) == Verdict::Serve {
-                rules.push(Rule::jump([], self.picking_chain(Policy::Local, Vec::new())));
+        for Passage { clients, policy, is_masqueraded } in self.plan.external_passages() {
+            if self.plan.verdict(policy) != Verdict::Serve {
+                continue;
+            }
+            let picker = self.picking_chain(policy, Vec::new());
+            for source in self.sources(clients) {
+                if is_masqueraded && self.context.has(Feature::Mark) {
+                    rules.push(Rule::jump(source.clone(), Chain::MarkMasq));
+                }
+                rules.push(Rule::jump(source, picker));
             }
         }
         self.chains.insert(Chain::External(self.hash), rules.into());
@@ -246,7 +254,7 @@ impl PortRules<'_> {
             self.claim((Table::Nat, Chain::Services), Front::External(ip), Target::Jump(entry));
             if let Some(allowed) = &allowed {
                 let admit = |range: &_| Rule::jump([Match::Source(*range)], external);
-                self.chains.insert(entry, allowed.iter().map(admit).collect());
+                self.chains.entry(entry).or_insert_with(|| allowed.iter().map(admit).collect());
                 // Whatever was not admitted still has this address when it reaches the filter.
                 self.claim(
                     (Table::Filter, Chain::ProxyFirewall),

@@ -1,0 +1,113 @@
+//! What follows from a Service's rules once they are in the kernel: the answer of its
+//! health-check port, which UDP flows are stale, and a metric.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+
+use super::flows::{self, UdpFront, UdpFronts};
+use super::{Cluster, NodePortsOn, PortPlan, Site, Verdict};
+use crate::api::{Name, Policy};
+
+/// The default is that of a Service that is gone.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Effects {
+    udp: Box<[UdpFront]>,
+    /// The health-check port, and this node's ready pods.
+    health_check: Option<(u16, Box<[IpAddr]>)>,
+    /// Ports that drop internal and external traffic for want of a local endpoint.
+    dropping: [u32; 2],
+}
+
+/// One listener that tells a load balancer whether this node has ready endpoints.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HealthCheck {
+    pub service: Name,
+    pub address: SocketAddr,
+    pub local_endpoints: usize,
+}
+
+impl Effects {
+    pub fn of(ports: &[PortPlan]) -> Effects {
+        let ready = || ports.iter().flat_map(PortPlan::local_ready_ips).collect::<BTreeSet<_>>();
+        let dropping = |policy: fn(&PortPlan) -> Policy| {
+            ports.iter().filter(|plan| plan.verdict(policy(plan)) == Verdict::Drop).count() as u32
+        };
+        let health_check_port = ports.first().and_then(|plan| plan.service.health_check_port);
+        Effects {
+            udp: flows::fronts_of(ports),
+            health_check: health_check_port.map(|port| (port, ready().into_iter().collect())),
+            dropping: [
+                dropping(|plan| plan.service.internal_policy),
+                dropping(|plan| plan.service.external_policy),
+            ],
+        }
+    }
+
+    /// For a Service whose rules in the kernel lead to `endpoints`, and not to the wanted ones.
+    pub fn limited_to(mut self, endpoints: &BTreeSet<SocketAddr>) -> Effects {
+        let serving: flows::Serving = endpoints.iter().copied().collect();
+        self.udp.iter_mut().for_each(|(_, behind)| *behind = serving.clone());
+        if let Some((_, ready)) = &mut self.health_check {
+            let is_reached = |ip: &IpAddr| endpoints.iter().any(|endpoint| endpoint.ip() == *ip);
+            *ready = ready.iter().copied().filter(is_reached).collect();
+        }
+        self
+    }
+}
+
+/// The effects of all of one family's Services.
+#[derive(Default)]
+pub struct Served {
+    pub udp: UdpFronts,
+    health_checks: BTreeMap<Name, (u16, usize)>,
+    dropping: BTreeMap<Name, [u32; 2]>,
+}
+
+impl Served {
+    pub fn update(&mut self, name: &Name, effects: Effects) {
+        self.udp.update(name, effects.udp);
+        match effects.health_check {
+            Some((port, ready)) => self.health_checks.insert(name.clone(), (port, ready.len())),
+            None => self.health_checks.remove(name),
+        };
+        match effects.dropping {
+            [0, 0] => self.dropping.remove(name),
+            counts => self.dropping.insert(name.clone(), counts),
+        };
+    }
+
+    /// Every Service that has any effect.
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        self.udp.names().chain(self.health_checks.keys()).chain(self.dropping.keys())
+    }
+
+    /// Ports whose internal and external policy is Local, yet have no local endpoint.
+    pub fn without_local_endpoints(&self) -> [usize; 2] {
+        [0, 1].map(|policy| self.dropping.values().map(|counts| counts[policy] as usize).sum())
+    }
+
+    pub fn health_checks(&self, site: &Site) -> Vec<HealthCheck> {
+        let ips = match &site.node_ports_on {
+            NodePortsOn::AnyLocalAddress => &[site.family.unspecified()][..],
+            NodePortsOn::Only(ips) => ips,
+        };
+        let mut checks = Vec::new();
+        for (service, &(port, local_endpoints)) in &self.health_checks {
+            checks.extend(ips.iter().map(|ip| HealthCheck {
+                service: service.clone(),
+                address: SocketAddr::new(*ip, port),
+                local_endpoints,
+            }));
+        }
+        checks
+    }
+}
+
+/// The health checks that the objects call for, whoever writes the rules.
+pub fn wanted_health_checks(cluster: &Cluster, site: &Site) -> Vec<HealthCheck> {
+    let mut served = Served::default();
+    for service in cluster.services().filter(|service| service.health_check_port.is_some()) {
+        served.update(&service.name, Effects::of(&PortPlan::all(cluster, &service.name, site)));
+    }
+    served.health_checks(site)
+}

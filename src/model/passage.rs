@@ -1,0 +1,49 @@
+//! Who gets which endpoints at each of a port's addresses, and who is masqueraded.
+
+use super::PortPlan;
+use crate::api::Policy;
+
+/// Where a connection comes from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Clients {
+    All,
+    /// These two are used only where the site can recognise pods.
+    Pods,
+    NotPods,
+    ThisNode,
+}
+
+/// How the connections of some clients to an external address are treated.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Passage {
+    pub clients: Clients,
+    /// Which endpoints they get.
+    pub policy: Policy,
+    pub is_masqueraded: bool,
+}
+
+impl PortPlan<'_> {
+    /// Replies to a pod return through this node anyway. Replies to others might not.
+    pub fn masqueraded_at_cluster_ip(&self) -> Option<Clients> {
+        match self.site.masquerade_all {
+            true => Some(Clients::All),
+            false => self.site.pods.as_ref().map(|_| Clients::NotPods),
+        }
+    }
+
+    /// For the node port and the external and load-balancer addresses. The first that matches a
+    /// client holds, and the last matches all.
+    pub fn external_passages(&self) -> Vec<Passage> {
+        let passage = |clients, policy, is_masqueraded| Passage { clients, policy, is_masqueraded };
+        if self.service.external_policy == Policy::Cluster {
+            return vec![passage(Clients::All, Policy::Cluster, true)];
+        }
+        // Pods and the node itself are served as if they had gone out to the balancer.
+        let pods = self.site.pods.as_ref().map(|_| passage(Clients::Pods, Policy::Cluster, false));
+        let others = [
+            passage(Clients::ThisNode, Policy::Cluster, true),
+            passage(Clients::All, Policy::Local, false),
+        ];
+        pods.into_iter().chain(others).collect()
+    }
+}
