@@ -1,6 +1,6 @@
 //! Warning events on our Node, so that `kubectl describe node` shows what needs fixing.
 
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
 use serde_json::json;
@@ -8,7 +8,7 @@ use serde_json::json;
 use super::client::Client;
 use super::wire::shorten;
 use super::{Cause, Failure};
-use crate::clock;
+use crate::{clock, threads};
 
 /// Events beyond this many are dropped while the server is away; the log still has them.
 const QUEUE_LENGTH: usize = 32;
@@ -20,27 +20,31 @@ struct Event {
 }
 
 pub struct Recorder {
-    queue: SyncSender<Event>,
-    /// The posting thread's part, kept here until the first event: a healthy node needs no thread.
-    unstarted: Option<(Client, String, Receiver<Event>)>,
+    client: Client,
+    node_name: String,
+    /// `None` until the first event, since a healthy node needs no thread, and while none can be had.
+    queue: Option<SyncSender<Event>>,
 }
 
 impl Recorder {
     pub fn new(client: Client, node_name: &str) -> Recorder {
-        let (queue, events) = mpsc::sync_channel(QUEUE_LENGTH);
-        Recorder { queue, unstarted: Some((client, node_name.to_owned(), events)) }
+        Recorder { client, node_name: node_name.to_owned(), queue: None }
     }
 
     pub fn warn(&mut self, reason: &'static str, message: &str) {
-        let _dropped_if_full =
-            self.queue.try_send(Event { reason, message: shorten(message, 1000).into() });
-        if let Some((client, node_name, events)) = self.unstarted.take() {
+        if self.queue.is_none() {
+            let (queue, events) = mpsc::sync_channel(QUEUE_LENGTH);
+            let (client, node_name) = (self.client.clone(), self.node_name.clone());
             let post_all =
                 move || events.iter().for_each(|event| deliver(&client, &node_name, &event));
-            if let Err(error) = super::spawn_thread("events", post_all) {
-                log::warn!("cannot post events: {error}");
-            }
+            let started = threads::spawn("events", post_all);
+            self.queue = started
+                .inspect_err(|error| log::debug!("cannot post events: {error}"))
+                .ok()
+                .map(|()| queue);
         }
+        let event = Event { reason, message: shorten(message, 1000).into() };
+        let _dropped_if_full = self.queue.as_ref().map(|queue| queue.try_send(event));
     }
 }
 

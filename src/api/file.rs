@@ -53,8 +53,14 @@ impl Stamp {
     }
 }
 
-/// Sends the input again each time that it differs from `stamp`.
-pub fn follow(path: &Path, node_name: &str, mut stamp: Stamp, mut send: impl FnMut(Update)) -> ! {
+/// Sends the input, and again each time that it has changed.
+pub fn follow(path: &Path, node_name: &str, mut send: impl FnMut(Update)) -> ! {
+    let mut send_all = |items: Result<Vec<Item>, Failure>| match items {
+        Ok(items) => as_lists(items).for_each(&mut send),
+        Err(failure) => send(Update::Failed(Kind::Service, failure)),
+    };
+    let mut stamp = Stamp::of(path);
+    send_all(read(path, node_name));
     loop {
         std::thread::sleep(POLL_EVERY);
         let seen = Stamp::of(path);
@@ -67,10 +73,7 @@ pub fn follow(path: &Path, node_name: &str, mut stamp: Stamp, mut send: impl FnM
             continue;
         }
         stamp = seen;
-        match items {
-            Ok(items) => as_lists(items).for_each(&mut send),
-            Err(failure) => send(Update::Failed(Kind::Service, failure)),
-        }
+        send_all(items);
     }
 }
 

@@ -90,9 +90,3 @@ impl Cause {
         Failure { cause: self, message: message.to_string() }
     }
 }
-
-/// Starts a source's thread. Rust's default stack of 2 MiB would count against a data limit.
-pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    let stack_bytes = if cfg!(debug_assertions) { 8 << 20 } else { 1 << 20 };
-    std::thread::Builder::new().name(name.into()).stack_size(stack_bytes).spawn(work).map(drop)
-}

@@ -16,6 +16,7 @@ use super::stream::MAX_OBJECT_BYTES;
 use crate::document::MIB;
 
 const FORMAT: u32 = 1;
+const NEED: &str = "a boot without the API server needs it";
 const MAX_BYTES: u64 = 256 * MIB;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -42,6 +43,15 @@ pub enum Unusable {
     Unreadable { path: PathBuf, cause: io::Error },
     #[error("snapshot {}: it belongs to another cluster or node", .0.display())]
     Foreign(PathBuf),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unsaved {
+    #[error("cannot write the snapshot: {}: {cause}; {NEED}", path.display())]
+    Disk { path: PathBuf, cause: io::Error },
+    /// A snapshot must say which cluster it is of.
+    #[error("cannot write the snapshot: {0}; {NEED}")]
+    NoCluster(#[from] super::Failure),
 }
 
 pub fn path_in(state_dir: &Path) -> PathBuf {

@@ -1,9 +1,8 @@
-//! Keeps one kind of object current: list, watch from the list's version, and start over when
-//! the server may have lost track of us. Each watcher blocks a thread of its own.
+//! The requests that keep one kind of object current. `control::watch` decides which comes next.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::Read;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::Value;
 
@@ -22,8 +21,6 @@ const MAX_PAGES: usize = 2_000;
 const LIST_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 /// Servers send a bookmark about once a minute, so a longer silence is a stall.
 const WATCH_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
-/// A watch that lasted this long was healthy, whatever ended it.
-const SETTLED: Duration = Duration::from_secs(1);
 
 pub struct Watcher<S> {
     client: Client,
@@ -34,13 +31,23 @@ pub struct Watcher<S> {
     send: S,
 }
 
-/// What to do next.
-#[derive(Debug, PartialEq)]
-enum Step {
+#[derive(Clone, Debug, PartialEq)]
+pub enum Request {
     List,
+    /// From this version.
     Watch(String),
-    /// After a broken connection: watch on, unless the server has gone back in time.
-    Resume(String),
+    /// After a broken connection: whether the server has gone back to before this version.
+    Verify(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    /// All is known up to this version, and a watch can go on from it.
+    At(String),
+    /// The connection broke after this version.
+    Broken(String),
+    /// The server cannot go on from our version.
+    Expired,
 }
 
 impl<S: FnMut(Update)> Watcher<S> {
@@ -49,41 +56,13 @@ impl<S: FnMut(Update)> Watcher<S> {
         Watcher { client, kind, node_name, resource, parser: Parser::default(), send }
     }
 
-    pub fn run(mut self) -> ! {
-        let (mut step, mut setbacks) = (Step::List, 0);
-        loop {
-            let started = Instant::now();
-            let outcome = match &step {
-                Step::List => self.list().map(Step::Watch),
-                Step::Watch(version) => self.watch(version),
-                Step::Resume(version) => self.resume(version),
-            };
-            let watched = matches!(step, Step::Watch(_));
-            if watched && started.elapsed() > SETTLED {
-                setbacks = 0;
-            }
-            let setback = match outcome {
-                Ok(next) => {
-                    step = next;
-                    // A server that ends every watch at once must not be hammered.
-                    (watched && started.elapsed() <= SETTLED).then_some(Cause::Unreachable)
-                }
-                Err(failure) => {
-                    // After any other failure the server may be a restored copy, whose versions
-                    // mean something else.
-                    if !matches!(failure.cause, Cause::Status(429, _)) {
-                        step = Step::List;
-                    }
-                    let cause = failure.cause;
-                    (self.send)(Update::Failed(self.kind, failure));
-                    Some(cause)
-                }
-            };
-            if let Some(cause) = setback {
-                std::thread::sleep(backoff(cause, setbacks).mul_f64(0.5 + random() / 2.0));
-                setbacks += 1;
-            }
-        }
+    pub fn perform(&mut self, request: &Request) -> Result<Outcome, Failure> {
+        let outcome = match request {
+            Request::List => self.list().map(Outcome::At),
+            Request::Watch(version) => self.watch(version),
+            Request::Verify(version) => self.verify(version),
+        };
+        outcome.inspect_err(|failure| (self.send)(Update::Failed(self.kind, failure.clone())))
     }
 
     /// Sends one complete list, and returns its version.
@@ -172,7 +151,7 @@ impl<S: FnMut(Update)> Watcher<S> {
         Ok(item)
     }
 
-    fn resume(&mut self, version: &str) -> Result<Step, Failure> {
+    fn verify(&mut self, version: &str) -> Result<Outcome, Failure> {
         let session = self.client.session(LIST_IDLE_TIMEOUT)?;
         let body = session.get(&(self.resource.url(&self.node_name) + "&limit=1"))?;
         let current = Splitter::new(body.take(MAX_LIST_BYTES)).list(&mut |_| Ok(()));
@@ -180,10 +159,10 @@ impl<S: FnMut(Update)> Watcher<S> {
         // A watch from a version that lies in the server's future would wait in silence.
         let is_behind =
             current.zip(version.parse().ok()).is_none_or(|(theirs, ours)| theirs < ours);
-        Ok(if is_behind { Step::List } else { Step::Watch(version.to_owned()) })
+        Ok(if is_behind { Outcome::Expired } else { Outcome::At(version.to_owned()) })
     }
 
-    fn watch(&mut self, from: &str) -> Result<Step, Failure> {
+    fn watch(&mut self, from: &str) -> Result<Outcome, Failure> {
         let session = self.client.session(WATCH_IDLE_TIMEOUT)?;
         (self.send)(Update::CredentialExpiry(session.credential_expiry));
         let url = format!(
@@ -193,7 +172,7 @@ impl<S: FnMut(Update)> Watcher<S> {
             300.0 * (1.0 + random()),
         );
         let mut events = match session.get(&url) {
-            Err(Failure { cause: Cause::Status(410, _), .. }) => return Ok(Step::List),
+            Err(Failure { cause: Cause::Status(410, _), .. }) => return Ok(Outcome::Expired),
             body => Splitter::new(body?),
         };
         (self.send)(Update::Watching(self.kind));
@@ -201,17 +180,17 @@ impl<S: FnMut(Update)> Watcher<S> {
         let cause = loop {
             let handled = match events.next_object() {
                 Ok(Some(event)) => self.read_event(&event, &mut version),
-                Ok(None) => return Ok(Step::Watch(version)),
+                Ok(None) => return Ok(Outcome::At(version)),
                 Err(error) => Err(error),
             };
             match handled {
                 Ok(None) => {}
-                Ok(Some(status)) if is_expired(&status) => return Ok(Step::List),
+                Ok(Some(status)) if is_expired(&status) => return Ok(Outcome::Expired),
                 Ok(Some(status)) => break format!("error {} {}", status["code"], status["reason"]),
                 Err(stream::Error::Garbled(cause)) => break cause,
                 Err(cut) => {
                     log::debug!("the watch of {} broke: {cut}", self.resource);
-                    return Ok(Step::Resume(version));
+                    return Ok(Outcome::Broken(version));
                 }
             }
         };
@@ -264,21 +243,7 @@ fn is_expired(status: &Value) -> bool {
     status["code"] == 410 || too_large
 }
 
-/// The longest wait after `setbacks` earlier ones in a row.
-fn backoff(cause: Cause, setbacks: u32) -> Duration {
-    let doubled = Duration::from_millis(200) * 2u32.pow(setbacks.min(8));
-    match cause {
-        // Doubled, since jitter may halve it.
-        Cause::Status(429, Some(seconds)) => {
-            Duration::from_secs(2 * u64::from(seconds.clamp(1, 30)))
-        }
-        // Each try may download a whole list, perhaps over a metered link.
-        Cause::BadReply | Cause::Status(429, None) => doubled.min(Duration::from_secs(10)),
-        _ => doubled.min(Duration::from_secs(2)),
-    }
-}
-
 /// Between 0 and 1.
-fn random() -> f64 {
+pub fn random() -> f64 {
     (RandomState::new().hash_one(()) >> 11) as f64 / (1u64 << 53) as f64
 }

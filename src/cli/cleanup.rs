@@ -1,16 +1,15 @@
 //! `cleanup`: removes a proxy's rules from both backends and families, and our routes.
 
-use super::{Error, terminal};
+use super::{Error, inspection, terminal};
 use crate::config::{Backend, Settings};
-use crate::dataplane::iptables::fingerprint;
+use crate::dataplane::iptables::Iptables;
 use crate::dataplane::iptables::rules::reconcile;
-use crate::dataplane::iptables::tool::{self, Iptables};
-use crate::dataplane::iptables::toolbox::Toolbox;
+use crate::dataplane::iptables::system::{Loading, System};
+use crate::dataplane::{DataPlane, Fault, Firewall, Tables};
 use crate::host::routes::Routes;
 use crate::host::sysctl;
 use crate::net::Family;
-use crate::status::rival::{self, Rival};
-use crate::status::socket;
+use crate::status::{rival, socket};
 
 const LOCK_ATTEMPTS: usize = 10;
 
@@ -18,33 +17,39 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     let refusal = |who: String| {
         Error::Failed(format!("a proxy is running ({who}); stop it first. Nothing was removed"))
     };
-    if socket::is_taken() {
+    let unknown = |error| Error::Failed(format!("cannot tell whether a proxy is running: {error}"));
+    if socket::is_taken().map_err(unknown)? {
         return Err(refusal("edge-kube-proxy".into()));
     }
-    if let Some(rival) = Rival::find(settings).await {
+    if let Some(rival) = rival::Addresses::of(settings, &[]).find().await.map_err(unknown)? {
         return Err(refusal(rival.to_string()));
     }
     if let Some(pid) = rival::kube_proxy_process() {
         return Err(refusal(format!("kube-proxy, pid {pid}")));
     }
-    if !fingerprint::is_privileged() {
-        return Err(Error::Failed(tool::Error::NoPermission.to_string()));
+    let firewall = inspection::open(settings, Loading::Never);
+    let system = &firewall.0;
+    if !system.is_privileged() {
+        return Err(Error::Failed(Fault::NoPermission.to_string()));
     }
-    let toolbox = Toolbox::discover(settings.iptables_dir.as_deref()).await;
-    if Backend::BOTH.into_iter().all(|backend| toolbox.get(backend, Family::V4).is_none()) {
-        return Err(Error::Failed(format!("there is no iptables-restore in {}", toolbox.searched)));
+    system.find_tools().await;
+    if !Backend::BOTH
+        .into_iter()
+        .any(|backend| system.has_tool(Tables { backend, family: Family::V4 }))
+    {
+        return Err(Error::Failed(format!(
+            "there is no iptables-restore in {}",
+            system.searched()
+        )));
     }
     let (mut report, mut failures) = (String::new(), Vec::new());
     for family in Family::BOTH {
-        for tool in Backend::BOTH.into_iter().filter_map(|backend| toolbox.usable(backend, family))
-        {
-            match clean(tool).await {
-                Ok(0) => {}
+        for backend in Backend::BOTH {
+            match clean(&firewall, Tables { backend, family }).await {
+                Ok(0) | Err(Fault::NoTool(_)) => {}
                 Ok(chains) => {
-                    report += &format!(
-                        "removed {chains} {family} chains from the {} backend\n",
-                        tool.backend
-                    )
+                    report +=
+                        &format!("removed {chains} {family} chains from the {backend} backend\n")
                 }
                 Err(error) => failures.push(error.to_string()),
             }
@@ -68,26 +73,15 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
 }
 
 /// Returns how many chains went.
-async fn clean(tool: &Iptables) -> Result<usize, tool::Error> {
+async fn clean(firewall: &Iptables<System>, tables: Tables) -> Result<usize, Fault> {
+    // The guard may go only once the door that it guards is shut.
+    let with_guard = reconcile::guard_is_ours_alone(&firewall.list(tables).await?)
+        && sysctl::set(sysctl::ROUTE_LOCALNET, 0).is_ok();
     for _ in 0..LOCK_ATTEMPTS {
-        let listing = tool.list().await?;
-        if listing.has_unreadable_table() {
-            let cause = "iptables cannot list a table that holds native nftables rules";
-            return Err(tool::Error::Broken(format!(
-                "{cause}; remove the KUBE- chains with nft, or reboot"
-            )));
-        }
-        // The guard may go only once the door that it guards is shut.
-        let with_guard = reconcile::guard_is_ours_alone(&listing)
-            && sysctl::set(sysctl::ROUTE_LOCALNET, 0).is_ok();
-        let edits = reconcile::removal(&listing, with_guard);
-        if edits.is_empty() {
-            return Ok(0);
-        }
-        match tool.apply(&edits).await {
-            Err(tool::Error::Locked) => {}
-            result => return result.map(|()| edits.iter().map(|edit| edit.chain_count()).sum()),
+        match firewall.open(tables).remove(with_guard).await {
+            Err(Fault::Locked) => {}
+            outcome => return outcome,
         }
     }
-    Err(tool::Error::Locked)
+    Err(Fault::Locked)
 }

@@ -3,6 +3,7 @@
 mod cleanup;
 mod doctor;
 mod explain;
+mod inspection;
 mod probe;
 mod render;
 mod situation;
@@ -33,13 +34,14 @@ impl From<config::Error> for Error {
 
 pub fn main() -> ExitCode {
     let (code, message) = match run() {
-        Ok(()) => return ExitCode::SUCCESS,
-        Err(Error::Verdict) => return ExitCode::FAILURE,
-        Err(Error::Failed(message)) => (1, message),
-        Err(Error::Usage(message)) => (2, message),
+        Ok(()) => (0, None),
+        Err(Error::Verdict) => (1, None),
+        Err(Error::Failed(message)) => (1, Some(message)),
+        Err(Error::Usage(message)) => (2, Some(message)),
     };
-    logging::start(Style::Command, 0);
-    log::error!("{message}");
+    logging::start(Style::Command, 0, true);
+    message.into_iter().for_each(|message| log::error!("{message}"));
+    logging::finish();
     ExitCode::from(code)
 }
 
@@ -58,15 +60,12 @@ fn run() -> Result<(), Error> {
         Command::Run => Style::Text,
         _ => Style::Command,
     };
-    logging::start(style, settings.verbosity);
+    logging::start(style, settings.verbosity, !matches!(command, Command::Run));
     warnings.iter().for_each(|warning| log::warn!("{warning}"));
 
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .thread_stack_size(1 << 19)
-        .build();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Error::Failed(format!("cannot start: {error}")))?;
-    let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
+    tokio::task::LocalSet::new().block_on(&runtime, async {
         match command {
             Command::Probe => probe::run(&settings).await,
             Command::Doctor => doctor::run(&flags).await,
@@ -75,10 +74,7 @@ fn run() -> Result<(), Error> {
             Command::Cleanup => cleanup::run(&settings).await,
             _ => proxy(settings, flags).await,
         }
-    });
-    // A thread stuck on a dead disk must not keep the process alive.
-    runtime.shutdown_background();
-    outcome
+    })
 }
 
 async fn proxy(settings: Settings, flags: Values) -> Result<(), Error> {
@@ -92,7 +88,7 @@ async fn proxy(settings: Settings, flags: Values) -> Result<(), Error> {
         crate::host::modules::load("nf_conntrack").await;
         sysctl::tune_conntrack(&settings.conntrack)
             .iter()
-            .for_each(|(_, refusal)| log::warn!("{refusal}"));
+            .for_each(|refusal| log::warn!("{refusal}; set it on the host"));
         return Ok(());
     }
     // Taken now: after an upgrade has replaced the file, this would name the deleted one.
@@ -100,11 +96,12 @@ async fn proxy(settings: Settings, flags: Values) -> Result<(), Error> {
     match daemon::run(settings, flags).await {
         Ok(Ending::Signal) => Ok(()),
         Ok(Ending::Reload) => {
+            logging::finish();
             let error =
                 std::process::Command::new(program).args(std::env::args_os().skip(1)).exec();
             Err(Error::Failed(format!("cannot restart with the new config: {error}")))
         }
-        Err(daemon::Error::Configuration(message)) => Err(Error::Usage(message)),
-        Err(daemon::Error::Failed(message)) => Err(Error::Failed(message)),
+        Err(daemon::Error::BadSource(failure)) => Err(Error::Usage(failure.message)),
+        Err(error) => Err(Error::Failed(error.to_string())),
     }
 }

@@ -2,7 +2,8 @@
 
 use super::{Error, situation, terminal};
 use crate::config::{self, Settings, Values};
-use crate::dataplane::iptables::rules::{Context, Listing, Planner, restore_text};
+use crate::dataplane::Context;
+use crate::dataplane::iptables::rules::{Listing, Planner, restore_text};
 use crate::host::kconfig::{self, KernelConfig};
 use crate::host::{Capabilities, Feature, addresses};
 use crate::model::{Host, Site};
@@ -55,6 +56,7 @@ pub fn previewed_host(settings: &Settings, capabilities: Capabilities) -> Host {
         addresses: addresses::read().unwrap_or_default().addresses,
         bridges_filtered: PerFamily([capabilities.has(Feature::BridgeNetfilter); 2]),
         tcp_be_liberal: settings.conntrack.tcp_be_liberal,
+        ipvs_footprint: 0,
     }
 }
 

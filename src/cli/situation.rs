@@ -10,8 +10,8 @@ use crate::api::snapshot::Snapshot;
 use crate::api::watch::Watcher;
 use crate::api::{Cause, Failure, Kind, Object, file};
 use crate::config::{self, Invocation, Settings, Values};
+use crate::control::Origin;
 use crate::model::{Cluster, Intake};
-use crate::status::Origin;
 use crate::status::socket::{self, ProxyState};
 use crate::{clock, document};
 

@@ -1,46 +1,50 @@
-//! The running proxy: one loop that syncs when objects change, and looks around once a second.
+//! The running proxy: turns the world into events for `control`, and its actions into calls.
+//! It decides nothing.
 
-mod checkpoint;
-mod culprit;
-mod firewall;
-
-mod migration;
+mod disk;
+mod jobs;
+mod listeners;
 mod network;
-mod presence;
+mod planes;
 mod reload;
 mod source;
 mod systemd;
-mod writer;
 
-use std::cell::{RefCell, RefMut};
+use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Notify;
+use tokio::sync::mpsc::Receiver;
+
+pub use jobs::Jobs;
+pub use planes::Planes;
 
 use crate::api::events::Recorder;
+use crate::api::{Failure, Update};
 use crate::config::{Settings, Values};
-use crate::host::sysctl;
-use crate::model::{Changes, Cluster};
-use crate::net::Family;
-use crate::status::problems::{Problems, Reason};
-use crate::status::{Origin, Status};
-use checkpoint::Checkpoint;
-use firewall::{Firewall, KubeProxyIsBack};
+use crate::control::{Action, Control, Event, Fatal, HostAction, Note, Reason};
+use crate::dataplane::iptables::Iptables;
+use crate::dataplane::iptables::system::{Loading, System};
+use crate::host::{conntrack, sysctl};
+use crate::status::Shared;
+use crate::threads::Worker;
+use disk::Disk;
+use listeners::Sockets;
 use network::Network;
-use presence::Presence;
-use reload::ConfigFile;
 
-const TICK: Duration = Duration::from_secs(1);
-const STANDBY_TICK: Duration = Duration::from_millis(400);
-/// Under churn the proxy rests as long as it worked, but no longer than this.
-const LONGEST_REST: Duration = Duration::from_secs(5);
+/// A disk that hangs must not hold up a shutdown.
+const EXIT_WAIT: Duration = Duration::from_secs(3);
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub enum Error {
-    Configuration(String),
-    Failed(String),
+    #[error(transparent)]
+    BadSource(Failure),
+    #[error(transparent)]
+    Fatal(Fatal),
+    #[error("cannot start: {0}")]
+    CannotStart(#[from] std::io::Error),
 }
 
 /// Why the loop ended. The rules stay either way.
@@ -50,30 +54,10 @@ pub enum Ending {
     Reload,
 }
 
-/// What the loop and the tasks beside it both use. No borrow lasts across an `await`.
-pub struct Shared {
-    settings: Settings,
-    cluster: RefCell<Cluster>,
-    status: Rc<RefCell<Status>>,
-    /// Signalled when the cluster has changed.
-    wake: Notify,
-}
-
-impl Shared {
-    fn status(&self) -> RefMut<'_, Status> {
-        self.status.borrow_mut()
-    }
-
-    fn problems(&self) -> RefMut<'_, Problems> {
-        RefMut::map(self.status(), |status| &mut status.problems)
-    }
-}
-
 /// Runs until a signal. `flags` are those of the command line, for judging a changed config file.
 pub async fn run(settings: Settings, flags: Values) -> Result<Ending, Error> {
-    let failed = |error: std::io::Error| Error::Failed(format!("cannot start: {error}"));
-    let mut terminate = signal(SignalKind::terminate()).map_err(failed)?;
-    let mut interrupt = signal(SignalKind::interrupt()).map_err(failed)?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     log::info!(
         "edge-kube-proxy {} starts on node {}",
         env!("CARGO_PKG_VERSION"),
@@ -82,184 +66,170 @@ pub async fn run(settings: Settings, flags: Values) -> Result<Ending, Error> {
     if let Err(refusal) = sysctl::set(sysctl::OOM_SCORE, settings.oom_score_adj.into()) {
         log::warn!("{refusal}; going on without it");
     }
-
-    let (cluster, status, wake) = Default::default();
-    let shared = Rc::new(Shared { settings, cluster, status, wake });
-    let client = source::start(&shared)?;
-    let mut daemon = Daemon {
-        recorder: client.clone().map(|client| Recorder::new(client, &shared.settings.node_name)),
-        checkpoint: Checkpoint::new(client),
-        config_file: ConfigFile::new(flags),
-        presence: Presence::new(&shared),
-        network: Network::new().map_err(failed)?,
-        firewall: None,
-        set_up_at: Instant::now(),
-        rest_until: Instant::now(),
-        synced_origin: Origin::Nowhere,
-        shared: shared.clone(),
-    };
+    let mut daemon = Daemon::start(settings, flags)?;
+    let shared = daemon.shared.clone();
     let ending = tokio::select! {
         ending = daemon.serve() => ending?,
         never = systemd::keep_informed(&shared) => match never {},
         _ = terminate.recv() => Ending::Signal,
         _ = interrupt.recv() => Ending::Signal,
     };
-    daemon.checkpoint.save_on_exit(&shared).await;
+    daemon.save_on_exit().await;
     log::info!("stopping; the rules stay in place");
     Ok(ending)
 }
 
 struct Daemon {
     shared: Rc<Shared>,
-    presence: Presence,
+    updates: Receiver<Update>,
+    config_changes: Receiver<reload::Judgement>,
+    planes: Planes<Iptables<System>>,
+    /// What is under way on the host, beside the firewall.
+    jobs: Jobs,
+    sockets: Sockets,
     network: Network,
-    /// `None` while we stand by, or while no backend can serve.
-    firewall: Option<Firewall>,
-    checkpoint: Checkpoint,
-    config_file: Option<ConfigFile>,
+    disk: Option<Disk>,
+    /// A large conntrack table takes long enough to read that the health ports would notice.
+    sweeper: Worker,
     recorder: Option<Recorder>,
-    set_up_at: Instant,
-    rest_until: Instant,
-    synced_origin: Origin,
 }
 
 impl Daemon {
+    fn start(settings: Settings, flags: Values) -> Result<Daemon, Error> {
+        let (updates, client) = source::start(&settings)?;
+        let settings = Rc::new(settings);
+        let shared = Rc::new(Shared::new(Control::new(settings.clone(), Instant::now())));
+        let system = System::new(settings.iptables_dir.as_deref(), Loading::Modprobe);
+        Ok(Daemon {
+            updates,
+            config_changes: reload::follow(flags, &settings)?,
+            planes: Planes::new(Iptables(system.into())),
+            jobs: Jobs::default(),
+            sockets: Sockets::new(shared.clone()),
+            network: Network::open()?,
+            disk: Disk::start(&settings, client.clone())?,
+            sweeper: Worker::start("flows")?,
+            recorder: client.map(|client| Recorder::new(client, &settings.node_name)),
+            shared,
+        })
+    }
+
     async fn serve(&mut self) -> Result<Ending, Error> {
-        let mut tick_at = Instant::now();
         loop {
-            if Instant::now() >= tick_at {
-                if self
-                    .config_file
-                    .as_mut()
-                    .is_some_and(|file| file.has_usable_change(&self.shared))
-                {
-                    return Ok(Ending::Reload);
+            let (deadline, _) = self.shared.control.borrow().deadline();
+            let event = tokio::select! {
+                event = poll_fn(|context| self.planes.jobs.poll(context)) => event,
+                event = poll_fn(|context| self.jobs.poll(context)) => event,
+                Some(first) = self.updates.recv() => {
+                    let more = std::iter::from_fn(|| self.updates.try_recv().ok());
+                    Event::Source([first].into_iter().chain(more).take(source::CHANNEL_LENGTH).collect())
                 }
-                let started = Instant::now();
-                self.tick().await?;
-                tick_at = started + if self.presence.is_active() { TICK } else { STANDBY_TICK };
-            }
-            if self.next_sync().is_some_and(|due| due <= Instant::now()) {
-                self.sync().await;
-            }
+                Some(judgement) = self.config_changes.recv() => {
+                    if let Ok(Some(path)) = &judgement {
+                        log::info!("{} has changed; starting afresh with it", path.display());
+                        return Ok(Ending::Reload);
+                    }
+                    let problem = judgement.err().map(|it| ("the config file".into(), it.to_string()));
+                    self.note(Note::Standing(Reason::ConfigRejected, Vec::from_iter(problem)));
+                    continue;
+                }
+                () = tokio::time::sleep_until(deadline.into()) => {
+                    self.shared.check_credential();
+                    Event::Wake
+                }
+            };
+            self.dispatch(event)?;
             self.post_events();
-            let wake_at = self.next_sync().map_or(tick_at, |due| due.min(tick_at));
-            tokio::select! {
-                () = self.shared.wake.notified() => {}
-                () = tokio::time::sleep_until(wake_at.into()) => {}
-            }
         }
     }
 
-    async fn tick(&mut self) -> Result<(), Error> {
-        let shared = &self.shared;
-        self.checkpoint.tick(shared).await;
-        source::check_credential(shared);
-        self.presence.tick(shared).await?;
-        if self.firewall.is_none() && shared.status().origin != Origin::Nowhere {
-            // A standby may last for months, and a takeover plans every Service anyway.
-            take_changes(shared);
-            self.network.start_over();
-        }
-        if !self.presence.is_active() {
-            return Ok(());
-        }
-        if self.firewall.is_none() && Instant::now() >= self.set_up_at {
-            match Firewall::set_up(shared).await {
-                Ok(firewall) => self.firewall = Some(firewall),
-                Err(pause) => self.set_up_at = Instant::now() + pause,
+    /// Steps until every action has either been answered or is under way.
+    fn dispatch(&mut self, first: Event) -> Result<(), Error> {
+        let mut events = VecDeque::from([first]);
+        while let Some(event) = events.pop_front() {
+            let actions = self.shared.control.borrow_mut().step(Instant::now(), event);
+            for action in actions {
+                match action {
+                    Action::Firewall(action) => {
+                        events.extend(
+                            self.planes.perform(action, self.shared.control.borrow().cluster()),
+                        );
+                    }
+                    Action::Host(action) => events.extend(self.perform(action)),
+                    Action::Note(note) => self.note(note),
+                    Action::Quit(Fatal::BadSource(failure)) => {
+                        return Err(Error::BadSource(failure));
+                    }
+                    Action::Quit(fatal) => return Err(Error::Fatal(fatal)),
+                }
             }
-        }
-        let Some(firewall) = &mut self.firewall else { return Ok(()) };
-        self.network.tick(shared);
-        if let Err(KubeProxyIsBack) = firewall.tick(shared).await {
-            self.step_aside();
         }
         Ok(())
     }
 
-    /// When there is something to sync, the time to do it.
-    fn next_sync(&self) -> Option<Instant> {
-        let (firewall, origin) = (self.firewall.as_ref()?, self.shared.status().origin);
-        if origin == Origin::Nowhere {
-            return None;
-        }
-        let has_news = origin != self.synced_origin
-            || firewall.needs_plan()
-            || self.network.has_changed()
-            || !self.shared.cluster.borrow().changes().is_empty();
-        has_news.then_some(self.rest_until).into_iter().chain(firewall.next_duty()).min()
-    }
-
-    async fn sync(&mut self) {
-        let (shared, started) = (self.shared.clone(), Instant::now());
-        let Some(firewall) = &mut self.firewall else { return };
-        let outcome = async {
-            firewall.audit(&shared).await?;
-            if started < self.rest_until {
-                return firewall.write(&shared, &[]).await;
+    /// Returns the answer if there is one at once.
+    fn perform(&mut self, action: HostAction) -> Option<Event> {
+        let control = self.shared.control.borrow();
+        match action {
+            HostAction::Read => return Some(Event::HostRead(self.network.read())),
+            HostAction::Tune => {
+                return Some(Event::Tuned(sysctl::tune_conntrack(&control.settings().conntrack)));
             }
-            self.synced_origin = shared.status().origin;
-            let changes = take_changes(&shared);
-            let sites = self.network.sites(&shared, &changes);
-            firewall.plan(&shared, &changes, sites);
-            firewall.write(&shared, &changes.triggered_at).await?;
-            // The first change after a quiet time goes out at once. Only churn earns a rest.
-            let churning = !shared.cluster.borrow().changes().is_empty();
-            let rest = if churning { started.elapsed().min(LONGEST_REST) } else { Duration::ZERO };
-            self.rest_until =
-                (Instant::now() + rest).max(started + shared.settings.min_sync_period);
-            Ok(())
-        };
-        if let Err(KubeProxyIsBack) = outcome.await {
-            return self.step_aside();
+            HostAction::OpenLocalhost => {
+                return Some(Event::LocalhostOpened(sysctl::set(sysctl::ROUTE_LOCALNET, 1)));
+            }
+            HostAction::Route(family, from) => {
+                return Some(Event::Routed(
+                    family,
+                    network::route(family, from, control.cluster()),
+                ));
+            }
+            HostAction::Listen(listeners) => {
+                return Some(Event::Listening(self.sockets.listen(listeners)));
+            }
+            HostAction::Sweep(family, sweep) => {
+                let delete =
+                    move || conntrack::delete_udp_flows(family, |flow| sweep.is_stale(flow));
+                self.jobs
+                    .add_as(self.sweeper.run(delete), move |count| Event::Swept(family, count));
+            }
+            HostAction::Seek(search) => self.jobs.add_as(self.sockets.seek(search), Event::Sought),
+            HostAction::ReadSnapshot => {
+                self.jobs.add_as(self.disk.as_ref()?.read(), Event::SnapshotRead)
+            }
+            HostAction::SaveSnapshot(objects, age) => {
+                self.jobs.add_as(self.disk.as_ref()?.save(objects, age), Event::SnapshotSaved);
+            }
         }
-        self.network.update_routes(&shared);
-        self.presence.serve_health_checks(firewall.health_checks(), &shared).await;
-        if !firewall.can_serve() {
-            self.firewall = None;
-        }
+        None
     }
 
-    fn step_aside(&mut self) {
-        self.firewall = None;
-        self.presence.step_aside(&self.shared);
+    fn note(&self, note: Note) {
+        let describe = |family| self.planes.describe(family).unwrap_or_default();
+        self.shared.records.borrow_mut().take(note, describe);
     }
 
     fn post_events(&mut self) {
-        for (reason, message) in std::mem::take(&mut self.shared.problems().unposted) {
+        let unposted = std::mem::take(&mut self.shared.records.borrow_mut().problems.unposted);
+        for (reason, message) in unposted {
             self.recorder.iter_mut().for_each(|recorder| recorder.warn(reason.name(), &message));
         }
     }
-}
 
-/// Takes the cluster's changes, and brings what is reported about its objects up to date.
-fn take_changes(shared: &Shared) -> Changes {
-    let (mut cluster, mut status) = (shared.cluster.borrow_mut(), shared.status());
-    let changes = cluster.take_changes();
-    let counters = &mut status.counters;
-    counters.service_changes += changes.service_count;
-    counters.endpoint_changes += changes.slice_count;
-    (counters.pending_service_changes, counters.pending_endpoint_changes) = (0, 0);
-    if changes.service_count > 0 {
-        for family in Family::BOTH {
-            status.families[family].services = cluster.cluster_ips(family).count();
+    async fn save_on_exit(&mut self) {
+        // No child of ours is to outlive us, or to write while we wait for the disk.
+        self.planes.jobs = Jobs::default();
+        let saving = {
+            let control = self.shared.control.borrow();
+            let save =
+                |(disk, objects): (&Disk, _)| disk.save(objects, control.data_age(Instant::now()));
+            self.disk.as_ref().zip(control.last_snapshot()).map(save)
+        };
+        let Some(saving) = saving else { return };
+        match tokio::time::timeout(EXIT_WAIT, saving).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => log::warn!("{error}"),
+            Err(_) => log::warn!("the disk is slow; leaving without a new snapshot"),
         }
     }
-    if changes.complaints {
-        let complaints = cluster
-            .complaints()
-            .map(|(object, text)| (object.clone(), format!("{object}: {text}")));
-        status.problems.set(Reason::InvalidObject, complaints);
-    }
-    let name = &shared.settings.node_name;
-    let missing = (cluster.node().is_none() && shared.settings.from_file.is_none()).then(|| {
-        let advice = "Local traffic policies need the right name; check --hostname-override";
-        (
-            format!("Node {name}"),
-            format!("there is no Node named {name:?}; serving without it. {advice}"),
-        )
-    });
-    status.problems.set(Reason::NodeMissing, missing);
-    changes
 }

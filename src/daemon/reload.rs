@@ -1,63 +1,67 @@
-//! Follows the `--config` file.
+//! Follows the `--config` file, on a thread of its own.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use super::Shared;
-use crate::api::Cause;
+use tokio::sync::mpsc::{self, Receiver};
+
 use crate::api::client::Client;
 use crate::api::file::{self, Stamp};
 use crate::api::kubeconfig::Location;
-use crate::config::{self, Values};
-use crate::status::problems::Reason;
+use crate::api::{Cause, Failure};
+use crate::config::{self, Settings, Values};
+use crate::threads;
 
-pub struct ConfigFile {
-    path: PathBuf,
-    flags: Values,
-    last_seen: Stamp,
-    /// Set when the file has changed, and cleared once it has then rested for a tick.
-    unjudged: bool,
+/// A changed file is judged once it has rested for this long.
+const POLL_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Rejection {
+    #[error("ignoring the changed config: {0}")]
+    Config(#[from] config::Error),
+    #[error("ignoring the changed config: {0}")]
+    Source(#[from] Failure),
 }
 
-impl ConfigFile {
-    pub fn new(flags: Values) -> Option<ConfigFile> {
-        // A pipe, as from `<(...)`, cannot be read twice.
-        let path = flags.path("config").filter(|path| path.is_file())?;
-        Some(ConfigFile { last_seen: Stamp::of(&path), path, flags, unjudged: true })
-    }
+/// The file's path if it now holds other settings, with which a fresh start would succeed.
+pub type Judgement = Result<Option<PathBuf>, Rejection>;
 
-    /// Whether the file now holds other settings, with which a fresh start would succeed.
-    pub fn has_usable_change(&mut self, shared: &Shared) -> bool {
-        let seen = Stamp::of(&self.path);
-        if seen != self.last_seen {
-            (self.last_seen, self.unjudged) = (seen, true);
-            return false;
+/// `flags` are those of the command line.
+pub fn follow(flags: Values, settings: &Settings) -> std::io::Result<Receiver<Judgement>> {
+    let (sender, judgements) = mpsc::channel(1);
+    // A pipe, as from `<(...)`, cannot be read twice.
+    let Some(path) = flags.path("config").filter(|path| path.is_file()) else {
+        return Ok(judgements);
+    };
+    let in_effect = settings.values.clone();
+    threads::spawn("config", move || {
+        let (mut last_seen, mut is_unjudged) = (Stamp::of(&path), true);
+        loop {
+            std::thread::sleep(POLL_EVERY);
+            let seen = Stamp::of(&path);
+            if seen != last_seen {
+                (last_seen, is_unjudged) = (seen, true);
+            } else if std::mem::take(&mut is_unjudged) {
+                let judgement =
+                    differs_usably(&flags, &in_effect).map(|is| is.then(|| path.clone()));
+                let _process_is_ending = sender.blocking_send(judgement);
+            }
         }
-        if !std::mem::take(&mut self.unjudged) {
-            return false;
-        }
-        let verdict = config::load(&self.flags).map_err(|error| error.to_string()).and_then(
-            |(settings, _)| {
-                let differs = settings.values != shared.settings.values;
-                let source = differs.then(|| match &settings.from_file {
-                    Some(path) => file::read(path, &settings.node_name).map(drop),
-                    None => Client::new(Location::of(&settings)).check().map(drop),
-                });
-                match source {
-                    Some(Err(failure)) if failure.cause != Cause::NoKubeconfig => {
-                        Err(failure.message)
-                    }
-                    _ => Ok(differs),
-                }
-            },
-        );
-        let rejection =
-            verdict.as_ref().err().map(|cause| format!("ignoring the changed config: {cause}"));
-        shared
-            .problems()
-            .set(Reason::ConfigRejected, rejection.map(|text| ("the config file".into(), text)));
-        if verdict == Ok(true) {
-            log::info!("{} has changed; starting afresh with it", self.path.display());
-        }
-        verdict == Ok(true)
+    })?;
+    Ok(judgements)
+}
+
+fn differs_usably(flags: &Values, in_effect: &Values) -> Result<bool, Rejection> {
+    let (settings, _) = config::load(flags)?;
+    if settings.values == *in_effect {
+        return Ok(false);
+    }
+    let source = match &settings.from_file {
+        Some(path) => file::read(path, &settings.node_name).map(drop),
+        None => Client::new(Location::of(&settings)).check().map(drop),
+    };
+    match source {
+        Err(failure) if failure.cause != Cause::NoKubeconfig => Err(failure.into()),
+        _ => Ok(true),
     }
 }

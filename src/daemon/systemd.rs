@@ -5,8 +5,8 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
 
-use super::Shared;
 use crate::logging::printable;
+use crate::status::Shared;
 
 /// Runs in the event loop's own task, so a loop that blocks stops the watchdog's feed. A loop
 /// that waits is healthy: each of its waits has a deadline.

@@ -1,3 +1,217 @@
-//! What gets the model into the kernel.
+//! The seam between deciding and writing. Above it a Service is a list of [`PortPlan`]s; below it
+//! are rules, tools and tables. Nothing below it retries or waits: `control` decides when.
 
+mod fault;
 pub mod iptables;
+
+use std::fmt;
+
+pub use fault::{Fault, Rejection};
+
+use crate::api::Name;
+use crate::config::Backend;
+use crate::host::{Capabilities, Probe};
+use crate::model::{Effects, PortPlan, Site};
+use crate::net::{Family, PerFamily};
+
+/// The rules of one family in one backend. An audit may run beside a commit.
+#[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
+pub trait DataPlane {
+    /// Sets what the next commit is to make of a Service. Without ports it is removed.
+    fn stage(&self, context: &Context, service: &Name, ports: &[PortPlan]);
+
+    /// Writes what has been staged. After a setback nothing is staged any more.
+    async fn commit(&self, order: Order) -> Result<Commit, Setback>;
+
+    /// Whether someone else may have changed the rules since they were last compared. It is cheap.
+    fn drift(&self) -> Drift;
+
+    /// Compares the kernel with what has been committed, and changes nothing. `None` if a commit
+    /// has meanwhile done the comparing.
+    async fn audit(&self) -> Result<Option<Audit>, Fault>;
+
+    /// Removes a proxy's rules, and returns how many chains went.
+    async fn remove(&self, with_localnet_guard: bool) -> Result<usize, Fault>;
+
+    fn describe(&self) -> Description;
+}
+
+/// The host's firewall as a whole: what is in it, what it can do, and its data planes.
+#[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
+pub trait Firewall {
+    type Plane: DataPlane;
+
+    fn open(&self, tables: Tables) -> Self::Plane;
+
+    async fn survey(&self, backend: Backend) -> Result<Survey, Fault>;
+
+    async fn probe(&self, tables: Tables, scope: ProbeScope) -> Result<Probe, Fault>;
+
+    /// What can be seen without a listing or a process.
+    fn glance(&self, idle: Option<Backend>) -> Glance;
+}
+
+/// One family's tables in one backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tables {
+    pub backend: Backend,
+    pub family: Family,
+}
+
+impl fmt::Display for Tables {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} {}", self.backend, self.family)
+    }
+}
+
+/// All that shapes the rules of one family, besides the Services themselves.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Context {
+    pub site: Site,
+    pub capabilities: Capabilities,
+}
+
+/// How to commit.
+#[derive(Clone, Debug)]
+pub struct Order {
+    pub context: Context,
+    /// Every Service has been staged, so any other is gone.
+    pub is_whole: bool,
+    /// Start from what the kernel holds, not from what was last written.
+    pub repair: bool,
+    /// First find the Services that the kernel refuses, and set them aside.
+    pub sift: bool,
+    /// The objects may be older than the rules that stand. Leave those alone while they are whole.
+    pub adopt: bool,
+}
+
+/// What is now in the kernel.
+#[derive(Debug, Default)]
+pub struct Commit {
+    /// For each staged Service, unless it keeps the rules that it had.
+    pub effects: Vec<(Name, Effects)>,
+    /// All Services that are set aside, not only the new ones.
+    pub refused: Vec<Refusal>,
+    /// What the comparison found, if the commit started from the kernel.
+    pub audit: Option<Audit>,
+    /// The rules that stood were left as they are.
+    pub is_adopted: bool,
+    /// In the filter and nat tables: how many rules are ours, and how many were just written.
+    pub rules: [usize; 2],
+    pub rules_written: [usize; 2],
+    pub has_changed: bool,
+    /// The change alone was rejected, and then written from a listing.
+    pub partial_failed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Refusal {
+    pub service: Name,
+    /// The rule, and what was said of it.
+    pub why: String,
+    pub keeps_old_rules: bool,
+}
+
+/// A commit that failed. Some of its tables may have been written.
+#[derive(Debug)]
+pub struct Setback {
+    pub fault: Fault,
+    /// What the comparison found, if it got that far.
+    pub audit: Option<Audit>,
+    /// An attempt to write the change alone was among what failed.
+    pub partial_failed: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Drift {
+    #[default]
+    None,
+    /// Something changed beside our rules, or where it cannot be told from them.
+    Possible,
+    Likely,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Audit {
+    pub damage: Damage,
+    pub traces: Traces,
+}
+
+/// How the kernel differs from what was committed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Damage {
+    #[default]
+    None,
+    /// Only the chains of a trial are left over. That is no one else's doing.
+    Litter,
+    Altered,
+    /// Rules that Services need are missing.
+    Gone,
+}
+
+/// Who has written to one family's tables in one backend.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Traces {
+    /// kubelet has marked this backend as the one that it uses.
+    pub kubelet: bool,
+    /// How many rules belong to other programs.
+    pub foreign_rules: usize,
+    /// Whether any such rule, or a policy, does more than accept.
+    pub has_a_say: bool,
+    /// FORWARD drops by policy, and has no rule that may be a network plugin's.
+    pub forward_is_closed: bool,
+    pub proxy_rules: bool,
+    /// kube-proxy has written here since we last did, or its rules have been restored.
+    pub kube_proxy_rules: bool,
+    pub ipvs_chains: bool,
+}
+
+/// What speaks for and against one backend.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Survey {
+    pub traces: PerFamily<Traces>,
+    /// [`Glance::activity`] just before the listing.
+    pub activity: Activity,
+    /// On an old kernel, the backend whose nat table is the one that works.
+    pub sole_nat: Option<Backend>,
+    /// The backend of the command that is called just `iptables`.
+    pub plain: Option<Backend>,
+    /// Whether kube-proxy's nftables mode has a table. Only a survey of nft tells.
+    pub nftables_mode: PerFamily<bool>,
+}
+
+/// Numbers that mean nothing but that they change when something has happened.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Glance {
+    /// Of the idle backend.
+    pub activity: Activity,
+    /// Modules or tools were installed, loaded or removed.
+    pub outfit: u64,
+    /// A write to the tables of kube-proxy's nftables mode.
+    pub nftables_mode_writes: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Activity {
+    /// Any change to a backend's tables.
+    pub any: u64,
+    /// One that may be the work of kubelet or kube-proxy.
+    pub telling: u64,
+}
+
+#[derive(Clone, Debug)]
+pub enum ProbeScope {
+    /// Nothing is known yet.
+    First,
+    /// Everything again, since rules that the last probe allowed have been rejected.
+    Recheck,
+    /// Only what this probe found missing.
+    Gaps(std::rc::Rc<Probe>),
+}
+
+/// The tool that a plane writes with, for the log.
+#[derive(Clone, Debug, Default)]
+pub struct Description {
+    pub tool: String,
+    pub caveat: Option<&'static str>,
+}

@@ -8,18 +8,20 @@ use ipnet::IpNet;
 use super::netlink::{self, Attributes, DUMP, Netlink, u32_at};
 use super::{sys, sysctl};
 use crate::model::{Host, HostAddress};
-use crate::net::PerFamily;
+use crate::net::{Family, PerFamily};
 
+/// kube-proxy's IPVS mode puts every Service address on this interface.
+const IPVS_LINK: &str = "kube-ipvs0";
 const LINK_HEADER: usize = 16;
 const ADDRESS_HEADER: usize = 8;
 
-pub struct Link {
-    pub index: u32,
-    pub name: String,
-    pub is_bridge: bool,
+struct Link {
+    index: u32,
+    name: String,
+    is_bridge: bool,
 }
 
-pub fn links() -> io::Result<Vec<Link>> {
+fn links() -> io::Result<Vec<Link>> {
     let mut links = Vec::new();
     Netlink::routing()?.request(libc::RTM_GETLINK, DUMP, &[0; LINK_HEADER], &mut |payload| {
         let attributes = Attributes::after(LINK_HEADER, payload);
@@ -36,20 +38,32 @@ pub fn links() -> io::Result<Vec<Link>> {
 
 pub fn read() -> io::Result<Host> {
     let links = links()?;
-    let mut addresses = Vec::new();
+    let ipvs = links.iter().find(|link| link.name == IPVS_LINK).map(|link| link.index);
+    let (mut addresses, mut ipvs_footprint) = (Vec::new(), usize::from(ipvs.is_some()));
     Netlink::routing()?.request(libc::RTM_GETADDR, DUMP, &[0; ADDRESS_HEADER], &mut |payload| {
-        addresses.extend(parse_address(payload, &links));
+        match u32_at(payload, 4) == ipvs {
+            true => ipvs_footprint += 1,
+            false => addresses.extend(parse_address(payload, &links)),
+        }
     })?;
-    let mut host = Host { addresses, ..Host::default() };
-    read_switches(&mut host);
+    let mut host = Host { addresses, ipvs_footprint, ..Host::default() };
+    read_switches(&mut host)?;
     Ok(host)
 }
 
-/// The sysctls that shape rules. No netlink message tells when they change.
-pub fn read_switches(host: &mut Host) {
-    let is_on = |name| sysctl::read(name).is_some_and(|value| value != 0);
-    host.bridges_filtered = PerFamily::new(|family| is_on(sysctl::bridge_filter(family)));
-    host.tcp_be_liberal = is_on(sysctl::TCP_BE_LIBERAL);
+/// Reads the sysctls that shape rules, of whose changes no netlink message tells. True if any has
+/// changed. One that is absent is off, but one that cannot be read just now is an error.
+pub fn read_switches(host: &mut Host) -> io::Result<bool> {
+    use io::ErrorKind::{NotFound, PermissionDenied};
+    let is_on = |path| match std::fs::read_to_string(path) {
+        Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => Ok(false),
+        text => text.map(|text| text.trim() != "0"),
+    };
+    let [ipv4, ipv6] = Family::BOTH.map(|family| is_on(sysctl::bridge_filter(family)));
+    let switches = (PerFamily([ipv4?, ipv6?]), is_on(sysctl::TCP_BE_LIBERAL)?);
+    let have_changed = switches != (host.bridges_filtered, host.tcp_be_liberal);
+    (host.bridges_filtered, host.tcp_be_liberal) = switches;
+    Ok(have_changed)
 }
 
 fn parse_address(payload: &[u8], links: &[Link]) -> Option<HostAddress> {
@@ -58,8 +72,8 @@ fn parse_address(payload: &[u8], links: &[Link]) -> Option<HostAddress> {
     let ip = attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))?;
     let interface = u32_at(payload, 4)?;
     let link = links.iter().find(|link| link.index == interface)?;
-    // IPVS mode leaves every Service address on this interface.
-    if matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) || link.name == "kube-ipvs0" {
+
+    if matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
         return None;
     }
     Some(HostAddress {

@@ -20,10 +20,13 @@ const TUPLE_PROTOCOL: u16 = 2;
 const PROTOCOL_NUMBER: u16 = 1;
 const HEADER: usize = 4;
 
-pub fn is_available() -> bool {
-    Netlink::netfilter()
-        .and_then(|mut n| n.request(GET_STATS, 0, &[0; HEADER], &mut |_| {}))
-        .is_ok()
+pub fn is_available() -> io::Result<bool> {
+    match Netlink::netfilter().and_then(|mut n| n.request(GET_STATS, 0, &[0; HEADER], &mut |_| {}))
+    {
+        Ok(()) => Ok(true),
+        Err(error) if netlink::means_absent(&error) => Ok(false),
+        Err(error) => Err(error),
+    }
 }
 
 /// Returns how many flows were deleted.

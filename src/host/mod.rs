@@ -4,6 +4,7 @@
 pub mod addresses;
 pub mod conntrack;
 mod features;
+mod gap;
 pub mod kconfig;
 pub mod modules;
 pub mod netlink;
@@ -13,3 +14,4 @@ pub mod sys;
 pub mod sysctl;
 
 pub use features::{Capabilities, Feature};
+pub use gap::{Absence, Gap, Probe};

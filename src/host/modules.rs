@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::kconfig::{KernelConfig, Symbol};
-use super::process::{Input, Job};
-use crate::dataplane::iptables::toolbox::find_program;
+use super::process::{Job, find_program};
 
-const EXTENSION_DIRS: [&str; 7] = [
+pub const EXTENSION_DIRS: [&str; 7] = [
     "/usr/lib/aarch64-linux-gnu/xtables",
     "/usr/lib/arm-linux-gnueabihf/xtables",
     "/usr/lib/x86_64-linux-gnu/xtables",
@@ -67,11 +66,11 @@ pub async fn load(module: &str) {
     let job = Job {
         program: &program,
         arguments: &["-q", module],
-        input: Input::NONE,
         deadline,
+        idle_limit: deadline,
         isolated: false,
     };
-    if let Err(error) = job.run(&mut |_| {}).await {
+    if let Err(error) = job.run(&mut std::iter::empty(), &mut |_| {}).await {
         log::debug!("modprobe {module}: {error}");
     }
 }

@@ -10,7 +10,7 @@ pub const DUMP: u16 = libc::NLM_F_DUMP as u16;
 pub const NESTED: u16 = libc::NLA_F_NESTED as u16;
 const HEADER_BYTES: usize = 16;
 /// The kernel sizes a dump's datagrams to the reader's buffer, up to this.
-const BUFFER_BYTES: usize = 32 * 1024;
+pub const BUFFER_BYTES: usize = 32 * 1024;
 
 pub struct Netlink {
     socket: Socket,
@@ -41,40 +41,85 @@ impl Netlink {
         payload: &[u8],
         each: &mut dyn FnMut(&[u8]),
     ) -> io::Result<()> {
-        self.sequence = self.sequence.wrapping_add(1);
         // A dump ends with DONE; anything else needs an acknowledgement to end on.
         let acknowledge = if flags == DUMP { 0 } else { libc::NLM_F_ACK as u16 };
-        let message = [
+        self.sequence = self.sequence.wrapping_add(1);
+        self.socket.write_all(&self.frame(kind, flags | acknowledge, payload))?;
+        self.read_replies(each)
+    }
+
+    /// Sends one change to nf_tables, which takes changes only between the marks of a batch.
+    pub fn change_nftables(&mut self, kind: u16, payload: &[u8]) -> io::Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let subsystem = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
+        let batch = [
+            self.frame(libc::NFNL_MSG_BATCH_BEGIN as u16, 0, &subsystem),
+            self.frame(kind, libc::NLM_F_ACK as u16, payload),
+            self.frame(libc::NFNL_MSG_BATCH_END as u16, 0, &subsystem),
+        ];
+        self.socket.write_all(&batch.concat())?;
+        self.read_replies(&mut |_| {})
+    }
+
+    fn frame(&self, kind: u16, flags: u16, payload: &[u8]) -> Vec<u8> {
+        let parts = [
             &((HEADER_BYTES + payload.len()) as u32).to_ne_bytes()[..],
             &kind.to_ne_bytes(),
-            &(flags | acknowledge | libc::NLM_F_REQUEST as u16).to_ne_bytes(),
+            &(flags | libc::NLM_F_REQUEST as u16).to_ne_bytes(),
             &self.sequence.to_ne_bytes(),
             &[0; 4],
             payload,
         ];
-        self.socket.write_all(&message.concat())?;
+        parts.concat()
+    }
+
+    fn read_replies(&mut self, each: &mut dyn FnMut(&[u8])) -> io::Result<()> {
         loop {
             let received = match self.socket.read(&mut self.buffer) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 received => received?,
             };
-            let mut rest = &self.buffer[..received];
-            while let Some(length) = u32_at(rest, 0).map(|length| length as usize) {
-                let body = rest.get(HEADER_BYTES..length).ok_or(io::ErrorKind::InvalidData)?;
-                match i32::from(u16::from_ne_bytes([rest[4], rest[5]])) {
-                    _ if u32_at(rest, 8) != Some(self.sequence) => {}
+            for message in messages(&self.buffer[..received]) {
+                let Message { kind, sequence, payload } = message?;
+                match i32::from(kind) {
+                    _ if sequence != self.sequence => {}
                     libc::NLMSG_ERROR | libc::NLMSG_DONE => {
-                        return match u32_at(body, 0).unwrap_or(0) as i32 {
-                            code @ ..0 => Err(io::Error::from_raw_os_error(-code)),
+                        return match u32_at(payload, 0).unwrap_or(0) as i32 {
+                            code @ ..0 => Err(io::Error::from_raw_os_error(code.wrapping_neg())),
                             _ => Ok(()),
                         };
                     }
-                    _ => each(body),
+                    _ => each(payload),
                 }
-                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
             }
         }
     }
+}
+
+pub struct Message<'a> {
+    pub kind: u16,
+    sequence: u32,
+    pub payload: &'a [u8],
+}
+
+/// The messages of one datagram. One that is cut short is an error, and the last.
+pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = io::Result<Message<'_>>> {
+    std::iter::from_fn(move || {
+        let whole = std::mem::take(&mut datagram);
+        let length = u32_at(whole, 0)? as usize;
+        let Some(payload) = whole.get(HEADER_BYTES..length) else {
+            return Some(Err(io::ErrorKind::InvalidData.into()));
+        };
+        datagram = whole.get(length.next_multiple_of(4)..).unwrap_or_default();
+        let (kind, sequence) = (u16::from_ne_bytes([whole[4], whole[5]]), u32_at(whole, 8)?);
+        Some(Ok(Message { kind, sequence, payload }))
+    })
+}
+
+/// Whether an error means that the kernel lacks the subsystem that was asked, and no more.
+pub fn means_absent(error: &io::Error) -> bool {
+    let codes = [libc::EINVAL, libc::EPROTONOSUPPORT, libc::EOPNOTSUPP, libc::ENOENT];
+    error.raw_os_error().is_some_and(|code| codes.contains(&code))
 }
 
 pub fn socket(protocol: libc::c_int) -> io::Result<Socket> {
@@ -94,17 +139,25 @@ impl<'a> Attributes<'a> {
         Attributes(payload.get(skip..).unwrap_or_default())
     }
 
-    pub fn get(self, wanted: u16) -> Option<&'a [u8]> {
+    /// The type and value of each.
+    pub fn iter(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         let mut rest = self.0;
-        loop {
+        std::iter::from_fn(move || {
             let [a, b, c, d] = *rest.first_chunk()?;
             let length = usize::from(u16::from_ne_bytes([a, b]));
             let value = rest.get(4..length)?;
-            if u16::from_ne_bytes([c, d]) & libc::NLA_TYPE_MASK as u16 == wanted {
-                return Some(value);
-            }
-            rest = rest.get(length.next_multiple_of(4)..)?;
-        }
+            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+            Some((u16::from_ne_bytes([c, d]) & libc::NLA_TYPE_MASK as u16, value))
+        })
+    }
+
+    pub fn get(self, wanted: u16) -> Option<&'a [u8]> {
+        self.iter().find_map(|(kind, value)| (kind == wanted).then_some(value))
+    }
+
+    /// Netfilter's numbers are big-endian.
+    pub fn number(self, wanted: u16) -> Option<u32> {
+        self.get(wanted)?.first_chunk().copied().map(u32::from_be_bytes)
     }
 
     pub fn nested(self, wanted: u16) -> Option<Attributes<'a>> {
@@ -128,6 +181,10 @@ pub fn push_attribute(message: &mut Vec<u8>, kind: u16, value: &[u8]) {
     message.extend(kind.to_ne_bytes());
     message.extend(value);
     message.resize(message.len().next_multiple_of(4), 0);
+}
+
+pub fn push_text(message: &mut Vec<u8>, kind: u16, text: &str) {
+    push_attribute(message, kind, &[text.as_bytes(), &[0]].concat());
 }
 
 pub fn push_ip(message: &mut Vec<u8>, kind: u16, ip: IpAddr) {

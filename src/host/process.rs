@@ -1,58 +1,71 @@
 //! Runs a child with a deadline, without blocking the runtime.
 
 use std::io;
-use std::path::Path;
-use std::process::Stdio;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::process::{Child, Command};
 
 use super::sys;
-use crate::dataplane::iptables::rules::Edit;
 
 const MAX_ERROR_BYTES: u64 = 4096;
 const MAX_LINE_BYTES: u64 = 64 * 1024;
+const LOOK_EVERY: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy)]
-pub enum Input<'a> {
-    Text(&'a str),
-    Edits { edits: &'a [Edit], may_list: bool },
+const FALLBACK_DIRS: [&str; 5] = [
+    "/usr/local/sbin",
+    "/usr/sbin",
+    "/sbin",
+    "/var/lib/rancher/k3s/data/current/bin/aux",
+    "/var/lib/rancher/k3s/data/current/bin",
+];
+
+pub fn search_path() -> Vec<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    // As root we do not run what happens to lie in the working directory.
+    let on_path = std::env::split_paths(&path).filter(|dir| dir.is_absolute());
+    on_path.chain(FALLBACK_DIRS.map(PathBuf::from)).collect()
 }
 
-impl<'a> Input<'a> {
-    pub const NONE: Input<'static> = Input::Text("");
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    search_path().into_iter().map(|dir| dir.join(name)).find(|path| is_executable(path))
+}
 
-    pub fn pieces(self) -> Box<dyn Iterator<Item = String> + 'a> {
-        match self {
-            Input::Text(text) => Box::new([text.to_owned()].into_iter()),
-            Input::Edits { edits, may_list } => {
-                Box::new(edits.iter().flat_map(move |edit| edit.text(may_list)))
-            }
-        }
-    }
-
-    pub fn rule_count(self) -> usize {
-        match self {
-            Input::Text(text) => text.lines().count(),
-            Input::Edits { edits, .. } => edits.iter().map(Edit::rules_written).sum(),
-        }
-    }
+pub fn is_executable(path: &Path) -> bool {
+    path.metadata().is_ok_and(|facts| facts.is_file() && facts.permissions().mode() & 0o111 != 0)
 }
 
 pub struct Job<'a> {
     pub program: &'a Path,
     pub arguments: &'a [&'a str],
-    pub input: Input<'a>,
     pub deadline: Duration,
-    /// Run in a throwaway network namespace, where that is permitted.
+    /// How long it may sleep without using the CPU. A slow board is slow at work, not asleep.
+    pub idle_limit: Duration,
+    /// Run it in a throwaway network namespace.
     pub isolated: bool,
 }
 
 pub struct Exit {
-    pub succeeded: bool,
+    pub status: ExitStatus,
     /// What it wrote to standard error, on one line, or else how it ended.
     pub message: String,
+    /// Its longest sleep, as [`Job::idle_limit`] counts it.
+    pub slept: Duration,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    NotStarted(io::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it slept and made no progress")]
+    Idle,
+    #[error("it did not finish in time")]
+    Overdue,
 }
 
 /// Ends the whole process group if the child is abandoned: at its deadline, or on SIGTERM.
@@ -65,24 +78,29 @@ impl Drop for Running {
 }
 
 impl Job<'_> {
-    /// Hands each line of output to `each_line`. A missed deadline is `ErrorKind::TimedOut`.
-    pub async fn run(&self, each_line: &mut dyn FnMut(&str)) -> io::Result<Exit> {
+    /// Feeds it `input`, and hands each line of its output to `each_line`.
+    pub async fn run(
+        &self,
+        input: &mut dyn Iterator<Item = String>,
+        each_line: &mut dyn FnMut(&str),
+    ) -> Result<Exit, Error> {
         let mut command = Command::new(self.program);
         command.args(self.arguments).env("LC_ALL", "C").process_group(0);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         if self.isolated {
-            sys::isolate_if_permitted(&mut command);
+            sys::isolate(&mut command);
         }
-        let mut child = Running(command.spawn()?);
+        let mut child = Running(command.spawn().map_err(Error::NotStarted)?);
+        let group = child.0.id().unwrap_or_default();
         let (Some(stdin), Some(stdout), Some(mut stderr)) =
             (child.0.stdin.take(), child.0.stdout.take(), child.0.stderr.take())
         else {
-            return Err(io::ErrorKind::BrokenPipe.into());
+            return Err(Error::Io(io::ErrorKind::BrokenPipe.into()));
         };
         let feed = async move {
             let mut stdin = BufWriter::new(stdin);
             let write = async {
-                for piece in self.input.pieces() {
+                for piece in input {
                     stdin.write_all(piece.as_bytes()).await?;
                 }
                 stdin.flush().await
@@ -109,7 +127,13 @@ impl Job<'_> {
             let ((), (), text) = tokio::try_join!(feed, read, complaints)?;
             io::Result::Ok((text, child.0.wait().await?))
         };
-        let (text, status) = tokio::time::timeout(self.deadline, all).await??;
+        let mut slept = Duration::ZERO;
+        let (text, status) = tokio::select! {
+            biased;
+            finished = all => finished?,
+            () = tokio::time::sleep(self.deadline) => return Err(Error::Overdue),
+            () = falls_idle(group, self.idle_limit, &mut slept) => return Err(Error::Idle),
+        };
         let text = String::from_utf8_lossy(&text);
         let lines = text
             .lines()
@@ -117,8 +141,39 @@ impl Job<'_> {
             .filter(|line| !line.is_empty() && !line.starts_with("Try `"));
         let message = lines.collect::<Vec<_>>().join("; ");
         Ok(Exit {
-            succeeded: status.success(),
+            status,
+            slept,
             message: if message.is_empty() { status.to_string() } else { message },
         })
     }
+}
+
+/// Ends once no process of `group` has run or waited for the kernel for `limit`. It counts looks
+/// rather than time, since a child also sleeps while we are too busy to feed it.
+async fn falls_idle(group: u32, limit: Duration, longest: &mut Duration) {
+    let (mut idle, mut last_ticks) = (Duration::ZERO, None);
+    while idle < limit {
+        tokio::time::sleep(LOOK_EVERY).await;
+        let ticks = ticks_while_asleep(group);
+        let has_worked = ticks.is_none() || last_ticks.is_some_and(|last| Some(last) != ticks);
+        (idle, last_ticks) = (if has_worked { Duration::ZERO } else { idle + LOOK_EVERY }, ticks);
+        *longest = idle.max(*longest);
+    }
+}
+
+/// The CPU time of a process group, or `None` if any of it is awake or it cannot be seen.
+fn ticks_while_asleep(group: u32) -> Option<u64> {
+    // The state, the group and the ticks, which follow the name in proc(5).
+    let read = |pid: &str| {
+        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+        let fields: Vec<&str> = stat.rsplit(") ").next()?.split(' ').collect();
+        let ticks = fields.get(11..13)?.iter().filter_map(|field| field.parse::<u64>().ok()).sum();
+        Some((!["R", "D"].contains(&fields[0]), fields[2].parse::<u32>().ok()?, ticks))
+    };
+    // The leader is nearly always the one at work, which spares the search.
+    read(&group.to_string()).filter(|(is_asleep, ..)| *is_asleep)?;
+    let processes = std::fs::read_dir("/proc").ok()?.flatten();
+    let stats = processes.filter_map(|entry| read(entry.file_name().to_str()?));
+    let members = stats.filter(|(_, of, _): &(bool, u32, u64)| *of == group);
+    members.map(|(is_asleep, _, ticks)| is_asleep.then_some(ticks)).sum()
 }

@@ -25,7 +25,7 @@ pub struct Routes {
 }
 
 /// The address that our routes speak from, and its interface.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct RouteSource {
     pub source: IpAddr,
     pub interface: u32,

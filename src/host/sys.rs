@@ -55,16 +55,41 @@ pub fn join_netlink_groups(socket: &Socket, groups: u32) -> io::Result<()> {
     check(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) })
 }
 
-/// Gives the child an empty network namespace of its own. Without the privilege for that, it
-/// stays in ours.
-pub fn isolate_if_permitted(command: &mut tokio::process::Command) {
+/// Joins or leaves one multicast group.
+pub fn set_netlink_membership(socket: &Socket, group: i32, is_member: bool) -> io::Result<()> {
+    let name = if is_member { libc::NETLINK_ADD_MEMBERSHIP } else { libc::NETLINK_DROP_MEMBERSHIP };
+    set_option(socket, libc::SOL_NETLINK, name, group)
+}
+
+/// Past the system's limit, where we have the privilege for that.
+pub fn enlarge_receive_buffer(socket: &Socket, bytes: i32) -> io::Result<()> {
+    set_option(socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, bytes)
+        .or_else(|_| set_option(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, bytes))
+}
+
+fn set_option(socket: &Socket, level: i32, name: i32, value: i32) -> io::Result<()> {
+    let (descriptor, length) = (socket.as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the pointer and length describe `value`, which outlives the call.
+    check(unsafe { libc::setsockopt(descriptor, level, name, (&raw const value).cast(), length) })
+}
+
+/// Gives the child an empty network namespace of its own, or fails to start it.
+pub fn isolate(command: &mut tokio::process::Command) {
     // SAFETY: the hook makes one system call and touches no memory or lock, as befits a fork.
+    unsafe { command.pre_exec(|| check(libc::unshare(libc::CLONE_NEWNET))) };
+}
+
+/// Raises the limit on open files towards `wanted`, as far as we may, and returns it.
+pub fn raise_descriptor_limit(wanted: usize) -> usize {
+    let (mut limit, wanted) = (libc::rlimit { rlim_cur: 0, rlim_max: 0 }, wanted as libc::rlim_t);
+    // SAFETY: each call reads or writes only the one `rlimit` that it is given.
     unsafe {
-        command.pre_exec(|| {
-            libc::unshare(libc::CLONE_NEWNET);
-            Ok(())
-        });
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        limit.rlim_cur = limit.rlim_cur.max(wanted.min(limit.rlim_max));
+        libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
     }
+    usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX)
 }
 
 /// Kills a child that leads its own process group, and whatever a wrapper script started.

@@ -83,18 +83,13 @@ pub fn conntrack_changes(tuning: &ConntrackTuning) -> Vec<(String, i64)> {
     changes
 }
 
-/// Returns each setting that was refused, with the reason.
-pub fn tune_conntrack(tuning: &ConntrackTuning) -> Vec<(String, String)> {
-    let mut refused: Vec<(String, String)> = Vec::new();
+pub fn tune_conntrack(tuning: &ConntrackTuning) -> Vec<Refusal> {
+    let mut refusals = Vec::new();
     for (path, value) in conntrack_changes(tuning) {
         // A container may be unable to raise the limit, yet able to resize the whole host's table.
-        if path == HASH_SIZE && !refused.is_empty() {
-            continue;
-        }
-        if let Err(cause) = set(&path, value) {
-            refused
-                .push((dotted(&path), format!("{cause}; going on without it. Set it on the host")));
+        if path != HASH_SIZE || refusals.is_empty() {
+            refusals.extend(set(&path, value).err());
         }
     }
-    refused
+    refusals
 }

@@ -18,6 +18,8 @@ pub struct Host {
     /// Whether packets between two ports of a bridge visit iptables.
     pub bridges_filtered: PerFamily<bool>,
     pub tcp_be_liberal: bool,
+    /// 1 for the interface of kube-proxy's IPVS mode, and 1 for each address on it.
+    pub ipvs_footprint: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

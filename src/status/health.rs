@@ -1,26 +1,30 @@
-//! The routes of the health and metrics ports, with kube-proxy's bodies.
+//! The routes of the health, metrics and health-check ports, with kube-proxy's bodies.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::http::Response;
-use super::{Status, metrics};
+use super::{Shared, metrics};
+use crate::api::split_name;
 use crate::clock;
-use crate::config::Settings;
+use crate::model::HealthCheck;
 use crate::net::Family;
 
-pub fn on_health_port(path: &str, status: &mut Status) -> Response {
+pub fn on_health_port(path: &str, shared: &Shared) -> Response {
+    let status = shared.status();
+    let is_leaving = status.control.cluster().node().is_some_and(|node| node.leaving);
     let (route, healthy, eligible) = match path {
-        "/healthz" => (0, status.is_healthy(), Some(!status.node_leaving)),
-        "/livez" => (1, status.is_live(), None),
+        "/healthz" => (0, status.control.is_healthy(status.now), Some(!is_leaving)),
+        "/livez" => (1, status.control.is_live(status.now), None),
         _ => return Response::not_found(),
     };
     let passes = healthy && eligible != Some(false);
-    status.counters.health_answers[route][usize::from(!passes)] += 1;
 
     // Go's zero time, which kube-proxy shows before its first sync.
-    let time = |at: f64| if at > 0.0 { clock::rfc3339(at) } else { "0001-01-01T00:00:00Z".into() };
-    let last_updated =
-        status.families.0.iter().map(|family| family.last_updated).fold(0.0, f64::max);
+    let time = |at: Option<_>| match at {
+        Some(_) => clock::rfc3339(status.wall_time(at)),
+        None => "0001-01-01T00:00:00Z".into(),
+    };
+    let last_updated = status.families().filter_map(|(_, state)| state.last_updated).max();
     let mut body = json!({
         "lastUpdated": time(last_updated), "currentTime": clock::rfc3339(clock::now()), "healthy": healthy,
     });
@@ -28,27 +32,47 @@ pub fn on_health_port(path: &str, status: &mut Status) -> Response {
         body["nodeEligible"] = eligible.into();
     }
     for (family, state) in
-        status.families.iter().filter(|(f, state)| *f == Family::V4 || state.can_serve())
+        status.families().filter(|(f, state)| *f == Family::V4 || state.can_serve)
     {
         body["status"][family.to_string()] =
             json!({"lastUpdated": time(state.last_updated), "healthy": state.in_force});
     }
+    drop(status);
+    shared.records.borrow_mut().counters.health_answers[route][usize::from(!passes)] += 1;
     Response::json(passes, body.to_string())
 }
 
-pub fn on_metrics_port(path: &str, status: &Status, settings: &Settings) -> Response {
+pub fn on_metrics_port(path: &str, shared: &Shared) -> Response {
+    let status = shared.status();
     match path {
         "/metrics" => Response {
             content_type: "text/plain; version=0.0.4; charset=utf-8",
-            ..Response::text(200, metrics::exposition(status))
+            ..Response::text(200, metrics::exposition(&status))
         },
         // As upstream, this one says only that the process answers.
         "/healthz" => Response::text(200, "ok"),
         "/proxyMode" => Response::text(200, "iptables"),
         "/configz" => Response::json(
             true,
-            json!({"kubeproxy.config.k8s.io": settings.configuration()}).to_string(),
+            json!({"kubeproxy.config.k8s.io": status.control.settings().configuration()})
+                .to_string(),
         ),
         _ => Response::not_found(),
+    }
+}
+
+/// Tells a load balancer whether this node has ready endpoints of a Service.
+pub fn on_check_port(check: &HealthCheck, shared: &Shared) -> Response {
+    let (status, local_endpoints) = (shared.status(), check.local_endpoints);
+    let (namespace, name) = split_name(&check.service);
+    let (namespace, name) = (Value::from(namespace), Value::from(name));
+    let healthy = status.control.passes_health_checks(status.now);
+    let body = format!(
+        "{{\n\t\"service\": {{\n\t\t\"namespace\": {namespace},\n\t\t\"name\": {name}\n\t}},\n\
+         \t\"localEndpoints\": {local_endpoints},\n\t\"serviceProxyHealthy\": {healthy}\n}}"
+    );
+    Response {
+        headers: format!("X-Load-Balancing-Endpoint-Weight: {local_endpoints}\r\n"),
+        ..Response::json(healthy && local_endpoints > 0, body)
     }
 }

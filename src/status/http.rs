@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
+use std::task::Poll;
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
@@ -16,7 +17,7 @@ use tokio::time::timeout;
 const MAX_HEAD_BYTES: usize = 8 * 1024;
 const DEADLINE: Duration = Duration::from_secs(5);
 /// Across all listeners. One more drops the oldest, which by then can only be idle or slow.
-const MAX_CONNECTIONS: usize = 128;
+pub const MAX_CONNECTIONS: usize = 128;
 
 pub struct Response {
     pub code: u16,
@@ -70,6 +71,12 @@ impl Drop for Task {
     }
 }
 
+/// An open port. It closes the moment that this is dropped, so it can be opened again at once.
+pub struct Listener {
+    _socket: Rc<TcpListener>,
+    _task: Task,
+}
+
 #[derive(Clone, Default)]
 pub struct Server {
     connections: Rc<RefCell<VecDeque<Task>>>,
@@ -82,20 +89,25 @@ impl Server {
         address: SocketAddr,
         one_family: bool,
         handler: Handler,
-    ) -> io::Result<Task> {
+    ) -> io::Result<Listener> {
         let both = SocketAddr::new(std::net::Ipv6Addr::UNSPECIFIED.into(), address.port());
         let listener =
-            match (address.ip().is_unspecified() && !one_family).then(|| bind(both, false)) {
+            match (address.ip().is_unspecified() && !one_family).then(|| open(both, false)) {
                 Some(Err(error)) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
                 Some(Ok(listener)) => listener,
-                _ => bind(address, true)?,
+                _ => open(address, true)?,
             };
-        Ok(Task(spawn_local(self.clone().accept(listener, handler))))
+        let _socket = Rc::new(listener);
+        let _task = Task(spawn_local(self.clone().accept(Rc::downgrade(&_socket), handler)));
+        Ok(Listener { _socket, _task })
     }
 
-    async fn accept(self, listener: TcpListener, handler: Handler) {
+    async fn accept(self, listener: Weak<TcpListener>, handler: Handler) {
         loop {
-            let Ok((stream, _)) = listener.accept().await else {
+            let next = std::future::poll_fn(|context| {
+                listener.upgrade().map_or(Poll::Pending, |listener| listener.poll_accept(context))
+            });
+            let Ok((stream, _)) = next.await else {
                 // Most likely out of descriptors.
                 self.connections.borrow_mut().pop_front();
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -121,16 +133,25 @@ impl Server {
     }
 }
 
-fn bind(address: SocketAddr, one_family: bool) -> io::Result<TcpListener> {
+/// Whether nobody listens there. Binding without listening hinders no one else who tries.
+pub fn is_vacant(address: SocketAddr) -> bool {
+    bind(address, true).is_ok()
+}
+
+fn open(address: SocketAddr, one_family: bool) -> io::Result<TcpListener> {
+    let socket = bind(address, one_family)?;
+    socket.listen(1024)?;
+    TcpListener::from_std(socket.into())
+}
+
+fn bind(address: SocketAddr, one_family: bool) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(one_family)?;
     }
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(1024)?;
-    TcpListener::from_std(socket.into())
+    socket.bind(&address.into()).map(|()| socket)
 }
 
 async fn converse(mut stream: TcpStream, handler: Handler) -> io::Result<()> {

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
+use crate::control::Reason;
 
 const FIRST_REMINDER: Duration = Duration::from_secs(30);
 const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
@@ -12,56 +12,6 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
 const MAX_WORDINGS: usize = 6;
 /// How many new problems of one reason are logged at a time.
 const MAX_LOGGED: usize = 20;
-
-macro_rules! reasons {
-    ($($name:ident),* $(,)?) => {
-        /// The names are those of events, and values of a metric's label: never change one.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-        pub enum Reason { $($name),* }
-
-        impl Reason {
-            pub const ALL: &[Reason] = &[$(Reason::$name),*];
-
-            pub fn name(self) -> &'static str {
-                match self { $(Reason::$name => stringify!($name)),* }
-            }
-        }
-    };
-}
-
-reasons![
-    SyncFailing,
-    KernelFeatureMissing,
-    OptionalFeatureMissing,
-    ServiceRefused,
-    InvalidObject,
-    SourceFailing,
-    CredentialExpiring,
-    NodeMissing,
-    FamilyUnavailable,
-    SplitBackends,
-    ProxyLeftovers,
-    BridgeUnfiltered,
-    SysctlRefused,
-    LocalhostClosed,
-    RulesDisturbed,
-    RouteFailed,
-    ConntrackFailing,
-    PortInUse,
-    SnapshotFailing,
-    ConfigRejected,
-];
-
-impl Reason {
-    pub fn is_kernel_gap(self) -> bool {
-        matches!(self, Reason::KernelFeatureMissing | Reason::OptionalFeatureMissing)
-    }
-
-    /// An outage cannot be reported to the server that is out, and is over once it can be.
-    fn deserves_event(self) -> bool {
-        !matches!(self, Reason::SourceFailing | Reason::OptionalFeatureMissing)
-    }
-}
 
 struct Problem {
     message: String,

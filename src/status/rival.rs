@@ -1,7 +1,8 @@
-//! Finds another proxy on this node by its health and metrics ports.
+//! Finds another proxy on this node, by its health and metrics ports or as a process.
 
-use std::fmt;
+use std::io;
 use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -9,59 +10,82 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::config::Settings;
+use crate::control::Rival;
 use crate::net::Family;
 
 const DEADLINE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Rival(SocketAddr);
+/// A path that only a proxy answers, and how to know its answer.
+type Question = (&'static str, fn(&str) -> bool);
 
-impl Rival {
-    /// Looks at our own ports and at kube-proxy's usual ones. Some other program that merely
-    /// holds a port is no rival.
-    pub async fn find(settings: &Settings) -> Option<Rival> {
-        let is_health = |body: &str| body.contains("lastUpdated");
-        let is_mode = |body: &str| ["iptables", "ipvs", "nftables"].contains(&body.trim());
-        let ports = [
-            (settings.healthz_address, 10256, "/healthz", is_health as fn(&str) -> bool),
-            (settings.metrics_address, 10249, "/proxyMode", is_mode),
-        ];
-        for (ours, usual_port, path, is_proxy) in ports {
+/// Where a rival would answer: at our own ports, or at kube-proxy's usual ones.
+pub struct Addresses(Vec<(SocketAddr, Question)>);
+
+impl Addresses {
+    /// `held` are the ports on which we listen ourselves.
+    pub fn of(settings: &Settings, held: &[u16]) -> Addresses {
+        let health: Question = ("/healthz", |body| body.contains("lastUpdated"));
+        let mode: Question =
+            ("/proxyMode", |body| ["iptables", "ipvs", "nftables"].contains(&body.trim()));
+        let mut addresses = Vec::new();
+        for (ours, usual_port, question) in
+            [(settings.healthz_address, 10256, health), (settings.metrics_address, 10249, mode)]
+        {
             let usual = Family::BOTH.map(|family| SocketAddr::new(family.loopback(), usual_port));
-            for address in
-                ours.map(reachable).into_iter().filter(|ours| !usual.contains(ours)).chain(usual)
-            {
-                if let Ok(Ok(reply)) = timeout(DEADLINE, get(address, path)).await
-                    && reply.split_once("\r\n\r\n").is_some_and(|(_, body)| is_proxy(body))
-                {
-                    return Some(Rival(address));
-                }
-            }
+            let ours = ours.map(reachable).filter(|ours| !usual.contains(ours));
+            let others = ours.into_iter().chain(usual).filter(|at| !held.contains(&at.port()));
+            addresses.extend(others.map(|address| (address, question)));
         }
-        None
+        Addresses(addresses)
     }
 
-    /// A proxy that is too busy to answer is still there; only a closed port says that it left.
-    pub async fn is_still_there(self) -> bool {
-        !matches!(timeout(DEADLINE, TcpStream::connect(self.0)).await, Ok(Err(_)))
+    /// Some other program that merely holds a port is no rival.
+    pub async fn find(&self) -> io::Result<Option<Rival>> {
+        for (address, (path, is_proxy)) in &self.0 {
+            match timeout(DEADLINE, get(*address, path)).await {
+                Ok(Ok(reply))
+                    if reply.split_once("\r\n\r\n").is_some_and(|(_, body)| is_proxy(body)) =>
+                {
+                    return Ok(Some(Rival::Port(*address)));
+                }
+                Ok(Err(error)) if is_shortage(&error) => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(None)
     }
 }
 
-impl fmt::Display for Rival {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "another proxy answers on {}", self.0)
+/// A proxy that is too busy to answer is still there; only a closed port says that it left.
+pub async fn is_still_there(rival: Rival) -> io::Result<bool> {
+    match rival {
+        Rival::Twin => Ok(false),
+        Rival::Process(pid) => is_kube_proxy(pid)
+            .or_else(|error| if is_shortage(&error) { Err(error) } else { Ok(false) }),
+        Rival::Port(address) => match timeout(DEADLINE, TcpStream::connect(address)).await {
+            Ok(Err(error)) if is_shortage(&error) => Err(error),
+            connected => Ok(!matches!(connected, Ok(Err(_)))),
+        },
     }
+}
+
+/// Such an error says nothing of who else is there.
+pub(super) fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
 }
 
 /// A kube-proxy in our network namespace, even one whose ports are turned off.
 pub fn kube_proxy_process() -> Option<u32> {
-    let ours = std::fs::read_link("/proc/self/ns/net").ok()?;
-    std::fs::read_dir("/proc").ok()?.flatten().find_map(|entry| {
-        let pid = entry.file_name().to_str()?.parse().ok()?;
-        let is_kube_proxy = std::fs::read(entry.path().join("comm")).ok()? == b"kube-proxy\n";
-        (is_kube_proxy && std::fs::read_link(entry.path().join("ns/net")).ok()? == ours)
-            .then_some(pid)
-    })
+    let pids = std::fs::read_dir("/proc").ok()?.flatten();
+    let mut pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.find(|pid| *pid != std::process::id() && is_kube_proxy(*pid).unwrap_or(false))
+}
+
+fn is_kube_proxy(pid: u32) -> io::Result<bool> {
+    // Each namespace has files of its own here. Unlike `ns/net`, anyone may look at them.
+    let namespace = |of: &str| std::fs::metadata(format!("/proc/{of}/net/dev")).map(|it| it.ino());
+    Ok(std::fs::read(format!("/proc/{pid}/comm"))? == b"kube-proxy\n"
+        && namespace(&pid.to_string())? == namespace("self")?)
 }
 
 fn reachable(address: SocketAddr) -> SocketAddr {
@@ -69,7 +93,7 @@ fn reachable(address: SocketAddr) -> SocketAddr {
     if address.ip().is_unspecified() { loopback } else { address }
 }
 
-async fn get(address: SocketAddr, path: &str) -> std::io::Result<String> {
+async fn get(address: SocketAddr, path: &str) -> io::Result<String> {
     let mut stream = TcpStream::connect(address).await?;
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
     let mut reply = String::new();

@@ -12,11 +12,11 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixListener;
 
 use super::http::Task;
-use super::problems::Reason;
-use super::{Origin, Status};
+use super::{Status, rival};
 use crate::api::Object;
 use crate::api::snapshot::Snapshot;
-use crate::config::{Backend, Settings, Values};
+use crate::config::{Backend, Values};
+use crate::control::{Origin, Reason};
 use crate::host::Capabilities;
 use crate::net::PerFamily;
 
@@ -39,23 +39,19 @@ pub struct ProxyState {
 }
 
 impl ProxyState {
-    pub fn new(status: &Status, settings: &Settings) -> ProxyState {
-        let probed =
-            |family| status.families[family].probe.as_ref().map(|probe| probe.capabilities());
+    pub fn new(status: &Status) -> ProxyState {
+        let (control, problems) = (&status.control, status.records.problems.messages());
+        let probed = |family| control.probe(family).map(|probe| probe.capabilities());
         ProxyState {
             pid: std::process::id(),
             directory: std::env::current_dir().unwrap_or_default(),
-            values: settings.values.clone(),
-            standby: status.standby.clone(),
-            backend: status.backend,
+            values: control.settings().values.clone(),
+            standby: control.rival().map(|rival| rival.to_string()),
+            backend: control.backend(),
             capabilities: PerFamily::new(|family| probed(family).unwrap_or_default()),
-            origin: status.origin,
-            data_age: status.data_age(),
-            problems: status
-                .problems
-                .messages()
-                .map(|(reason, text)| (reason, text.to_owned()))
-                .collect(),
+            origin: control.origin(),
+            data_age: control.data_age(status.now).as_secs_f64(),
+            problems: problems.map(|(reason, text)| (reason, text.to_owned())).collect(),
         }
     }
 }
@@ -67,27 +63,31 @@ fn socket_path() -> PathBuf {
 }
 
 /// Whether an edge-kube-proxy listens on the socket.
-pub fn is_taken() -> bool {
+pub fn is_taken() -> io::Result<bool> {
     // Without blocking, which a stopped process with a full backlog would do to us.
     let connect = || {
         let socket = socket2::Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None)?;
         socket.set_nonblocking(true)?;
         socket.connect(&socket2::SockAddr::unix(socket_path())?)
     };
-    connect().err().is_none_or(|error| error.kind() == io::ErrorKind::WouldBlock)
+    match connect() {
+        Ok(()) => Ok(true),
+        Err(error) if rival::is_shortage(&error) => Err(error),
+        Err(error) => Ok(error.kind() == io::ErrorKind::WouldBlock),
+    }
 }
 
-pub struct Listener {
+pub struct Opened {
     _task: Task,
 }
 
-impl Drop for Listener {
+impl Drop for Opened {
     fn drop(&mut self) {
         let _best_effort = fs::remove_file(socket_path());
     }
 }
 
-pub fn listen(describe: impl Fn() -> (ProxyState, Vec<Object>) + 'static) -> io::Result<Listener> {
+pub fn listen(describe: impl Fn() -> (ProxyState, Vec<Object>) + 'static) -> io::Result<Opened> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(DIRECTORY)?;
     let path = socket_path();
     let _left_by_a_crash = fs::remove_file(&path);
@@ -111,7 +111,7 @@ pub fn listen(describe: impl Fn() -> (ProxyState, Vec<Object>) + 'static) -> io:
             let _client_left = tokio::time::timeout(DEADLINE, reply).await;
         }
     };
-    Ok(Listener { _task: Task(tokio::task::spawn_local(serve)) })
+    Ok(Opened { _task: Task(tokio::task::spawn_local(serve)) })
 }
 
 /// What the running proxy knows, or `None` if none runs or we may not ask.

@@ -5,9 +5,8 @@ use edge_kube_proxy::api::snapshot::Snapshot;
 use edge_kube_proxy::api::stream::{self, Splitter};
 use edge_kube_proxy::api::{Resource, certificates, file, kubeconfig, wire};
 use edge_kube_proxy::config::{self, Invocation};
-use edge_kube_proxy::dataplane::iptables::rules::{
-    Context, Listing, Planner, reconcile, restore_text,
-};
+use edge_kube_proxy::dataplane::Context;
+use edge_kube_proxy::dataplane::iptables::rules::{Listing, Planner, reconcile, restore_text};
 use edge_kube_proxy::host::kconfig::KernelConfig;
 use edge_kube_proxy::host::{Capabilities, Feature};
 use edge_kube_proxy::model::{Cluster, Host, Site};

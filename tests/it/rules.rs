@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use edge_kube_proxy::api::file::Reader;
 use edge_kube_proxy::api::{Content, Item};
 use edge_kube_proxy::config::{self, Invocation};
-use edge_kube_proxy::dataplane::iptables::rules::{
-    Context, Listing, Planner, ServiceRules, restore_text,
-};
+use edge_kube_proxy::dataplane::Context;
+use edge_kube_proxy::dataplane::iptables::rules::{Listing, Planner, ServiceRules, restore_text};
 use edge_kube_proxy::host::{Capabilities, Feature};
 use edge_kube_proxy::model::{Cluster, Host, PortPlan, Site};
 use edge_kube_proxy::net::Family;
@@ -139,14 +138,13 @@ fn any_sequence_of_changes_leaves_the_rules_of_a_fresh_start() {
             }
             for name in &changed {
                 let context = planner.context();
-                planner.replace(
+                planner.exchange(
                     name,
-                    ServiceRules::new(context, &PortPlan::all(&cluster, name, &context.site)),
+                    &mut ServiceRules::new(context, &PortPlan::all(&cluster, name, &context.site)),
                 );
             }
             kernel.restore(&restore_text(&planner.take_edits()));
-            planner.retire();
-            kernel.restore(&restore_text(&planner.take_edits()));
+            kernel.restore(&restore_text(&planner.retire().unwrap_or_default()));
 
             let mut fresh = Tables::default();
             fresh.restore(&restore_text(

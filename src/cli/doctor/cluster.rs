@@ -8,8 +8,7 @@ use crate::api::kubeconfig::Location;
 use crate::api::{Cause, Failure};
 use crate::cli::situation::{Situation, Sourced};
 use crate::clock;
-use crate::status::Origin;
-use crate::status::problems::Reason;
+use crate::control::{Origin, Reason};
 
 /// 2025-01-01. A board without a battery boots long before that.
 const EARLIEST_PLAUSIBLE_TIME: f64 = 1_735_689_600.0;

@@ -3,46 +3,53 @@
 use std::time::Duration;
 
 use super::{Findings, Patient, Severity};
+use crate::cli::inspection::{Chosen, Inspection};
 use crate::cli::situation::Situation;
-use crate::dataplane::iptables::evidence::{self, Choice, Evidence};
-use crate::dataplane::iptables::leftovers;
-use crate::dataplane::iptables::probe::Loading;
-use crate::dataplane::iptables::rules::{Context, Planner};
-use crate::dataplane::iptables::tool::{Error, Iptables};
-use crate::dataplane::iptables::toolbox::Toolbox;
+use crate::control::{Origin, Reason};
+use crate::control::{Rival, SPLIT_FIX};
+use crate::dataplane::Context;
+use crate::dataplane::iptables::Iptables;
+use crate::dataplane::iptables::rules::Planner;
+use crate::dataplane::iptables::system::Loading;
+use crate::dataplane::iptables::system::System;
+use crate::dataplane::{Fault, Tables};
 use crate::host::Feature;
+use crate::host::addresses;
 use crate::model::Cluster;
 use crate::net::{Family, Protocol};
-use crate::status::Origin;
-use crate::status::problems::Reason;
-use crate::status::rival::Rival;
+use crate::status::rival;
 
 const START: &str = "systemctl enable --now edge-kube-proxy";
 const READ_LOG: &str = "journalctl -u edge-kube-proxy -n 50";
 
 pub async fn check(patient: &Patient, findings: &mut Findings) {
     let (settings, running) = (&patient.situation.settings, patient.situation.running.as_ref());
-    let toolbox = Toolbox::discover(settings.iptables_dir.as_deref()).await;
-    let evidence = Evidence::gather(&toolbox).await;
+    let inspection = Inspection::new(settings, Loading::Never).await;
+    let Inspection { firewall, evidence } = &inspection;
     let in_use = running.and_then(|report| report.backend).or(settings.backend);
-    let choice = match evidence::choose(&toolbox, &evidence, in_use, Loading::Never).await {
+    let choice = match inspection.choose(in_use).await {
         Ok(choice) => choice,
-        Err(error @ Error::NoPermission) => {
+        Err(error @ Fault::NoPermission) => {
             return findings.error("permission", error, "sudo edge-kube-proxy doctor");
         }
-        Err(error @ Error::Locked) => {
+        Err(error @ Fault::Locked) => {
             return findings.error("lock", error, "fuser -v /run/xtables.lock");
         }
-        Err(error) => return findings.error("iptables", error, "reinstall the iptables package"),
+        Err(fault) => return findings.error("iptables", &fault, fix_for(&fault)),
     };
     kernel_gaps(patient, &choice, findings);
     if let Some(split) = evidence.split(choice.backend) {
-        findings.warning("split-backends", split, evidence::SPLIT_FIX);
+        findings.warning("split-backends", split, SPLIT_FIX);
     }
 
     let rival = match running {
         Some(report) => report.standby.clone(),
-        None => Rival::find(settings).await.map(|rival| rival.to_string()),
+        None => {
+            let by_port = rival::Addresses::of(settings, &[]).find().await.ok().flatten();
+            by_port
+                .or_else(|| rival::kube_proxy_process().map(Rival::Process))
+                .map(|it| it.to_string())
+        }
     };
     if let Some(rival) = rival {
         let fix = "to switch, stop kube-proxy on this node; docs/install.md says how";
@@ -52,9 +59,22 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
             fix,
         );
     }
-    leftovers::find(&evidence)
-        .into_iter()
-        .for_each(|(what, fix)| findings.warning("leftovers", what, fix));
+    let has_ipvs_link = addresses::read().is_ok_and(|host| host.ipvs_footprint > 0);
+    for (what, fix) in evidence.leftovers(has_ipvs_link) {
+        match rival::kube_proxy_process() {
+            Some(pid) => {
+                let problem = format!(
+                    "kube-proxy is running as process {pid} in another mode, so two proxies serve this node"
+                );
+                return findings.warning(
+                    "other-proxy",
+                    problem,
+                    "stop one of them; docs/install.md says how",
+                );
+            }
+            None => findings.warning("leftovers", what, fix),
+        }
+    }
     if running.is_none() {
         findings.error("not-running", "no proxy is running, so the rules follow no change", START);
     }
@@ -86,17 +106,26 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
         let capabilities = running
             .map_or(choice.probes[family].capabilities(), |report| report.capabilities[family]);
         let context = Context { site: patient.sites[family].clone(), capabilities };
-        if let Some(tool) =
-            toolbox.usable(choice.backend, family).filter(|_| capabilities.can_serve())
-            && let Err(error) = rules(patient, tool, context, findings).await
+        let tables = Tables { backend: choice.backend, family };
+        if capabilities.can_serve()
+            && let Err(fault) = rules(patient, firewall, tables, context, findings).await
         {
-            findings.error("iptables", error, "reinstall the iptables package");
+            findings.error("iptables", &fault, fix_for(&fault));
         }
     }
 }
 
+fn fix_for(fault: &Fault) -> &'static str {
+    match fault {
+        Fault::Starved { .. } | Fault::Netlink(_) | Fault::Unwell(_) => {
+            "see `dmesg`; the node may be short of memory"
+        }
+        _ => "reinstall the iptables package",
+    }
+}
+
 /// Only the gaps that matter to this cluster and host.
-fn kernel_gaps(patient: &Patient, choice: &Choice, findings: &mut Findings) {
+fn kernel_gaps(patient: &Patient, choice: &Chosen, findings: &mut Findings) {
     let services = || patient.cluster.iter().flat_map(Cluster::services);
     let families: Vec<Family> = patient.families_in_use().collect();
     for family in families.iter().copied() {
@@ -126,17 +155,18 @@ fn kernel_gaps(patient: &Patient, choice: &Choice, findings: &mut Findings) {
 
 async fn rules(
     patient: &Patient,
-    tool: &Iptables,
+    firewall: &Iptables<System>,
+    tables: Tables,
     context: Context,
     findings: &mut Findings,
-) -> Result<(), Error> {
-    let (family, listing) = (tool.family, tool.list().await?);
-    if listing.forward_policy_drops && !listing.forward_has_plugin_rules {
+) -> Result<(), Fault> {
+    let (family, listing) = (tables.family, firewall.list(tables).await?);
+    if listing.traces().forward_is_closed {
         let problem = format!(
             "the {family} FORWARD policy is DROP, and no network plugin's rule lets pod traffic through"
         );
         let pods = context.site.cluster_cidr.map_or("POD_CIDR".into(), |range| range.to_string());
-        let command = format!("{}-{}", family.pick("iptables", "ip6tables"), tool.backend);
+        let command = firewall.0.command(tables);
         findings.warning(
             "forward-policy",
             problem,
@@ -145,18 +175,17 @@ async fn rules(
     }
     let running = patient.situation.running.as_ref();
     // In these states the rules are meant to differ from the objects.
-    let differs_on_purpose = listing.has_unreadable_table()
-        || running.is_some_and(|report| {
-            matches!(report.origin, Origin::Snapshot { .. })
-                || report.problems.iter().any(|(reason, _)| *reason == Reason::ServiceRefused)
-        });
+    let differs_on_purpose = running.is_some_and(|report| {
+        matches!(report.origin, Origin::Snapshot { .. })
+            || report.problems.iter().any(|(reason, _)| *reason == Reason::ServiceRefused)
+    });
     let fix = if running.is_some() { READ_LOG } else { START };
     let is_right =
         |cluster, listing| Planner::of(context.clone(), cluster).edits_from(listing).is_empty();
-    if !listing.has_proxy_rules() && !listing.has_unreadable_table() {
+    if !listing.traces().proxy_rules {
         findings.error(
             "rules",
-            format!("there are no {family} Service rules in the {} backend", tool.backend),
+            format!("there are no {family} Service rules in the {} backend", tables.backend),
             fix,
         );
     } else if patient
@@ -171,7 +200,10 @@ async fn rules(
             else {
                 break;
             };
-            if Planner::of(context.clone(), &cluster).edits_from(&tool.list().await?).is_empty() {
+            if Planner::of(context.clone(), &cluster)
+                .edits_from(&firewall.list(tables).await?)
+                .is_empty()
+            {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(600)).await;

@@ -3,10 +3,10 @@
 
 use std::collections::BTreeMap;
 
+use crate::cli::inspection::{self, Inspection};
 use crate::config::{Backend, Settings};
-use crate::dataplane::iptables::evidence::Evidence;
-use crate::dataplane::iptables::fingerprint;
-use crate::dataplane::iptables::toolbox::Toolbox;
+use crate::dataplane::iptables::system::Loading;
+use crate::dataplane::{Fault, Tables};
 use crate::net::Family;
 
 /// Packets by family, chain, and the last word of the rule: its target or its DNAT address.
@@ -14,22 +14,24 @@ pub struct PacketCounts(BTreeMap<(Family, String, String), u64>);
 
 impl PacketCounts {
     pub async fn read(settings: &Settings, backend: Option<Backend>) -> Option<PacketCounts> {
-        fingerprint::is_privileged().then_some(())?;
-        let toolbox = Toolbox::discover(settings.iptables_dir.as_deref()).await;
+        let system = inspection::open(settings, Loading::Never).0;
+        system.is_privileged().then_some(())?;
         let backend = match backend.or(settings.backend) {
             Some(backend) => backend,
-            None => Evidence::gather(&toolbox).await.favourite().0,
+            None => Inspection::new(settings, Loading::Never).await.evidence.favourite(None).0,
         };
         let mut counts = BTreeMap::new();
-        for tool in Family::BOTH.into_iter().filter_map(|family| toolbox.usable(backend, family)) {
+        for family in Family::BOTH {
             let mut read = |line: &str| {
                 let (packets, rule) = line.strip_prefix('[')?.split_once(':')?;
                 let (chain, last) = (rule.split(' ').nth(2)?, rule.rsplit(' ').next()?);
-                *counts.entry((tool.family, chain.to_owned(), last.to_owned())).or_default() +=
+                *counts.entry((family, chain.to_owned(), last.to_owned())).or_default() +=
                     packets.parse::<u64>().ok()?;
                 Some(())
             };
-            tool.save(&["--counters"], &mut |line| read(line).unwrap_or_default()).await.ok()?;
+            let mut each_line = |line: &str| read(line).unwrap_or_default();
+            let printed = system.print(Tables { backend, family }, true, &mut each_line).await;
+            matches!(printed, Ok(()) | Err(Fault::NoTool(_))).then_some(())?;
         }
         Some(PacketCounts(counts))
     }

@@ -6,7 +6,8 @@ use serde::Serialize;
 
 use super::counters::PacketCounts;
 use crate::api::Policy;
-use crate::dataplane::iptables::rules::{self, Context};
+use crate::dataplane::Context;
+use crate::dataplane::iptables::rules;
 use crate::host::Feature;
 use crate::model::{Clients, Place, Pods, PortPlan, Verdict};
 use crate::net::{Family, Protocol};

@@ -3,12 +3,12 @@
 mod output;
 
 use super::{Error, terminal};
+use crate::cli::inspection::Inspection;
 use crate::config::{self, Backend, Settings};
-use crate::dataplane::iptables::evidence::{self, Evidence};
-use crate::dataplane::iptables::probe::{Absence, Gap, Loading, Probe};
-use crate::dataplane::iptables::toolbox::Toolbox;
+use crate::dataplane::iptables::system::Loading;
+use crate::dataplane::{DataPlane, Firewall, Tables};
 use crate::host::kconfig::{self, KernelConfig, State, Symbol, Version};
-use crate::host::{Feature, modules};
+use crate::host::{Absence, Feature, Gap, Probe, modules};
 use crate::net::Family;
 
 struct Report {
@@ -125,14 +125,8 @@ fn of_config(config: KernelConfig, name: &str, plugins: Vec<(Need, &'static Symb
 }
 
 async fn of_running_kernel(settings: &Settings, plugins: Vec<(Need, &'static Symbol)>) -> Report {
-    let toolbox = Toolbox::discover(settings.iptables_dir.as_deref()).await;
-    let choice = evidence::choose(
-        &toolbox,
-        &Evidence::gather(&toolbox).await,
-        settings.backend,
-        Loading::Modprobe,
-    )
-    .await;
+    let inspection = Inspection::new(settings, Loading::Modprobe).await;
+    let choice = inspection.choose(settings.backend).await;
     let config = KernelConfig::running();
     let own = features().map(|(feature, family)| {
         let probe: Option<&Probe> = choice.as_ref().ok().map(|choice| &choice.probes[family]);
@@ -161,10 +155,9 @@ async fn of_running_kernel(settings: &Settings, plugins: Vec<(Need, &'static Sym
     });
     let rows = own.chain(theirs).collect();
     let backend = choice.as_ref().ok().map(|choice| {
-        let tool = toolbox
-            .get(choice.backend, Family::V4)
-            .map_or("no tools".into(), |tool| tool.describe());
-        (choice.backend, format!("{tool}, because {}", choice.reason))
+        let tables = Tables { backend: choice.backend, family: Family::V4 };
+        let tool = inspection.firewall.open(tables).describe().tool;
+        (choice.backend, format!("{tool}, because {}", choice.grounds))
     });
     Report {
         kernel: modules::release(),

@@ -4,9 +4,8 @@ use serde_json::{Value, json};
 
 use super::{Need, Report, Row};
 use crate::cli::terminal::{self, Cell, Colour, paint};
-use crate::dataplane::iptables::probe::{Absence, Gap};
-use crate::host::Feature;
 use crate::host::kconfig::State;
+use crate::host::{Absence, Feature, Gap};
 use crate::net::Family;
 
 fn word(state: State) -> &'static str {

@@ -9,20 +9,16 @@ use std::fmt::{Display, Write};
 pub use histogram::Histogram;
 
 use super::Status;
+use crate::clock;
+use crate::control::Measurement;
 use crate::net::PerFamily;
 use table::METRICS;
 
 #[derive(Default)]
 pub struct Counters {
     pub families: PerFamily<FamilyCounters>,
-    pub service_changes: u64,
-    pub endpoint_changes: u64,
-    pub pending_service_changes: u64,
-    pub pending_endpoint_changes: u64,
     /// For `/healthz` and `/livez`: how often each answered 200 and 503.
     pub health_answers: [[u64; 2]; 2],
-    pub source_failures: u64,
-    pub snapshot_writes: u64,
 }
 
 #[derive(Default)]
@@ -32,17 +28,39 @@ pub struct FamilyCounters {
     pub partial_syncs: Histogram,
     pub conntrack_sweeps: Histogram,
     pub programming: Histogram<true>,
-    /// Both are indexed by `Table`.
-    pub rules: [usize; 2],
+    /// Indexed by `Table`.
     pub rules_last_written: [usize; 2],
     pub restore_failures: u64,
     pub partial_restore_failures: u64,
     pub flows_deleted: u64,
-    /// Ports whose internal and external policy is Local, yet have no local endpoint.
-    pub without_local_endpoints: [usize; 2],
     pub repairs: u64,
-    pub refused_services: usize,
-    pub routes: usize,
+}
+
+impl FamilyCounters {
+    pub fn add(&mut self, measurement: Measurement) {
+        match measurement {
+            Measurement::Synced { took, from_listing, rules_written } => {
+                let kind =
+                    if from_listing { &mut self.full_syncs } else { &mut self.partial_syncs };
+                kind.observe(took.as_secs_f64());
+                self.syncs.observe(took.as_secs_f64());
+                self.rules_last_written = rules_written;
+            }
+            Measurement::Programmed(triggered_at) => {
+                let now = clock::now();
+                triggered_at.iter().for_each(|at| self.programming.observe((now - at).max(0.0)));
+            }
+            Measurement::RestoreFailed { was_partial } => {
+                self.restore_failures += 1;
+                self.partial_restore_failures += u64::from(was_partial);
+            }
+            Measurement::Repaired => self.repairs += 1,
+            Measurement::Swept { took, flows } => {
+                self.flows_deleted += flows;
+                self.conntrack_sweeps.observe(took.as_secs_f64());
+            }
+        }
+    }
 }
 
 /// Writes the samples of one metric.

@@ -3,8 +3,10 @@
 use std::fmt::Display;
 
 use super::{FamilyCounters, Histogram, Samples, process};
+use crate::control::FamilyView;
 use crate::dataplane::iptables::rules::Table;
 use crate::host::Feature;
+use crate::net::Family;
 use crate::status::Status;
 
 type Metric = (&'static str, &'static str, &'static str, fn(&mut Samples, &Status));
@@ -22,58 +24,58 @@ pub(super) static METRICS: &[Metric] = &[
     ("kubeproxy_network_programming_duration_seconds", "histogram", "Time from a pod or Service change to its rules.",
         |out, s| histogram(out, s, |f| &f.programming)),
     ("kubeproxy_sync_proxy_rules_last_timestamp_seconds", "gauge", "When the rules were last found or made right.",
-        |out, s| s.families.iter().for_each(|(family, f)| out.add(&[("ip_family", &family)], f.last_updated))),
+        |out, s| by_family(out, s, |f, _| s.wall_time(f.last_updated))),
     ("kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds", "gauge", "When a sync was last asked for.",
-        |out, s| s.families.iter().for_each(|(family, f)| out.add(&[("ip_family", &family)], f.last_queued))),
+        |out, s| by_family(out, s, |f, _| s.wall_time(f.last_queued))),
     ("kubeproxy_sync_proxy_rules_endpoint_changes_pending", "gauge", "Endpoint changes waiting for a sync.",
-        |out, s| out.add(&[], s.counters.pending_endpoint_changes)),
+        |out, s| out.add(&[], s.control.changes().1.slices)),
     ("kubeproxy_sync_proxy_rules_endpoint_changes_total", "counter", "Endpoint changes seen.",
-        |out, s| out.add(&[], s.counters.endpoint_changes + s.counters.pending_endpoint_changes)),
+        |out, s| out.add(&[], s.control.changes().0.slices)),
     ("kubeproxy_sync_proxy_rules_service_changes_pending", "gauge", "Service changes waiting for a sync.",
-        |out, s| out.add(&[], s.counters.pending_service_changes)),
+        |out, s| out.add(&[], s.control.changes().1.services)),
     ("kubeproxy_sync_proxy_rules_service_changes_total", "counter", "Service changes seen.",
-        |out, s| out.add(&[], s.counters.service_changes + s.counters.pending_service_changes)),
+        |out, s| out.add(&[], s.control.changes().0.services)),
     ("kubeproxy_sync_proxy_rules_iptables_total", "gauge", "Rules that the proxy owns, by table.",
-        |out, s| pair(out, s, "table", Table::BOTH.map(Table::name), |f| f.rules)),
+        |out, s| pair(out, s, "table", Table::BOTH.map(Table::name), |f, _| f.rules)),
     ("kubeproxy_sync_proxy_rules_iptables_last", "gauge", "Rules written by the last sync, by table.",
-        |out, s| pair(out, s, "table", Table::BOTH.map(Table::name), |f| f.rules_last_written)),
+        |out, s| pair(out, s, "table", Table::BOTH.map(Table::name), |_, counted| counted.rules_last_written)),
     ("kubeproxy_sync_proxy_rules_iptables_restore_failures_total", "counter", "Failed restores.",
-        |out, s| by_family(out, s, |f| &f.restore_failures)),
+        |out, s| by_family(out, s, |_, counted| counted.restore_failures)),
     ("kubeproxy_sync_proxy_rules_iptables_partial_restore_failures_total", "counter", "Failed restores of a change alone.",
-        |out, s| by_family(out, s, |f| &f.partial_restore_failures)),
+        |out, s| by_family(out, s, |_, counted| counted.partial_restore_failures)),
     ("kubeproxy_conntrack_reconciler_deleted_entries_total", "counter", "Stale UDP flows deleted.",
-        |out, s| by_family(out, s, |f| &f.flows_deleted)),
+        |out, s| by_family(out, s, |_, counted| counted.flows_deleted)),
     ("kubeproxy_sync_proxy_rules_no_local_endpoints_total", "gauge", "Ports with policy Local and no local endpoint.",
-        |out, s| pair(out, s, "traffic_policy", ["internal", "external"], |f| f.without_local_endpoints)),
+        |out, s| pair(out, s, "traffic_policy", ["internal", "external"], |f, _| f.without_local_endpoints)),
     ("kubeproxy_proxy_healthz_total", "counter", "Answers of /healthz, by code.",
-        |out, s| answers(out, s.counters.health_answers[0])),
+        |out, s| answers(out, s.records.counters.health_answers[0])),
     ("kubeproxy_proxy_livez_total", "counter", "Answers of /livez, by code.",
-        |out, s| answers(out, s.counters.health_answers[1])),
+        |out, s| answers(out, s.records.counters.health_answers[1])),
 
     ("edge_kube_proxy_build_info", "gauge", "1, with the version and architecture as labels.",
         |out, _| out.add(&[("version", &env!("CARGO_PKG_VERSION")), ("arch", &std::env::consts::ARCH)], 1)),
     ("edge_kube_proxy_backend_info", "gauge", "1, with the iptables backend in use as a label.",
-        |out, s| s.backend.iter().for_each(|backend| out.add(&[("backend", backend)], 1))),
+        |out, s| s.control.backend().iter().for_each(|backend| out.add(&[("backend", backend)], 1))),
     ("edge_kube_proxy_services", "gauge", "Services with a ClusterIP in each family.",
-        |out, s| s.families.iter().for_each(|(family, f)| out.add(&[("ip_family", &family)], f.services))),
+        |out, s| by_family(out, s, |f, _| f.services)),
     ("edge_kube_proxy_kernel_feature_missing", "gauge", "1 for each feature that the kernel lacks, with its module.",
         missing_features),
     ("edge_kube_proxy_problems", "gauge", "Standing problems, by the reason that their events carry.",
-        |out, s| s.problems.counts().for_each(|(reason, count)| out.add(&[("reason", &reason.name())], count))),
+        |out, s| s.records.problems.counts().for_each(|(reason, count)| out.add(&[("reason", &reason.name())], count))),
     ("edge_kube_proxy_data_age_seconds", "gauge", "For how long the objects have gone unconfirmed; 0 while all watches are open.",
-        |out, s| out.add(&[], s.data_age())),
+        |out, s| out.add(&[], s.control.data_age(s.now).as_secs_f64())),
     ("edge_kube_proxy_source_failures_total", "counter", "Failed attempts to read the API server or file.",
-        |out, s| out.add(&[], s.counters.source_failures)),
+        |out, s| out.add(&[], s.control.source_failures())),
     ("edge_kube_proxy_credential_expiry_timestamp_seconds", "gauge", "When the client certificate or token expires, if it says.",
-        |out, s| s.credential_expiry.iter().for_each(|expiry| out.add(&[], expiry))),
+        |out, s| s.control.credential_expiry().iter().for_each(|expiry| out.add(&[], expiry))),
     ("edge_kube_proxy_repairs_total", "counter", "Times that rules changed by someone else were put right.",
-        |out, s| by_family(out, s, |f| &f.repairs)),
+        |out, s| by_family(out, s, |_, counted| counted.repairs)),
     ("edge_kube_proxy_refused_services", "gauge", "Services whose newest rules the kernel refuses.",
-        |out, s| by_family(out, s, |f| &f.refused_services)),
+        |out, s| by_family(out, s, |f, _| f.refused_services)),
     ("edge_kube_proxy_service_routes", "gauge", "Routes added for ClusterIPs.",
-        |out, s| by_family(out, s, |f| &f.routes)),
+        |out, s| by_family(out, s, |f, _| f.routes)),
     ("edge_kube_proxy_snapshot_writes_total", "counter", "Snapshots written.",
-        |out, s| out.add(&[], s.counters.snapshot_writes)),
+        |out, s| out.add(&[], s.control.snapshot_writes())),
     ("edge_kube_proxy_children_cpu_seconds_total", "counter", "CPU time of the iptables processes.",
         |out, _| out.add(&[], process::children_cpu_seconds())),
 
@@ -85,9 +87,13 @@ pub(super) static METRICS: &[Metric] = &[
     ("process_start_time_seconds", "gauge", "When the process started.", |out, _| out.add(&[], process::start_time())),
 ];
 
-fn by_family(out: &mut Samples, status: &Status, value: fn(&FamilyCounters) -> &dyn Display) {
-    for (family, counters) in status.counters.families.iter() {
-        out.add(&[("ip_family", &family)], value(counters));
+fn by_family<T: Display>(
+    out: &mut Samples,
+    status: &Status,
+    value: impl Fn(&FamilyView, &FamilyCounters) -> T,
+) {
+    for (family, view) in status.families() {
+        out.add(&[("ip_family", &family)], value(&view, &status.records.counters.families[family]));
     }
 }
 
@@ -96,7 +102,12 @@ fn histogram<const LONG: bool>(
     status: &Status,
     of: fn(&FamilyCounters) -> &Histogram<LONG>,
 ) {
-    status.counters.families.iter().for_each(|(family, counters)| of(counters).write(out, family));
+    status
+        .records
+        .counters
+        .families
+        .iter()
+        .for_each(|(family, counters)| of(counters).write(out, family));
 }
 
 fn pair(
@@ -104,10 +115,11 @@ fn pair(
     status: &Status,
     label: &str,
     names: [&str; 2],
-    of: fn(&FamilyCounters) -> [usize; 2],
+    of: fn(&FamilyView, &FamilyCounters) -> [usize; 2],
 ) {
-    for (family, counters) in status.counters.families.iter() {
-        for (name, value) in names.iter().zip(of(counters)) {
+    for (family, view) in status.families() {
+        let counters = &status.records.counters.families[family];
+        for (name, value) in names.iter().zip(of(&view, counters)) {
             out.add(&[("ip_family", &family), (label, name)], value);
         }
     }
@@ -119,8 +131,10 @@ fn answers(out: &mut Samples, [passed, failed]: [u64; 2]) {
 }
 
 fn missing_features(out: &mut Samples, status: &Status) {
-    for (family, state) in status.families.iter() {
-        for (feature, gap) in state.probe.iter().flat_map(|probe| probe.reportable()) {
+    for family in Family::BOTH {
+        for (feature, gap) in
+            status.control.probe(family).iter().flat_map(|probe| probe.reportable())
+        {
             let name = Feature::name(feature);
             out.add(&[("feature", &name), ("ip_family", &family), ("module", &gap.module)], 1);
         }

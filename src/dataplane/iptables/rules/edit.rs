@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 use super::ruleset::Rules;
-use super::{Chain, Table};
+use super::{Chain, Rule, Table};
 
 /// The legacy backend spends two entries on each chain: its name and its final return.
 const CHAIN_ENTRIES: i64 = 2;
@@ -12,13 +12,16 @@ const MANY_CHAINS: usize = 1000;
 #[derive(Clone, Debug)]
 pub struct Edit {
     pub table: Table,
-    pub(super) is_unlistable: bool,
-    /// In the order of [`Chain`].
-    written: Vec<(Chain, Rules)>,
+    /// Whether a jump into our chains, or a rule of ours in a shared one, was missing altogether.
+    pub lacks_hooks: bool,
+    /// In the order of [`Chain`], each with whether it was missing or empty.
+    written: Vec<(Chain, Rules, bool)>,
     emptied: Vec<String>,
     deleted: Vec<String>,
-    /// Single changes to chains that others share.
-    commands: Vec<String>,
+    /// Single additions to chains that others share.
+    additions: Vec<String>,
+    /// Single rules that leave such chains: the chain, and the rule as it was listed.
+    pub removals: Vec<(&'static str, String)>,
     /// How many rules and chains the table gains.
     rule_growth: i64,
     chain_growth: i64,
@@ -26,14 +29,15 @@ pub struct Edit {
 
 impl Edit {
     pub(super) fn new(table: Table) -> Edit {
-        let (written, emptied, deleted, commands) = Default::default();
+        let (written, emptied, deleted, additions, removals) = Default::default();
         Edit {
             table,
-            is_unlistable: false,
+            lacks_hooks: false,
             written,
             emptied,
             deleted,
-            commands,
+            additions,
+            removals,
             rule_growth: 0,
             chain_growth: 0,
         }
@@ -43,7 +47,8 @@ impl Edit {
     pub(super) fn write(&mut self, chain: Chain, rules: Rules, old_length: Option<usize>) {
         self.rule_growth += rules.len() as i64 - old_length.unwrap_or_default() as i64;
         self.chain_growth += i64::from(old_length.is_none());
-        self.written.push((chain, rules));
+        let is_lost = old_length.is_none_or(|length| length == 0 && !rules.is_empty());
+        self.written.push((chain, rules, is_lost));
     }
 
     pub(super) fn empty(&mut self, name: String, old_length: usize) {
@@ -60,21 +65,37 @@ impl Edit {
     /// Creates a chain without emptying it, should someone else have just made it.
     pub(super) fn create_shared(&mut self, chain: Chain) {
         self.chain_growth += 1;
-        self.commands.push(format!("-N {chain}"));
+        self.additions.push(format!("-N {chain}"));
     }
 
-    pub(super) fn insert_rule(&mut self, chain: &str, rule: impl fmt::Display) {
+    /// `position` counts from 1.
+    pub(super) fn insert_rule(&mut self, chain: &str, position: usize, rule: &Rule) {
         self.rule_growth += 1;
-        self.commands.push(format!("-I {chain}{rule}"));
+        let position = if position > 1 { format!(" {position}") } else { String::new() };
+        self.additions.push(format!("-I {chain}{position}{rule}"));
     }
 
-    pub(super) fn delete_rule(&mut self, chain: &str, rule: impl fmt::Display) {
+    pub(super) fn delete_rule(&mut self, chain: &'static str, rule: &str) {
         self.rule_growth -= 1;
-        self.commands.push(format!("-D {chain}{rule}"));
+        self.removals.push((chain, rule.to_owned()));
     }
 
     pub fn is_empty(&self) -> bool {
-        self.chain_count() == 0 && self.commands.is_empty()
+        self.chain_count() == 0 && !self.changes_hooks()
+    }
+
+    pub fn changes_hooks(&self) -> bool {
+        self.adds_hooks() || !self.removals.is_empty()
+    }
+
+    pub fn adds_hooks(&self) -> bool {
+        !self.additions.is_empty()
+    }
+
+    /// The name of each chain that it touches, and whether that was missing or empty.
+    pub fn chains(&self) -> impl Iterator<Item = (String, bool)> {
+        let written = self.written.iter().map(|(chain, _, is_lost)| (chain.to_string(), *is_lost));
+        written.chain(self.emptied.iter().chain(&self.deleted).map(|name| (name.clone(), false)))
     }
 
     pub fn chain_count(&self) -> usize {
@@ -82,7 +103,7 @@ impl Edit {
     }
 
     pub fn rules_written(&self) -> usize {
-        self.written.iter().map(|(_, rules)| rules.len()).sum()
+        self.written.iter().map(|(_, rules, _)| rules.len()).sum()
     }
 
     /// The change in a legacy table's number of entries.
@@ -90,28 +111,45 @@ impl Edit {
         self.rule_growth + CHAIN_ENTRIES * self.chain_growth
     }
 
+    pub fn is_large(&self) -> bool {
+        self.chain_count() > MANY_CHAINS
+    }
+
     /// The text, a chain at a time, so that a large table's is never held whole.
     /// It has no blank lines: iptables-nft 1.8.4 stops reading at one.
+    pub fn text(&self) -> impl Iterator<Item = String> {
+        self.text_with(&self.removals, false)
+    }
+
+    /// For nft, where single rules are deleted over netlink.
     ///
     /// Since 1.8.5, iptables-nft looks up each line's chain in a linked list of those named so far,
     /// which takes 8 s for 10,000 Services. A command without a chain makes it fetch them all
     /// instead, and `-S` is the harmless one; `may_list` allows that. It must follow the jumps,
     /// which otherwise find no built-in chain.
-    pub fn text(&self, may_list: bool) -> impl Iterator<Item = String> {
-        let lists = may_list && !self.is_unlistable && self.chain_count() > MANY_CHAINS;
+    pub fn text_without_removals(&self, may_list: bool) -> impl Iterator<Item = String> {
+        self.text_with(&[], may_list && self.is_large())
+    }
+
+    fn text_with<'a>(
+        &'a self,
+        removals: &'a [(&str, String)],
+        lists: bool,
+    ) -> impl Iterator<Item = String> {
         let (fixed, hashed) =
-            self.written.split_at(self.written.partition_point(|(chain, _)| chain.is_fixed()));
+            self.written.split_at(self.written.partition_point(|(chain, ..)| chain.is_fixed()));
         let declare = |name: &dyn fmt::Display| format!(":{name} - [0:0]\n");
-        let fill = |(chain, rules): &(Chain, Rules)| {
+        let fill = |(chain, rules, _): &(Chain, Rules, bool)| {
             let (name, mut text) = (chain.to_string(), String::new());
             let _infallible = rules.iter().try_for_each(|rule| writeln!(text, "-A {name}{rule}"));
             text
         };
         std::iter::once(format!("*{}\n", self.table.name()))
-            .chain(fixed.iter().map(move |(chain, _)| declare(chain)))
-            .chain(self.commands.iter().map(|command| format!("{command}\n")))
+            .chain(fixed.iter().map(move |(chain, ..)| declare(chain)))
+            .chain(self.additions.iter().map(|command| format!("{command}\n")))
+            .chain(removals.iter().map(|(chain, rule)| format!("-D {chain}{rule}\n")))
             .chain(lists.then(|| "-S\n".into()))
-            .chain(hashed.iter().map(move |(chain, _)| declare(chain)))
+            .chain(hashed.iter().map(move |(chain, ..)| declare(chain)))
             .chain(self.emptied.iter().chain(&self.deleted).map(move |name| declare(name)))
             .chain(self.written.iter().map(fill))
             .chain(self.deleted.iter().map(|name| format!("-X {name}\n")))
@@ -120,5 +158,5 @@ impl Edit {
 }
 
 pub fn restore_text(edits: &[Edit]) -> String {
-    edits.iter().flat_map(|edit| edit.text(false)).collect()
+    edits.iter().flat_map(Edit::text).collect()
 }

@@ -1,47 +1,58 @@
 //! What `iptables-save` printed, boiled down line by line: a large node's text is never held.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 
-use super::Table;
 use super::spelling::Meaning;
+use super::{Chain, Table};
+use crate::dataplane::Traces;
 
 #[derive(Debug, Default)]
 pub struct Listing {
     tables: [TableListing; 2],
     /// `Some(None)` inside a table that we do not write, such as mangle.
     current: Option<Option<Table>>,
-    /// Whether kubelet has marked this backend as the one that it uses.
-    pub kubelet_hint: bool,
-    /// How many rules, in all tables, belong to other programs.
-    pub foreign_rules: usize,
-    /// Whether kube-proxy itself has written here since we last did.
-    pub kube_proxy_rules: bool,
-    pub ipvs_leftovers: bool,
-    pub forward_policy_drops: bool,
+    traces: Traces,
+    forward_policy_drops: bool,
     /// Whether FORWARD has a rule that may be a network plugin's: one not ours, nor Docker's.
-    pub forward_has_plugin_rules: bool,
+    forward_has_plugin_rules: bool,
+    /// Set before reading, to remember where each nat chain leads, for [`Listing::set_aside`].
+    pub notes_targets: bool,
+    targets: BTreeMap<String, Vec<String>>,
+    /// Take a chain of the right length for right, if a rule in it could not be read. A later
+    /// iptables may encode our rules in new ways, and they must not be rewritten at every audit.
+    pub trusts_unread: bool,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct TableListing {
-    /// iptables-nft prints nothing of a table in which another program has native nft rules.
-    pub unreadable: bool,
     /// The chains that are ours or kube-proxy's.
     pub owned: BTreeMap<Box<str>, ListedChain>,
-    /// Rules that may be our hooks, or in chains that kubelet writes too: chain, then rule.
-    pub shared: Vec<(String, String)>,
+    /// Rules that may be our hooks, or in chains that kubelet writes too.
+    pub shared: Vec<SharedRule>,
+    /// How many rules each chain of [`BUILT_IN`] has shown so far.
+    built_in_lengths: [usize; 5],
     pub has_firewall_chain: bool,
     /// Owned chains that a chain of someone else's jumps to.
     pub pinned: BTreeSet<String>,
 }
 
+#[derive(Debug)]
+pub(super) struct SharedRule {
+    pub chain: String,
+    /// In a built-in chain, its number, from 1.
+    pub position: usize,
+    pub text: String,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct ListedChain {
-    pub length: usize,
+    pub length: u32,
+    pub has_unread_rule: bool,
     pub digest: u64,
 }
 
-const BUILT_IN: [&str; 5] = ["INPUT", "OUTPUT", "FORWARD", "PREROUTING", "POSTROUTING"];
+pub const BUILT_IN: [&str; 5] = ["INPUT", "OUTPUT", "FORWARD", "PREROUTING", "POSTROUTING"];
 pub(super) const SHARED_WITH_KUBELET: [&str; 3] =
     ["KUBE-FIREWALL", "KUBE-POSTROUTING", "KUBE-MARK-MASQ"];
 
@@ -61,19 +72,20 @@ impl Listing {
         } else if let Some(rule) = line.strip_prefix("-A ") {
             let (chain, rule) = rule.split_at(rule.find(' ').unwrap_or(rule.len()));
             self.read_rule(chain, rule);
-        } else if line.starts_with("# Table `") && line.contains("incompatible") {
-            let table = line.split(['`', '\'']).nth(1).and_then(table_named);
-            table.into_iter().for_each(|table| self.tables[table as usize].unreadable = true);
         }
     }
 
     fn read_chain(&mut self, declaration: &str) {
         let (name, policy) = declaration.split_once(' ').unwrap_or((declaration, ""));
-        self.kubelet_hint |= name == "KUBE-IPTABLES-HINT" || name == "KUBE-KUBELET-CANARY";
-        self.ipvs_leftovers |= name == "KUBE-LOAD-BALANCER" || name == "KUBE-IPVS-FILTER";
+        let traces = &mut self.traces;
+        traces.kubelet |= name == "KUBE-IPTABLES-HINT" || name == "KUBE-KUBELET-CANARY";
+        traces.ipvs_chains |= name == "KUBE-LOAD-BALANCER" || name == "KUBE-IPVS-FILTER";
+        traces.has_a_say |= policy.starts_with("DROP");
         let Some(Some(table)) = self.current else { return };
         // We delete the canary from the tables that we write, and kube-proxy makes it at start.
-        self.kube_proxy_rules |= name == "KUBE-PROXY-CANARY";
+        traces.kube_proxy_rules |= name == "KUBE-PROXY-CANARY";
+        // Old kubelets make some of our chains, but not this one.
+        traces.proxy_rules |= name == "KUBE-SERVICES";
         self.forward_policy_drops |= name == "FORWARD" && policy.starts_with("DROP");
         let listed = &mut self.tables[table as usize];
         listed.has_firewall_chain |= name == "KUBE-FIREWALL";
@@ -83,37 +95,69 @@ impl Listing {
     }
 
     fn read_rule(&mut self, chain: &str, rule: &str) {
-        let Some(Some(table)) = self.current else { return self.foreign_rules += 1 };
-        let (listed, meaning) = (&mut self.tables[table as usize], Meaning::of(rule));
+        let meaning = Meaning::of(rule);
+        let Some(Some(table)) = self.current else { return self.note_foreign(&meaning) };
+        let listed = &mut self.tables[table as usize];
+        let position = BUILT_IN.iter().position(|name| *name == chain).map_or(0, |index| {
+            listed.built_in_lengths[index] += 1;
+            listed.built_in_lengths[index]
+        });
         let enters_ours = table.owns(meaning.target) || meaning.target == "KUBE-FIREWALL";
-        let is_shared =
-            SHARED_WITH_KUBELET.contains(&chain) || (enters_ours && BUILT_IN.contains(&chain));
+        let is_shared = SHARED_WITH_KUBELET.contains(&chain) || (enters_ours && position > 0);
         if is_shared {
-            listed.shared.push((chain.to_owned(), rule.to_owned()));
+            listed.shared.push(SharedRule { chain: chain.into(), position, text: rule.into() });
         }
         if let Some(owned) = listed.owned.get_mut(chain) {
-            *owned = ListedChain { length: owned.length + 1, digest: meaning.extend(owned.digest) };
-            self.kube_proxy_rules |=
-                chain == "KUBE-SERVICES" && meaning.comment.ends_with(" cluster IP");
+            owned.length += 1;
+            owned.has_unread_rule |= meaning.has_unread_part;
+            owned.digest = meaning.extend(owned.digest);
+            // Its iptables mode names each Service, and its IPVS mode speaks of them all.
+            self.traces.kube_proxy_rules |= chain == "KUBE-SERVICES"
+                && (meaning.comment.ends_with(" cluster IP")
+                    || meaning.comment.starts_with("Kubernetes service "));
+            if self.notes_targets && table == Table::Nat {
+                let target = if enters_ours { meaning.target } else { meaning.destination };
+                self.targets.entry(chain.into()).or_default().push(target.into());
+            }
         } else if !is_shared {
-            self.foreign_rules += 1;
             self.forward_has_plugin_rules |=
                 chain == "FORWARD" && !rule.to_lowercase().contains("docker");
             listed.pinned.extend(enters_ours.then(|| meaning.target.to_owned()));
+            self.note_foreign(&meaning);
         }
+    }
+
+    fn note_foreign(&mut self, rule: &Meaning) {
+        self.traces.foreign_rules += 1;
+        self.traces.has_a_say |= !["ACCEPT", "RETURN"].contains(&rule.target);
     }
 
     pub(super) fn table(&self, table: Table) -> &TableListing {
         &self.tables[table as usize]
     }
 
-    pub fn has_unreadable_table(&self) -> bool {
-        self.tables.iter().any(|table| table.unreadable)
+    pub fn traces(&self) -> Traces {
+        let forward_is_closed = self.forward_policy_drops && !self.forward_has_plugin_rules;
+        Traces { forward_is_closed, ..self.traces }
     }
 
-    /// Whether a proxy's rules stand here. Old kubelets make some of our chains, but not this one.
-    pub fn has_proxy_rules(&self) -> bool {
-        self.tables.iter().any(|table| table.owned.contains_key("KUBE-SERVICES"))
+    pub(super) fn has_rules_in(&self, table: Table, chain: &str) -> bool {
+        self.table(table).owned.get(chain).is_some_and(|listed| listed.length > 0)
+    }
+
+    /// Forgets these nat chains and all that they lead to, so that no repair touches them.
+    /// Returns the endpoints at which they end.
+    pub fn set_aside(&mut self, roots: impl Iterator<Item = Chain>) -> BTreeSet<SocketAddr> {
+        let mut open: Vec<String> = roots.map(|chain| chain.to_string()).collect();
+        let mut endpoints = BTreeSet::new();
+        while let Some(name) = open.pop() {
+            endpoints.extend(name.parse::<SocketAddr>());
+            if !SHARED_WITH_KUBELET.contains(&name.as_str()) {
+                self.tables[Table::Nat as usize].owned.remove(name.as_str());
+                open.extend(self.targets.remove(&name).unwrap_or_default());
+            }
+        }
+        endpoints
     }
 
     /// Changes when any chain of ours does.

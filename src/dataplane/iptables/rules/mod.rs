@@ -18,22 +18,18 @@ pub mod trial;
 pub use balance::shares;
 pub use chain::{Chain, Table};
 pub use edit::{Edit, restore_text};
-pub use listing::Listing;
+pub use listing::{BUILT_IN, Listing};
 pub use planner::Planner;
 pub use rule::{Match, Rule, Target};
 pub use ruleset::Ruleset;
 pub use service::{ServiceRules, chains_of, holders};
+pub use spelling::{Meaning, UNREAD};
 
-use crate::host::{Capabilities, Feature};
-use crate::model::{Pods, Site};
+use crate::dataplane::Context;
+use crate::host::Feature;
+use crate::model::Pods;
 
-/// All that shapes the rules of one family, besides the Services themselves.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Context {
-    pub site: Site,
-    pub capabilities: Capabilities,
-}
-
+/// What the rules make of a context.
 impl Context {
     pub fn has(&self, feature: Feature) -> bool {
         self.capabilities.has(feature)

@@ -28,7 +28,7 @@ impl Planner {
         let mut planner = Planner::new(context);
         for service in cluster.services() {
             let ports = PortPlan::all(cluster, &service.name, &planner.context.site);
-            planner.replace(&service.name, ServiceRules::new(&planner.context, &ports));
+            planner.exchange(&service.name, &mut ServiceRules::new(&planner.context, &ports));
         }
         planner
     }
@@ -50,12 +50,18 @@ impl Planner {
         &self.ruleset
     }
 
-    /// Gives a Service new rules, and returns its old ones if they differ.
-    pub fn replace(&mut self, service: &Name, new: ServiceRules) -> Option<ServiceRules> {
-        if self.services.get(service).map_or(new.is_empty(), |old| *old == new) {
-            return None;
+    pub fn holds(&self, service: &str, rules: &ServiceRules) -> bool {
+        self.services.get(service).map_or(rules.is_empty(), |planned| planned == rules)
+    }
+
+    /// Gives a Service `rules`, and leaves its old ones there, so that a second call undoes the
+    /// first. False if they are the same.
+    pub fn exchange(&mut self, service: &Name, rules: &mut ServiceRules) -> bool {
+        if self.holds(service, rules) {
+            return false;
         }
-        let old = self.services.remove(service).unwrap_or_default();
+        let new = std::mem::replace(rules, self.services.remove(service).unwrap_or_default());
+        let old = &*rules;
         for (chain, _) in &old.chains {
             self.ruleset.set(Table::Nat, *chain, None);
         }
@@ -74,7 +80,7 @@ impl Planner {
         if !new.is_empty() {
             self.services.insert(service.clone(), new);
         }
-        Some(old)
+        true
     }
 
     /// The edits that bring the kernel from the last state handed out to the present one.
@@ -87,21 +93,26 @@ impl Planner {
         edits
     }
 
-    /// Drops the filter rules that the last edits made needless, if any; more edits then follow.
+    /// Drops the filter rules that the last edits made needless, and returns the edits for that.
     ///
     /// Tables commit one by one. A packet that met neither DNAT nor a refusal in between would
     /// leave untranslated, and conntrack would hold its connection to that. So filter rules are
     /// added before the nat table changes, and removed only after.
-    pub fn retire(&mut self) -> bool {
+    pub fn retire(&mut self) -> Option<Vec<Edit>> {
         let retiring = std::mem::take(&mut self.retiring);
         retiring.iter().for_each(|claim| self.tree(claim.tree).remove(claim));
-        !retiring.is_empty()
+        (!retiring.is_empty()).then(|| self.take_edits())
     }
 
-    /// The edits that bring a kernel that holds `listing` to the present state.
+    /// The edits that bring a kernel that holds `listing` to the state last handed out.
+    pub fn repairs(&self, listing: &Listing) -> Vec<Edit> {
+        reconcile::repairs(&self.context, &self.ruleset, listing)
+    }
+
+    /// The same for the present state.
     pub fn edits_from(&mut self, listing: &Listing) -> Vec<Edit> {
         self.take_edits();
-        reconcile::repairs(&self.context, &self.ruleset, listing)
+        self.repairs(listing)
     }
 
     fn tree(&mut self, id: TreeId) -> &mut Tree {

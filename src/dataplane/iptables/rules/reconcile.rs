@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use super::listing::{ListedChain, SHARED_WITH_KUBELET, TableListing};
+use super::listing::{ListedChain, SHARED_WITH_KUBELET, SharedRule, TableListing};
 use super::skeleton::{self, Hook};
 use super::spelling::Meaning;
 use super::{Chain, Context, Edit, Listing, Rule, Ruleset, Table};
@@ -13,45 +13,31 @@ pub(super) fn repairs(context: &Context, wanted: &Ruleset, listing: &Listing) ->
     let hooks = context.hooks();
     let repair = |table: Table| {
         let (listed, mut edit) = (listing.table(table), Edit::new(table));
-        edit.is_unlistable = listed.unreadable;
+
         let mut stale: BTreeSet<&str> = listed.owned.keys().map(AsRef::as_ref).collect();
         for (chain, rules) in wanted.chains(table) {
             let name = chain.to_string();
             let found = listed.owned.get(name.as_str());
             stale.remove(name.as_str());
-            if !found.is_some_and(|found| holds(listed, &name, *found, rules)) {
-                edit.write(chain, rules.clone(), found.map(|found| found.length));
+            let is_trusted = |found: &ListedChain| {
+                listing.trusts_unread
+                    && found.has_unread_rule
+                    && found.length as usize == rules.len()
+            };
+            if !found.is_some_and(|found| is_trusted(found) || holds(listed, &name, *found, rules))
+            {
+                edit.write(chain, rules.clone(), found.map(|found| found.length as usize));
             }
         }
         let hooks: Vec<&Hook> = hooks.iter().filter(|hook| hook.table == table).collect();
-        if !listed.unreadable {
-            if !listed.has_firewall_chain && hooks.iter().any(|hook| hook.chain == "KUBE-FIREWALL")
-            {
-                edit.create_shared(Chain::Firewall);
-            }
-            hooks.iter().for_each(|hook| keep_one(hook, listed, &mut edit));
+        if !listed.has_firewall_chain && hooks.iter().any(|hook| hook.chain == "KUBE-FIREWALL") {
+            edit.create_shared(Chain::Firewall);
         }
+        keep_one_of_each(&hooks, listed, &mut edit);
         remove(stale, listed, &[], &mut edit);
         edit
     };
     context.tables().map(repair).filter(|edit| !edit.is_empty()).collect()
-}
-
-/// For tables that cannot be listed, where hooks cannot be counted: per hook, restore texts to
-/// try in turn until one is accepted. The first moves an existing hook; the others add it.
-pub fn blind_hooks(context: &Context, listing: &Listing) -> Vec<Vec<String>> {
-    let attempts = |Hook { table, chain, rule }: Hook| {
-        let insert = format!("-I {chain}{rule}\n");
-        let mut commands = vec![format!("-D {chain}{rule}\n{insert}"), insert.clone()];
-        commands.extend((chain == "KUBE-FIREWALL").then(|| format!("-N {chain}\n{insert}")));
-        commands.iter().map(|commands| format!("*{}\n{commands}COMMIT\n", table.name())).collect()
-    };
-    context
-        .hooks()
-        .into_iter()
-        .filter(|hook| listing.table(hook.table).unreadable)
-        .map(attempts)
-        .collect()
 }
 
 /// Whether rules that we did not write in this run look whole: hooked in, and not emptied.
@@ -85,7 +71,7 @@ pub fn removal(listing: &Listing, with_guard: bool) -> Vec<Edit> {
             edit.delete(Chain::Firewall.to_string(), 1);
         }
         for hook in &hooks {
-            copies(hook, listed).iter().for_each(|rule| edit.delete_rule(hook.chain, rule));
+            copies(hook, listed).iter().for_each(|copy| edit.delete_rule(hook.chain, &copy.text));
         }
         remove(listed.owned.keys().map(AsRef::as_ref).collect(), listed, &hooks, &mut edit);
         edit
@@ -101,14 +87,14 @@ pub fn removal(listing: &Listing, with_guard: bool) -> Vec<Edit> {
 pub fn guard_is_ours_alone(listing: &Listing) -> bool {
     let (listed, [guard, jumps @ ..]) =
         (listing.table(Table::Filter), skeleton::localnet_guard(false));
-    let involved = |(chain, rule): &&(String, String)| {
-        chain == guard.chain || Meaning::of(rule).target == guard.chain
+    let involved = |rule: &&SharedRule| {
+        rule.chain == guard.chain || Meaning::of(&rule.text).target == guard.chain
     };
     let ours: usize = jumps.iter().chain([&guard]).map(|hook| copies(hook, listed).len()).sum();
     !copies(&guard, listed).is_empty()
         && listed.shared.iter().filter(involved).count() == ours
         && !listed.pinned.contains(guard.chain)
-        && !listing.kubelet_hint
+        && !listing.traces().kubelet
 }
 
 fn holds(listed: &TableListing, name: &str, found: ListedChain, rules: &[Rule]) -> bool {
@@ -118,12 +104,12 @@ fn holds(listed: &TableListing, name: &str, found: ListedChain, rules: &[Rule]) 
         let _infallible = write!(text, "{rule}");
         Meaning::of(&text).extend(digest)
     });
-    if found == (ListedChain { length: rules.len(), digest }) {
+    if (found.length as usize, found.digest) == (rules.len(), digest) {
         return true;
     }
     // Kubelets before 1.27 append their own spelling of these rules, again each minute.
     let mut standing =
-        listed.shared.iter().filter(|(chain, _)| chain == name).map(|(_, r)| Meaning::of(r));
+        listed.shared.iter().filter(|rule| rule.chain == name).map(|rule| Meaning::of(&rule.text));
     SHARED_WITH_KUBELET.contains(&name)
         && standing.by_ref().take(rules.len()).fold(0, |digest, rule| rule.extend(digest)) == digest
         && standing.all(|rule| match rule.target {
@@ -133,39 +119,63 @@ fn holds(listed: &TableListing, name: &str, found: ListedChain, rules: &[Rule]) 
 }
 
 /// The listed rules that do what `hook` does, with or without a comment.
-fn copies<'a>(hook: &Hook, listed: &'a TableListing) -> Vec<&'a str> {
-    let effect = Meaning::of(&hook.rule.to_string()).effect;
-    let in_chain = listed
-        .shared
-        .iter()
-        .filter(|(chain, _)| chain == hook.chain)
-        .map(|(_, rule)| rule.as_str());
-    in_chain.filter(|rule| Meaning::of(rule).effect == effect).collect()
+fn copies<'a>(hook: &Hook, listed: &'a TableListing) -> Vec<&'a SharedRule> {
+    let text = hook.rule.to_string();
+    let ours = Meaning::of(&text);
+    let is_copy = |rule: &&SharedRule| {
+        let theirs = Meaning::of(&rule.text);
+        // Or a hook that we cannot read back would be added again at every audit.
+        let looks_ours = theirs.has_unread_part
+            && !ours.comment.is_empty()
+            && (theirs.target, theirs.comment) == (ours.target, ours.comment);
+        theirs.effect == ours.effect || looks_ours
+    };
+    listed.shared.iter().filter(|rule| rule.chain == hook.chain).filter(is_copy).collect()
 }
 
-fn keep_one(hook: &Hook, listed: &TableListing, edit: &mut Edit) {
-    let (text, mut copies) = (hook.rule.to_string(), copies(hook, listed));
-    // Where we cannot write comments, a copy with one serves as well.
-    let comment = Meaning::of(&text).comment;
-    match copies.iter().position(|copy| comment.is_empty() || Meaning::of(copy).comment == comment)
-    {
-        Some(exact) => drop(copies.remove(exact)),
-        None => edit.insert_rule(hook.chain, &text),
+/// Others may have put their rules before ours on purpose. So a hook takes the place of the copy
+/// that it replaces, or else stands with our other hooks; only the first goes to the top.
+fn keep_one_of_each(hooks: &[&Hook], listed: &TableListing, edit: &mut Edit) {
+    let found: Vec<_> = hooks.iter().map(|hook| (*hook, copies(hook, listed))).collect();
+    let mut insertions = Vec::new();
+    for (hook, copies) in &found {
+        let text = hook.rule.to_string();
+        // Where we cannot write comments, a copy with one serves as well.
+        let comment = Meaning::of(&text).comment;
+        let is_exact =
+            |copy: &&SharedRule| comment.is_empty() || Meaning::of(&copy.text).comment == comment;
+        let kept = copies.iter().rposition(is_exact);
+        if kept.is_none() {
+            let siblings = found.iter().filter(|(other, _)| other.chain == hook.chain);
+            let beside = siblings.flat_map(|(_, copies)| copies).map(|copy| copy.position).min();
+            insertions
+                .push((copies.last().map(|copy| copy.position).or(beside).unwrap_or(1), hook));
+            edit.lacks_hooks |= copies.is_empty();
+        }
+        for (_, copy) in copies.iter().enumerate().filter(|(index, _)| kept != Some(*index)) {
+            edit.delete_rule(hook.chain, &copy.text);
+        }
     }
-    copies.iter().for_each(|copy| edit.delete_rule(hook.chain, copy));
+    // From the bottom up, so that no insertion shifts the place of a later one.
+    insertions.sort_by_key(|(position, _)| std::cmp::Reverse(*position));
+    for (position, hook) in insertions {
+        edit.insert_rule(hook.chain, position, &hook.rule);
+    }
 }
 
 /// Deletes chains, but only empties one that a foreign rule jumps to: deleting it would fail.
 fn remove(names: BTreeSet<&str>, listed: &TableListing, unhooked: &[Hook], edit: &mut Edit) {
-    let leaving: Vec<&str> = unhooked.iter().flat_map(|hook| copies(hook, listed)).collect();
+    if names.is_empty() {
+        return;
+    }
+    let leaving: Vec<_> = unhooked.iter().flat_map(|hook| copies(hook, listed)).collect();
     let entered: BTreeSet<&str> = (listed.shared.iter())
-        .filter(|(chain, rule)| {
-            !listed.owned.contains_key(chain.as_str()) && !leaving.contains(&rule.as_str())
-        })
-        .map(|(_, rule)| Meaning::of(rule).target)
+        .filter(|rule| !listed.owned.contains_key(rule.chain.as_str()))
+        .filter(|rule| !leaving.iter().any(|copy| std::ptr::eq(*copy, *rule)))
+        .map(|rule| Meaning::of(&rule.text).target)
         .collect();
     for name in names {
-        let length = listed.owned[name].length;
+        let length = listed.owned[name].length as usize;
         if !listed.pinned.contains(name) && !entered.contains(name) {
             edit.delete(name.to_owned(), length);
         } else if length > 0 && name != "KUBE-MARK-MASQ" {

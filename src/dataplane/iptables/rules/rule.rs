@@ -75,6 +75,10 @@ impl Rule {
     pub fn jump(matches: impl IntoIterator<Item = Match>, chain: Chain) -> Rule {
         Rule::new(matches, Target::Jump(chain))
     }
+
+    pub fn jumps_to(&self) -> Option<Chain> {
+        if let Target::Jump(chain) = self.target { Some(chain) } else { None }
+    }
 }
 
 impl Match {

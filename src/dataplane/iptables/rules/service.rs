@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::chain::Hash;
 use super::ruleset::Rules;
 use super::tree::{Claim, Key, TreeId};
-use super::{Chain, Context, Match, Rule, Table, Target, balance};
+use super::{Chain, Context, Listing, Match, Rule, Table, Target, balance};
 use crate::api::Policy;
 use crate::host::Feature;
 use crate::model::{Candidate, Clients, Passage, Pods, PortPlan, Verdict};
@@ -50,7 +50,31 @@ impl ServiceRules {
             .chains
             .iter()
             .flat_map(|(chain, rules)| rules.iter().map(|r| (Table::Nat, *chain, r)));
-        own.chain(self.claims.iter().map(|claim| (claim.tree.0, claim.tree.1, &claim.rule)))
+        own.chain(self.entries())
+    }
+
+    /// Its rules in chains that it shares with other Services.
+    pub fn entries(&self) -> impl Iterator<Item = (Table, Chain, &Rule)> + Clone {
+        self.claims.iter().map(|claim| (claim.tree.0, claim.tree.1, &claim.rule))
+    }
+
+    pub fn entered_chains(&self) -> impl Iterator<Item = Chain> {
+        self.entries().filter_map(|(_, _, rule)| rule.jumps_to())
+    }
+
+    /// False for what [`ServiceRules::entries_into`] returns.
+    pub fn is_complete(&self) -> bool {
+        !self.chains.is_empty() || self.entered_chains().next().is_none()
+    }
+
+    /// Its entries alone, as far as `listing` has their chains. Empty if it has none of them.
+    pub fn entries_into(&self, listing: &Listing) -> ServiceRules {
+        let stands = |chain: Chain| listing.has_rules_in(Table::Nat, &chain.to_string());
+        if !self.entered_chains().any(stands) {
+            return ServiceRules::default();
+        }
+        let claims = self.claims.iter().filter(|claim| claim.rule.jumps_to().is_none_or(stands));
+        ServiceRules { chains: Box::default(), claims: claims.cloned().collect() }
     }
 }
 

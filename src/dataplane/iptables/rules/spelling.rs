@@ -4,12 +4,18 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 
+/// Stands in a listed rule for a part that could not be read.
+pub const UNREAD: &str = "--unread";
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Meaning<'a> {
     /// A hash of all that decides the rule's effect.
     pub effect: u64,
     pub comment: &'a str,
     pub target: &'a str,
+    /// Where DNAT sends the packet.
+    pub destination: &'a str,
+    pub has_unread_part: bool,
 }
 
 impl<'a> Meaning<'a> {
@@ -46,8 +52,11 @@ impl<'a> Meaning<'a> {
                 ("-s" | "-d" | "--ctorigdst", _) => hash_range(value, &mut hasher),
                 _ => value.hash(&mut hasher),
             }
-            if option == "-j" || option == "-g" {
-                meaning.target = value;
+            match option {
+                "-j" | "-g" => meaning.target = value,
+                "--to-destination" => meaning.destination = value,
+                UNREAD => meaning.has_unread_part = true,
+                _ => {}
             }
             meaning.effect = meaning.effect.wrapping_add(hasher.finish());
         }

@@ -8,65 +8,92 @@ use super::{Chain, Match, Rule, Table, Target};
 use crate::host::Feature;
 use crate::net::{Family, Protocol};
 
-/// Restore text that is accepted exactly if the kernel takes each of `rules` in its table.
-pub fn text<'a>(rules: impl Iterator<Item = (Table, Chain, &'a Rule)> + Clone) -> String {
-    let (mut write, mut undo) = (String::new(), String::new());
-    for table in Table::BOTH {
-        let (mut chains, mut lines) = (BTreeSet::new(), String::new());
-        for (_, chain, rule) in rules.clone().filter(|(of, ..)| *of == table) {
-            let mut line = format!("-A {}{rule}", stand_in(chain));
-            chains.insert(stand_in(chain));
-            if let Target::Jump(target) = rule.target {
-                line.truncate(line.len() - target.to_string().len());
-                line += &stand_in(target);
-                chains.insert(stand_in(target));
-            }
-            let _infallible = writeln!(lines, "{line}");
-        }
-        if !chains.is_empty() {
-            let each = |before: &str, after: &str| -> String {
-                chains.iter().flat_map(|chain| [before, chain, after]).collect()
-            };
-            let head = format!("*{}\n{}", table.name(), each(":", " - [0:0]\n"));
-            write += &format!("{head}{lines}COMMIT\n");
-            undo += &format!("{head}{}COMMIT\n", each("-X ", "\n"));
-        }
+const SHARED_STAND_IN: &str = "KUBE-SVC-TRIAL";
+/// Hashes have no `-`, so no real chain ends like this.
+const STAND_IN_SUFFIX: &str = "-T";
+
+/// Restore text that is accepted exactly if the kernel takes some rules. The default asks only
+/// whether the tool runs.
+#[derive(Default)]
+pub struct Trial {
+    /// Each table is cleared before the next is begun, so a refusal leaves nothing behind.
+    pub text: String,
+    /// Clears up after a run that was cut short.
+    pub undo: String,
+}
+
+impl Trial {
+    pub fn is_empty(&self) -> bool {
+        self.text.is_empty()
     }
-    write + &undo
+
+    pub fn of_features(
+        features: &[Feature],
+        family: Family,
+        has: impl Fn(Feature) -> bool,
+    ) -> Trial {
+        let forms: Vec<_> = features.iter().flat_map(|f| forms(*f, family, &has)).collect();
+        Trial::of(forms.iter().map(|(table, rule)| (*table, Chain::Services, rule)))
+    }
+
+    /// On nft a chain that nothing jumps to needs no NAT hook, so the hook takes a rule of its
+    /// own, which does nothing. It comes and goes in one commit: iptables-nft 1.8.4 cannot delete
+    /// what an earlier commit of the same run has added.
+    pub fn with_nat_hook(mut self) -> Trial {
+        self.text += "*nat\n-I OUTPUT -p 253\n-D OUTPUT -p 253\nCOMMIT\n";
+        self
+    }
+
+    pub fn of<'a>(rules: impl Iterator<Item = (Table, Chain, &'a Rule)> + Clone) -> Trial {
+        let mut trial = Trial::default();
+        for table in Table::BOTH {
+            let (mut chains, mut lines) = (BTreeSet::new(), String::new());
+            for (_, chain, rule) in rules.clone().filter(|(of, ..)| *of == table) {
+                let mut line = format!("-A {}{rule}", stand_in(chain));
+                chains.insert(stand_in(chain));
+                if let Target::Jump(target) = rule.target {
+                    line.truncate(line.len() - target.to_string().len());
+                    line += &stand_in(target);
+                    chains.insert(stand_in(target));
+                }
+                let _infallible = writeln!(lines, "{line}");
+            }
+            if !chains.is_empty() {
+                let each = |before: &str, after: &str| -> String {
+                    chains.iter().flat_map(|chain| [before, chain, after]).collect()
+                };
+                let head = format!("*{}\n{}", table.name(), each(":", " - [0:0]\n"));
+                let undo = format!("{head}{}COMMIT\n", each("-X ", "\n"));
+                trial.text += &format!("{head}{lines}COMMIT\n{undo}");
+                trial.undo += &undo;
+            }
+        }
+        trial
+    }
+}
+
+pub fn is_stand_in(chain: &str) -> bool {
+    chain.starts_with(SHARED_STAND_IN) || chain.ends_with(STAND_IN_SUFFIX)
 }
 
 /// A name with a prefix that we and kube-proxy both delete as stale, should a trial be killed.
 fn stand_in(chain: Chain) -> String {
     match chain {
-        Chain::MarkMasq => "KUBE-SVC-TRIAL-MARK".into(),
+        Chain::MarkMasq => format!("{SHARED_STAND_IN}-MARK"),
         Chain::Service(_)
         | Chain::LocalService(_)
         | Chain::Group(_)
         | Chain::External(_)
         | Chain::SourceRanges(_)
         | Chain::Endpoint(_) => {
-            format!("{chain}-T")
+            format!("{chain}{STAND_IN_SUFFIX}")
         }
-        _ => "KUBE-SVC-TRIAL".into(),
+        _ => SHARED_STAND_IN.into(),
     }
 }
 
-/// Restore text that is accepted exactly if the kernel has all of `features`.
-pub fn of_features(features: &[Feature], family: Family, has: impl Fn(Feature) -> bool) -> String {
-    let forms: Vec<(Table, Rule)> = features.iter().flat_map(|f| forms(*f, family, &has)).collect();
-    text(forms.iter().map(|(table, rule)| (*table, Chain::Services, rule)))
-}
-
-/// On nft a chain that nothing jumps to needs no NAT hook, so the hook takes a trial of its own,
-/// with a rule that does nothing.
-pub const NAT_HOOK: &str = "*nat\n-A OUTPUT -p 253\nCOMMIT\n*nat\n-D OUTPUT -p 253\nCOMMIT\n";
-
 /// The forms in which the real rules use `feature`. Empty if it is no matter of rules.
-pub fn forms(
-    feature: Feature,
-    family: Family,
-    has: impl Fn(Feature) -> bool,
-) -> Vec<(Table, Rule)> {
+fn forms(feature: Feature, family: Family, has: impl Fn(Feature) -> bool) -> Vec<(Table, Rule)> {
     let ip = family.address(family.pick(0xc000_0201, 0x2001_0db8 << 96 | 1));
     let nat = |matches: &[Match], target| vec![(Table::Nat, Rule::new(matches.to_vec(), target))];
     let matching = |matches: &[Match]| nat(matches, Target::Return);

@@ -1,11 +1,17 @@
 //! One line per message on standard error: plain, JSON, or with journald's priority prefix.
 
+mod queue;
+
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 
+use env_logger::Target;
 use log::{Level, LevelFilter};
 
+pub use queue::finish;
+
 use crate::clock;
+use queue::Queue;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Style {
@@ -15,7 +21,8 @@ pub enum Style {
     Json,
 }
 
-pub fn start(style: Style, verbosity: u32) {
+/// With `may_stall`, a reader that stops reading stops us too, as suits a one-shot command.
+pub fn start(style: Style, verbosity: u32, may_stall: bool) {
     let level = match verbosity {
         0 if style == Style::Command => LevelFilter::Warn,
         0..=1 => LevelFilter::Info,
@@ -23,8 +30,15 @@ pub fn start(style: Style, verbosity: u32) {
         _ => LevelFilter::Trace,
     };
     let journal = writes_to_journal();
+    let describe_loss = move |count| {
+        let message =
+            format!("{count} lines of this log were dropped, because nothing was reading it");
+        line(style, journal, Level::Warn, &message) + "\n"
+    };
+    let queue = (!may_stall).then(|| Queue::start(describe_loss).ok()).flatten();
     // Only our own messages pass: a library's trace could hold a token.
     let _already_started = env_logger::Builder::new()
+        .target(queue.map_or(Target::Stderr, |queue| Target::Pipe(Box::new(queue))))
         .filter_module(env!("CARGO_CRATE_NAME"), level)
         .format(move |out, record| {
             writeln!(out, "{}", line(style, journal, record.level(), &record.args().to_string()))

@@ -1,0 +1,242 @@
+//! Chooses the backend, and moves to the other when the host does. Once one is chosen, no failure
+//! moves us: only kubelet's chains or other programs' rules do, and they move us back as well.
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use log::Level;
+
+use super::evidence::{self, Evidence, Grounds};
+use super::step::Step;
+use super::surveys::Surveys;
+use super::timers::{self, Patience};
+use super::{FirewallAction, Reason, Timer};
+use crate::config::Backend;
+use crate::dataplane::{Fault, ProbeScope, Tables};
+use crate::host::Probe;
+use crate::net::{Family, PerFamily};
+
+const SUBJECT: &str = "probing the kernel";
+
+pub(super) struct Choice {
+    forced: Option<Backend>,
+    pub chosen: Option<(Backend, Grounds)>,
+    stage: Stage,
+    /// Since the backend that we want first failed.
+    patience: Option<Patience>,
+    /// Whether kubelet has been seen on our backend. Then only kubelet can draw us away.
+    kubelet_was_here: bool,
+    /// Whether kubelet's hint has been in both backends ever since we chose. The other's is then a
+    /// leftover, and must not win while a flush has the live one away.
+    idle_hint_is_stale: bool,
+}
+
+enum Stage {
+    Settled,
+    /// For evidence to last, or for the next attempt.
+    Waiting(Instant),
+    Surveying,
+    Probing(Tables, Probing),
+}
+
+enum Probing {
+    /// IPv4 on the backend that we want.
+    Wanted(Grounds),
+    /// IPv4 on the other, at start, after this became of the wanted one.
+    Fallback(Grounds, Result<Probe, Fault>),
+    /// Before a move, which must not cost us a family that we serve.
+    Ipv6(Grounds, Probe),
+}
+
+pub(super) enum Decision {
+    Use(Backend, Grounds, PerFamily<Option<Rc<Probe>>>),
+    /// Neither backend can serve, and this says why.
+    Unservable(Rc<Probe>),
+}
+
+impl Choice {
+    pub fn new(forced: Option<Backend>, now: Instant) -> Choice {
+        Choice {
+            forced,
+            chosen: None,
+            stage: Stage::Waiting(now),
+            patience: None,
+            kubelet_was_here: false,
+            idle_hint_is_stale: false,
+        }
+    }
+
+    pub fn awaits(&self, probed: Tables) -> bool {
+        matches!(self.stage, Stage::Probing(tables, _) if tables == probed)
+    }
+
+    /// Modules or tools have changed, so what failed may work now.
+    pub fn outfit_changed(&mut self, now: Instant) {
+        if let Some(patience) = &mut self.patience {
+            patience.renew(now);
+            if let Stage::Waiting(until) = &mut self.stage {
+                *until = now;
+            }
+        }
+    }
+
+    pub fn advance(&mut self, surveys: &mut Surveys, step: &mut Step) {
+        let wanted = self.wanted(&surveys.evidence);
+        match (&self.stage, wanted) {
+            (Stage::Probing(..), _) => {}
+            (_, None) => (self.stage, self.patience) = (Stage::Settled, None),
+            (Stage::Settled, Some(_)) => {
+                self.stage = Stage::Waiting(step.now + timers::CONFIRMATION);
+                self.advance(surveys, step);
+            }
+            (Stage::Waiting(until), Some(_)) if !step.is_due(Timer::Choose, *until) => {}
+            // The evidence has been confirmed already; it is only the probe that keeps failing.
+            (Stage::Waiting(_), Some((backend, why)))
+                if self.chosen.is_some() && self.patience.is_some() =>
+            {
+                self.probe(backend, Family::V4, Probing::Wanted(why), step);
+            }
+            (Stage::Waiting(_), Some(_)) => {
+                surveys.request_both();
+                self.stage = Stage::Surveying;
+            }
+            (Stage::Surveying, Some(_)) if surveys.is_busy() => {}
+            (Stage::Surveying, Some((backend, why))) => match surveys.fault().cloned() {
+                Some(fault)
+                    if self.chosen.is_none() && !self.has_waited(timers::BRIEF_LOYALTY, step) =>
+                {
+                    self.try_later(Err(&fault), step);
+                    self.advance(surveys, step);
+                }
+                _ => self.probe(backend, Family::V4, Probing::Wanted(why), step),
+            },
+        }
+    }
+
+    /// The backend that we should be on and are not.
+    fn wanted(&mut self, evidence: &Evidence) -> Option<(Backend, Grounds)> {
+        let (favourite, why) = evidence.favourite(self.forced);
+        let Some((ours, our_grounds)) = self.chosen else { return Some((favourite, why)) };
+        let has_hint = |backend| evidence.has(backend, |traces| traces.kubelet);
+        self.kubelet_was_here |= has_hint(ours);
+        self.idle_hint_is_stale &= has_hint(ours.other());
+        let is_drawn = match why {
+            Grounds::SoleNat => true,
+            Grounds::Kubelet => !self.idle_hint_is_stale,
+            Grounds::ForeignRules => {
+                // A margin, so that counts that cross back and forth do not toss us about.
+                let is_clear =
+                    evidence.foreign_rules(favourite) > 2 * evidence.foreign_rules(ours) + 2;
+                (is_clear || our_grounds == Grounds::OtherFails)
+                    && (!self.kubelet_was_here || has_hint(ours))
+            }
+            _ => false,
+        };
+        (favourite != ours && is_drawn).then_some((favourite, why))
+    }
+
+    fn probe(&mut self, backend: Backend, family: Family, probing: Probing, step: &mut Step) {
+        let tables = Tables { backend, family };
+        self.stage = Stage::Probing(tables, probing);
+        step.act(FirewallAction::Probe(tables, ProbeScope::First));
+    }
+
+    pub fn probed(
+        &mut self,
+        outcome: Result<Probe, Fault>,
+        serves_ipv6: bool,
+        evidence: &Evidence,
+        step: &mut Step,
+    ) -> Option<Decision> {
+        let Stage::Probing(Tables { backend, .. }, probing) =
+            std::mem::replace(&mut self.stage, Stage::Settled)
+        else {
+            return None;
+        };
+        let can_serve = outcome.as_ref().is_ok_and(|probe| probe.capabilities().can_serve());
+        let (why, probes) = match (probing, outcome) {
+            (Probing::Wanted(why), Ok(ipv4)) if can_serve && serves_ipv6 => {
+                self.probe(backend, Family::V6, Probing::Ipv6(why, ipv4), step);
+                return None;
+            }
+            (Probing::Wanted(why), Ok(ipv4)) if can_serve => (why, [Some(ipv4), None]),
+            (Probing::Ipv6(why, ipv4), Ok(ipv6)) if can_serve => (why, [Some(ipv4), Some(ipv6)]),
+            (Probing::Fallback(..), Ok(ipv4)) if can_serve => {
+                (Grounds::OtherFails, [Some(ipv4), None])
+            }
+            (Probing::Wanted(why), outcome)
+                if self.may_fall_back(backend, why, &outcome, evidence, step) =>
+            {
+                self.probe(backend.other(), Family::V4, Probing::Fallback(why, outcome), step);
+                return None;
+            }
+            (Probing::Fallback(why, Ok(first)), Ok(second)) => {
+                let wanted = (backend.other(), why);
+                self.try_later(Ok(if second.is_in_doubt() { &second } else { &first }), step);
+                let is_easier = evidence::other_is_easier_to_mend(wanted, &first, &second);
+                return Some(Decision::Unservable(if is_easier { second } else { first }.into()));
+            }
+            (Probing::Fallback(_, Ok(_)), outcome @ Err(_))
+            | (Probing::Fallback(_, outcome), _)
+            | (Probing::Wanted(_) | Probing::Ipv6(..), outcome) => {
+                self.try_later(outcome.as_ref(), step);
+                let probe = outcome.ok().filter(|_| self.chosen.is_none())?;
+                return Some(Decision::Unservable(probe.into()));
+            }
+        };
+        step.recover(Reason::SyncFailing, SUBJECT);
+        self.idle_hint_is_stale =
+            Backend::BOTH.into_iter().all(|of| evidence.has(of, |t| t.kubelet));
+        (self.chosen, self.kubelet_was_here, self.patience) = (Some((backend, why)), false, None);
+        Some(Decision::Use(backend, why, PerFamily(probes.map(|probe| probe.map(Rc::new)))))
+    }
+
+    /// Whether to try the other backend at start, now that the wanted one has failed.
+    fn may_fall_back(
+        &self,
+        wanted: Backend,
+        why: Grounds,
+        outcome: &Result<Probe, Fault>,
+        evidence: &Evidence,
+        step: &Step,
+    ) -> bool {
+        let is_serving = evidence.has(wanted, |traces| traces.proxy_rules);
+        let is_weak = matches!(why, Grounds::Plain | Grounds::NoEvidence);
+        match outcome {
+            _ if self.chosen.is_some() || self.forced.is_some() => false,
+            Err(Fault::Locked | Fault::NoPermission) => false,
+            Ok(probe) if evidence::lacks_tools(probe) || !is_serving => true,
+            Err(Fault::Failed { .. } | Fault::CannotRun { .. }) if is_weak && !is_serving => {
+                self.has_waited(timers::BRIEF_LOYALTY, step)
+            }
+            _ => self.has_waited(timers::LOYALTY, step),
+        }
+    }
+
+    fn has_waited(&self, time: std::time::Duration, step: &Step) -> bool {
+        self.patience.is_some_and(|patience| step.now - patience.since >= time)
+    }
+
+    fn try_later(&mut self, outcome: Result<&Probe, &Fault>, step: &mut Step) {
+        let patience = self.patience.get_or_insert(Patience::new(step.now));
+        let next = patience.after_probe(outcome.ok(), step.now);
+        match (self.chosen, outcome) {
+            (Some((ours, _)), _) => {
+                let message =
+                    format!("the host uses the {} backend, but that fails the probe", ours.other());
+                step.log(Level::Debug, message);
+            }
+            (None, Ok(_)) => step.recover(Reason::SyncFailing, SUBJECT),
+            (None, Err(fault)) => {
+                step.fail(
+                    Reason::SyncFailing,
+                    SUBJECT,
+                    format!("cannot probe the kernel: {fault}"),
+                );
+            }
+        }
+        // While nothing is served, no backstop may take hours.
+        let latest = self.chosen.is_none().then(|| step.now + timers::LOYALTY);
+        self.stage = Stage::Waiting(latest.map_or(next, |latest| next.min(latest)));
+    }
+}

@@ -1,0 +1,173 @@
+//! What speaks for iptables-legacy and for iptables-nft. Rules in the one that the host does not
+//! use are accepted, and then fight with the host's own.
+
+use std::fmt;
+
+use crate::config::Backend;
+use crate::dataplane::{Survey, Tables, Traces};
+use crate::host::{Absence, Feature, Probe};
+use crate::net::{Family, PerFamily};
+
+pub const SPLIT_FIX: &str =
+    "point every program at one backend (update-alternatives --config iptables), then reboot";
+
+#[derive(Clone, Debug, Default)]
+pub struct Evidence {
+    /// Indexed by [`Backend`].
+    traces: [PerFamily<Traces>; 2],
+    sole_nat: Option<Backend>,
+    plain: Option<Backend>,
+    pub nftables_mode: PerFamily<bool>,
+}
+
+/// Why a backend is the one to use.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Grounds {
+    Flag,
+    SoleNat,
+    Kubelet,
+    ForeignRules,
+    ProxyRules,
+    Plain,
+    NoEvidence,
+    OtherFails,
+}
+
+impl fmt::Display for Grounds {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Grounds::Flag => "--iptables-backend says so",
+            Grounds::SoleNat => "before Linux 4.18 only the first nat table works, and it is there",
+            Grounds::Kubelet => "kubelet's chains are there",
+            Grounds::ForeignRules => "other programs hold more rules there",
+            Grounds::ProxyRules => "the proxy's rules are already there",
+            Grounds::Plain => "plain iptables is that",
+            Grounds::NoEvidence => "nothing speaks for the other",
+            Grounds::OtherFails => "the other fails the probe",
+        })
+    }
+}
+
+impl Evidence {
+    pub fn learn(&mut self, backend: Backend, survey: &Survey) {
+        self.traces[backend as usize] = survey.traces;
+        (self.sole_nat, self.plain) = (survey.sole_nat.or(self.sole_nat), survey.plain);
+        if backend == Backend::Nft {
+            self.nftables_mode = survey.nftables_mode;
+        }
+    }
+
+    pub fn of(&self, tables: Tables) -> Traces {
+        self.traces[tables.backend as usize][tables.family]
+    }
+
+    pub(super) fn of_mut(&mut self, tables: Tables) -> &mut Traces {
+        &mut self.traces[tables.backend as usize][tables.family]
+    }
+
+    pub(super) fn foreign_rules(&self, backend: Backend) -> usize {
+        self.traces[backend as usize].0.iter().map(|traces| traces.foreign_rules).sum()
+    }
+
+    pub(super) fn has(&self, backend: Backend, sign: impl Fn(&Traces) -> bool) -> bool {
+        self.traces[backend as usize].0.iter().any(sign)
+    }
+
+    pub fn favourite(&self, forced: Option<Backend>) -> (Backend, Grounds) {
+        let more = |measure: &dyn Fn(Backend) -> usize| {
+            Backend::BOTH.into_iter().find(|backend| measure(*backend) > measure(backend.other()))
+        };
+        let by_rank = [
+            (forced, Grounds::Flag),
+            (self.sole_nat, Grounds::SoleNat),
+            (more(&|backend| self.has(backend, |traces| traces.kubelet).into()), Grounds::Kubelet),
+            (more(&|backend| self.foreign_rules(backend)), Grounds::ForeignRules),
+            (more(&|backend| self.has(backend, |t| t.proxy_rules).into()), Grounds::ProxyRules),
+            (self.plain, Grounds::Plain),
+        ];
+        let decisive = by_rank.into_iter().find_map(|(backend, why)| Some((backend?, why)));
+        decisive.unwrap_or((Backend::Legacy, Grounds::NoEvidence))
+    }
+
+    /// What to say if the backend that we do not use holds something that can affect Services.
+    /// Rules that only accept cannot, unless they are meant to open a FORWARD chain of ours.
+    pub fn split(&self, ours: Backend) -> Option<String> {
+        let other = ours.other();
+        let what = if self.has(other, |t| t.kubelet) && !self.has(ours, |t| t.kubelet) {
+            "kubelet's chains"
+        } else if self.has(other, |traces| traces.has_a_say) {
+            "rules or policies of other programs, which act on Service traffic too"
+        } else if self.foreign_rules(other) > 0 && self.has(ours, |t| t.forward_is_closed) {
+            "rules that accept traffic, which cannot lift the FORWARD policy of DROP where we write"
+        } else {
+            return None;
+        };
+        Some(format!(
+            "this host is split across both iptables backends: Services use {ours}, but {other} holds {what}"
+        ))
+    }
+
+    /// What kube-proxy's IPVS and nftables modes have left, each with the command that removes it.
+    pub fn leftovers(&self, has_ipvs_link: bool) -> Vec<(String, String)> {
+        const EFFECT: &str = "which may capture Service traffic";
+        let mut found = Vec::new();
+        if has_ipvs_link || Backend::BOTH.into_iter().any(|of| self.has(of, |t| t.ipvs_chains)) {
+            let fix = "kube-proxy --cleanup, or: ipvsadm --clear; ip link delete kube-ipvs0";
+            found.push((
+                format!("kube-proxy's IPVS mode has left state behind, {EFFECT}"),
+                fix.into(),
+            ));
+        }
+        for family in Family::BOTH.into_iter().filter(|family| self.nftables_mode[*family]) {
+            found.push((
+                format!("kube-proxy's nftables mode has left its {family} table behind, {EFFECT}"),
+                format!("nft delete table {} kube-proxy", family.pick("ip", "ip6")),
+            ));
+        }
+        found
+    }
+}
+
+pub(super) fn lacks_tools(probe: &Probe) -> bool {
+    probe.gaps.get(&Feature::NatTable).is_some_and(|gap| gap.cause == Absence::NoTool)
+}
+
+/// Where neither backend can serve, we report on one that has its tools. If the host shows no
+/// preference that is legacy, which takes fewer modules to mend.
+pub fn other_is_easier_to_mend(favourite: (Backend, Grounds), its: &Probe, others: &Probe) -> bool {
+    !lacks_tools(others) && (lacks_tools(its) || favourite == (Backend::Nft, Grounds::Plain))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LEGACY: Tables = Tables { backend: Backend::Legacy, family: Family::V4 };
+    const NFT: Tables = Tables { backend: Backend::Nft, family: Family::V6 };
+
+    #[test]
+    fn stronger_evidence_overrules_weaker() {
+        let mut evidence = Evidence { plain: Some(Backend::Nft), ..Evidence::default() };
+        assert_eq!(evidence.favourite(None), (Backend::Nft, Grounds::Plain));
+        evidence.of_mut(LEGACY).proxy_rules = true;
+        assert_eq!(evidence.favourite(None), (Backend::Legacy, Grounds::ProxyRules));
+        evidence.of_mut(NFT).foreign_rules = 3;
+        assert_eq!(evidence.favourite(None), (Backend::Nft, Grounds::ForeignRules));
+        evidence.of_mut(LEGACY).kubelet = true;
+        assert_eq!(evidence.favourite(None), (Backend::Legacy, Grounds::Kubelet));
+        evidence.sole_nat = Some(Backend::Nft);
+        assert_eq!(evidence.favourite(None), (Backend::Nft, Grounds::SoleNat));
+        assert_eq!(evidence.favourite(Some(Backend::Legacy)), (Backend::Legacy, Grounds::Flag));
+    }
+
+    #[test]
+    fn rules_that_only_accept_are_no_split_unless_our_forward_chain_needs_them() {
+        let mut evidence = Evidence::default();
+        evidence.of_mut(NFT).foreign_rules = 2;
+        assert_eq!(evidence.split(Backend::Legacy), None);
+        evidence.of_mut(LEGACY).forward_is_closed = true;
+        assert!(evidence.split(Backend::Legacy).unwrap().contains("cannot lift"));
+        evidence.of_mut(NFT).has_a_say = true;
+        assert!(evidence.split(Backend::Legacy).unwrap().contains("nft holds rules or policies"));
+    }
+}

@@ -1,0 +1,157 @@
+//! One family's part: four machines that probe, write, audit and sweep, each at its own pace.
+
+mod auditing;
+mod probing;
+mod sweeping;
+mod writing;
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use super::step::Step;
+use super::{FirewallAction, HostAction, Origin};
+use crate::config::{Backend, Settings};
+use crate::dataplane::{Audit, Commit, Context, Fault, Setback, Tables};
+use crate::host::{Feature, Probe};
+use crate::model::{Cluster, Served, Site};
+use crate::net::Family;
+use auditing::Auditing;
+use probing::Probing;
+use sweeping::Sweeping;
+use writing::Writing;
+
+pub(super) struct Lane {
+    family: Family,
+    /// `None` until a backend is chosen.
+    pub tables: Option<Tables>,
+    pub probing: Probing,
+    pub writing: Writing,
+    pub auditing: Auditing,
+    pub sweeping: Sweeping,
+    /// What follows from the rules in the kernel.
+    pub served: Served,
+}
+
+/// What a lane may read of the rest of control.
+pub(super) struct Surroundings<'a> {
+    pub cluster: &'a Cluster,
+    pub origin: Origin,
+    /// `None` while something is awaited that the rules depend on.
+    pub site: Option<&'a Site>,
+    /// When the other family began the commit that it is making.
+    pub other_writes_since: Option<Instant>,
+}
+
+impl Lane {
+    pub fn new(family: Family) -> Lane {
+        let (probing, auditing, sweeping, served) = Default::default();
+        let writing = Writing::new(family);
+        Lane { family, tables: None, probing, writing, auditing, sweeping, served }
+    }
+
+    /// Turns to a backend. What is served stays so, from the old one's rules.
+    pub fn open(&mut self, backend: Backend, probe: Option<Rc<Probe>>, step: &mut Step) {
+        let tables = Tables { backend, family: self.family };
+        (self.tables, self.probing) = (Some(tables), Probing::new(probe, step.now));
+        self.auditing.start_over();
+        self.writing.start_over();
+        step.act(FirewallAction::Open(tables));
+    }
+
+    /// For standby. A sweep that is under way cannot be cancelled, and will still report.
+    pub fn close(&mut self, step: &mut Step) {
+        self.writing.withdraw_problems(step);
+        let sweeping = std::mem::take(&mut self.sweeping);
+        *self = Lane { sweeping, ..Lane::new(self.family) };
+    }
+
+    pub fn can_serve(&self) -> bool {
+        self.probing.probe.as_ref().is_some_and(|probe| probe.capabilities().can_serve())
+    }
+
+    pub fn advance(&mut self, around: &Surroundings, step: &mut Step) {
+        let Some(tables) = self.tables else { return };
+        self.probing.advance(tables, step);
+        let capabilities = self.probing.probe.as_ref().map(|probe| probe.capabilities());
+        let (Some(capabilities), Some(site)) =
+            (capabilities.filter(|c| c.can_serve()), around.site)
+        else {
+            return;
+        };
+        if !self.writing.is_made_for(site, capabilities) {
+            self.writing.replan(Context { site: site.clone(), capabilities }, step.now);
+        }
+        // The audit goes first, or constant churn would leave it no moment to begin.
+        if self.writing.is_at_rest() {
+            self.auditing.advance(self.family, step);
+        }
+        self.writing.advance(around, &self.served, step);
+        if !self.writing.is_adopted {
+            let is_possible = capabilities.has(Feature::ConntrackNetlink);
+            self.sweeping.advance(&mut self.served, site, is_possible, step);
+        }
+    }
+
+    /// True if the gaps are not what they were.
+    pub fn probed(&mut self, outcome: Result<Probe, Fault>, step: &mut Step) -> bool {
+        let has_changed =
+            self.probing.probed(self.family, outcome, self.writing.has_committed(), step);
+        self.writing.diagnosed(has_changed, step.now);
+        has_changed
+    }
+
+    pub fn committed(
+        &mut self,
+        outcome: Result<Commit, Setback>,
+        settings: &Settings,
+        lanes_at_work: u32,
+        step: &mut Step,
+    ) {
+        let mut commit = match outcome {
+            Ok(commit) => commit,
+            Err(setback) => {
+                self.auditing.note_damage(setback.audit);
+                if self.writing.failed(setback, self.auditing.damage, step) {
+                    self.probing.recheck(step.now);
+                }
+                return;
+            }
+        };
+        for (name, effects) in std::mem::take(&mut commit.effects) {
+            self.served.update(&name, effects);
+        }
+        let began = self.writing.running_since().unwrap_or(step.now);
+        if commit.audit.is_some() {
+            self.auditing.note_damage(commit.audit);
+            self.auditing.made_right(self.family, began, settings, step);
+            if commit.has_changed {
+                self.served.udp.suspect_all();
+            }
+            self.open_localhost(commit.is_adopted, step);
+        }
+        self.writing.succeeded(commit, settings, lanes_at_work, step);
+    }
+
+    pub fn audited(
+        &mut self,
+        outcome: Result<Option<Audit>, Fault>,
+        settings: &Settings,
+        step: &mut Step,
+    ) {
+        match self.auditing.audited(self.family, outcome, settings, step) {
+            Some(true) => {
+                self.writing.last_updated = Some(step.now);
+                self.open_localhost(self.writing.is_adopted, step);
+            }
+            Some(false) => self.writing.repair(step.now),
+            None => {}
+        }
+    }
+
+    /// Only after a listing, which has shown the guard rule to be in.
+    fn open_localhost(&self, is_adopted: bool, step: &mut Step) {
+        if !is_adopted && self.writing.serves_localhost() {
+            step.act(HostAction::OpenLocalhost);
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! When to ask the kernel what it can do.
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use crate::control::step::Step;
+use crate::control::timers::Patience;
+use crate::control::{FirewallAction, Reason, Timer};
+use crate::dataplane::{Fault, ProbeScope, Tables};
+use crate::host::Probe;
+use crate::net::Family;
+
+#[derive(Default)]
+pub struct Probing {
+    /// `None` until a probe has come to an end.
+    pub probe: Option<Rc<Probe>>,
+    /// Whether the first probe keeps failing.
+    pub is_failing: bool,
+    is_running: bool,
+    /// When to probe next, also if that was decided during the probe that is running.
+    due_at: Option<Instant>,
+    wants_recheck: bool,
+    patience: Option<Patience>,
+}
+
+impl Probing {
+    pub fn new(probe: Option<Rc<Probe>>, now: Instant) -> Probing {
+        let mut probing = Probing { probe, ..Probing::default() };
+        match probing.probe {
+            Some(_) => probing.plan_next(true, now),
+            None => probing.due_at = Some(now),
+        }
+        probing
+    }
+
+    /// Rules that the last probe allowed are failing.
+    pub fn recheck(&mut self, now: Instant) {
+        (self.wants_recheck, self.due_at) = (true, Some(now));
+    }
+
+    pub fn outfit_changed(&mut self, now: Instant) {
+        if self.patience.take().is_some() {
+            self.due_at = Some(now);
+        }
+    }
+
+    pub(super) fn advance(&mut self, tables: Tables, step: &mut Step) {
+        if self.is_running || !self.due_at.is_some_and(|at| step.is_due(Timer::Probe, at)) {
+            return;
+        }
+        let scope = match (&self.probe, std::mem::take(&mut self.wants_recheck)) {
+            (None, _) => ProbeScope::First,
+            (Some(_), true) => ProbeScope::Recheck,
+            (Some(probe), false) => ProbeScope::Gaps(probe.clone()),
+        };
+        (self.is_running, self.due_at) = (true, None);
+        step.act(FirewallAction::Probe(tables, scope));
+    }
+
+    /// True if the gaps are not what they were.
+    pub(super) fn probed(
+        &mut self,
+        family: Family,
+        outcome: Result<Probe, Fault>,
+        has_served: bool,
+        step: &mut Step,
+    ) -> bool {
+        let (subject, could_probe) = (format!("probing {family}"), outcome.is_ok());
+        let before = self.probe.clone();
+        match outcome {
+            // What has served in this run is not given up for a failure.
+            Ok(probe) if has_served && !probe.capabilities().can_serve() => {}
+            Ok(probe) => self.probe = Some(probe.into()),
+            Err(fault) if self.probe.is_none() => {
+                let message = format!("cannot probe the kernel for {family}: {fault}");
+                step.fail(Reason::SyncFailing, &subject, message);
+            }
+            Err(_) => {}
+        }
+        if self.is_failing && could_probe {
+            step.recover(Reason::SyncFailing, subject);
+        }
+        (self.is_running, self.is_failing) = (false, self.probe.is_none());
+        let capabilities = |probe: &Option<Rc<Probe>>| probe.as_ref().map(|it| it.capabilities());
+        let has_changed = capabilities(&before) != capabilities(&self.probe);
+        if has_changed {
+            self.patience = None;
+        }
+        self.plan_next(could_probe, step.now);
+        has_changed
+    }
+
+    fn plan_next(&mut self, could_probe: bool, now: Instant) {
+        if self.probe.as_ref().is_some_and(|probe| probe.gaps.is_empty()) {
+            return self.patience = None;
+        }
+        let patience = self.patience.get_or_insert(Patience::new(now));
+        let next = patience.after_probe(self.probe.as_deref().filter(|_| could_probe), now);
+        self.due_at.get_or_insert(next);
+    }
+}

@@ -1,0 +1,353 @@
+//! When to write, what to do when that fails, and whether the rules are in force.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use log::Level;
+
+use super::Surroundings;
+use crate::api::Name;
+use crate::config::Settings;
+use crate::control::step::Step;
+use crate::control::timers::{self, Patience};
+use crate::control::{FirewallAction, Measurement, Origin, Reason, Timer};
+use crate::dataplane::{Commit, Context, Damage, Fault, Order, Refusal, Setback};
+use crate::host::Capabilities;
+use crate::model::{Changes, Served, Site};
+use crate::net::Family;
+
+/// While writes fail, no more than so many changes are timed, nor names kept beyond the Services'.
+const MAX_BACKLOG: usize = 1024;
+
+pub struct Writing {
+    family: Family,
+    /// What the rules are to be made for.
+    context: Option<Context>,
+    phase: Phase,
+    backlog: Backlog,
+    standing: Standing,
+    /// Whether a commit has succeeded on this backend.
+    has_committed: bool,
+    /// In a row.
+    failures: u32,
+    is_reported: bool,
+    /// Whether the next commit is to look for Services that the kernel refuses.
+    sifts: bool,
+    pub is_adopted: bool,
+    pub refused: Vec<Refusal>,
+    retry_refused: Option<(Instant, Patience)>,
+    pub rules: [usize; 2],
+    pub last_updated: Option<Instant>,
+}
+
+enum Phase {
+    /// Changes wait until then; a repair does not.
+    Resting(Option<Instant>),
+    Running(Instant, Backlog),
+    /// A write was rejected, and the probe is finding out whether the kernel has lost a feature.
+    Diagnosing {
+        until: Instant,
+    },
+    BackingOff {
+        until: Instant,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Unwritten,
+    InForce,
+    /// Known to be gone, and the last attempt to put them back has failed.
+    Lost,
+}
+
+/// What is not yet in the kernel.
+#[derive(Default)]
+struct Backlog {
+    services: BTreeSet<Name>,
+    is_whole: bool,
+    repair: bool,
+    /// When the oldest of it came up.
+    since: Option<Instant>,
+    triggered_at: Vec<f64>,
+}
+
+impl Backlog {
+    fn is_empty(&self) -> bool {
+        self.services.is_empty() && !self.is_whole && !self.repair
+    }
+
+    fn put_back(&mut self, mut older: Backlog) {
+        self.services.append(&mut older.services);
+        self.triggered_at.append(&mut older.triggered_at);
+        self.is_whole |= older.is_whole;
+        self.repair |= older.repair;
+        self.since = older.since.or(self.since);
+    }
+}
+
+impl Writing {
+    pub(super) fn new(family: Family) -> Writing {
+        Writing {
+            family,
+            context: None,
+            phase: Phase::Resting(None),
+            backlog: Backlog::default(),
+            standing: Standing::Unwritten,
+            has_committed: false,
+            failures: 0,
+            is_reported: false,
+            sifts: false,
+            is_adopted: false,
+            refused: Vec::new(),
+            retry_refused: None,
+            rules: [0; 2],
+            last_updated: None,
+        }
+    }
+
+    /// For another backend, after whatever was under way has been cancelled.
+    pub(super) fn start_over(&mut self) {
+        if let Phase::Running(_, cancelled) =
+            std::mem::replace(&mut self.phase, Phase::Resting(None))
+        {
+            self.backlog.put_back(cancelled);
+        }
+        (self.context, self.has_committed, self.failures, self.sifts) = (None, false, 0, false);
+    }
+
+    pub(super) fn withdraw_problems(&self, step: &mut Step) {
+        for doing in ["writing", "checking"] {
+            step.recover(Reason::SyncFailing, format!("{doing} the {} rules", self.family));
+        }
+    }
+
+    pub fn has_committed(&self) -> bool {
+        self.has_committed
+    }
+
+    pub fn has_written(&self) -> bool {
+        self.standing != Standing::Unwritten
+    }
+
+    pub fn is_standing(&self) -> bool {
+        self.standing == Standing::InForce
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    /// Whether the last commit succeeded, so that the kernel should hold what it wrote.
+    pub fn is_at_rest(&self) -> bool {
+        self.has_committed
+            && self.failures == 0
+            && !self.backlog.repair
+            && self.running_since().is_none()
+    }
+
+    pub fn running_since(&self) -> Option<Instant> {
+        if let Phase::Running(since, _) = self.phase { Some(since) } else { None }
+    }
+
+    pub fn serves_localhost(&self) -> bool {
+        let is_written = |_: &&Context| !self.backlog.is_whole;
+        self.context.as_ref().filter(is_written).is_some_and(Context::serves_localhost)
+    }
+
+    /// A brief failure changes nothing, since the rules that stand go on serving.
+    pub fn is_in_force(&self, now: Instant, sync_period: Duration) -> bool {
+        let running = if let Phase::Running(_, batch) = &self.phase { batch.since } else { None };
+        let is_overdue = |since: Instant| (now - since) / 2 >= sync_period;
+        self.standing == Standing::InForce
+            && !running.or(self.backlog.since).is_some_and(is_overdue)
+    }
+
+    pub(super) fn is_made_for(&self, site: &Site, capabilities: Capabilities) -> bool {
+        self.context.as_ref().is_some_and(|it| it.capabilities == capabilities && it.site == *site)
+    }
+
+    pub(super) fn replan(&mut self, context: Context, now: Instant) {
+        self.context = Some(context);
+        self.backlog.is_whole = true;
+        self.backlog.since.get_or_insert(now);
+    }
+
+    pub(super) fn repair(&mut self, now: Instant) {
+        self.backlog.repair = true;
+        self.backlog.since.get_or_insert(now);
+    }
+
+    pub fn take_in(&mut self, changes: &Changes, service_count: usize, now: Instant) {
+        // Without a context there is no plan yet, and the first takes in every Service.
+        if self.context.is_none() || changes.services.is_empty() {
+            return;
+        }
+        let backlog = &mut self.backlog;
+        backlog.since.get_or_insert(now);
+        backlog.services.extend(changes.services.iter().cloned());
+        backlog.triggered_at.extend(&changes.triggered_at);
+        backlog.triggered_at.truncate(MAX_BACKLOG);
+        if backlog.services.len() > service_count + MAX_BACKLOG {
+            (backlog.services, backlog.is_whole) = (BTreeSet::new(), true);
+        }
+    }
+
+    pub(super) fn advance(&mut self, around: &Surroundings, served: &Served, step: &mut Step) {
+        let adopt = around.origin == Origin::Snapshot { trusts_rules: true };
+        if self.is_adopted && !adopt && self.running_since().is_none() {
+            self.repair(step.now);
+        }
+        if let Some((at, _)) = self.retry_refused.filter(|_| self.is_at_rest())
+            && step.is_due(Timer::RetryRefused, at)
+        {
+            self.backlog.services.extend(self.refused.iter().map(|one| one.service.clone()));
+        }
+        let is_ready = match self.phase {
+            _ if self.backlog.is_empty() => false,
+            Phase::Running(..) => false,
+            Phase::Resting(Some(until)) if !self.backlog.repair => step.is_due(Timer::Write, until),
+            Phase::Resting(_) => true,
+            Phase::Diagnosing { until } | Phase::BackingOff { until } => {
+                step.is_due(Timer::Retry, until)
+            }
+        };
+        let has_turn = |step: &mut Step| {
+            around
+                .other_writes_since
+                .is_none_or(|since| step.is_due(Timer::Write, since + timers::TURN))
+        };
+        if !is_ready || !has_turn(step) {
+            return;
+        }
+        let Some(context) = self.context.clone() else { return };
+        let batch = std::mem::take(&mut self.backlog);
+        let names: Vec<Name> = match batch.is_whole {
+            true => {
+                let gone = served.names().filter(|name| around.cluster.service(name).is_none());
+                around
+                    .cluster
+                    .services()
+                    .map(|service| &service.name)
+                    .chain(gone)
+                    .cloned()
+                    .collect()
+            }
+            false => batch.services.iter().cloned().collect(),
+        };
+        let Backlog { is_whole, repair, .. } = batch;
+        step.act(FirewallAction::Commit(
+            Order { context, is_whole, repair, sift: self.sifts, adopt },
+            names,
+        ));
+        self.phase = Phase::Running(step.now, batch);
+    }
+
+    fn finish(&mut self) -> Option<(Instant, Backlog)> {
+        match std::mem::replace(&mut self.phase, Phase::Resting(None)) {
+            Phase::Running(began, batch) => Some((began, batch)),
+            _ => None,
+        }
+    }
+
+    pub(super) fn succeeded(
+        &mut self,
+        commit: Commit,
+        settings: &Settings,
+        lanes_at_work: u32,
+        step: &mut Step,
+    ) {
+        let Some((began, batch)) = self.finish() else { return };
+        let (family, now) = (self.family, step.now);
+        let took = now - began;
+        // The first change after a quiet time goes out at once; only churn earns a rest. It is as
+        // long as the work of both families, so that together they take half of the time.
+        let rest =
+            if self.backlog.is_empty() { Duration::ZERO } else { took * (2 * lanes_at_work - 1) };
+        let until = (now + rest.min(timers::LONGEST_REST)).max(began + settings.min_sync_period);
+        self.phase = Phase::Resting(Some(until));
+
+        if commit.partial_failed {
+            step.measure(family, Measurement::RestoreFailed { was_partial: true });
+        }
+        if commit.has_changed {
+            step.log(
+                Level::Debug,
+                format!(
+                    "wrote {} {family} rules in {took:.1?}",
+                    commit.rules_written.iter().sum::<usize>()
+                ),
+            );
+            // As in kube-proxy, changes from before the first sync do not count.
+            if self.has_written() && !batch.triggered_at.is_empty() {
+                step.measure(family, Measurement::Programmed(batch.triggered_at));
+            }
+        }
+        let (from_listing, rules_written) = (commit.audit.is_some(), commit.rules_written);
+        step.measure(family, Measurement::Synced { took, from_listing, rules_written });
+        if std::mem::take(&mut self.is_reported) {
+            step.recover(Reason::SyncFailing, format!("writing the {family} rules"));
+        }
+        (self.standing, self.has_committed, self.last_updated) =
+            (Standing::InForce, true, Some(now));
+        (self.failures, self.sifts, self.is_adopted, self.rules) =
+            (0, false, commit.is_adopted, commit.rules);
+        self.plan_retry_of(commit.refused, took, now);
+    }
+
+    fn plan_retry_of(&mut self, refused: Vec<Refusal>, took: Duration, now: Instant) {
+        let is_known = |new: &Refusal| self.refused.iter().any(|old| old.service == new.service);
+        let earlier = self.retry_refused.filter(|_| refused.iter().all(is_known));
+        self.retry_refused = match earlier {
+            _ if refused.is_empty() => None,
+            Some((at, patience)) if at > now => Some((at, patience)),
+            _ => {
+                let mut patience = earlier.map_or(Patience::new(now), |(_, patience)| patience);
+                // Each refused Service costs a trial, so many of them are tried less often.
+                let at = patience.after_fault(now).max(now + timers::pause_after_listing(took));
+                Some((at, patience))
+            }
+        };
+        self.refused = refused;
+    }
+
+    /// True if the kernel should be probed again.
+    pub(super) fn failed(&mut self, setback: Setback, damage: Damage, step: &mut Step) -> bool {
+        let Some((began, batch)) = self.finish() else { return false };
+        let (Setback { fault, partial_failed, .. }, family) = (setback, self.family);
+        self.backlog.put_back(batch);
+        self.backlog.since.get_or_insert(began);
+        self.failures += 1;
+        step.measure(family, Measurement::RestoreFailed { was_partial: partial_failed });
+        if self.has_written() {
+            self.standing = if damage == Damage::Gone { Standing::Lost } else { Standing::InForce };
+        }
+        if matches!(fault, Fault::Rejected(_)) && !self.sifts {
+            step.log(
+                Level::Debug,
+                format!("the {family} rules were rejected; finding out why: {fault}"),
+            );
+            (self.phase, self.sifts) =
+                (Phase::Diagnosing { until: step.now + timers::DIAGNOSIS }, true);
+            return true;
+        }
+        // Counted from the start, since an attempt that hung or met the lock has done its waiting.
+        let pause =
+            if fault == Fault::Locked { Duration::ZERO } else { timers::backoff(self.failures) };
+        self.phase =
+            Phase::BackingOff { until: (began + pause).max(step.now + timers::FIRST_RETRY) };
+        self.is_reported = true;
+        let message = format!("cannot write the {family} rules: {fault}");
+        step.fail(Reason::SyncFailing, format!("writing the {family} rules"), message);
+        let probe_may_help = matches!(fault, Fault::Rejected(_) | Fault::Hung { .. });
+        probe_may_help && self.failures >= 4 && self.failures.is_power_of_two()
+    }
+
+    /// A probe has ended. If it explains nothing, some Service must be at fault.
+    pub(super) fn diagnosed(&mut self, features_have_changed: bool, now: Instant) {
+        self.sifts &= !features_have_changed;
+        if let Phase::Diagnosing { until } = &mut self.phase {
+            *until = now;
+        }
+    }
+}

@@ -1,0 +1,433 @@
+//! Every decision of the running proxy: when to write, retry, audit, probe, move, stand by and
+//! reconnect, and what health is. Nothing here does I/O or reads a clock, so the simulator runs
+//! exactly this code. `docs/architecture.md` draws each machine.
+//!
+//! A step hands the event to the machine that it concerns, and then lets every machine start
+//! whatever is due. This file only carries news from one machine to another.
+
+mod choice;
+mod clearing;
+mod evidence;
+mod findings;
+mod lane;
+mod notes;
+mod ports;
+mod protocol;
+mod role;
+mod source;
+mod step;
+mod surveys;
+pub mod timers;
+mod upkeep;
+mod view;
+pub mod watch;
+
+use std::rc::Rc;
+use std::time::Instant;
+
+pub use evidence::{Evidence, Grounds, SPLIT_FIX, other_is_easier_to_mend};
+pub use notes::{Measurement, Note, Reason};
+pub use protocol::*;
+pub use role::Rival;
+pub use source::Origin;
+pub use timers::Timer;
+pub use view::{ChangeCounts, FamilyView};
+
+use crate::config::{Backend, Settings};
+use crate::dataplane::{Commit, Drift, Fault, Glance, Setback, Tables, Traces};
+use crate::host::Probe;
+use crate::model::{self, Host};
+use crate::net::{Family, PerFamily};
+use choice::{Choice, Decision};
+use clearing::{Clearing, Withdrawal};
+use lane::{Lane, Surroundings};
+use ports::Ports;
+use role::{Duty, Handover, Roles, Sighting};
+use source::Source;
+use step::Step;
+use surveys::Surveys;
+use upkeep::Upkeep;
+
+pub struct Control {
+    settings: Rc<Settings>,
+    source: Source,
+    roles: Roles,
+    ports: Ports,
+    upkeep: Upkeep,
+    surveys: Surveys,
+    /// `None` unless we are the node's proxy.
+    choice: Option<Choice>,
+    /// While neither backend can serve: why not.
+    unservable: Option<Rc<Probe>>,
+    lanes: PerFamily<Lane>,
+    clearing: Clearing,
+    withdrawal: Option<Withdrawal>,
+
+    look_at: Instant,
+    last_glance: Option<Glance>,
+    /// The cluster's revision that the wanted health checks were made from; `None` to redo them.
+    checks_made_from: Option<u64>,
+    /// How many Services have a ClusterIP in each family.
+    services: PerFamily<usize>,
+    seen: ChangeCounts,
+    pending: ChangeCounts,
+    last_queued: Option<Instant>,
+    deadline: (Instant, Timer),
+}
+
+impl Control {
+    pub fn new(settings: Rc<Settings>, now: Instant) -> Control {
+        let (ports, upkeep, surveys, clearing, services, seen, pending) = Default::default();
+        Control {
+            source: Source::new(&settings, now),
+            settings,
+            roles: Roles::new(),
+            ports,
+            upkeep,
+            surveys,
+            choice: None,
+            unservable: None,
+            lanes: PerFamily::new(Lane::new),
+            clearing,
+            withdrawal: None,
+            look_at: now,
+            last_glance: None,
+            checks_made_from: None,
+            services,
+            seen,
+            pending,
+            last_queued: None,
+            deadline: (now, Timer::Look),
+        }
+    }
+
+    /// The actions are to be begun in order, and before the next step.
+    pub fn step(&mut self, now: Instant, event: Event) -> Vec<Action> {
+        let mut step = Step::new(now);
+        self.handle(event, &mut step);
+        self.advance(&mut step);
+        self.deadline = step.deadline.unwrap_or((self.look_at, Timer::Look));
+        step.actions
+    }
+
+    /// When to send [`Event::Wake`], if nothing else happens before.
+    pub fn deadline(&self) -> (Instant, Timer) {
+        self.deadline
+    }
+
+    fn handle(&mut self, event: Event, step: &mut Step) {
+        match event {
+            Event::Wake => {}
+            Event::Source(updates) => {
+                let origin = self.source.origin;
+                updates.into_iter().for_each(|update| self.source.accept(update, step));
+                self.take_changes(origin, step);
+            }
+            Event::SnapshotRead(outcome) => {
+                let origin = self.source.origin;
+                self.source.recalled(outcome, step);
+                self.take_changes(origin, step);
+            }
+            Event::SnapshotSaved(outcome) => self.source.saved(outcome, step),
+            Event::Looked(glance, drift) => self.looked(glance, drift, step),
+            Event::Surveyed(backend, outcome) => {
+                if self.surveys.surveyed(backend, outcome, step) && self.backend().is_some() {
+                    let is_ours = self.backend() == Some(backend);
+                    self.roles.sight(
+                        if is_ours { Sighting::OurTables } else { Sighting::IdleBackend },
+                        step,
+                    );
+                }
+                self.report_neighbours(step);
+            }
+            Event::Probed(tables, outcome) => self.probed(tables, outcome, step),
+            Event::Committed(family, outcome) => self.committed(family, outcome, step),
+            Event::Audited(family, outcome) => {
+                if let Ok(Some(audit)) = &outcome {
+                    self.note_traces(family, audit.traces, step);
+                }
+                self.lanes[family].audited(outcome, &self.settings, step);
+            }
+            Event::Removed(tables, outcome) => {
+                self.clearing.removed(tables, outcome, &mut self.surveys.evidence, step);
+            }
+            Event::HostRead(outcome) => self.host_read(outcome, step),
+            Event::Tuned(refusals) => self.upkeep.tuned(refusals, step),
+            Event::LocalhostOpened(outcome) => upkeep::localhost_opened(outcome, step),
+            Event::Routed(family, outcome) => self.upkeep.routed(family, outcome, step),
+            Event::Swept(family, outcome) => {
+                let Lane { sweeping, served, .. } = &mut self.lanes[family];
+                sweeping.swept(family, outcome, served, step);
+            }
+            Event::Sought(found) => {
+                let duty = self.roles.duty;
+                if let Some(handover) = self.roles.sought(found, step) {
+                    self.hand_over(handover, step);
+                }
+                if self.roles.duty != duty {
+                    self.report_neighbours(step);
+                }
+            }
+            Event::Listening(outcome) => {
+                self.ports.listening(outcome, self.roles.duty, &self.settings, step);
+            }
+        }
+    }
+
+    fn advance(&mut self, step: &mut Step) {
+        self.source.advance(step);
+        if step.is_due(Timer::Look, self.look_at) {
+            self.look(step);
+        }
+        if self.checks_made_from.is_none() {
+            self.want_health_checks();
+        }
+        // Ports go before the search, which would otherwise find our own.
+        self.ports.advance(self.roles.duty, &self.settings, step);
+        if !self.source.is_being_checked() {
+            self.roles.advance(self.ports.has_squatter(), step);
+        }
+        if let Some(choice) = &mut self.choice {
+            choice.advance(&mut self.surveys, step);
+        }
+        self.advance_lanes(step);
+        self.advance_clearing(step);
+        // A survey beside a removal could report rules that have just gone.
+        if !self.clearing.is_running {
+            self.surveys.advance(self.backend().map(Backend::other), step);
+        }
+        if self.backend().is_some() {
+            let routed = PerFamily::new(|family| {
+                let lane = &self.lanes[family];
+                let is_settled = lane.writing.has_written()
+                    || (self.probe(family).is_some() && !lane.can_serve());
+                is_settled.then_some(self.settings.service_routes && lane.can_serve())
+            });
+            self.upkeep.advance(routed, step);
+        }
+    }
+
+    fn look(&mut self, step: &mut Step) {
+        self.look_at = step.now + timers::LOOK_EVERY;
+        step.is_due(Timer::Look, self.look_at);
+        self.upkeep.look(step);
+        if self.roles.is_active() {
+            step.act(FirewallAction::Look { idle: self.backend().map(Backend::other) });
+        }
+        // Without rules of ours to follow, health checks follow the objects, a look at a time.
+        let has_written = self.lanes[Family::V4].writing.has_written();
+        self.checks_made_from
+            .take_if(|revision| !has_written && *revision != self.source.cluster.revision());
+    }
+
+    fn looked(&mut self, glance: Glance, drift: PerFamily<Drift>, step: &mut Step) {
+        let last = self.last_glance.replace(glance).unwrap_or(glance);
+        if let Some(ours) = self.backend() {
+            self.surveys.glanced(ours.other(), glance.activity, step.now);
+        }
+        if glance.nftables_mode_writes != last.nftables_mode_writes {
+            self.roles.sight(Sighting::NftablesMode, step);
+        }
+        for family in Family::BOTH {
+            self.lanes[family].auditing.drift = drift[family];
+        }
+        if glance.outfit != last.outfit {
+            self.choice.iter_mut().for_each(|choice| choice.outfit_changed(step.now));
+            self.lanes.0.iter_mut().for_each(|lane| lane.probing.outfit_changed(step.now));
+        }
+    }
+
+    fn take_changes(&mut self, origin_before: Origin, step: &mut Step) {
+        let is_new_origin = self.source.origin != origin_before;
+        let cluster = &mut self.source.cluster;
+        if cluster.changes().is_empty() && !is_new_origin {
+            return;
+        }
+        let changes = cluster.take_changes();
+        for counts in [&mut self.seen, &mut self.pending] {
+            counts.services += changes.service_count;
+            counts.slices += changes.slice_count;
+        }
+        self.last_queued = Some(step.now);
+        for lane in &mut self.lanes.0 {
+            lane.writing.take_in(&changes, cluster.services().len(), step.now);
+        }
+        let had_services = self.services.0.map(|count| count > 0);
+        if changes.service_count > 0 {
+            self.services = PerFamily::new(|family| cluster.cluster_ips(family).count());
+            self.upkeep.reroute();
+        }
+        if changes.complaints {
+            self.report_complaints(step);
+        }
+        if changes.node || is_new_origin || had_services != self.services.0.map(|count| count > 0) {
+            self.report_node(step);
+            self.resite(step);
+        }
+    }
+
+    fn host_read(&mut self, outcome: std::io::Result<Option<Host>>, step: &mut Step) {
+        let footprint = self.upkeep.host.as_ref().map(|host| host.ipvs_footprint);
+        if self.upkeep.read(outcome, step) {
+            if footprint.is_some_and(|before| self.ipvs_footprint() > before) {
+                self.roles.sight(Sighting::IpvsMode, step);
+            }
+            self.resite(step);
+            self.report_neighbours(step);
+        }
+    }
+
+    fn ipvs_footprint(&self) -> usize {
+        self.upkeep.host.as_ref().map_or(0, |host| host.ipvs_footprint)
+    }
+
+    fn resite(&mut self, step: &mut Step) {
+        self.upkeep.resite(&self.settings, self.source.cluster.node());
+        self.checks_made_from = None;
+        self.report_sites(step);
+    }
+
+    fn hand_over(&mut self, handover: Handover, step: &mut Step) {
+        let backend = self.backend();
+        self.cancel_all(step);
+        self.lanes.0.iter_mut().for_each(|lane| lane.close(step));
+        (self.unservable, self.last_glance, self.checks_made_from) = (None, None, None);
+        (self.choice, self.withdrawal) = match handover {
+            Handover::TookOver => (Some(Choice::new(self.settings.backend, step.now)), None),
+            Handover::SteppedAside(sighting) => {
+                self.report_refusals(step);
+                let withdraw = |(ours, sighting)| Withdrawal::new(ours, sighting, step.now);
+                (None, backend.zip(sighting).and_then(withdraw))
+            }
+        };
+        // The first glance is what later ones are compared with.
+        self.look_at = step.now;
+    }
+
+    fn cancel_all(&mut self, step: &mut Step) {
+        step.act(FirewallAction::Reset);
+        self.surveys.cancel();
+        self.clearing.forget_failure(step);
+        self.clearing.is_running = false;
+    }
+
+    fn probed(&mut self, tables: Tables, outcome: Result<Probe, Fault>, step: &mut Step) {
+        let serves_ipv6 =
+            self.lanes[Family::V6].writing.has_written() && self.services[Family::V6] > 0;
+        match self.choice.as_mut().filter(|choice| choice.awaits(tables)) {
+            Some(choice) => match choice.probed(outcome, serves_ipv6, &self.surveys.evidence, step)
+            {
+                Some(Decision::Use(backend, grounds, probes)) => {
+                    self.cancel_all(step);
+                    for (lane, probe) in self.lanes.0.iter_mut().zip(probes.0) {
+                        lane.open(backend, probe, step);
+                    }
+                    step.note(Note::Chosen(Tables { backend, family: Family::V4 }, grounds));
+                    self.unservable = None;
+                    self.report_neighbours(step);
+                }
+                Some(Decision::Unservable(probe)) => {
+                    self.unservable = Some(probe);
+                    return self.report_gaps(step);
+                }
+                None => return,
+            },
+            None if self.lanes[tables.family].probed(outcome, step) => {}
+            None => return,
+        }
+        self.upkeep.start(step);
+        self.checks_made_from = None;
+        self.report_gaps(step);
+        self.report_sites(step);
+    }
+
+    fn advance_lanes(&mut self, step: &mut Step) {
+        let origin = self.source.origin;
+        let may_write =
+            origin != Origin::Nowhere && !self.upkeep.awaits_reading && !self.roles.holds_writes;
+        for (family, other) in [(Family::V4, Family::V6), (Family::V6, Family::V4)] {
+            let around = Surroundings {
+                cluster: &self.source.cluster,
+                origin,
+                site: self.upkeep.sites.as_ref().filter(|_| may_write).map(|sites| &sites[family]),
+                other_writes_since: self.lanes[other].writing.running_since(),
+            };
+            self.lanes[family].advance(&around, step);
+        }
+        if !self.lanes[Family::V4].writing.has_backlog() {
+            self.pending = ChangeCounts::default();
+        }
+    }
+
+    fn committed(&mut self, family: Family, outcome: Result<Commit, Setback>, step: &mut Step) {
+        let (audit, has_written) = match &outcome {
+            Ok(commit) => (commit.audit, !commit.is_adopted),
+            Err(setback) => (setback.audit, false),
+        };
+        audit.into_iter().for_each(|audit| self.note_traces(family, audit.traces, step));
+        if let Some(tables) = self.lanes[family].tables.filter(|_| has_written) {
+            let traces = self.surveys.evidence.of_mut(tables);
+            (traces.proxy_rules, traces.kube_proxy_rules) = (true, false);
+        }
+        let lanes_at_work = self.services.0.iter().filter(|count| **count > 0).count().max(1);
+        let lane = &mut self.lanes[family];
+        let (was_standing, refused) = (lane.writing.is_standing(), lane.writing.refused.clone());
+        lane.committed(outcome, &self.settings, lanes_at_work as u32, step);
+        if lane.writing.refused != refused {
+            self.report_refusals(step);
+        }
+        if !was_standing && self.lanes[family].writing.is_standing() {
+            self.report_in_force(family, step);
+        }
+        self.checks_made_from = None;
+    }
+
+    /// Takes in what a listing of our own tables showed of other programs.
+    fn note_traces(&mut self, family: Family, traces: Traces, step: &mut Step) {
+        let Some(tables) = self.lanes[family].tables else { return };
+        let before = std::mem::replace(self.surveys.evidence.of_mut(tables), traces);
+        if traces.kube_proxy_rules && !before.kube_proxy_rules {
+            self.roles.sight(Sighting::OurTables, step);
+        }
+        if traces != before {
+            self.report_neighbours(step);
+        }
+    }
+
+    fn advance_clearing(&mut self, step: &mut Step) {
+        let footprint = self.ipvs_footprint();
+        if let Some(withdrawal) = &mut self.withdrawal {
+            // `route_localnet` stays set, so its guard must stay too.
+            let ours = withdrawal.advance(&mut self.surveys, footprint, step);
+            return self.clearing.advance(ours.first().map(|tables| (*tables, false)), step);
+        }
+        let Some(idle) = self.backend().map(Backend::other) else { return };
+        if self.surveys.is_busy() || self.roles.holds_writes {
+            return;
+        }
+        let stale = Family::BOTH.into_iter().find_map(|family| {
+            // Rules for a family that we cannot serve would only grow stale.
+            let is_unservable = self.probe(family).is_some() && !self.lanes[family].can_serve();
+            let writing = &self.lanes[if is_unservable { Family::V4 } else { family }].writing;
+            let tables = Tables { backend: idle, family };
+            let is_replaced = writing.is_at_rest() && !writing.is_adopted;
+            (self.surveys.evidence.of(tables).proxy_rules && is_replaced)
+                .then(|| (tables, writing.serves_localhost()))
+        });
+        self.clearing.advance(stale, step);
+    }
+
+    fn want_health_checks(&mut self) {
+        let (cluster, mut checks) = (&self.source.cluster, Vec::new());
+        for (family, site) in self.upkeep.sites.iter().flat_map(PerFamily::iter) {
+            let lane = &self.lanes[family];
+            if lane.writing.has_written() {
+                checks.extend(lane.served.health_checks(site));
+            } else if self.probe(family).is_none() || lane.can_serve() {
+                checks.extend(model::wanted_health_checks(cluster, site));
+            }
+        }
+        self.checks_made_from = Some(cluster.revision());
+        self.ports.want_checks(checks);
+    }
+}

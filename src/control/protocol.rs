@@ -1,0 +1,160 @@
+//! What control is told, and what it asks for. An action that names an event is answered by that
+//! event exactly once, unless it is cancelled first.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Note, Rival};
+use crate::api::{Failure, Name, Object, Update, snapshot};
+use crate::config::Backend;
+use crate::dataplane::{
+    Audit, Commit, Drift, Fault, Glance, Order, ProbeScope, Setback, Survey, Tables,
+};
+use crate::host::routes::RouteSource;
+use crate::host::{Probe, sysctl};
+use crate::model::{HealthCheck, Host, Sweep};
+use crate::net::{Family, PerFamily};
+
+#[derive(Debug)]
+pub enum Event {
+    /// The deadline has come.
+    Wake,
+    Source(Vec<Update>),
+
+    Looked(Glance, PerFamily<Drift>),
+    Surveyed(Backend, Result<Survey, Fault>),
+    Probed(Tables, Result<Probe, Fault>),
+    Committed(Family, Result<Commit, Setback>),
+    Audited(Family, Result<Option<Audit>, Fault>),
+    Removed(Tables, Result<usize, Fault>),
+
+    /// `None` if no link, address, route or switch has changed since the last reading.
+    HostRead(io::Result<Option<Host>>),
+    Tuned(Vec<sysctl::Refusal>),
+    LocalhostOpened(Result<(), sysctl::Refusal>),
+    /// How many routes were ours before, and how many are now.
+    Routed(Family, io::Result<(usize, usize)>),
+    Swept(Family, io::Result<u64>),
+    Sought(io::Result<Option<Rival>>),
+    Listening(Listening),
+    SnapshotRead(Result<Option<Recalled>, snapshot::Unusable>),
+    SnapshotSaved(Result<(), snapshot::Unsaved>),
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Firewall(FirewallAction),
+    Host(HostAction),
+    /// For the log, the events and the metrics. Nothing comes back.
+    Note(Note),
+    Quit(Fatal),
+}
+
+#[derive(Debug)]
+pub enum FirewallAction {
+    /// [`Event::Looked`], with the activity of the `idle` backend.
+    Look { idle: Option<Backend> },
+    /// [`Event::Surveyed`]
+    Survey(Backend),
+    /// [`Event::Probed`]
+    Probe(Tables, ProbeScope),
+    /// Makes these the tables that their family's commits and audits go to.
+    Open(Tables),
+    /// Stages these Services as the cluster has them, and commits. [`Event::Committed`]
+    Commit(Order, Vec<Name>),
+    /// [`Event::Audited`]
+    Audit(Family),
+    /// [`Event::Removed`]
+    Remove { tables: Tables, with_localnet_guard: bool },
+    /// Cancels all that is under way, and closes the tables of both families.
+    Reset,
+}
+
+#[derive(Debug)]
+pub enum HostAction {
+    /// [`Event::HostRead`]
+    Read,
+    /// Sets the conntrack sysctls. [`Event::Tuned`]
+    Tune,
+    /// Sets `route_localnet`. [`Event::LocalhostOpened`]
+    OpenLocalhost,
+    /// Routes the ClusterIPs that need it, or with no source none. [`Event::Routed`]
+    Route(Family, Option<RouteSource>),
+    /// [`Event::Swept`]
+    Sweep(Family, Arc<Sweep>),
+    /// [`Event::Sought`]
+    Seek(Search),
+    /// [`Event::Listening`]
+    Listen(Listeners),
+    /// [`Event::SnapshotRead`]
+    ReadSnapshot,
+    /// With for how long the objects have gone unconfirmed. [`Event::SnapshotSaved`]
+    SaveSnapshot(Vec<Object>, Duration),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Search {
+    /// If this one is still there, no other need be looked for.
+    pub known: Option<Rival>,
+    /// A kube-proxy process counts too, and not only one that answers on its ports.
+    pub by_process: bool,
+}
+
+/// Exactly the ports that are to be open.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Listeners {
+    pub health: Option<SocketAddr>,
+    pub metrics: Option<SocketAddr>,
+    pub checks: Vec<HealthCheck>,
+    /// Not to be opened; we only want to know whether anyone listens there.
+    pub watched: Vec<SocketAddr>,
+}
+
+#[derive(Debug, Default)]
+pub struct Listening {
+    pub failed: Vec<(SocketAddr, ListenError)>,
+    /// Those of the watched addresses on which nobody listens.
+    pub vacant: Vec<SocketAddr>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ListenError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(
+        "the limit of {0} open files leaves no room for it. Raise that limit (LimitNOFILE in the unit)"
+    )]
+    NoDescriptors(usize),
+}
+
+/// What a snapshot holds for this node.
+#[derive(Debug)]
+pub struct Recalled {
+    pub objects: Vec<Object>,
+    pub age: Duration,
+    pub is_from_this_boot: bool,
+    /// Whether rules that stand were made in this boot, and so may be newer.
+    pub trusts_rules: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Fatal {
+    #[error(transparent)]
+    BadSource(Failure),
+    #[error("cannot listen on {0}: {1}")]
+    CannotListen(SocketAddr, ListenError),
+}
+
+impl From<FirewallAction> for Action {
+    fn from(action: FirewallAction) -> Action {
+        Action::Firewall(action)
+    }
+}
+
+impl From<HostAction> for Action {
+    fn from(action: HostAction) -> Action {
+        Action::Host(action)
+    }
+}

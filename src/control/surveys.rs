@@ -1,0 +1,119 @@
+//! Keeps the evidence current: lists a backend when asked to, and the idle one when it changes.
+
+use std::time::{Duration, Instant};
+
+use log::Level;
+
+use super::step::Step;
+use super::timers::{self, Patience};
+use super::{Evidence, FirewallAction, Timer};
+use crate::config::Backend;
+use crate::dataplane::{Activity, Fault, Survey};
+
+#[derive(Default)]
+pub(super) struct Surveys {
+    pub evidence: Evidence,
+    /// Indexed by [`Backend`].
+    backends: [Surveying; 2],
+}
+
+#[derive(Default)]
+struct Surveying {
+    phase: Listing,
+    /// The activity that the evidence accounts for. `None` until a survey has succeeded.
+    activity: Option<Activity>,
+    /// When the last survey ended, and how long it took.
+    last: Option<(Instant, Duration)>,
+    failure: Option<(Fault, Patience)>,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Listing {
+    #[default]
+    Current,
+    /// Someone waits for it.
+    Requested,
+    Due(Instant),
+    Running(Instant),
+}
+
+impl Surveys {
+    pub fn request_both(&mut self) {
+        for surveying in &mut self.backends {
+            if !matches!(surveying.phase, Listing::Running(_)) {
+                surveying.phase = Listing::Requested;
+            }
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.backends
+            .iter()
+            .any(|one| matches!(one.phase, Listing::Requested | Listing::Running(_)))
+    }
+
+    /// Why the evidence is incomplete, if it is.
+    pub fn fault(&self) -> Option<&Fault> {
+        self.backends.iter().find_map(|one| one.failure.as_ref().map(|(fault, _)| fault))
+    }
+
+    /// After [`FirewallAction::Reset`].
+    pub fn cancel(&mut self) {
+        self.backends.iter_mut().for_each(|one| one.phase = Listing::Current);
+    }
+
+    pub fn glanced(&mut self, idle: Backend, activity: Activity, now: Instant) {
+        let surveying = &mut self.backends[idle as usize];
+        let may_wait = matches!(surveying.phase, Listing::Current | Listing::Due(_));
+        if may_wait && surveying.failure.is_none() && surveying.activity != Some(activity) {
+            let is_telling = surveying.activity.is_none_or(|seen| seen.telling != activity.telling);
+            let pause =
+                |took| if is_telling { took * 4 } else { timers::pause_after_listing(took) };
+            surveying.phase =
+                Listing::Due(surveying.last.map_or(now, |(end, took)| end + pause(took)));
+        }
+    }
+
+    pub fn advance(&mut self, idle: Option<Backend>, step: &mut Step) {
+        for (backend, surveying) in Backend::BOTH.into_iter().zip(&mut self.backends) {
+            let is_due = match surveying.phase {
+                Listing::Requested => true,
+                Listing::Due(at) => idle == Some(backend) && step.is_due(Timer::Survey, at),
+                Listing::Current | Listing::Running(_) => false,
+            };
+            if is_due {
+                surveying.phase = Listing::Running(step.now);
+                step.act(FirewallAction::Survey(backend));
+            }
+        }
+    }
+
+    /// True if kube-proxy's rules have appeared there since the last survey.
+    pub fn surveyed(
+        &mut self,
+        backend: Backend,
+        outcome: Result<Survey, Fault>,
+        step: &mut Step,
+    ) -> bool {
+        let (surveying, now) = (&mut self.backends[backend as usize], step.now);
+        let Listing::Running(since) = surveying.phase else { return false };
+        match outcome {
+            Ok(survey) => {
+                let had_kube_proxy = self.evidence.has(backend, |traces| traces.kube_proxy_rules);
+                let was_known = surveying.activity.replace(survey.activity).is_some();
+                (surveying.phase, surveying.failure) = (Listing::Current, None);
+                surveying.last = Some((now, now - since));
+                self.evidence.learn(backend, &survey);
+                was_known && !had_kube_proxy && self.evidence.has(backend, |t| t.kube_proxy_rules)
+            }
+            Err(fault) => {
+                step.log(Level::Debug, format!("cannot list the {backend} backend: {fault}"));
+                let mut patience =
+                    surveying.failure.take().map_or(Patience::new(now), |(_, it)| it);
+                surveying.phase = Listing::Due(patience.after_fault(now));
+                surveying.failure = Some((fault, patience));
+                false
+            }
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! What can be read of control, health above all. It is derived, and steers nothing.
+
+use std::time::{Duration, Instant};
+
+use super::{Control, Duty, Origin, Rival, timers};
+use crate::api::Object;
+use crate::config::{Backend, Settings};
+use crate::host::Probe;
+use crate::model::Cluster;
+use crate::net::Family;
+
+/// One family's figures.
+pub struct FamilyView {
+    pub services: usize,
+    pub can_serve: bool,
+    pub in_force: bool,
+    /// In the filter and nat tables.
+    pub rules: [usize; 2],
+    /// Ports whose internal and external policy is Local, yet have no local endpoint.
+    pub without_local_endpoints: [usize; 2],
+    pub refused_services: usize,
+    pub routes: usize,
+    pub last_updated: Option<Instant>,
+    pub last_queued: Option<Instant>,
+}
+
+/// How many Services and slices have changed.
+#[derive(Clone, Copy, Default)]
+pub struct ChangeCounts {
+    pub services: u64,
+    pub slices: u64,
+}
+
+impl Control {
+    /// Whether the rules are in and being kept. IPv6 counts only where it can work and is used.
+    pub fn is_live(&self, now: Instant) -> bool {
+        let in_force =
+            |family| self.lanes[family].writing.is_in_force(now, self.settings.sync_period);
+        let ipv6 = &self.lanes[Family::V6];
+        let may_serve_ipv6 =
+            ipv6.can_serve() || (ipv6.probing.probe.is_none() && !ipv6.probing.is_failing);
+        in_force(Family::V4)
+            && (in_force(Family::V6) || self.services[Family::V6] == 0 || !may_serve_ipv6)
+    }
+
+    pub fn is_healthy(&self, now: Instant) -> bool {
+        self.is_live(now) && !self.source.is_locked_out(now)
+    }
+
+    /// Whether a load balancer may use this node: we keep its rules, or a rival does or just did.
+    pub fn passes_health_checks(&self, now: Instant) -> bool {
+        let is_unwritten = self.lanes.0.iter().any(|lane| !lane.writing.has_written());
+        let is_taking_over =
+            self.roles.took_over_at.is_some_and(|at| now - at < timers::TAKEOVER_GRACE);
+        self.is_live(now) || self.rival().is_some() || (is_taking_over && is_unwritten)
+    }
+
+    /// Who else is the proxy here, while we stand by.
+    pub fn rival(&self) -> Option<Rival> {
+        if let Duty::Standby(rival) = self.roles.duty { Some(rival) } else { None }
+    }
+
+    pub fn backend(&self) -> Option<Backend> {
+        self.lanes[Family::V4].tables.map(|tables| tables.backend)
+    }
+
+    /// `None` until the kernel has been probed.
+    pub fn probe(&self, family: Family) -> Option<&Probe> {
+        let unservable = self.unservable.as_deref().filter(|_| family == Family::V4);
+        self.lanes[family].probing.probe.as_deref().or(unservable)
+    }
+
+    pub fn family(&self, family: Family, now: Instant) -> FamilyView {
+        let lane = &self.lanes[family];
+        FamilyView {
+            services: self.services[family],
+            can_serve: lane.can_serve(),
+            in_force: lane.writing.is_in_force(now, self.settings.sync_period),
+            rules: lane.writing.rules,
+            without_local_endpoints: lane.served.without_local_endpoints(),
+            refused_services: lane.writing.refused.len(),
+            routes: self.upkeep.routes[family],
+            last_updated: lane.writing.last_updated,
+            last_queued: self
+                .last_queued
+                .filter(|_| lane.can_serve() || lane.probing.probe.is_none()),
+        }
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        &self.source.cluster
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.source.origin
+    }
+
+    /// For how long the objects have gone unconfirmed; 0 while all watches are open.
+    pub fn data_age(&self, now: Instant) -> Duration {
+        self.source.age(now)
+    }
+
+    /// In seconds since 1970.
+    pub fn credential_expiry(&self) -> Option<f64> {
+        self.source.credential_expiry
+    }
+
+    pub fn source_failures(&self) -> u64 {
+        self.source.failures
+    }
+
+    pub fn snapshot_writes(&self) -> u64 {
+        self.source.snapshot_writes
+    }
+
+    /// All that have been seen, and those of them that wait for a write.
+    pub fn changes(&self) -> (ChangeCounts, ChangeCounts) {
+        (self.seen, self.pending)
+    }
+
+    /// What to save before the process ends, if anything.
+    pub fn last_snapshot(&self) -> Option<Vec<Object>> {
+        self.source.last_snapshot()
+    }
+}

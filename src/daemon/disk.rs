@@ -1,0 +1,73 @@
+//! Reads and writes the snapshot, on a thread of its own: an SD card can stall for seconds.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::api::Object;
+use crate::api::client::Client;
+use crate::api::snapshot::{self, Snapshot, Unsaved, Unusable};
+use crate::config::Settings;
+use crate::control::Recalled;
+use crate::threads::Worker;
+
+/// Holds the id of a boot that has had fresh data, which a snapshot on a read-only disk cannot say.
+/// It is outside our folder in /run, since systemd removes that at each stop.
+const FRESH_BOOT: &str = "/run/edge-kube-proxy.boot";
+
+pub struct Disk {
+    worker: Worker,
+    place: Place,
+}
+
+#[derive(Clone)]
+struct Place {
+    dir: PathBuf,
+    client: Client,
+    node_name: String,
+}
+
+impl Disk {
+    /// `None` where no snapshot is kept.
+    pub fn start(settings: &Settings, client: Option<Client>) -> std::io::Result<Option<Disk>> {
+        let Some((dir, client)) = settings.state_dir.clone().zip(client) else { return Ok(None) };
+        let place = Place { dir, client, node_name: settings.node_name.clone() };
+        Ok(Some(Disk { worker: Worker::start("disk")?, place }))
+    }
+
+    pub fn read(&self) -> impl Future<Output = Result<Option<Recalled>, Unusable>> + use<> {
+        let Place { dir, client, node_name } = self.place.clone();
+        self.worker.run(move || {
+            // A kubeconfig that is not there yet names no other cluster.
+            let cluster = client.check().ok().map(|access| access.cluster_identity());
+            Ok(Snapshot::load_for(&dir, cluster.as_deref(), &node_name)?.map(|snapshot| {
+                let is_from_this_boot = snapshot.is_from_this_boot();
+                // After a reboot, rules may also stand because a firewall service has restored them.
+                let had_fresh_data =
+                    std::fs::read_to_string(FRESH_BOOT).is_ok_and(|id| id == snapshot::boot_id());
+                Recalled {
+                    age: Duration::from_secs_f64(snapshot.age()),
+                    objects: snapshot.objects,
+                    is_from_this_boot,
+                    trusts_rules: is_from_this_boot || had_fresh_data,
+                }
+            }))
+        })
+    }
+
+    pub fn save(
+        &self,
+        objects: Vec<Object>,
+        age: Duration,
+    ) -> impl Future<Output = Result<(), Unsaved>> + use<> {
+        let Place { dir, client, node_name } = self.place.clone();
+        self.worker.run(move || {
+            let _best_effort = std::fs::write(FRESH_BOOT, snapshot::boot_id());
+            let mut snapshot =
+                Snapshot::new(client.check()?.cluster_identity(), &node_name, objects);
+            snapshot.header.written_at = snapshot.header.written_at.saturating_sub(age.as_secs());
+            snapshot
+                .save(&dir)
+                .map_err(|cause| Unsaved::Disk { path: snapshot::path_in(&dir), cause })
+        })
+    }
+}

@@ -1,0 +1,120 @@
+//! Opens and closes the ports that control asks for, and the socket for `doctor` and `explain`.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::rc::Rc;
+
+use crate::control::{ListenError, Listeners, Listening, Rival, Search};
+use crate::host::sys;
+use crate::model::HealthCheck;
+use crate::status::http::{self, Handler, Listener, Server};
+use crate::status::socket::{self, ProxyState};
+use crate::status::{Shared, health, rival};
+
+/// Enough for a health check on every port of both families.
+const WANTED_DESCRIPTORS: usize = 1 << 17;
+/// Never given to health checks: writing rules and watching the API server need these.
+const RESERVED_DESCRIPTORS: usize = 96 + http::MAX_CONNECTIONS;
+
+pub struct Sockets {
+    shared: Rc<Shared>,
+    server: Server,
+    descriptor_limit: usize,
+    /// The health port and the metrics port.
+    main: [Option<(SocketAddr, Listener)>; 2],
+    checks: BTreeMap<SocketAddr, (Rc<RefCell<HealthCheck>>, Listener)>,
+    /// `Some(None)` if it could not be opened, which costs only those commands.
+    own_socket: Option<Option<socket::Opened>>,
+}
+
+impl Sockets {
+    pub fn new(shared: Rc<Shared>) -> Sockets {
+        let descriptor_limit = sys::raise_descriptor_limit(WANTED_DESCRIPTORS);
+        let (server, main, checks, own_socket) = Default::default();
+        Sockets { shared, server, descriptor_limit, main, checks, own_socket }
+    }
+
+    pub fn listen(&mut self, wanted: Listeners) -> Listening {
+        let mut failed = Vec::new();
+        let routes: [(_, fn(&str, &Shared) -> http::Response); 2] =
+            [(wanted.health, health::on_health_port), (wanted.metrics, health::on_metrics_port)];
+        for (open, (address, route)) in self.main.iter_mut().zip(routes) {
+            open.take_if(|(at, _)| Some(*at) != address);
+            let (Some(address), None) = (address, &open) else { continue };
+            let shared = self.shared.clone();
+            match self.server.listen(address, false, Rc::new(move |path| route(path, &shared))) {
+                Ok(listener) => *open = Some((address, listener)),
+                Err(error) => failed.push((address, error.into())),
+            }
+        }
+        let checks: BTreeMap<_, _> = wanted.checks.into_iter().map(|it| (it.address, it)).collect();
+        self.checks.retain(|address, _| checks.contains_key(address));
+        for (address, check) in checks {
+            failed.extend(self.serve(check).err().map(|error| (address, error)));
+        }
+        let vacant = wanted.watched.into_iter().filter(|address| http::is_vacant(*address));
+        Listening { failed, vacant: vacant.collect() }
+    }
+
+    fn serve(&mut self, check: HealthCheck) -> Result<(), ListenError> {
+        let address = check.address;
+        if let Some((answer, _)) = self.checks.get(&address) {
+            answer.replace(check);
+            return Ok(());
+        }
+        let reserve = RESERVED_DESCRIPTORS.min(self.descriptor_limit * 3 / 4);
+        if self.checks.len() + reserve >= self.descriptor_limit {
+            return Err(ListenError::NoDescriptors(self.descriptor_limit));
+        }
+        let (check, shared) = (Rc::new(RefCell::new(check)), self.shared.clone());
+        let answer = check.clone();
+        let handler: Handler = Rc::new(move |_| health::on_check_port(&answer.borrow(), &shared));
+        self.checks.insert(address, (check, self.server.listen(address, true, handler)?));
+        Ok(())
+    }
+
+    pub fn seek(
+        &mut self,
+        search: Search,
+    ) -> impl Future<Output = io::Result<Option<Rival>>> + use<> {
+        let twin = self.claim_socket().map(|is_ours| (!is_ours).then_some(Rival::Twin));
+        let own_ports: Vec<u16> = self.main.iter().flatten().map(|(at, _)| at.port()).collect();
+        let addresses = rival::Addresses::of(self.shared.control.borrow().settings(), &own_ports);
+        async move {
+            if let Some(twin) = twin? {
+                return Ok(Some(twin));
+            }
+            let is_there = match search.known {
+                Some(known) => rival::is_still_there(known).await?,
+                None => false,
+            };
+            match search.known.filter(|_| is_there) {
+                Some(port @ Rival::Port(_)) => Ok(Some(port)),
+                // A port that answers says more than a process does.
+                process => {
+                    let any_process =
+                        || search.by_process.then(rival::kube_proxy_process)?.map(Rival::Process);
+                    Ok(addresses.find().await?.or(process).or_else(any_process))
+                }
+            }
+        }
+    }
+
+    /// False if another edge-kube-proxy has it.
+    fn claim_socket(&mut self) -> io::Result<bool> {
+        if self.own_socket.is_none() && !socket::is_taken()? {
+            let shared = self.shared.clone();
+            let describe = move || {
+                let status = shared.status();
+                (ProxyState::new(&status), status.control.cluster().objects())
+            };
+            let opened = socket::listen(describe).inspect_err(|error| {
+                log::warn!("cannot open the socket for doctor and explain under /run: {error}");
+            });
+            self.own_socket = Some(opened.ok());
+        }
+        Ok(self.own_socket.is_some())
+    }
+}

@@ -1,0 +1,68 @@
+//! Carries out control's actions on the firewall. The simulator uses this as it is.
+
+use std::rc::Rc;
+
+use super::Jobs;
+use crate::control::{Event, FirewallAction};
+use crate::dataplane::{DataPlane, Description, Drift, Firewall};
+use crate::model::{Cluster, PortPlan};
+use crate::net::{Family, PerFamily};
+
+pub struct Planes<F: Firewall> {
+    firewall: Rc<F>,
+    open: PerFamily<Option<Rc<F::Plane>>>,
+    pub jobs: Jobs,
+}
+
+impl<F: Firewall + 'static> Planes<F> {
+    pub fn new(firewall: F) -> Planes<F> {
+        Planes { firewall: firewall.into(), open: PerFamily([None, None]), jobs: Jobs::default() }
+    }
+
+    pub fn describe(&self, family: Family) -> Option<Description> {
+        self.open[family].as_ref().map(|plane| plane.describe())
+    }
+
+    /// Returns the answer if there is one at once. Otherwise it will come from the jobs.
+    pub fn perform(&mut self, action: FirewallAction, cluster: &Cluster) -> Option<Event> {
+        let firewall = self.firewall.clone();
+        match action {
+            FirewallAction::Look { idle } => {
+                let drift =
+                    |family| self.open[family].as_ref().map_or(Drift::None, |it| it.drift());
+                return Some(Event::Looked(firewall.glance(idle), PerFamily::new(drift)));
+            }
+            FirewallAction::Survey(backend) => {
+                self.jobs
+                    .add(async move { Event::Surveyed(backend, firewall.survey(backend).await) });
+            }
+            FirewallAction::Probe(tables, scope) => {
+                self.jobs
+                    .add(async move { Event::Probed(tables, firewall.probe(tables, scope).await) });
+            }
+            FirewallAction::Open(tables) => {
+                self.open[tables.family] = Some(firewall.open(tables).into())
+            }
+            FirewallAction::Commit(order, services) => {
+                let (context, family) = (&order.context, order.context.site.family);
+                let plane = self.open[family].clone()?;
+                for name in services {
+                    plane.stage(context, &name, &PortPlan::all(cluster, &name, &context.site));
+                }
+                self.jobs.add(async move { Event::Committed(family, plane.commit(order).await) });
+            }
+            FirewallAction::Audit(family) => {
+                let plane = self.open[family].clone()?;
+                self.jobs.add(async move { Event::Audited(family, plane.audit().await) });
+            }
+            FirewallAction::Remove { tables, with_localnet_guard } => {
+                let plane = firewall.open(tables);
+                self.jobs.add(async move {
+                    Event::Removed(tables, plane.remove(with_localnet_guard).await)
+                });
+            }
+            FirewallAction::Reset => (self.jobs, self.open) = Default::default(),
+        }
+        None
+    }
+}

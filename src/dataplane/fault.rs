@@ -1,0 +1,50 @@
+//! Why a data plane could not do something. Every fault is taken to pass. Even a [`Rejection`]
+//! proves a rule at fault only if a known-good one is accepted just after.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::Tables;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Fault {
+    #[error("another program holds the xtables lock (/run/xtables.lock); waiting for it")]
+    Locked,
+    #[error("cannot take the xtables lock: {0}")]
+    CannotLock(String),
+    #[error("no permission to use iptables; run as root, with CAP_NET_ADMIN and CAP_NET_RAW")]
+    NoPermission,
+    #[error("the iptables tools for {0} are not installed")]
+    NoTool(Tables),
+    #[error("cannot run {}: {cause}", program.display())]
+    CannotRun { program: PathBuf, cause: String },
+    #[error("{} hung for {after:.0?} and was killed", program.display())]
+    Hung { program: PathBuf, after: Duration },
+    /// Killed from outside, or short of memory or descriptors.
+    #[error("{} could not finish: {said}", program.display())]
+    Starved { program: PathBuf, said: String },
+    /// It crashed, or gave a reason that we do not know.
+    #[error("{} failed: {said}", program.display())]
+    Failed { program: PathBuf, said: String },
+    #[error("cannot talk to nf_tables: {0}")]
+    Netlink(String),
+    #[error("{0}")]
+    Rejected(Rejection),
+    #[error("the kernel turns down even the simplest rule for now: {0}")]
+    Unwell(Rejection),
+}
+
+/// The tool or the kernel turned rules down.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rejection {
+    pub said: String,
+    /// The line that it named, in words.
+    pub place: Option<String>,
+}
+
+impl std::fmt::Display for Rejection {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.said)?;
+        self.place.as_ref().map_or(Ok(()), |place| write!(f, " ({place})"))
+    }
+}

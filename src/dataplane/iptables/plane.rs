@@ -1,0 +1,352 @@
+//! Gets one family's Services into one backend. Between commits its planner holds exactly what
+//! the last successful commit wrote, so a commit that fails leaves nothing behind in memory.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use super::fingerprint::Sentinel;
+use super::refusals::Refusals;
+use super::rules::{Edit, Listing, Planner, ServiceRules, Table, reconcile};
+use super::unsettled::Unsettled;
+use super::{Kernel, read_into};
+use crate::api::Name;
+use crate::dataplane::{
+    Audit, Commit, Context, Damage, DataPlane, Description, Drift, Fault, Order, Setback, Tables,
+};
+use crate::model::{Effects, PortPlan};
+
+pub struct Plane<K> {
+    kernel: Rc<K>,
+    tables: Tables,
+    /// No borrow of it lasts across an `await`.
+    state: RefCell<State>,
+}
+
+struct State {
+    /// `None` until a commit has succeeded.
+    planner: Option<Planner>,
+    baseline: Baseline,
+    staged: Batch,
+    refusals: Refusals,
+    sentinel: Sentinel,
+    is_writing: bool,
+    /// While an audit lists the kernel: what we have written since it began.
+    beside_audit: Option<Unsettled>,
+}
+
+/// How the kernel relates to the planner.
+enum Baseline {
+    /// Whatever stands there was not written by this plane.
+    Foreign,
+    InStep,
+    /// In step but for these chains, which a failed commit may have written.
+    Uncertain(Unsettled),
+    /// Rules that may be newer than the planner's are left alone while they keep this digest.
+    Adopted(u64),
+}
+
+/// What one commit changes.
+#[derive(Default)]
+pub(super) struct Batch {
+    /// Only the Services whose rules differ from the planner's.
+    pub rules: BTreeMap<Name, ServiceRules>,
+    pub effects: BTreeMap<Name, Effects>,
+}
+
+impl<K: Kernel> Plane<K> {
+    pub(super) fn new(kernel: Rc<K>, tables: Tables) -> Plane<K> {
+        let state = State {
+            planner: None,
+            baseline: Baseline::Foreign,
+            staged: Batch::default(),
+            refusals: Refusals::default(),
+            sentinel: Sentinel::new(kernel.fingerprint(tables)),
+            is_writing: false,
+            beside_audit: None,
+        };
+        Plane { kernel, tables, state: state.into() }
+    }
+
+    async fn list(&self) -> Result<Listing, Fault> {
+        let (drift, mut listing) = (self.drift(), Listing::default());
+        self.state.borrow_mut().sentinel.drift = Drift::None;
+        listing.notes_targets = self.state.borrow().refusals.has_inherited();
+        read_into(&*self.kernel, self.tables, listing)
+            .await
+            .inspect_err(|_| self.state.borrow_mut().sentinel.drift = drift)
+    }
+
+    /// One attempt, from a listing if there is one. After a failure `batch` is as it was.
+    async fn attempt(
+        &self,
+        order: &Order,
+        batch: &mut Batch,
+        listing: Option<Listing>,
+        commit: &mut Commit,
+    ) -> Result<(), Fault> {
+        let mut undo = Undo::default();
+        let mut edits = self.state.borrow_mut().begin(order, batch, listing, &mut undo, commit);
+        loop {
+            if let Err(fault) = self.restore(&edits).await {
+                self.state.borrow_mut().roll_back(batch, undo);
+                return Err(fault);
+            }
+            for edit in &edits {
+                commit.rules_written[edit.table as usize] += edit.rules_written();
+                commit.has_changed = true;
+            }
+
+            match self.state.borrow_mut().planner.as_mut().and_then(Planner::retire) {
+                Some(more) => edits = more,
+                None => return Ok(()),
+            }
+        }
+    }
+
+    async fn restore(&self, edits: &[Edit]) -> Result<(), Fault> {
+        if edits.is_empty() {
+            return Ok(());
+        }
+        {
+            let mut state = self.state.borrow_mut();
+            state.observe(self, &[]);
+            state.beside_audit.iter_mut().for_each(|unsettled| unsettled.add(edits));
+            state.is_writing = true;
+        }
+        let outcome = self.kernel.restore(self.tables, edits).await;
+        let mut state = self.state.borrow_mut();
+        state.is_writing = false;
+        state.observe(self, if outcome.is_ok() { edits } else { &[] });
+        outcome
+    }
+
+    async fn write(&self, order: &Order, commit: &mut Commit) -> Result<(), Fault> {
+        let mut batch = self.state.borrow_mut().take_batch(order);
+        let earlier = self.state.borrow().refusals.clone();
+        let outcome = self.write_batch(order, &mut batch, commit).await;
+        let mut state = self.state.borrow_mut();
+        if outcome.is_err() {
+            state.refusals.keep_also(earlier);
+            return outcome;
+        }
+        if !commit.is_adopted {
+            state.baseline = Baseline::InStep;
+        }
+        commit.effects = batch.effects.into_iter().collect();
+        commit.refused = state.refusals.describe();
+        commit.rules = state.rule_counts();
+        Ok(())
+    }
+
+    async fn write_batch(
+        &self,
+        order: &Order,
+        batch: &mut Batch,
+        commit: &mut Commit,
+    ) -> Result<(), Fault> {
+        let (mut refusals, planned) = {
+            let state = self.state.borrow();
+            let planned =
+                || state.planner.as_ref().map(Planner::services).cloned().unwrap_or_default();
+            (state.refusals.clone(), order.sift.then(planned))
+        };
+        let needs_listing = refusals.review(&*self.kernel, self.tables, batch, planned).await?;
+        self.state.borrow_mut().refusals = refusals;
+        if !needs_listing && self.state.borrow().is_in_step(order) {
+            let outcome = self.attempt(order, batch, None, commit).await;
+            commit.partial_failed = outcome.is_err();
+            // A rejection most likely means that the tables are not as we thought.
+            if !matches!(outcome, Err(Fault::Rejected(_))) {
+                return outcome;
+            }
+        }
+        self.state.borrow_mut().beside_audit = None;
+        let listing = self.list().await?;
+        self.attempt(order, batch, Some(listing), commit).await
+    }
+}
+
+/// What it takes to put the planner back after a failure.
+#[derive(Default)]
+struct Undo {
+    /// `None` if there was no planner.
+    old_context: Option<Context>,
+    /// The chains that this commit and the failed ones before it may have written.
+    unsettled: Unsettled,
+}
+
+impl State {
+    fn rule_counts(&self) -> [usize; 2] {
+        let count = |table| self.planner.as_ref().map_or(0, |p| p.ruleset().rule_count(table));
+        Table::BOTH.map(count)
+    }
+
+    fn observe<K: Kernel>(&mut self, plane: &Plane<K>, our_edits: &[Edit]) -> Drift {
+        // Halfway through a write, the fingerprint is neither the old one nor the new.
+        if !self.is_writing {
+            let now = plane.kernel.fingerprint(plane.tables);
+            self.sentinel.observe(now, our_edits, self.rule_counts());
+        }
+        self.sentinel.drift
+    }
+
+    fn take_batch(&mut self, order: &Order) -> Batch {
+        let mut batch = std::mem::take(&mut self.staged);
+        if order.is_whole {
+            let planned = self.planner.iter().flat_map(|planner| planner.services().keys());
+            for name in planned.chain(self.refusals.names()) {
+                if !batch.effects.contains_key(name) {
+                    batch.rules.insert(name.clone(), ServiceRules::default());
+                    batch.effects.insert(name.clone(), Effects::default());
+                }
+            }
+        }
+        batch
+    }
+
+    /// Whether the change alone may be written.
+    fn is_in_step(&self, order: &Order) -> bool {
+        matches!(self.baseline, Baseline::InStep)
+            && !order.repair
+            && self.has_hooks_of(&order.context)
+    }
+
+    /// Other hooks or tables can be settled only from a listing.
+    fn has_hooks_of(&self, context: &Context) -> bool {
+        self.planner.as_ref().map(Planner::context).is_some_and(|old| {
+            old.capabilities == context.capabilities
+                && old.serves_localhost() == context.serves_localhost()
+        })
+    }
+
+    /// Puts the batch into the planner, and returns the first edits.
+    fn begin(
+        &mut self,
+        order: &Order,
+        batch: &mut Batch,
+        mut listing: Option<Listing>,
+        undo: &mut Undo,
+        commit: &mut Commit,
+    ) -> Vec<Edit> {
+        let has_same_hooks = self.has_hooks_of(&order.context);
+        undo.old_context = self.planner.as_ref().map(|planner| planner.context().clone());
+        let planner = self.planner.get_or_insert_with(|| Planner::new(order.context.clone()));
+        if let Some(listing) = &mut listing {
+            self.refusals.inherit(listing, batch);
+        }
+        planner.set_context(order.context.clone());
+        batch.rules.retain(|name, rules| planner.exchange(name, rules));
+        let own_edits = planner.take_edits();
+        let Some(listing) = listing else { return own_edits };
+
+        let is_unchanged = undo.old_context.as_ref().is_none_or(|old| *old == order.context);
+        let damage_to_adopted = self.damage_to_adopted(&order.context, &listing);
+        if order.adopt && is_unchanged && damage_to_adopted == Some(Damage::None) {
+            (self.baseline, commit.is_adopted) = (Baseline::Adopted(listing.digest()), true);
+            commit.audit = Some(Audit { damage: Damage::None, traces: listing.traces() });
+            return Vec::new();
+        }
+        let repairs = self.planner.as_ref().map_or(Vec::new(), |p| p.repairs(&listing));
+        let mut judge = |unsettled: &Unsettled| {
+            undo.unsettled = unsettled.clone();
+            undo.unsettled.add(&own_edits);
+            if has_same_hooks { undo.unsettled.judge(&repairs) } else { Damage::None }
+        };
+        let damage = match &self.baseline {
+            Baseline::Foreign => Damage::None,
+            Baseline::InStep => judge(&Unsettled::default()),
+            Baseline::Uncertain(unsettled) => judge(unsettled),
+            Baseline::Adopted(_) => damage_to_adopted.unwrap_or_default(),
+        };
+        commit.audit = Some(Audit { damage, traces: listing.traces() });
+        repairs
+    }
+
+    /// `None` once this plane has written rules of its own.
+    fn damage_to_adopted(&self, context: &Context, listing: &Listing) -> Option<Damage> {
+        Some(match self.baseline {
+            Baseline::InStep | Baseline::Uncertain(_) => return None,
+            _ if !reconcile::looks_intact(context, listing) => Damage::Gone,
+            Baseline::Adopted(digest) if digest != listing.digest() => Damage::Altered,
+            _ => Damage::None,
+        })
+    }
+
+    fn roll_back(&mut self, batch: &mut Batch, mut undo: Undo) {
+        let Some(planner) = &mut self.planner else { return };
+        batch.rules.retain(|name, rules| planner.exchange(name, rules));
+        let Some(context) = undo.old_context else {
+            return self.planner = None;
+        };
+        planner.set_context(context);
+        let undone = planner.take_edits();
+        undo.unsettled.add(&undone);
+        undo.unsettled.add(&planner.retire().unwrap_or_default());
+        self.baseline = match self.baseline {
+            Baseline::InStep | Baseline::Uncertain(_) => Baseline::Uncertain(undo.unsettled),
+
+            _ => Baseline::Uncertain(Unsettled::Any),
+        };
+    }
+}
+
+impl<K: Kernel> DataPlane for Plane<K> {
+    fn stage(&self, context: &Context, service: &Name, ports: &[PortPlan]) {
+        let (state, rules) = (&mut *self.state.borrow_mut(), ServiceRules::new(context, ports));
+        let is_planned =
+            state.planner.as_ref().is_some_and(|planner| planner.holds(service, &rules));
+        if is_planned && !state.refusals.contains(service) {
+            state.staged.rules.remove(service);
+        } else {
+            state.staged.rules.insert(service.clone(), rules);
+        }
+        state.staged.effects.insert(service.clone(), Effects::of(ports));
+    }
+
+    async fn commit(&self, order: Order) -> Result<Commit, Setback> {
+        let mut commit = Commit::default();
+        match self.write(&order, &mut commit).await {
+            Ok(()) => Ok(commit),
+            Err(fault) => {
+                Err(Setback { fault, audit: commit.audit, partial_failed: commit.partial_failed })
+            }
+        }
+    }
+
+    fn drift(&self) -> Drift {
+        self.state.borrow_mut().observe(self, &[])
+    }
+
+    async fn audit(&self) -> Result<Option<Audit>, Fault> {
+        self.state.borrow_mut().beside_audit = Some(Unsettled::default());
+        let drift = self.drift();
+        let listing = self.list().await;
+        let state = &mut *self.state.borrow_mut();
+        let (unsettled, mut listing) = (state.beside_audit.take(), listing?);
+        let (Some(unsettled), Some(planner)) = (unsettled, &state.planner) else { return Ok(None) };
+        let damage = match state.baseline {
+            Baseline::Foreign | Baseline::Uncertain(_) => return Ok(None),
+            Baseline::Adopted(_) => {
+                state.damage_to_adopted(planner.context(), &listing).unwrap_or_default()
+            }
+            Baseline::InStep => {
+                listing.trusts_unread = drift < Drift::Likely;
+                let is_whole = state.refusals.spare_inherited(&mut listing);
+                let damage = unsettled.judge(&planner.repairs(&listing));
+                if is_whole { damage } else { damage.max(Damage::Altered) }
+            }
+        };
+        Ok(Some(Audit { damage, traces: listing.traces() }))
+    }
+
+    async fn remove(&self, with_localnet_guard: bool) -> Result<usize, Fault> {
+        let edits = reconcile::removal(&self.list().await?, with_localnet_guard);
+        self.restore(&edits).await?;
+        Ok(edits.iter().map(Edit::chain_count).sum())
+    }
+
+    fn describe(&self) -> Description {
+        self.kernel.describe(self.tables)
+    }
+}

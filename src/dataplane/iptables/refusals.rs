@@ -1,0 +1,232 @@
+//! The Services whose rules the kernel refuses: finding them by halving, and what they keep.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Kernel;
+use super::plane::Batch;
+use super::probe;
+use super::rules::trial::Trial;
+use super::rules::{Chain, Listing, Rule, ServiceRules, Table};
+use crate::api::Name;
+use crate::dataplane::{Fault, Refusal, Tables};
+use crate::host::Feature;
+use crate::model::Effects;
+
+#[derive(Clone, Default)]
+pub(super) struct Refusals(BTreeMap<Name, Refused>);
+
+#[derive(Clone)]
+struct Refused {
+    culprit: Culprit,
+    keeps: Keeps,
+}
+
+/// A rule that the kernel turns down, and its words.
+#[derive(Clone)]
+struct Culprit {
+    rule: (Table, Chain, Rule),
+    said: String,
+}
+
+#[derive(Clone)]
+enum Keeps {
+    /// The rules that this plane last wrote for it.
+    OwnRules,
+    /// The chains that it has in the kernel, as after a restart. We know them only by listing, so
+    /// the entries of these wanted rules lead there, and the chains are left alone. Without
+    /// effects, those last reported still hold.
+    Inherited(ServiceRules, Option<Effects>),
+    Nothing,
+}
+
+type Planned = BTreeMap<Name, ServiceRules>;
+
+impl Refusals {
+    pub fn contains(&self, service: &str) -> bool {
+        self.0.contains_key(service)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        self.0.keys()
+    }
+
+    pub fn has_inherited(&self) -> bool {
+        self.0.values().any(|refused| matches!(refused.keeps, Keeps::Inherited(..)))
+    }
+
+    /// After a failed commit, those that it would have admitted still have what they kept.
+    pub fn keep_also(&mut self, mut earlier: Refusals) {
+        earlier.0.append(&mut self.0);
+        *self = earlier;
+    }
+
+    pub fn describe(&self) -> Vec<Refusal> {
+        let describe = |(service, Refused { culprit, keeps }): (&Name, &Refused)| {
+            let Culprit { rule: (_, chain, rule), said } = culprit;
+            Refusal {
+                service: service.clone(),
+                why: format!("`-A {chain}{rule}`: {said}"),
+                keeps_old_rules: !matches!(keeps, Keeps::Nothing),
+            }
+        };
+        self.0.iter().map(describe).collect()
+    }
+
+    /// Takes out of `batch` the rules that the kernel would refuse. True if the commit must then
+    /// start from a listing. New culprits are sought only if `planned` is given.
+    pub async fn review(
+        &mut self,
+        kernel: &impl Kernel,
+        tables: Tables,
+        batch: &mut Batch,
+        planned: Option<Planned>,
+    ) -> Result<bool, Fault> {
+        let had_inherited = self.has_inherited();
+        let retried: Vec<Name> =
+            self.names().filter(|name| batch.rules.contains_key(*name)).cloned().collect();
+        let mut admits_any = false;
+        for name in retried {
+            admits_any |= self.retry(kernel, tables, &name, batch).await;
+        }
+        if let Some(planned) = &planned {
+            let mut culprits = find(kernel, tables, batch.rules.iter()).await?;
+            if culprits.is_empty() {
+                let unchanged = planned.iter().filter(|(name, _)| !batch.rules.contains_key(*name));
+                culprits = find(kernel, tables, unchanged).await?;
+            }
+            for (name, culprit) in culprits {
+                let keeps = keep(kernel, tables, &name, batch, planned).await?;
+                self.0.insert(name, Refused { culprit, keeps });
+            }
+        }
+        Ok(planned.is_some() || (had_inherited && admits_any))
+    }
+
+    /// Tries a refused Service on its own, so that it cannot fail the others' batch again. True
+    /// if it is admitted.
+    async fn retry(
+        &mut self,
+        kernel: &impl Kernel,
+        tables: Tables,
+        name: &Name,
+        batch: &mut Batch,
+    ) -> bool {
+        let (Some(refused), Some(wanted)) = (self.0.get_mut(name), batch.rules.get(name)) else {
+            return false;
+        };
+        let (table, chain, rule) = &refused.culprit.rule;
+        let old_culprit = (*table, *chain, rule);
+        let is_still_refused = wanted.rules().any(|rule| rule == old_culprit)
+            && kernel.try_out(tables, &Trial::of([old_culprit].into_iter())).await.is_err();
+        if !is_still_refused {
+            match find(kernel, tables, [(name, wanted)].into_iter())
+                .await
+                .map(|mut c| c.pop_first())
+            {
+                Ok(None) => return self.0.remove(name).is_some(),
+                Ok(Some((_, culprit))) => refused.culprit = culprit,
+                // That says nothing of this Service, and must not hold up the others.
+                Err(_) => {}
+            }
+        }
+        match refused.keeps {
+            Keeps::Nothing => keep_nothing(name, batch),
+            _ => drop((batch.rules.remove(name), batch.effects.remove(name))),
+        }
+        false
+    }
+
+    /// Adds to `batch` what leads to the inherited chains, and hides those from `listing`.
+    pub fn inherit(&mut self, listing: &mut Listing, batch: &mut Batch) {
+        for (name, refused) in &mut self.0 {
+            let Keeps::Inherited(wanted, effects) = &refused.keeps else { continue };
+            let entries = wanted.entries_into(listing);
+            let endpoints = listing.set_aside(entries.entered_chains());
+            if effects.is_some() || entries.is_empty() {
+                let effects = effects.clone().unwrap_or_default();
+                batch.effects.insert(name.clone(), effects.limited_to(&endpoints));
+            }
+            if entries.is_empty() {
+                refused.keeps = Keeps::Nothing;
+            }
+            batch.rules.insert(name.clone(), entries);
+        }
+    }
+
+    /// Hides the inherited chains from an audit's `listing`. False if a Service has lost them.
+    pub fn spare_inherited(&self, listing: &mut Listing) -> bool {
+        let mut after = self.clone();
+        after.inherit(listing, &mut Batch::default());
+        after.describe() == self.describe()
+    }
+}
+
+/// Decides what a Service that has just been refused keeps, and edits `batch` to suit.
+async fn keep(
+    kernel: &impl Kernel,
+    tables: Tables,
+    name: &Name,
+    batch: &mut Batch,
+    planned: &Planned,
+) -> Result<Keeps, Fault> {
+    let (wanted, effects) = match (batch.rules.get(name), planned.get(name)) {
+        (Some(_), Some(old)) if old.is_complete() => {
+            drop((batch.rules.remove(name), batch.effects.remove(name)));
+            return Ok(Keeps::OwnRules);
+        }
+        (wanted, planned) => {
+            (wanted.or(planned).cloned().unwrap_or_default(), batch.effects.get(name).cloned())
+        }
+    };
+    let entries = Trial::of(wanted.entries());
+    match kernel.try_out(tables, &entries).await {
+        Ok(()) => Ok(Keeps::Inherited(wanted, effects)),
+        Err(Fault::Rejected(_)) => {
+            keep_nothing(name, batch);
+            Ok(Keeps::Nothing)
+        }
+        Err(fault) => Err(fault),
+    }
+}
+
+/// Its health-check port still answers, with no endpoint.
+fn keep_nothing(name: &Name, batch: &mut Batch) {
+    batch.rules.insert(name.clone(), ServiceRules::default());
+    let effects = batch.effects.remove(name).unwrap_or_default();
+    batch.effects.insert(name.clone(), effects.limited_to(&BTreeSet::new()));
+}
+
+/// For each refused Service among `suspects`, its first refused rule.
+async fn find<'a>(
+    kernel: &impl Kernel,
+    tables: Tables,
+    suspects: impl Iterator<Item = (&'a Name, &'a ServiceRules)>,
+) -> Result<BTreeMap<Name, Culprit>, Fault> {
+    let rules: Vec<_> =
+        suspects.flat_map(|(name, rules)| rules.rules().map(move |rule| (name, rule))).collect();
+    let (mut culprits, mut halves) = (BTreeMap::new(), vec![rules.as_slice()]);
+    while let Some(half) = halves.pop() {
+        let untried = half.iter().filter(|(name, _)| !culprits.contains_key(*name));
+        let trial = Trial::of(untried.map(|(_, rule)| *rule));
+        match (if trial.is_empty() { Ok(()) } else { kernel.try_out(tables, &trial).await }, half) {
+            (Ok(()), _) => {}
+            (Err(Fault::Rejected(_)), [(name, (table, chain, rule))]) => {
+                let known_good = Trial::of_features(&[Feature::NatTable], tables.family, |_| true);
+                match probe::try_after(kernel, tables, &known_good, &trial).await? {
+                    Ok(()) => {}
+                    Err(Fault::Rejected(rejection)) => {
+                        let rule = (*table, *chain, Rule::clone(rule));
+                        culprits.insert(Name::clone(name), Culprit { rule, said: rejection.said });
+                    }
+                    Err(fault) => return Err(fault),
+                }
+            }
+            (Err(Fault::Rejected(_)), _) => {
+                let (first, second) = half.split_at(half.len() / 2);
+                halves.extend([second, first]);
+            }
+            (Err(fault), _) => return Err(fault),
+        }
+    }
+    Ok(culprits)
+}

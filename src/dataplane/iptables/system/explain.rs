@@ -1,0 +1,47 @@
+//! Says why a trial failed on this host, and how to mend that.
+
+use crate::config::Backend;
+use crate::dataplane::Tables;
+use crate::host::kconfig::{self, KernelConfig, Symbol};
+use crate::host::modules::{self, Availability};
+use crate::host::{Absence, Feature, Gap};
+
+/// The one symbol to blame for `feature`.
+pub(super) fn symbol(tables: Tables, feature: Feature, config: &KernelConfig) -> &'static Symbol {
+    let Tables { backend, family } = tables;
+    let mut needed = kconfig::needs(feature, family, backend).filter(|s| config.may_know(s));
+    let is_absent = |symbol: &&Symbol| {
+        let availability = modules::availability(symbol, config);
+        !symbol.module.is_empty()
+            && !matches!(availability, Availability::InKernel | Availability::Installed)
+    };
+    match backend {
+        // Several modules make up iptables-nft, and any of them may be the one.
+        Backend::Nft if feature.is_essential() => needed.find(is_absent),
+        _ => None,
+    }
+    .unwrap_or(kconfig::symbol_for(feature, family, config))
+}
+
+pub(super) fn gap(tables: Tables, feature: Feature, said: &str, config: &KernelConfig) -> Gap {
+    use Feature::*;
+    let (symbol, name) = (symbol(tables, feature, config), feature.name());
+    let extensions =
+        [Dnat, Masquerade, Reject, Conntrack, Mark, Comment, AddrType, Statistic, Recent, Sctp];
+    if extensions.contains(&feature) && modules::lacks_extension(name) {
+        let why = format!("iptables lacks its `{name}` extension");
+        return Gap::new(symbol, Absence::NoExtension, &why, "install the full iptables package");
+    }
+    if feature == RandomFully {
+        let why = "this iptables has no such option";
+        return Gap::new(symbol, Absence::NoExtension, why, "none needed; 1.6.2 has it");
+    }
+    Gap::of_module(symbol, config).unwrap_or_else(|| {
+        let why = format!("the kernel should have it, but {said}");
+        let fix = format!(
+            "see `dmesg`, and check that iptables suits this kernel and its {}",
+            symbol.line()
+        );
+        Gap::new(symbol, Absence::Refused, &why, &fix)
+    })
+}

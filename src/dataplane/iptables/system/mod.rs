@@ -1,0 +1,338 @@
+//! This host's iptables: its programs, and what the kernel tells without them.
+
+mod complaint;
+mod explain;
+mod legacy;
+mod lock;
+pub mod nft;
+mod tool;
+mod toolbox;
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use super::Kernel;
+use super::fingerprint::Fingerprint;
+use super::rules::trial::Trial;
+use super::rules::{Edit, Table};
+use crate::config::Backend;
+use crate::dataplane::{Activity, Description, Fault, Glance, Survey, Tables};
+use crate::host::kconfig::{KernelConfig, Version};
+use crate::host::{Absence, Feature, Gap, conntrack, modules, process, sysctl};
+use crate::net::{Family, PerFamily};
+use nft::Watch;
+use tool::Tool;
+use toolbox::Toolbox;
+
+/// Before this version only the first nat table to register sees any packet, even if empty.
+const SHARED_NAT_HOOKS: Version = Version(4, 18);
+
+const HOOKS_PER_NAMESPACE: Version = Version(4, 13);
+
+/// Whether to run `modprobe` for what fails. Loading br_netfilter changes how a host behaves.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Loading {
+    Modprobe,
+    Never,
+}
+
+pub struct System {
+    only_in: Option<PathBuf>,
+    loading: Loading,
+    /// With the state of the tools' folders when they were searched.
+    toolbox: RefCell<Option<(u64, Toolbox)>>,
+    may_isolate: Cell<bool>,
+    /// Whether the last restore hung, in each family.
+    has_hung: RefCell<PerFamily<bool>>,
+    /// Whether `iptables-nft-restore` can be trusted with `-S`, in each family.
+    is_listable: RefCell<PerFamily<bool>>,
+    nft: RefCell<Watch>,
+    sole_nat: Cell<Option<Backend>>,
+    config: OnceCell<KernelConfig>,
+}
+
+impl System {
+    /// `only_in` is the one folder in which to look for the tools.
+    pub fn new(only_in: Option<&Path>, loading: Loading) -> System {
+        System {
+            only_in: only_in.map(Path::to_owned),
+            loading,
+            toolbox: None.into(),
+            may_isolate: true.into(),
+            has_hung: Default::default(),
+            is_listable: Default::default(),
+            nft: Default::default(),
+            sole_nat: None.into(),
+            config: OnceCell::new(),
+        }
+    }
+
+    fn dirs(&self) -> Vec<PathBuf> {
+        self.only_in.clone().map_or_else(process::search_path, |dir| vec![dir])
+    }
+
+    /// Where the tools were looked for, in words.
+    pub fn searched(&self) -> String {
+        let only_in = self.only_in.as_ref().map(|dir| dir.display().to_string());
+        only_in.unwrap_or("PATH or the sbin folders".into())
+    }
+
+    fn tools_stamp(&self) -> u64 {
+        stamp(self.dirs().into_iter().chain(["/etc/alternatives".into()]))
+    }
+
+    /// Searches for the tools, unless nothing has changed since the last time.
+    pub async fn find_tools(&self) {
+        let stamp = self.tools_stamp();
+        let is_current = |(then, tools): &(u64, Toolbox)| *then == stamp && !tools.is_incomplete();
+        if !self.toolbox.borrow().as_ref().is_some_and(is_current) {
+            let toolbox = Toolbox::discover(&self.dirs()).await;
+            self.toolbox.replace(Some((stamp, toolbox)));
+        }
+    }
+
+    fn tool(&self, tables: Tables) -> Result<Rc<Tool>, Fault> {
+        self.toolbox.borrow().as_ref().ok_or(Fault::NoTool(tables))?.1.get(tables)
+    }
+
+    /// Searches again for one that was missing, or that failed when it was last asked what it is.
+    async fn needed_tool(&self, tables: Tables) -> Result<Rc<Tool>, Fault> {
+        if !self.has_tool(tables) {
+            self.find_tools().await;
+        }
+        self.tool(tables)
+    }
+
+    /// The name of the `iptables` command for these tables, as this host has it.
+    pub fn command(&self, tables: Tables) -> String {
+        self.tool(tables)
+            .map_or(tables.family.pick("iptables", "ip6tables").into(), |tool| tool.command())
+    }
+
+    pub fn has_tool(&self, tables: Tables) -> bool {
+        self.tool(tables).is_ok()
+    }
+
+    /// Whether this process may configure the firewall of its network namespace.
+    pub fn is_privileged(&self) -> bool {
+        const CAP_NET_ADMIN: u64 = 1 << 12;
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+        let capabilities = effective.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok());
+        capabilities.is_none_or(|bits| bits & CAP_NET_ADMIN != 0)
+            && self.nft.borrow_mut().is_available() != Err(Fault::NoPermission)
+    }
+
+    /// With `with_counters`, each rule starts with `[packets:bytes]`.
+    pub async fn print(
+        &self,
+        tables: Tables,
+        with_counters: bool,
+        each_line: &mut dyn FnMut(&str),
+    ) -> Result<(), Fault> {
+        let family = tables.family;
+        match tables.backend {
+            Backend::Legacy if legacy::tables(family).is_ok_and(|names| names.is_empty()) => Ok(()),
+            Backend::Legacy => self.needed_tool(tables).await?.save(with_counters, each_line).await,
+            Backend::Nft if !self.nft.borrow_mut().is_available()? => Ok(()),
+            Backend::Nft => {
+                let has_native_rules = nft::list(family, with_counters, each_line).await?;
+                self.is_listable.borrow_mut()[family] = !has_native_rules;
+                Ok(())
+            }
+        }
+    }
+
+    /// Single rules go by their handle. `-D` would have iptables parse the rules above them, which
+    /// fails on a native one, and on 1.8.2 on some of our own.
+    async fn restore_nft(&self, tool: &Tool, edits: &[Edit]) -> Result<(), Fault> {
+        let family = tool.tables.family;
+        let remove_rules = |with_additions: bool| {
+            let mut edits = edits.iter().filter(|edit| edit.adds_hooks() == with_additions);
+            edits.try_for_each(|edit| nft::remove_rules(family, edit))
+        };
+        // A jump must go before its chain can, but only after the one that replaces it is in.
+        remove_rules(false)?;
+        let written: Vec<_> =
+            edits.iter().filter(|edit| edit.adds_hooks() || edit.chain_count() > 0).collect();
+        let may_list = self.is_listable.borrow()[family] && tool.version >= Some([1, 8, 5]);
+        let text = || -> Box<dyn Iterator<Item = String>> {
+            Box::new(written.iter().flat_map(move |edit| edit.text_without_removals(may_list)))
+        };
+        let is_large = edits.iter().any(Edit::is_large);
+        let _muted = is_large.then(|| Watch::mute(&self.nft, family, written.len()));
+        if !written.is_empty() {
+            tool.restore(&text, edits.iter().map(Edit::rules_written).sum()).await?;
+        }
+        if edits.iter().any(|edit| edit.table == Table::Nat) {
+            self.sole_nat(true);
+        }
+        remove_rules(true)
+    }
+
+    /// An old kernel warns if a module registers its hooks while a namespace is being torn down,
+    /// so these are loaded before any trial makes one.
+    async fn load_hooking_modules(&self, backend: Backend) {
+        const TABLES: [&str; 4] =
+            ["iptable_filter", "iptable_nat", "ip6table_filter", "ip6table_nat"];
+        if self.loading == Loading::Modprobe
+            && self.may_isolate.get()
+            && is_older_than(HOOKS_PER_NAMESPACE)
+        {
+            let tables = TABLES.into_iter().filter(|_| backend == Backend::Legacy);
+            for module in tables.chain(["br_netfilter"]) {
+                if !Path::new("/sys/module").join(module).exists() {
+                    modules::load(module).await;
+                }
+            }
+        }
+    }
+
+    fn config(&self) -> &KernelConfig {
+        self.config.get_or_init(KernelConfig::running)
+    }
+
+    /// On an old kernel, the backend whose nat table came first. That may be our own.
+    fn sole_nat(&self, has_nft_nat: bool) -> Option<Backend> {
+        if self.sole_nat.get().is_none() && is_older_than(SHARED_NAT_HOOKS) {
+            let first = legacy::has_nat().then_some(Backend::Legacy);
+            self.sole_nat.set(first.or(has_nft_nat.then_some(Backend::Nft)));
+        }
+        self.sole_nat.get()
+    }
+}
+
+impl Kernel for System {
+    async fn restore(&self, tables: Tables, edits: &[Edit]) -> Result<(), Fault> {
+        let tool = self.needed_tool(tables).await?;
+        let text =
+            || -> Box<dyn Iterator<Item = String>> { Box::new(edits.iter().flat_map(Edit::text)) };
+        let outcome = match tables.backend {
+            Backend::Legacy => {
+                tool.restore(&text, edits.iter().map(Edit::rules_written).sum()).await
+            }
+            Backend::Nft => self.restore_nft(&tool, edits).await,
+        };
+        self.has_hung.borrow_mut()[tables.family] = matches!(outcome, Err(Fault::Hung { .. }));
+        outcome
+    }
+
+    async fn try_out(&self, tables: Tables, trial: &Trial) -> Result<(), Fault> {
+        let tool = self.needed_tool(tables).await?;
+        if self.may_isolate.get() {
+            match tool.try_out(trial, true).await {
+                Err(Fault::CannotRun { .. }) => {}
+                outcome => return outcome,
+            }
+        }
+        let outcome = tool.try_out(trial, false).await;
+        // If it starts now, the namespace was what could not be had.
+        self.may_isolate
+            .set(self.may_isolate.get() && matches!(outcome, Err(Fault::CannotRun { .. })));
+        outcome
+    }
+
+    async fn save(&self, tables: Tables, each_line: &mut dyn FnMut(&str)) -> Result<(), Fault> {
+        self.print(tables, false, each_line).await
+    }
+
+    fn fingerprint(&self, tables: Tables) -> Fingerprint {
+        match tables.backend {
+            Backend::Legacy => legacy::fingerprint(tables.family),
+            Backend::Nft => Fingerprint::Nft(self.nft.borrow_mut().counts().tables[tables.family]),
+        }
+    }
+
+    async fn obstacle(&self, tables: Tables) -> Result<Option<Gap>, Fault> {
+        let Tables { backend, family } = tables;
+        if !self.is_privileged() {
+            return Err(Fault::NoPermission);
+        }
+        if family == Family::V6 && !Path::new("/proc/sys/net/ipv6").exists() {
+            let (why, fix) =
+                ("IPv6 is turned off", "load the ipv6 module, or boot without ipv6.disable=1");
+            return Ok(Some(Gap::of_nat(family, Absence::NotLoaded, why, fix)));
+        }
+        self.find_tools().await;
+        let tool = match self.tool(tables) {
+            Err(Fault::NoTool(_)) => {
+                let stem = family.pick("iptables", "ip6tables");
+                let why = format!("there is no {backend} {stem}-restore in {}", self.searched());
+                let fix = "install the iptables package";
+                return Ok(Some(Gap::of_nat(family, Absence::NoTool, &why, fix)));
+            }
+            tool => tool?,
+        };
+        self.load_hooking_modules(backend).await;
+        if self.has_hung.borrow()[family] {
+            tool.learn_pace().await?;
+        }
+        // Without nf_tables, iptables-nft 1.8.3 loops for ever.
+        let lacks_nft = backend == Backend::Nft && !self.nft.borrow_mut().ask_again()?;
+        Ok(lacks_nft
+            .then(|| self.explain(tables, Feature::NatTable, "the kernel has no nf_tables")))
+    }
+
+    fn offers(&self, family: Family, feature: Feature) -> Result<bool, Fault> {
+        match feature {
+            Feature::ConntrackNetlink => conntrack::is_available().map_err(nft::fault),
+            _ => Ok(Path::new(sysctl::bridge_filter(family)).exists()),
+        }
+    }
+
+    async fn load_module(&self, tables: Tables, feature: Feature) {
+        if self.loading == Loading::Modprobe {
+            modules::load(explain::symbol(tables, feature, self.config()).module).await;
+        }
+    }
+
+    fn explain(&self, tables: Tables, feature: Feature, said: &str) -> Gap {
+        explain::gap(tables, feature, said, self.config())
+    }
+
+    async fn surroundings(&self, backend: Backend) -> Result<Survey, Fault> {
+        self.find_tools().await;
+        let has_nft = backend == Backend::Nft && self.nft.borrow_mut().is_available()?;
+        let tables = if has_nft { nft::tables()? } else { Vec::new() };
+        Ok(Survey {
+            sole_nat: self.sole_nat(tables.iter().any(|(_, name)| name == "nat")),
+            plain: self.toolbox.borrow().as_ref().and_then(|(_, toolbox)| toolbox.plain),
+            nftables_mode: PerFamily::new(|family| {
+                tables.contains(&(family, nft::KUBE_PROXY_TABLE.into()))
+            }),
+            ..Survey::default()
+        })
+    }
+
+    fn glance(&self) -> Glance {
+        // sysfs counts a folder's subfolders in its links, and each loaded module has one.
+        let modules = ["/sys/module".into(), modules::directory().join("modules.dep")];
+        let extensions = modules::EXTENSION_DIRS.map(PathBuf::from);
+        Glance {
+            activity: Activity::default(),
+            outfit: self.tools_stamp() ^ stamp(modules.into_iter().chain(extensions)),
+            nftables_mode_writes: self.nft.borrow_mut().counts().kube_proxy,
+        }
+    }
+
+    fn describe(&self, tables: Tables) -> Description {
+        let no_tool = Description { tool: "no tools".into(), caveat: None };
+        self.tool(tables).map_or(no_tool, |tool| tool.describe())
+    }
+}
+
+fn is_older_than(version: Version) -> bool {
+    Version::parse(&modules::release()).is_some_and(|running| running < version)
+}
+
+/// Changes when one of these files does, or the entries of one of these folders.
+fn stamp(paths: impl Iterator<Item = PathBuf>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for facts in paths.filter_map(|path| path.metadata().ok()) {
+        (facts.ino(), facts.nlink(), facts.mtime(), facts.mtime_nsec()).hash(&mut hasher);
+    }
+    hasher.finish()
+}

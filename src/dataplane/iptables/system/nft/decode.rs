@@ -1,0 +1,172 @@
+//! Turns an nf_tables rule back into iptables' words. It knows the forms that our own rules take
+//! in each version of iptables-nft. Of any other rule it learns the target and the comment, and
+//! marks the rest as unread, so no neighbour's rule can make it fail.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+use super::extensions;
+use crate::dataplane::iptables::rules::UNREAD;
+use crate::host::netlink::Attributes;
+use crate::net::Family;
+
+// From linux/netfilter/nf_tables.h.
+const RULE_EXPRESSIONS: u16 = 4;
+const RULE_USER_DATA: u16 = 7;
+const NETWORK_HEADER: u32 = 1;
+const TRANSPORT_HEADER: u32 = 2;
+const META_MARK: u32 = 3;
+const META_INPUT_NAME: u32 = 6;
+const META_PROTOCOL: u32 = 16;
+
+#[derive(Debug, Default)]
+pub struct Decoded {
+    /// As it follows `-A CHAIN`.
+    pub text: String,
+    pub packets: u64,
+    /// Whether it has a part that is neither one of iptables' extensions nor known to us.
+    pub is_native: bool,
+}
+
+/// What the register holds that the next expression will compare.
+#[derive(Clone, Copy)]
+enum Loaded {
+    Address(&'static str),
+    Protocol,
+    Port(&'static str),
+    Interface,
+    Mark,
+}
+
+struct Decoder<'a> {
+    family: Family,
+    loaded: Option<Loaded>,
+    mask: Option<&'a [u8]>,
+    rule: Decoded,
+}
+
+impl Decoded {
+    pub fn of(family: Family, rule: Attributes) -> Decoded {
+        let mut decoder = Decoder { family, loaded: None, mask: None, rule: Decoded::default() };
+        for (_, expression) in rule.nested(RULE_EXPRESSIONS).iter().flat_map(|list| list.iter()) {
+            let expression = Attributes::after(0, expression);
+            let name = expression.text(1).unwrap_or_default();
+            if expression.nested(2).and_then(|data| decoder.read(name, data)).is_none() {
+                decoder.rule.is_native |= name != "match" && name != "target";
+                decoder.say(format_args!("{UNREAD}"));
+            }
+        }
+        // Some versions keep the comment here: a type, a length and the text.
+        if let Some([0, length, text @ ..]) = rule.get(RULE_USER_DATA) {
+            let comment = extensions::comment(text.get(..usize::from(*length)).unwrap_or(text));
+            decoder.say(format_args!("{comment}"));
+        }
+        decoder.rule
+    }
+}
+
+/// A name from the kernel, made safe to stand as one word of a line.
+pub(super) fn word(name: &str) -> Cow<'_, str> {
+    let is_odd = |character: char| !character.is_ascii_graphic() || "\"\\".contains(character);
+    if name.contains(is_odd) { name.replace(is_odd, "?").into() } else { name.into() }
+}
+
+impl<'a> Decoder<'a> {
+    fn say(&mut self, words: std::fmt::Arguments) {
+        let _infallible = write!(self.rule.text, " {words}");
+    }
+
+    /// `None` if the expression is not understood.
+    fn read(&mut self, name: &str, data: Attributes<'a>) -> Option<()> {
+        let value = |kind| data.nested(kind)?.get(1);
+        match name {
+            "payload" | "meta" => {
+                (self.loaded, self.mask) = (self.load(name, data), None);
+                self.loaded?;
+            }
+            // A mask, with nothing to add.
+            "bitwise" if value(5)?.iter().all(|byte| *byte == 0) => self.mask = Some(value(4)?),
+            "cmp" => self.compare(negation(data)?, value(3)?, None)?,
+            "range" => self.compare(negation(data)?, value(3)?, Some(value(4)?))?,
+            "counter" => self.rule.packets = u64::from_be_bytes(*data.get(2)?.first_chunk()?),
+            "immediate" => {
+                let verdict = data.nested(2)?.nested(2)?;
+                match (verdict.number(1)? as i32, verdict.text(2).map(word)) {
+                    (0, _) => self.say(format_args!("-j DROP")),
+                    (1, _) => self.say(format_args!("-j ACCEPT")),
+                    (-3, chain) => self.say(format_args!("-j {}", chain?)),
+                    (-4, chain) => self.say(format_args!("-g {}", chain?)),
+                    (-5, _) => self.say(format_args!("-j RETURN")),
+                    _ => return None,
+                }
+            }
+            "match" | "target" => {
+                let (extension, revision, info) = (data.text(1)?, data.number(2)?, data.get(3)?);
+                let words = if name == "match" {
+                    extensions::of_match(self.family, extension, revision, info)?
+                } else {
+                    self.say(format_args!("-j {}", word(extension)));
+                    extensions::of_target(self.family, extension, revision, info)?
+                };
+                self.rule.text.extend([" ", &words].into_iter().filter(|_| !words.is_empty()));
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn load(&self, name: &str, data: Attributes) -> Option<Loaded> {
+        // Without a register to load into, the expression changes the packet.
+        data.get(1)?;
+        let pick = |v4, v6| Some(self.family.pick(v4, v6));
+        Some(match (name, data.number(2)?, data.number(3)) {
+            ("meta", META_MARK, _) => Loaded::Mark,
+            ("meta", META_INPUT_NAME, _) => Loaded::Interface,
+            ("meta", META_PROTOCOL, _) => Loaded::Protocol,
+            ("payload", NETWORK_HEADER, at) if at == pick(12, 8) => Loaded::Address("-s"),
+            ("payload", NETWORK_HEADER, at) if at == pick(16, 24) => Loaded::Address("-d"),
+            ("payload", NETWORK_HEADER, at) if at == pick(9, 6) => Loaded::Protocol,
+            ("payload", TRANSPORT_HEADER, Some(0)) => Loaded::Port("--sport"),
+            ("payload", TRANSPORT_HEADER, Some(2)) => Loaded::Port("--dport"),
+            _ => return None,
+        })
+    }
+
+    fn compare(&mut self, not: &str, value: &[u8], last: Option<&[u8]>) -> Option<()> {
+        let port = |bytes: &[u8]| bytes.try_into().ok().map(u16::from_be_bytes);
+        let mark = |bytes: &[u8]| bytes.try_into().ok().map(u32::from_ne_bytes);
+        let words = match (self.loaded.take()?, self.mask, last) {
+            (Loaded::Port(option), None, _) => {
+                extensions::ports(option, port(value)?, port(last.unwrap_or(value))?)
+            }
+            (_, _, Some(_)) => return None,
+            // A prefix of whole bytes is compared by loading only those.
+            (Loaded::Address(option), mask, _) => {
+                let mask = mask.or([0xff; 16].get(..value.len()))?;
+                format!("{option} {}", extensions::range(self.family, value, mask))
+            }
+            (Loaded::Mark, mask, _) => {
+                format!("--mark {:#x}/{:#x}", mark(value)?, mask.map_or(Some(u32::MAX), mark)?)
+            }
+            (_, Some(_), _) => return None,
+            (Loaded::Protocol, ..) => match value {
+                [6] => "-p tcp".into(),
+                [17] => "-p udp".into(),
+                [132] => "-p sctp".into(),
+                [other] => format!("-p {other}"),
+                _ => return None,
+            },
+            // A name that is compared without its final zero is a prefix.
+            (Loaded::Interface, ..) => {
+                let name = String::from_utf8_lossy(value.split(|byte| *byte == 0).next()?);
+                format!("-i {}{}", word(&name), if value.contains(&0) { "" } else { "+" })
+            }
+        };
+        self.say(format_args!("{not}{words}"));
+        Some(())
+    }
+}
+
+fn negation(comparison: Attributes) -> Option<&'static str> {
+    ["", "! "].get(comparison.number(2)? as usize).copied()
+}

@@ -1,0 +1,216 @@
+//! The restore and save programs of one backend and family.
+
+use std::cell::Cell;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::complaint;
+use super::lock;
+use crate::config::Backend;
+use crate::dataplane::iptables::rules::trial::Trial;
+use crate::dataplane::{Description, Fault, Tables};
+use crate::host::process::{self, Job};
+use crate::net::Family;
+
+/// How long one attempt waits for the xtables lock. The caller then tries again.
+const LOCK_WAIT_SECONDS: &str = "2";
+const LOCK_WAIT: Duration = Duration::from_secs(2);
+/// A child is taken to hang once it has slept for the first time or worked for the second, unless
+/// this host has shown that it needs longer.
+const LEAST_IDLE_LIMIT: Duration = Duration::from_secs(3);
+const LEAST_PATIENCE: Duration = Duration::from_secs(10);
+const MOST_PATIENCE: Duration = Duration::from_secs(5 * 60);
+/// A slow board may need this for each rule: about 20 s for a thousand Services.
+const TIME_PER_RULE: Duration = Duration::from_millis(3);
+/// A trial may have the kernel load a dozen modules from an SD card. No write waits for it.
+const TRIAL_ALLOWANCE: Duration = Duration::from_secs(20);
+
+/// Restore text, which can be made again to quote a line, and so is never held whole.
+pub(super) type Text<'a> = &'a dyn Fn() -> Box<dyn Iterator<Item = String> + 'a>;
+
+pub(super) struct Tool {
+    pub tables: Tables,
+    restore: PathBuf,
+    save: PathBuf,
+    /// `None` before 1.6.2, whose restore knows neither `--version` nor `--wait`.
+    pub version: Option<[u32; 3]>,
+    patience: Cell<Duration>,
+    idle_limit: Cell<Duration>,
+}
+
+/// How one run differs from the plainest.
+#[derive(Clone, Copy, Default)]
+struct Run<'a> {
+    arguments: &'a [&'a str],
+    extra_work: Duration,
+    extra_sleep: Duration,
+    isolated: bool,
+}
+
+impl Tool {
+    /// Asks `restore` for its version, which also tells the backend where its name does not.
+    pub async fn identify(
+        family: Family,
+        named: Option<Backend>,
+        restore: PathBuf,
+        save: PathBuf,
+    ) -> Result<Tool, Fault> {
+        let mut tool = Tool {
+            tables: Tables { backend: Backend::Legacy, family },
+            restore,
+            save,
+            version: None,
+            patience: LEAST_PATIENCE.into(),
+            idle_limit: LEAST_IDLE_LIMIT.into(),
+        };
+        let mut banner = String::new();
+        let run = Run { arguments: &["--version"], extra_sleep: LEAST_PATIENCE, ..Run::default() };
+        match tool.run(&tool.restore, run, &no_text, &mut |line| banner += line).await {
+            // Old versions object to the flag, in one way or another.
+            Ok(()) | Err(Fault::Rejected(_) | Fault::NoPermission) => {}
+            Err(fault) => return Err(fault),
+        }
+        let stated = if banner.contains("nf_tables") { Backend::Nft } else { Backend::Legacy };
+        (tool.tables.backend, tool.version) = (named.unwrap_or(stated), parse_version(&banner));
+        Ok(tool)
+    }
+
+    pub fn describe(&self) -> Description {
+        let version =
+            self.version.map_or("before 1.6.2".into(), |[a, b, c]| format!("{a}.{b}.{c}"));
+        let is_early_nft = self.tables.backend == Backend::Nft
+            && self.version.is_some_and(|version| version < [1, 8, 4]);
+        Description {
+            tool: format!("{} ({version})", self.restore.display()),
+            caveat: is_early_nft.then_some(
+                "iptables-nft before 1.8.4 lets other programs' rules pile up; upgrade it, or use legacy",
+            ),
+        }
+    }
+
+    pub fn command(&self) -> String {
+        let name = self.restore.file_name().unwrap_or_default().to_string_lossy();
+        name.trim_end_matches("-restore").to_owned()
+    }
+
+    pub async fn restore(&self, text: Text<'_>, rules: usize) -> Result<(), Fault> {
+        self.feed(text, Run { extra_work: TIME_PER_RULE * rules as u32, ..Run::default() }).await
+    }
+
+    /// In a throwaway network namespace, or else in place.
+    pub async fn try_out(&self, trial: &Trial, isolated: bool) -> Result<(), Fault> {
+        let extra_work = TRIAL_ALLOWANCE + TIME_PER_RULE * trial.text.lines().count() as u32;
+        let run = Run { extra_work, isolated, ..Run::default() };
+        let outcome = self.feed(&|| Box::new([trial.text.clone()].into_iter()), run).await;
+        if !isolated && matches!(outcome, Err(Fault::Starved { .. } | Fault::Failed { .. })) {
+            let _an_audit_clears_what_stays =
+                self.feed(&|| Box::new([trial.undo.clone()].into_iter()), run).await;
+        }
+        outcome
+    }
+
+    /// Runs it with nothing to do, and with time to spare. A tool that has become slow to start,
+    /// rather than stuck, thereby earns the patience that it needs.
+    pub async fn learn_pace(&self) -> Result<(), Fault> {
+        let (extra_work, extra_sleep) = (TRIAL_ALLOWANCE, TRIAL_ALLOWANCE);
+        let run = Run { arguments: &["--noflush"], extra_work, extra_sleep, isolated: false };
+        self.run(&self.restore, run, &no_text, &mut |_| {}).await
+    }
+
+    async fn feed(&self, text: Text<'_>, run: Run<'_>) -> Result<(), Fault> {
+        log::trace!("{} <<< {}", self.restore.display(), text().collect::<String>());
+        let mut _lock = None;
+        let arguments: &[&str] = match (self.tables.backend, self.version) {
+            (Backend::Nft, _) => &["--noflush"],
+            (Backend::Legacy, Some(version)) if version >= [1, 8, 8] => {
+                &["-w", LOCK_WAIT_SECONDS, "--noflush"]
+            }
+            // These look at the lock only once a second, unless told otherwise.
+            (Backend::Legacy, Some(version)) if version >= [1, 6, 2] => {
+                &["-w", LOCK_WAIT_SECONDS, "-W", "100000", "--noflush"]
+            }
+            // Another namespace's tables are nobody else's, and 1.6's users fail on a held lock.
+            (Backend::Legacy, _) if run.isolated => &["--noflush"],
+            (Backend::Legacy, _) => {
+                let held = lock::acquire(LOCK_WAIT).await.map_err(|error| match error.kind() {
+                    io::ErrorKind::PermissionDenied => Fault::NoPermission,
+                    _ => Fault::CannotLock(error.to_string()),
+                })?;
+                _lock = Some(held.ok_or(Fault::Locked)?);
+                &["--noflush"]
+            }
+        };
+        self.run(&self.restore, Run { arguments, ..run }, text, &mut |_| {}).await
+    }
+
+    /// Prints all existing tables. Naming one with `-t` would create it.
+    pub async fn save(
+        &self,
+        with_counters: bool,
+        each_line: &mut dyn FnMut(&str),
+    ) -> Result<(), Fault> {
+        let arguments: &[&str] = if with_counters { &["--counters"] } else { &[] };
+        match self.run(&self.save, Run { arguments, ..Run::default() }, &no_text, each_line).await {
+            Err(Fault::Rejected(rejection)) => {
+                Err(Fault::Failed { program: self.save.clone(), said: rejection.said })
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn run(
+        &self,
+        program: &Path,
+        run: Run<'_>,
+        text: Text<'_>,
+        each_line: &mut dyn FnMut(&str),
+    ) -> Result<(), Fault> {
+        let job = Job {
+            program,
+            arguments: run.arguments,
+            deadline: self.patience.get() + run.extra_work,
+            idle_limit: self.idle_limit.get() + run.extra_sleep,
+            isolated: run.isolated,
+        };
+        let started = Instant::now();
+        let exit = job.run(&mut text(), each_line).await;
+        let (took, program) = (started.elapsed(), program.to_owned());
+        let adapt = |limit: &Cell<Duration>, needed: Duration, least| {
+            limit.set(needed.max(limit.get() * 3 / 4).clamp(least, MOST_PATIENCE));
+        };
+        match exit {
+            Ok(exit) if exit.status.success() => {
+                adapt(&self.patience, took * 4, LEAST_PATIENCE);
+                adapt(&self.idle_limit, exit.slept * 5 / 4, LEAST_IDLE_LIMIT);
+                Ok(())
+            }
+            Ok(exit) => Err(complaint::classify(program, &exit, || text().collect())),
+            Err(process::Error::Overdue) => {
+                adapt(&self.patience, took * 2, LEAST_PATIENCE);
+                Err(Fault::Hung { program, after: took })
+            }
+            Err(process::Error::Idle) => Err(Fault::Hung { program, after: took }),
+            Err(error) => Err(Fault::CannotRun { program, cause: error.to_string() }),
+        }
+    }
+}
+
+fn no_text<'a>() -> Box<dyn Iterator<Item = String> + 'a> {
+    Box::new(std::iter::empty())
+}
+
+fn parse_version(banner: &str) -> Option<[u32; 3]> {
+    let mut numbers = banner.split_once(" v")?.1.split(|c: char| !c.is_ascii_digit());
+    let mut next = || numbers.next()?.parse().ok();
+    Some([next()?, next()?, next()?])
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_version_is_read_from_the_banner() {
+        assert_eq!(super::parse_version("iptables-restore v1.8.10 (nf_tables)"), Some([1, 8, 10]));
+        assert_eq!(super::parse_version(""), None);
+    }
+}

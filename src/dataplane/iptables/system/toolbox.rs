@@ -1,0 +1,73 @@
+//! Finds the iptables tools of both backends.
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use super::tool::Tool;
+use crate::config::Backend;
+use crate::dataplane::{Fault, Tables};
+use crate::host::process::is_executable;
+use crate::net::Family;
+
+#[derive(Default)]
+pub(super) struct Toolbox {
+    tools: Vec<Rc<Tool>>,
+    /// The backend of the command that is called just `iptables`.
+    pub plain: Option<Backend>,
+    /// Tools that would not say what they are, with the backend in their name if there is one.
+    unidentified: Vec<(Option<Backend>, Family, Fault)>,
+}
+
+impl Toolbox {
+    pub async fn discover(dirs: &[PathBuf]) -> Toolbox {
+        let mut toolbox = Toolbox::default();
+        for dir in dirs {
+            for family in Family::BOTH {
+                for named in [Some(Backend::Legacy), Some(Backend::Nft), None] {
+                    toolbox.consider(dir, family, named).await;
+                }
+            }
+        }
+        toolbox
+    }
+
+    /// Takes the pair of tools in `dir` whose names state this backend, or none, if it is new.
+    async fn consider(&mut self, dir: &Path, family: Family, named: Option<Backend>) {
+        let is_first_plain = named.is_none() && family == Family::V4 && self.plain.is_none();
+        let lacks = |backend| self.get(Tables { backend, family }).is_err();
+        if !is_first_plain && !named.map_or(Backend::BOTH.into_iter().any(lacks), lacks) {
+            return;
+        }
+        let infix = named.map_or(String::new(), |backend| format!("-{backend}"));
+        let stem = family.pick("iptables", "ip6tables");
+        let [restore, save] =
+            ["restore", "save"].map(|job| dir.join(format!("{stem}{infix}-{job}")));
+        if !is_executable(&restore) || !is_executable(&save) {
+            return;
+        }
+        let tool = match Tool::identify(family, named, restore, save).await {
+            Ok(tool) => tool,
+            Err(fault) => return self.unidentified.push((named, family, fault)),
+        };
+        if is_first_plain {
+            self.plain = Some(tool.tables.backend);
+        }
+        if self.get(tool.tables).is_err() {
+            self.tools.push(Rc::new(tool));
+        }
+    }
+
+    pub fn get(&self, tables: Tables) -> Result<Rc<Tool>, Fault> {
+        let may_be_it = |(named, family, _): &&(Option<Backend>, Family, Fault)| {
+            *family == tables.family && named.is_none_or(|backend| backend == tables.backend)
+        };
+        let why_not = || self.unidentified.iter().find(may_be_it).map(|(.., fault)| fault.clone());
+        let tool = self.tools.iter().find(|tool| tool.tables == tables);
+        tool.cloned().ok_or_else(|| why_not().unwrap_or(Fault::NoTool(tables)))
+    }
+
+    /// Whether a second search could find more than the first.
+    pub fn is_incomplete(&self) -> bool {
+        !self.unidentified.is_empty()
+    }
+}

@@ -1,0 +1,290 @@
+//! The invariants of `docs/architecture.md`, judged from outside: from the fake kernel's tables,
+//! the ports that are open, the answers of health, and which commits have succeeded.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use edge_kube_proxy::config::Backend;
+use edge_kube_proxy::control::{Action, Control, Event, FirewallAction, HostAction, Origin};
+use edge_kube_proxy::dataplane::Context;
+use edge_kube_proxy::dataplane::iptables::rules::{Listing, Planner, restore_text};
+use edge_kube_proxy::host::Capabilities;
+use edge_kube_proxy::model::Site;
+use edge_kube_proxy::net::{Family, PerFamily};
+
+use crate::World;
+use crate::api::{CHECK_PORT, STEADY, cluster_ip};
+use crate::faults::Trouble;
+use crate::kernel::Place;
+use crate::packets;
+use crate::tables::{self, Tables, is_built_in, target};
+use crate::time::seconds;
+
+pub const CONVERGENCE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Checker {
+    /// Since the proxy last started or took over.
+    has_committed: PerFamily<bool>,
+    /// Since when commits have been tried without success.
+    waiting_since: PerFamily<Option<Instant>>,
+    /// Whether others have damaged the rules since they were last seen to be right.
+    is_damaged: bool,
+    /// When damage was last done that no fingerprint shows.
+    pub hidden_damage_at: Option<Instant>,
+    /// Since when each of these has been so.
+    unserved_since: Option<Instant>,
+    unanswered_since: Option<Instant>,
+    unnoticed_since: Option<Instant>,
+    deceived_since: Option<Instant>,
+    pub snapshot_writes: usize,
+    pub probes: usize,
+    pub commits: usize,
+}
+
+impl Checker {
+    pub fn started(&mut self) {
+        (self.has_committed, self.waiting_since) = Default::default();
+        (self.unanswered_since, self.unnoticed_since, self.deceived_since) = (None, None, None);
+    }
+
+    pub fn damaged(&mut self, is_hidden: bool, now: Instant) {
+        self.is_damaged = true;
+        self.hidden_damage_at = is_hidden.then_some(now).or(self.hidden_damage_at);
+    }
+
+    pub fn saw_action(&mut self, action: &Action, now: Instant) {
+        match action {
+            Action::Firewall(FirewallAction::Commit(order, _)) => {
+                self.waiting_since[order.context.site.family].get_or_insert(now);
+                self.commits += 1;
+            }
+            Action::Firewall(FirewallAction::Probe(..)) => self.probes += 1,
+            Action::Host(HostAction::SaveSnapshot(..)) => self.snapshot_writes += 1,
+            _ => {}
+        }
+    }
+
+    pub fn saw_event(&mut self, event: &Event) {
+        if let Event::Committed(family, Ok(_)) = event {
+            (self.has_committed[*family], self.waiting_since[*family]) = (true, None);
+        }
+    }
+}
+
+/// For how long `is_so` has held.
+fn lasting(since: &mut Option<Instant>, is_so: bool, now: Instant) -> Duration {
+    *since = is_so.then(|| since.unwrap_or(now));
+    since.map_or(Duration::ZERO, |since| now - since)
+}
+
+impl World {
+    /// Makes a commit of the proxy's, and checks that it does no harm (invariants 1 and 3).
+    pub fn commit_ours(&self, place: Place, block: &str) -> Result<(), String> {
+        let (served, before) =
+            (self.served(place.family), self.netfilter.borrow().at(place).clone());
+        self.netfilter.borrow_mut().commit(place, block)?;
+        if served.into_iter().zip(self.served(place.family)).any(|(was, is)| was && !is) {
+            self.violate(format!("1: this commit to {place} broke a Service:\n{block}"));
+        }
+        let netfilter = self.netfilter.borrow();
+        let (old, new) = (foreign_rules(&before), foreign_rules(netfilter.at(place)));
+        // A rule that stood before all of our jumps still does, and one behind all of them too.
+        let is_kept = |(old, new): (&ForeignRule, &ForeignRule)| {
+            let has_hooks = |rule: &ForeignRule| rule.hooks_before + rule.hooks_after > 0;
+            let has_passed = (old.hooks_before == 0 && new.hooks_before > 0)
+                || (old.hooks_after == 0 && new.hooks_after > 0);
+            old.text == new.text && !(has_hooks(old) && has_passed)
+        };
+        if old.len() != new.len() || !old.iter().zip(&new).all(is_kept) {
+            self.violate(format!(
+                "3: this commit to {place} moved another program's rule:\n{block}"
+            ));
+        }
+        Ok(())
+    }
+
+    /// For each steady Service, whether a client from outside reaches it.
+    fn served(&self, family: Family) -> [bool; STEADY.len()] {
+        let netfilter = self.netfilter.borrow();
+        let tables = Backend::BOTH.map(|backend| netfilter.at(Place { backend, family }));
+        STEADY.map(|number| {
+            let translates =
+                |tables: &&Tables| packets::endpoints(tables, cluster_ip(number, family)).is_some();
+            tables.iter().any(translates) && tables.into_iter().all(packets::is_forwarded)
+        })
+    }
+
+    /// Invariants 4 and 5.
+    pub fn check_step(&self, control: &Control) {
+        let (now, period) = (self.clock.now(), self.settings.sync_period);
+        let (checker, rival) = (&mut *self.checker.borrow_mut(), self.kube_proxy.borrow());
+        if control.rival().is_some() {
+            (checker.has_committed, checker.waiting_since) = Default::default();
+        }
+        let families = || {
+            Family::BOTH.into_iter().filter(|family| {
+                control.family(*family, now).services > 0 && self.can_serve(*family)
+            })
+        };
+        let waited = families()
+            .filter_map(|family| checker.waiting_since[family])
+            .map(|since| now - since)
+            .max();
+        let is_unwritten = !checker.has_committed[Family::V4]
+            || families().any(|family| !checker.has_committed[family]);
+        // A change may have waited for a rest or a probe before its first commit.
+        let is_late = waited.is_some_and(|waited| waited + seconds(5) >= period * 2);
+        let is_lost = checker.is_damaged && waited.is_some();
+        match control.is_live(now) {
+            true if !checker.has_committed[Family::V4] => {
+                self.violate("4: health is 200 before the first rules")
+            }
+            true if checker.waiting_since[Family::V4]
+                .is_some_and(|since| now - since > period * 2) =>
+            {
+                self.violate("4: health is 200, though a change has waited for two sync periods");
+            }
+            false if !(is_unwritten || is_late || is_lost) => {
+                self.violate("4: health is 503 over a brief failure")
+            }
+            _ => {}
+        }
+        let could_know =
+            checker.is_damaged && !self.has(Trouble::ListingsFail) && control.is_live(now);
+        let is_gone = could_know
+            && checker.waiting_since[Family::V4].is_some()
+            && !self.has_nat_hooks(control);
+        if lasting(&mut checker.unserved_since, is_gone, now) > seconds(15) {
+            self.violate("4: health is 200, though the rules are gone and cannot be put back");
+        }
+
+        let can_look = !self.has(Trouble::OutOfDescriptors);
+        let is_blind =
+            !can_look || self.has(Trouble::ListingsFail) || !checker.has_committed[Family::V4];
+        // A rival that has not written since we took over does no harm, and cannot be seen.
+        let has_written =
+            rival.as_ref().filter(|_| !is_blind && control.rival().is_none()).map(|it| it.wrote_at);
+        checker.unnoticed_since =
+            has_written.and(checker.unnoticed_since.or(has_written.filter(|at| *at == now)));
+        if checker.unnoticed_since.is_some_and(|since| now - since > seconds(15)) {
+            self.violate("5: a live kube-proxy has gone unnoticed");
+        }
+        if lasting(
+            &mut checker.deceived_since,
+            rival.is_none() && control.rival().is_some() && can_look,
+            now,
+        ) > seconds(1)
+        {
+            self.violate("5: it stands by for a kube-proxy that does not run");
+        }
+        let is_answered =
+            self.our_ports.borrow().iter().any(|held| held.is_ipv4() && held.port() == CHECK_PORT)
+                || rival.as_ref().is_some_and(|rival| rival.ports.contains(&CHECK_PORT));
+        let is_wanted = can_look && control.origin() != Origin::Nowhere;
+        if lasting(&mut checker.unanswered_since, is_wanted && !is_answered, now) > CONVERGENCE {
+            self.violate("5: nobody answers a health-check port");
+        }
+    }
+
+    fn has_nat_hooks(&self, control: &Control) -> bool {
+        let Some(backend) = control.backend() else { return true };
+        let netfilter = self.netfilter.borrow();
+        let nat = netfilter.at(Place { backend, family: Family::V4 }).0.get("nat");
+        // While the first write to a new backend fails, the old one's rules serve.
+        self.served(Family::V4).contains(&true)
+            || nat.is_none_or(|nat| {
+                !nat.chains.contains_key("KUBE-SERVICES") || !nat.chains["PREROUTING"].is_empty()
+            })
+    }
+
+    fn can_serve(&self, family: Family) -> bool {
+        !self
+            .netfilter
+            .borrow()
+            .without_nat
+            .contains(&Place { backend: self.right_backend(), family })
+    }
+
+    /// Invariant 2: the kernel holds what a fresh start would write, and where it would.
+    pub fn check_convergence(&self, control: &Control) {
+        let backend =
+            if self.board.has_kubelet { self.right_backend() } else { self.serving_backend() };
+        let capabilities = Capabilities::without(self.board.missing.iter().copied());
+        for family in Family::BOTH {
+            let mut fresh = Tables::default();
+            if self.can_serve(family) {
+                for block in tables::blocks(&fresh_rules(self, family, capabilities)) {
+                    fresh.commit(block).expect("a fresh start");
+                }
+            }
+            let netfilter = self.netfilter.borrow();
+            let (wanted, found) =
+                (proxy_rules(&fresh), proxy_rules(netfilter.at(Place { backend, family })));
+            if let Some(chain) =
+                wanted.keys().chain(found.keys()).find(|it| wanted.get(*it) != found.get(*it))
+            {
+                let (wanted, found) = (wanted.get(chain), found.get(chain));
+                self.violate(format!(
+                    "2: in {backend} {family}, {chain:?} should be {wanted:#?}, but is {found:#?}"
+                ));
+            }
+            let idle = proxy_rules(netfilter.at(Place { backend: backend.other(), family }));
+            if idle.keys().any(|(_, chain)| *chain == "KUBE-SERVICES") {
+                self.violate(format!("2: {family} rules are left in the idle backend"));
+            }
+        }
+        if !control.is_healthy(self.clock.now()) {
+            self.violate("2: health is not 200");
+        }
+        self.checker.borrow_mut().is_damaged = false;
+    }
+}
+
+pub fn fresh_rules(world: &World, family: Family, capabilities: Capabilities) -> String {
+    let cluster = world.server.borrow().cluster();
+    let site = Site::new(family, &world.settings, cluster.node(), &world.host());
+    restore_text(
+        &Planner::of(Context { site, capabilities }, &cluster).edits_from(&Listing::default()),
+    )
+}
+
+/// A proxy's chains, and its jumps in any order and with or without their comments.
+fn proxy_rules(tables: &Tables) -> BTreeMap<(&str, &str), Vec<&str>> {
+    let mut all = BTreeMap::new();
+    for (name, table) in tables.0.iter().filter(|(name, _)| *name != "mangle") {
+        for (chain, rules) in &table.chains {
+            let mut jumps: Vec<_> = rules.iter().map(|rule| target(rule)).collect();
+            jumps.retain(|to| to.starts_with("KUBE-") && *to != "KUBE-FIREWALL");
+            jumps.sort();
+            if is_built_in(chain) && !jumps.is_empty() {
+                all.insert((&**name, &**chain), jumps);
+            } else if chain.starts_with("KUBE-") && chain != "KUBE-FIREWALL" {
+                all.insert((&**name, &**chain), rules.iter().map(String::as_str).collect());
+            }
+        }
+    }
+    all
+}
+
+struct ForeignRule<'a> {
+    text: (&'a str, &'a str),
+    hooks_before: usize,
+    hooks_after: usize,
+}
+
+fn foreign_rules(tables: &Tables) -> Vec<ForeignRule<'_>> {
+    let hooks =
+        |rules: &[String]| rules.iter().filter(|rule| target(rule).starts_with("KUBE-")).count();
+    let chains = tables.0.values().flat_map(|table| &table.chains);
+    let mut found = Vec::new();
+    for (chain, rules) in chains.filter(|(chain, _)| !chain.starts_with("KUBE-")) {
+        for (at, rule) in
+            rules.iter().enumerate().filter(|(_, rule)| !target(rule).starts_with("KUBE-"))
+        {
+            let (hooks_before, hooks_after) = (hooks(&rules[..at]), hooks(&rules[at..]));
+            found.push(ForeignRule { text: (chain, rule), hooks_before, hooks_after });
+        }
+    }
+    found
+}

@@ -1,0 +1,64 @@
+//! Walks a packet from outside through the fake tables. It shares no code with the planner.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+
+use crate::tables::{Table, Tables, target};
+
+/// Where a TCP connection to `to` can end up. `None` if it may go untranslated.
+pub fn endpoints(tables: &Tables, to: SocketAddr) -> Option<BTreeSet<SocketAddr>> {
+    let mut found = BTreeSet::new();
+    (!walk(tables.0.get("nat")?, "PREROUTING", to, &mut found)).then_some(found)
+}
+
+/// Whether a policy of DROP lets Service traffic pass.
+pub fn is_forwarded(tables: &Tables) -> bool {
+    let Some(filter) = tables.0.get("filter").filter(|filter| filter.forward_drops) else {
+        return true;
+    };
+    filter.chains["FORWARD"].iter().any(|rule| target(rule) == "KUBE-FORWARD")
+        && filter.chains["KUBE-FORWARD"].iter().any(|rule| target(rule) == "ACCEPT")
+}
+
+/// True if some packets get to the end of the chain.
+fn walk(nat: &Table, chain: &str, to: SocketAddr, found: &mut BTreeSet<SocketAddr>) -> bool {
+    for rule in nat.chains[chain].iter() {
+        let Some(takes_all) = matches(rule, to) else { continue };
+        let goes_on = match target(rule) {
+            "DNAT" => {
+                found.insert(
+                    value(rule, "--to-destination").and_then(|it| it.parse().ok()).expect(rule),
+                );
+                false
+            }
+            "RETURN" => return true,
+            next if nat.chains.contains_key(next) => walk(nat, next, to, found),
+            _ => true,
+        };
+        if takes_all && !goes_on {
+            return false;
+        }
+    }
+    true
+}
+
+fn value<'a>(rule: &'a str, option: &str) -> Option<&'a str> {
+    rule.split(' ').skip_while(|word| *word != option).nth(1)
+}
+
+/// `Some(true)` if it matches every such packet, and `Some(false)` if some.
+fn matches(rule: &str, to: SocketAddr) -> Option<bool> {
+    let covers = |range: &str, ip: IpAddr| range.parse::<IpNet>().expect(rule).contains(&ip);
+    let in_ports = |ports: &str| {
+        let (first, last) = ports.split_once(':').unwrap_or((ports, ports));
+        (first.parse().expect(rule)..=last.parse().expect(rule)).contains(&to.port())
+    };
+    let is_match = !rule.contains("--dst-type LOCAL")
+        && value(rule, "-d").is_none_or(|range| covers(range, to.ip()) != rule.contains("! -d"))
+        && value(rule, "-p").is_none_or(|protocol| protocol == "tcp")
+        && value(rule, "--dport").is_none_or(in_ports);
+    let by_chance = [" -s ", "--probability", "--sport", "--update"];
+    is_match.then(|| !by_chance.iter().any(|option| rule.contains(option)))
+}

@@ -1,0 +1,226 @@
+//! The real control code and data plane, with a fake in the place of the daemon's host.
+
+use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use edge_kube_proxy::api::Kind;
+use edge_kube_proxy::control::*;
+use edge_kube_proxy::daemon::{Jobs, Planes};
+use edge_kube_proxy::dataplane::iptables::Iptables;
+use edge_kube_proxy::model::Host;
+
+use crate::World;
+use crate::api::FakeWatcher;
+use crate::faults::Trouble;
+use crate::kernel::FakeKernel;
+use crate::rival::{HEALTH_PORT, METRICS_PORT};
+use crate::time::millis;
+
+/// More steps than this at one instant mean that control is going round in circles.
+const MAX_STEPS: usize = 1000;
+
+pub struct Proxy {
+    world: Rc<World>,
+    pub control: Control,
+    planes: Planes<Iptables<FakeKernel>>,
+    jobs: Jobs,
+    watchers: [FakeWatcher; 3],
+    last_read: Option<bool>,
+}
+
+impl Proxy {
+    pub fn start(world: &Rc<World>) -> Proxy {
+        let now = world.clock.now();
+        world.our_ports.take();
+        world.checker.borrow_mut().started();
+        Proxy {
+            world: world.clone(),
+            control: Control::new(world.settings.clone(), now),
+            planes: Planes::new(Iptables(FakeKernel(world.clone()).into())),
+            jobs: Jobs::default(),
+            watchers: Kind::ALL.map(|kind| FakeWatcher::new(kind, now)),
+            last_read: None,
+        }
+    }
+
+    /// Does all that is due at this instant.
+    pub fn go_on(&mut self) {
+        let (world, mut updates) = (self.world.clone(), Vec::new());
+        self.watchers.iter_mut().for_each(|watcher| watcher.advance(&world, &mut updates));
+        let mut events =
+            VecDeque::from_iter((!updates.is_empty()).then_some(Event::Source(updates)));
+        let mut context = Context::from_waker(Waker::noop());
+        for _ in 0..MAX_STEPS {
+            let mut finished = |jobs: &mut Jobs| match jobs.poll(&mut context) {
+                Poll::Ready(event) => Some(event),
+                Poll::Pending => None,
+            };
+            let next = (events.pop_front())
+                .or_else(|| finished(&mut self.planes.jobs))
+                .or_else(|| finished(&mut self.jobs))
+                .or_else(|| world.clock.has_come(self.control.deadline().0).then_some(Event::Wake));
+            let Some(event) = next else { return };
+            tell_event(&world, &event);
+            world.checker.borrow_mut().saw_event(&event);
+            for action in self.control.step(world.clock.now(), event) {
+                tell_action(&world, &action);
+                world.checker.borrow_mut().saw_action(&action, world.clock.now());
+                match action {
+                    Action::Firewall(action) => {
+                        events.extend(self.planes.perform(action, self.control.cluster()))
+                    }
+                    Action::Host(action) => events.extend(self.perform(action)),
+                    Action::Note(_) => {}
+                    Action::Quit(why) => world.violate(format!("it quit: {why}")),
+                }
+            }
+            world.check_step(&self.control);
+        }
+        world.violate(format!(
+            "control keeps asking to be woken for {:?}",
+            self.control.deadline().1
+        ));
+    }
+
+    fn perform(&mut self, action: HostAction) -> Option<Event> {
+        let world = self.world.clone();
+        let descriptor = || match world.has(Trouble::OutOfDescriptors) {
+            true => Err(io::Error::other("too many open files")),
+            false => Ok(()),
+        };
+        let later = |event: Event| {
+            let world = world.clone();
+            async move {
+                world.clock.sleep(millis(1 + world.below(20))).await;
+                event
+            }
+        };
+        match action {
+            HostAction::Read => {
+                return Some(Event::HostRead(descriptor().map(|()| self.read_host())));
+            }
+            HostAction::Tune => return Some(Event::Tuned(Vec::new())),
+            HostAction::OpenLocalhost => return Some(Event::LocalhostOpened(Ok(()))),
+            HostAction::Route(family, _) => {
+                return Some(Event::Routed(family, descriptor().map(|()| (0, 0))));
+            }
+            HostAction::Listen(wanted) => return Some(Event::Listening(self.listen(wanted))),
+            HostAction::Sweep(family, _) => {
+                self.jobs.add(later(Event::Swept(family, descriptor().map(|()| 0))))
+            }
+            HostAction::Seek(search) => {
+                self.jobs.add(later(Event::Sought(descriptor().map(|()| self.seek(search)))))
+            }
+            HostAction::ReadSnapshot => {
+                let recall = |objects| Recalled {
+                    objects,
+                    age: Duration::ZERO,
+                    is_from_this_boot: true,
+                    trusts_rules: true,
+                };
+                self.jobs.add(later(Event::SnapshotRead(Ok(world
+                    .snapshot
+                    .borrow()
+                    .clone()
+                    .map(recall)))));
+            }
+            HostAction::SaveSnapshot(objects, _) => {
+                world.snapshot.replace(Some(objects));
+                self.jobs.add(later(Event::SnapshotSaved(Ok(()))));
+            }
+        }
+        None
+    }
+
+    fn read_host(&mut self) -> Option<Host> {
+        let state = Some(self.world.extra_address.get());
+        (std::mem::replace(&mut self.last_read, state) != state).then(|| self.world.host())
+    }
+
+    fn listen(&self, wanted: Listeners) -> Listening {
+        let rival = self.world.kube_proxy.borrow();
+        let is_free = |port: u16| rival.as_ref().is_none_or(|rival| !rival.ports.contains(&port));
+        let addresses = wanted
+            .health
+            .into_iter()
+            .chain(wanted.metrics)
+            .chain(wanted.checks.iter().map(|it| it.address));
+        let (held, taken): (Vec<_>, Vec<_>) =
+            addresses.partition(|address| is_free(address.port()));
+        self.world.our_ports.replace(held);
+        Listening {
+            failed: taken
+                .into_iter()
+                .map(|at| (at, io::Error::from(io::ErrorKind::AddrInUse).into()))
+                .collect(),
+            vacant: wanted.watched.into_iter().filter(|address| is_free(address.port())).collect(),
+        }
+    }
+
+    fn seek(&self, search: Search) -> Option<Rival> {
+        let rival = self.world.kube_proxy.borrow();
+        let rival = rival.as_ref()?;
+        let port = [HEALTH_PORT, METRICS_PORT].into_iter().find(|port| rival.ports.contains(port));
+        let sees_process =
+            rival.is_visible && (search.by_process || search.known == Some(Rival::Process(1)));
+        port.map(|port| Rival::Port(([127, 0, 0, 1], port).into()))
+            .or(sees_process.then_some(Rival::Process(1)))
+    }
+}
+
+fn tell_event(world: &World, event: &Event) {
+    let tell = |what: &dyn Fn() -> String| world.clock.tell("", what);
+    match event {
+        Event::Source(updates) => tell(&|| format!("{} updates from the server", updates.len())),
+        Event::Committed(family, Ok(commit)) => tell(&|| {
+            format!(
+                "{family} committed {:?} rules; damage {:?}",
+                commit.rules_written,
+                commit.audit.map(|it| it.damage)
+            )
+        }),
+        Event::Committed(family, Err(setback)) => {
+            tell(&|| format!("{family} commit failed: {}", setback.fault))
+        }
+        Event::Audited(family, audit) => tell(&|| {
+            format!("{family} audited: {:?}", audit.clone().map(|it| it.map(|it| it.damage)))
+        }),
+        Event::Probed(tables, Ok(probe)) => tell(&|| {
+            format!("{tables} lacks {:?}", Vec::from_iter(probe.reportable().map(|it| it.0)))
+        }),
+        Event::Probed(tables, Err(fault)) => tell(&|| format!("{tables} probe failed: {fault}")),
+        Event::Removed(tables, outcome) => tell(&|| format!("{tables} cleared: {outcome:?}")),
+        _ => {}
+    }
+}
+
+fn tell_action(world: &World, action: &Action) {
+    let tell = |what: &dyn Fn() -> String| world.clock.tell("proxy", what);
+    match action {
+        Action::Firewall(FirewallAction::Commit(order, names)) => {
+            tell(&|| {
+                format!(
+                    "commits {} {} Services (repair: {}, sift: {})",
+                    names.len(),
+                    order.context.site.family,
+                    order.repair,
+                    order.sift
+                )
+            });
+        }
+        Action::Firewall(FirewallAction::Survey(backend)) => tell(&|| format!("surveys {backend}")),
+        Action::Note(Note::Chosen(tables, grounds)) => {
+            tell(&|| format!("uses {}, because {grounds}", tables.backend))
+        }
+        Action::Note(Note::Log(level, text)) if *level <= log::Level::Info => {
+            tell(&|| format!("logs: {text}"))
+        }
+        Action::Note(Note::Standing(Reason::ServiceRefused, all)) => {
+            tell(&|| format!("refused: {all:?}"))
+        }
+        _ => {}
+    }
+}
