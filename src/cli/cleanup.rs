@@ -5,7 +5,7 @@ use crate::config::{Backend, Settings};
 use crate::dataplane::iptables::Iptables;
 use crate::dataplane::iptables::rules::reconcile;
 use crate::dataplane::iptables::system::{Loading, System};
-use crate::dataplane::{DataPlane, Fault, Firewall, Tables};
+use crate::dataplane::{DataPlane, Fault, Firewall, Removal, Tables};
 use crate::host::routes::Routes;
 use crate::host::sysctl;
 use crate::net::Family;
@@ -75,10 +75,14 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
 /// Returns how many chains went.
 async fn clean(firewall: &Iptables<System>, tables: Tables) -> Result<usize, Fault> {
     // The guard may go only once the door that it guards is shut.
-    let with_guard = reconcile::guard_is_ours_alone(&firewall.list(tables).await?)
+    let takes_localnet_guard = reconcile::guard_is_ours_alone(&firewall.list(tables).await?)
         && sysctl::set(sysctl::ROUTE_LOCALNET, 0).is_ok();
     for _ in 0..LOCK_ATTEMPTS {
-        match firewall.open(tables).remove(with_guard).await {
+        match firewall
+            .open(tables)
+            .remove(Removal { takes_localnet_guard, spares_forwarding: false })
+            .await
+        {
             Err(Fault::Locked) => {}
             outcome => return outcome,
         }

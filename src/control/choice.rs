@@ -24,6 +24,8 @@ pub(super) struct Choice {
     stage: Stage,
     /// Since the backend that we want first failed.
     patience: Option<Patience>,
+    /// When the last attempt began.
+    began: Instant,
     /// Whether kubelet has been seen on our backend. Then only kubelet can draw us away.
     kubelet_was_here: bool,
     /// Whether kubelet's hint has been in both backends ever since we chose. The other's is then a
@@ -61,9 +63,15 @@ impl Choice {
             chosen: None,
             stage: Stage::Waiting(now),
             patience: None,
+            began: now,
             kubelet_was_here: false,
             idle_hint_is_stale: false,
         }
+    }
+
+    /// Whether we are about to move, as far as can be told.
+    pub fn is_moving(&self) -> bool {
+        !matches!(self.stage, Stage::Settled) && self.patience.is_none()
     }
 
     pub fn awaits(&self, probed: Tables) -> bool {
@@ -85,8 +93,9 @@ impl Choice {
         match (&self.stage, wanted) {
             (Stage::Probing(..), _) => {}
             (_, None) => (self.stage, self.patience) = (Stage::Settled, None),
-            (Stage::Settled, Some(_)) => {
-                self.stage = Stage::Waiting(step.now + timers::CONFIRMATION);
+            (Stage::Settled, Some((backend, why))) => {
+                let since = surveys.steady_since(backend).filter(|_| why == Grounds::Kubelet);
+                self.stage = Stage::Waiting(since.unwrap_or(step.now) + timers::CONFIRMATION);
                 self.advance(surveys, step);
             }
             (Stage::Waiting(until), Some(_)) if !step.is_due(Timer::Choose, *until) => {}
@@ -94,11 +103,12 @@ impl Choice {
             (Stage::Waiting(_), Some((backend, why)))
                 if self.chosen.is_some() && self.patience.is_some() =>
             {
+                self.began = step.now;
                 self.probe(backend, Family::V4, Probing::Wanted(why), step);
             }
             (Stage::Waiting(_), Some(_)) => {
                 surveys.request_both();
-                self.stage = Stage::Surveying;
+                (self.stage, self.began) = (Stage::Surveying, step.now);
             }
             (Stage::Surveying, Some(_)) if surveys.is_busy() => {}
             (Stage::Surveying, Some((backend, why))) => match surveys.fault().cloned() {
@@ -145,7 +155,7 @@ impl Choice {
         &mut self,
         outcome: Result<Probe, Fault>,
         serves_ipv6: bool,
-        evidence: &Evidence,
+        surveys: &Surveys,
         step: &mut Step,
     ) -> Option<Decision> {
         let Stage::Probing(Tables { backend, .. }, probing) =
@@ -153,6 +163,7 @@ impl Choice {
         else {
             return None;
         };
+        let evidence = &surveys.evidence;
         let can_serve = outcome.as_ref().is_ok_and(|probe| probe.capabilities().can_serve());
         let (why, probes) = match (probing, outcome) {
             (Probing::Wanted(why), Ok(ipv4)) if can_serve && serves_ipv6 => {
@@ -185,8 +196,9 @@ impl Choice {
             }
         };
         step.recover(Reason::SyncFailing, SUBJECT);
+        let has_hint = |backend| evidence.has(backend, |traces| traces.kubelet);
         self.idle_hint_is_stale =
-            Backend::BOTH.into_iter().all(|of| evidence.has(of, |t| t.kubelet));
+            surveys.fault().is_none() && Backend::BOTH.into_iter().all(has_hint);
         (self.chosen, self.kubelet_was_here, self.patience) = (Some((backend, why)), false, None);
         Some(Decision::Use(backend, why, PerFamily(probes.map(|probe| probe.map(Rc::new)))))
     }
@@ -219,7 +231,7 @@ impl Choice {
 
     fn try_later(&mut self, outcome: Result<&Probe, &Fault>, step: &mut Step) {
         let patience = self.patience.get_or_insert(Patience::new(step.now));
-        let next = patience.after_probe(outcome.ok(), step.now);
+        let next = patience.after_probe(outcome.ok(), self.began, step.now);
         match (self.chosen, outcome) {
             (Some((ours, _)), _) => {
                 let message =

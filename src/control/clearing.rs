@@ -11,7 +11,7 @@ use super::surveys::Surveys;
 use super::timers::{self, Patience};
 use super::{Evidence, FirewallAction, Reason, Timer};
 use crate::config::Backend;
-use crate::dataplane::{Fault, Tables};
+use crate::dataplane::{Fault, Removal, Tables};
 use crate::net::Family;
 
 #[derive(Default)]
@@ -24,11 +24,14 @@ pub(super) struct Clearing {
 impl Clearing {
     /// `stale` are the next tables to clear, and whether their localnet guard may go too.
     pub fn advance(&mut self, stale: Option<(Tables, bool)>, step: &mut Step) {
-        if let Some((tables, with_localnet_guard)) = stale.filter(|_| !self.is_running)
+        if let Some((tables, takes_localnet_guard)) = stale.filter(|_| !self.is_running)
             && self.retry.is_none_or(|(at, _)| step.is_due(Timer::Clear, at))
         {
             self.is_running = true;
-            step.act(FirewallAction::Remove { tables, with_localnet_guard });
+            step.act(FirewallAction::Remove(
+                tables,
+                Removal { takes_localnet_guard, spares_forwarding: true },
+            ));
         }
     }
 

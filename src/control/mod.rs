@@ -131,10 +131,10 @@ impl Control {
             Event::SnapshotSaved(outcome) => self.source.saved(outcome, step),
             Event::Looked(glance, drift) => self.looked(glance, drift, step),
             Event::Surveyed(backend, outcome) => {
-                if self.surveys.surveyed(backend, outcome, step) && self.backend().is_some() {
-                    let is_ours = self.backend() == Some(backend);
+                if self.surveys.surveyed(backend, outcome, step) {
+                    let is_idle = self.backend() == Some(backend.other());
                     self.roles.sight(
-                        if is_ours { Sighting::OurTables } else { Sighting::IdleBackend },
+                        if is_idle { Sighting::IdleBackend } else { Sighting::OurTables },
                         step,
                     );
                 }
@@ -194,7 +194,7 @@ impl Control {
         self.advance_clearing(step);
         // A survey beside a removal could report rules that have just gone.
         if !self.clearing.is_running {
-            self.surveys.advance(self.backend().map(Backend::other), step);
+            self.surveys.advance(self.backend().is_some(), step);
         }
         if self.backend().is_some() {
             let routed = PerFamily::new(|family| {
@@ -293,7 +293,10 @@ impl Control {
         self.lanes.0.iter_mut().for_each(|lane| lane.close(step));
         (self.unservable, self.last_glance, self.checks_made_from) = (None, None, None);
         (self.choice, self.withdrawal) = match handover {
-            Handover::TookOver => (Some(Choice::new(self.settings.backend, step.now)), None),
+            Handover::TookOver => {
+                self.surveys.forget();
+                (Some(Choice::new(self.settings.backend, step.now)), None)
+            }
             Handover::SteppedAside(sighting) => {
                 self.report_refusals(step);
                 let withdraw = |(ours, sighting)| Withdrawal::new(ours, sighting, step.now);
@@ -315,8 +318,7 @@ impl Control {
         let serves_ipv6 =
             self.lanes[Family::V6].writing.has_written() && self.services[Family::V6] > 0;
         match self.choice.as_mut().filter(|choice| choice.awaits(tables)) {
-            Some(choice) => match choice.probed(outcome, serves_ipv6, &self.surveys.evidence, step)
-            {
+            Some(choice) => match choice.probed(outcome, serves_ipv6, &self.surveys, step) {
                 Some(Decision::Use(backend, grounds, probes)) => {
                     self.cancel_all(step);
                     for (lane, probe) in self.lanes.0.iter_mut().zip(probes.0) {
@@ -369,7 +371,9 @@ impl Control {
             let traces = self.surveys.evidence.of_mut(tables);
             (traces.proxy_rules, traces.kube_proxy_rules) = (true, false);
         }
-        let lanes_at_work = self.services.0.iter().filter(|count| **count > 0).count().max(1);
+        let is_at_work =
+            |family: &Family| self.services[*family] > 0 && self.lanes[*family].can_serve();
+        let lanes_at_work = Family::BOTH.into_iter().filter(is_at_work).count().max(1);
         let lane = &mut self.lanes[family];
         let (was_standing, refused) = (lane.writing.is_standing(), lane.writing.refused.clone());
         lane.committed(outcome, &self.settings, lanes_at_work as u32, step);
@@ -402,7 +406,8 @@ impl Control {
             return self.clearing.advance(ours.first().map(|tables| (*tables, false)), step);
         }
         let Some(idle) = self.backend().map(Backend::other) else { return };
-        if self.surveys.is_busy() || self.roles.holds_writes {
+        let is_moving = self.choice.as_ref().is_some_and(Choice::is_moving);
+        if is_moving || self.surveys.is_busy() || self.roles.holds_writes {
             return;
         }
         let stale = Family::BOTH.into_iter().find_map(|family| {
@@ -423,7 +428,7 @@ impl Control {
             let lane = &self.lanes[family];
             if lane.writing.has_written() {
                 checks.extend(lane.served.health_checks(site));
-            } else if self.probe(family).is_none() || lane.can_serve() {
+            } else if family == Family::V4 || self.probe(family).is_none() || lane.can_serve() {
                 checks.extend(model::wanted_health_checks(cluster, site));
             }
         }

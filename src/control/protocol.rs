@@ -10,7 +10,7 @@ use super::{Note, Rival};
 use crate::api::{Failure, Name, Object, Update, snapshot};
 use crate::config::Backend;
 use crate::dataplane::{
-    Audit, Commit, Drift, Fault, Glance, Order, ProbeScope, Setback, Survey, Tables,
+    Audit, Commit, Drift, Fault, Glance, Order, ProbeScope, Removal, Setback, Survey, Tables,
 };
 use crate::host::routes::RouteSource;
 use crate::host::{Probe, sysctl};
@@ -67,7 +67,7 @@ pub enum FirewallAction {
     /// [`Event::Audited`]
     Audit(Family),
     /// [`Event::Removed`]
-    Remove { tables: Tables, with_localnet_guard: bool },
+    Remove(Tables, Removal),
     /// Cancels all that is under way, and closes the tables of both families.
     Reset,
 }

@@ -25,6 +25,8 @@ struct Surveying {
     /// When the last survey ended, and how long it took.
     last: Option<(Instant, Duration)>,
     failure: Option<(Fault, Patience)>,
+    /// The last glance's telling activity, and since when it has been so.
+    telling: Option<(u64, Instant)>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -39,10 +41,13 @@ enum Listing {
 
 impl Surveys {
     pub fn request_both(&mut self) {
-        for surveying in &mut self.backends {
-            if !matches!(surveying.phase, Listing::Running(_)) {
-                surveying.phase = Listing::Requested;
-            }
+        Backend::BOTH.into_iter().for_each(|backend| self.request(backend));
+    }
+
+    fn request(&mut self, backend: Backend) {
+        let phase = &mut self.backends[backend as usize].phase;
+        if !matches!(phase, Listing::Running(_)) {
+            *phase = Listing::Requested;
         }
     }
 
@@ -59,11 +64,22 @@ impl Surveys {
 
     /// After [`FirewallAction::Reset`].
     pub fn cancel(&mut self) {
-        self.backends.iter_mut().for_each(|one| one.phase = Listing::Current);
+        for surveying in &mut self.backends {
+            (surveying.phase, surveying.failure, surveying.telling) =
+                (Listing::Current, None, None);
+        }
+    }
+
+    /// For a takeover: what a rival wrote while we stood by is no news.
+    pub fn forget(&mut self) {
+        self.backends = Default::default();
     }
 
     pub fn glanced(&mut self, idle: Backend, activity: Activity, now: Instant) {
         let surveying = &mut self.backends[idle as usize];
+        if surveying.telling.is_none_or(|(seen, _)| seen != activity.telling) {
+            surveying.telling = Some((activity.telling, now));
+        }
         let may_wait = matches!(surveying.phase, Listing::Current | Listing::Due(_));
         if may_wait && surveying.failure.is_none() && surveying.activity != Some(activity) {
             let is_telling = surveying.activity.is_none_or(|seen| seen.telling != activity.telling);
@@ -74,11 +90,16 @@ impl Surveys {
         }
     }
 
-    pub fn advance(&mut self, idle: Option<Backend>, step: &mut Step) {
+    /// Since when nothing that kubelet does has happened in an idle backend, if that is known.
+    pub fn steady_since(&self, idle: Backend) -> Option<Instant> {
+        self.backends[idle as usize].telling.map(|(_, since)| since)
+    }
+
+    pub fn advance(&mut self, is_active: bool, step: &mut Step) {
         for (backend, surveying) in Backend::BOTH.into_iter().zip(&mut self.backends) {
             let is_due = match surveying.phase {
                 Listing::Requested => true,
-                Listing::Due(at) => idle == Some(backend) && step.is_due(Timer::Survey, at),
+                Listing::Due(at) => is_active && step.is_due(Timer::Survey, at),
                 Listing::Current | Listing::Running(_) => false,
             };
             if is_due {
@@ -103,14 +124,19 @@ impl Surveys {
                 let was_known = surveying.activity.replace(survey.activity).is_some();
                 (surveying.phase, surveying.failure) = (Listing::Current, None);
                 surveying.last = Some((now, now - since));
+                let had_hint = self.evidence.has(backend, |traces| traces.kubelet);
                 self.evidence.learn(backend, &survey);
+                // A hint that comes to one backend has likely left the other.
+                if was_known && !had_hint && self.evidence.has(backend, |traces| traces.kubelet) {
+                    self.request(backend.other());
+                }
                 was_known && !had_kube_proxy && self.evidence.has(backend, |t| t.kube_proxy_rules)
             }
             Err(fault) => {
                 step.log(Level::Debug, format!("cannot list the {backend} backend: {fault}"));
                 let mut patience =
                     surveying.failure.take().map_or(Patience::new(now), |(_, it)| it);
-                surveying.phase = Listing::Due(patience.after_fault(now));
+                surveying.phase = Listing::Due(patience.after_fault(since));
                 surveying.failure = Some((fault, patience));
                 false
             }

@@ -68,7 +68,7 @@ pub const CREDENTIAL_GRACE: Duration = seconds(120);
 pub const CHECKPOINT_EVERY: Duration = seconds(60);
 
 /// Evidence must point the other way for this long; a firewall's reload passes sooner.
-pub const CONFIRMATION: Duration = seconds(3);
+pub const CONFIRMATION: Duration = seconds(2);
 /// How long a backend may fail at start before the other is tried: if its tools are broken and
 /// little speaks for it, and otherwise.
 pub const BRIEF_LOYALTY: Duration = seconds(5);
@@ -78,7 +78,7 @@ pub const FIRST_RETRY: Duration = millis(100);
 /// With a look each second and the work itself, a fault is made good within five seconds.
 pub const LONGEST_RETRY: Duration = seconds(3);
 /// Under churn the proxy rests as long as it worked, but no longer than this.
-pub const LONGEST_REST: Duration = seconds(5);
+pub const LONGEST_REST: Duration = seconds(3);
 /// The families take turns at the tools, unless one takes longer than this.
 pub const TURN: Duration = seconds(1);
 /// A rejected write waits this long for the probe's verdict.
@@ -128,12 +128,12 @@ impl Patience {
 
     /// After a probe that found gaps, or that failed. The arrival of a module or a tool is
     /// noticed, so where one is plainly absent the waits double.
-    pub fn after_probe(&mut self, probe: Option<&Probe>, now: Instant) -> Instant {
-        match probe.is_none_or(Probe::is_in_doubt) {
-            true => self
-                .after_fault(now)
-                .max(now + if probe.is_some() { FIRST_REPROBE } else { Duration::ZERO }),
-            false => now + (now - self.renewed).clamp(FIRST_REPROBE, LONGEST_REPROBE),
+    pub fn after_probe(&mut self, probe: Option<&Probe>, began: Instant, now: Instant) -> Instant {
+        match probe {
+            // One that hung has done its waiting.
+            None => self.after_fault(began).max(now + FIRST_RETRY),
+            Some(probe) if probe.is_in_doubt() => self.after_fault(now).max(now + FIRST_REPROBE),
+            Some(_) => now + (now - self.renewed).clamp(FIRST_REPROBE, LONGEST_REPROBE),
         }
     }
 }

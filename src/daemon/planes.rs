@@ -55,11 +55,9 @@ impl<F: Firewall + 'static> Planes<F> {
                 let plane = self.open[family].clone()?;
                 self.jobs.add(async move { Event::Audited(family, plane.audit().await) });
             }
-            FirewallAction::Remove { tables, with_localnet_guard } => {
+            FirewallAction::Remove(tables, removal) => {
                 let plane = firewall.open(tables);
-                self.jobs.add(async move {
-                    Event::Removed(tables, plane.remove(with_localnet_guard).await)
-                });
+                self.jobs.add(async move { Event::Removed(tables, plane.remove(removal).await) });
             }
             FirewallAction::Reset => (self.jobs, self.open) = Default::default(),
         }

@@ -31,7 +31,7 @@ pub trait DataPlane {
     async fn audit(&self) -> Result<Option<Audit>, Fault>;
 
     /// Removes a proxy's rules, and returns how many chains went.
-    async fn remove(&self, with_localnet_guard: bool) -> Result<usize, Fault>;
+    async fn remove(&self, removal: Removal) -> Result<usize, Fault>;
 
     fn describe(&self) -> Description;
 }
@@ -83,6 +83,15 @@ pub struct Order {
     pub sift: bool,
     /// The objects may be older than the rules that stand. Leave those alone while they are whole.
     pub adopt: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Removal {
+    /// The rule that guards `route_localnet` goes too.
+    pub takes_localnet_guard: bool,
+    /// Under a FORWARD policy of DROP, the rules that let Service traffic through stay. That policy
+    /// applies whichever backend translates the packet.
+    pub spares_forwarding: bool,
 }
 
 /// What is now in the kernel.

@@ -42,7 +42,7 @@ pub const ALL: [Target; 10] = [
     ("snapshot", include_bytes!("../data/snapshot-v1"), |mut data| drop(Snapshot::read(&mut data))),
     ("listing", include_bytes!("../data/full.rules"), |data| {
         let listing = Listing::parse(&String::from_utf8_lossy(data));
-        restore_text(&reconcile::removal(&listing, true));
+        restore_text(&reconcile::removal(&listing, edge_kube_proxy::dataplane::Removal { takes_localnet_guard: true, spares_forwarding: true }));
         Planner::new(context(Family::V4, &Cluster::default(), &[])).edits_from(&listing);
     }),
     ("kconfig", include_bytes!("../../kernel-config/proxy.config"), |data| {

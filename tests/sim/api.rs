@@ -125,7 +125,7 @@ impl Server {
     }
 }
 
-fn name(number: u8) -> Name {
+pub fn name(number: u8) -> Name {
     format!("default/s{number}").into()
 }
 

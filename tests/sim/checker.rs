@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use edge_kube_proxy::api::Name;
 use edge_kube_proxy::config::Backend;
 use edge_kube_proxy::control::{Action, Control, Event, FirewallAction, HostAction, Origin};
 use edge_kube_proxy::dataplane::Context;
@@ -13,7 +14,7 @@ use edge_kube_proxy::model::Site;
 use edge_kube_proxy::net::{Family, PerFamily};
 
 use crate::World;
-use crate::api::{CHECK_PORT, STEADY, cluster_ip};
+use crate::api::{CHECK_PORT, STEADY, cluster_ip, name};
 use crate::faults::Trouble;
 use crate::kernel::Place;
 use crate::packets;
@@ -26,6 +27,9 @@ pub const CONVERGENCE: Duration = Duration::from_secs(5);
 pub struct Checker {
     /// Since the proxy last started or took over.
     has_committed: PerFamily<bool>,
+    is_on_standby: bool,
+    /// The refused Services that the proxy has said have no rules.
+    without_rules: PerFamily<Vec<Name>>,
     /// Since when commits have been tried without success.
     waiting_since: PerFamily<Option<Instant>>,
     /// Whether others have damaged the rules since they were last seen to be right.
@@ -66,7 +70,9 @@ impl Checker {
     }
 
     pub fn saw_event(&mut self, event: &Event) {
-        if let Event::Committed(family, Ok(_)) = event {
+        if let Event::Committed(family, Ok(commit)) = event {
+            let refused = commit.refused.iter().filter(|refusal| !refusal.keeps_old_rules);
+            self.without_rules[*family] = refused.map(|refusal| refusal.service.clone()).collect();
             (self.has_committed[*family], self.waiting_since[*family]) = (true, None);
         }
     }
@@ -83,8 +89,21 @@ impl World {
     pub fn commit_ours(&self, place: Place, block: &str) -> Result<(), String> {
         let (served, before) =
             (self.served(place.family), self.netfilter.borrow().at(place).clone());
-        self.netfilter.borrow_mut().commit(place, block)?;
-        if served.into_iter().zip(self.served(place.family)).any(|(was, is)| was && !is) {
+        self.netfilter.borrow_mut().commit_ours(place, block)?;
+        // Nobody can allow for what another program does between a listing and the write.
+        let moves_hooks = block.contains("\n-I ") || block.contains("\n-D ");
+        if moves_hooks && self.netfilter.borrow().has_news(place) {
+            return Ok(());
+        }
+        let checker = self.checker.borrow();
+        let rival_serves = self.netfilter.borrow().nftables_mode && checker.is_on_standby;
+        let is_served = self.served(place.family);
+        // A Service that is already refused and has no rules may lose stale ones of someone else's.
+        let is_broken = |index: usize| {
+            let is_refused = checker.without_rules[place.family].contains(&name(STEADY[index]));
+            served[index] && !is_served[index] && !is_refused
+        };
+        if !rival_serves && (0..STEADY.len()).any(is_broken) {
             self.violate(format!("1: this commit to {place} broke a Service:\n{block}"));
         }
         let netfilter = self.netfilter.borrow();
@@ -119,7 +138,8 @@ impl World {
     pub fn check_step(&self, control: &Control) {
         let (now, period) = (self.clock.now(), self.settings.sync_period);
         let (checker, rival) = (&mut *self.checker.borrow_mut(), self.kube_proxy.borrow());
-        if control.rival().is_some() {
+        checker.is_on_standby = control.rival().is_some();
+        if checker.is_on_standby {
             (checker.has_committed, checker.waiting_since) = Default::default();
         }
         let families = || {
@@ -132,6 +152,7 @@ impl World {
             .map(|since| now - since)
             .max();
         let is_unwritten = !checker.has_committed[Family::V4]
+            || control.probe(Family::V6).is_none()
             || families().any(|family| !checker.has_committed[family]);
         // A change may have waited for a rest or a probe before its first commit.
         let is_late = waited.is_some_and(|waited| waited + seconds(5) >= period * 2);
@@ -160,9 +181,11 @@ impl World {
         }
 
         let can_look = !self.has(Trouble::OutOfDescriptors);
-        let is_blind =
-            !can_look || self.has(Trouble::ListingsFail) || !checker.has_committed[Family::V4];
-        // A rival that has not written since we took over does no harm, and cannot be seen.
+        let is_blind = !can_look
+            || self.has(Trouble::ListingsFail)
+            || !checker.has_committed[Family::V4]
+            || waited > Some(seconds(1));
+        // A rival that has not written since we last did does no harm, and cannot be seen.
         let has_written =
             rival.as_ref().filter(|_| !is_blind && control.rival().is_none()).map(|it| it.wrote_at);
         checker.unnoticed_since =

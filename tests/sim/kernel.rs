@@ -24,6 +24,8 @@ pub type Place = dataplane::Tables;
 pub struct Shelf {
     pub tables: Tables,
     saved: Rc<str>,
+    /// Whether another program has written since the proxy last listed it.
+    has_news: bool,
     fingerprint: Fingerprint,
 }
 
@@ -46,7 +48,8 @@ impl Netfilter {
                 Backend::Legacy => Fingerprint::Legacy([(0, 0); 3]),
                 Backend::Nft => Fingerprint::Nft(Transactions::default()),
             };
-            let mut shelf = Shelf { tables: Tables::default(), saved: "".into(), fingerprint };
+            let mut shelf =
+                Shelf { tables: Tables::default(), saved: "".into(), has_news: false, fingerprint };
             shelf.changed(&BTreeSet::new());
             shelf
         };
@@ -66,7 +69,17 @@ impl Netfilter {
         &self.shelves[place.backend as usize][place.family].tables
     }
 
+    pub fn has_news(&self, place: Place) -> bool {
+        self.shelves[place.backend as usize][place.family].has_news
+    }
+
+    /// A commit of another program's.
     pub fn commit(&mut self, place: Place, block: &str) -> Result<(), String> {
+        self.shelves[place.backend as usize][place.family].has_news = true;
+        self.commit_ours(place, block)
+    }
+
+    pub fn commit_ours(&mut self, place: Place, block: &str) -> Result<(), String> {
         let shelf = &mut self.shelves[place.backend as usize][place.family];
         shelf.tables.commit(block).map(|touched| shelf.changed(&touched)).map_err(String::from)
     }
@@ -75,6 +88,7 @@ impl Netfilter {
     pub fn tamper(&mut self, place: Place, change: impl FnOnce(&mut Tables)) {
         let shelf = &mut self.shelves[place.backend as usize][place.family];
         change(&mut shelf.tables);
+        shelf.has_news = true;
         shelf.changed(&["KUBE-SERVICES"].into());
     }
 }
@@ -183,8 +197,12 @@ impl Kernel for FakeKernel {
         let (world, took) = (&self.0, millis(2 + self.0.below(20)));
         world.netfilter.borrow_mut().listings += 1;
         world.clock.sleep(took).await;
-        let saved =
-            world.netfilter.borrow().shelves[place.backend as usize][place.family].saved.clone();
+        let saved = {
+            let shelf =
+                &mut world.netfilter.borrow_mut().shelves[place.backend as usize][place.family];
+            shelf.has_news = false;
+            shelf.saved.clone()
+        };
         world.clock.sleep(took).await;
         if world.has(Trouble::ListingsFail) {
             return Err(Fault::Starved {

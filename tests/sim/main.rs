@@ -45,6 +45,9 @@ impl Run {
         // Half of the nodes boot into their first storm.
         run.pass(seconds(10 * world.below(2)));
         for _ in 0..4 {
+            if world.violation.borrow().is_some() {
+                break;
+            }
             run.storm(&mix);
             run.converge();
             run.rest();
@@ -76,7 +79,7 @@ impl Run {
     fn storm(&mut self, mix: &[Mishap]) {
         let (world, length) = (self.world.clone(), 5 + self.world.below(175));
         let (ends, before) = (world.clock.now() + seconds(length), self.costs());
-        let (pace, mut changes) = ([300, 3000, 10_000][world.below(3)], 0);
+        let (pace, mut changes) = (length * [10, 50, 200][world.below(3)], 0);
         world.backup.replace(world.server.borrow().clone());
         while world.clock.now() < ends && world.violation.borrow().is_none() {
             if mix.is_empty() || world.below(3) > 0 {
@@ -98,6 +101,9 @@ impl Run {
 
     fn converge(&mut self) {
         let world = self.world.clone();
+        if world.violation.borrow().is_some() {
+            return;
+        }
         world.clock.tell("world", || "all faults are over".into());
         self.pass(CONVERGENCE);
         let hidden_damage_at = world.checker.borrow_mut().hidden_damage_at.take();

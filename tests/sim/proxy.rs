@@ -63,6 +63,7 @@ impl Proxy {
                 .or_else(|| finished(&mut self.jobs))
                 .or_else(|| world.clock.has_come(self.control.deadline().0).then_some(Event::Wake));
             let Some(event) = next else { return };
+            let is_idle_look = matches!(event, Event::Looked(..) | Event::HostRead(Ok(None)));
             tell_event(&world, &event);
             world.checker.borrow_mut().saw_event(&event);
             for action in self.control.step(world.clock.now(), event) {
@@ -77,7 +78,10 @@ impl Proxy {
                     Action::Quit(why) => world.violate(format!("it quit: {why}")),
                 }
             }
-            world.check_step(&self.control);
+            // The step that asked for the look, at this same instant, was checked.
+            if !is_idle_look {
+                world.check_step(&self.control);
+            }
         }
         world.violate(format!(
             "control keeps asking to be woken for {:?}",

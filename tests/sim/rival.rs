@@ -84,7 +84,8 @@ pub fn write_rules(world: &World, backend: Backend) {
         if world.netfilter.borrow().without_nat.contains(&place) {
             continue;
         }
-        let text = fresh_rules(world, place.family, Capabilities::default())
+        let capabilities = Capabilities::without(world.board.missing.iter().copied());
+        let text = fresh_rules(world, place.family, capabilities)
             .replace("-N KUBE-FIREWALL", ":KUBE-FIREWALL - [0:0]");
         let mut netfilter = world.netfilter.borrow_mut();
         for block in tables::blocks(&text) {

@@ -16,7 +16,7 @@ pub struct Probing {
     pub probe: Option<Rc<Probe>>,
     /// Whether the first probe keeps failing.
     pub is_failing: bool,
-    is_running: bool,
+    running_since: Option<Instant>,
     /// When to probe next, also if that was decided during the probe that is running.
     due_at: Option<Instant>,
     wants_recheck: bool,
@@ -45,7 +45,9 @@ impl Probing {
     }
 
     pub(super) fn advance(&mut self, tables: Tables, step: &mut Step) {
-        if self.is_running || !self.due_at.is_some_and(|at| step.is_due(Timer::Probe, at)) {
+        if self.running_since.is_some()
+            || !self.due_at.is_some_and(|at| step.is_due(Timer::Probe, at))
+        {
             return;
         }
         let scope = match (&self.probe, std::mem::take(&mut self.wants_recheck)) {
@@ -53,7 +55,7 @@ impl Probing {
             (Some(_), true) => ProbeScope::Recheck,
             (Some(probe), false) => ProbeScope::Gaps(probe.clone()),
         };
-        (self.is_running, self.due_at) = (true, None);
+        (self.running_since, self.due_at) = (Some(step.now), None);
         step.act(FirewallAction::Probe(tables, scope));
     }
 
@@ -80,7 +82,7 @@ impl Probing {
         if self.is_failing && could_probe {
             step.recover(Reason::SyncFailing, subject);
         }
-        (self.is_running, self.is_failing) = (false, self.probe.is_none());
+        self.is_failing = self.probe.is_none();
         let capabilities = |probe: &Option<Rc<Probe>>| probe.as_ref().map(|it| it.capabilities());
         let has_changed = capabilities(&before) != capabilities(&self.probe);
         if has_changed {
@@ -91,11 +93,12 @@ impl Probing {
     }
 
     fn plan_next(&mut self, could_probe: bool, now: Instant) {
+        let began = self.running_since.take().unwrap_or(now);
         if self.probe.as_ref().is_some_and(|probe| probe.gaps.is_empty()) {
             return self.patience = None;
         }
         let patience = self.patience.get_or_insert(Patience::new(now));
-        let next = patience.after_probe(self.probe.as_deref().filter(|_| could_probe), now);
+        let next = patience.after_probe(self.probe.as_deref().filter(|_| could_probe), began, now);
         self.due_at.get_or_insert(next);
     }
 }

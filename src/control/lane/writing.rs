@@ -31,6 +31,7 @@ pub struct Writing {
     /// In a row.
     failures: u32,
     is_reported: bool,
+    last_took: Duration,
     /// Whether the next commit is to look for Services that the kernel refuses.
     sifts: bool,
     pub is_adopted: bool,
@@ -97,6 +98,7 @@ impl Writing {
             has_committed: false,
             failures: 0,
             is_reported: false,
+            last_took: Duration::ZERO,
             sifts: false,
             is_adopted: false,
             refused: Vec::new(),
@@ -261,10 +263,12 @@ impl Writing {
         let (family, now) = (self.family, step.now);
         let took = now - began;
         // The first change after a quiet time goes out at once; only churn earns a rest. It is as
-        // long as the work of both families, so that together they take half of the time.
+        // long as the work of both families, so that together they take half of the time. One slow
+        // commit has more likely waited for a lock than worked.
+        let work = took.min(std::mem::replace(&mut self.last_took, took)) * (2 * lanes_at_work - 1);
         let rest =
-            if self.backlog.is_empty() { Duration::ZERO } else { took * (2 * lanes_at_work - 1) };
-        let until = (now + rest.min(timers::LONGEST_REST)).max(began + settings.min_sync_period);
+            if self.backlog.is_empty() { Duration::ZERO } else { work.min(timers::LONGEST_REST) };
+        let until = (now + rest).max(began + settings.min_sync_period);
         self.phase = Phase::Resting(Some(until));
 
         if commit.partial_failed {
@@ -292,19 +296,21 @@ impl Writing {
             (Standing::InForce, true, Some(now));
         (self.failures, self.sifts, self.is_adopted, self.rules) =
             (0, false, commit.is_adopted, commit.rules);
-        self.plan_retry_of(commit.refused, took, now);
+        self.plan_retry_of(commit.refused, began, now);
     }
 
-    fn plan_retry_of(&mut self, refused: Vec<Refusal>, took: Duration, now: Instant) {
+    fn plan_retry_of(&mut self, refused: Vec<Refusal>, began: Instant, now: Instant) {
         let is_known = |new: &Refusal| self.refused.iter().any(|old| old.service == new.service);
         let earlier = self.retry_refused.filter(|_| refused.iter().all(is_known));
         self.retry_refused = match earlier {
             _ if refused.is_empty() => None,
-            Some((at, patience)) if at > now => Some((at, patience)),
+            Some((at, patience)) if at > began => Some((at, patience)),
             _ => {
-                let mut patience = earlier.map_or(Patience::new(now), |(_, patience)| patience);
+                let mut patience = earlier.map_or(Patience::new(began), |(_, patience)| patience);
                 // Each refused Service costs a trial, so many of them are tried less often.
-                let at = patience.after_fault(now).max(now + timers::pause_after_listing(took));
+                let at = patience
+                    .after_fault(began)
+                    .max(now + timers::FIRST_RETRY * refused.len() as u32);
                 Some((at, patience))
             }
         };

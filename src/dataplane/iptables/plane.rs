@@ -7,12 +7,13 @@ use std::rc::Rc;
 
 use super::fingerprint::Sentinel;
 use super::refusals::Refusals;
-use super::rules::{Edit, Listing, Planner, ServiceRules, Table, reconcile};
+use super::rules::{Checksum, Edit, Listing, Planner, ServiceRules, Table, reconcile};
 use super::unsettled::Unsettled;
 use super::{Kernel, read_into};
 use crate::api::Name;
 use crate::dataplane::{
-    Audit, Commit, Context, Damage, DataPlane, Description, Drift, Fault, Order, Setback, Tables,
+    Audit, Commit, Context, Damage, DataPlane, Description, Drift, Fault, Order, Removal, Setback,
+    Tables, Traces,
 };
 use crate::model::{Effects, PortPlan};
 
@@ -31,8 +32,12 @@ struct State {
     refusals: Refusals,
     sentinel: Sentinel,
     is_writing: bool,
+    /// How often a commit has begun or ended, so odd while one is under way.
+    epoch: u64,
     /// While an audit lists the kernel: what we have written since it began.
     beside_audit: Option<Unsettled>,
+    /// The checksum of a listing that was found right, with no commit since, and what it showed.
+    found_right: Option<(u64, Traces)>,
 }
 
 /// How the kernel relates to the planner.
@@ -63,7 +68,9 @@ impl<K: Kernel> Plane<K> {
             refusals: Refusals::default(),
             sentinel: Sentinel::new(kernel.fingerprint(tables)),
             is_writing: false,
+            epoch: 0,
             beside_audit: None,
+            found_right: None,
         };
         Plane { kernel, tables, state: state.into() }
     }
@@ -123,9 +130,11 @@ impl<K: Kernel> Plane<K> {
 
     async fn write(&self, order: &Order, commit: &mut Commit) -> Result<(), Fault> {
         let mut batch = self.state.borrow_mut().take_batch(order);
+
         let earlier = self.state.borrow().refusals.clone();
         let outcome = self.write_batch(order, &mut batch, commit).await;
         let mut state = self.state.borrow_mut();
+        state.epoch += 1;
         if outcome.is_err() {
             state.refusals.keep_also(earlier);
             return outcome;
@@ -151,7 +160,12 @@ impl<K: Kernel> Plane<K> {
                 || state.planner.as_ref().map(Planner::services).cloned().unwrap_or_default();
             (state.refusals.clone(), order.sift.then(planned))
         };
-        let needs_listing = refusals.review(&*self.kernel, self.tables, batch, planned).await?;
+        let reviewed = refusals.review(&*self.kernel, self.tables, batch, planned).await;
+        if reviewed.is_err() {
+            // While trials keep failing, health must still learn if the rules are gone.
+            commit.audit = self.audit().await.ok().flatten();
+        }
+        let needs_listing = reviewed?;
         self.state.borrow_mut().refusals = refusals;
         if !needs_listing && self.state.borrow().is_in_step(order) {
             let outcome = self.attempt(order, batch, None, commit).await;
@@ -193,6 +207,7 @@ impl State {
 
     fn take_batch(&mut self, order: &Order) -> Batch {
         let mut batch = std::mem::take(&mut self.staged);
+        (self.epoch, self.found_right) = (self.epoch + 1, None);
         if order.is_whole {
             let planned = self.planner.iter().flat_map(|planner| planner.services().keys());
             for name in planned.chain(self.refusals.names()) {
@@ -319,29 +334,51 @@ impl<K: Kernel> DataPlane for Plane<K> {
     }
 
     async fn audit(&self) -> Result<Option<Audit>, Fault> {
-        self.state.borrow_mut().beside_audit = Some(Unsettled::default());
-        let drift = self.drift();
+        let (drift, found_right) = (self.drift(), self.state.borrow().found_right);
+        // At rest nearly every audit ends here, without a rule having been parsed.
+        if let Some((checksum, traces)) = found_right.filter(|_| drift == Drift::None) {
+            let mut now = Checksum::default();
+            self.kernel.save(self.tables, &mut |line| now.add(line)).await?;
+            if now.value() == checksum {
+                return Ok(Some(Audit { damage: Damage::None, traces }));
+            }
+        }
+        let epoch = {
+            let mut state = self.state.borrow_mut();
+            // A commit that began during the first listing has chains in flight that we did not note.
+            let unsettled = if state.is_writing { Unsettled::Any } else { Unsettled::default() };
+            (state.beside_audit, state.found_right) = (Some(unsettled), None);
+            state.epoch
+        };
         let listing = self.list().await;
         let state = &mut *self.state.borrow_mut();
         let (unsettled, mut listing) = (state.beside_audit.take(), listing?);
-        let (Some(unsettled), Some(planner)) = (unsettled, &state.planner) else { return Ok(None) };
-        let damage = match state.baseline {
-            Baseline::Foreign | Baseline::Uncertain(_) => return Ok(None),
+        let (Some(mut unsettled), Some(planner)) = (unsettled, &state.planner) else {
+            return Ok(None);
+        };
+        let damage = match &state.baseline {
+            Baseline::Foreign => return Ok(None),
             Baseline::Adopted(_) => {
                 state.damage_to_adopted(planner.context(), &listing).unwrap_or_default()
             }
-            Baseline::InStep => {
+            Baseline::InStep | Baseline::Uncertain(_) => {
+                if let Baseline::Uncertain(earlier) = &state.baseline {
+                    unsettled.include(earlier);
+                }
                 listing.trusts_unread = drift < Drift::Likely;
                 let is_whole = state.refusals.spare_inherited(&mut listing);
                 let damage = unsettled.judge(&planner.repairs(&listing));
                 if is_whole { damage } else { damage.max(Damage::Altered) }
             }
         };
+        if damage == Damage::None && epoch == state.epoch && epoch % 2 == 0 {
+            state.found_right = Some((listing.checksum(), listing.traces()));
+        }
         Ok(Some(Audit { damage, traces: listing.traces() }))
     }
 
-    async fn remove(&self, with_localnet_guard: bool) -> Result<usize, Fault> {
-        let edits = reconcile::removal(&self.list().await?, with_localnet_guard);
+    async fn remove(&self, removal: Removal) -> Result<usize, Fault> {
+        let edits = reconcile::removal(&self.list().await?, removal);
         self.restore(&edits).await?;
         Ok(edits.iter().map(Edit::chain_count).sum())
     }

@@ -33,6 +33,15 @@ impl Unsettled {
         }
     }
 
+    pub fn include(&mut self, other: &Unsettled) {
+        match (&mut *self, other) {
+            (Unsettled::Chains(names), Unsettled::Chains(more)) => {
+                names.extend(more.iter().cloned())
+            }
+            _ => *self = Unsettled::Any,
+        }
+    }
+
     /// The damage that `repairs` would mend.
     pub fn judge(&self, repairs: &[Edit]) -> Damage {
         let in_table = |edit: &Edit| {

@@ -1,6 +1,7 @@
 //! What `iptables-save` printed, boiled down line by line: a large node's text is never held.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hasher};
 use std::net::SocketAddr;
 
 use super::spelling::Meaning;
@@ -13,7 +14,8 @@ pub struct Listing {
     /// `Some(None)` inside a table that we do not write, such as mangle.
     current: Option<Option<Table>>,
     traces: Traces,
-    forward_policy_drops: bool,
+    checksum: Checksum,
+    pub(super) forward_policy_drops: bool,
     /// Whether FORWARD has a rule that may be a network plugin's: one not ours, nor Docker's.
     forward_has_plugin_rules: bool,
     /// Set before reading, to remember where each nat chain leads, for [`Listing::set_aside`].
@@ -56,6 +58,25 @@ pub const BUILT_IN: [&str; 5] = ["INPUT", "OUTPUT", "FORWARD", "PREROUTING", "PO
 pub(super) const SHARED_WITH_KUBELET: [&str; 3] =
     ["KUBE-FIREWALL", "KUBE-POSTROUTING", "KUBE-MARK-MASQ"];
 
+/// Of a listing's text, without the dates and packet counts that change by themselves.
+#[derive(Debug, Default)]
+pub struct Checksum(DefaultHasher);
+
+impl Checksum {
+    pub fn add(&mut self, line: &str) {
+        let steady = match line.as_bytes().first() {
+            Some(b'#') => "",
+            Some(b':') => line.split_once(" [").map_or(line, |(declaration, _)| declaration),
+            _ => line,
+        };
+        self.0.write(steady.as_bytes());
+    }
+
+    pub fn value(&self) -> u64 {
+        self.0.finish()
+    }
+}
+
 impl Listing {
     pub fn parse(text: &str) -> Listing {
         let mut listing = Listing::default();
@@ -64,6 +85,7 @@ impl Listing {
     }
 
     pub fn read_line(&mut self, line: &str) {
+        self.checksum.add(line);
         let table_named = |name: &str| Table::BOTH.into_iter().find(|table| table.name() == name);
         if let Some(name) = line.strip_prefix('*') {
             self.current = Some(table_named(name.trim()));
@@ -134,6 +156,10 @@ impl Listing {
 
     pub(super) fn table(&self, table: Table) -> &TableListing {
         &self.tables[table as usize]
+    }
+
+    pub fn checksum(&self) -> u64 {
+        self.checksum.value()
     }
 
     pub fn traces(&self) -> Traces {

@@ -8,6 +8,7 @@ use super::listing::{ListedChain, SHARED_WITH_KUBELET, SharedRule, TableListing}
 use super::skeleton::{self, Hook};
 use super::spelling::Meaning;
 use super::{Chain, Context, Edit, Listing, Rule, Ruleset, Table};
+use crate::dataplane::Removal;
 
 pub(super) fn repairs(context: &Context, wanted: &Ruleset, listing: &Listing) -> Vec<Edit> {
     let hooks = context.hooks();
@@ -58,14 +59,22 @@ pub fn looks_intact(context: &Context, listing: &Listing) -> bool {
             .all(|(name, chain)| chain.length > 0 || may_be_empty(name))
 }
 
-/// Removes all that a proxy wrote. The localnet guard goes only `with_guard`, and only if
-/// kubelet has no use for it.
-pub fn removal(listing: &Listing, with_guard: bool) -> Vec<Edit> {
+/// Removes all that a proxy wrote. The localnet guard never goes if kubelet has a use for it.
+pub fn removal(listing: &Listing, removal: Removal) -> Vec<Edit> {
     let edit_table = |table: Table| {
         let (listed, mut edit) = (listing.table(table), Edit::new(table));
         let mut hooks: Vec<Hook> =
             skeleton::jumps(false).filter(|hook| hook.table == table).collect();
-        let takes_guard = table == Table::Filter && with_guard && guard_is_ours_alone(listing);
+        let mut names: BTreeSet<&str> = listed.owned.keys().map(AsRef::as_ref).collect();
+        if table == Table::Filter && removal.spares_forwarding && listing.forward_policy_drops {
+            hooks.retain(|hook| hook.rule.jumps_to() != Some(Chain::Forward));
+            // Without xt_mark, the chain that accepts leads on into trees.
+            names.retain(|name| {
+                *name != Chain::Forward.to_string() && !name.starts_with("KUBE-SVC-")
+            });
+        }
+        let takes_guard =
+            table == Table::Filter && removal.takes_localnet_guard && guard_is_ours_alone(listing);
         if takes_guard {
             hooks.extend(skeleton::localnet_guard(false).into_iter().skip(1));
             edit.delete(Chain::Firewall.to_string(), 1);
@@ -73,7 +82,7 @@ pub fn removal(listing: &Listing, with_guard: bool) -> Vec<Edit> {
         for hook in &hooks {
             copies(hook, listed).iter().for_each(|copy| edit.delete_rule(hook.chain, &copy.text));
         }
-        remove(listed.owned.keys().map(AsRef::as_ref).collect(), listed, &hooks, &mut edit);
+        remove(names, listed, &hooks, &mut edit);
         edit
     };
     [Table::Nat, Table::Filter]
@@ -148,8 +157,9 @@ fn keep_one_of_each(hooks: &[&Hook], listed: &TableListing, edit: &mut Edit) {
         if kept.is_none() {
             let siblings = found.iter().filter(|(other, _)| other.chain == hook.chain);
             let beside = siblings.flat_map(|(_, copies)| copies).map(|copy| copy.position).min();
-            insertions
-                .push((copies.last().map(|copy| copy.position).or(beside).unwrap_or(1), hook));
+            // Just behind that rule, so that one more rule at the top meanwhile does no harm.
+            let behind = copies.last().map(|copy| copy.position).or(beside).unwrap_or(0);
+            insertions.push((behind + 1, hook));
             edit.lacks_hooks |= copies.is_empty();
         }
         for (_, copy) in copies.iter().enumerate().filter(|(index, _)| kept != Some(*index)) {
