@@ -50,7 +50,9 @@ echo "Kconfig of $(sed -n 's/^# \(Linux.*\) Kernel Configuration/\1/p' "$out/def
 
 for name in proxy linux-6.17 flannel calico weave kube-router; do survives nothing "$fragments/$name.config"; done
 for name in ipv6 nft; do survives nothing "$fragments/proxy.config" "$fragments/$name.config"; done
-for board in "$fragments"/{jetson,raspberry}-*; do survives defconfig "$board"; done
+# A board's fragment leaves out what its vendor's configs have.
+{ cat "$out/defconfig" && echo CONFIG_VXLAN=y; } >"$out/vendor"
+for board in "$fragments"/{jetson,raspberry}-*; do survives vendor "$board"; done
 
 plugins=--for=flannel,calico,weave,kube-router
 lacking() { "$binary" probe --fragment "$plugins" --kernel-config "$@" || true; }

@@ -1,6 +1,6 @@
 //! Judging a kernel by its config, and the fragments in `kernel-config/`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
 use edge_kube_proxy::host::kconfig::fragments;
@@ -99,8 +99,61 @@ fn a_fragment_uses_the_names_of_its_version_and_mends_the_config() {
     }
 }
 
+#[test]
+fn a_fragment_adds_conntrack_for_sctp_wherever_that_is_off() {
+    let title = "# Linux/arm64 5.10.1 Kernel Configuration\n";
+    let (full, matching) = (format!("{title}{BASE}"), "CONFIG_NETFILTER_XT_MATCH_SCTP=m\n");
+    for (config, version, is_added) in [
+        (full.clone(), "5.10", true),
+        (format!("{full}{matching}"), "5.10", true),
+        (format!("{full}CONFIG_NETFILTER_ADVANCED=y\nCONFIG_NF_CT_PROTO_SCTP=m\n"), "4.4", false),
+        // In a defconfig it is on by default since 4.10, and before that it follows SCTP itself.
+        (BASE.into(), "5.10", false),
+        (format!("{BASE}# CONFIG_NF_CT_PROTO_SCTP is not set\n"), "5.10", true),
+        (BASE.into(), "4.4", true),
+        (format!("{BASE}CONFIG_IP_SCTP=m\n"), "4.4", false),
+    ] {
+        let fragment = probe("sctp", &config, &["--fragment", "--kernel-version", version]).stdout;
+        assert_eq!(fragment.contains("NF_CT_PROTO_SCTP=y"), is_added, "{version}: {config}");
+    }
+}
+
 /// The configs are their vendors' and lie beside the checkout, or wherever `KERNEL_CONFIGS` says.
-/// Without them, the same is checked on configs made to match each board's line.
+fn vendor_configs() -> Vec<(String, Vec<u8>)> {
+    let folder =
+        std::env::var_os("KERNEL_CONFIGS").map_or(checkout("../shared/kernel-configs"), Into::into);
+    (folder.read_dir().into_iter().flatten().flatten())
+        .map(|file| (file.file_name().into_string().unwrap(), std::fs::read(file.path()).unwrap()))
+        .filter(|(name, _)| name.ends_with("config"))
+        .collect()
+}
+
+/// Each fragment is held against some symbols that its boards build in, and against their vendors'
+/// configs where those are at hand.
+#[test]
+fn a_board_fragment_takes_nothing_out_of_the_kernel_image() {
+    let (fragments, configs) = (BTreeMap::from_iter(fragments::files()), vendor_configs());
+    for (board, prefixes, known) in [
+        ("jetson-tx2-l4t28", &["jetson-tx2-l4t28"][..], "NF_CONNTRACK_IPV6 VETH VXLAN"),
+        ("jetson-tx2-l4t32", &["jetson-l4t32", "jetson-nano"], "VXLAN"),
+        ("jetson-l4t35-l4t36", &["jetson-l4t35", "jetson-l4t36"], "VXLAN"),
+        ("raspberry-pi", &["rpi-"], "BRIDGE_NETFILTER"),
+    ] {
+        let mut built_in: BTreeSet<_> = known.split(' ').map(|s| format!("CONFIG_{s}")).collect();
+        for (name, config) in &configs {
+            if prefixes.iter().any(|prefix| name.starts_with(prefix)) {
+                let text = String::from_utf8_lossy(config);
+                built_in.extend(text.lines().filter_map(|l| l.strip_suffix("=y")).map(Into::into));
+            }
+        }
+        for line in fragments[&format!("{board}.config")].lines() {
+            let is_demoted = line.strip_suffix("=m").is_some_and(|name| built_in.contains(name));
+            assert!(!is_demoted, "{board}: {line}");
+        }
+    }
+}
+
+/// Without the vendors' configs, the same is checked on configs made to match each board's line.
 #[test]
 fn every_vendor_kernel_is_one_of_the_boards_in_the_vm() {
     let list = std::fs::read_to_string(checkout("tests/vm/boards")).unwrap();
@@ -113,12 +166,7 @@ fn every_vendor_kernel_is_one_of_the_boards_in_the_vm() {
     };
     let boards: BTreeSet<_> =
         list.lines().filter(|line| !line.starts_with('#')).map(board).collect();
-    let folder =
-        std::env::var_os("KERNEL_CONFIGS").map_or(checkout("../shared/kernel-configs"), Into::into);
-    let mut configs: Vec<(String, Vec<u8>)> = (folder.read_dir().into_iter().flatten().flatten())
-        .map(|file| (file.file_name().into_string().unwrap(), std::fs::read(file.path()).unwrap()))
-        .filter(|(name, _)| name.ends_with("config"))
-        .collect();
+    let mut configs = vendor_configs();
     if configs.is_empty() {
         configs = boards
             .iter()

@@ -192,6 +192,14 @@ impl Report {
         let mut wanted = Vec::new();
         for row in &self.rows {
             let is_in_config = self.config.state(row.symbol) == State::Present;
+            // SCTP rules load without its conntrack, which translates the ports, so no trial shows
+            // that gap. Without a config, it is taken to go with xt_sctp.
+            if let Need::Proxy(Feature::Sctp, family) = row.need
+                && (row.state == State::Missing || !self.config.is_empty())
+            {
+                let others = kconfig::needs(Feature::Sctp, family, Backend::Legacy).skip(1);
+                wanted.extend(others.filter(|symbol| self.config.state(symbol) != State::Present));
+            }
             match (&row.need, row.state) {
                 (_, State::Present) | (Need::Proxy(Feature::RandomFully, _), _) => {}
                 (_, State::Unknown) if is_in_config => {}

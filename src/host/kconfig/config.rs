@@ -219,15 +219,17 @@ impl KernelConfig {
         // Since 6.17 the legacy filter tables follow their parent symbol by default.
         let follows_legacy = symbol.name.ends_with("_NF_FILTER")
             && self.value("NETFILTER_XTABLES_LEGACY") == Some('y');
-        let follows_sctp =
-            symbol.module == "xt_sctp" && self.value("IP_SCTP").is_some_and(|value| value != 'n');
+        let follows_sctp = symbol.name.ends_with("_SCTP")
+            && self.value("IP_SCTP").is_some_and(|value| value != 'n');
         match symbol.default {
             Unlisted::On => State::Present,
             Unlisted::Basic if self.value("NETFILTER_ADVANCED") == Some('n') => State::Present,
             Unlisted::OnBefore(version) if self.versions.1 < version => State::Present,
             Unlisted::OnBefore(version) if self.versions.0 < version => State::Unknown,
+            Unlisted::OnSince(version) if self.versions.0 >= version => State::Present,
             Unlisted::Unsure => State::Unknown,
             _ if follows_sctp => State::Present,
+            Unlisted::OnSince(version) if self.versions.1 >= version => State::Unknown,
             _ if follows_legacy => State::Unknown,
             _ => State::Missing,
         }

@@ -9,20 +9,19 @@ use crate::net::Family;
 /// What owners of a TX2 had to add before a cluster worked, beyond what this proxy needs.
 const TX2_EXTRAS: &str = "NETFILTER_XT_MATCH_RECENT NETFILTER_XT_MATCH_MULTIPORT NETFILTER_XT_MATCH_PHYSDEV \
     IP_SET IP_SET_HASH_IP IP_SET_HASH_NET NETFILTER_XT_SET NETFILTER_XT_TARGET_REDIRECT BRIDGE_NETFILTER \
-    VETH VXLAN OPENVSWITCH OPENVSWITCH_VXLAN";
+    VETH OPENVSWITCH OPENVSWITCH_VXLAN";
 
-/// A board's fragment lists only what its vendor's configs may lack, and not the dependencies
-/// that they have: `=m` on a symbol that was `=y` would change the kernel image.
-const BOARDS: [(&str, &str, &[&str]); 4] = [
+/// A board's name, its title, what its vendor's configs may lack, and which of those the others
+/// build in. What they all have is left out, and the last are written `=y`, because `=m` would take
+/// them out of the kernel image.
+const BOARDS: [(&str, &str, &[&str], &[&str]); 4] = [
     (
         "jetson-tx2-l4t28",
         "Jetson TX2 on L4T 28 (Linux 4.4).",
-        &[
-            TX2_EXTRAS,
-            "NETFILTER_XT_MATCH_ADDRTYPE NF_CONNTRACK_IPV6 IP6_NF_NAT IP6_NF_TARGET_MASQUERADE",
-        ],
+        &[TX2_EXTRAS, "VXLAN NETFILTER_XT_MATCH_ADDRTYPE IP6_NF_NAT IP6_NF_TARGET_MASQUERADE"],
+        &["VETH", "VXLAN"],
     ),
-    ("jetson-tx2-l4t32", "Jetson TX2, Nano and Xavier on L4T 32 (Linux 4.9).", &[TX2_EXTRAS]),
+    ("jetson-tx2-l4t32", "Jetson TX2, Nano and Xavier on L4T 32 (Linux 4.9).", &[TX2_EXTRAS], &[]),
     (
         "jetson-l4t35-l4t36",
         "Jetson Xavier and Orin on L4T 35 and 36 (Linux 5.10, 5.15): iptables-nft and network policy.",
@@ -31,11 +30,13 @@ const BOARDS: [(&str, &str, &[&str]); 4] = [
            NETFILTER_XT_MATCH_PHYSDEV IP_SET IP_SET_HASH_IP IP_SET_HASH_NET NETFILTER_XT_SET IP_NF_RAW \
            NETFILTER_XT_TARGET_NFLOG",
         ],
+        &[],
     ),
     (
         "raspberry-pi",
         "Raspberry Pi. Its kernels have all that Services need, except for SCTP.",
         &["NETFILTER_XT_MATCH_SCTP NF_CT_PROTO_SCTP"],
+        &[],
     ),
 ];
 
@@ -84,8 +85,13 @@ pub fn files() -> Vec<(String, String)> {
             any.with_dependencies(symbols::named(list)),
         );
     }
-    for (board, title, lists) in BOARDS {
-        add(board, title, lists.iter().flat_map(|list| symbols::named(list)).collect());
+    for (board, title, lists, built_in) in BOARDS {
+        let line = |symbol: &Symbol| match built_in.contains(&symbol.name) {
+            true => format!("CONFIG_{}=y\n", symbol.name),
+            false => symbol.line() + "\n",
+        };
+        let lines: String = lists.iter().flat_map(|list| symbols::named(list)).map(line).collect();
+        files.push((format!("{board}.config"), format!("# {title}\n{lines}")));
     }
     files
 }

@@ -67,7 +67,7 @@ pub fn needs(
         Feature::Statistic => "NETFILTER_XT_MATCH_STATISTIC",
         Feature::Recent => "NETFILTER_XT_MATCH_RECENT",
         Feature::Reject => family.pick("IP_NF_TARGET_REJECT", "IP6_NF_TARGET_REJECT"),
-        Feature::Sctp => "NETFILTER_XT_MATCH_SCTP",
+        Feature::Sctp => "NETFILTER_XT_MATCH_SCTP NF_CT_PROTO_SCTP",
         Feature::BridgeNetfilter => "BRIDGE_NETFILTER",
         Feature::ConntrackNetlink => "NF_CT_NETLINK",
     })

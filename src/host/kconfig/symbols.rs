@@ -25,6 +25,7 @@ pub(super) enum Unlisted {
     /// On only without NETFILTER_ADVANCED.
     Basic,
     OnBefore(Version),
+    OnSince(Version),
     /// It depends on more than this table knows.
     Unsure,
 }
@@ -81,7 +82,7 @@ pub(super) fn named(list: &'static str) -> impl Iterator<Item = &'static Symbol>
     })
 }
 
-use Unlisted::{Basic, On, OnBefore, Unsure};
+use Unlisted::{Basic, On, OnBefore, OnSince, Unsure};
 const XT: &str = "NETFILTER_XTABLES";
 const XT_ADVANCED: &str = "NETFILTER_XTABLES NETFILTER_ADVANCED";
 
@@ -98,7 +99,7 @@ pub(super) static SYMBOLS: &[Symbol] = &[
     switch("NETFILTER_XTABLES_LEGACY", XT).since(6, 17),
     module("NF_CONNTRACK", "nf_conntrack", "NETFILTER").default(Basic),
     module("NF_CT_NETLINK", "nf_conntrack_netlink", "NF_CONNTRACK").default(Basic),
-    switch("NF_CT_PROTO_SCTP", "NF_CONNTRACK NETFILTER_ADVANCED").default(Unsure),
+    switch("NF_CT_PROTO_SCTP", "NF_CONNTRACK NETFILTER_ADVANCED").default(OnSince(Version(4, 10))),
     module("NF_NAT", "nf_nat", "NF_CONNTRACK").since(5, 1).selected_by("IP_NF_NAT IP6_NF_NAT NFT_NAT").default(Basic),
 
     module("NF_CONNTRACK_IPV4", "nf_conntrack_ipv4", "NF_CONNTRACK").before(4, 19).default(Basic),
