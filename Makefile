@@ -21,7 +21,7 @@ demo: build
 	@cargo $(CONTAINED) run --locked --quiet --example demo -- $(abspath $(TARGET_DIR))/release/edge-kube-proxy
 
 test: lint
-	tests/setup.sh network cluster
+	tests/setup.sh network cluster firewalls
 	$(MAKE) dist ARCHES=aarch64
 	cargo test --locked --lib
 	$(INTEGRATION)

@@ -2,6 +2,7 @@
 # setup.sh PART...  Installs what the tests need and is not there yet.
 #   network   iptables and what the lab's namespaces need
 #   cluster   etcd, kube-apiserver and kube-proxy
+#   firewalls ufw, firewalld and nftables, in a root file system of their own
 #   checks    linters, promtool, qemu-user, and an API server from before EndpointSlices
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -41,6 +42,23 @@ cluster() {
         die "cannot get kube-apiserver and kube-proxy; put them on PATH or in KUBEBUILDER_ASSETS"
 }
 
+# Installed, these would take over this machine's firewall. Unpacking runs none of their scripts, so
+# what those would do is done here.
+firewalls() {
+    local root="$CACHE/firewalls" tool
+    [ ! -d "$root" ] || return 0
+    need mmdebstrap:mmdebstrap
+    say "unpacking ufw, firewalld and nftables"
+    rm -rf "$root.part" && mkdir "$root.part"
+    mmdebstrap --quiet --variant=extract --include=ufw,firewalld,nftables,dash,coreutils,grep,sed,procps bookworm - |
+        tar -C "$root.part" -x --no-same-owner --exclude='./dev/*' --exclude=./usr/share/{doc,locale,man}
+    mkdir -p "$root.part"/{dev,proc,run,tmp,etc/alternatives}
+    cp "$root.part"/usr/share/ufw/{ufw.conf,iptables/*.rules} "$root.part/etc/ufw"
+    for tool in ip{,6}tables{,-save,-restore}; do ln -s "/etc/alternatives/$tool" "$root.part/usr/sbin"; done
+    echo 'root:x:0:0::/:/bin/sh' >"$root.part/etc/passwd"
+    mv "$root.part" "$root"
+}
+
 checks() {
     need shellcheck:shellcheck qemu-aarch64-static:qemu-user-static nft:nftables xz:xz-utils faketime:faketime
     if have rustup; then cargo clippy --version >/dev/null 2>&1 || rustup component add clippy rustfmt; fi
@@ -54,6 +72,7 @@ for part in "$@"; do
     case "$part" in
         network) network ;;
         cluster) cluster ;;
+        firewalls) firewalls ;;
         checks) checks ;;
         *) die "unknown part $part" ;;
     esac

@@ -40,6 +40,7 @@ mod differential;
 mod docs;
 mod doctor;
 mod fallbacks;
+mod firewalls;
 mod fuzz;
 mod host;
 mod install;
