@@ -40,9 +40,10 @@ lint:
 update:
 	UPDATE=1 $(INTEGRATION) golden in_step explain_draws
 
+# KERNEL, MODULES and IPTABLES boot your own; BINARY skips the build; BOARDS picks some VMs.
 test-vm:
-	$(MAKE) dist ARCHES=aarch64
-	tests/vm/run.sh all
+	test -n "$(BINARY)" || { arch=$$(tests/vm/run.sh --arch) && $(MAKE) dist ARCHES=$$arch; }
+	tests/vm/run.sh $(or $(BOARDS),$(if $(KERNEL)$(MODULES)$(IPTABLES),own,all))
 
 test-dist: dist
 	tests/setup.sh network cluster checks

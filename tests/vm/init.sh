@@ -9,6 +9,7 @@ ln -s /busybox/tar /busybox/diff /busybox/sed /busybox/grep /bin/ 2>/dev/null
 # dpkg insists on one, and our package has no library for it.
 ln -s /bin/true /sbin/ldconfig
 [ -e /sbin/modprobe ] || ln -s /usr/sbin/modprobe /sbin/modprobe
+ln -s /lab/lib/modules /lib/modules
 
 if [ "${board:?}" = systemd ]; then
     cat >/etc/systemd/system/lab.service <<END
@@ -29,4 +30,5 @@ mount -t sysfs sysfs /sys
 mount -t devtmpfs dev /dev
 # Not busybox's shell, which would run its own `ip` in place of the real one.
 /bin/dash /lab/packets.sh
-poweroff -f
+# This ends the emulator even where the kernel has no way to power off.
+reboot -f

@@ -15,6 +15,14 @@ check() {
     echo "  ok  $what"
 }
 
+# expect WHAT COMMAND...  A check that later ones do not build on, so the run goes on without it.
+expect() {
+    what="$1"
+    shift
+    if "$@"; then echo "  ok  $what"; else echo "  NO  $what" && failures=$((failures + 1)); fi
+}
+failures=0
+
 eventually() {
     for _ in $(seq 100); do
         "$@" && return

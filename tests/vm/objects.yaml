@@ -2,12 +2,19 @@ kind: List
 items:
   - kind: Service
     metadata: {name: web}
-    spec: {type: NodePort, clusterIPs: [10.96.0.10, "fd00:96::10"], ports: [{port: 80, nodePort: 30010}]}
+    spec:
+      type: NodePort
+      clusterIPs: [10.96.0.10, "fd00:96::10"]
+      ports:
+        - {name: tcp, port: 80, nodePort: 30010}
+        - {name: sctp, protocol: SCTP, port: 90, nodePort: 30090}
   - kind: Endpoints
     metadata: {name: web}
     subsets:
-      - ports: [{port: 8080}]
+      - ports: [{name: tcp, port: 8080}]
         addresses: [{ip: 10.244.1.12}, {ip: 10.244.1.13}, {ip: "fd00:244::12"}]
+      - ports: [{name: sctp, protocol: SCTP, port: 9090}]
+        addresses: [{ip: 10.244.1.12}]
   - kind: Service
     metadata: {name: sticky}
     spec: {clusterIP: 10.96.0.11, sessionAffinity: ClientIP, ports: [{port: 80}]}

@@ -1,72 +1,226 @@
 # shellcheck shell=sh
-# Runs inside the VM: removes the board's modules, starts the proxy, and sends real packets.
+# Runs inside the VM: removes the board's modules, and then, on each backend that the kernel has,
+# takes the proxy from its first probe through real packets to `cleanup`.
 # shellcheck source=tests/vm/node.sh
 . /lab/node.sh
+# shellcheck source=tests/vm/tools.sh
+. /lab/tools.sh
 PATH="/lab:$PATH"
 modules="/lib/modules/$(uname -r)"
+dmesg -c >/dev/null
 
-grep "^${board:?} " /lab/boards >/tmp/board || fail "no such board"
-read -r _ verdict lacking </tmp/board
 lacks() { case " $lacking " in *" $1 "*) true ;; *) false ;; esac }
-echo "$board: Linux $(uname -r) $(uname -m) without: ${lacking:-nothing}"
-mkdir /removed
-for module in $lacking; do
-    find "$modules" -name "$module.ko" -exec mv {} /removed \;
-    [ -e "/removed/$module.ko" ] || fail "Debian's kernel has no $module"
-done
-# Debian's default, which is wrong for most of these boards.
-for tool in iptables ip6tables; do
-    for job in "" -save -restore; do ln -s xtables-nft-multi "/usr/sbin/$tool$job"; done
-done
-backend=nft
-! lacks nf_tables || backend=legacy
+
+# is_empty COMMAND...  It prints nothing. What it does print is shown.
+is_empty() { ! "$@" | head -n 20 | sed 's/^/      /' | grep .; }
+leftovers() {
+    # shellcheck disable=SC2086
+    rules_in $backends
+    ip route show table all | grep -e 10.96. -e fd00:96:
+}
+kernel_warnings() { dmesg -c | grep -E -A 2 'cut here|BUG:|Oops' | grep -v -e 'cut here' -e '^--'; }
+
+# as_under_the_unit COMMAND...  Without this capability there is no throwaway namespace.
+as_under_the_unit() { exec setpriv --bounding-set=-sys_admin "$@"; }
+
+probe() { ("$@" edge-kube-proxy probe --json) >/tmp/probe.json; }
+probe_said() {
+    grep -q "$1" /tmp/probe.json || { grep -E '"(verdict|backend|why)": "' /tmp/probe.json | sort -u && false; }
+}
+probe_says() { probe; probe_said "$1"; }
+probe_was_right() {
+    probe_said "\"verdict\": \"$verdict\"" && { [ "$verdict" = unusable ] || probe_said "\"backend\": \"$backend\""; }
+}
 
 kube_proxy_style_rule_loads() {
     printf '*nat\n:T - [0:0]\n-A T -m recent --name T --rcheck --seconds 10800 --reap -j RETURN\nCOMMIT\n' |
         iptables-legacy-restore --noflush
 }
-probe_says() { edge-kube-proxy probe --json >/tmp/proxy.log; grep -q "$1" /tmp/proxy.log; }
+
+# Other programs fail on a held lock unless they pass -w. This is a figure, since some tools must lock.
+probe_beside_a_neighbour() {
+    while [ ! -e /tmp/enough ]; do "$iptables" -L -n >/dev/null 2>&1; echo $?; done >/tmp/codes &
+    probe
+    touch /tmp/enough
+    wait $!
+    rm /tmp/enough
+    echo "  lock: $(grep -cx 4 /tmp/codes) of $(wc -l </tmp/codes) calls of iptables -L failed during a probe"
+}
+
+check_probe() {
+    if [ "$board $backend" = "own legacy" ]; then
+        probe_beside_a_neighbour
+    elif [ -n "$hinted" ]; then
+        probe
+    fi
+    expect "the probe says $verdict, on $backend" probe_was_right
+    probe as_under_the_unit
+    expect "it says the same without CAP_SYS_ADMIN" probe_was_right
+    expect "it leaves nothing behind" is_empty leftovers
+}
+
+# start [as_under_the_unit]
+start() {
+    # shellcheck disable=SC2086
+    "$@" edge-kube-proxy $PROXY_FLAGS --iptables-sync-period="$period" 2>/tmp/proxy.log &
+    proxy=$!
+}
+stop() { kill "$proxy" && wait "$proxy"; }
+uses_backend() { grep -q "using the $backend backend" /tmp/proxy.log; }
+
+# spread CLIENT ADDRESS PORT  Which pods answer from all over the port range? No port comes twice.
+spread() {
+    first_port=$((first_port + 1))
+    seen="$(for step in $(seq 0 19); do ask "$@" $((first_port + step * 1177)); done | sort -u | tr -d '\n')"
+}
+first_port=33000
+spreads() { spread "$@" && [ "$seen" = bc ]; }
+sticks() { spread a 10.96.0.11 80 && case "$seen" in b | c) true ;; *) false ;; esac }
+node_reaches() { [ "$(nc -w 3 10.96.0.12 80 </dev/null)" = a ]; }
+is_turned_away() { ask a 10.96.0.13 | grep -q "$1"; }
+sctp_reaches_b() { [ "$(ip netns exec "$1" socat -u -T 5 "SCTP4-CONNECT:$2,connect-timeout=5" -)" = b ]; }
+
+check_packets() {
+    check "a ClusterIP spreads over its pods" spreads a 10.96.0.10 80
+    expect "affinity holds" sticks
+    expect "a pod reaches itself" answers a a 10.96.0.12
+    expect "the node reaches a ClusterIP without a default route" eventually node_reaches
+    if lacks ipt_REJECT; then outcome="timed out"; else outcome=refused; fi
+    expect "a Service without endpoints: $outcome" is_turned_away "$outcome"
+    lacks ip6table_nat || ! has_ipv6 || expect "IPv6 works" eventually answers b a fd00:96::10
+    lacks iptable_filter || "$iptables" -w -P FORWARD DROP
+    expect "a node port works from outside under a DROP policy" spreads outside 192.0.2.1 30010
+    if lacks xt_sctp || lacks sctp; then
+        echo "  SCTP is not tried: it takes xt_sctp, and the sctp module for the pods"
+    else
+        expect "so does one for SCTP" sctp_reaches_b outside 192.0.2.1:30090
+    fi
+    lacks iptable_filter || "$iptables" -w -P FORWARD ACCEPT
+    lacks xt_sctp || lacks sctp || expect "SCTP reaches a ClusterIP" sctp_reaches_b a 10.96.0.10:90
+    echo "  memory: $(grep VmHWM /proc/$proxy/status | tr -s ' \t' ' ')"
+}
+
+repairs() {
+    wget -q -O - http://127.0.0.1:10249/metrics | awk '/^edge_kube_proxy_repairs_total/ {n += $2} END {print n}'
+}
+has_repaired() { [ "$(repairs)" -gt 0 ]; }
+comes_to_reach() { eventually answers "$1" a 10.96.0.12; }
+
+# A rule that these tools list otherwise than it was written would be repaired at every audit.
+check_upkeep() {
+    sed -i 's/ip: 10.244.1.11/ip: 10.244.1.13/' /lab/objects.yaml
+    expect "an endpoint update takes effect" comes_to_reach c
+    expect "nothing has counted as a repair" [ "$(repairs)" = 0 ]
+    check "the proxy stops" stop
+    period=1s
+    start as_under_the_unit
+    check "it starts again without CAP_SYS_ADMIN" eventually is_healthy
+    expect "it stays on $backend" uses_backend
+    sleep 4
+    expect "the restart and its audits count no repair" [ "$(repairs)" = 0 ]
+    "$iptables" -w -t nat -F PREROUTING
+    expect "real damage does count" eventually has_repaired
+    expect "and is repaired" comes_to_reach c
+    check "the proxy stops" stop
+    sed -i 's/addresses: \[{ip: 10.244.1.13}]/addresses: [{ip: 10.244.1.11}]/' /lab/objects.yaml
+}
+
+check_backend() {
+    iptables="$(tool "$backend")"
+    if [ "$board" = own ]; then
+        lacking="$(find_lacking "$backend")$without_sockets"
+        verdict=full
+        for module in $lacking; do
+            case $module in ip6table_nat | xt_sctp | sctp) ;; *) verdict=degraded ;; esac
+        done
+    fi
+    echo "$board: $("$iptables" --version), without: ${lacking:-nothing}"
+    if [ -n "$hinted" ]; then
+        # Plain iptables speaks for the other backend, so only kubelet's hint leads to this one.
+        if [ "$backend" = nft ]; then make_plain legacy; else make_plain nft; fi
+        check "kubelet's hint is put there" "$iptables" -w -t mangle -N KUBE-IPTABLES-HINT
+    fi
+    check_probe
+
+    period=30s
+    start
+    if [ "$verdict" = unusable ]; then
+        check "the proxy names what to build" eventually grep -q CONFIG_IP_NF_NAT /tmp/proxy.log
+        check "it is not healthy" not is_healthy
+        mv /removed/iptable_nat.ko "$modules/kernel/net/ipv4/netfilter"
+    fi
+    check "the proxy becomes healthy" eventually is_healthy
+    check "it uses $backend" uses_backend
+    check_packets
+    if [ "$board" = tx2 ]; then
+        mv /removed/xt_recent.ko "$modules/kernel/net/netfilter"
+        touch "$modules/modules.dep"
+        uses_recent() { iptables-legacy-save -t nat | grep -q -e '-m recent'; }
+        check "xt_recent is used as soon as it is installed" eventually uses_recent
+    fi
+    check_upkeep
+
+    # Beside kubelet, cleanup would spare KUBE-FIREWALL, which they share.
+    [ -z "$hinted" ] || "$iptables" -w -t mangle -X KUBE-IPTABLES-HINT
+    cleans_up() { edge-kube-proxy cleanup >/dev/null; }
+    expect "cleanup succeeds" cleans_up
+    check "it leaves nothing" is_empty leftovers
+}
+
+echo "${board:?}: Linux $(uname -r) $(uname -m)"
+[ ! -d /lab/iptables ] || install_own_iptables
+# Debian's default, which is wrong for most of these boards.
+make_plain legacy
+! shares_nat_hooks || make_plain nft
+if [ "$board" = own ]; then
+    [ ! -d /lab/lib/modules ] || [ -d "$modules" ] || fail "MODULES is for $(ls /lab/lib/modules), another kernel"
+else
+    grep "^$board " /lab/boards >/tmp/board || fail "no such board"
+    read -r _ verdict lacking </tmp/board
+    mkdir /removed
+    for module in $lacking; do
+        find "$modules/" -name "$module.ko" -exec mv {} /removed \;
+        [ -e "/removed/$module.ko" ] || fail "Debian's kernel has no $module"
+    done
+fi
+
+# This comes before any other use of iptables, so that it is the probe that loads the modules.
+probe
+sleep 1
+expect "the first probe causes no kernel warning" is_empty kernel_warnings
 if [ "$board" = tx2 ]; then
     check "kube-proxy's affinity rule is refused" not kube_proxy_style_rule_loads
-    check "a module that the config builds is called not installed" probe_says '"cause": "not-installed"'
+    check "a module that the config builds is called not installed" probe_said '"cause": "not-installed"'
     sed -i '/XT_MATCH_RECENT\|IP6_NF_NAT\|CONFIG_NF_TABLES=/d' /boot/config-*
     check "one that it does not is called not built" probe_says '"cause": "not-built"'
     edge-kube-proxy probe
 fi
-check "the probe's verdict is $verdict" probe_says "\"verdict\": \"$verdict\""
 
+if [ "$board" = own ]; then
+    backends=""
+    ! can_serve legacy || backends=legacy
+    if [ -e /usr/sbin/iptables-nft ] && { [ -z "$backends" ] || shares_nat_hooks; } && can_serve nft; then
+        backends="nft${backends:+ $backends}"
+    fi
+    [ -n "$backends" ] || { edge-kube-proxy probe; fail "no backend has a nat table, DNAT and conntrack"; }
+elif lacks nf_tables; then
+    backends=legacy
+else
+    backends="nft legacy"
+fi
+case "$backends" in *" "*) hinted=yes ;; *) hinted="" ;; esac
+
+if ! { ip link add trial type bridge && ip link del trial && ip link add trial type veth peer name other; }; then
+    fail "the pods need veth and bridge"
+fi
+ip link del trial
 build_node
-# shellcheck disable=SC2086
-edge-kube-proxy $PROXY_FLAGS 2>/tmp/proxy.log &
-proxy=$!
-if [ "$verdict" = unusable ]; then
-    check "the proxy names what to build" eventually grep -q CONFIG_IP_NF_NAT /tmp/proxy.log
-    check "it is not healthy" not is_healthy
-    mv /removed/iptable_nat.ko "$modules/kernel/net/ipv4/netfilter"
-fi
-check "the proxy becomes healthy" eventually is_healthy
-check "it uses $backend" grep -q "using the $backend backend" /tmp/proxy.log
+echo b >/tmp/b
+ip netns exec b socat -U SCTP4-LISTEN:9090,fork OPEN:/tmp/b 2>/dev/null &
+without_sockets=""
+modprobe -q sctp || [ -d /proc/net/sctp ] || without_sockets=sctp
 
-# spread CLIENT ADDRESS PORT FIRST_SOURCE_PORT  Which pods answer from all over the port range?
-spread() { for step in $(seq 0 19); do ask "$1" "$2" "$3" $(($4 + step * 1177)); done | sort -u | tr -d '\n'; }
-check "a ClusterIP spreads over its pods" [ "$(spread a 10.96.0.10 80 33000)" = bc ]
-sticks() { case "$(spread a 10.96.0.11 80 33001)" in b | c) true ;; *) false ;; esac }
-check "affinity holds" sticks
-check "a pod reaches itself" answers a a 10.96.0.12
-node_reaches() { [ "$(nc -w 3 10.96.0.12 80 </dev/null)" = a ]; }
-check "the node reaches a ClusterIP without a default route" eventually node_reaches
-if lacks ipt_REJECT; then outcome="timed out"; else outcome=refused; fi
-is_turned_away() { ask a 10.96.0.13 | grep -q "$outcome"; }
-check "a Service without endpoints: $outcome" is_turned_away
-lacks ip6table_nat || ! has_ipv6 || check "IPv6 works" eventually answers b a fd00:96::10
-"iptables-$backend" -w -P FORWARD DROP
-check "a node port works from outside under a DROP policy" [ "$(spread outside 192.0.2.1 30010 33002)" = bc ]
-echo "  memory: $(grep VmHWM /proc/$proxy/status | tr -s ' \t' ' ')"
-
-if [ "$board" = tx2 ]; then
-    mv /removed/xt_recent.ko "$modules/kernel/net/netfilter"
-    touch "$modules/modules.dep"
-    uses_recent() { iptables-legacy-save -t nat | grep -q -e '-m recent'; }
-    check "xt_recent is used as soon as it is installed" eventually uses_recent
-fi
+for backend in $backends; do check_backend; done
+expect "the kernel has not warned since" is_empty kernel_warnings
+[ "$failures" = 0 ] || fail "$failures of the checks"
 echo "PASS $board"

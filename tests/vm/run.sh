@@ -1,74 +1,97 @@
 #!/usr/bin/env bash
-# run.sh NAME...  Boots Debian's arm64 kernel once for each named line of `boards`, without that
-# board's modules, and runs `packets.sh` in it. `systemd` runs `systemd.sh` instead; `all` is both.
+# run.sh NAME...  Boots a VM for each name, and runs `packets.sh` in it.
+#   a line of `boards`   Debian's kernel, without that board's modules
+#   systemd              runs `systemd.sh` instead
+#   all                  all of the above
+#   own                  KERNEL, MODULES and IPTABLES; Debian's stand in for those not given
+# BINARY names the static binary under test. The VM is arm64, unless KERNEL or BINARY is x86-64;
+# `run.sh --arch` prints which.
 set -euo pipefail
+shopt -s inherit_errexit
+for name in KERNEL MODULES IPTABLES BINARY; do
+    [ -z "${!name:-}" ] || declare "$name=$(realpath -ms "${!name}")"
+done
 cd "$(dirname "$0")/../.."
 # shellcheck source=cross/tools.sh
 . cross/tools.sh
-
-PACKAGES=linux-image-arm64,iptables,iproute2,kmod,busybox-static,systemd,dpkg,dash,coreutils
-BASE="$CACHE/vm-$(echo "$PACKAGES" | cksum | cut -d' ' -f1)"
+# shellcheck source=tests/vm/images.sh
+. tests/vm/images.sh
 
 install_qemu() {
-    have qemu-system-aarch64 && return
-    apt_install qemu-system-arm 2>/dev/null && return
+    local package=qemu-system-arm suite mirror list="$CACHE/backports.list"
+    [ "$arch" = aarch64 ] || package=qemu-system-x86
+    have "qemu-system-$arch" && return
+    apt_install "$package" 2>/dev/null && return
     # Where qemu-utils came from backports, the emulator must too.
-    local suite mirror list="$CACHE/backports.list"
     suite="$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)-backports"
     # shellcheck disable=SC2016
     mirror="$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' "Codename: ${suite%-*}" | head -n 1)"
     echo "deb $mirror $suite main" >"$list"
     as_root apt-get update -qq -o "Dir::Etc::SourceList=$list" || true
     as_root apt-get install -y -qq --no-install-recommends --no-remove \
-        -o "Dir::Etc::SourceList=$list" -t "$suite" qemu-system-arm >/dev/null
+        -o "Dir::Etc::SourceList=$list" -t "$suite" "$package" >/dev/null
 }
 
-# Unpacks the packages without running any ARM code, and so does their scripts' work by hand.
-build_base() {
-    [ ! -e "$BASE/initrd" ] || return 0
-    need mmdebstrap:mmdebstrap cpio:cpio depmod:kmod
-    say "building the VM's root file system"
-    local root="$BASE/root" modules
-    rm -rf "$BASE" && mkdir -p "$BASE"
-    mmdebstrap --quiet --variant=extract --arch=arm64 --include="$PACKAGES" bookworm "$root"
-    mv "$root"/boot/vmlinuz-* "$BASE/kernel"
-    modules="$(echo "$root"/lib/modules/*)"
-    mv "$modules/kernel/drivers/net/veth.ko" "$modules/kernel/net"
-    rm -rf "$modules"/kernel/{drivers,fs,sound,net/{wireless,mac80211,bluetooth,sunrpc}} \
-        "$root"/usr/share/{doc,locale,man} "$root"/usr/lib/linux-image-* "$root"/boot/System.map-*
-    depmod -b "$root" "${modules##*/}"
-    mkdir -p "$root"/{proc,sys,run,tmp,dev,var/log,var/lib/dpkg/{info,updates}}
-    touch "$root/var/lib/dpkg/status"
-    echo 'root:x:0:0::/:/bin/sh' >"$root/etc/passwd"
-    echo 'root:x:0:' >"$root/etc/group"
-    echo 0123456789abcdef0123456789abcdef >"$root/etc/machine-id"
-    (cd "$root" && find . | cpio --quiet -o -H newc -R 0:0) >"$BASE/initrd.part"
-    rm -rf "$root"
-    mv "$BASE/initrd.part" "$BASE/initrd"
+# copy_package TO  The .deb in dist/, or one made around BINARY.
+copy_package() {
+    local from=.
+    if [ -n "${BINARY:-}" ]; then
+        from="$SCRATCH/package"
+        mkdir -p "$from/dist"
+        cp -r Cargo.toml LICENSE README.md cross docs kernel-config "$from"
+        cp "$BINARY" "$from/dist/edge-kube-proxy-$arch"
+        "$from/cross/package.sh" "$arch"
+    fi
+    cp "$from"/dist/edge-kube-proxy_*_"$(debian_arch "$arch")".deb "$1"
 }
 
-# boot NAME  The kernel unpacks a second archive over the first.
+# boot NAME  The kernel unpacks a second archive, which holds /lab, over the first.
 boot() {
-    local work="$SCRATCH/$1" options=""
-    [ "$1" != no-ipv6 ] || options=ipv6.disable=1
-    mkdir -p "$work/lab"
-    cp tests/vm/{boards,init.sh,node.sh,packets.sh,systemd.sh,objects.yaml} "$work/lab"
-    cp dist/edge-kube-proxy-aarch64 "$work/lab/edge-kube-proxy"
-    [ "$1" != systemd ] || cp dist/edge-kube-proxy_*_arm64.deb "$work/lab/package.deb"
-    { cat "$BASE/initrd" && (cd "$work" && find lab | cpio --quiet -o -H newc -R 0:0); } >"$work/initrd"
-    timeout 900 qemu-system-aarch64 -M virt -cpu cortex-a57 -m 1024 -nographic -nic none -no-reboot \
-        -kernel "$BASE/kernel" -initrd "$work/initrd" \
-        -append "console=ttyAMA0 quiet panic=-1 rdinit=/lab/init.sh board=$1 $options" </dev/null |
-        sed -u 's/\r//' | tee "$work/log" | grep --line-buffered -v -e 'reboot: Power down' -e 'prefer different parity' -e '^$' || true
+    local work="$SCRATCH/$1" suite=bookworm options="" base kernel machine=(-M virt -cpu cortex-a57) console=ttyAMA0
+    local lab="$work/root/lab"
+    [ "$arch" = aarch64 ] || machine=(-M pc) console=ttyS0
+    case "$1" in
+        bullseye | trixie) suite="$1" ;;
+        no-ipv6) options=ipv6.disable=1 ;;
+    esac
+    base="$(debian "$suite" "$arch")"
+    kernel="$base/kernel"
+    mkdir -p "$lab"
+    cp tests/vm/{boards,init.sh,node.sh,tools.sh,packets.sh,systemd.sh,objects.yaml} "$lab"
+    install -m 755 "$binary" "$lab/edge-kube-proxy"
+    [ "$1" != systemd ] || copy_package "$lab/package.deb"
+    if [ "$1" = own ] && [ -n "${KERNEL:-}" ]; then
+        kernel="$KERNEL"
+        [ -z "${MODULES:-}" ] || copy_modules "$MODULES" "$lab"
+    else
+        cp -r "$base/lib" "$lab"
+    fi
+    [ "$1" != own ] || [ -z "${IPTABLES:-}" ] || copy_iptables "$IPTABLES" "$arch" "$lab/iptables"
+    { cat "$base/initrd" && archive "$work/root"; } >"$work/initrd"
+    timeout 900 "qemu-system-$arch" "${machine[@]}" -m 1024 -display none -monitor none -serial stdio \
+        -nic none -no-reboot -kernel "$kernel" -initrd "$work/initrd" \
+        -append "console=$console quiet panic=-1 rdinit=/lab/init.sh board=$1 $options" </dev/null |
+        sed -u 's/\r//' | tee "$work/log" | grep --line-buffered -v -e ' reboot: ' -e 'prefer different parity' -e '^$' || true
+    [ -s "$work/log" ] || die "the kernel printed nothing on $console; docs/kernels.md says what it needs"
     grep -qx "PASS $1" "$work/log" || die "the VM test failed for $1"
     rm -rf "$work"
 }
 
+arch=aarch64
+[ -z "${BINARY:-}" ] || arch="$(program_arch "$BINARY")"
+if [[ " $* " =~ \ (own|--arch)\  ]]; then
+    [ -z "${KERNEL:-}" ] || arch="$(kernel_arch "$KERNEL")"
+    [ -z "${MODULES:-}" ] || [ -n "${KERNEL:-}" ] || die "MODULES needs the KERNEL that they were built for"
+    [ -z "${MODULES:-}" ] || [ -d "$MODULES/kernel" ] || die "MODULES=$MODULES is not a lib/modules/RELEASE folder"
+fi
+[ "$*" != --arch ] || { echo "$arch" && exit; }
+binary="${BINARY:-dist/edge-kube-proxy-$arch}"
+[ "$(program_arch "$binary")" = "$arch" ] || die "the VM needs a binary for $arch"
+
 names=("$@")
 [ "$*" != all ] || mapfile -t names < <(awk '!/^#/ {print $1}' tests/vm/boards; echo systemd)
 install_qemu
-build_base
-need cpio:cpio
+need cpio:cpio depmod:kmod
 SCRATCH="$(mktemp -d)"
 trap 'rm -rf "$SCRATCH"' EXIT
 for name in "${names[@]}"; do boot "$name"; done
