@@ -44,9 +44,11 @@ copy_modules() {
 # debian SUITE ARCH  Prints a folder that holds `kernel`, `lib/modules` and `initrd`. The packages
 # are unpacked without running any of their code, so their scripts' work is done by hand.
 debian() {
-    local packages="$PACKAGES" arch base root dir
+    local packages="$PACKAGES" options=() arch base root dir
     arch="$(debian_arch "$2")"
     [ "$1" != bookworm ] || packages+=,systemd,dpkg
+    # Its security archive still lists packages that it no longer holds.
+    [ "$1" != bullseye ] || options=('--aptopt=APT::Default-Release "bullseye"')
     base="$CACHE/vm-$1-$arch-$(echo "$packages" | cksum | cut -d' ' -f1)"
     root="$base/root"
     echo "$base"
@@ -54,7 +56,8 @@ debian() {
     need mmdebstrap:mmdebstrap >&2
     say "building the root file system of $1 for $arch"
     rm -rf "$base" && mkdir -p "$base"
-    mmdebstrap --quiet --variant=extract --arch="$arch" --include="linux-image-$arch,$packages" "$1" "$root"
+    mmdebstrap --quiet --variant=extract --arch="$arch" "${options[@]}" \
+        --include="linux-image-$arch,$packages" "$1" "$root"
     for dir in bin sbin lib lib64; do
         [ -e "$root/$dir" ] || [ ! -d "$root/usr/$dir" ] || ln -s "usr/$dir" "$root/$dir"
     done
@@ -102,6 +105,8 @@ copy_iptables() {
     done
     compgen -G "$to/xtables*-multi" >/dev/null || die "IPTABLES=$root holds no xtables-multi of any kind"
     if path="$(first_in "$root" "${dirs[@]/%//xtables}")"; then cp -a "$path/." "$to/xtables"; fi
+    # Before 2.34, glibc loads this to name protocols, and no program lists it.
+    if path="$(first_in "$root" "${dirs[@]/%//libnss_files.so.2}")"; then cp "$path" "$to/libnss_files.so.2"; fi
     # Libraries need libraries, so go on until no file is added.
     while [ "$count" != "$(find "$to" | wc -l)" ]; do
         count="$(find "$to" | wc -l)"
