@@ -103,6 +103,7 @@ check_packets() {
 repairs() {
     wget -q -O - http://127.0.0.1:10249/metrics | awk '/^edge_kube_proxy_repairs_total/ {n += $2} END {print n}'
 }
+has_not_repaired() { [ "$(repairs)" = 0 ] || { grep repaired /tmp/proxy.log && false; }; }
 has_repaired() { [ "$(repairs)" -gt 0 ]; }
 comes_to_reach() { eventually answers "$1" a 10.96.0.12; }
 
@@ -110,14 +111,14 @@ comes_to_reach() { eventually answers "$1" a 10.96.0.12; }
 check_upkeep() {
     sed -i 's/ip: 10.244.1.11/ip: 10.244.1.13/' /lab/objects.yaml
     expect "an endpoint update takes effect" comes_to_reach c
-    expect "nothing has counted as a repair" [ "$(repairs)" = 0 ]
+    expect "nothing has counted as a repair" has_not_repaired
     check "the proxy stops" stop
     period=1s
     start as_under_the_unit
     check "it starts again without CAP_SYS_ADMIN" eventually is_healthy
     expect "it stays on $backend" uses_backend
     sleep 4
-    expect "the restart and its audits count no repair" [ "$(repairs)" = 0 ]
+    expect "the restart and its audits count no repair" has_not_repaired
     "$iptables" -w -t nat -F PREROUTING
     expect "real damage does count" eventually has_repaired
     expect "and is repaired" comes_to_reach c
