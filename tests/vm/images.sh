@@ -44,11 +44,11 @@ copy_modules() {
 # debian SUITE ARCH  Prints a folder that holds `kernel`, `lib/modules` and `initrd`. The packages
 # are unpacked without running any of their code, so their scripts' work is done by hand.
 debian() {
-    local packages="$PACKAGES" options=() arch base root dir
+    local packages="$PACKAGES" pins=() arch base root dir
     arch="$(debian_arch "$2")"
     [ "$1" != bookworm ] || packages+=,systemd,dpkg
     # Its security archive still lists packages that it no longer holds.
-    [ "$1" != bullseye ] || options=('--aptopt=APT::Default-Release "bullseye"')
+    [ "$1" != bullseye ] || pins=('--aptopt=APT::Default-Release "bullseye"')
     base="$CACHE/vm-$1-$arch-$(echo "$packages" | cksum | cut -d' ' -f1)"
     root="$base/root"
     echo "$base"
@@ -56,7 +56,7 @@ debian() {
     need mmdebstrap:mmdebstrap >&2
     say "building the root file system of $1 for $arch"
     rm -rf "$base" && mkdir -p "$base"
-    mmdebstrap --quiet --variant=extract --arch="$arch" "${options[@]}" \
+    mmdebstrap --quiet --variant=extract --arch="$arch" "${pins[@]}" \
         --include="linux-image-$arch,$packages" "$1" "$root"
     for dir in bin sbin lib lib64; do
         [ -e "$root/$dir" ] || [ ! -d "$root/usr/$dir" ] || ln -s "usr/$dir" "$root/$dir"

@@ -19,7 +19,7 @@ impl Firewalls {
     /// Their `iptables` is the lab's backend. `None` if they are not unpacked.
     #[track_caller]
     pub fn mount(lab: &Lab) -> Option<Firewalls> {
-        let root = tools::optional("Debian's firewalls", Some(tools::cache().join("firewalls")))?;
+        let root = tools::optional("the firewalls' root", Some(tools::cache().join("firewalls")))?;
         sh(&format!(
             "cd '{root}'; cp -r etc {DIR}/etc; mount --bind {DIR}/etc etc
              for dir in dev proc run; do mount --rbind /$dir $dir; done
