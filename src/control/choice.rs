@@ -46,6 +46,8 @@ enum Probing {
     Wanted(Grounds),
     /// IPv4 on the other, at start, after this became of the wanted one.
     Fallback(Grounds, Result<Probe, Fault>),
+    /// The wanted one once more, since whatever kept its probe from running may be over.
+    LastChance(Grounds, Probe),
     /// Before a move, which must not cost us a family that we serve.
     Ipv6(Grounds, Probe),
 }
@@ -158,7 +160,7 @@ impl Choice {
         surveys: &Surveys,
         step: &mut Step,
     ) -> Option<Decision> {
-        let Stage::Probing(Tables { backend, .. }, probing) =
+        let Stage::Probing(Tables { mut backend, .. }, probing) =
             std::mem::replace(&mut self.stage, Stage::Settled)
         else {
             return None;
@@ -172,6 +174,15 @@ impl Choice {
             }
             (Probing::Wanted(why), Ok(ipv4)) if can_serve => (why, [Some(ipv4), None]),
             (Probing::Ipv6(why, ipv4), Ok(ipv6)) if can_serve => (why, [Some(ipv4), Some(ipv6)]),
+            (Probing::Fallback(why, Err(_)), Ok(fallback)) if can_serve => {
+                self.probe(backend.other(), Family::V4, Probing::LastChance(why, fallback), step);
+                return None;
+            }
+            (Probing::LastChance(why, _), Ok(ipv4)) if can_serve => (why, [Some(ipv4), None]),
+            (Probing::LastChance(_, fallback), _) => {
+                backend = backend.other();
+                (Grounds::OtherFails, [Some(fallback), None])
+            }
             (Probing::Fallback(..), Ok(ipv4)) if can_serve => {
                 (Grounds::OtherFails, [Some(ipv4), None])
             }

@@ -200,7 +200,7 @@ impl Writing {
         if self.is_adopted && !adopt && self.running_since().is_none() {
             self.repair(step.now);
         }
-        if let Some((at, _)) = self.retry_refused.filter(|_| self.is_at_rest())
+        if let Some((at, _)) = self.retry_refused.filter(|_| self.running_since().is_none())
             && step.is_due(Timer::RetryRefused, at)
         {
             self.backlog.services.extend(self.refused.iter().map(|one| one.service.clone()));

@@ -179,12 +179,28 @@ async fn keep(
         }
     };
     let entries = Trial::of(wanted.entries());
-    match kernel.try_out(tables, &entries).await {
-        Ok(()) => Ok(Keeps::Inherited(wanted, effects)),
-        Err(Fault::Rejected(_)) => {
-            keep_nothing(name, batch);
-            Ok(Keeps::Nothing)
-        }
+    let is_refused = match kernel.try_out(tables, &entries).await {
+        Ok(()) => false,
+        Err(Fault::Rejected(_)) => confirm(kernel, tables, &entries).await?.is_some(),
+        Err(fault) => return Err(fault),
+    };
+    if is_refused {
+        keep_nothing(name, batch);
+        return Ok(Keeps::Nothing);
+    }
+    Ok(Keeps::Inherited(wanted, effects))
+}
+
+/// The kernel's words, if it turns `trial` down again just after taking a known-good one.
+async fn confirm(
+    kernel: &impl Kernel,
+    tables: Tables,
+    trial: &Trial,
+) -> Result<Option<String>, Fault> {
+    let known_good = Trial::of_features(&[Feature::NatTable], tables.family, |_| true);
+    match probe::try_after(kernel, tables, &known_good, trial).await? {
+        Ok(()) => Ok(None),
+        Err(Fault::Rejected(rejection)) => Ok(Some(rejection.said)),
         Err(fault) => Err(fault),
     }
 }
@@ -211,14 +227,9 @@ async fn find<'a>(
         match (if trial.is_empty() { Ok(()) } else { kernel.try_out(tables, &trial).await }, half) {
             (Ok(()), _) => {}
             (Err(Fault::Rejected(_)), [(name, (table, chain, rule))]) => {
-                let known_good = Trial::of_features(&[Feature::NatTable], tables.family, |_| true);
-                match probe::try_after(kernel, tables, &known_good, &trial).await? {
-                    Ok(()) => {}
-                    Err(Fault::Rejected(rejection)) => {
-                        let rule = (*table, *chain, Rule::clone(rule));
-                        culprits.insert(Name::clone(name), Culprit { rule, said: rejection.said });
-                    }
-                    Err(fault) => return Err(fault),
+                if let Some(said) = confirm(kernel, tables, &trial).await? {
+                    let rule = (*table, *chain, Rule::clone(rule));
+                    culprits.insert(Name::clone(name), Culprit { rule, said });
                 }
             }
             (Err(Fault::Rejected(_)), _) => {
