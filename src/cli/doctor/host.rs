@@ -22,15 +22,22 @@ pub fn check(patient: &Patient, findings: &mut Findings) {
         }
         let mut cluster_ips =
             patient.cluster.iter().flat_map(|cluster| cluster.cluster_ips(family));
-        if let Some(ip) = cluster_ips.find(|ip| !routes::reaches(*ip)) {
+        let running = patient.situation.running.as_ref();
+        // A family that the kernel cannot serve gets no routes, and has a finding of its own.
+        let can_serve = running.is_none_or(|report| report.capabilities[family].can_serve());
+        if let Some(ip) = cluster_ips.find(|ip| can_serve && !routes::reaches(*ip)) {
             let problem = format!(
                 "no route covers ClusterIP {ip}, so this node's programs get \"network is unreachable\""
             );
-            let fix = match patient.sites[family].local_ips.is_empty() {
-                true => format!("give this node an {family} address"),
-                false => format!(
-                    "run the proxy with --service-routes=true, or: ip route add {ip} dev INTERFACE"
-                ),
+            let by_hand = format!("ip route add {ip} dev INTERFACE");
+            let fix = if patient.sites[family].local_ips.is_empty() {
+                format!("give this node an {family} address")
+            } else if !settings.service_routes {
+                format!("run the proxy with --service-routes=true, or: {by_hand}")
+            } else if running.is_none_or(|report| report.standby.is_some()) {
+                format!("the proxy adds a route once it is at work; until then: {by_hand}")
+            } else {
+                format!("the proxy's log says why it has added no route; by hand: {by_hand}")
             };
             findings.error("route", problem, fix);
         }

@@ -65,6 +65,9 @@ impl Story {
         let pools: Vec<Pool> =
             policies.map(|policy| pool(context, plan, policy, counters)).collect();
         let matters = |feature: &Feature| match feature {
+            // Without the nat table nothing else was tried, and without any of these nothing helps.
+            _ if !context.has(Feature::NatTable) => *feature == Feature::NatTable,
+            _ if !context.capabilities.can_serve() => feature.is_essential(),
             Feature::Recent => service.affinity_seconds.is_some(),
             Feature::Statistic => {
                 let by_address =
