@@ -19,10 +19,10 @@ pub struct Stage {
 #[derive(Clone, Copy, PartialEq)]
 pub struct Contender {
     pub name: &'static str,
-    kind: Kind,
+    pub kind: Kind,
     pub backend: Backend,
     /// For kube-proxy.
-    flags: &'static [&'static str],
+    pub flags: &'static [&'static str],
 }
 
 impl Contender {

@@ -7,8 +7,10 @@
 mod chart;
 mod contender;
 mod measure;
+mod neighbours;
 mod recovery;
 mod report;
+mod usage;
 
 use lab::api_server::ApiServer;
 use lab::objects;
@@ -42,6 +44,12 @@ fn main() {
         }
         wide.iter().for_each(|object| stage.api.remove(object));
     }
+    let ours = Contender::ALL[0];
+    measure::many_ports(
+        &stage,
+        ours,
+        results.scenario("One Service of many ports", Contender { name: "ours", ..ours }),
+    );
     let mut services = Vec::new();
     for size in
         sizes.split(',').map(|size| size.parse::<usize>().expect("SIZES is a list of numbers"))
@@ -70,6 +78,11 @@ fn main() {
                     &services,
                     results.scenario("1,000 Services, default settings", contender),
                 );
+            }
+            for neighbour in &neighbours::ALL {
+                let ours = Contender { name: neighbour.name, backend: neighbour.backend, ..ours };
+                let samples = results.scenario("1,000 Services, beside a busy neighbour", ours);
+                neighbour.run(&stage, ours, &services, samples);
             }
             for contender in Contender::ALL.into_iter().filter(Contender::is_ours) {
                 recovery::run(

@@ -1,6 +1,5 @@
 //! The measurements of one contender in one scenario.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use lab::random::Random;
@@ -10,6 +9,7 @@ use serde_json::Value;
 use crate::HEADLINE;
 use crate::contender::{self, Contender, Stage, time_until_served, time_update, write_update};
 use crate::report::{self, Samples};
+use crate::usage::{Cpu, wire_bytes, with_children_watched};
 
 pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples: &mut Samples) {
     let is_large = services.len() > HEADLINE || services[0].len() > 2;
@@ -124,6 +124,29 @@ pub fn at_defaults(
     });
 }
 
+/// Planning alone, from a file to the text of the rules. It should grow in step with the ports.
+pub fn many_ports(stage: &Stage, contender: Contender, samples: &mut Samples) {
+    contender.on_fresh_node(stage, |lab| {
+        for (ports, measure) in
+            [(2_000, "render of 2,000 ports, ms"), (20_000, "render of 20,000 ports, ms")]
+        {
+            let service = Service::new("wide", 10).families(&[false]).with_ports(ports).on([X]);
+            let list = serde_json::json!({"kind": "List", "items": service.objects()});
+            replace_file("/run/lab/wide.json", list.to_string());
+            for _ in 0..5 {
+                let started = Instant::now();
+                let rules = process::run(
+                    std::process::Command::new(&lab.binary)
+                        .args(["render", "--from-file=/run/lab/wide.json"]),
+                )
+                .ok();
+                samples.add(measure, Some(started.elapsed().as_secs_f64() * 1000.0));
+                assert_eq!(rules.matches("-j DNAT").count(), usize::from(ports));
+            }
+        }
+    });
+}
+
 /// A hundred changes a second to other Services, while updates to the first are timed.
 fn churn(lab: &Lab, proxy: &Proxy, services: &[Vec<Value>], samples: &mut Samples) -> Option<()> {
     const CHANGES: u32 = 500;
@@ -210,76 +233,4 @@ fn first_packet(lab: &Lab, services: &[Vec<Value>], samples: &mut Samples) {
     for _ in 0..7 {
         samples.add(report::FIRST_PACKET, Some(median((0..41).map(|_| turn()).collect())));
     }
-}
-
-fn wire_bytes() -> f64 {
-    let table = std::fs::read_to_string("/proc/thread-self/net/dev").expect("interface counters");
-    let line = table
-        .lines()
-        .find_map(|line| line.trim().strip_prefix("api0:"))
-        .expect("the link to the API server");
-    line.split_whitespace().step_by(8).filter_map(|bytes| bytes.parse::<f64>().ok()).sum()
-}
-
-fn task_files(pid: u32, name: &str) -> impl Iterator<Item = String> {
-    let tasks = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    tasks.filter_map(move |task| std::fs::read_to_string(task.path().join(name)).ok())
-}
-
-/// Milliseconds used so far.
-struct Cpu {
-    own: f64,
-    children: f64,
-}
-
-impl Cpu {
-    fn of(proxy: &Proxy) -> Cpu {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", proxy.pid()))
-            .expect("a running proxy");
-        let ticks =
-            stat.rsplit(") ").next().into_iter().flat_map(|rest| rest.split(' ')).skip(13).take(2);
-        Cpu {
-            own: sys::cpu_time(proxy.pid()).as_secs_f64() * 1000.0,
-            children: ticks.filter_map(|field| field.parse::<f64>().ok()).sum::<f64>() * 10.0,
-        }
-    }
-
-    fn total(&self) -> f64 {
-        self.own + self.children
-    }
-}
-
-struct Children {
-    count: usize,
-    peak_mib: f64,
-}
-
-/// Looks at the proxy's children every 3 ms, so it can miss the very shortest.
-fn with_children_watched<T>(pid: u32, work: impl FnOnce() -> T) -> (T, Children) {
-    let done = AtomicBool::new(false);
-    let watch = || {
-        let (mut seen, mut peak) = (std::collections::BTreeSet::new(), 0.0f64);
-        while !done.load(Ordering::Relaxed) {
-            for child in task_files(pid, "children").collect::<String>().split_whitespace() {
-                let status =
-                    std::fs::read_to_string(format!("/proc/{child}/status")).unwrap_or_default();
-                // Before its exec, a child still shows the proxy's own memory.
-                let is_tool =
-                    ["Name:\tip", "Name:\tnft"].iter().any(|name| status.starts_with(name));
-                let kib = status.lines().find_map(|line| {
-                    line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok()
-                });
-                peak = peak.max(kib.filter(|_| is_tool).unwrap_or(0.0));
-                seen.insert(child.to_owned());
-            }
-            std::thread::sleep(Duration::from_millis(3));
-        }
-        Children { count: seen.len(), peak_mib: peak / 1024.0 }
-    };
-    std::thread::scope(|scope| {
-        let watcher = scope.spawn(watch);
-        let result = work();
-        done.store(true, Ordering::Relaxed);
-        (result, watcher.join().expect("the watcher"))
-    })
 }

@@ -7,7 +7,7 @@ use lab::*;
 use serde_json::Value;
 
 use crate::contender::{
-    Contender, Stage, time_until, time_until_served, time_until_updated, write_update,
+    Contender, Stage, address, time_until, time_until_served, time_until_updated, write_update,
 };
 use crate::report::Samples;
 
@@ -29,6 +29,15 @@ pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples
             lab.backend.flush();
             samples.add("tables flushed, ms (target 2,000)", served())?;
         }
+        // Just after the listing of the last repair is the worst moment.
+        let (edited, ip) = (Instant::now(), address(&services[0]).ip());
+        sh(&format!(
+            "iptables-save -t nat | sed 's|-d {ip}/32 |-d 10.96.0.255/32 |' | iptables-restore -w"
+        ));
+        samples.add(
+            "an edit of equal size, ms (target 30,000)",
+            time_until_served(lab, services, edited),
+        )?;
         if lab.backend == Backend::Legacy {
             let lock = std::fs::File::create("/run/xtables.lock").expect("the lock");
             for held in [500, 2300] {
