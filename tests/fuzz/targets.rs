@@ -7,8 +7,9 @@ use edge_kube_proxy::api::{Resource, certificates, file, kubeconfig, wire};
 use edge_kube_proxy::config::{self, Invocation};
 use edge_kube_proxy::dataplane::Context;
 use edge_kube_proxy::dataplane::iptables::rules::{Listing, Planner, reconcile, restore_text};
+use edge_kube_proxy::dataplane::iptables::system::nft::Decoded;
 use edge_kube_proxy::host::kconfig::KernelConfig;
-use edge_kube_proxy::host::{Capabilities, Feature};
+use edge_kube_proxy::host::{Capabilities, Feature, netlink};
 use edge_kube_proxy::model::{Cluster, Host, Site};
 use edge_kube_proxy::net::Family;
 use edge_kube_proxy::status::http;
@@ -23,7 +24,7 @@ const KUBECONFIG: &[u8] = b"current-context: c\ncontexts: [{name: c, context: {c
     users: [{name: u, user: {token: t, exec: {command: a/b, args: [1], env: [{name: a, value: b}]}}}]";
 const CERTIFICATE: &[u8] = b"\x30\x2e\x30\x2c\x02\x01\x01\x30\0\x30\0\x30\x1e\x17\x0d260101000000Z\x17\x0d270101000000Z\x30\0\x30\x01\0";
 
-pub const ALL: [Target; 10] = [
+pub const ALL: [Target; 11] = [
     ("objects", include_bytes!("../data/snapshot-v1.yaml"), objects),
     ("replies", LIST, replies),
     ("config", include_bytes!("../data/kubeadm-config.conf"), |data| {
@@ -44,6 +45,14 @@ pub const ALL: [Target; 10] = [
         let listing = Listing::parse(&String::from_utf8_lossy(data));
         restore_text(&reconcile::removal(&listing, edge_kube_proxy::dataplane::Removal { takes_localnet_guard: true, spares_forwarding: true }));
         Planner::new(context(Family::V4, &Cluster::default(), &[])).edits_from(&listing);
+    }),
+    ("netlink", include_bytes!("../data/nft-rules.netlink"), |data| {
+        for message in netlink::messages(data).flatten() {
+            for family in Family::BOTH {
+                let rule = Decoded::of(family, netlink::Attributes::after(4, message.payload));
+                assert!(!rule.text.contains('\n'), "one rule must stay one line");
+            }
+        }
     }),
     ("kconfig", include_bytes!("../../kernel-config/proxy.config"), |data| {
         if let Ok(config) = KernelConfig::parse(data.into(), "x-4.9", None) {
