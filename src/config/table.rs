@@ -135,7 +135,7 @@ pub static SETTINGS: &[Setting] = &[
     upstream("iptables-min-sync-period", "iptables.minSyncPeriod", Duration, "0s",
         "The least time between two writes of the rules."),
     upstream("iptables-sync-period", "iptables.syncPeriod", Duration, "30s",
-        "How often to compare all rules with what is wanted. Stretched above 2,000 rules, up to twentyfold."),
+        "How often to compare all rules with what is wanted. Health fails once a change has waited for two such periods."),
     upstream("proxy-mode", "mode", Text("MODE"), "iptables",
         "ipvs and nftables are accepted with a warning, and served by iptables."),
     upstream("healthz-bind-address", "healthzBindAddress", Text("IP:PORT"), "0.0.0.0:10256",

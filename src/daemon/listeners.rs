@@ -18,6 +18,8 @@ const WANTED_DESCRIPTORS: usize = 1 << 17;
 /// Never given to health checks: writing rules and watching the API server need these.
 const RESERVED_DESCRIPTORS: usize = 96 + http::MAX_CONNECTIONS;
 
+type Route = fn(&str, &Shared) -> http::Response;
+
 pub struct Sockets {
     shared: Rc<Shared>,
     server: Server,
@@ -38,7 +40,7 @@ impl Sockets {
 
     pub fn listen(&mut self, wanted: Listeners) -> Listening {
         let mut failed = Vec::new();
-        let routes: [(_, fn(&str, &Shared) -> http::Response); 2] =
+        let routes: [(_, Route); 2] =
             [(wanted.health, health::on_health_port), (wanted.metrics, health::on_metrics_port)];
         for (open, (address, route)) in self.main.iter_mut().zip(routes) {
             open.take_if(|(at, _)| Some(*at) != address);

@@ -74,7 +74,7 @@ pub(super) fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
 }
 
-/// A kube-proxy in our network namespace, even one whose ports are turned off.
+/// A kube-proxy in our network namespace, even one whose ports have been moved.
 pub fn kube_proxy_process() -> Option<u32> {
     let pids = std::fs::read_dir("/proc").ok()?.flatten();
     let mut pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());

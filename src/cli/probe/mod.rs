@@ -58,7 +58,8 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     }
     let report = match values.path("kernel-config") {
         Some(path) => of_config(
-            KernelConfig::read(&path, version).map_err(Error::Usage)?,
+            KernelConfig::read(&path, version)
+                .map_err(|cause| Error::Usage(format!("{}: {cause}", path.display())))?,
             &path.display().to_string(),
             plugins,
         ),

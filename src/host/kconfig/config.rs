@@ -1,7 +1,8 @@
 //! A `.config` or a defconfig, and what a kernel built from it has.
 
 use std::collections::BTreeMap;
-use std::io::Read;
+use std::fmt;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use super::symbols::{self, SYMBOLS, Symbol, Unlisted};
@@ -30,6 +31,27 @@ pub enum State {
     Missing,
     Unknown,
     Present,
+}
+
+#[derive(Debug)]
+pub enum Unreadable {
+    File(io::Error),
+    Gzip(io::Error),
+    TooLarge,
+    NotAConfig,
+}
+
+impl fmt::Display for Unreadable {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Unreadable::File(error) => error.fmt(out),
+            Unreadable::Gzip(error) => write!(out, "damaged gzip: {error}"),
+            Unreadable::TooLarge => out.write_str("unpacks to more than the limit of 8 MiB"),
+            Unreadable::NotAConfig => {
+                out.write_str("not a Linux kernel config: it has no line such as CONFIG_NET=y")
+            }
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -78,25 +100,24 @@ impl KernelConfig {
         KernelConfig { is_complete: true, versions: (first, last), ..KernelConfig::default() }
     }
 
-    pub fn read(path: &Path, version: Option<Version>) -> Result<KernelConfig, String> {
+    pub fn read(path: &Path, version: Option<Version>) -> Result<KernelConfig, Unreadable> {
         let file_name = path.file_name().unwrap_or_default().to_string_lossy();
-        (document::read_bytes(path, MAX_BYTES).map_err(|error| error.to_string()))
-            .and_then(|bytes| KernelConfig::parse(bytes, &file_name, version))
-            .map_err(|cause| format!("{}: {cause}", path.display()))
+        let bytes = document::read_bytes(path, MAX_BYTES).map_err(Unreadable::File)?;
+        KernelConfig::parse(bytes, &file_name, version)
     }
 
     pub fn parse(
         mut bytes: Vec<u8>,
         file_name: &str,
         version: Option<Version>,
-    ) -> Result<KernelConfig, String> {
+    ) -> Result<KernelConfig, Unreadable> {
         if bytes.starts_with(&[0x1f, 0x8b]) {
             let mut plain = Vec::new();
             let read = flate2::read::MultiGzDecoder::new(&bytes[..])
                 .take(MAX_BYTES)
                 .read_to_end(&mut plain);
-            if read.map_err(|error| format!("damaged gzip: {error}"))? as u64 == MAX_BYTES {
-                return Err("unpacks to more than the limit of 8 MiB".into());
+            if read.map_err(Unreadable::Gzip)? as u64 == MAX_BYTES {
+                return Err(Unreadable::TooLarge);
             }
             bytes = plain;
         }
@@ -114,7 +135,7 @@ impl KernelConfig {
             }
         }
         if !config.is_complete && (config.values.is_empty() || is_bootloader) {
-            return Err("not a Linux kernel config: it has no line such as CONFIG_NET=y".into());
+            return Err(Unreadable::NotAConfig);
         }
         config.date(version.or(stated), file_name);
         Ok(config)

@@ -49,6 +49,10 @@ impl<'a> Meaning<'a> {
                     let kernel_units = value.parse().unwrap_or(0.0) * f64::from(1u32 << 31);
                     (kernel_units.round() as u64).hash(&mut hasher);
                 }
+                // Without /etc/protocols, some versions print numbers.
+                ("-p", "6") => "tcp".hash(&mut hasher),
+                ("-p", "17") => "udp".hash(&mut hasher),
+                ("-p", "132") => "sctp".hash(&mut hasher),
                 ("-s" | "-d" | "--ctorigdst", _) => hash_range(value, &mut hasher),
                 _ => value.hash(&mut hasher),
             }
@@ -105,7 +109,7 @@ mod tests {
     #[test]
     fn respelling_keeps_the_meaning_and_editing_changes_it() {
         let written = "-p tcp ! -s 10.0.0.1/32 -m statistic --mode random --probability 0.3333333333 -j REJECT";
-        let saved = "! -s 10.0.0.1 -p tcp -m statistic --mode random --probability 0.33333333349 \
+        let saved = "! -s 10.0.0.1 -p 6 -m statistic --mode random --probability 0.33333333349 \
                      -j REJECT --reject-with icmp-port-unreachable";
         assert_eq!(Meaning::of(written), Meaning::of(saved));
         for (from, to) in

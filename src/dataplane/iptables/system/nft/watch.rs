@@ -59,11 +59,12 @@ enum Link {
     },
 }
 
+/// Whose chain a commit has touched.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Reach {
-    OtherChain,
-    SharedChain,
-    OurChain,
+    Other,
+    Shared,
+    Ours,
 }
 
 fn has_module() -> bool {
@@ -181,7 +182,7 @@ impl Watch {
         if table == KUBE_PROXY_TABLE && is_addition {
             self.counts.kube_proxy = self.counts.kube_proxy.wrapping_add(1);
         }
-        if IPTABLES_TABLES.contains(&table) && self.closest[family] != Some(Reach::OurChain) {
+        if IPTABLES_TABLES.contains(&table) && self.closest[family] != Some(Reach::Ours) {
             self.closest[family] = self.closest[family].max(reach(kind, family, table, object));
         }
     }
@@ -189,9 +190,9 @@ impl Watch {
     fn count(&mut self, family: Family) {
         let counts = &mut self.counts.tables[family];
         let count = match self.closest[family].take() {
-            Some(Reach::OurChain) => &mut counts.in_our_chains,
-            Some(Reach::SharedChain) => &mut counts.in_shared_chains,
-            Some(Reach::OtherChain) => &mut counts.in_other_chains,
+            Some(Reach::Ours) => &mut counts.in_our_chains,
+            Some(Reach::Shared) => &mut counts.in_shared_chains,
+            Some(Reach::Other) => &mut counts.in_other_chains,
             None => return,
         };
         *count = count.wrapping_add(1);
@@ -205,18 +206,18 @@ fn reach(kind: u16, family: Family, table: &str, object: Attributes) -> Option<R
     let is_rule = RULE_CHANGES.contains(&kind);
     let chain = match kind {
         // Each chain that goes with a table has a message of its own.
-        _ if TABLE_CHANGES.contains(&kind) => return Some(Reach::OtherChain),
+        _ if TABLE_CHANGES.contains(&kind) => return Some(Reach::Other),
         _ if CHAIN_CHANGES.contains(&kind) => object.text(CHAIN_NAME)?,
         _ if is_rule => object.text(RULE_CHAIN)?,
         _ => return None,
     };
     let is_hook = || is_rule && is_ours(Meaning::of(&Decoded::of(family, object).text).target);
     Some(match written.is_some() && BUILT_IN.contains(&chain) {
-        _ if is_ours(chain) => Reach::OurChain,
-        true if is_hook() => Reach::OurChain,
-        true => Reach::SharedChain,
-        false if ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"].contains(&chain) => Reach::OurChain,
-        false => Reach::OtherChain,
+        _ if is_ours(chain) => Reach::Ours,
+        true if is_hook() => Reach::Ours,
+        true => Reach::Shared,
+        false if ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"].contains(&chain) => Reach::Ours,
+        false => Reach::Other,
     })
 }
 
