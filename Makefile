@@ -10,7 +10,7 @@ CONTAINED := --config "target.'cfg(all())'.runner = '$(CURDIR)/tests/contain.sh'
 THREADS ?= 4
 INTEGRATION := cargo $(CONTAINED) test --locked --test it -- --test-threads=$(THREADS)
 
-.PHONY: build demo test lint update test-vm test-dist test-differential soak fuzz bench deny dist release install clean
+.PHONY: build demo test lint update test-vm test-dist test-differential simulate soak fuzz bench deny dist release install clean
 
 build:
 	cargo build --locked --release
@@ -21,9 +21,10 @@ demo: build
 	@cargo $(CONTAINED) run --locked --quiet --example demo -- $(abspath $(TARGET_DIR))/release/edge-kube-proxy
 
 test: lint
-	tests/setup.sh network cluster firewalls
+	tests/setup.sh network cluster firewalls released
 	$(MAKE) dist ARCHES=aarch64
 	cargo test --locked --lib
+	$(MAKE) simulate NODE_HOURS=1000
 	$(INTEGRATION)
 	tests/kconfig.sh $(TARGET_DIR)/debug/edge-kube-proxy
 	tests/vm/run.sh tx2 systemd
@@ -53,6 +54,9 @@ test-dist: dist
 test-differential:
 	tests/setup.sh network cluster
 	CLUSTERS=$(or $(CLUSTERS),300) $(INTEGRATION) --nocapture differential::
+
+simulate:
+	NODE_HOURS=$(or $(NODE_HOURS),20000) cargo run --locked --quiet --profile sim --example simulate
 
 soak:
 	tests/setup.sh network cluster

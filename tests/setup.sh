@@ -3,6 +3,7 @@
 #   network   iptables and what the lab's namespaces need
 #   cluster   etcd, kube-apiserver and kube-proxy
 #   firewalls ufw, firewalld and nftables, in a root file system of their own
+#   released  the binaries of earlier releases
 #   checks    linters, promtool, qemu-user, and an API server from before EndpointSlices
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -11,6 +12,7 @@ cd "$(dirname "$0")/.."
 
 KUBERNETES=1.34.3
 OLD_KUBERNETES=1.17.5
+RELEASES=(85f3786)
 
 provided() { have "$1" || [ -x "${KUBEBUILDER_ASSETS:-/nonexistent}/$1" ]; }
 
@@ -59,6 +61,22 @@ firewalls() {
     mv "$root.part" "$root"
 }
 
+# Each released binary, from this repository's own history, for the upgrade test.
+released() {
+    local commit dir
+    for commit in "${RELEASES[@]}"; do
+        dir="$CACHE/released-$commit"
+        [ ! -x "$dir/edge-kube-proxy" ] || continue
+        git cat-file -e "$commit" 2>/dev/null || { say "this checkout lacks the release $commit"; continue; }
+        say "building the release $commit"
+        rm -rf "$dir" && mkdir -p "$dir/source"
+        git archive "$commit" | tar -x -C "$dir/source"
+        (cd "$dir/source" && CARGO_TARGET_DIR=target cargo build --locked --quiet)
+        mv "$dir/source/target/debug/edge-kube-proxy" "$dir"
+        rm -rf "$dir/source"
+    done
+}
+
 checks() {
     need shellcheck:shellcheck qemu-aarch64-static:qemu-user-static nft:nftables xz:xz-utils faketime:faketime
     if have rustup; then cargo clippy --version >/dev/null 2>&1 || rustup component add clippy rustfmt; fi
@@ -73,6 +91,7 @@ for part in "$@"; do
         network) network ;;
         cluster) cluster ;;
         firewalls) firewalls ;;
+        released) released ;;
         checks) checks ;;
         *) die "unknown part $part" ;;
     esac

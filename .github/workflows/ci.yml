@@ -19,6 +19,9 @@ jobs:
         target: [test, test-dist, deny]
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The upgrade test builds earlier releases.
+          fetch-depth: 0
       - run: rustup update stable
       - name: Allow the lab's namespaces, and trust Debian's packages for the VM
         run: |

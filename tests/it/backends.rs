@@ -10,14 +10,6 @@ on_both_backends!(Lab::with_file:
     a_backend_that_fails_the_probe_is_out,
 );
 
-fn holds_rules(backend: Backend) -> bool {
-    backend.save().contains("KUBE-SERVICES")
-}
-
-fn hint(backend: Backend, action: &str) {
-    sh(&format!("iptables-{} -w -t mangle {action} KUBE-IPTABLES-HINT", backend.name()));
-}
-
 fn kubelets_hint_beats_the_default(lab: &Lab) {
     let (default, other) = (lab.backend, lab.backend.other());
     let proxy = lab.start(Kind::Ours, &[]);
@@ -26,34 +18,34 @@ fn kubelets_hint_beats_the_default(lab: &Lab) {
     drop(proxy);
 
     sh(&format!("iptables-{} -w -A INPUT -p 253", default.name()));
-    hint(other, "-N");
+    other.hint("-N");
     let proxy = lab.start(Kind::Ours, &[]);
-    assert!(holds_rules(other) && proxy.log().contains("because kubelet's chains are there"));
-    eventually("the stale rules to go", || !holds_rules(default));
+    assert!(other.has_proxy_rules() && proxy.log().contains("because kubelet's chains are there"));
+    eventually("the stale rules to go", || !default.has_proxy_rules());
     proxy.comes_to_log("split across both iptables backends");
 }
 
 fn we_follow_the_host_when_it_switches(lab: &Lab) {
     let (first, second) = (lab.backend, lab.backend.other());
-    hint(first, "-N");
+    first.hint("-N");
     let proxy = lab.start(Kind::Ours, &[]);
     let web = lab.deploy(Service::new("web", 10).with_node_port().on([B, X]));
     let load = lab.from(OUTSIDE).to(web.node_port()).keep_busy();
-    hint(second, "-N");
-    hint(first, "-X");
-    eventually("the move", || holds_rules(second) && !holds_rules(first));
+    second.hint("-N");
+    first.hint("-X");
+    eventually("the move", || second.has_proxy_rules() && !first.has_proxy_rules());
     lab.deploy(web.on([Y]));
     load.lost_nothing();
     assert_eq!((proxy.times_logged("using the"), proxy.health()), (2, 200));
 }
 
 fn a_leftover_hint_does_not_draw_us_away(lab: &Lab) {
-    Backend::BOTH.into_iter().for_each(|backend| hint(backend, "-N"));
+    Backend::BOTH.into_iter().for_each(|backend| backend.hint("-N"));
     let proxy = lab.start(Kind::Ours, &[]);
-    hint(lab.backend, "-X");
+    lab.backend.hint("-X");
     proxy.comes_to_log("holds kubelet's chains");
     std::thread::sleep(std::time::Duration::from_secs(5));
-    assert!(holds_rules(lab.backend) && !holds_rules(lab.backend.other()));
+    assert!(lab.backend.has_proxy_rules() && !lab.backend.other().has_proxy_rules());
 }
 
 fn a_backend_that_fails_the_probe_is_out(lab: &Lab) {
@@ -61,7 +53,7 @@ fn a_backend_that_fails_the_probe_is_out(lab: &Lab) {
     Wrappers::install(lab.backend).refuse(&[&format!("tables-{} .*-j DNAT", lab.backend.name())]);
     let proxy = lab.start(Kind::Ours, &[FLAG]);
     assert!(
-        holds_rules(lab.backend.other())
+        lab.backend.other().has_proxy_rules()
             && proxy.log().contains("because the other fails the probe")
     );
 }
@@ -85,6 +77,14 @@ fn iptables_1_6_0_gets_no_wait_flag_and_we_take_its_lock() {
         tools.calls().iter().find(|call| call.contains(" -w") || call.contains("without the lock")),
         None
     );
+    // Trials in a namespace of their own must not make the host's `iptables -L` fail.
+    drop(proxy);
+    tools.set("calls", "");
+    lab.command(&["probe", FLAG]).ok();
+    assert_eq!(tools.calls().iter().find(|call| call.contains("the lock")), None);
+    sh("iptables -w -P FORWARD DROP");
+    let _proxy = lab.start(Kind::Ours, &[FLAG]);
+    assert!(lab.command(&["doctor"]).stdout.contains("fix:  iptables -A FORWARD"));
 }
 
 #[test]
@@ -93,35 +93,14 @@ fn early_iptables_nft_works_and_nothing_piles_up() {
     let tools = Wrappers::install(Backend::Nft);
     for version in ["1.8.2", "1.8.4", "1.8.2"] {
         tools.set("version", version);
-        let proxy = lab.start(Kind::Ours, &[FLAG]);
+        let mut proxy = lab.launch_under(&AS_UNDER_THE_UNIT, &[FLAG]);
+        lab.settle();
         lab.comes_to_hold_fresh_rules();
         assert_eq!(proxy.log().contains("pile up"), version == "1.8.2");
+        assert_eq!(lab.command(&["probe", "--json", FLAG]).json()["backend"], "nft");
+        proxy.stop();
     }
-}
-
-#[test]
-fn native_nft_rules_in_our_tables_do_not_stop_us() {
-    let Some(nft) = tools::optional("nft", tools::find("nft")) else { return };
-    let (lab, nft) = (Lab::with_file(crate::BINARY, Backend::Nft), nft.display());
-    sh(&format!(
-        "{nft} 'add table ip filter; add chain ip filter vpn; add rule ip filter vpn numgen random mod 2 0 accept'"
-    ));
-    sh(&format!(
-        "{nft} 'add table ip6 filter; add chain ip6 filter vpn; add rule ip6 filter vpn numgen inc mod 2 0 accept'"
-    ));
-    sh(&format!("{nft} 'add table ip kube-proxy'"));
-    assert!(sh("iptables-save || true").contains("incompatible"));
-    for _restart in 0..2 {
-        let proxy = lab.start(Kind::Ours, &[]);
-        lab.from(A).to(lab.deploy(Service::new("empty", 10)).cluster_ip()).is_refused();
-        assert_eq!(
-            sh(&format!("{nft} list chain ip filter OUTPUT")).matches("jump KUBE-SERVICES").count(),
-            1
-        );
-        assert!(proxy.log().contains("nft delete table ip kube-proxy"));
-        let syncs = || proxy.metric("kubeproxy_sync_proxy_rules_duration_seconds_count");
-        let before = syncs();
-        std::thread::sleep(std::time::Duration::from_millis(1500));
-        assert!(syncs() <= before + 2.0, "it keeps rewriting what it cannot list");
-    }
+    tools.set("version", "1.8.2");
+    lab.command(&["cleanup", FLAG]).ok();
+    assert_eq!(lab.backend.rules(), [""; 0]);
 }

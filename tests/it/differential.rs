@@ -29,18 +29,23 @@ fn compare_clusters(backend: Backend) {
     let (first, count) = (setting("SEED", 0), setting("CLUSTERS", 4));
     let seeds: Vec<u64> =
         (first..first + count).filter(|seed| seed % 2 == backend as u64).collect();
-    let compared: usize = seeds
-        .iter()
-        .map(|seed| std::thread::scope(|s| s.spawn(|| compare(*seed, backend)).join().unwrap()))
-        .sum();
+    let (mut compared, mut resamples) = (0, [0; 2]);
+    for seed in &seeds {
+        let on_own_thread = || compare(*seed, backend, &mut resamples);
+        compared += std::thread::scope(|scope| scope.spawn(on_own_thread).join().unwrap());
+    }
+    let ([theirs, ours], clusters) = (resamples, seeds.len());
     println!(
-        "{}: {} clusters, {compared} pairs of client and address agree",
-        backend.name(),
-        seeds.len()
+        "{}: {clusters} clusters, {compared} pairs of client and address agree; after a lone silence \
+         ours was sampled again {ours} times, and kube-proxy {theirs} times",
+        backend.name()
     );
+    // Both counts are of rare accidents, so they differ by chance, but not by this much.
+    assert!(ours <= 2 * theirs + 5, "ours loses connections that kube-proxy does not");
 }
 
-fn compare(seed: u64, backend: Backend) -> usize {
+/// `resamples` counts them for kube-proxy and for ours.
+fn compare(seed: u64, backend: Backend, resamples: &mut [usize; 2]) -> usize {
     let (lab, mut random) = (Lab::new(crate::BINARY, backend), Random::new(seed));
     let services: Vec<Service> =
         (10..10 + SERVICES).map(|number| Service::random(number, &mut random)).collect();
@@ -49,7 +54,7 @@ fn compare(seed: u64, backend: Backend) -> usize {
     let mut flags = random_flags(&mut random);
 
     let oracle = lab.start_and_enter_zone(Kind::KubeProxy, &flags);
-    let expected = observe(&lab, &services, None);
+    let expected = observe(&lab, &services, None, &mut resamples[0]);
     drop(oracle);
     backend.flush();
     // Some fallbacks promise the very same behaviour, so they are held to the oracle too.
@@ -61,7 +66,7 @@ fn compare(seed: u64, backend: Backend) -> usize {
         flags.push(wrappers::FLAG);
     }
     let _ours = lab.start(Kind::Ours, &flags);
-    for (key, answers) in observe(&lab, &services, Some(&expected)) {
+    for (key, answers) in observe(&lab, &services, Some(&expected), &mut resamples[1]) {
         assert_eq!(
             answers, expected[&key],
             "SEED={seed} CLUSTERS=1, ours against kube-proxy's: {key:?} with {flags:?}"
@@ -109,7 +114,12 @@ fn random_flags(random: &mut Random) -> Vec<&'static str> {
     choices.iter().flat_map(|choice| random.pick(choice)).copied().collect()
 }
 
-fn observe(lab: &Lab, services: &[Service], expected: Option<&Observations>) -> Observations {
+fn observe(
+    lab: &Lab,
+    services: &[Service],
+    expected: Option<&Observations>,
+    resamples: &mut usize,
+) -> Observations {
     let mut trips = Vec::new();
     for (service, client) in
         services.iter().flat_map(|service| CLIENTS.map(|client| (service, client)))
@@ -145,7 +155,11 @@ fn observe(lab: &Lab, services: &[Service], expected: Option<&Observations>) -> 
                 is_served(&first) || expected.is_some_and(|all| all[&key].iter().any(is_served));
             observations.insert(
                 key,
-                if should_answer { answers(trip, way, *is_sticky) } else { [first].into() },
+                if should_answer {
+                    answers(trip, way, *is_sticky, resamples)
+                } else {
+                    [first].into()
+                },
             );
         }
     }
@@ -165,11 +179,12 @@ fn sample_fully(trip: &Trip, way: Way) -> BTreeSet<Answer> {
     answers
 }
 
-fn answers(trip: &Trip, way: Way, is_sticky: bool) -> BTreeSet<Answer> {
+fn answers(trip: &Trip, way: Way, is_sticky: bool, resamples: &mut usize) -> BTreeSet<Answer> {
     let mut answers = sample_fully(trip, way);
     // On a busy machine about one masqueraded connection in a million hangs, under either proxy.
     // A rule that dropped some would show again.
     if answers.contains(&Answer::Silence) {
+        *resamples += 1;
         answers = sample_fully(trip, way);
     }
     if is_sticky && answers.len() == 1 && answers.iter().all(|answer| answer.pod().is_some()) {

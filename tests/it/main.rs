@@ -39,6 +39,7 @@ mod credentials;
 mod differential;
 mod docs;
 mod doctor;
+mod fake;
 mod fallbacks;
 mod firewalls;
 mod fuzz;
@@ -46,12 +47,16 @@ mod host;
 mod install;
 mod kernel_configs;
 mod link;
+mod neighbours;
 mod packets;
 mod recovery;
+mod rivals;
 mod rules;
 mod soak;
 mod status;
+mod stress;
 mod swap;
+mod upgrade;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_edge-kube-proxy");
 

@@ -160,8 +160,10 @@ fn a_held_lock_is_waited_for_and_is_no_missing_module() {
     let web = lab.deploy(Service::new("web", 10).on([X]));
 
     lock.lock().unwrap();
+    let failures = || proxy.metric("kubeproxy_sync_proxy_rules_iptables_restore_failures_total");
+    let before = failures();
     lab.write(&web.clone().on([Y]));
-    proxy.comes_to_answer(503);
+    eventually("an attempt", || failures() > before);
     lab.from(A).to(web.cluster_ip()).reaches([X]);
     lock.unlock().unwrap();
     lab.from(A).to(web.cluster_ip()).comes_to_reach(Y);

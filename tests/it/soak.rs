@@ -7,6 +7,9 @@ use lab::random::{Random, setting};
 use lab::wrappers::{FLAG, Wrappers};
 use lab::*;
 
+/// Health-check ports come and go with the random Services, so fewer rounds show no trend.
+const ROUNDS_FOR_A_TREND: usize = 100;
+
 #[test]
 fn on_legacy() {
     soak(Backend::Legacy);
@@ -57,6 +60,12 @@ fn soak(backend: Backend) {
                 lab.api().revive();
             }
             10 => tools.set("hang", "DNAT"),
+            15 => {
+                tools.set("always", "kill -KILL $$");
+                churn(&mut random);
+                std::thread::sleep(Duration::from_millis(random.below(3000) as u64));
+                tools.set("always", "");
+            }
             11..=12 => {
                 tools.refuse(&["10.244.2.12:8080"]);
                 churn(&mut random);
@@ -93,10 +102,16 @@ fn soak(backend: Backend) {
         backend.name(),
         usage.len()
     );
-    // Health-check ports come and go with the random Services, so a short run shows no trend.
-    let no_growth =
-        late[0] <= early[0] + 256 && late[1] <= early[1] + 10 && late[2] <= early[2] + 1;
-    assert!(no_growth || usage.len() < 100);
+    if usage.len() < ROUNDS_FOR_A_TREND {
+        println!(
+            "{}: growth was not judged, which takes {ROUNDS_FOR_A_TREND} rounds",
+            backend.name()
+        );
+    } else {
+        assert!(late[0] <= early[0] + 256, "memory grew from {} to {} KiB", early[0], late[0]);
+        assert!(late[1] <= early[1] + 10, "descriptors grew from {} to {}", early[1], late[1]);
+        assert!(late[2] <= early[2] + 1, "threads grew from {} to {}", early[2], late[2]);
+    }
     assert_eq!(proxy.stop(), 0);
 }
 

@@ -5,12 +5,8 @@ use std::collections::BTreeSet;
 use lab::*;
 use serde_json::{Value, json};
 
-fn get(port: u16, path: &str) -> (u16, String, String) {
-    http_get(([127, 0, 0, 1], port).into(), path)
-}
-
 fn get_json(port: u16, path: &str) -> (u16, Value) {
-    let (code, head, body) = get(port, path);
+    let (code, head, body) = local_get(port, path);
     assert!(head.contains("Content-Type: application/json"), "{head}");
     (code, serde_json::from_str(&body).unwrap())
 }
@@ -70,7 +66,7 @@ fn interview(lab: &Lab, kind: Kind) -> Answers {
     Answers {
         health,
         plain: ["/healthz", "/proxyMode", "/nothing"]
-            .map(|path| get(10249, path))
+            .map(|path| local_get(10249, path))
             .map(|(code, _, body)| (code, body))
             .into(),
         configuration: get_json(10249, "/configz").1["kubeproxy.config.k8s.io"].clone(),

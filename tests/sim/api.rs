@@ -87,7 +87,7 @@ impl Server {
             ports: [ServicePort { name: "".into(), protocol, port: 80, node_port }].into(),
             external_policy: if is_balancer { Policy::Local } else { Policy::Cluster },
             health_check_port: is_balancer.then_some(CHECK_PORT - 1 + u16::from(number)),
-            affinity_seconds: (number % 4 == 0).then_some(600),
+            affinity_seconds: (number.is_multiple_of(4)).then_some(600),
             ..Service::default()
         };
         let mut endpoints = Vec::new();

@@ -126,6 +126,18 @@ check_upkeep() {
     sed -i 's/addresses: \[{ip: 10.244.1.13}]/addresses: [{ip: 10.244.1.11}]/' /lab/objects.yaml
 }
 
+# The kernel runs this program for each module that is asked for and not loaded.
+asks_for_no_module() {
+    printf '#!/bin/sh\necho "$*" >>/tmp/requests\nexit 1\n' >/tmp/modprobe
+    chmod +x /tmp/modprobe
+    : >/tmp/requests
+    usual="$(cat /proc/sys/kernel/modprobe)"
+    echo /tmp/modprobe >/proc/sys/kernel/modprobe
+    sleep 4
+    echo "$usual" >/proc/sys/kernel/modprobe
+    is_empty cat /tmp/requests
+}
+
 check_backend() {
     iptables="$(tool "$backend")"
     if [ "$board" = own ]; then
@@ -153,6 +165,8 @@ check_backend() {
     check "the proxy becomes healthy" eventually is_healthy
     check "it uses $backend" uses_backend
     check_packets
+    # This board lacks only nf_tables, so no probe is due that might ask for something else.
+    [ "$board" != jetson ] || expect "at rest it asks the kernel for no module" asks_for_no_module
     if [ "$board" = tx2 ]; then
         mv /removed/xt_recent.ko "$modules/kernel/net/netfilter"
         touch "$modules/modules.dep"

@@ -33,7 +33,7 @@ use serde_json::{Value, json};
 pub use network::{A, B, C, Host, NODE1, NODE2, OUTSIDE, X, Y};
 pub use objects::{Endpoint, Service};
 pub use process::{Output, sh};
-pub use proxy::{Backend, Kind, Proxy, http_get};
+pub use proxy::{AS_UNDER_THE_UNIT, Backend, Kind, Proxy, http_get, local_get};
 pub use traffic::{Answer, Front, Way};
 
 use api_server::{ApiServer, Lease};
@@ -95,10 +95,17 @@ impl Lab {
 
     /// Creates or replaces any object.
     pub fn put(&self, object: &Value) {
+        self.put_all([object.clone()]);
+    }
+
+    /// The same for many. A file is written only once.
+    pub fn put_all(&self, objects: impl IntoIterator<Item = Value>) {
+        let objects = objects.into_iter();
         match &self.api {
-            Some(api) => api.put(object),
-            None => self
-                .edit_file(|file| drop(file.insert(api_server::path_of(object), object.clone()))),
+            Some(api) => objects.for_each(|object| api.put(&object)),
+            None => {
+                self.edit_file(|file| file.extend(objects.map(|it| (api_server::path_of(&it), it))))
+            }
         }
     }
 
@@ -118,7 +125,7 @@ impl Lab {
 
     /// Writes a Service and its slices, without waiting for a proxy.
     pub fn write(&self, service: &Service) {
-        service.objects().iter().for_each(|object| self.put(object));
+        self.put_all(service.objects());
     }
 
     /// Writes a Service, and waits until the proxy has programmed it.

@@ -120,6 +120,13 @@ impl Service {
         Service { port, ..self.spec(json!({"ports": [only]})) }
     }
 
+    /// So many TCP ports, from 1 up.
+    pub fn with_ports(self, count: u16) -> Service {
+        let port =
+            |n| json!({"name": format!("p{n}"), "protocol": "TCP", "port": n, "targetPort": 8080});
+        self.spec(json!({"ports": (1..=count).map(port).collect::<Value>()}))
+    }
+
     pub fn with_node_port(self) -> Service {
         let port = self.node_port().port;
         self.each_port(|entry| entry["nodePort"] = port.into()).spec(json!({"type": "NodePort"}))

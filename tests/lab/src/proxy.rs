@@ -13,6 +13,10 @@ use crate::{
     eventually, objects, sh, tools,
 };
 
+/// Runs a command with the capabilities of the shipped unit, which allow no new namespace.
+pub const AS_UNDER_THE_UNIT: [&str; 2] =
+    ["setpriv", "--bounding-set=-all,+net_admin,+net_raw,+sys_module"];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Ours,
@@ -49,6 +53,15 @@ impl Backend {
     /// Both families' tables, as saved.
     pub fn save(self) -> String {
         sh(&format!("iptables-{0}-save; ip6tables-{0}-save", self.name()))
+    }
+
+    pub fn has_proxy_rules(self) -> bool {
+        self.save().contains("KUBE-SERVICES")
+    }
+
+    /// `-N` makes kubelet's hint, and `-X` deletes it.
+    pub fn hint(self, action: &str) {
+        sh(&format!("iptables-{} -w -t mangle {action} KUBE-IPTABLES-HINT", self.name()));
     }
 
     /// The chains and rules of nat and filter, in an order that does not depend on history.
@@ -135,11 +148,23 @@ impl Lab {
         Proxy::spawn(self.proxy_command(kind).args(flags))
     }
 
+    /// Starts our proxy through another program, such as `prlimit`.
+    pub fn launch_under(&self, program: &[&str], flags: &[&str]) -> Proxy {
+        let (usual, mut command) = (self.proxy_command(Kind::Ours), Command::new(program[0]));
+        command.args(&program[1..]).arg(&self.binary).args(usual.get_args()).args(flags);
+        Proxy::spawn(command.env_clear().env("PATH", path()))
+    }
+
     pub fn proxy_command(&self, kind: Kind) -> Command {
-        let mut command = match kind {
-            Kind::Ours => Command::new(&self.binary),
-            Kind::KubeProxy => Command::new(tools::require("kube-proxy")),
-        };
+        match kind {
+            Kind::Ours => self.proxy_command_as(kind, self.binary.as_ref()),
+            Kind::KubeProxy => self.proxy_command_as(kind, &tools::require("kube-proxy")),
+        }
+    }
+
+    /// The same with another binary of that kind.
+    pub fn proxy_command_as(&self, kind: Kind, binary: &std::path::Path) -> Command {
+        let mut command = Command::new(binary);
         match kind {
             Kind::Ours => command.arg(format!("--state-dir={DIR}/state")),
             Kind::KubeProxy => command.arg("--iptables-min-sync-period=0s"),
@@ -201,11 +226,11 @@ impl Proxy {
 
     /// The status code of `/healthz`, or 0 if nothing answers.
     pub fn health(&self) -> u16 {
-        http_get(([127, 0, 0, 1], 10256).into(), "/healthz").0
+        local_get(10256, "/healthz").0
     }
 
     pub fn metrics(&self) -> String {
-        http_get(([127, 0, 0, 1], 10249).into(), "/metrics").2
+        local_get(10249, "/metrics").2
     }
 
     /// The sum of the samples whose line starts with `prefix`.
@@ -256,6 +281,11 @@ impl DerefMut for Proxy {
     fn deref_mut(&mut self) -> &mut Process {
         &mut self.0
     }
+}
+
+/// [`http_get`] from a port on this host.
+pub fn local_get(port: u16, path: &str) -> (u16, String, String) {
+    http_get(([127, 0, 0, 1], port).into(), path)
 }
 
 /// The status code, head and body; the code is 0 if nothing answers.

@@ -1,0 +1,105 @@
+//! Holds the simulator's fake tables against the real iptables, and keeps its subject pure.
+
+#[path = "../sim/tables.rs"]
+mod tables;
+
+use edge_kube_proxy::dataplane::iptables::rules::Meaning;
+use lab::random::Random;
+use lab::*;
+use tables::{Tables, blocks};
+
+on_both_backends!(Lab::with_file: the_fake_accepts_refuses_and_holds_what_iptables_does);
+
+/// Often wrong in the ways that matter: a missing chain, one in use, a rule that is not there.
+fn random_block(random: &mut Random) -> String {
+    let table = random.pick(&["nat", "filter"]);
+    let mut declared = Vec::from_iter(["A", "B", "C"].into_iter().filter(|_| random.one_in(3)));
+    let mut text = format!("*{table}\n");
+    declared.iter().for_each(|chain| text += &format!(":{chain} - [0:0]\n"));
+    for _ in 0..random.below(3) {
+        // Jumps only go forward, since the fake does not look for loops.
+        let from = random.below(3);
+        let chain = ["OUTPUT", "A", "B"][from];
+        let rule = format!(
+            " -p udp -m udp --dport {} -j {}",
+            1 + random.below(2),
+            random.pick(&["A", "B", "C", "ACCEPT"][from..])
+        );
+        text += &match random.below(8) {
+            0..=2 => format!("-A {chain}{rule}\n"),
+            3 => format!("-I {chain}{rule}\n"),
+            // We give positions only in built-in chains.
+            4 if from == 0 => format!("-I {chain} {}{rule}\n", 1 + random.below(3)),
+            5 => format!("-D {chain}{rule}\n"),
+            6 => format!("-N {}\n", random.pick(&["A", "B", "C"])),
+            _ => String::new(),
+        };
+    }
+    // As our own edits do, it deletes only a chain that it has emptied, and last.
+    declared.retain(|chain| random.one_in(2) && !text.contains(&format!(" {chain} ")));
+    declared.iter().for_each(|chain| text += &format!("-X {chain}\n"));
+    text + "COMMIT\n"
+}
+
+/// The chains that programs have made, and what each rule means.
+fn contents(saved: &str) -> Vec<(String, String, u64)> {
+    let (mut table, mut found) = ("", Vec::new());
+    for line in saved.lines() {
+        table = line.strip_prefix('*').unwrap_or(table);
+        let rule = line.strip_prefix("-A ").and_then(|rest| rest.split_once(' '));
+        let chain = line
+            .strip_prefix(':')
+            .and_then(|rest| rest.split_once(" - "))
+            .map(|(name, _)| (name, ""));
+        found.extend(
+            chain
+                .or(rule)
+                .map(|(chain, rule)| (table.into(), chain.into(), Meaning::of(rule).effect)),
+        );
+    }
+    found.sort_by(|a: &(String, String, u64), b| (&a.0, &a.1).cmp(&(&b.0, &b.1)));
+    found
+}
+
+fn the_fake_accepts_refuses_and_holds_what_iptables_does(lab: &Lab) {
+    let (mut fake, mut random, mut accepted) = (Tables::default(), Random::new(1), 0);
+    let golden = std::fs::read_to_string(crate::checkout("tests/data/full.rules")).unwrap();
+    let golden: String = golden
+        .lines()
+        .skip(1)
+        .take_while(|line| !line.starts_with('#'))
+        .flat_map(|line| [line, "\n"])
+        .collect();
+    let texts = (0..200).map(|_| random_block(&mut random) + &random_block(&mut random));
+    for text in texts.chain([golden]) {
+        replace_file("/run/lab/text", &text);
+        let is_real_accepted =
+            sh("iptables-restore -w -n </run/lab/text && echo yes || true") == "yes\n";
+        let is_fake_accepted = blocks(&text).all(|block| fake.commit(block).is_ok());
+        assert_eq!(is_fake_accepted, is_real_accepted, "{text}");
+        assert_eq!(contents(&fake.save()), contents(&sh("iptables-save")), "{text}");
+        accepted += usize::from(is_real_accepted);
+    }
+    assert!((30..170).contains(&accepted), "{accepted} were accepted");
+    if lab.backend == Backend::Legacy {
+        for name in ["filter", "nat"] {
+            let real = edge_kube_proxy::host::sys::legacy_table_size(
+                edge_kube_proxy::net::Family::V4,
+                name,
+            );
+            assert_eq!(fake.entries(name), real.unwrap().0);
+        }
+    }
+}
+
+/// What the simulator proves holds for the daemon only while this does.
+#[test]
+fn control_reads_no_clock_and_does_no_io() {
+    let impure = r"Instant::now|\.elapsed\(|clock::now|SystemTime|std::(fs|env|process|thread)|tokio|log::\w+!|random\(";
+    let grep = |folder| {
+        let mut command = std::process::Command::new("grep");
+        process::run(command.args(["-rnE", impure]).arg(crate::checkout(folder))).stdout
+    };
+    assert_eq!(grep("src/control"), "");
+    assert_ne!(grep("src/daemon"), "");
+}

@@ -1,0 +1,165 @@
+//! Other programs that write the firewall, with iptables or natively with nft.
+
+use std::time::Duration;
+
+use lab::wrappers::{FLAG, Wrappers};
+use lab::*;
+
+on_both_backends!(Lab::with_file:
+    a_policy_before_our_jumps_stays_before_them,
+    rules_that_only_accept_in_the_other_backend_are_no_split,
+);
+
+const REPAIRS: &str = "edge_kube_proxy_repairs_total";
+const LISTINGS: &str = "kubeproxy_sync_full_proxy_rules_duration_seconds_count";
+
+/// A lab on nft, if the `nft` command is there.
+fn nft_lab() -> Option<Lab> {
+    tools::optional("nft", tools::find("nft")).map(|_| Lab::with_file(crate::BINARY, Backend::Nft))
+}
+
+fn nft(commands: &str) -> String {
+    sh(&format!("nft '{commands}'"))
+}
+
+fn add_native_rules() {
+    for family in ["ip", "ip6"] {
+        nft(&format!(
+            "add table {family} filter; add chain {family} filter vpn
+             add rule {family} filter vpn meta mark set mark and 0xff00ffff xor 0x40000
+             add rule {family} filter vpn numgen random mod 2 0 accept
+             add chain {family} filter INPUT {{ type filter hook input priority 0; }}
+             insert rule {family} filter INPUT ct state established accept
+             add table {family} nat
+             add chain {family} nat postrouting {{ type nat hook postrouting priority 100; }}
+             add rule {family} nat postrouting oifname wg0 masquerade"
+        ));
+    }
+    assert!(!sh("iptables-save 2>&1 || true").contains("KUBE-FORWARD"), "iptables can list these");
+}
+
+#[test]
+fn native_rules_in_our_tables_cost_nothing_whenever_they_come() {
+    let Some(lab) = nft_lab() else { return };
+    let web = Service::new("web", 10).with_node_port().sticky(600);
+    let mut proxy = lab.start(Kind::Ours, &["--iptables-sync-period=300ms"]);
+    add_native_rules();
+    let theirs = || {
+        nft("list ruleset")
+            .lines()
+            .filter(|line| ["0xff", "numgen", "wg0"].iter().any(|it| line.contains(it)))
+            .count()
+    };
+    for host in [X, Y] {
+        let web = lab.deploy(web.clone().on([host]));
+        lab.from(OUTSIDE).to(web.node_port()).reaches([host]);
+        lab.from(A).to(lab.deploy(Service::new("empty", 11)).cluster_ip()).is_refused();
+        let audits = proxy.metric(LISTINGS);
+        eventually("a few audits", || proxy.metric(LISTINGS) > audits + 4.0);
+        assert_eq!((proxy.health(), proxy.metric(REPAIRS)), (200, 0.0));
+        assert_eq!(nft("list chain ip filter INPUT").matches("jump KUBE-NODEPORTS").count(), 1);
+        proxy.stop();
+        proxy = lab.start(Kind::Ours, &["--iptables-sync-period=300ms"]);
+    }
+    assert!(lab.command(&["doctor"]).ok().contains("No findings"));
+    let story = lab.command(&["explain", "web", "--json"]).json();
+    assert!(story["ports"][0]["pools"][0]["endpoints"][0]["packets"].as_u64() >= Some(20));
+
+    nft("flush chain ip filter KUBE-SERVICES");
+    eventually("the repair", || proxy.metric(REPAIRS) == 1.0);
+    proxy.stop();
+    lab.command(&["cleanup"]).ok();
+    assert_eq!((nft("list ruleset").matches("KUBE-").count(), theirs()), (0, 6));
+}
+
+#[test]
+fn a_large_load_goes_into_tables_that_hold_native_rules() {
+    let Some(lab) = nft_lab() else { return };
+    add_native_rules();
+    lab.put_all((0..1100).flat_map(|index| objects::bulk(index, 1)));
+    let proxy = lab.start(Kind::Ours, &[]);
+    assert_eq!(proxy.metric("kubeproxy_sync_proxy_rules_iptables_restore_failures_total"), 0.0);
+}
+
+fn a_policy_before_our_jumps_stays_before_them(lab: &Lab) {
+    let kernel = Wrappers::install(lab.backend);
+    kernel.lack(&["xt_comment"]);
+    let proxy = lab.start(Kind::Ours, &[FLAG, "--iptables-sync-period=300ms"]);
+    let web = lab.deploy(Service::new("web", 10).with_node_port().on([X]));
+    sh(&format!(
+        "iptables -w -N POLICY; iptables -w -A POLICY -s {} -j DROP; iptables -w -I FORWARD -j POLICY",
+        OUTSIDE.alias(1).ip(false)
+    ));
+    let holds = || {
+        let audits = proxy.metric(LISTINGS);
+        eventually("a few audits", || proxy.metric(LISTINGS) > audits + 4.0);
+        lab.from(OUTSIDE.alias(1)).to(web.node_port()).by(Way::IPV4).gets_no_answer();
+        lab.from(OUTSIDE).to(web.node_port()).reaches([X]);
+        let rules = sh("iptables -w -S FORWARD");
+        assert_eq!(
+            (rules.lines().nth(1), rules.lines().count()),
+            (Some("-A FORWARD -j POLICY"), 6),
+            "{rules}"
+        );
+    };
+    if lab.backend == Backend::Nft && tools::optional("nft", tools::find("nft")).is_some() {
+        nft("insert rule ip filter INPUT ct state established accept");
+    }
+    holds();
+    // A jump that is put back, and jumps that gain their comments, stay where ours stood.
+    sh("iptables -w -D FORWARD -j KUBE-FORWARD");
+    holds();
+    kernel.lack(&[]);
+    eventually("comments", || sh("iptables -w -S FORWARD").contains("kubernetes forwarding rules"));
+    holds();
+}
+
+#[test]
+fn a_neighbours_writes_to_its_own_tables_and_chains_cost_no_listing() {
+    let Some(lab) = nft_lab() else { return };
+    nft(
+        "add table inet other; add set inet other banned { type ipv4_addr; }; add table ip filter; add chain ip filter f2b",
+    );
+    let proxy = lab.start(Kind::Ours, &["--iptables-sync-period=1h"]);
+    let web = lab.deploy(Service::new("web", 10).on([X]));
+    let before = proxy.metric(LISTINGS);
+    let mut neighbour = std::process::Command::new("sh");
+    let writes = "nft 'flush set inet other banned; add element inet other banned { 192.0.2.9 }'
+        nft 'flush chain ip filter f2b; add rule ip filter f2b ip saddr 192.0.2.9 drop'";
+    let script = format!("for _ in $(seq 3000); do {writes}; done");
+    let _neighbour = process::Process::start(
+        neighbour.args(["-c", &script]).env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin"),
+        "neighbour",
+    );
+    for host in [Y, B, C] {
+        lab.from(A).to(lab.deploy(web.clone().on([host])).cluster_ip()).reaches([host]);
+        std::thread::sleep(Duration::from_millis(500));
+    }
+    assert_eq!((proxy.metric(LISTINGS), proxy.health()), (before, 200));
+    sh("iptables -t nat -F PREROUTING");
+    lab.from(A).to(web.cluster_ip()).comes_to_reach(C);
+}
+
+fn rules_that_only_accept_in_the_other_backend_are_no_split(lab: &Lab) {
+    lab.backend.hint("-N");
+    for backend in Backend::BOTH {
+        for side in ["-s", "-d"] {
+            let comment = "-m comment --comment 'generated for MicroK8s pods'";
+            sh(&format!(
+                "iptables-{} -w -A FORWARD {side} 10.1.0.0/16 {comment} -j ACCEPT",
+                backend.name()
+            ));
+        }
+    }
+    let proxy = lab.start(Kind::Ours, &[]);
+    let splits = || proxy.metric("edge_kube_proxy_problems{reason=\"SplitBackends\"}");
+    assert!(splits() == 0.0 && !lab.command(&["doctor"]).stdout.contains("split"));
+    for (policy, expected) in [("DROP", 1.0), ("ACCEPT", 0.0)] {
+        // A legacy policy alone changes no fingerprint, so a rule comes with it, as from Docker.
+        sh(&format!(
+            "iptables-{0} -w -P FORWARD {policy}; iptables-{0} -w -A INPUT -j ACCEPT",
+            lab.backend.other().name()
+        ));
+        eventually("the warning to follow", || splits() == expected);
+    }
+}
