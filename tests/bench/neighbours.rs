@@ -13,6 +13,7 @@ use crate::report::{self, Samples};
 use crate::usage::Cpu;
 
 const WRITE_RATE: &str = "neighbour's writes a second";
+const OWN_CPU: &str = "neighbour's CPU, % of a core";
 const CPU: &str = "CPU with children, % of a core";
 const WATCHED: Duration = Duration::from_secs(30);
 
@@ -27,18 +28,22 @@ pub struct Neighbour {
     per_second: u32,
 }
 
+const OWN_CHAIN: &str = "*filter\n:f2b - [0:0]\nCOMMIT\n";
+const IN_OWN_CHAIN: [&str; 2] =
+    ["*filter\n-A f2b -s 192.0.2.9 -j DROP\nCOMMIT\n", "*filter\n-F f2b\nCOMMIT\n"];
+
 const fn nobody(name: &'static str, backend: Backend) -> Neighbour {
     Neighbour { name, backend, program: &["cat"], setup: "", writes: [""; 2], per_second: 1 }
 }
 
-pub const ALL: [Neighbour; 5] = [
+pub const ALL: [Neighbour; 6] = [
     nobody("legacy, alone", Backend::Legacy),
     Neighbour {
         name: "legacy, its own chain",
         backend: Backend::Legacy,
         program: &["iptables-legacy-restore", "-w", "-n"],
-        setup: "*filter\n:f2b - [0:0]\nCOMMIT\n",
-        writes: ["*filter\n-A f2b -s 192.0.2.9 -j DROP\nCOMMIT\n", "*filter\n-F f2b\nCOMMIT\n"],
+        setup: OWN_CHAIN,
+        writes: IN_OWN_CHAIN,
         per_second: 20,
     },
     nobody("nft, alone", Backend::Nft),
@@ -53,6 +58,14 @@ pub const ALL: [Neighbour; 5] = [
     Neighbour {
         name: "nft, its own chain",
         backend: Backend::Nft,
+        program: &["iptables-nft-restore", "-n"],
+        setup: OWN_CHAIN,
+        writes: IN_OWN_CHAIN,
+        per_second: 100,
+    },
+    Neighbour {
+        name: "nft, its own chain, native",
+        backend: Backend::Nft,
         program: &["nft", "-i"],
         setup: "add table ip filter; add chain ip filter f2b\n",
         writes: ["add rule ip filter f2b ip saddr 192.0.2.9 drop\n", "flush chain ip filter f2b\n"],
@@ -61,8 +74,8 @@ pub const ALL: [Neighbour; 5] = [
 ];
 
 impl Neighbour {
-    /// Writes until told to stop, and returns how many writes a second the program took.
-    fn write_until(&self, is_done: &AtomicBool) -> f64 {
+    /// Writes until told to stop, and returns how many writes a second the program took, and its CPU.
+    fn write_until(&self, is_done: &AtomicBool) -> [f64; 2] {
         let mut command = Command::new(tools::find(self.program[0]).expect("a neighbour"));
         command.args(&self.program[1..]).stdin(Stdio::piped()).stdout(Stdio::null());
         let mut program = command.spawn().expect("a neighbour");
@@ -75,9 +88,11 @@ impl Neighbour {
             let due = Duration::from_secs(count.into()) / self.per_second;
             std::thread::sleep(due.saturating_sub(started.elapsed()));
         }
+        let busy = sys::cpu_time(program.id()).as_secs_f64();
         drop(input);
         assert!(program.wait().expect("a neighbour").success());
-        if self.setup.is_empty() { 0.0 } else { f64::from(count) / started.elapsed().as_secs_f64() }
+        let count = if self.setup.is_empty() { 0 } else { count };
+        [f64::from(count), busy * 100.0].map(|total| total / started.elapsed().as_secs_f64())
     }
 
     pub fn run(&self, stage: &Stage, ours: Contender, services: &[Vec<Value>], out: &mut Samples) {
@@ -87,7 +102,9 @@ impl Neighbour {
                 let writer = scope.spawn(|| self.write_until(&is_done));
                 measure(lab, ours, services, out);
                 is_done.store(true, Ordering::Relaxed);
-                out.add(WRITE_RATE, writer.join().ok());
+                let [rate, cpu] = writer.join().expect("a neighbour");
+                out.add(WRITE_RATE, Some(rate));
+                out.add(OWN_CPU, Some(cpu));
             });
         });
     }
@@ -105,5 +122,6 @@ fn measure(lab: &Lab, ours: Contender, services: &[Vec<Value>], out: &mut Sample
         out.add(report::UPDATE, time_update(lab, &services[round / 2], round % 2 == 0))?;
         std::thread::sleep(Duration::from_millis(63));
     }
+    crate::measure::floor(&services[0], out);
     Some(())
 }
