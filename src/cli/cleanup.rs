@@ -77,15 +77,16 @@ async fn clean(firewall: &Iptables<System>, tables: Tables) -> Result<usize, Fau
     // The guard may go only once the door that it guards is shut.
     let takes_localnet_guard = reconcile::guard_is_ours_alone(&firewall.list(tables).await?)
         && sysctl::set(sysctl::ROUTE_LOCALNET, 0).is_ok();
-    for _ in 0..LOCK_ATTEMPTS {
-        match firewall
-            .open(tables)
-            .remove(Removal { takes_localnet_guard, spares_forwarding: false })
-            .await
-        {
-            Err(Fault::Locked) => {}
+    let (plane, removal) =
+        (firewall.open(tables), Removal { takes_localnet_guard, spares_forwarding: false });
+    // A second attempt is made more warily, and the lock is worth many.
+    let mut attempts = 0;
+    loop {
+        attempts += 1;
+        match plane.remove(removal).await {
+            Err(Fault::Locked) if attempts < LOCK_ATTEMPTS => {}
+            Err(_) if attempts == 1 => {}
             outcome => return outcome,
         }
     }
-    Err(Fault::Locked)
 }

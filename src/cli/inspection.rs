@@ -44,7 +44,7 @@ impl Inspection {
         let mut ipv4 = probe(backend, Family::V4).await;
         let is_final = match &ipv4 {
             Ok(probe) => can_serve(probe),
-            Err(fault) => matches!(fault, Fault::Locked | Fault::NoPermission),
+            Err(fault) => fault.is_circumstantial(),
         };
         if !is_final && forced.is_none() {
             let second = probe(backend.other(), Family::V4).await;
@@ -58,7 +58,7 @@ impl Inspection {
         }
         let ipv4 = ipv4?;
         let ipv6 = match probe(backend, Family::V6).await {
-            Err(fault @ (Fault::Locked | Fault::NoPermission)) => return Err(fault),
+            Err(fault) if fault.is_circumstantial() => return Err(fault),
             Err(fault) => {
                 let gap = Gap::of_nat(
                     Family::V6,

@@ -225,8 +225,15 @@ impl Control {
         if let Some(ours) = self.backend() {
             self.surveys.glanced(ours.other(), glance.activity, step.now);
         }
-        if glance.nftables_mode_writes != last.nftables_mode_writes {
+        let is_written = glance.nftables_mode_writes != last.nftables_mode_writes;
+        if is_written {
             self.roles.sight(Sighting::NftablesMode, step);
+        }
+        // The warning of a leftover table must come and go with the table.
+        let is_removed = glance.nftables_mode_removals != last.nftables_mode_removals;
+        let is_known = self.surveys.evidence.nftables_mode.0.contains(&true);
+        if (is_known && is_removed) || (!is_known && is_written) {
+            self.surveys.request(Backend::Nft);
         }
         for family in Family::BOTH {
             self.lanes[family].auditing.drift = drift[family];

@@ -16,7 +16,7 @@ pub(super) struct Ports {
     wanted_checks: Vec<HealthCheck>,
     /// What was last asked for, and under which duty.
     asked: Listeners,
-    duty: Option<std::mem::Discriminant<Duty>>,
+    duty: Option<(std::mem::Discriminant<Duty>, bool)>,
     is_stale: bool,
     ask_again_at: Option<Instant>,
     failed: BTreeSet<SocketAddr>,
@@ -36,7 +36,7 @@ impl Ports {
     }
 
     pub fn advance(&mut self, duty: Duty, settings: &Settings, step: &mut Step) {
-        let kind = Some(std::mem::discriminant(&duty));
+        let kind = Some((std::mem::discriminant(&duty), duty == Duty::Standby(Rival::Twin)));
         let is_due = self.ask_again_at.is_some_and(|at| step.is_due(Timer::Listen, at));
         if !(is_due || self.is_stale || kind != self.duty) {
             return;

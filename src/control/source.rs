@@ -80,7 +80,7 @@ impl Source {
 
     /// A file that cannot be read ends the process, which should not have touched the host by then.
     pub fn is_being_checked(&self) -> bool {
-        self.is_file && self.give_up_at.is_some()
+        self.is_file && self.origin == Origin::Nowhere
     }
 
     /// For how long the objects have gone unconfirmed; 0 while all watches are open.

@@ -44,7 +44,7 @@ impl Surveys {
         Backend::BOTH.into_iter().for_each(|backend| self.request(backend));
     }
 
-    fn request(&mut self, backend: Backend) {
+    pub fn request(&mut self, backend: Backend) {
         let phase = &mut self.backends[backend as usize].phase;
         if !matches!(phase, Listing::Running(_)) {
             *phase = Listing::Requested;

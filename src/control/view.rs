@@ -34,8 +34,7 @@ pub struct ChangeCounts {
 impl Control {
     /// Whether the rules are in and being kept. IPv6 counts only where it can work and is used.
     pub fn is_live(&self, now: Instant) -> bool {
-        let in_force =
-            |family| self.lanes[family].writing.is_in_force(now, self.settings.sync_period);
+        let in_force = |family| self.lanes[family].writing.is_in_force(now, &self.settings);
         let ipv6 = &self.lanes[Family::V6];
         let may_serve_ipv6 =
             ipv6.can_serve() || (ipv6.probing.probe.is_none() && !ipv6.probing.is_failing);
@@ -53,6 +52,11 @@ impl Control {
         let is_taking_over =
             self.roles.took_over_at.is_some_and(|at| now - at < timers::TAKEOVER_GRACE);
         self.is_live(now) || self.rival().is_some() || (is_taking_over && is_unwritten)
+    }
+
+    /// Whether the start may yet be called off, over a file that cannot be read.
+    pub fn is_checking_source(&self) -> bool {
+        self.source.is_being_checked()
     }
 
     /// Who else is the proxy here, while we stand by.
@@ -75,7 +79,7 @@ impl Control {
         FamilyView {
             services: self.services[family],
             can_serve: lane.can_serve(),
-            in_force: lane.writing.is_in_force(now, self.settings.sync_period),
+            in_force: lane.writing.is_in_force(now, &self.settings),
             rules: lane.writing.rules,
             without_local_endpoints: lane.served.without_local_endpoints(),
             refused_services: lane.writing.refused.len(),

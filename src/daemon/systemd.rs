@@ -15,6 +15,9 @@ pub async fn keep_informed(shared: &Shared) -> Infallible {
     let watchdog = std::env::var("WATCHDOG_USEC").ok().and_then(|micros| micros.parse().ok());
     let feed_every = watchdog.map_or(Duration::MAX, |micros| Duration::from_micros(micros) / 3);
     let pause = feed_every.clamp(Duration::from_millis(50), Duration::from_secs(1));
+    while shared.status().control.is_checking_source() {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
     let (mut told, mut unfed) = (String::new(), Duration::ZERO);
     loop {
         let summary = printable(&shared.status().summary());

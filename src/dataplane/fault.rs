@@ -34,6 +34,14 @@ pub enum Fault {
     Unwell(Rejection),
 }
 
+impl Fault {
+    /// Whether it comes of the moment or of who asks, and so says nothing about a backend.
+    pub fn is_circumstantial(&self) -> bool {
+        use Fault::*;
+        matches!(self, Locked | NoPermission | Hung { .. } | Starved { .. } | Unwell(_))
+    }
+}
+
 /// The tool or the kernel turned rules down.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rejection {

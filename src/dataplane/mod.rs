@@ -198,6 +198,8 @@ pub struct Glance {
     pub outfit: u64,
     /// A write to the tables of kube-proxy's nftables mode.
     pub nftables_mode_writes: u32,
+    /// Those tables may have been deleted.
+    pub nftables_mode_removals: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -17,7 +17,7 @@ fn kubelets_hint_beats_the_default(lab: &Lab) {
     assert_eq!(other.save(), "", "looking at the other backend created its tables");
     drop(proxy);
 
-    sh(&format!("iptables-{} -w -A INPUT -p 253", default.name()));
+    sh(&format!("iptables-{} -w -A INPUT -p 253 -j DROP", default.name()));
     other.hint("-N");
     let proxy = lab.start(Kind::Ours, &[]);
     assert!(other.has_proxy_rules() && proxy.log().contains("because kubelet's chains are there"));
@@ -91,16 +91,22 @@ fn iptables_1_6_0_gets_no_wait_flag_and_we_take_its_lock() {
 fn early_iptables_nft_works_and_nothing_piles_up() {
     let lab = Lab::with_file(crate::BINARY, Backend::Nft);
     let tools = Wrappers::install(Backend::Nft);
+    // The first release left the one rule behind on 1.8.4; the other is someone else's.
+    sh("iptables -t nat -A OUTPUT -p 253; iptables -t nat -A OUTPUT -p 254");
+    let theirs = "iptables nat -A OUTPUT -p 254";
     for version in ["1.8.2", "1.8.4", "1.8.2"] {
         tools.set("version", version);
         let mut proxy = lab.launch_under(&AS_UNDER_THE_UNIT, &[FLAG]);
         lab.settle();
-        lab.comes_to_hold_fresh_rules();
+        let fresh = lab.fresh_rules(&[]);
+        eventually("the rules of a fresh start", || {
+            lab.backend.rules().iter().filter(|rule| *rule != theirs).eq(&fresh)
+        });
         assert_eq!(proxy.log().contains("pile up"), version == "1.8.2");
         assert_eq!(lab.command(&["probe", "--json", FLAG]).json()["backend"], "nft");
         proxy.stop();
     }
     tools.set("version", "1.8.2");
     lab.command(&["cleanup", FLAG]).ok();
-    assert_eq!(lab.backend.rules(), [""; 0]);
+    assert_eq!(lab.backend.rules(), [theirs]);
 }

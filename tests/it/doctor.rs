@@ -67,7 +67,7 @@ fn faults_of_the_host_are_found() {
             &["warning forward-policy"],
         ),
         (
-            "iptables-nft -A INPUT -p 253".into(),
+            "iptables-nft -A INPUT -p 253 -j DROP".into(),
             "iptables-nft -F".into(),
             &["warning split-backends"],
         ),

@@ -170,9 +170,11 @@ fn a_broken_ipv6_costs_only_ipv6(lab: &Lab) {
     proxy.comes_to_answer(200);
     lab.from(A).to(web.cluster_ip()).by(Way::IPV4).reaches([B, X]);
     assert_eq!(proxy.times_logged("IPv6 Services are not served"), 1);
-    let story = lab.command(&["explain", "web", "--json"]).json();
+    let story =
+        process::run(std::process::Command::new(crate::BINARY).args(["explain", "web", "--json"]))
+            .json();
     assert_eq!(
-        story["ports"][1]["fallbacks"],
+        story["ports"].as_array().unwrap().last().unwrap()["fallbacks"],
         serde_json::json!(["no nat table, so no Service works"])
     );
     sh("ip -6 route flush default");

@@ -2,6 +2,10 @@
 
 use std::time::Duration;
 
+use edge_kube_proxy::dataplane::Tables;
+use edge_kube_proxy::dataplane::iptables::rules::Meaning;
+use edge_kube_proxy::dataplane::iptables::system::{Loading, System};
+use edge_kube_proxy::net::Family;
 use lab::wrappers::{FLAG, Wrappers};
 use lab::*;
 
@@ -161,5 +165,100 @@ fn rules_that_only_accept_in_the_other_backend_are_no_split(lab: &Lab) {
             lab.backend.other().name()
         ));
         eventually("the warning to follow", || splits() == expected);
+    }
+}
+
+/// We can read this rule, but `iptables -S`, which speeds up a large restore, cannot.
+#[test]
+fn a_native_rule_that_only_we_understand_does_not_stop_a_large_write() {
+    let Some(lab) = nft_lab() else { return };
+    nft("add table ip nat; add chain ip nat dns; add rule ip nat dns th dport 53 return");
+    let wide = Service::new("wide", 10).families(&[false]).with_ports(1200).on([X]);
+    lab.write(&wide);
+    let mut proxy = lab.launch(Kind::Ours, &[]);
+    proxy.comes_to_answer(200);
+    lab.from(A).to(wide.cluster_ip()).by([Way::TCP4]).reaches([X]);
+    proxy.stop();
+    lab.command(&["cleanup"]).ok();
+    let left = nft("list table ip nat");
+    assert!(left.contains("dport 53") && !left.contains("KUBE-"), "{left}");
+}
+
+#[test]
+fn the_warning_of_a_leftover_table_comes_and_goes_with_the_table() {
+    let Some(lab) = nft_lab() else { return };
+    let proxy = lab.start(Kind::Ours, &[]);
+    nft("add table ip kube-proxy");
+    proxy.comes_to_log("nft delete table ip kube-proxy");
+    nft("delete table ip kube-proxy");
+    proxy.comes_to_log("is no longer a problem (ProxyLeftovers)");
+}
+
+#[test]
+fn large_writes_get_through_between_a_neighbours_commits() {
+    let Some(lab) = nft_lab() else { return };
+    nft("add table inet other; add set inet other banned { type ipv4_addr; }");
+    let writes = "echo 'add element inet other banned { 192.0.2.9 }'; sleep 0.005
+        echo 'flush set inet other banned'; sleep 0.005";
+    // The loop ends with the pipe, when the test kills nft.
+    let script = format!("exec nft -i < <(while :; do {writes}; done) >/dev/null");
+    let mut neighbour = std::process::Command::new("bash");
+    neighbour.args(["-c", &script]).env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+    let neighbour = process::Process::start(&mut neighbour, "neighbour");
+
+    let wide = Service::new("wide", 10).families(&[false]).with_ports(3000);
+    lab.write(&wide.clone().on([X, Y]));
+    let proxy = lab.launch(Kind::Ours, &[]);
+    proxy.comes_to_answer(200);
+    let trip = lab.from(A).to(wide.cluster_ip()).by([Way::TCP4]);
+    let load = trip.clone().keep_busy();
+    // Local endpoints have chains of their own, so these edits make and delete thousands.
+    for host in [B, Y] {
+        lab.write(&wide.clone().on([host]));
+        trip.comes_to_reach(host);
+        let audits = proxy.metric(LISTINGS);
+        eventually("an audit", || proxy.metric(LISTINGS) > audits);
+    }
+    // Beside it, iptables-save would never end either.
+    drop(neighbour);
+    lab.comes_to_hold_fresh_rules();
+    load.lost_nothing();
+    assert_eq!((proxy.metric(REPAIRS), proxy.times_logged("cannot write")), (0.0, 0));
+}
+
+#[test]
+fn every_form_of_rule_reads_back_over_netlink_as_it_was_written() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Nft);
+    lab.write(&Service::new("wide", 10).with_ports(300).on([B, X]));
+    let wide = format!("--from-file={OBJECTS_FILE}");
+    let varied = format!("--from-file={}", crate::checkout("tests/data/cluster.yaml").display());
+    let lacks = ["xt_sctp", "xt_recent,xt_statistic,xt_mark,xt_addrtype,ipt_REJECT,xt_MASQUERADE"];
+    let meanings = |text: &str| {
+        let rules = text.lines().filter(|line| line.starts_with("-A ") || line.starts_with("-I "));
+        let rules = rules.filter_map(|line| line[3..].split_once(' '));
+        let meaning = |(chain, rule): (&str, &str)| (chain.to_owned(), Meaning::of(rule).extend(0));
+        rules.map(meaning).collect::<std::collections::BTreeSet<_>>()
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    for (family, name, tool) in
+        [(Family::V4, "ipv4", "iptables"), (Family::V6, "ipv6", "ip6tables")]
+    {
+        for (source, lacks) in
+            [(&wide, lacks[0]), (&wide, lacks[1]), (&varied, "random-fully"), (&varied, lacks[1])]
+        {
+            let written =
+                lab.command(&["render", "--family", name, "--without", lacks, source]).ok();
+            replace_file("/run/lab/rules", &written);
+            sh(&format!("{tool}-restore </run/lab/rules"));
+            let (system, mut read) = (System::new(None, Loading::Never), String::new());
+            let tables = Tables { backend: edge_kube_proxy::config::Backend::Nft, family };
+            runtime
+                .block_on(system.print(tables, false, &mut |line| read.extend([line, "\n"])))
+                .unwrap();
+            assert!(
+                meanings(&written).len() > 20 && meanings(&read) == meanings(&written),
+                "{written}\n{read}"
+            );
+        }
     }
 }

@@ -79,7 +79,8 @@ impl Server {
         let families =
             || Family::BOTH.into_iter().take(if world.board.is_dual_stack { 2 } else { 1 });
         let (is_steady, is_balancer) = (STEADY.contains(&number), number % 5 == 1);
-        let protocol = if is_steady || number % 3 > 0 { Protocol::Tcp } else { Protocol::Udp };
+        let protocol =
+            if is_steady || !number.is_multiple_of(3) { Protocol::Tcp } else { Protocol::Udp };
         let node_port = is_balancer.then_some(30_000 + u16::from(number));
         let service = Service {
             name: name(number),

@@ -54,8 +54,13 @@ check_probe() {
         probe
     fi
     expect "the probe says $verdict, on $backend" probe_was_right
-    probe as_under_the_unit
+        probe as_under_the_unit
     expect "it says the same without CAP_SYS_ADMIN" probe_was_right
+    if "$iptables" -t nat -A OUTPUT -p 254 -j RETURN 2>/dev/null; then
+        probe as_under_the_unit
+        expect "it leaves another program's nat rule alone" "$iptables" -t nat -D OUTPUT 1
+    fi
+
     expect "it leaves nothing behind" is_empty leftovers
 }
 

@@ -52,6 +52,7 @@ impl Lane {
     /// Turns to a backend. What is served stays so, from the old one's rules.
     pub fn open(&mut self, backend: Backend, probe: Option<Rc<Probe>>, step: &mut Step) {
         let tables = Tables { backend, family: self.family };
+        self.probing.withdraw_problem(self.family, step);
         (self.tables, self.probing) = (Some(tables), Probing::new(probe, step.now));
         self.auditing.start_over();
         self.writing.start_over();
@@ -61,6 +62,7 @@ impl Lane {
     /// For standby. A sweep that is under way cannot be cancelled, and will still report.
     pub fn close(&mut self, step: &mut Step) {
         self.writing.withdraw_problems(step);
+        self.probing.withdraw_problem(self.family, step);
         let sweeping = std::mem::take(&mut self.sweeping);
         *self = Lane { sweeping, ..Lane::new(self.family) };
     }

@@ -67,7 +67,7 @@ impl Probing {
         has_served: bool,
         step: &mut Step,
     ) -> bool {
-        let (subject, could_probe) = (format!("probing {family}"), outcome.is_ok());
+        let could_probe = outcome.is_ok();
         let before = self.probe.clone();
         match outcome {
             // What has served in this run is not given up for a failure.
@@ -75,12 +75,12 @@ impl Probing {
             Ok(probe) => self.probe = Some(probe.into()),
             Err(fault) if self.probe.is_none() => {
                 let message = format!("cannot probe the kernel for {family}: {fault}");
-                step.fail(Reason::SyncFailing, &subject, message);
+                step.fail(Reason::SyncFailing, subject(family), message);
             }
             Err(_) => {}
         }
-        if self.is_failing && could_probe {
-            step.recover(Reason::SyncFailing, subject);
+        if could_probe {
+            self.withdraw_problem(family, step);
         }
         self.is_failing = self.probe.is_none();
         let capabilities = |probe: &Option<Rc<Probe>>| probe.as_ref().map(|it| it.capabilities());
@@ -92,6 +92,12 @@ impl Probing {
         has_changed
     }
 
+    pub(super) fn withdraw_problem(&self, family: Family, step: &mut Step) {
+        if self.is_failing {
+            step.recover(Reason::SyncFailing, subject(family));
+        }
+    }
+
     fn plan_next(&mut self, could_probe: bool, now: Instant) {
         let began = self.running_since.take().unwrap_or(now);
         if self.probe.as_ref().is_some_and(|probe| probe.gaps.is_empty()) {
@@ -101,4 +107,8 @@ impl Probing {
         let next = patience.after_probe(self.probe.as_deref().filter(|_| could_probe), began, now);
         self.due_at.get_or_insert(next);
     }
+}
+
+fn subject(family: Family) -> String {
+    format!("probing {family}")
 }

@@ -122,6 +122,7 @@ impl Writing {
         for doing in ["writing", "checking"] {
             step.recover(Reason::SyncFailing, format!("{doing} the {} rules", self.family));
         }
+        step.recover(Reason::RulesDisturbed, format!("keeping the {} rules", self.family));
     }
 
     pub fn has_committed(&self) -> bool {
@@ -158,9 +159,10 @@ impl Writing {
     }
 
     /// A brief failure changes nothing, since the rules that stand go on serving.
-    pub fn is_in_force(&self, now: Instant, sync_period: Duration) -> bool {
+    pub fn is_in_force(&self, now: Instant, settings: &Settings) -> bool {
+        let period = settings.sync_period.max(settings.min_sync_period);
         let running = if let Phase::Running(_, batch) = &self.phase { batch.since } else { None };
-        let is_overdue = |since: Instant| (now - since) / 2 >= sync_period;
+        let is_overdue = |since: Instant| (now - since) / 2 >= period;
         self.standing == Standing::InForce
             && !running.or(self.backlog.since).is_some_and(is_overdue)
     }

@@ -22,6 +22,11 @@ pub struct Transactions {
 }
 
 impl Fingerprint {
+    /// Whether every change shows in it. On legacy, one that keeps the sizes does not.
+    pub(super) fn is_exact(self) -> bool {
+        matches!(self, Fingerprint::Nft(_))
+    }
+
     /// The part that changes when kubelet or kube-proxy starts. Both mark the mangle table.
     pub(super) fn telling_part(self) -> (u32, u32) {
         match self {

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use super::fingerprint::Sentinel;
+use super::fingerprint::{Fingerprint, Sentinel};
 use super::refusals::Refusals;
 use super::rules::{Checksum, Edit, Listing, Planner, ServiceRules, Table, reconcile};
 use super::unsettled::Unsettled;
@@ -36,9 +36,21 @@ struct State {
     epoch: u64,
     /// While an audit lists the kernel: what we have written since it began.
     beside_audit: Option<Unsettled>,
-    /// The checksum of a listing that was found right, with no commit since, and what it showed.
-    found_right: Option<(u64, Traces)>,
+    /// The last listing, if it was found right and there has been no commit since.
+    found_right: Option<FoundRight>,
 }
+
+#[derive(Clone, Copy)]
+struct FoundRight {
+    checksum: u64,
+    traces: Traces,
+    /// From before the listing.
+    fingerprint: Fingerprint,
+    /// How many more audits may take an exact fingerprint's word for it.
+    credit: u8,
+}
+
+const AUDITS_ON_CREDIT: u8 = 9;
 
 /// How the kernel relates to the planner.
 enum Baseline {
@@ -335,12 +347,21 @@ impl<K: Kernel> DataPlane for Plane<K> {
 
     async fn audit(&self) -> Result<Option<Audit>, Fault> {
         let (drift, found_right) = (self.drift(), self.state.borrow().found_right);
+        let (fingerprint, credit) = (self.kernel.fingerprint(self.tables), AUDITS_ON_CREDIT);
         // At rest nearly every audit ends here, without a rule having been parsed.
-        if let Some((checksum, traces)) = found_right.filter(|_| drift == Drift::None) {
+        if let Some(last) = found_right.filter(|_| drift == Drift::None) {
+            let is_vouched_for =
+                fingerprint.is_exact() && fingerprint == last.fingerprint && last.credit > 0;
             let mut now = Checksum::default();
-            self.kernel.save(self.tables, &mut |line| now.add(line)).await?;
-            if now.value() == checksum {
-                return Ok(Some(Audit { damage: Damage::None, traces }));
+            if !is_vouched_for {
+                self.kernel.save(self.tables, &mut |line| now.add(line)).await?;
+            }
+            if is_vouched_for || now.value() == last.checksum {
+                if let Some(kept) = &mut self.state.borrow_mut().found_right {
+                    (kept.fingerprint, kept.credit) =
+                        (fingerprint, if is_vouched_for { last.credit - 1 } else { credit });
+                }
+                return Ok(Some(Audit { damage: Damage::None, traces: last.traces }));
             }
         }
         let epoch = {
@@ -372,7 +393,12 @@ impl<K: Kernel> DataPlane for Plane<K> {
             }
         };
         if damage == Damage::None && epoch == state.epoch && epoch % 2 == 0 {
-            state.found_right = Some((listing.checksum(), listing.traces()));
+            state.found_right = Some(FoundRight {
+                checksum: listing.checksum(),
+                traces: listing.traces(),
+                fingerprint,
+                credit,
+            });
         }
         Ok(Some(Audit { damage, traces: listing.traces() }))
     }

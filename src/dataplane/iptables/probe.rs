@@ -64,11 +64,9 @@ struct Prober<'a, K> {
 impl<K: Kernel> Prober<'_, K> {
     fn trial(&self, features: &[Feature]) -> Trial {
         let has = |feature| !self.probe.gaps.contains_key(&feature);
-        let trial = Trial::of_features(features, self.tables.family, has);
-        match self.tables.backend == Backend::Nft && features.contains(&Feature::NatTable) {
-            true => trial.with_nat_hook(),
-            false => trial,
-        }
+        let needs_nat_hook =
+            self.tables.backend == Backend::Nft && features.contains(&Feature::NatTable);
+        Trial { needs_nat_hook, ..Trial::of_features(features, self.tables.family, has) }
     }
 
     async fn check(&self, feature: Feature) -> Result<Option<Gap>, Fault> {

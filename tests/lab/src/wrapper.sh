@@ -56,6 +56,9 @@ elif [[ $tool == *nft && $version == 1.8.2 ]]; then
     line="$(awk '/-m conntrack/ && walked {print NR; exit} /-m conntrack/ {exit} /^-D/ {walked = 1}' <<<"$input")"
     [ -z "$line" ] || fail_at "$line" 2 "iptables-restore v1.8.2 (nf_tables): unknown option \"--ctstate\"
 Error occurred at line: $line"
+    # Deleting a rule that the same commit has added empties its chain.
+    input="$(awk '/^COMMIT/ {delete new} /^-[AI]/ {new[substr($0, 3)]}
+        /^-D/ && substr($0, 3) in new {$0 = "-F " $2} {print}' <<<"$input")"
 fi
 
 if [ -s "$here/refuse" ]; then

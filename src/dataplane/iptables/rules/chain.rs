@@ -90,6 +90,14 @@ pub enum Chain {
 
 impl Chain {
     /// Whether its name has no hash. These sort first.
+    pub(super) fn is_of_one_service(self) -> bool {
+        use Chain::*;
+        matches!(
+            self,
+            Service(_) | LocalService(_) | Group(_) | External(_) | SourceRanges(_) | Endpoint(_)
+        )
+    }
+
     pub(super) fn is_fixed(self) -> bool {
         self <= Chain::MasqHairpins
     }

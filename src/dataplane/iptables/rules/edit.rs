@@ -115,6 +115,46 @@ impl Edit {
         self.chain_count() > MANY_CHAINS
     }
 
+    /// The same change as a series of edits of about `lines` lines, with Services served after each.
+    /// Only the edit that holds the trees and the hooks may be longer, since those must agree.
+    pub fn in_pieces(&self, lines: usize) -> Vec<Edit> {
+        let mut pieces = vec![Edit::new(self.table)];
+        let mut length = 0;
+        let mut add = |weight: usize, step: &dyn Fn(&mut Edit)| {
+            length += weight;
+            if length > lines {
+                pieces.push(Edit::new(self.table));
+                length = weight;
+            }
+            pieces.last_mut().into_iter().for_each(step);
+        };
+        let is_early = |(chain, _, is_lost): &&(Chain, Rules, bool)| {
+            chain.is_of_one_service() || (*is_lost && !chain.is_fixed())
+        };
+        // Every chain is there before anything jumps to it, and new ones are whole before old ones do.
+        for (chain, ..) in self.written.iter().filter(|(.., is_lost)| *is_lost) {
+            add(1, &|piece| piece.emptied.push(chain.to_string()));
+        }
+        for wants_lost in [true, false] {
+            add(lines, &|_| {});
+            for one in self.written.iter().filter(is_early).filter(|one| one.2 == wants_lost) {
+                add(1 + one.1.len(), &|piece| piece.written.push(one.clone()));
+            }
+        }
+        add(lines, &|piece| {
+            piece.written = self.written.iter().filter(|one| !is_early(one)).cloned().collect();
+            piece.additions = self.additions.clone();
+        });
+        for name in self.emptied.iter().chain(&self.deleted) {
+            add(1, &|piece| piece.emptied.push(name.clone()));
+        }
+        for name in &self.deleted {
+            add(2, &|piece| piece.deleted.push(name.clone()));
+        }
+        pieces.retain(|piece| !piece.is_empty());
+        pieces
+    }
+
     /// The text, a chain at a time, so that a large table's is never held whole.
     /// It has no blank lines: iptables-nft 1.8.4 stops reading at one.
     pub fn text(&self) -> impl Iterator<Item = String> {

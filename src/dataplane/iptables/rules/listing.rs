@@ -58,6 +58,9 @@ pub const BUILT_IN: [&str; 5] = ["INPUT", "OUTPUT", "FORWARD", "PREROUTING", "PO
 pub(super) const SHARED_WITH_KUBELET: [&str; 3] =
     ["KUBE-FIREWALL", "KUBE-POSTROUTING", "KUBE-MARK-MASQ"];
 
+/// The first release's probe leaves this in the nat table on iptables-nft 1.8.4.
+pub(super) const OLD_TRIAL: (&str, &str) = ("OUTPUT", " -p 253");
+
 /// Of a listing's text, without the dates and packet counts that change by themselves.
 #[derive(Debug, Default)]
 pub struct Checksum(DefaultHasher);
@@ -125,7 +128,9 @@ impl Listing {
             listed.built_in_lengths[index]
         });
         let enters_ours = table.owns(meaning.target) || meaning.target == "KUBE-FIREWALL";
-        let is_shared = SHARED_WITH_KUBELET.contains(&chain) || (enters_ours && position > 0);
+        let is_old_trial = table == Table::Nat && (chain, rule) == OLD_TRIAL;
+        let is_shared =
+            SHARED_WITH_KUBELET.contains(&chain) || (enters_ours && position > 0) || is_old_trial;
         if is_shared {
             listed.shared.push(SharedRule { chain: chain.into(), position, text: rule.into() });
         }
@@ -151,7 +156,8 @@ impl Listing {
 
     fn note_foreign(&mut self, rule: &Meaning) {
         self.traces.foreign_rules += 1;
-        self.traces.has_a_say |= !["ACCEPT", "RETURN"].contains(&rule.target);
+        let only_counts = rule.target.is_empty() && !rule.has_unread_part;
+        self.traces.has_a_say |= !only_counts && !["ACCEPT", "RETURN"].contains(&rule.target);
     }
 
     pub(super) fn table(&self, table: Table) -> &TableListing {

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use super::listing::{ListedChain, SHARED_WITH_KUBELET, SharedRule, TableListing};
+use super::listing::{ListedChain, OLD_TRIAL, SHARED_WITH_KUBELET, SharedRule, TableListing};
 use super::skeleton::{self, Hook};
 use super::spelling::Meaning;
 use super::{Chain, Context, Edit, Listing, Rule, Ruleset, Table};
@@ -35,6 +35,7 @@ pub(super) fn repairs(context: &Context, wanted: &Ruleset, listing: &Listing) ->
             edit.create_shared(Chain::Firewall);
         }
         keep_one_of_each(&hooks, listed, &mut edit);
+        remove_old_trials(listed, &mut edit);
         remove(stale, listed, &[], &mut edit);
         edit
     };
@@ -82,6 +83,7 @@ pub fn removal(listing: &Listing, removal: Removal) -> Vec<Edit> {
         for hook in &hooks {
             copies(hook, listed).iter().for_each(|copy| edit.delete_rule(hook.chain, &copy.text));
         }
+        remove_old_trials(listed, &mut edit);
         remove(names, listed, &hooks, &mut edit);
         edit
     };
@@ -170,6 +172,12 @@ fn keep_one_of_each(hooks: &[&Hook], listed: &TableListing, edit: &mut Edit) {
     insertions.sort_by_key(|(position, _)| std::cmp::Reverse(*position));
     for (position, hook) in insertions {
         edit.insert_rule(hook.chain, position, &hook.rule);
+    }
+}
+
+fn remove_old_trials(listed: &TableListing, edit: &mut Edit) {
+    for _ in listed.shared.iter().filter(|rule| (&*rule.chain, &*rule.text) == OLD_TRIAL) {
+        edit.delete_rule(OLD_TRIAL.0, OLD_TRIAL.1);
     }
 }
 

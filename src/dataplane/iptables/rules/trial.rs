@@ -20,6 +20,8 @@ pub struct Trial {
     pub text: String,
     /// Clears up after a run that was cut short.
     pub undo: String,
+    /// On nft a chain that nothing jumps to needs no NAT hook, so that is tried on its own.
+    pub needs_nat_hook: bool,
 }
 
 impl Trial {
@@ -34,14 +36,6 @@ impl Trial {
     ) -> Trial {
         let forms: Vec<_> = features.iter().flat_map(|f| forms(*f, family, &has)).collect();
         Trial::of(forms.iter().map(|(table, rule)| (*table, Chain::Services, rule)))
-    }
-
-    /// On nft a chain that nothing jumps to needs no NAT hook, so the hook takes a rule of its
-    /// own, which does nothing. It comes and goes in one commit: iptables-nft 1.8.4 cannot delete
-    /// what an earlier commit of the same run has added.
-    pub fn with_nat_hook(mut self) -> Trial {
-        self.text += "*nat\n-I OUTPUT -p 253\n-D OUTPUT -p 253\nCOMMIT\n";
-        self
     }
 
     pub fn of<'a>(rules: impl Iterator<Item = (Table, Chain, &'a Rule)> + Clone) -> Trial {
@@ -80,14 +74,7 @@ pub fn is_stand_in(chain: &str) -> bool {
 fn stand_in(chain: Chain) -> String {
     match chain {
         Chain::MarkMasq => format!("{SHARED_STAND_IN}-MARK"),
-        Chain::Service(_)
-        | Chain::LocalService(_)
-        | Chain::Group(_)
-        | Chain::External(_)
-        | Chain::SourceRanges(_)
-        | Chain::Endpoint(_) => {
-            format!("{chain}{STAND_IN_SUFFIX}")
-        }
+        _ if chain.is_of_one_service() => format!("{chain}{STAND_IN_SUFFIX}"),
         _ => SHARED_STAND_IN.into(),
     }
 }

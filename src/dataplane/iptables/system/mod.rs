@@ -30,6 +30,10 @@ use toolbox::Toolbox;
 /// Before this version only the first nat table to register sees any packet, even if empty.
 const SHARED_NAT_HOOKS: Version = Version(4, 18);
 
+/// `iptables-nft-restore` starts over if anyone commits while it prepares its own commit. Beside a
+/// busy neighbour a long one would never end, so it is cut into pieces of this size.
+const PIECE_LINES: usize = 400;
+
 const HOOKS_PER_NAMESPACE: Version = Version(4, 13);
 
 /// Whether to run `modprobe` for what fails. Loading br_netfilter changes how a host behaves.
@@ -49,6 +53,8 @@ pub struct System {
     has_hung: RefCell<PerFamily<bool>>,
     /// Whether `iptables-nft-restore` can be trusted with `-S`, in each family.
     is_listable: RefCell<PerFamily<bool>>,
+    /// Whether the last large restore had `-S` and failed. We decode rules that some versions do not.
+    listing_has_failed: RefCell<PerFamily<bool>>,
     nft: RefCell<Watch>,
     sole_nat: Cell<Option<Backend>>,
     config: OnceCell<KernelConfig>,
@@ -64,6 +70,7 @@ impl System {
             may_isolate: true.into(),
             has_hung: Default::default(),
             is_listable: Default::default(),
+            listing_has_failed: Default::default(),
             nft: Default::default(),
             sole_nat: None.into(),
             config: OnceCell::new(),
@@ -158,14 +165,17 @@ impl System {
         remove_rules(false)?;
         let written: Vec<_> =
             edits.iter().filter(|edit| edit.adds_hooks() || edit.chain_count() > 0).collect();
-        let may_list = self.is_listable.borrow()[family] && tool.version >= Some([1, 8, 5]);
-        let text = || -> Box<dyn Iterator<Item = String>> {
-            Box::new(written.iter().flat_map(move |edit| edit.text_without_removals(may_list)))
-        };
         let is_large = edits.iter().any(Edit::is_large);
+        let is_crowded = self.nft.borrow_mut().is_crowded();
         let _muted = is_large.then(|| Watch::mute(&self.nft, family, written.len()));
-        if !written.is_empty() {
-            tool.restore(&text, edits.iter().map(Edit::rules_written).sum()).await?;
+        if is_crowded
+            && written.iter().any(|edit| edit.chain_count() + edit.rules_written() > PIECE_LINES)
+        {
+            for piece in written.iter().flat_map(|edit| edit.in_pieces(PIECE_LINES)) {
+                self.feed_nft(tool, &[&piece]).await?;
+            }
+        } else if !written.is_empty() {
+            self.feed_nft(tool, &written).await?;
         }
         if edits.iter().any(|edit| edit.table == Table::Nat) {
             self.sole_nat(true);
@@ -173,17 +183,32 @@ impl System {
         remove_rules(true)
     }
 
+    async fn feed_nft(&self, tool: &Tool, edits: &[&Edit]) -> Result<(), Fault> {
+        let family = tool.tables.family;
+        let may_list = self.is_listable.borrow()[family]
+            && !self.listing_has_failed.borrow()[family]
+            && tool.version >= Some([1, 8, 5]);
+        let text = || -> Box<dyn Iterator<Item = String>> {
+            Box::new(edits.iter().flat_map(move |edit| edit.text_without_removals(may_list)))
+        };
+        let outcome =
+            tool.restore(&text, edits.iter().map(|edit| edit.rules_written()).sum()).await;
+        if edits.iter().any(|edit| edit.is_large()) {
+            self.listing_has_failed.borrow_mut()[family] = may_list && outcome.is_err();
+        }
+        outcome
+    }
+
     /// An old kernel warns if a module registers its hooks while a namespace is being torn down,
     /// so these are loaded before any trial makes one.
     async fn load_hooking_modules(&self, backend: Backend) {
         const TABLES: [&str; 4] =
             ["iptable_filter", "iptable_nat", "ip6table_filter", "ip6table_nat"];
-        if self.loading == Loading::Modprobe
-            && self.may_isolate.get()
-            && is_older_than(HOOKS_PER_NAMESPACE)
-        {
+        if self.may_isolate.get() && is_older_than(HOOKS_PER_NAMESPACE) {
             let tables = TABLES.into_iter().filter(|_| backend == Backend::Legacy);
-            for module in tables.chain(["br_netfilter"]) {
+            // The trial itself would load the tables, so those need no permission.
+            let bridges = (self.loading == Loading::Modprobe).then_some("br_netfilter");
+            for module in tables.chain(bridges) {
                 if !Path::new("/sys/module").join(module).exists() {
                     modules::load(module).await;
                 }
@@ -311,10 +336,12 @@ impl Kernel for System {
         // sysfs counts a folder's subfolders in its links, and each loaded module has one.
         let modules = ["/sys/module".into(), modules::directory().join("modules.dep")];
         let extensions = modules::EXTENSION_DIRS.map(PathBuf::from);
+        let counts = self.nft.borrow_mut().counts();
         Glance {
             activity: Activity::default(),
             outfit: self.tools_stamp() ^ stamp(modules.into_iter().chain(extensions)),
-            nftables_mode_writes: self.nft.borrow_mut().counts().kube_proxy,
+            nftables_mode_writes: counts.kube_proxy,
+            nftables_mode_removals: counts.kube_proxy_removals,
         }
     }
 

@@ -5,8 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::complaint;
-use super::lock;
+use super::{complaint, lock, nft};
 use crate::config::Backend;
 use crate::dataplane::iptables::rules::trial::Trial;
 use crate::dataplane::{Description, Fault, Tables};
@@ -100,9 +99,14 @@ impl Tool {
 
     /// In a throwaway network namespace, or else in place.
     pub async fn try_out(&self, trial: &Trial, isolated: bool) -> Result<(), Fault> {
+        // A policy makes the hook without a rule. Old versions cannot safely take back a rule in
+        // the run that added it: 1.8.4 fails, and 1.8.2 empties the chain.
+        let makes_hook =
+            trial.needs_nat_hook && (isolated || !nft::has_nat_hook(self.tables.family)?);
+        let hook = if makes_hook { "*nat\n-P OUTPUT ACCEPT\nCOMMIT\n" } else { "" };
         let extra_work = TRIAL_ALLOWANCE + TIME_PER_RULE * trial.text.lines().count() as u32;
         let run = Run { extra_work, isolated, ..Run::default() };
-        let outcome = self.feed(&|| Box::new([trial.text.clone()].into_iter()), run).await;
+        let outcome = self.feed(&|| Box::new([trial.text.clone() + hook].into_iter()), run).await;
         if !isolated && matches!(outcome, Err(Fault::Starved { .. } | Fault::Failed { .. })) {
             let _an_audit_clears_what_stays =
                 self.feed(&|| Box::new([trial.undo.clone()].into_iter()), run).await;

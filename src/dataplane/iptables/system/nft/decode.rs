@@ -18,6 +18,7 @@ const TRANSPORT_HEADER: u32 = 2;
 const META_MARK: u32 = 3;
 const META_INPUT_NAME: u32 = 6;
 const META_PROTOCOL: u32 = 16;
+const AT_MOST: u32 = 3;
 
 #[derive(Debug, Default)]
 pub struct Decoded {
@@ -86,6 +87,8 @@ impl<'a> Decoder<'a> {
             }
             // A mask, with nothing to add.
             "bitwise" if value(5)?.iter().all(|byte| *byte == 0) => self.mask = Some(value(4)?),
+            // A range of ports from 0.
+            "cmp" if data.number(2)? == AT_MOST => self.compare("", &[0, 0], Some(value(3)?))?,
             "cmp" => self.compare(negation(data)?, value(3)?, None)?,
             "range" => self.compare(negation(data)?, value(3)?, Some(value(4)?))?,
             "counter" => self.rule.packets = u64::from_be_bytes(*data.get(2)?.first_chunk()?),

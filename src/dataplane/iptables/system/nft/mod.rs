@@ -5,6 +5,7 @@ mod decode;
 mod extensions;
 mod watch;
 
+use std::collections::BTreeSet;
 use std::io;
 
 pub use decode::Decoded;
@@ -66,6 +67,18 @@ pub(super) fn tables() -> Result<Vec<(Family, String)>, Fault> {
     let netlink = Netlink::netfilter();
     netlink.and_then(|mut n| n.request(GET_TABLE, DUMP, &[0; HEADER], &mut note)).map_err(fault)?;
     Ok(tables)
+}
+
+/// Whether the nat table has its OUTPUT chain.
+pub(super) fn has_nat_hook(family: Family) -> Result<bool, Fault> {
+    let mut message = vec![netlink::family_code(family), 0, 0, 0];
+    netlink::push_text(&mut message, TABLE, "nat");
+    netlink::push_text(&mut message, CHAIN_NAME, "OUTPUT");
+    match Netlink::netfilter().and_then(|mut n| n.request(GET_CHAIN, 0, &message, &mut |_| {})) {
+        Ok(()) => Ok(true),
+        Err(error) if netlink::means_absent(&error) => Ok(false),
+        Err(error) => Err(fault(error)),
+    }
 }
 
 /// Prints a family as `iptables-save` would, and returns whether that tool might have choked on
@@ -146,10 +159,15 @@ fn each_rule(
     chain: &str,
     each: &mut dyn FnMut(Attributes),
 ) -> io::Result<()> {
+    // A neighbour's insertion can make the dump repeat a rule, and a jump of ours that shows twice
+    // would be deleted as a copy.
+    let (is_shared, mut handles) = (BUILT_IN.contains(&chain), BTreeSet::new());
     netlink.request(GET_RULE, DUMP, &address_of(family, table, chain), &mut |payload| {
         let rule = Attributes::after(HEADER, payload);
         // Old kernels send every rule, whichever was asked for.
-        if (rule.text(TABLE), rule.text(RULE_CHAIN)) == (Some(table), Some(chain)) {
+        if (rule.text(TABLE), rule.text(RULE_CHAIN)) == (Some(table), Some(chain))
+            && (!is_shared || handles.insert(rule.get(RULE_HANDLE).map(<[u8]>::to_vec)))
+        {
             each(rule);
         }
     })

@@ -2,8 +2,10 @@
 //! writes to chains of its own cost us no listing.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
@@ -32,11 +34,16 @@ const RULE_CHANGES: [u16; 3] = [6, 8, 28];
 const NEW_SET_ELEMENT: u16 = 12;
 const END_OF_COMMIT: u16 = 15;
 
+const CROWD: usize = 4;
+const CROWD_WITHIN: Duration = Duration::from_secs(2);
+
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
     pub tables: PerFamily<Transactions>,
     /// Changes to the tables of kube-proxy's nftables mode.
     pub kube_proxy: u32,
+    /// Deletions of those tables.
+    pub kube_proxy_removals: u32,
 }
 
 #[derive(Default)]
@@ -46,6 +53,8 @@ pub struct Watch {
     /// How close the commit that is being read has come.
     closest: PerFamily<Option<Reach>>,
     muted: usize,
+    /// When the last few commits were read that touched no chain of ours.
+    foreign_commits: VecDeque<Instant>,
 }
 
 #[derive(Default)]
@@ -102,6 +111,12 @@ impl Watch {
             self.drain();
         }
         self.counts
+    }
+
+    /// Whether other programs commit several times a second.
+    pub fn is_crowded(&mut self) -> bool {
+        self.counts();
+        self.foreign_commits.get(CROWD - 1).is_some_and(|at| at.elapsed() < CROWD_WITHIN)
     }
 
     /// Stops listening during a large write of ours, which would be echoed rule by rule. It is to
@@ -166,11 +181,16 @@ impl Watch {
             |all: Vec<(Family, String)>| all.iter().any(|(_, name)| name == KUBE_PROXY_TABLE);
         let is_suspect = super::tables().is_ok_and(has_its_table);
         self.counts.kube_proxy = self.counts.kube_proxy.wrapping_add(is_suspect.into());
+        self.counts.kube_proxy_removals = self.counts.kube_proxy_removals.wrapping_add(1);
     }
 
     fn note(&mut self, message: &Message) {
         let (kind, object) = (message.kind ^ SUBSYSTEM, Attributes::after(HEADER, message.payload));
         if kind == END_OF_COMMIT {
+            if !self.closest.0.contains(&Some(Reach::Ours)) {
+                self.foreign_commits.push_front(Instant::now());
+                self.foreign_commits.truncate(CROWD);
+            }
             return Family::BOTH.into_iter().for_each(|family| self.count(family));
         }
         let (Some(family), Some(table)) = (family_of(message.payload), object.text(TABLE)) else {
@@ -181,6 +201,9 @@ impl Watch {
             [TABLE_CHANGES[0], CHAIN_CHANGES[0], RULE_CHANGES[0], NEW_SET_ELEMENT].contains(&kind);
         if table == KUBE_PROXY_TABLE && is_addition {
             self.counts.kube_proxy = self.counts.kube_proxy.wrapping_add(1);
+        }
+        if table == KUBE_PROXY_TABLE && TABLE_CHANGES[1..].contains(&kind) {
+            self.counts.kube_proxy_removals = self.counts.kube_proxy_removals.wrapping_add(1);
         }
         if IPTABLES_TABLES.contains(&table) && self.closest[family] != Some(Reach::Ours) {
             self.closest[family] = self.closest[family].max(reach(kind, family, table, object));
