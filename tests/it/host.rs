@@ -135,6 +135,9 @@ fn clearing_udp_flows_streams_the_table_and_spares_other_flows() {
     eventually("the flow to move", || flow.ask().pod() == Some("x"));
     lab.delete(&dns);
     eventually("the flow to end", || flow.ask().pod().is_none());
-    assert_eq!(proxy.metric("kubeproxy_conntrack_reconciler_deleted_entries_total"), 2.0);
+    // The count is made when the sweep has ended, which the flow does not wait for.
+    let deleted = || proxy.metric("kubeproxy_conntrack_reconciler_deleted_entries_total");
+    eventually("the second sweep", || deleted() >= 2.0);
+    assert_eq!(deleted(), 2.0);
     assert!(proxy.status("RssAnon") < memory + 1024, "the table was held in memory");
 }

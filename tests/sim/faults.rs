@@ -170,7 +170,7 @@ impl World {
 
     fn damage(&self, mishap: Mishap, place: Place) {
         let (name, pick) = (["nat", "filter"][self.below(2)], self.below(1000));
-        self.checker.borrow_mut().damaged(mishap == Mishap::EndpointEdited, self.clock.now());
+        let before = self.netfilter.borrow().at(place).save();
         self.netfilter.borrow_mut().tamper(place, |tables| {
             let Some(table) = tables.0.get_mut(name) else { return };
             if mishap == Mishap::Flush {
@@ -197,6 +197,10 @@ impl World {
                 _ => rules[*at] = rules[*at].replace(":8080", ":8081"),
             }
         });
+        let netfilter = self.netfilter.borrow();
+        let cancels_out = netfilter.looks_unchanged(place) && netfilter.at(place).save() != before;
+        let is_hidden = mishap == Mishap::EndpointEdited || cancels_out;
+        self.checker.borrow_mut().damaged(is_hidden, self.clock.now());
     }
 
     /// Takes kubelet's hint and Docker's policy to a backend.

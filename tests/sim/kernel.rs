@@ -27,6 +27,8 @@ pub struct Shelf {
     /// Whether another program has written since the proxy last listed it.
     has_news: bool,
     fingerprint: Fingerprint,
+    /// The one that the proxy last read.
+    seen: Option<Fingerprint>,
 }
 
 pub struct Netfilter {
@@ -48,8 +50,13 @@ impl Netfilter {
                 Backend::Legacy => Fingerprint::Legacy([(0, 0); 3]),
                 Backend::Nft => Fingerprint::Nft(Transactions::default()),
             };
-            let mut shelf =
-                Shelf { tables: Tables::default(), saved: "".into(), has_news: false, fingerprint };
+            let mut shelf = Shelf {
+                tables: Tables::default(),
+                saved: "".into(),
+                has_news: false,
+                seen: None,
+                fingerprint,
+            };
             shelf.changed(&BTreeSet::new());
             shelf
         };
@@ -67,6 +74,12 @@ impl Netfilter {
 
     pub fn at(&self, place: Place) -> &Tables {
         &self.shelves[place.backend as usize][place.family].tables
+    }
+
+    /// Whether the fingerprint is what the proxy last saw, as after changes that cancel out in size.
+    pub fn looks_unchanged(&self, place: Place) -> bool {
+        let shelf = &self.shelves[place.backend as usize][place.family];
+        shelf.seen == Some(shelf.fingerprint)
     }
 
     pub fn has_news(&self, place: Place) -> bool {
@@ -215,7 +228,9 @@ impl Kernel for FakeKernel {
     }
 
     fn fingerprint(&self, place: Place) -> Fingerprint {
-        self.0.netfilter.borrow().shelves[place.backend as usize][place.family].fingerprint
+        let shelf =
+            &mut self.0.netfilter.borrow_mut().shelves[place.backend as usize][place.family];
+        *shelf.seen.insert(shelf.fingerprint)
     }
 
     async fn obstacle(&self, _: Place) -> Result<Option<Gap>, Fault> {

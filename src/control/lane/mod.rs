@@ -96,8 +96,9 @@ impl Lane {
 
     /// True if the gaps are not what they were.
     pub fn probed(&mut self, outcome: Result<Probe, Fault>, step: &mut Step) -> bool {
-        let has_changed =
-            self.probing.probed(self.family, outcome, self.writing.has_committed(), step);
+        // Just after a move, the rules that serve are still the old backend's.
+        let has_served = self.writing.has_written() && self.can_serve();
+        let has_changed = self.probing.probed(self.family, outcome, has_served, step);
         self.writing.diagnosed(has_changed, step.now);
         has_changed
     }

@@ -125,10 +125,6 @@ impl Writing {
         step.recover(Reason::RulesDisturbed, format!("keeping the {} rules", self.family));
     }
 
-    pub fn has_committed(&self) -> bool {
-        self.has_committed
-    }
-
     pub fn has_written(&self) -> bool {
         self.standing != Standing::Unwritten
     }
@@ -325,7 +321,7 @@ impl Writing {
         let (Setback { fault, partial_failed, .. }, family) = (setback, self.family);
         self.backlog.put_back(batch);
         self.backlog.since.get_or_insert(began);
-        self.failures += 1;
+        (self.failures, self.last_took) = (self.failures + 1, Duration::ZERO);
         step.measure(family, Measurement::RestoreFailed { was_partial: partial_failed });
         if self.has_written() {
             self.standing = if damage == Damage::Gone { Standing::Lost } else { Standing::InForce };
