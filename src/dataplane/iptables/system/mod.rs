@@ -48,6 +48,8 @@ pub struct System {
     loading: Loading,
     /// With the state of the tools' folders when they were searched.
     toolbox: RefCell<Option<(u64, Toolbox)>>,
+    /// Both backends are surveyed at once, and one search serves the two.
+    searching: tokio::sync::Mutex<()>,
     may_isolate: Cell<bool>,
     /// Whether the last restore hung, in each family.
     has_hung: RefCell<PerFamily<bool>>,
@@ -67,6 +69,7 @@ impl System {
             only_in: only_in.map(Path::to_owned),
             loading,
             toolbox: None.into(),
+            searching: Default::default(),
             may_isolate: true.into(),
             has_hung: Default::default(),
             is_listable: Default::default(),
@@ -93,6 +96,7 @@ impl System {
 
     /// Searches for the tools, unless nothing has changed since the last time.
     pub async fn find_tools(&self) {
+        let _turn = self.searching.lock().await;
         let stamp = self.tools_stamp();
         let is_current = |(then, tools): &(u64, Toolbox)| *then == stamp && !tools.is_incomplete();
         if !self.toolbox.borrow().as_ref().is_some_and(is_current) {
