@@ -180,7 +180,7 @@ fn churn(lab: &Lab, proxy: &Proxy, services: &[Vec<Value>], samples: &mut Sample
 }
 
 /// A bare `iptables-restore` of one Service's chain into our table.
-pub fn floor(service: &[Value], samples: &mut Samples) {
+fn floor(service: &[Value], samples: &mut Samples) {
     let ip = contender::address(service).ip();
     sh(&format!(
         "iptables-save -t nat >{DIR}/nat; chain=$(sed -n 's|.*-d {ip}/32 .* -j ||p' {DIR}/nat)

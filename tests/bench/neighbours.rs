@@ -43,7 +43,8 @@ pub const ALL: [Neighbour; 6] = [
         backend: Backend::Legacy,
         program: &["iptables-legacy-restore", "-w", "-n"],
         setup: OWN_CHAIN,
-        writes: IN_OWN_CHAIN,
+        // The chain only grows, or a look each second could find the table at the same size.
+        writes: [IN_OWN_CHAIN[0]; 2],
         per_second: 20,
     },
     nobody("nft, alone", Backend::Nft),
@@ -122,6 +123,6 @@ fn measure(lab: &Lab, ours: Contender, services: &[Vec<Value>], out: &mut Sample
         out.add(report::UPDATE, time_update(lab, &services[round / 2], round % 2 == 0))?;
         std::thread::sleep(Duration::from_millis(63));
     }
-    crate::measure::floor(&services[0], out);
+
     Some(())
 }
