@@ -55,6 +55,8 @@ pub(super) struct ListedChain {
 }
 
 pub const BUILT_IN: [&str; 5] = ["INPUT", "OUTPUT", "FORWARD", "PREROUTING", "POSTROUTING"];
+/// The chains by which kubelet shows which backend it uses.
+pub const KUBELET_MARKS: [&str; 2] = ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"];
 pub(super) const SHARED_WITH_KUBELET: [&str; 3] =
     ["KUBE-FIREWALL", "KUBE-POSTROUTING", "KUBE-MARK-MASQ"];
 
@@ -103,7 +105,7 @@ impl Listing {
     fn read_chain(&mut self, declaration: &str) {
         let (name, policy) = declaration.split_once(' ').unwrap_or((declaration, ""));
         let traces = &mut self.traces;
-        traces.kubelet |= name == "KUBE-IPTABLES-HINT" || name == "KUBE-KUBELET-CANARY";
+        traces.kubelet |= KUBELET_MARKS.contains(&name);
         traces.ipvs_chains |= name == "KUBE-LOAD-BALANCER" || name == "KUBE-IPVS-FILTER";
         traces.has_a_say |= policy.starts_with("DROP");
         let Some(Some(table)) = self.current else { return };

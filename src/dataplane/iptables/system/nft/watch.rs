@@ -15,7 +15,7 @@ use super::{
 };
 use crate::dataplane::Fault;
 use crate::dataplane::iptables::fingerprint::Transactions;
-use crate::dataplane::iptables::rules::{BUILT_IN, Meaning, Table};
+use crate::dataplane::iptables::rules::{BUILT_IN, KUBELET_MARKS, Meaning, Table};
 use crate::host::netlink::{self, Attributes, Message};
 use crate::host::sys;
 use crate::net::{Family, PerFamily};
@@ -239,7 +239,7 @@ fn reach(kind: u16, family: Family, table: &str, object: Attributes) -> Option<R
         _ if is_ours(chain) => Reach::Ours,
         true if is_hook() => Reach::Ours,
         true => Reach::Shared,
-        false if ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"].contains(&chain) => Reach::Ours,
+        false if KUBELET_MARKS.contains(&chain) => Reach::Ours,
         false => Reach::Other,
     })
 }
