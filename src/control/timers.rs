@@ -33,7 +33,7 @@ pub enum Timer {
     RetryRefused,
     /// Compare the kernel with the rules.
     Audit,
-    /// Try again to clear UDP flows.
+    /// Clear stale TCP flows, or try a sweep again.
     Sweep,
     /// Try again to set the sysctls.
     Tune,
@@ -85,6 +85,8 @@ pub const TURN: Duration = seconds(1);
 pub const DIAGNOSIS: Duration = seconds(10);
 /// Repairs count as one trouble until the rules have been left alone for this long.
 pub const CALM: Duration = seconds(20);
+/// A sweep walks the kernel's whole table, so changes are gathered for this long.
+pub const TCP_SWEEP_DELAY: Duration = seconds(2);
 pub const TUNE_RETRY: Duration = seconds(30);
 
 const FIRST_REPROBE: Duration = seconds(2);

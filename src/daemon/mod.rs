@@ -188,8 +188,9 @@ impl Daemon {
                 return Some(Event::Listening(self.sockets.listen(listeners)));
             }
             HostAction::Sweep(family, sweep) => {
-                let delete =
-                    move || conntrack::delete_udp_flows(family, |flow| sweep.is_stale(flow));
+                let delete = move || {
+                    conntrack::delete_flows(family, sweep.protocol, |flow| sweep.is_stale(flow))
+                };
                 self.jobs
                     .add_as(self.sweeper.run(delete), move |count| Event::Swept(family, count));
             }

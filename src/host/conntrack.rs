@@ -1,11 +1,11 @@
-//! Deletes stale UDP flows over netlink. The table is streamed, so its size costs no memory.
+//! Deletes stale flows over netlink. The table is streamed, so its size costs no memory.
 
 use std::io;
 use std::net::SocketAddr;
 
 use super::netlink::{self, Attributes, DUMP, NESTED, Netlink};
 use crate::model::Flow;
-use crate::net::Family;
+use crate::net::{Family, Protocol};
 
 // From linux/netfilter/nfnetlink_conntrack.h.
 const GET: u16 = 0x101;
@@ -13,8 +13,11 @@ const DELETE: u16 = 0x102;
 const GET_STATS: u16 = 0x105;
 const TUPLE_ORIGINAL: u16 = 1;
 const TUPLE_REPLY: u16 = 2;
+const STATUS: u16 = 3;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
+const STATUS_MASK: u16 = 26;
+const SEEN_REPLY: u32 = 1 << 1;
 const TUPLE_IP: u16 = 1;
 const TUPLE_PROTOCOL: u16 = 2;
 const PROTOCOL_NUMBER: u16 = 1;
@@ -30,16 +33,26 @@ pub fn is_available() -> io::Result<bool> {
 }
 
 /// Returns how many flows were deleted.
-pub fn delete_udp_flows(family: Family, is_stale: impl Fn(Flow) -> bool) -> io::Result<u64> {
+pub fn delete_flows(
+    family: Family,
+    protocol: Protocol,
+    is_stale: impl Fn(Flow) -> bool,
+) -> io::Result<u64> {
     let header = [netlink::family_code(family), 0, 0, 0];
+    let is_stale = |payload: &[u8]| {
+        flow(family, protocol, Attributes::after(HEADER, payload)).is_some_and(&is_stale)
+    };
+    let mut dump = header.to_vec();
+    if protocol == Protocol::Tcp {
+        // Since Linux 5.15 this leaves out the answered flows, which are nearly all.
+        netlink::push_attribute(&mut dump, STATUS, &0_u32.to_be_bytes());
+        netlink::push_attribute(&mut dump, STATUS_MASK, &SEEN_REPLY.to_be_bytes());
+    }
     let (mut deleter, mut deleted, mut failure) = (Netlink::netfilter()?, 0, None);
-    Netlink::netfilter()?.request(GET, DUMP, &header, &mut |payload| {
+    Netlink::netfilter()?.request(GET, DUMP, &dump, &mut |payload| {
         let entry = Attributes::after(HEADER, payload);
         // A deletion without a tuple would empty the whole table.
-        let Some(tuple) = entry.get(TUPLE_ORIGINAL) else { return };
-        if !udp_flow(family, entry).is_some_and(&is_stale) {
-            return;
-        }
+        let Some(tuple) = entry.get(TUPLE_ORIGINAL).filter(|_| is_stale(payload)) else { return };
         let mut message = header.to_vec();
         netlink::push_attribute(&mut message, TUPLE_ORIGINAL | NESTED, tuple);
         for kind in [ID, ZONE] {
@@ -48,8 +61,17 @@ pub fn delete_udp_flows(family: Family, is_stale: impl Fn(Flow) -> bool) -> io::
                 .into_iter()
                 .for_each(|value| netlink::push_attribute(&mut message, kind, value));
         }
-        match deleter.request(DELETE, 0, &message, &mut |_| {}) {
-            Ok(()) => deleted += 1,
+        // The answer to a TCP flow may have come since the dump.
+        let mut is_still_stale = protocol != Protocol::Tcp;
+        let outcome = match is_still_stale {
+            true => Ok(()),
+            false => deleter.request(GET, 0, &message, &mut |now| is_still_stale = is_stale(now)),
+        };
+        match outcome.and_then(|()| match is_still_stale {
+            true => deleter.request(DELETE, 0, &message, &mut |_| {}).map(|()| 1),
+            false => Ok(0),
+        }) {
+            Ok(count) => deleted += count,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => failure = Some(error),
         }
@@ -57,14 +79,23 @@ pub fn delete_udp_flows(family: Family, is_stale: impl Fn(Flow) -> bool) -> io::
     failure.map_or(Ok(deleted), Err)
 }
 
-fn udp_flow(family: Family, entry: Attributes) -> Option<Flow> {
+fn flow(family: Family, protocol: Protocol, entry: Attributes) -> Option<Flow> {
+    let number = match protocol {
+        Protocol::Tcp => libc::IPPROTO_TCP,
+        Protocol::Udp => libc::IPPROTO_UDP,
+        Protocol::Sctp => libc::IPPROTO_SCTP,
+    };
     // `side` is 0 for a tuple's source and 1 for its destination.
     let end = |tuple: u16, side: u16| {
         let tuple = entry.nested(tuple)?;
         let protocol = tuple.nested(TUPLE_PROTOCOL)?;
-        protocol.get(PROTOCOL_NUMBER).filter(|number| *number == [libc::IPPROTO_UDP as u8])?;
+        protocol.get(PROTOCOL_NUMBER).filter(|found| *found == [number as u8])?;
         let port = u16::from_be_bytes(*protocol.get(2 + side)?.first_chunk()?);
         Some(SocketAddr::new(tuple.nested(TUPLE_IP)?.ip(family.pick(1, 3) + side)?, port))
     };
-    Some(Flow { sent_to: end(TUPLE_ORIGINAL, 1)?, leads_to: end(TUPLE_REPLY, 0)? })
+    Some(Flow {
+        sent_to: end(TUPLE_ORIGINAL, 1)?,
+        leads_to: end(TUPLE_REPLY, 0)?,
+        is_answered: entry.number(STATUS)? & SEEN_REPLY != 0,
+    })
 }

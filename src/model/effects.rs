@@ -4,14 +4,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use super::flows::{self, UdpFront, UdpFronts};
+use super::flows::{self, Front, UdpFronts};
 use super::{Cluster, NodePortsOn, PortPlan, Site, Verdict};
 use crate::api::{Name, Policy};
+use crate::net::Protocol;
 
+/// Most Services have none, and a first sync holds those of all at once, so they are boxed.
 /// The default is that of a Service that is gone.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Effects {
-    udp: Box<[UdpFront]>,
+pub struct Effects(Option<Box<Parts>>);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Parts {
+    udp: Box<[Front]>,
     /// The health-check port, and this node's ready pods.
     health_check: Option<(u16, Box<[IpAddr]>)>,
     /// Ports that drop internal and external traffic for want of a local endpoint.
@@ -33,21 +38,23 @@ impl Effects {
             ports.iter().filter(|plan| plan.verdict(policy(plan)) == Verdict::Drop).count() as u32
         };
         let health_check_port = ports.first().and_then(|plan| plan.service.health_check_port);
-        Effects {
-            udp: flows::fronts_of(ports),
+        let parts = Parts {
+            udp: flows::fronts_of(ports, Protocol::Udp),
             health_check: health_check_port.map(|port| (port, ready().into_iter().collect())),
             dropping: [
                 dropping(|plan| plan.service.internal_policy),
                 dropping(|plan| plan.service.external_policy),
             ],
-        }
+        };
+        Effects((parts != Parts::default()).then(|| parts.into()))
     }
 
     /// For a Service whose rules in the kernel lead to `endpoints`, and not to the wanted ones.
     pub fn limited_to(mut self, endpoints: &BTreeSet<SocketAddr>) -> Effects {
+        let Some(parts) = &mut self.0 else { return self };
         let serving: flows::Serving = endpoints.iter().copied().collect();
-        self.udp.iter_mut().for_each(|(_, behind)| *behind = serving.clone());
-        if let Some((_, ready)) = &mut self.health_check {
+        parts.udp.iter_mut().for_each(|(_, behind)| *behind = serving.clone());
+        if let Some((_, ready)) = &mut parts.health_check {
             let is_reached = |ip: &IpAddr| endpoints.iter().any(|endpoint| endpoint.ip() == *ip);
             *ready = ready.iter().copied().filter(is_reached).collect();
         }
@@ -65,6 +72,7 @@ pub struct Served {
 
 impl Served {
     pub fn update(&mut self, name: &Name, effects: Effects) {
+        let effects = effects.0.map_or_else(Parts::default, |parts| *parts);
         self.udp.update(name, effects.udp);
         match effects.health_check {
             Some((port, ready)) => self.health_checks.insert(name.clone(), (port, ready.len())),

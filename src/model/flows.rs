@@ -1,13 +1,14 @@
-//! Which tracked UDP flows are stale.
+//! Which tracked flows are stale.
 //!
 //! NAT is decided on a flow's first packet. A UDP client that keeps its source port would be
-//! sent to a dead endpoint, or to none, for as long as it keeps retrying.
+//! sent to a dead endpoint, or to none, for as long as it keeps retrying. So would a TCP client
+//! that was never answered and connects again from the same port, as NFS does.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::{PortPlan, Site};
+use super::{Cluster, PortPlan, Site};
 use crate::api::{Name, Policy};
 use crate::net::Protocol;
 
@@ -17,7 +18,7 @@ type Destination = (Option<IpAddr>, u16);
 /// The endpoints behind a front.
 pub(super) type Serving = Arc<[SocketAddr]>;
 
-pub(super) type UdpFront = (Destination, Serving);
+pub(super) type Front = (Destination, Serving);
 
 /// While sweeps fail, no more fronts that are gone are remembered than this.
 const MAX_GONE_FRONTS: usize = 4096;
@@ -27,25 +28,27 @@ pub struct Flow {
     pub sent_to: SocketAddr,
     /// Where replies come from, which is `sent_to` unless it was translated.
     pub leads_to: SocketAddr,
+    pub is_answered: bool,
 }
 
 /// The UDP fronts of one family, and which of them have changed.
 #[derive(Default)]
 pub struct UdpFronts {
-    by_service: BTreeMap<Name, Box<[UdpFront]>>,
+    by_service: BTreeMap<Name, Box<[Front]>>,
     changed: BTreeSet<Destination>,
 }
 
 /// For each changed front, the endpoints still serving behind it; `None` if it is gone.
 #[derive(Debug)]
 pub struct Sweep {
+    pub protocol: Protocol,
     fronts: BTreeMap<Destination, Option<Vec<SocketAddr>>>,
     site: Site,
 }
 
-pub(super) fn fronts_of(ports: &[PortPlan]) -> Box<[UdpFront]> {
+pub(super) fn fronts_of(ports: &[PortPlan], protocol: Protocol) -> Box<[Front]> {
     let mut fronts = Vec::new();
-    for plan in ports.iter().filter(|plan| plan.port.protocol == Protocol::Udp) {
+    for plan in ports.iter().filter(|plan| plan.port.protocol == protocol) {
         let serving: Serving = (plan.candidates.iter())
             .filter(|candidate| candidate.endpoint.serving || candidate.is_chosen(Policy::Cluster))
             .map(|candidate| candidate.address)
@@ -59,7 +62,7 @@ pub(super) fn fronts_of(ports: &[PortPlan]) -> Box<[UdpFront]> {
 }
 
 impl UdpFronts {
-    pub(super) fn update(&mut self, service: &Name, fronts: Box<[UdpFront]>) {
+    pub(super) fn update(&mut self, service: &Name, fronts: Box<[Front]>) {
         let old = self.by_service.remove(service).unwrap_or_default();
         // An endpoint's place or hints can turn a dropped front into a served one, so any change
         // to a UDP Service counts.
@@ -99,12 +102,32 @@ impl UdpFronts {
                 known.get_or_insert_default().extend(serving.iter());
             }
         }
-        Sweep { fronts, site: site.clone() }
+        Sweep { protocol: Protocol::Udp, fronts, site: site.clone() }
     }
 }
 
 impl Sweep {
+    /// For the TCP ports of Services whose rules in the kernel are as `cluster` has them.
+    pub fn of_tcp(cluster: &Cluster, services: &[Name], site: &Site) -> Sweep {
+        let mut fronts = BTreeMap::<_, Option<Vec<_>>>::new();
+        for name in services {
+            for (front, serving) in fronts_of(&PortPlan::all(cluster, name, site), Protocol::Tcp) {
+                fronts.entry(front).or_default().get_or_insert_default().extend(serving.iter());
+            }
+        }
+        Sweep { protocol: Protocol::Tcp, fronts, site: site.clone() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.fronts.is_empty()
+    }
+
     pub fn is_stale(&self, flow: Flow) -> bool {
+        // A connection is its endpoint's to end, even one that has left the Service.
+        if self.protocol == Protocol::Tcp && flow.is_answered {
+            return false;
+        }
+
         let (ip, port) = (flow.sent_to.ip(), flow.sent_to.port());
         let node_port = || self.fronts.get(&(None, port)).filter(|_| self.site.is_local(ip));
         match self.fronts.get(&(Some(ip), port)).or_else(node_port) {

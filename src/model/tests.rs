@@ -65,6 +65,7 @@ fn only_flows_that_lead_to_no_serving_endpoint_are_stale() {
         served.update(&"default/dns".into(), effects);
         let sweep = served.udp.take_sweep(&site);
         let flow = |(a, b): &(&str, &str)| Flow {
+            is_answered: true,
             sent_to: a.parse().unwrap(),
             leads_to: b.parse().unwrap(),
         };

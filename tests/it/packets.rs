@@ -361,6 +361,34 @@ fn udp_flows_follow_the_endpoints(lab: &Lab, proxy: Kind) {
     all_come_to(Y);
 }
 
+on_both_backends!(Lab::with_file: unanswered_tcp_flows_follow_the_endpoints);
+
+/// kube-proxy leaves such a client with the dead endpoint for as long as it retries.
+fn unanswered_tcp_flows_follow_the_endpoints(lab: &Lab) {
+    let running = lab.start(Kind::Ours, &[]);
+    let ignore_new_connections = "for tool in iptables ip6tables; do
+        $tool -w -A INPUT -p tcp --syn -j DROP; done";
+    let mut nfs = lab.deploy(Service::new("nfs", 10).with_node_port().on([X]));
+    let mut established = lab.from(A).to(nfs.cluster_ip()).open(Way::TCP4).unwrap();
+    lab.on(X, || sh(ignore_new_connections));
+    let trips = [(A, nfs.cluster_ip()), (OUTSIDE, nfs.node_port())].map(|(client, front)| {
+        lab.from(client).to(front).by([Way::TCP4, Way::TCP6]).from_port(700)
+    });
+    trips.iter().for_each(|trip| trip.gets_no_answer());
+    nfs = lab.deploy(nfs.on([Y]));
+    trips.iter().for_each(|trip| trip.comes_to_reach(Y));
+    assert_eq!(established.ask().pod(), Some(X.name));
+
+    lab.on(Y, || sh(ignore_new_connections));
+    let trip = trips[0].clone().from_port(701);
+    trip.gets_no_answer();
+    drop(running);
+    lab.write(&nfs.on([B]));
+    let _restarted = lab.start(Kind::Ours, &[]);
+    trip.comes_to_reach(B);
+    assert_eq!(established.ask().pod(), Some(X.name));
+}
+
 /// The lab's kernel may have no SCTP sockets, so this reads the rules.
 fn sctp_ports_get_rules(lab: &Lab, proxy: Kind) {
     let _proxy = lab.start(proxy, &[]);

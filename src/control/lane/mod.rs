@@ -90,7 +90,8 @@ impl Lane {
         self.writing.advance(around, &self.served, step);
         if !self.writing.is_adopted {
             let is_possible = capabilities.has(Feature::ConntrackNetlink);
-            self.sweeping.advance(&mut self.served, site, is_possible, step);
+            let written = (around.cluster, &self.writing);
+            self.sweeping.advance(&mut self.served, written, site, is_possible, step);
         }
     }
 
@@ -122,6 +123,7 @@ impl Lane {
         };
         for (name, effects) in std::mem::take(&mut commit.effects) {
             self.served.update(&name, effects);
+            self.sweeping.committed(name);
         }
         let began = self.writing.running_since().unwrap_or(step.now);
         if commit.audit.is_some() {

@@ -137,6 +137,14 @@ impl Writing {
         !self.backlog.is_empty()
     }
 
+    /// Whether the kernel holds this Service as the cluster has it.
+    pub(super) fn has_settled(&self, service: &Name) -> bool {
+        let holds = |batch: &Backlog| batch.is_whole || batch.services.contains(service);
+        !holds(&self.backlog)
+            && !matches!(&self.phase, Phase::Running(_, batch) if holds(batch))
+            && !self.refused.iter().any(|refusal| refusal.service == *service)
+    }
+
     /// Whether the last commit succeeded, so that the kernel should hold what it wrote.
     pub fn is_at_rest(&self) -> bool {
         self.has_committed

@@ -95,7 +95,13 @@ impl Client {
     }
 
     pub fn to(self, front: Front) -> Trip {
-        Trip { client: self, front, ways: Way::ALL.into(), silence: None, spread_ports: false }
+        Trip {
+            client: self,
+            front,
+            ways: Way::ALL.into(),
+            silence: None,
+            source_port: SourcePort::Any,
+        }
     }
 }
 
@@ -105,7 +111,14 @@ pub struct Trip {
     front: Front,
     ways: Vec<Way>,
     silence: Option<Duration>,
-    spread_ports: bool,
+    source_port: SourcePort,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum SourcePort {
+    Any,
+    Scattered,
+    Fixed(u16),
 }
 
 impl Trip {
@@ -119,7 +132,12 @@ impl Trip {
 
     /// Takes source ports from all over the ephemeral range, as many clients would.
     pub fn from_many_ports(self) -> Trip {
-        Trip { spread_ports: true, ..self }
+        Trip { source_port: SourcePort::Scattered, ..self }
+    }
+
+    /// Always connects from this port, as an NFS client does.
+    pub fn from_port(self, port: u16) -> Trip {
+        Trip { source_port: SourcePort::Fixed(port), ..self }
     }
 
     pub fn open(&self, way: Way) -> Result<Connection, Answer> {
@@ -131,6 +149,9 @@ impl Trip {
             )
         };
         let socket = self.client.namespace.enter(make).expect("a socket");
+        if way.ipv6 {
+            socket.set_only_v6(true).expect("an option");
+        }
         let source = match self.client.host.name == OUTSIDE.name {
             true => self.client.host.ip(way.ipv6),
             false => {
@@ -142,8 +163,12 @@ impl Trip {
             }
         };
         // A UDP port that is used again would meet its old conntrack entry, so take them in turn.
-        let chooses_port = way.udp || self.spread_ports;
-        let next_port = || if chooses_port { self.client.namespace.next_port() } else { 0 };
+        let chooses_port = way.udp || self.source_port != SourcePort::Any;
+        let next_port = || match self.source_port {
+            SourcePort::Fixed(port) => port,
+            _ if chooses_port => self.client.namespace.next_port(),
+            _ => 0,
+        };
         if chooses_port || !source.is_unspecified() {
             let bound =
                 (0..100).any(|_| socket.bind(&SocketAddr::new(source, next_port()).into()).is_ok());
