@@ -179,7 +179,7 @@ pub struct Traces {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Survey {
     pub traces: PerFamily<Traces>,
-    /// [`Glance::activity`] just before the listing.
+    /// [`Glance::activity`] throughout the listing, or a value that no glance has.
     pub activity: Activity,
     /// On an old kernel, the backend whose nat table is the one that works.
     pub sole_nat: Option<Backend>,

@@ -104,6 +104,12 @@ impl<K: Kernel> Firewall for Iptables<K> {
                 Err(fault) => return Err(fault),
             };
         }
+        // The listing may show a change that is later undone, so then no glance must match.
+        let (after, steady) = (self.activity(backend), |a: u64, b| if a == b { a } else { !a });
+        let activity = Activity {
+            any: steady(activity.any, after.any),
+            telling: steady(activity.telling, after.telling),
+        };
         Ok(Survey { traces, activity, ..surroundings })
     }
 
