@@ -33,9 +33,9 @@ pub fn help(command: &str) -> String {
     list_flags(&mut out, |role| role == Role::Upstream);
     out += "Flags of the commands (see COMMAND --help):\n";
     list_flags(&mut out, |role| matches!(role, Role::For(_)));
-    out += "Accepted with a warning, to no effect:\n ";
+    out += "Flags of kube-proxy that are accepted, but ignored with a warning:\n ";
     wrap(&mut out, 1, &ignored_flags(""));
-    out + "\nExit codes: 0 fine, also when degraded; 1 failed; 2 bad usage or configuration.\n"
+    out + "\nExit codes: 0 success, even with kernel fallbacks; 1 failure; 2 bad usage or configuration.\n"
 }
 
 fn list_flags(out: &mut String, wanted: impl Fn(Role) -> bool) {
@@ -97,7 +97,10 @@ pub fn reference() -> String {
         let (field, default, help) = (code(setting.field), code(setting.default), setting.help);
         let _ = writeln!(out, "| `{}` | {field} | {default} | {scope}{help} |", usage(setting));
     }
-    format!("{out}\nAccepted with one warning, to no effect: {}.\n", ignored_flags("`"))
+    format!(
+        "{out}\nThese flags of kube-proxy are accepted, but ignored with one warning: {}.\n",
+        ignored_flags("`")
+    )
 }
 
 impl Settings {

@@ -21,11 +21,11 @@ pub enum Command {
 }
 
 pub(super) const COMMANDS: [(&str, &str); 5] = [
-    ("probe", "What does this kernel lack, and what is done about it?"),
-    ("doctor", "Why do Services fail on this node?"),
-    ("explain", "Where does a connection go? Takes NAMESPACE/NAME, IP:PORT or a chain."),
+    ("probe", "Show what this kernel lacks, and the fallback for each gap."),
+    ("doctor", "Find out why Services fail on this node."),
+    ("explain", "Show where connections to NAMESPACE/NAME, IP:PORT or a chain go."),
     ("render", "Print the rules as iptables-restore text. Needs no root."),
-    ("cleanup", "Remove the rules and routes."),
+    ("cleanup", "Remove the proxy's iptables rules and routes."),
 ];
 
 #[derive(Debug)]
