@@ -27,7 +27,7 @@ pub enum AccessError {
     NoContext,
     #[error("there is no {0} named {1:?}")]
     NoEntry(&'static str, String),
-    #[error("the cluster has no server")]
+    #[error("the cluster entry has no server address")]
     NoServer,
     #[error("server {0:?} is not an http or https URL")]
     BadServer(String),
@@ -48,9 +48,9 @@ pub enum AccessError {
     AuthProvider,
     #[error("the token is empty, or is not one line of ASCII")]
     BadToken,
-    #[error("exec has no command")]
+    #[error("the `exec` entry has no `command`")]
     NoExecCommand,
-    #[error("it printed no ExecCredential with a token or a certificate")]
+    #[error("the command printed no ExecCredential with a token or a certificate")]
     NoExecCredential,
 
     #[error("no certificate-authority is given, and the host has no CA bundle")]

@@ -35,7 +35,7 @@ pub enum Error {
     BadItems,
     #[error("its lists are nested deeper than {MAX_LIST_NESTING} levels")]
     ListsTooDeep,
-    #[error("this is a server's error: {0}")]
+    #[error("this is an error reply from an API server, not an object: {0}")]
     ServerError(String),
 }
 
@@ -220,7 +220,9 @@ impl<'a> Reader<'a> {
         for item in
             self.items.iter_mut().filter(|item| !seen.insert((item.kind, item.name.clone())))
         {
-            item.complaint.get_or_insert_with(|| "it is given twice; using the last".into());
+            item.complaint.get_or_insert_with(|| {
+                "this object is defined more than once; using the last definition".into()
+            });
         }
         self.items
     }

@@ -105,10 +105,10 @@ impl Proxy {
             ([5, 2], Some((user, password))) => {
                 stream.write_all(&[vec![1], counted(user)?, counted(password)?].concat())?;
                 if read::<2>(stream)?[1] != 0 {
-                    return Err(refusal("wrong login"));
+                    return Err(refusal("wrong user name or password"));
                 }
             }
-            _ => return Err(refusal("no way to log in")),
+            _ => return Err(refusal("no SOCKS authentication method in common")),
         }
         let target = match server.host.parse() {
             Ok(IpAddr::V4(ip)) => [&[1][..], &ip.octets()].concat(),

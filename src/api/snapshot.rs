@@ -16,7 +16,7 @@ use super::stream::MAX_OBJECT_BYTES;
 use crate::document::MIB;
 
 const FORMAT: u32 = 1;
-const NEED: &str = "a boot without the API server needs it";
+const NEED: &str = "it is needed only to serve Services after a boot without the API server";
 const MAX_BYTES: u64 = 256 * MIB;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -151,13 +151,19 @@ impl Snapshot {
             }
             checksum.update(&line);
             if header.is_some() {
-                objects.push(serde_json::from_slice(&line).map_err(|_| damaged("a bad line"))?);
+                objects.push(
+                    serde_json::from_slice(&line)
+                        .map_err(|_| damaged("a line is not a valid object"))?,
+                );
                 continue;
             }
             let first: Header =
-                serde_json::from_slice(&line).map_err(|_| damaged("a bad header"))?;
+                serde_json::from_slice(&line).map_err(|_| damaged("its header is not valid"))?;
             if first.format != FORMAT {
-                return Err(io::Error::other(format!("format {} is unknown", first.format)));
+                return Err(io::Error::other(format!(
+                    "this version of edge-kube-proxy cannot read snapshot format {}",
+                    first.format
+                )));
             }
             header = Some(first);
         }

@@ -154,7 +154,9 @@ impl<R: BufRead> Splitter<R> {
                 break;
             }
             if size > MAX_SKIPPED_BYTES {
-                return Err(Error::Garbled("an object passes 16 MiB and does not end".into()));
+                return Err(Error::Garbled(
+                    "an object does not end within the limit of 16 MiB".into(),
+                ));
             }
         }
         if size == 0 {

@@ -81,7 +81,7 @@ impl Dialer {
 }
 
 fn connect(peer: &Peer) -> io::Result<TcpStream> {
-    let mut last = Err(io::Error::other("the name has no address"));
+    let mut last = Err(io::Error::other("the host name resolves to no address"));
     for address in (peer.host.as_str(), peer.port).to_socket_addrs()? {
         last = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT);
         if last.is_ok() {

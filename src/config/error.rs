@@ -55,9 +55,9 @@ pub enum Error {
     Zero,
     #[error("takes at most one range for each family")]
     TwoRanges,
-    #[error("needed, as the host has no name")]
+    #[error("must be set, because the host name is empty")]
     NoHostName,
-    #[error("needed to detect pods by {0}")]
+    #[error("must be set when --detect-local-mode is {0}")]
     NeededToDetect(String),
 }
 

@@ -36,7 +36,10 @@ pub(super) fn apply(
         }
     }
     if !dropped.is_empty() {
-        warnings.push(format!("{path} replaces these flags: {}", dropped.join(", ")));
+        warnings.push(format!(
+            "ignoring these flags, because the config file {path} takes precedence: {}",
+            dropped.join(", ")
+        ));
     }
 
     read_fields("", &document, &mut values, &mut |warning| {

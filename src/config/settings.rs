@@ -106,7 +106,9 @@ impl Settings {
         match v.text("proxy-mode") {
             "" | "iptables" => {}
             mode @ ("ipvs" | "nftables" | "userspace") => {
-                warnings.push(format!("proxy mode {mode} is served with iptables rules"));
+                warnings.push(format!(
+                    "proxy mode {mode} is not implemented; using iptables rules instead"
+                ));
             }
             _ => return Err(not(v, "proxy-mode", "iptables, ipvs or nftables")),
         }

@@ -68,7 +68,10 @@ fn the_file_replaces_flags_except_the_name_the_kubeconfig_and_logging() {
     assert_eq!(settings.node_name, "jetson-01");
     assert_eq!(settings.kubeconfig, Some("mine".into()));
     assert_eq!((settings.verbosity, settings.state_dir), (3, Some("/s".into())));
-    assert_eq!(warnings[0], "proxy.yaml replaces these flags: --cluster-cidr, --masquerade-all");
+    assert_eq!(
+        warnings[0],
+        "ignoring these flags, because the config file proxy.yaml takes precedence: --cluster-cidr, --masquerade-all"
+    );
     assert!(warnings[1].ends_with("\"clusterCidr\"; did you mean clusterCIDR?"));
 }
 
@@ -93,7 +96,7 @@ fn nftables_mode_keeps_its_own_settings() {
         read("", Some("mode: nftables\nnftables: {masqueradeBit: 3}")).unwrap();
     assert_eq!(settings.traffic.masquerade_mark, 8);
     assert_eq!(settings.traffic.node_port_addresses, NodePortAddresses::Primary);
-    assert_eq!(warnings, ["proxy mode nftables is served with iptables rules"]);
+    assert_eq!(warnings, ["proxy mode nftables is not implemented; using iptables rules instead"]);
 }
 
 #[test]

@@ -245,8 +245,10 @@ impl Choice {
         let next = patience.after_probe(outcome.ok(), self.began, step.now);
         match (self.chosen, outcome) {
             (Some((ours, _)), _) => {
-                let message =
-                    format!("the host uses the {} backend, but that fails the probe", ours.other());
+                let message = format!(
+                    "not switching to the {} backend, which the host uses, because it failed a test of the iptables features that Services need",
+                    ours.other()
+                );
                 step.log(Level::Debug, message);
             }
             (None, Ok(_)) => step.recover(Reason::SyncFailing, SUBJECT),

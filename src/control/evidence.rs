@@ -36,14 +36,14 @@ pub enum Grounds {
 impl fmt::Display for Grounds {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
-            Grounds::Flag => "--iptables-backend says so",
-            Grounds::SoleNat => "before Linux 4.18 only the first nat table works, and it is there",
-            Grounds::Kubelet => "kubelet's chains are there",
-            Grounds::ForeignRules => "other programs hold more rules there",
-            Grounds::ProxyRules => "the proxy's rules are already there",
-            Grounds::Plain => "plain iptables is that",
-            Grounds::NoEvidence => "nothing speaks for the other",
-            Grounds::OtherFails => "the other fails the probe",
+            Grounds::Flag => "--iptables-backend selects it",
+            Grounds::SoleNat => "its nat table was registered first, and before Linux 4.18 only the first one sees packets",
+            Grounds::Kubelet => "kubelet's chains are in this backend",
+            Grounds::ForeignRules => "other programs have more rules in this backend than in the other one",
+            Grounds::ProxyRules => "this backend already holds a proxy's Service rules",
+            Grounds::Plain => "the host's `iptables` command uses this backend",
+            Grounds::NoEvidence => "it is the default when nothing shows which backend the host uses",
+            Grounds::OtherFails => "the other backend failed a test of the iptables features that Services need",
         })
     }
 }
@@ -98,7 +98,7 @@ impl Evidence {
         } else if self.has(other, |traces| traces.has_a_say) {
             "rules or policies of other programs, which act on Service traffic too"
         } else if self.foreign_rules(other) > 0 && self.has(ours, |t| t.forward_is_closed) {
-            "rules that accept traffic, which cannot lift the FORWARD policy of DROP where we write"
+            "ACCEPT rules, which cannot lift the FORWARD policy of DROP in the backend that Services use"
         } else {
             return None;
         };

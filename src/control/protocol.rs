@@ -124,7 +124,7 @@ pub enum ListenError {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error(
-        "the limit of {0} open files leaves no room for it. Raise that limit (LimitNOFILE in the unit)"
+        "the limit of {0} open files leaves no room for another listening socket. Raise that limit (LimitNOFILE in the unit)"
     )]
     NoDescriptors(usize),
 }

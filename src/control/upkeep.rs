@@ -112,7 +112,8 @@ impl Upkeep {
     pub fn tuned(&mut self, refusals: Vec<sysctl::Refusal>, step: &mut Step) {
         self.tune_at = (!refusals.is_empty()).then(|| step.now + timers::TUNE_RETRY);
         let describe = |refusal: sysctl::Refusal| {
-            let message = format!("{refusal}; going on without it. Set it on the host");
+            let message =
+                format!("{refusal}; continuing without this setting. Set the sysctl on the host");
             (refusal.name, message)
         };
         step.set(Reason::SysctlRefused, refusals.into_iter().map(describe));
@@ -123,7 +124,7 @@ impl Upkeep {
         match outcome {
             Ok((before, now)) => {
                 if before == 0 && now > 0 {
-                    let effect = "adding one for each, so that this node can reach them";
+                    let effect = "adding a route for each, so that this node can reach them";
                     step.log(
                         Level::Info,
                         format!("no route covers the {family} ClusterIPs; {effect}"),

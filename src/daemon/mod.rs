@@ -64,7 +64,7 @@ pub async fn run(settings: Settings, flags: Values) -> Result<Ending, Error> {
         settings.node_name
     );
     if let Err(refusal) = sysctl::set(sysctl::OOM_SCORE, settings.oom_score_adj.into()) {
-        log::warn!("{refusal}; going on without it");
+        log::warn!("{refusal}; continuing without this setting");
     }
     let mut daemon = Daemon::start(settings, flags)?;
     let shared = daemon.shared.clone();
@@ -126,7 +126,7 @@ impl Daemon {
                 }
                 Some(judgement) = self.config_changes.recv() => {
                     if let Ok(Some(path)) = &judgement {
-                        log::info!("{} has changed; starting afresh with it", path.display());
+                        log::info!("{} has changed; restarting to apply it", path.display());
                         return Ok(Ending::Reload);
                     }
                     let problem = judgement.err().map(|it| ("the config file".into(), it.to_string()));
@@ -230,7 +230,9 @@ impl Daemon {
         match tokio::time::timeout(EXIT_WAIT, saving).await {
             Ok(Ok(())) => {}
             Ok(Err(error)) => log::warn!("{error}"),
-            Err(_) => log::warn!("the disk is slow; leaving without a new snapshot"),
+            Err(_) => log::warn!(
+                "writing the snapshot to disk is taking too long; exiting without waiting for it"
+            ),
         }
     }
 }

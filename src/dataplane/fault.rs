@@ -30,7 +30,7 @@ pub enum Fault {
     Netlink(String),
     #[error("{0}")]
     Rejected(Rejection),
-    #[error("the kernel turns down even the simplest rule for now: {0}")]
+    #[error("the kernel currently rejects even the simplest iptables rule: {0}")]
     Unwell(Rejection),
 }
 

@@ -31,7 +31,7 @@ pub enum Error {
     Yaml(String),
     #[error("nested deeper than {MAX_NESTING} levels")]
     TooDeep,
-    #[error("its aliases stand for over 16 MiB")]
+    #[error("its YAML aliases expand to more than 16 MiB")]
     AliasesTooLarge,
     #[error("the key {key} is repeated at line {line}; is a `---` missing between two objects?")]
     RepeatedKey { key: String, line: usize },

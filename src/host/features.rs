@@ -50,27 +50,33 @@ impl Feature {
             Feature::Dnat => ["DNAT", "nothing", "no Service works"],
             Feature::Conntrack => ["conntrack", "nothing", "no Service works"],
             Feature::FilterTable => {
-                ["filter table", "nat rules alone", "no rejects, no localhost node ports"]
+                ["filter table", "nat rules alone", "no REJECT rules, no localhost node ports"]
             }
             Feature::Masquerade => ["MASQUERADE", "SNAT to the node's address", "none"],
-            Feature::RandomFully => ["random-fully", "sequential SNAT ports", "rare port clashes"],
+            Feature::RandomFully => {
+                ["random-fully", "sequential SNAT ports", "SNAT ports clash, rarely"]
+            }
             Feature::Mark => {
                 ["mark", "conntrack matches", "more rules, no pod detection by interface"]
             }
-            Feature::Comment => ["comment", "no comments", "none"],
-            Feature::AddrType => ["addrtype", "the node's addresses, listed", "none"],
+            Feature::Comment => ["comment", "rules without comments", "none"],
+            Feature::AddrType => ["addrtype", "a list of the node's addresses", "none"],
             Feature::Statistic => {
                 ["statistic", "source-port ranges", "one client's connections spread unevenly"]
             }
             Feature::Recent => ["recent", "source-address buckets", "affinity has no timeout"],
-            Feature::Reject => ["REJECT", "DROP", "clients of an empty Service time out"],
+            Feature::Reject => {
+                ["REJECT", "DROP", "clients of a Service without endpoints time out"]
+            }
             Feature::Sctp => ["sctp", "nothing", "SCTP ports are skipped"],
             Feature::BridgeNetfilter => [
                 "br_netfilter",
                 "masquerading on the bridge",
                 "bridged pods lose the client's address",
             ],
-            Feature::ConntrackNetlink => ["conntrack netlink", "nothing", "stale UDP flows stay"],
+            Feature::ConntrackNetlink => {
+                ["conntrack netlink", "nothing", "stale UDP flows are not deleted"]
+            }
         }
     }
 

@@ -86,7 +86,7 @@ impl Gap {
 
     pub fn not_built(symbol: &Symbol, why: &str) -> Gap {
         let fix = format!(
-            "build {}; `edge-kube-proxy probe --fragment` prints all it needs",
+            "build {}; `edge-kube-proxy probe --fragment` prints all the kernel config lines needed",
             symbol.line()
         );
         Gap::new(symbol, Absence::NotBuilt, why, &fix)

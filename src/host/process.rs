@@ -62,7 +62,7 @@ pub enum Error {
     NotStarted(io::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
-    #[error("it slept and made no progress")]
+    #[error("the process was idle and made no progress")]
     Idle,
     #[error("it did not finish in time")]
     Overdue,

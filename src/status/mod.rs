@@ -59,7 +59,7 @@ impl Shared {
         let soon = expiry.filter(|expiry| expiry - clock::now() < EXPIRY_WARNING_SECONDS);
         let problem = soon.map(clock::rfc3339).map(|time| {
             let message =
-                format!("the kubeconfig's credential expires at {time}; see that it is renewed");
+                format!("the kubeconfig's credential expires at {time}; renew it before then");
             ("the credential's expiry".into(), message)
         });
         self.records.borrow_mut().problems.set(Reason::CredentialExpiring, problem);
@@ -113,7 +113,7 @@ impl Status<'_> {
         let missing: Vec<_> =
             gaps.filter(|(f, _)| f.is_expected()).map(|(_, gap)| gap.module.as_str()).collect();
         if !missing.is_empty() {
-            line += &format!("; degraded without {}", missing.join(", "));
+            line += &format!("; degraded, because the kernel lacks {}", missing.join(", "));
         }
         let counts = self.records.problems.counts();
         let reasons = counts.filter(|(reason, count)| *count > 0 && !reason.is_kernel_gap());

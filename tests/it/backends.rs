@@ -13,14 +13,17 @@ on_both_backends!(Lab::with_file:
 fn kubelets_hint_beats_the_default(lab: &Lab) {
     let (default, other) = (lab.backend, lab.backend.other());
     let proxy = lab.start(Kind::Ours, &[]);
-    assert!(proxy.log().contains("because plain iptables is that"));
+    assert!(proxy.log().contains("because the host's `iptables` command uses this backend"));
     assert_eq!(other.save(), "", "looking at the other backend created its tables");
     drop(proxy);
 
     sh(&format!("iptables-{} -w -A INPUT -p 253 -j DROP", default.name()));
     other.hint("-N");
     let proxy = lab.start(Kind::Ours, &[]);
-    assert!(other.has_proxy_rules() && proxy.log().contains("because kubelet's chains are there"));
+    assert!(
+        other.has_proxy_rules()
+            && proxy.log().contains("because kubelet's chains are in this backend")
+    );
     eventually("the stale rules to go", || !default.has_proxy_rules());
     proxy.comes_to_log("split across both iptables backends");
 }
@@ -54,7 +57,7 @@ fn a_backend_that_fails_the_probe_is_out(lab: &Lab) {
     let proxy = lab.start(Kind::Ours, &[FLAG]);
     assert!(
         lab.backend.other().has_proxy_rules()
-            && proxy.log().contains("because the other fails the probe")
+            && proxy.log().contains("because the other backend failed a test")
     );
 }
 

@@ -175,7 +175,7 @@ fn a_broken_ipv6_costs_only_ipv6(lab: &Lab) {
             .json();
     assert_eq!(
         story["ports"].as_array().unwrap().last().unwrap()["fallbacks"],
-        serde_json::json!(["no nat table, so no Service works"])
+        serde_json::json!(["the kernel feature `nat table` is missing; no Service works"])
     );
     sh("ip -6 route flush default");
     let advice = lab.command(&["doctor", FLAG]).stdout;

@@ -79,7 +79,7 @@ fn a_backend_that_works_again_gets_the_rules_back(lab: &Lab) {
     sh("iptables -w -P FORWARD ACCEPT; ip6tables -w -P FORWARD ACCEPT");
     tools.refuse(&[&format!("tables-{} .*-j DNAT", lab.backend.name())]);
     let proxy = lab.start(Kind::Ours, &[FLAG]);
-    assert!(proxy.log().contains("because the other fails the probe"));
+    assert!(proxy.log().contains("because the other backend failed a test"));
     tools.refuse(&[]);
     eventually("the move", || {
         lab.backend.has_proxy_rules() && !lab.backend.other().has_proxy_rules()

@@ -6,11 +6,11 @@ use super::{MAX_NAME_BYTES, shorten};
 pub enum Defect {
     #[error("metadata.name is missing")]
     NoName,
-    #[error("a name may not hold `/` or `:`, nor pass {MAX_NAME_BYTES} bytes")]
+    #[error("a name may not contain `/` or `:`, or be longer than {MAX_NAME_BYTES} bytes")]
     AmbiguousName,
     #[error("it has no port number")]
     NoPortNumber,
-    #[error("another port has its name and protocol")]
+    #[error("another port has the same name and protocol")]
     RepeatedPort,
     #[error("protocol {:?} is unknown", shorten(.0, 64))]
     UnknownProtocol(String),

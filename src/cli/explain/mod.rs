@@ -138,7 +138,7 @@ fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster)
 fn not_found(target: &str, cluster: &Cluster, from: &str) -> Error {
     let complaint = cluster.complaints().find(|(object, _)| *object == format!("Service {target}"));
     let why = complaint.map_or(
-        "Headless, ExternalName and opted-out Services are not proxied".into(),
+        "Headless and ExternalName Services are not proxied, nor are those labelled service.kubernetes.io/service-proxy-name".into(),
         |(_, text)| format!("It is {text}"),
     );
     Error::Failed(format!(

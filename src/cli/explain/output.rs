@@ -27,10 +27,13 @@ fn address(address: &Address) -> Outline {
     let Address { kind, address: at, policy, masquerade, allowed_sources } = address;
     let mut notes = Vec::new();
     if *policy == Policy::Local && *kind != "ClusterIP" {
-        notes.push("pods and this node get the Cluster endpoints".to_owned());
+        notes.push("connections from pods and from this node use the Cluster endpoints".to_owned());
     }
     notes.extend(allowed_sources.as_ref().map(|ranges| match ranges.as_slice() {
-        [] => paint(Colour::Red, "closed: it has no source range of this family"),
+        [] => paint(
+            Colour::Red,
+            "closed to all clients: loadBalancerSourceRanges has no range of this IP family",
+        ),
         ranges => format!(
             "only from {}",
             ranges.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
@@ -57,7 +60,7 @@ fn member(member: &Member, width: usize) -> Outline {
     let place = match (&member.node, member.local) {
         (_, true) => "on this node".into(),
         (Some(node), _) => format!("on {node}"),
-        (None, _) => "on no known node".into(),
+        (None, _) => "node unknown".into(),
     };
     let address = format!("{:<width$}", member.address.to_string());
     let packets = match member.packets {

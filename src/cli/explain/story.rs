@@ -92,7 +92,13 @@ impl Story {
             pools,
             affinity_seconds: service.affinity_seconds,
             fallbacks: fallbacks
-                .map(|feature| format!("no {}, so {}", feature.name(), feature.effect()))
+                .map(|feature| {
+                    format!(
+                        "the kernel feature `{}` is missing; {}",
+                        feature.name(),
+                        feature.effect()
+                    )
+                })
                 .collect(),
         }
     }

@@ -67,7 +67,7 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     };
     if report.config.hinges_on_version() {
         log::warn!(
-            "this defconfig states no version; on Linux 6.17 or later it gives no nat table. Give --kernel-version"
+            "this defconfig states no version, and on Linux 6.17 or later it would build a kernel without a nat table. Give --kernel-version"
         );
     }
     if values.switch("fragment") {
@@ -91,13 +91,14 @@ fn of_config(config: KernelConfig, name: &str, plugins: Vec<(Need, &'static Symb
     let row = |need, symbol, state| {
         let gap = match state {
             State::Present => None,
-            State::Missing => {
-                Some(Gap::not_built(symbol, "not enabled, or something that it needs is not"))
-            }
+            State::Missing => Some(Gap::not_built(
+                symbol,
+                "not enabled in this config, or depends on an option that is not enabled",
+            )),
             State::Unknown => Some(Gap::new(
                 symbol,
                 Absence::Untried,
-                "a defconfig does not say; give the full .config or --kernel-version",
+                "a defconfig does not show whether this is enabled; give the full .config or --kernel-version",
                 "",
             )),
         };

@@ -144,7 +144,7 @@ fn fixes(report: &Report) -> String {
             vec![(Colour::Plain, format!("  {}", gap.symbol)), (Colour::Dim, gap.module.clone())]
         };
         out += &format!(
-            "\nFix: build these ({}). Add --fragment for the lines to merge.\n",
+            "\nFix: build the kernel options below ({}).\nRun probe with --fragment to print the lines to merge into the kernel config.\n",
             paint(Colour::Plain, &first.why)
         );
         out += &terminal::table(&unbuilt.iter().map(row).collect::<Vec<_>>());

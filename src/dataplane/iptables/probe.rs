@@ -75,7 +75,8 @@ impl<K: Kernel> Prober<'_, K> {
             if !kernel.offers(tables.family, feature)? {
                 kernel.load_module(tables, feature).await;
             }
-            let gap = || kernel.explain(tables, feature, "it does not answer in this namespace");
+            let gap =
+                || kernel.explain(tables, feature, "it is not available in this network namespace");
             return Ok((!kernel.offers(tables.family, feature)?).then(gap));
         }
         let is_known_gap = matches!(&self.scope, ProbeScope::Gaps(earlier)

@@ -83,7 +83,7 @@ impl Tool {
         Description {
             tool: format!("{} ({version})", self.restore.display()),
             caveat: is_early_nft.then_some(
-                "iptables-nft before 1.8.4 lets other programs' rules pile up; upgrade it, or use legacy",
+                "with iptables-nft before 1.8.4, duplicates of other programs' rules can pile up; upgrade iptables, or use the legacy backend",
             ),
         }
     }
