@@ -10,7 +10,7 @@ CONTAINED := --config "target.'cfg(all())'.runner = '$(CURDIR)/tests/contain.sh'
 THREADS ?= 4
 INTEGRATION := cargo $(CONTAINED) test --locked --test it -- --test-threads=$(THREADS)
 
-.PHONY: build demo test lint update test-vm test-dist test-differential simulate soak fuzz bench deny dist release install clean
+.PHONY: build demo test lint update test-cluster test-vm test-dist test-differential simulate soak fuzz bench deny dist image release install clean
 
 build:
 	cargo build --locked --release
@@ -40,6 +40,14 @@ lint:
 # Rewrites the files that tests compare with: golden rules, fragments, the reference, the man page.
 update:
 	UPDATE=1 $(INTEGRATION) golden in_step explain_draws
+
+# Needs root. The runner fences kubelet in, or refuses.
+test-cluster:
+	tests/setup.sh network cluster nodes
+	$(MAKE) image ARCHES=$(HOST_ARCH)
+	parts=$$(tests/cluster/parts.sh) && \
+		cargo --config "target.'cfg(all())'.runner = '$(CURDIR)/tests/cluster/lan.sh'" \
+		run --locked --quiet --example cluster -- "$$parts"
 
 # KERNEL, MODULES and IPTABLES boot your own; BINARY skips the build; BOARDS picks some VMs.
 test-vm:
@@ -80,10 +88,15 @@ dist:
 	cross/build.sh $(ARCHES)
 	cross/package.sh $(ARCHES)
 
-# Publishes what `make dist` left, if the tag names its version.
+image: dist
+	cross/image.sh $(ARCHES)
+
+# Publishes what `make image` left, if the tag names its version. IMAGE is a repository to push to.
 release:
 	test -f dist/edge-kube-proxy-$(TAG:v%=%)-aarch64.tar.gz
-	gh release create $(TAG) --verify-tag --generate-notes dist/*
+	test -f dist/edge-kube-proxy-$(TAG:v%=%)-image.tar
+	gh release create $(TAG) --verify-tag --generate-notes dist/* cross/package/daemonset.yaml
+	test -z "$(IMAGE)" || skopeo copy --all oci-archive:dist/edge-kube-proxy-$(TAG:v%=%)-image.tar docker://$(IMAGE):$(TAG:v%=%)
 
 # Under sudo there may be no cargo, so a binary that `make` has built is taken as it is.
 install:

@@ -2,6 +2,7 @@
 # setup.sh PART...  Installs what the tests need and is not there yet.
 #   network   iptables and what the lab's namespaces need
 #   cluster   etcd, kube-apiserver and kube-proxy
+#   nodes     the rest of Kubernetes, for nodes with kubelets
 #   firewalls ufw, firewalld and nftables, in a root file system of their own
 #   released  the binaries of earlier releases
 #   checks    linters, promtool, qemu-user, and an API server from before EndpointSlices
@@ -36,12 +37,26 @@ network() {
     need iptables-legacy:iptables ip:iproute2 openssl:openssl unshare:util-linux cc:build-essential
 }
 
+# kubernetes PROGRAM...
+kubernetes() {
+    local program missing=()
+    for program in "$@"; do
+        "${provided:-provided}" "$program" || [ -x "$CACHE/kubernetes-$KUBERNETES/bin/$program" ] || missing+=("$program")
+    done
+    [ ${#missing[@]} != 0 ] || return 0
+    conda_install "$CACHE/kubernetes-$KUBERNETES" kubernetes-{server,node,client}="$KUBERNETES" || true
+    [ -x "$CACHE/kubernetes-$KUBERNETES/bin/${missing[0]}" ] || download_kubernetes "$KUBERNETES" "$@" ||
+        die "cannot get ${missing[*]}; put them on PATH or in KUBEBUILDER_ASSETS"
+}
+
 cluster() {
     provided etcd || unpack_package etcd-server "$CACHE/etcd" || die "cannot get etcd"
-    if provided kube-apiserver && provided kube-proxy && provided kubectl && provided kube-controller-manager; then return; fi
-    conda_install "$CACHE/kubernetes-$KUBERNETES" kubernetes-{server,node,client}="$KUBERNETES" ||
-        download_kubernetes "$KUBERNETES" kube-apiserver kube-proxy kubectl kube-controller-manager ||
-        die "cannot get kube-apiserver and kube-proxy; put them on PATH or in KUBEBUILDER_ASSETS"
+    kubernetes kube-apiserver kube-proxy kubectl kube-controller-manager
+}
+
+# The nodes take kubelet, kubeadm and kubectl from one folder, so these are always our own copies.
+nodes() {
+    provided=false kubernetes kubelet kubeadm kubectl kube-proxy kube-scheduler
 }
 
 # Installed, these would take over this machine's firewall. Unpacking runs none of their scripts, so
@@ -90,6 +105,7 @@ for part in "$@"; do
     case "$part" in
         network) network ;;
         cluster) cluster ;;
+        nodes) nodes ;;
         firewalls) firewalls ;;
         released) released ;;
         checks) checks ;;

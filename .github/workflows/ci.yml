@@ -29,6 +29,11 @@ jobs:
           sudo modprobe -a br_netfilter iptable_nat ip6table_nat nft_compat nf_conntrack_netlink
           sudo apt-get install -y debian-archive-keyring
       - run: make ${{ matrix.target }}
+      - if: matrix.target == 'test'
+        name: The cluster with kubelets, which needs root
+        run: sudo -E env "PATH=$PATH" make test-cluster
+      - if: matrix.target == 'test-dist'
+        run: make image
       - if: matrix.target == 'test-dist'
         uses: actions/upload-artifact@v4
         with:
@@ -41,12 +46,21 @@ jobs:
     runs-on: ubuntu-24.04
     permissions:
       contents: write
+      packages: write
     steps:
       - uses: actions/checkout@v4
       - uses: actions/download-artifact@v4
         with:
           name: dist
           path: dist
+      # The image is always attached to the release. With the variable IMAGE it is pushed there too.
+      - if: vars.IMAGE != ''
+        run: echo "$PASSWORD" | skopeo login --username "$USERNAME" --password-stdin "${IMAGE%%/*}"
+        env:
+          IMAGE: ${{ vars.IMAGE }}
+          USERNAME: ${{ secrets.REGISTRY_USERNAME || github.actor }}
+          PASSWORD: ${{ secrets.REGISTRY_PASSWORD || github.token }}
       - run: make release TAG="$GITHUB_REF_NAME"
         env:
+          IMAGE: ${{ vars.IMAGE }}
           GH_TOKEN: ${{ github.token }}

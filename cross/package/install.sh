@@ -13,7 +13,7 @@ share="$to/share/edge-kube-proxy"
 
 install -D -m 755 -t "$to/bin" "$here/edge-kube-proxy-kubeconfig"
 install -m 755 "$binary" "$to/bin/edge-kube-proxy"
-install -D -m 644 -t "$share" "$here/rbac.yaml"
+install -D -m 644 -t "$share" "$here/rbac.yaml" "$here/daemonset.yaml"
 install -D -m 644 -t "$share/environment" "$here"/environment/*
 install -D -m 644 -t "$share/kernel-config" "$root"/kernel-config/*
 install -D -m 644 -t "$to/share/doc/edge-kube-proxy" "$root/README.md" "$root/LICENSE"

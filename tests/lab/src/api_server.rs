@@ -289,6 +289,8 @@ impl Keeper {
                 "--service-account-signing-key-file=accounts.key",
                 "--service-account-issuer=https://lab",
                 "--enable-priority-and-fairness=false",
+                "--allow-privileged=true",
+                "--kubelet-preferred-address-types=InternalIP",
             ]),
         };
         self.server = Some(Process::start(&mut server, "kube-apiserver"));

@@ -39,7 +39,11 @@ pub struct Namespace {
 
 impl Namespace {
     pub fn current() -> Namespace {
-        let file = File::open("/proc/thread-self/ns/net").expect("this thread's namespace");
+        Namespace::open("/proc/thread-self/ns/net")
+    }
+
+    pub fn open(path: &str) -> Namespace {
+        let file = File::open(path).expect(path);
         Namespace { file: file.into(), ports_used: Arc::default() }
     }
 

@@ -10,10 +10,15 @@ pub fn cache() -> PathBuf {
         .map_or_else(|| general().join("edge-kube-proxy"), PathBuf::from)
 }
 
+/// Where `tests/setup.sh` puts the programs of Kubernetes.
+pub fn kubernetes() -> PathBuf {
+    cache().join("kubernetes-1.34.3/bin")
+}
+
 pub fn find(name: &str) -> Option<PathBuf> {
     let assets = env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from);
-    let installed = ["kubernetes-1.34.3/bin", "etcd/usr/bin", "prometheus/usr/bin"]
-        .map(|dir| cache().join(dir));
+    let installed =
+        [kubernetes(), cache().join("etcd/usr/bin"), cache().join("prometheus/usr/bin")];
     let dirs =
         env::split_paths(&crate::proxy::path()).chain(assets).chain(installed).collect::<Vec<_>>();
     dirs.into_iter().map(|dir| dir.join(name)).find(|path| path.is_file())
