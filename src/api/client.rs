@@ -206,9 +206,7 @@ impl Session {
                 Cause::Refused
                     .because(format!("{status}: the kubeconfig's credentials {why}; renew them"))
             }
-            403 => Cause::Refused.because(format!(
-                "{status}: {detail}; bind this user to the role system:node-proxier"
-            )),
+            403 => Cause::Forbidden.because(format!("{status}: {detail}")),
             code => {
                 Cause::Status(code, retry_after).because(format!("{status} {detail}").trim_end())
             }

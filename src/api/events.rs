@@ -1,4 +1,4 @@
-//! Warning events on our Node, so that `kubectl describe node` shows what needs fixing.
+//! Events on our Node, so that `kubectl get events` shows who serves it and what needs fixing.
 
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
@@ -14,15 +14,22 @@ use crate::{clock, threads};
 const QUEUE_LENGTH: usize = 32;
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
+#[derive(Clone, Copy, Debug)]
+pub enum Tone {
+    Normal,
+    Warning,
+}
+
 struct Event {
-    reason: &'static str,
+    tone: Tone,
+    reason: String,
     message: String,
 }
 
 pub struct Recorder {
     client: Client,
     node_name: String,
-    /// `None` until the first event, since a healthy node needs no thread, and while none can be had.
+    /// `None` until the first event, and while no thread can be had.
     queue: Option<SyncSender<Event>>,
 }
 
@@ -31,7 +38,7 @@ impl Recorder {
         Recorder { client, node_name: node_name.to_owned(), queue: None }
     }
 
-    pub fn warn(&mut self, reason: &'static str, message: &str) {
+    pub fn post(&mut self, tone: Tone, reason: String, message: &str) {
         if self.queue.is_none() {
             let (queue, events) = mpsc::sync_channel(QUEUE_LENGTH);
             let (client, node_name) = (self.client.clone(), self.node_name.clone());
@@ -43,7 +50,7 @@ impl Recorder {
                 .ok()
                 .map(|()| queue);
         }
-        let event = Event { reason, message: shorten(message, 1000).into() };
+        let event = Event { tone, reason, message: shorten(message, 1000).into() };
         let _dropped_if_full = self.queue.as_ref().map(|queue| queue.try_send(event));
     }
 }
@@ -51,7 +58,7 @@ impl Recorder {
 fn deliver(client: &Client, node_name: &str, event: &Event) {
     while let Err(failure) = post(client, node_name, event) {
         log::debug!("cannot post an event: {failure}");
-        if matches!(failure.cause, Cause::Refused | Cause::Status(..429, _)) {
+        if matches!(failure.cause, Cause::Refused | Cause::Forbidden | Cause::Status(..429, _)) {
             return;
         }
         std::thread::sleep(RETRY_AFTER);
@@ -67,7 +74,7 @@ fn post(client: &Client, node_name: &str, event: &Event) -> Result<(), Failure> 
         // kubectl finds a Node's events under a uid equal to its name, as kubelet writes them.
         "involvedObject": {"kind": "Node", "name": node_name, "uid": node_name},
         "source": {"component": "edge-kube-proxy", "host": node_name},
-        "type": "Warning",
+        "type": format!("{:?}", event.tone),
         "reason": event.reason,
         "message": event.message,
         "firstTimestamp": now,

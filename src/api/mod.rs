@@ -78,14 +78,24 @@ pub enum Cause {
     Untrusted,
     /// By this node's clock, the server's certificate is not valid yet, or no longer.
     OutOfDate,
-    /// The server refuses our credentials, or their permissions.
+    /// The server refuses our credentials.
     Refused,
+    /// It says that they lack a permission, as it also does while it starts and loads its roles.
+    Forbidden,
     /// The server answered with this error code, and perhaps a `Retry-After` in seconds.
     Status(u16, Option<u8>),
     BadReply,
 }
 
+/// [`Cause::Forbidden`] must last this long before a role is taken to be missing.
+pub const ROLES_LOAD_WITHIN: std::time::Duration = std::time::Duration::from_secs(10);
+pub const ROLE_FIX: &str = "bind this user to the role system:node-proxier";
+
 impl Cause {
+    pub fn is_refusal(self) -> bool {
+        matches!(self, Cause::Refused | Cause::Forbidden)
+    }
+
     pub fn because(self, message: impl ToString) -> Failure {
         Failure { cause: self, message: message.to_string() }
     }

@@ -232,7 +232,7 @@ impl<S: FnMut(Update)> Watcher<S> {
 fn lacks_slices(session: &Session, failure: &Failure) -> bool {
     let is_absent = |failure: &Failure| matches!(failure.cause, Cause::Status(404, _));
     is_absent(failure)
-        || (failure.cause == Cause::Refused
+        || (failure.cause == Cause::Forbidden
             && session.get("/apis/discovery.k8s.io/v1").is_err_and(|failure| is_absent(&failure)))
 }
 

@@ -25,7 +25,11 @@ pub fn open(settings: &Settings, loading: Loading) -> Iptables<System> {
 
 impl Inspection {
     pub async fn new(settings: &Settings, loading: Loading) -> Inspection {
-        let (firewall, mut evidence) = (open(settings, loading), Evidence::default());
+        Inspection::of(open(settings, loading)).await
+    }
+
+    pub async fn of(firewall: Iptables<System>) -> Inspection {
+        let mut evidence = Evidence::default();
         for backend in Backend::BOTH {
             match firewall.survey(backend).await {
                 Ok(survey) => evidence.learn(backend, &survey),

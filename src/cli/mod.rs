@@ -54,6 +54,8 @@ fn run() -> Result<(), Error> {
         }
         _ => {}
     }
+    // Started as `kube-proxy`, we would be taken for one, and `doctor` would not find our pod.
+    let _best_effort = std::fs::write("/proc/self/comm", crate::status::socket::PROCESS_NAME);
     let (settings, warnings) = config::load(&flags)?;
     let style = match command {
         _ if settings.json_logs => Style::Json,
@@ -68,7 +70,7 @@ fn run() -> Result<(), Error> {
     tokio::task::LocalSet::new().block_on(&runtime, async {
         match command {
             Command::Probe => probe::run(&settings).await,
-            Command::Doctor => doctor::run(&flags).await,
+            Command::Doctor(service) => doctor::run(service, &flags).await,
             Command::Explain(target) => explain::run(&target, &flags).await,
             Command::Render => render::run(&settings),
             Command::Cleanup => cleanup::run(&settings).await,

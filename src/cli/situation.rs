@@ -8,7 +8,7 @@ use crate::api::client::Client;
 use crate::api::kubeconfig::Location;
 use crate::api::snapshot::Snapshot;
 use crate::api::watch::Watcher;
-use crate::api::{Cause, Failure, Kind, Object, file};
+use crate::api::{Cause, Failure, Kind, Object, ROLE_FIX, file};
 use crate::config::{self, Invocation, Settings, Values};
 use crate::control::Origin;
 use crate::model::{Cluster, Intake};
@@ -25,6 +25,8 @@ pub struct Situation {
     pub running: Option<ProxyState>,
     /// The running proxy's objects, unless the flags name another source.
     objects: Option<Vec<Object>>,
+    /// False if the settings name files that only the proxy's pod has.
+    pub has_own_source: bool,
 }
 
 /// A cluster, and in words where it came from and how old it is.
@@ -44,9 +46,15 @@ impl Situation {
         };
         let (settings, settings_from) = match (&running, installed_flags()) {
             (Some(report), _) if !names_source => {
-                let _paths_may_be_absolute = std::env::set_current_dir(&report.directory);
-                let settings = Settings::new(over(report.values.clone()), &mut Vec::new())?;
-                (settings, format!("the running proxy (pid {})", report.pid))
+                let mut settings = Settings::new(over(report.values.clone()), &mut Vec::new())?;
+                if report.is_elsewhere {
+                    (settings.iptables_dir, settings.state_dir) =
+                        (flags.path("iptables-dir"), None);
+                } else {
+                    let _paths_may_be_absolute = std::env::set_current_dir(&report.directory);
+                }
+                let place = if report.is_in_pod || report.is_elsewhere { ", in a pod" } else { "" };
+                (settings, format!("the running proxy (pid {}{place})", report.pid))
             }
             (None, Some(installed)) if !names_source => {
                 (config::load(&over(installed?))?.0, ENVIRONMENT_FILE.into())
@@ -55,6 +63,7 @@ impl Situation {
         };
         let has_objects = running.as_ref().is_some_and(|report| report.origin != Origin::Nowhere);
         Ok(Situation {
+            has_own_source: names_source || running.as_ref().is_none_or(|it| !it.is_elsewhere),
             settings,
             settings_from,
             running,
@@ -99,6 +108,9 @@ impl From<Failure> for Error {
     fn from(failure: Failure) -> Error {
         match failure.cause {
             Cause::BadFile | Cause::NoKubeconfig => Error::Usage(failure.message),
+            Cause::Forbidden => {
+                Error::Failed(format!("{failure}; unless the server has just started, {ROLE_FIX}"))
+            }
             _ => Error::Failed(failure.message),
         }
     }

@@ -17,7 +17,11 @@ const HELP_INDENT: usize = 34;
 pub fn help(command: &str) -> String {
     let mut out = String::new();
     if let Some((name, purpose)) = COMMANDS.iter().find(|(name, _)| *name == command) {
-        let target = if *name == "explain" { " TARGET" } else { "" };
+        let target = match *name {
+            "explain" => " TARGET",
+            "doctor" => " [NAMESPACE/NAME]",
+            _ => "",
+        };
         let _ = writeln!(out, "{purpose}\n\nUsage: edge-kube-proxy {name}{target} [flags]\n");
         list_flags(&mut out, |role| matches!(role, Role::For(commands) if commands.contains(name)));
         return out + "The proxy's own flags apply too; see edge-kube-proxy --help.\n";

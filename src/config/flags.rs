@@ -11,7 +11,8 @@ use super::{Error, Values};
 pub enum Command {
     Run,
     Probe,
-    Doctor,
+    /// With the one Service to test.
+    Doctor(Option<String>),
     Explain(String),
     Render,
     Cleanup,
@@ -22,7 +23,7 @@ pub enum Command {
 
 pub(super) const COMMANDS: [(&str, &str); 5] = [
     ("probe", "Show what this kernel lacks, and the fallback for each gap."),
-    ("doctor", "Find out why Services fail on this node."),
+    ("doctor", "Find out why Services fail on this node, or test one NAMESPACE/NAME."),
     ("explain", "Show where connections to NAMESPACE/NAME, IP:PORT or a chain go."),
     ("render", "Print the rules as iptables-restore text. Needs no root."),
     ("cleanup", "Remove the proxy's iptables rules and routes."),
@@ -74,7 +75,8 @@ fn command(words: &[&str], flags: &Values) -> Result<Command, Error> {
         [] if flags.switch("cleanup") => Command::Cleanup,
         [] => Command::Run,
         ["probe"] => Command::Probe,
-        ["doctor"] => Command::Doctor,
+        ["doctor"] => Command::Doctor(None),
+        ["doctor", service] => Command::Doctor(Some((*service).to_owned())),
         ["render"] => Command::Render,
         ["cleanup"] => Command::Cleanup,
         ["explain", target] => Command::Explain((*target).to_owned()),

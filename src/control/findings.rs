@@ -5,6 +5,7 @@ use log::Level;
 use super::step::Step;
 use super::{Control, Duty, Reason, SPLIT_FIX};
 use crate::host::{Feature, sysctl};
+use crate::model::{self, CLUSTER_CIDR_FIX, NODE_NAME_FIX};
 use crate::net::Family;
 
 impl Control {
@@ -72,9 +73,28 @@ impl Control {
     pub(super) fn report_node(&self, step: &mut Step) {
         let name = &self.settings.node_name;
         let is_missing = self.source.cluster.node().is_none() && self.settings.from_file.is_none();
-        let advice = "Local traffic policies need the right name; check --hostname-override";
-        let message = format!("there is no Node named {name:?}; serving without it. {advice}");
+        let message = format!(
+            "there is no Node named {name:?}. Services are served, but those with a Local traffic \
+             policy may fail. Fix: {NODE_NAME_FIX}"
+        );
         step.set(Reason::NodeMissing, is_missing.then(|| (format!("Node {name}"), message)));
+    }
+
+    pub(super) fn report_doubts(&self, step: &mut Step) {
+        let (cluster, Some(sites)) = (&self.source.cluster, &self.upkeep.sites) else { return };
+        let wrong_node = model::wrong_node(cluster, sites);
+        // Another node's ranges say nothing of ours.
+        let ranges = sites.iter().filter(|_| wrong_node.is_none()).filter_map(|(family, site)| {
+            let problem = model::wrong_cluster_cidr(cluster, site)?;
+            Some((
+                format!("the {family} --cluster-cidr"),
+                format!("{problem}. Fix: {CLUSTER_CIDR_FIX}"),
+            ))
+        });
+        step.set(Reason::ClusterCidrMismatch, ranges);
+        let describe =
+            |problem| ("the Node's name".into(), format!("{problem}. Fix: {NODE_NAME_FIX}"));
+        step.set(Reason::NodeMismatch, wrong_node.map(describe));
     }
 
     pub(super) fn report_sites(&self, step: &mut Step) {

@@ -26,7 +26,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 pub use evidence::{Evidence, Grounds, SPLIT_FIX, other_is_easier_to_mend};
-pub use notes::{Measurement, Note, Reason};
+pub use notes::{Measurement, Milestone, Note, Reason};
 pub use protocol::*;
 pub use role::Rival;
 pub use source::Origin;
@@ -67,6 +67,8 @@ pub struct Control {
     last_glance: Option<Glance>,
     /// The cluster's revision that the wanted health checks were made from; `None` to redo them.
     checks_made_from: Option<u64>,
+    /// The same for the doubts about our settings, which take a look at every endpoint.
+    doubts_made_from: Option<u64>,
     /// How many Services have a ClusterIP in each family.
     services: PerFamily<usize>,
     seen: ChangeCounts,
@@ -93,6 +95,7 @@ impl Control {
             look_at: now,
             last_glance: None,
             checks_made_from: None,
+            doubts_made_from: None,
             services,
             seen,
             pending,
@@ -214,10 +217,13 @@ impl Control {
         if self.roles.is_active() {
             step.act(FirewallAction::Look { idle: self.backend().map(Backend::other) });
         }
+        let revision = self.source.cluster.revision();
+        if self.doubts_made_from.replace(revision) != Some(revision) {
+            self.report_doubts(step);
+        }
         // Without rules of ours to follow, health checks follow the objects, a look at a time.
         let has_written = self.lanes[Family::V4].writing.has_written();
-        self.checks_made_from
-            .take_if(|revision| !has_written && *revision != self.source.cluster.revision());
+        self.checks_made_from.take_if(|made_from| !has_written && *made_from != revision);
     }
 
     fn looked(&mut self, glance: Glance, drift: PerFamily<Drift>, step: &mut Step) {
@@ -290,7 +296,7 @@ impl Control {
 
     fn resite(&mut self, step: &mut Step) {
         self.upkeep.resite(&self.settings, self.source.cluster.node());
-        self.checks_made_from = None;
+        (self.checks_made_from, self.doubts_made_from) = (None, None);
         self.report_sites(step);
     }
 

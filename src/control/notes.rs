@@ -19,6 +19,16 @@ pub enum Note {
     /// These subjects and messages are now the only problems of the reason.
     Standing(Reason, Vec<(String, String)>),
     Measured(Family, Measurement),
+    /// We have become the node's proxy, or stopped being it. For the log and an event.
+    Changed(Milestone, String),
+}
+
+/// The names are the reasons of Normal events: never change one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Milestone {
+    Started,
+    TookOver,
+    StandingBy,
 }
 
 #[derive(Debug)]
@@ -66,6 +76,8 @@ reasons![
     SourceFailing,
     CredentialExpiring,
     NodeMissing,
+    NodeMismatch,
+    ClusterCidrMismatch,
     FamilyUnavailable,
     SplitBackends,
     ProxyLeftovers,

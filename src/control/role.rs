@@ -9,7 +9,7 @@ use std::time::Instant;
 use log::Level;
 
 use super::step::Step;
-use super::{HostAction, Search, Timer, timers};
+use super::{HostAction, Milestone, Note, Search, Timer, timers};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rival {
@@ -87,7 +87,7 @@ impl Roles {
             Duty::Inquiring { .. } => {}
             Duty::Active => step.log(
                 Level::Info,
-                "rules of kube-proxy have appeared; leaving the metrics port free for 7 s, to see whether it runs",
+                "rules of kube-proxy have appeared; leaving the metrics port free for 7 s, to see whether a kube-proxy is running and takes it",
             ),
         }
         self.duty = Duty::Inquiring { until, sighting };
@@ -126,7 +126,8 @@ impl Roles {
         match (self.duty, found) {
             (Duty::Standby(known), Some(rival)) if known == rival => None,
             (was, Some(rival)) => {
-                step.log(Level::Warn, format!("standby: {rival}; writing nothing until it leaves"));
+                let message = format!("standby: {rival}; writing nothing until it leaves");
+                step.note(Note::Changed(Milestone::StandingBy, message));
                 self.duty = Duty::Standby(rival);
                 match was {
                     Duty::Active => Some(Handover::SteppedAside(None)),
@@ -143,7 +144,8 @@ impl Roles {
             }
             (was @ (Duty::Starting | Duty::Standby(_)), None) => {
                 if was != Duty::Starting {
-                    step.log(Level::Info, "no other proxy is running; taking over");
+                    let message = "no other proxy is running; taking over".into();
+                    step.note(Note::Changed(Milestone::TookOver, message));
                     self.took_over_at = Some(step.now);
                 }
                 self.duty = Duty::Active;

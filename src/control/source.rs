@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::step::Step;
 use super::{Action, Fatal, HostAction, Reason, Recalled, Timer, timers};
-use crate::api::{Cause, Object, Update, snapshot};
+use crate::api::{Cause, Object, ROLE_FIX, ROLES_LOAD_WITHIN, Update, snapshot};
 use crate::clock::roughly;
 use crate::config::Settings;
 use crate::model::{Cluster, Intake};
@@ -104,14 +104,20 @@ impl Source {
             Update::Failed(kind, failure) => {
                 self.give_up_at.iter_mut().for_each(|at| *at = self.started);
                 self.watching[*kind as usize] = false;
-                self.refused[*kind as usize] = failure.cause == Cause::Refused;
+                self.refused[*kind as usize] = failure.cause.is_refusal();
                 self.stale.get_or_insert((step.now, Duration::ZERO));
                 self.failures += 1;
-                step.fail(
-                    Reason::SourceFailing,
-                    subject,
-                    format!("{failure}; any rules in place stay"),
-                );
+                let has_lasted =
+                    self.refused_since.is_some_and(|at| step.now - at >= ROLES_LOAD_WITHIN);
+                let advice = match failure.cause {
+                    Cause::Forbidden if has_lasted => format!("; {ROLE_FIX}"),
+                    Cause::Forbidden => {
+                        "; an API server also says this for a moment while it starts".into()
+                    }
+                    _ => String::new(),
+                };
+                let message = format!("{failure}{advice}; any rules in place stay");
+                step.fail(Reason::SourceFailing, subject, message);
             }
             Update::Watching(kind) => {
                 (self.watching[*kind as usize], self.refused[*kind as usize]) = (true, false);
@@ -193,7 +199,7 @@ impl Source {
         let caveat = if is_from_this_boot {
             ""
         } else {
-            ", without this node's pods, since it has rebooted"
+            ", without this node's pods, whose addresses have changed with the reboot"
         };
         let old = roughly(age.as_secs_f64());
         let message =

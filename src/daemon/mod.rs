@@ -21,10 +21,10 @@ use tokio::sync::mpsc::Receiver;
 pub use jobs::Jobs;
 pub use planes::Planes;
 
-use crate::api::events::Recorder;
+use crate::api::events::{Recorder, Tone};
 use crate::api::{Failure, Update};
 use crate::config::{Settings, Values};
-use crate::control::{Action, Control, Event, Fatal, HostAction, Note, Reason};
+use crate::control::{Action, Control, Event, Fatal, HostAction, Milestone, Note, Reason};
 use crate::dataplane::iptables::Iptables;
 use crate::dataplane::iptables::system::{Loading, System};
 use crate::host::{conntrack, sysctl};
@@ -36,6 +36,8 @@ use network::Network;
 
 /// A disk that hangs must not hold up a shutdown.
 const EXIT_WAIT: Duration = Duration::from_secs(3);
+
+const EVENT_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -58,16 +60,15 @@ pub enum Ending {
 pub async fn run(settings: Settings, flags: Values) -> Result<Ending, Error> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    log::info!(
-        "edge-kube-proxy {} starts on node {}",
-        env!("CARGO_PKG_VERSION"),
-        settings.node_name
-    );
+    let version = env!("CARGO_PKG_VERSION");
+    let greeting = format!("edge-kube-proxy {version} starts on node {}", settings.node_name);
+    log::info!("{greeting}");
     if let Err(refusal) = sysctl::set(sysctl::OOM_SCORE, settings.oom_score_adj.into()) {
         log::warn!("{refusal}; continuing without this setting");
     }
     let mut daemon = Daemon::start(settings, flags)?;
     let shared = daemon.shared.clone();
+    shared.records.borrow_mut().unposted.push((Milestone::Started, greeting));
     let ending = tokio::select! {
         ending = daemon.serve() => ending?,
         never = systemd::keep_informed(&shared) => match never {},
@@ -92,6 +93,7 @@ struct Daemon {
     /// A large conntrack table takes long enough to read that the health ports would notice.
     sweeper: Worker,
     recorder: Option<Recorder>,
+    started: Instant,
 }
 
 impl Daemon {
@@ -110,6 +112,7 @@ impl Daemon {
             disk: Disk::start(&settings, client.clone())?,
             sweeper: Worker::start("flows")?,
             recorder: client.map(|client| Recorder::new(client, &settings.node_name)),
+            started: Instant::now(),
             shared,
         })
     }
@@ -211,9 +214,24 @@ impl Daemon {
     }
 
     fn post_events(&mut self) {
-        let unposted = std::mem::take(&mut self.shared.records.borrow_mut().problems.unposted);
-        for (reason, message) in unposted {
-            self.recorder.iter_mut().for_each(|recorder| recorder.warn(reason.name(), &message));
+        // The first lists and rules have the link and the CPU to themselves.
+        if self.started.elapsed() < EVENT_DELAY {
+            return;
+        }
+        let records = &mut *self.shared.records.borrow_mut();
+        let milestones = records
+            .unposted
+            .drain(..)
+            .map(|(what, text)| (Tone::Normal, format!("{what:?}"), text));
+        let problems = records
+            .problems
+            .unposted
+            .drain(..)
+            .map(|(why, text)| (Tone::Warning, why.name().into(), text));
+        for (tone, reason, message) in milestones.chain(problems) {
+            if let Some(recorder) = &mut self.recorder {
+                recorder.post(tone, reason, &message);
+            }
         }
     }
 

@@ -167,7 +167,7 @@ pub struct Traces {
     pub foreign_rules: usize,
     /// Whether any such rule, or a policy, does more than accept.
     pub has_a_say: bool,
-    /// FORWARD drops by policy, and has no rule that may be a network plugin's.
+    /// FORWARD drops by policy, and has no rule that may let connections through to pods.
     pub forward_is_closed: bool,
     pub proxy_rules: bool,
     /// kube-proxy has written here since we last did, or its rules have been restored.

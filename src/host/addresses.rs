@@ -1,10 +1,11 @@
-//! This host's interfaces and addresses, and notice of changes to them or to its routes.
+//! This host's addresses, and notice of changes to them or to its routes.
 
 use std::io::{self, Read};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::links::{self, Link};
 use super::netlink::{self, Attributes, DUMP, Netlink, u32_at};
 use super::{sys, sysctl};
 use crate::model::{Host, HostAddress};
@@ -12,32 +13,11 @@ use crate::net::{Family, PerFamily};
 
 /// kube-proxy's IPVS mode puts every Service address on this interface.
 const IPVS_LINK: &str = "kube-ipvs0";
-const LINK_HEADER: usize = 16;
+
 const ADDRESS_HEADER: usize = 8;
 
-struct Link {
-    index: u32,
-    name: String,
-    is_bridge: bool,
-}
-
-fn links() -> io::Result<Vec<Link>> {
-    let mut links = Vec::new();
-    Netlink::routing()?.request(libc::RTM_GETLINK, DUMP, &[0; LINK_HEADER], &mut |payload| {
-        let attributes = Attributes::after(LINK_HEADER, payload);
-        let kind =
-            attributes.nested(libc::IFLA_LINKINFO).and_then(|info| info.text(libc::IFLA_INFO_KIND));
-        links.push(Link {
-            index: u32_at(payload, 4).unwrap_or_default(),
-            name: attributes.text(libc::IFLA_IFNAME).unwrap_or_default().to_owned(),
-            is_bridge: kind == Some("bridge"),
-        });
-    })?;
-    Ok(links)
-}
-
 pub fn read() -> io::Result<Host> {
-    let links = links()?;
+    let links = links::read()?;
     let ipvs = links.iter().find(|link| link.name == IPVS_LINK).map(|link| link.index);
     let (mut addresses, mut ipvs_footprint) = (Vec::new(), usize::from(ipvs.is_some()));
     Netlink::routing()?.request(libc::RTM_GETADDR, DUMP, &[0; ADDRESS_HEADER], &mut |payload| {

@@ -49,12 +49,12 @@ impl Netlink {
     }
 
     /// Sends one change to nf_tables, which takes changes only between the marks of a batch.
-    pub fn change_nftables(&mut self, kind: u16, payload: &[u8]) -> io::Result<()> {
+    pub fn change_nftables(&mut self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let subsystem = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
         let batch = [
             self.frame(libc::NFNL_MSG_BATCH_BEGIN as u16, 0, &subsystem),
-            self.frame(kind, libc::NLM_F_ACK as u16, payload),
+            self.frame(kind, flags | libc::NLM_F_ACK as u16, payload),
             self.frame(libc::NFNL_MSG_BATCH_END as u16, 0, &subsystem),
         ];
         self.socket.write_all(&batch.concat())?;

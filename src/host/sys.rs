@@ -79,6 +79,12 @@ pub fn isolate(command: &mut tokio::process::Command) {
     unsafe { command.pre_exec(|| check(libc::unshare(libc::CLONE_NEWNET))) };
 }
 
+/// Moves the calling thread into a network namespace.
+pub fn join_network(namespace: &std::fs::File) -> io::Result<()> {
+    // SAFETY: the call takes no pointers, and the descriptor is open.
+    check(unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) })
+}
+
 /// Raises the limit on open files towards `wanted`, as far as we may, and returns it.
 pub fn raise_descriptor_limit(wanted: usize) -> usize {
     let (mut limit, wanted) = (libc::rlimit { rlim_cur: 0, rlim_max: 0 }, wanted as libc::rlim_t);

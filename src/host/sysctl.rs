@@ -1,7 +1,7 @@
 //! Kernel settings. None is worth dying for: a refusal is reported, and the proxy goes on.
 
 use std::fs;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 
 use crate::config::ConntrackTuning;
 use crate::net::Family;
@@ -12,6 +12,8 @@ pub const CONNTRACK_MAX: &str = "/proc/sys/net/netfilter/nf_conntrack_max";
 pub const CONNTRACK_COUNT: &str = "/proc/sys/net/netfilter/nf_conntrack_count";
 pub const OOM_SCORE: &str = "/proc/self/oom_score_adj";
 const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
+/// Where a pod, whose own `/proc/sys` is read-only, may have the host's mounted.
+const HOST_VIEW: &str = "/host";
 /// kube-proxy's cap on the limit that it derives from the number of CPUs.
 const MAX_DERIVED_FLOWS: u64 = 1 << 20;
 
@@ -48,7 +50,11 @@ pub fn set(path: &str, value: i64) -> Result<(), Refusal> {
     if read(path) == Some(value) {
         return Ok(());
     }
-    let file = fs::File::options().write(true).truncate(true).open(path);
+    let open = |path: &str| fs::File::options().write(true).truncate(true).open(path);
+    let file = open(path).or_else(|error| match error.kind() {
+        ErrorKind::ReadOnlyFilesystem => open(&format!("{HOST_VIEW}{path}")).map_err(|_| error),
+        _ => Err(error),
+    });
     file.and_then(|mut file| file.write_all(format!("{value}\n").as_bytes()))
         .map_err(|cause| Refusal { name: dotted(path), value, cause })?;
     log::debug!("set {} to {value}", dotted(path));

@@ -2,6 +2,7 @@
 //! its policies. Nothing here does I/O or knows of iptables.
 
 mod cluster;
+mod doubts;
 mod effects;
 mod flows;
 mod intake;
@@ -10,6 +11,7 @@ mod port;
 mod site;
 
 pub use cluster::{Changes, Cluster};
+pub use doubts::{CLUSTER_CIDR_FIX, NODE_NAME_FIX, local_pod_ips, wrong_cluster_cidr, wrong_node};
 pub use effects::{Effects, HealthCheck, Served, wanted_health_checks};
 pub use flows::{Flow, Sweep};
 pub use intake::Intake;

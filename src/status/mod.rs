@@ -12,7 +12,7 @@ use std::cell::{Ref, RefCell};
 use std::time::Instant;
 
 use crate::clock;
-use crate::control::{Control, FamilyView, Note, Origin, Reason};
+use crate::control::{Control, FamilyView, Milestone, Note, Origin, Reason};
 use crate::dataplane::Description;
 use crate::net::Family;
 use metrics::Counters;
@@ -31,6 +31,8 @@ pub struct Shared {
 pub struct Records {
     pub counters: Counters,
     pub problems: Problems,
+    /// For the daemon to post as events on the Node.
+    pub unposted: Vec<(Milestone, String)>,
 }
 
 /// The proxy at one moment.
@@ -74,6 +76,14 @@ impl Records {
                 let Description { tool, caveat } = describe(tables.family);
                 log::info!("using the {} backend, because {grounds}: {tool}", tables.backend);
                 caveat.into_iter().for_each(|caveat| log::warn!("{caveat}"));
+            }
+            Note::Changed(milestone, message) => {
+                let is_standby = milestone == Milestone::StandingBy;
+                log::log!(
+                    if is_standby { log::Level::Warn } else { log::Level::Info },
+                    "{message}"
+                );
+                self.unposted.push((milestone, message));
             }
             Note::Failed(reason, subject, message) => self.problems.fail(reason, &subject, message),
             Note::Recovered(reason, subject) => self.problems.recover(reason, &subject),

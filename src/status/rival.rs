@@ -13,6 +13,7 @@ use crate::config::Settings;
 use crate::control::Rival;
 use crate::net::Family;
 
+const KUBE_PROXY: &str = "kube-proxy";
 const DEADLINE: Duration = Duration::from_secs(1);
 
 /// A path that only a proxy answers, and how to know its answer.
@@ -60,7 +61,7 @@ impl Addresses {
 pub async fn is_still_there(rival: Rival) -> io::Result<bool> {
     match rival {
         Rival::Twin => Ok(false),
-        Rival::Process(pid) => is_kube_proxy(pid)
+        Rival::Process(pid) => is_here(pid, KUBE_PROXY)
             .or_else(|error| if is_shortage(&error) { Err(error) } else { Ok(false) }),
         Rival::Port(address) => match timeout(DEADLINE, TcpStream::connect(address)).await {
             Ok(Err(error)) if is_shortage(&error) => Err(error),
@@ -76,15 +77,20 @@ pub(super) fn is_shortage(error: &io::Error) -> bool {
 
 /// A kube-proxy in our network namespace, even one whose ports have been moved.
 pub fn kube_proxy_process() -> Option<u32> {
-    let pids = std::fs::read_dir("/proc").ok()?.flatten();
-    let mut pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.find(|pid| *pid != std::process::id() && is_kube_proxy(*pid).unwrap_or(false))
+    processes_named(KUBE_PROXY).next()
 }
 
-fn is_kube_proxy(pid: u32) -> io::Result<bool> {
+/// Other processes, in our network namespace.
+pub(super) fn processes_named(name: &str) -> impl Iterator<Item = u32> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(|pid| *pid != std::process::id() && is_here(*pid, name).unwrap_or(false))
+}
+
+fn is_here(pid: u32, name: &str) -> io::Result<bool> {
     // Each namespace has files of its own here. Unlike `ns/net`, anyone may look at them.
     let namespace = |of: &str| std::fs::metadata(format!("/proc/{of}/net/dev")).map(|it| it.ino());
-    Ok(std::fs::read(format!("/proc/{pid}/comm"))? == b"kube-proxy\n"
+    Ok(std::fs::read(format!("/proc/{pid}/comm"))?.trim_ascii_end() == name.as_bytes()
         && namespace(&pid.to_string())? == namespace("self")?)
 }
 

@@ -21,6 +21,8 @@ use crate::host::Capabilities;
 use crate::net::PerFamily;
 
 const DIRECTORY: &str = "/run/edge-kube-proxy";
+/// Exactly as long as the kernel allows.
+pub const PROCESS_NAME: &str = "edge-kube-proxy";
 const DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Default, Serialize, Deserialize)]
@@ -35,7 +37,12 @@ pub struct ProxyState {
     pub capabilities: PerFamily<Capabilities>,
     pub origin: Origin,
     pub data_age: f64,
-    pub problems: Vec<(Reason, String)>,
+    /// By name, since a proxy in a pod may be newer than the program that asks.
+    problems: Vec<(String, String)>,
+    pub is_in_pod: bool,
+    /// It has files of its own, so the paths in `values` mean nothing to the one who asked.
+    #[serde(skip)]
+    pub is_elsewhere: bool,
 }
 
 impl ProxyState {
@@ -51,8 +58,15 @@ impl ProxyState {
             capabilities: PerFamily::new(|family| probed(family).unwrap_or_default()),
             origin: control.origin(),
             data_age: control.data_age(status.now).as_secs_f64(),
-            problems: problems.map(|(reason, text)| (reason, text.to_owned())).collect(),
+            problems: problems.map(|(reason, text)| (reason.name().into(), text.into())).collect(),
+            is_in_pod: crate::host::is_in_pod(),
+            is_elsewhere: false,
         }
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = (Reason, &str)> {
+        let known = |name: &str| Reason::ALL.iter().copied().find(|reason| reason.name() == name);
+        self.problems.iter().filter_map(move |(name, text)| Some((known(name)?, text.as_str())))
     }
 }
 
@@ -114,9 +128,29 @@ pub fn listen(describe: impl Fn() -> (ProxyState, Vec<Object>) + 'static) -> io:
     Ok(Opened { _task: Task(tokio::task::spawn_local(serve)) })
 }
 
-/// What the running proxy knows, or `None` if none runs or we may not ask.
+/// What the running proxy knows, or `None` if none runs or we may not ask. Of a proxy on the host
+/// and one in a pod, it is the one at work.
 pub fn ask() -> io::Result<Option<(ProxyState, Vec<Object>)>> {
-    let Ok(stream) = std::os::unix::net::UnixStream::connect(socket_path()) else {
+    let mut found = ask_at(&socket_path())?;
+    for pid in rival::processes_named(PROCESS_NAME) {
+        if found.as_ref().is_some_and(|(state, _)| state.standby.is_none()) {
+            break;
+        }
+        // Any user can give a process that name, and we take our settings from the answer.
+        let is_roots = fs::metadata(format!("/proc/{pid}")).is_ok_and(|facts| facts.uid() == 0);
+        let path = PathBuf::from(format!("/proc/{pid}/root{}", socket_path().display()));
+        let is_roots = is_roots && fs::symlink_metadata(&path).is_ok_and(|facts| facts.uid() == 0);
+        if let Some((state, objects)) = is_roots.then(|| ask_at(&path)).transpose()?.flatten()
+            && (found.is_none() || state.standby.is_none())
+        {
+            found = Some((ProxyState { pid, is_elsewhere: true, ..state }, objects));
+        }
+    }
+    Ok(found)
+}
+
+fn ask_at(path: &Path) -> io::Result<Option<(ProxyState, Vec<Object>)>> {
+    let Ok(stream) = std::os::unix::net::UnixStream::connect(path) else {
         return Ok(None);
     };
     stream.set_read_timeout(Some(DEADLINE))?;

@@ -15,7 +15,7 @@ fn healthy_node(flags: &[&str]) -> (Lab, Service, Proxy) {
 }
 
 /// The findings as `severity check`, without repeats.
-fn findings(lab: &Lab, flags: &[&str]) -> Vec<String> {
+pub fn findings(lab: &Lab, flags: &[&str]) -> Vec<String> {
     let output = lab.command(&[&["doctor", "--json"], flags].concat());
     let describe = |finding: &Value| {
         assert!(finding["fix"].as_str().is_some_and(|fix| !fix.is_empty()));
@@ -30,7 +30,7 @@ fn findings(lab: &Lab, flags: &[&str]) -> Vec<String> {
 }
 
 #[track_caller]
-fn comes_to_find(lab: &Lab, expected: &[&str]) {
+pub fn comes_to_find(lab: &Lab, expected: &[&str]) {
     eventually(&format!("the findings {expected:?}"), || findings(lab, &[]) == expected);
 }
 
@@ -47,6 +47,7 @@ fn a_healthy_node_gets_no_finding_and_nothing_changes() {
             && report.ends_with("No findings: Services work on this node.\n"),
         "{report}"
     );
+    assert!(report.contains("Not tested: the way from pods to Services"), "{report}");
     assert_eq!(state(), before);
 }
 
@@ -70,6 +71,12 @@ fn faults_of_the_host_are_found() {
             "iptables-nft -A INPUT -p 253 -j DROP".into(),
             "iptables-nft -F".into(),
             &["warning split-backends"],
+        ),
+        (
+            "iptables -w -P FORWARD DROP; iptables -w -A FORWARD -s 10.244.0.0/16 -j ACCEPT".into(),
+            "iptables -w -P FORWARD ACCEPT; iptables -w -D FORWARD -s 10.244.0.0/16 -j ACCEPT"
+                .into(),
+            &["warning forward-policy"],
         ),
         (
             "ip link add kube-ipvs0 type bridge".into(),
@@ -120,6 +127,98 @@ fn faults_of_the_cluster_are_found() {
         pki::kubeconfig(api_server::CLUSTER, &format!("token: {}", api_server::POWERLESS_TOKEN)),
     );
     comes_to_find(&lab, &["error api"]);
+}
+
+#[test]
+fn a_wrong_cluster_cidr_is_named_beside_the_right_one() {
+    let (lab, _, proxy) = healthy_node(&[]);
+    drop(proxy);
+    let proxy = lab.start(Kind::Ours, &["--cluster-cidr=10.42.0.0/16,fd00:244::/48"]);
+    let both = "--cluster-cidr is 10.42.0.0/16, but this node's podCIDR is 10.244.1.0/24";
+    proxy.comes_to_log(both);
+    assert_eq!(findings(&lab, &[]), ["warning cluster-cidr"]);
+    assert!(lab.command(&["doctor"]).ok().contains(both));
+    comes_to_post(&lab, "Warning", "ClusterCidrMismatch");
+
+    // As with Calico: the pods are in the range, and the podCIDR is not in use.
+    drop(proxy);
+    let mut node = objects::node(NODE1);
+    lab.remove(&node);
+    node["spec"]["podCIDRs"] = json!(["172.30.1.0/24", "fd00:244:0:1::/64"]);
+    lab.put(&node);
+    let _proxy = lab.start(Kind::Ours, &[]);
+    comes_to_find(&lab, &[]);
+}
+
+#[test]
+fn another_nodes_name_is_an_error() {
+    let (lab, _, proxy) = healthy_node(&[]);
+    drop(proxy);
+    lab.put(&objects::node(NODE2));
+    let proxy = lab.start(Kind::Ours, &["--hostname-override=node2"]);
+    proxy.comes_to_log("runs as Node node2, whose address 192.0.2.2 is on no interface");
+    assert_eq!(findings(&lab, &[]), ["error node-address"]);
+    lab.deploy(Service::new("local", 11).internally_local().on([B]));
+    assert!(lab.command(&["doctor"]).stdout.contains("Services fail on this node"));
+}
+
+#[test]
+fn the_verdict_is_not_failure_while_requests_succeed() {
+    let lab = Lab::build(crate::BINARY, Backend::Nft, Some(api_server::ApiServer::private()));
+    let mut kube_proxy = lab.start(Kind::KubeProxy, &[]);
+    let web = lab.deploy(Service::new("kube-system/kube-dns", 10).on_port(53).on([X]));
+    let mut proxy = lab.launch(Kind::Ours, &["--kubeconfig=/run/lab/not-yet"]);
+    proxy.comes_to_log("standby");
+    assert_eq!(findings(&lab, &[]), ["warning api", "warning other-proxy"]);
+    proxy.stop();
+    kube_proxy.stop();
+
+    lab.start(Kind::Ours, &[]).stop();
+    let report =
+        lab.command(&[&["doctor"][..], &lab.flags().each_ref().map(String::as_str)].concat());
+    assert!(
+        report.code == 1 && report.stdout.contains("No connection was seen to fail"),
+        "{report:?}"
+    );
+
+    lab.api().kill();
+    lab.backend.flush();
+    let _proxy = lab.launch(Kind::Ours, &[]);
+    lab.from(A).to(web.cluster_ip()).comes_to_reach(X);
+    comes_to_find(&lab, &["warning api", "warning api-service"]);
+}
+
+#[test]
+fn a_missing_library_is_not_blamed_on_the_kernel() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+    // The statistic extension needs libm, and neither iptables nor the proxy does.
+    sh(&format!(
+        "cp -a /usr/lib/*/xtables {DIR}; sed -i s/libm.so.6/libq.so.6/ {DIR}/xtables/libxt_statistic.so
+         mount --bind {DIR}/xtables /usr/lib/*/xtables"
+    ));
+    let proxy = lab.start(Kind::Ours, &[]);
+    for said in [proxy.log(), lab.command(&["doctor"]).ok(), lab.command(&["probe"]).ok()] {
+        assert!(said.contains("shared library libq.so.6") && !said.contains("dmesg"), "{said}");
+    }
+}
+
+#[test]
+fn start_standby_and_takeover_are_events() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    let mut kube_proxy = lab.start(Kind::KubeProxy, &[]);
+    let _proxy = lab.launch(Kind::Ours, &[]);
+    comes_to_post(&lab, "Normal", "Started");
+    comes_to_post(&lab, "Normal", "StandingBy");
+    kube_proxy.stop();
+    comes_to_post(&lab, "Normal", "TookOver");
+}
+
+#[track_caller]
+fn comes_to_post(lab: &Lab, kind: &str, reason: &str) {
+    let selector =
+        format!("involvedObject.name=node1,source=edge-kube-proxy,type={kind},reason={reason}");
+    let path = format!("/api/v1/namespaces/default/events?fieldSelector={selector}");
+    eventually(reason, || lab.api().request("GET", &path, &Value::Null)["items"] != json!([]));
 }
 
 #[test]

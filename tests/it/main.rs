@@ -49,6 +49,7 @@ mod kernel_configs;
 mod link;
 mod neighbours;
 mod packets;
+mod pods;
 mod recovery;
 mod rivals;
 mod rules;

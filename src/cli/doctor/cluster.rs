@@ -1,57 +1,83 @@
 //! Checks of the way to the API server, the clock, the Node and the objects.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Findings, Patient, Severity};
 use crate::api::client::Client;
 use crate::api::kubeconfig::Location;
-use crate::api::{Cause, Failure};
+use crate::api::{Cause, Failure, Policy, ROLE_FIX, ROLES_LOAD_WITHIN};
 use crate::cli::situation::{Situation, Sourced};
 use crate::clock;
 use crate::control::{Origin, Reason};
+use crate::model::{self, CLUSTER_CIDR_FIX, NODE_NAME_FIX};
 
 /// 2025-01-01. A board without a battery boots long before that.
 const EARLIEST_PLAUSIBLE_TIME: f64 = 1_735_689_600.0;
 const TOLERATED_SKEW_SECONDS: f64 = 300.0;
 const SET_CLOCK: &str = "timedatectl set-ntp true";
 
+pub struct Reading {
+    pub objects: Option<Sourced>,
+    pub has_failed: bool,
+}
+
 /// Reads the objects afresh, which also proves reach and permissions.
-pub fn read_source(situation: &Situation, findings: &mut Findings) -> Option<Sourced> {
+pub fn read_source(situation: &Situation, has_rival: bool, findings: &mut Findings) -> Reading {
     if clock::now() < EARLIEST_PLAUSIBLE_TIME {
-        findings.error(
+        let now = clock::rfc3339(clock::now());
+        findings.danger(
             "clock",
-            format!("the clock says {}, so no certificate is valid", clock::rfc3339(clock::now())),
+            format!("the clock says {now}, so no certificate is valid"),
             SET_CLOCK,
         );
     }
     let running = situation.running.as_ref();
-    let sourced = situation.source().inspect_err(|failure| {
-        // Rules that stand keep working through an outage.
-        let has_objects = running.is_some_and(|report| report.origin != Origin::Nowhere);
-        let severity = if has_objects && failure.cause != Cause::Refused {
-            Severity::Warning
-        } else {
-            Severity::Error
-        };
+    // Rules that stand keep working through an outage, and so does another proxy.
+    let is_served = has_rival || running.is_some_and(|report| report.origin != Origin::Nowhere);
+    let read = situation.has_own_source.then(|| read_patiently(situation)).transpose();
+    let mut has_failed = read.is_err();
+    if let Err(failure) = &read {
+        let may_pass = is_served && !failure.cause.is_refusal();
+        let severity = if may_pass { Severity::Warning } else { Severity::Danger };
         findings.add(severity, "api", failure, fix_for(failure));
-    });
-    let sourced = sourced.ok()?;
-    for (reason, message) in running.iter().flat_map(|report| &report.problems) {
+    }
+    for (reason, message) in running.iter().filter(|_| read.is_ok()).flat_map(|it| it.problems()) {
         match reason {
-            // Listing works, so this is about watching, or the proxy's own environment.
-            Reason::SourceFailing => findings.warning(
-                "api",
-                message,
-                "kubectl auth can-i watch services --kubeconfig KUBECONFIG",
-            ),
+            // This is about watching, or the proxy's own environment.
+            Reason::SourceFailing => {
+                let severity = if is_served { Severity::Warning } else { Severity::Danger };
+                findings.add(severity, "api", message, super::firewall::read_log(situation));
+                has_failed |= !situation.has_own_source;
+            }
             Reason::CredentialExpiring => findings.warning(
                 "credential",
                 message,
-                "edge-kube-proxy-kubeconfig makes one that lasts",
+                "make a kubeconfig that lasts with edge-kube-proxy-kubeconfig",
             ),
             _ => {}
         }
     }
+    let objects = read.ok().flatten();
+    if objects.is_some() {
+        compare_clocks(situation, findings);
+    }
+    Reading { objects, has_failed }
+}
+
+/// A server that has just started forbids everything for a moment.
+fn read_patiently(situation: &Situation) -> Result<Sourced, Failure> {
+    let deadline = Instant::now() + ROLES_LOAD_WITHIN;
+    loop {
+        match situation.source() {
+            Err(failure) if failure.cause == Cause::Forbidden && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_secs(1));
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+fn compare_clocks(situation: &Situation, findings: &mut Findings) {
     let session =
         || Client::new(Location::of(&situation.settings)).session(Duration::from_secs(5)).ok();
     let server_time =
@@ -66,15 +92,17 @@ pub fn read_source(situation: &Situation, findings: &mut Findings) -> Option<Sou
             SET_CLOCK,
         );
     }
-    Some(sourced)
 }
 
 fn fix_for(failure: &Failure) -> &'static str {
     match failure.cause {
-        Cause::NoKubeconfig | Cause::BadFile => "name a good file in /etc/default/edge-kube-proxy",
+        Cause::NoKubeconfig | Cause::BadFile => {
+            "put a valid file there, or name another in /etc/default/edge-kube-proxy"
+        }
         Cause::Refused => {
             "make a new kubeconfig with edge-kube-proxy-kubeconfig, which also binds the role"
         }
+        Cause::Forbidden => ROLE_FIX,
         Cause::OutOfDate => SET_CLOCK,
         Cause::Untrusted => "put the cluster's current CA and server name in the kubeconfig",
         Cause::Unreachable | Cause::Status(..) | Cause::BadReply => {
@@ -86,20 +114,27 @@ fn fix_for(failure: &Failure) -> &'static str {
 pub fn check(patient: &Patient, findings: &mut Findings) {
     let (Some(cluster), settings) = (&patient.cluster, &patient.situation.settings) else { return };
     let name = &settings.node_name;
-    match cluster.node() {
-        None if settings.from_file.is_some() => {}
-        None => {
-            let problem =
-                format!("there is no Node named {name:?}, so no endpoint counts as local");
-            findings.warning(
-                "node-name",
-                problem,
-                "set --hostname-override to the name in `kubectl get nodes`",
-            );
+    let wrong_node = model::wrong_node(cluster, &patient.sites);
+    let is_local = |policy| policy == Policy::Local;
+    let has_local_services =
+        cluster.services().any(|it| is_local(it.internal_policy) || is_local(it.external_policy));
+    let is_here = |ip: &_| patient.sites.0.iter().any(|site| site.local_ips.contains(ip));
+    match (cluster.node(), &wrong_node) {
+        (_, Some(problem)) => {
+            let severity = if has_local_services { Severity::Error } else { Severity::Danger };
+            findings.add(severity, "node-address", problem, NODE_NAME_FIX);
         }
-        Some(node) if node.addresses.is_empty() => {
+        (None, _) if settings.from_file.is_some() => {}
+        (None, _) => {
             let problem = format!(
-                "Node {name} has no address yet; ClusterIPs work, but `primary` node ports wait for it"
+                "there is no Node named {name:?}, so Services with a Local traffic policy find no endpoint here"
+            );
+            let severity = if has_local_services { Severity::Error } else { Severity::Warning };
+            findings.add(severity, "node-name", problem, NODE_NAME_FIX);
+        }
+        (Some(node), _) if node.addresses.is_empty() => {
+            let problem = format!(
+                "Node {name} has no address yet. ClusterIPs work, but with --nodeport-addresses=primary no node port does"
             );
             findings.warning(
                 "node-address",
@@ -107,23 +142,19 @@ pub fn check(patient: &Patient, findings: &mut Findings) {
                 "check kubelet's --node-ip, or the cloud provider",
             );
         }
-        Some(node)
-            if !node
-                .addresses
-                .iter()
-                .any(|ip| patient.sites.0.iter().any(|site| site.local_ips.contains(ip))) =>
-        {
+        (Some(node), _) if !node.addresses.iter().any(is_here) => {
             let problem = format!(
                 "Node {name} has the address {}, which no interface here has",
                 node.addresses[0]
             );
-            findings.warning(
-                "node-address",
-                problem,
-                "check --hostname-override and kubelet's --node-ip",
-            );
+            findings.warning("node-address", problem, "check kubelet's --node-ip");
         }
-        Some(_) => {}
+        (Some(_), _) => {}
+    }
+    for site in patient.sites.0.iter().filter(|_| wrong_node.is_none()) {
+        if let Some(problem) = model::wrong_cluster_cidr(cluster, site) {
+            findings.warning("cluster-cidr", problem, CLUSTER_CIDR_FIX);
+        }
     }
     for family in patient.families_in_use() {
         for (who, problem) in patient.sites[family].shortcomings(settings, cluster.node()) {

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
+use super::culprit::Culprit;
 use super::{Findings, Patient, Severity};
 use crate::cli::inspection::{Chosen, Inspection};
 use crate::cli::situation::Situation;
+use crate::config::Backend;
+use crate::control::SPLIT_FIX;
 use crate::control::{Origin, Reason};
-use crate::control::{Rival, SPLIT_FIX};
 use crate::dataplane::Context;
 use crate::dataplane::iptables::Iptables;
 use crate::dataplane::iptables::rules::Planner;
-use crate::dataplane::iptables::system::Loading;
+
 use crate::dataplane::iptables::system::System;
 use crate::dataplane::{Fault, Tables};
 use crate::host::Feature;
@@ -18,46 +20,63 @@ use crate::host::addresses;
 use crate::model::Cluster;
 use crate::net::{Family, Protocol};
 use crate::status::rival;
+use crate::status::socket::ProxyState;
 
 const START: &str = "systemctl enable --now edge-kube-proxy";
-const READ_LOG: &str = "journalctl -u edge-kube-proxy -n 50";
+
+/// The command that shows the running proxy's log.
+pub fn read_log(situation: &Situation) -> &'static str {
+    match &situation.running {
+        Some(report) if report.is_in_pod || report.is_elsewhere => {
+            "read the log of the proxy's pod with `kubectl -n kube-system logs`"
+        }
+        _ => "journalctl -u edge-kube-proxy -n 50",
+    }
+}
 
 pub async fn check(patient: &Patient, findings: &mut Findings) {
     let (settings, running) = (&patient.situation.settings, patient.situation.running.as_ref());
-    let inspection = Inspection::new(settings, Loading::Never).await;
+    let inspection = Inspection::of(Iptables(patient.firewall.0.clone())).await;
     let Inspection { firewall, evidence } = &inspection;
     let in_use = running.and_then(|report| report.backend).or(settings.backend);
+    let has_tools = |backend| firewall.0.has_tool(Tables { backend, family: Family::V4 });
+    if running.is_some_and(|report| report.is_elsewhere) && !in_use.is_some_and(has_tools) {
+        let why = "that takes the iptables tools of the proxy's pod; run doctor there too";
+        findings.untested.push(format!("the kernel's features and the rules, because {why}"));
+        return match &patient.rival {
+            Some(rival) => stands_by(rival, findings),
+            None => own_problems(patient, true, findings),
+        };
+    }
     let choice = match inspection.choose(in_use).await {
         Ok(choice) => choice,
         Err(error @ Fault::NoPermission) => {
-            return findings.error("permission", error, "sudo edge-kube-proxy doctor");
+            return findings.danger("permission", error, "sudo edge-kube-proxy doctor");
         }
         Err(error @ Fault::Locked) => {
-            return findings.error("lock", error, "fuser -v /run/xtables.lock");
+            return findings.danger("lock", error, "fuser -v /run/xtables.lock");
         }
-        Err(fault) => return findings.error("iptables", &fault, fix_for(&fault)),
+        Err(fault) => return findings.danger("iptables", &fault, fix_for(&fault)),
     };
     kernel_gaps(patient, &choice, findings);
     if let Some(split) = evidence.split(choice.backend) {
         findings.warning("split-backends", split, SPLIT_FIX);
     }
 
-    let rival = match running {
-        Some(report) => report.standby.clone(),
-        None => {
-            let by_port = rival::Addresses::of(settings, &[]).find().await.ok().flatten();
-            by_port
-                .or_else(|| rival::kube_proxy_process().map(Rival::Process))
-                .map(|it| it.to_string())
+    for family in patient.families_in_use() {
+        for tables in Backend::BOTH.map(|backend| Tables { backend, family }) {
+            if evidence.of(tables).forward_is_closed {
+                let culprit = Culprit::forward_policy(firewall.0.command(tables));
+                let problem = format!(
+                    "{culprit} has no exception for connections to pods, so Services, Local load balancers and hostPorts may fail"
+                );
+                let fix = culprit.fix(family, &patient.pod_range(family, None));
+                findings.warning("forward-policy", problem, fix);
+            }
         }
-    };
-    if let Some(rival) = rival {
-        let fix = "to switch, stop kube-proxy on this node; docs/install.md says how";
-        return findings.warning(
-            "other-proxy",
-            format!("{rival}, so edge-kube-proxy writes no rules"),
-            fix,
-        );
+    }
+    if let Some(rival) = &patient.rival {
+        return stands_by(rival, findings);
     }
     let has_ipvs_link = addresses::read().is_ok_and(|host| host.ipvs_footprint > 0);
     for (what, fix) in evidence.leftovers(has_ipvs_link) {
@@ -76,11 +95,48 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
         }
     }
     if running.is_none() {
-        findings.error("not-running", "no proxy is running, so the rules follow no change", START);
+        let problem =
+            "no proxy is running, so the rules no longer follow changes to Services and pods";
+        findings.danger("not-running", problem, START);
     }
-    for (reason, message) in running.iter().flat_map(|report| &report.problems) {
+    own_problems(patient, false, findings);
+    for family in patient.families_in_use() {
+        let capabilities = running
+            .map_or(choice.probes[family].capabilities(), |report| report.capabilities[family]);
+        let context = Context { site: patient.sites[family].clone(), capabilities };
+        let tables = Tables { backend: choice.backend, family };
+        if capabilities.can_serve()
+            && let Err(fault) = rules(patient, firewall, tables, context, findings).await
+        {
+            findings.danger("iptables", &fault, fix_for(&fault));
+        }
+    }
+}
+
+fn stands_by(rival: &str, findings: &mut Findings) {
+    let fix = "to switch, stop kube-proxy on this node; docs/install.md says how";
+    findings.warning("other-proxy", format!("{rival}, so edge-kube-proxy writes no rules"), fix);
+}
+
+/// What the running proxy itself complains of.
+fn own_problems(patient: &Patient, with_gaps: bool, findings: &mut Findings) {
+    for (reason, message) in patient.situation.running.iter().flat_map(|it| it.problems()) {
         match reason {
-            Reason::SyncFailing => findings.error("sync", message, READ_LOG),
+            Reason::SyncFailing => findings.danger("sync", message, read_log(&patient.situation)),
+            Reason::KernelFeatureMissing if with_gaps => {
+                let can_serve = |it: &ProxyState| it.capabilities[Family::V4].can_serve();
+                let severity = if patient.situation.running.as_ref().is_some_and(can_serve) {
+                    Severity::Warning
+                } else {
+                    Severity::Error
+                };
+                findings.add(
+                    severity,
+                    "kernel",
+                    message,
+                    "run `edge-kube-proxy probe` in the proxy's pod",
+                );
+            }
             Reason::ServiceRefused => findings.warning("refused-service", message, "dmesg | tail"),
             Reason::PortInUse => findings.warning("port", message, "ss -ltnp"),
             Reason::SnapshotFailing => findings.warning(
@@ -100,17 +156,6 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
                 "stop the firewall service from flushing the KUBE- chains",
             ),
             _ => {}
-        }
-    }
-    for family in patient.families_in_use() {
-        let capabilities = running
-            .map_or(choice.probes[family].capabilities(), |report| report.capabilities[family]);
-        let context = Context { site: patient.sites[family].clone(), capabilities };
-        let tables = Tables { backend: choice.backend, family };
-        if capabilities.can_serve()
-            && let Err(fault) = rules(patient, firewall, tables, context, findings).await
-        {
-            findings.error("iptables", &fault, fix_for(&fault));
         }
     }
 }
@@ -161,25 +206,13 @@ async fn rules(
     findings: &mut Findings,
 ) -> Result<(), Fault> {
     let (family, listing) = (tables.family, firewall.list(tables).await?);
-    if listing.traces().forward_is_closed {
-        let problem = format!(
-            "the {family} FORWARD policy is DROP, and no network plugin's rule lets pod traffic through"
-        );
-        let pods = context.site.cluster_cidr.map_or("POD_CIDR".into(), |range| range.to_string());
-        let command = firewall.0.command(tables);
-        findings.warning(
-            "forward-policy",
-            problem,
-            format!("{command} -A FORWARD -s {pods} -j ACCEPT"),
-        );
-    }
     let running = patient.situation.running.as_ref();
     // In these states the rules are meant to differ from the objects.
     let differs_on_purpose = running.is_some_and(|report| {
         matches!(report.origin, Origin::Snapshot { .. })
-            || report.problems.iter().any(|(reason, _)| *reason == Reason::ServiceRefused)
+            || report.problems().any(|(reason, _)| reason == Reason::ServiceRefused)
     });
-    let fix = if running.is_some() { READ_LOG } else { START };
+    let fix = if running.is_some() { read_log(&patient.situation) } else { START };
     let is_right =
         |cluster, listing| Planner::of(context.clone(), cluster).edits_from(listing).is_empty();
     if !listing.traces().proxy_rules {
@@ -208,7 +241,7 @@ async fn rules(
             }
             tokio::time::sleep(Duration::from_millis(600)).await;
         }
-        findings.error(
+        findings.danger(
             "rules",
             format!("the {family} rules differ from what the Services call for"),
             fix,

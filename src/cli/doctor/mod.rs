@@ -1,73 +1,32 @@
-//! `doctor`: why do Services fail on this node? It looks, and changes nothing.
+//! `doctor`: why do Services fail on this node? It looks, and leaves everything as it was.
 
+mod attempt;
 mod cluster;
+mod culprit;
 mod firewall;
 mod host;
+mod pods;
+mod report;
+mod service;
+mod tracing;
 mod traffic;
 
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
+use ipnet::IpNet;
 
-use super::Error;
 use super::situation::Situation;
-use super::terminal::{self, Colour, paint};
+use super::{Error, inspection, terminal};
 use crate::config::Values;
+use crate::control::Rival;
+use crate::dataplane::iptables::Iptables;
+use crate::dataplane::iptables::system::{Loading, System};
 use crate::host::addresses;
 use crate::model::{Cluster, Site};
 use crate::net::{Family, PerFamily};
-
-/// More findings of one check than this would push the others off the screen.
-const MAX_SHOWN_PER_CHECK: usize = 4;
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Severity {
-    /// Services cannot work.
-    Error,
-    Warning,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    severity: Severity,
-    /// A stable word for scripts.
-    check: &'static str,
-    problem: String,
-    fix: String,
-}
-
-#[derive(Default)]
-struct Findings(Vec<Finding>);
-
-impl Findings {
-    fn add(
-        &mut self,
-        severity: Severity,
-        check: &'static str,
-        problem: impl ToString,
-        fix: impl ToString,
-    ) {
-        self.0.push(Finding {
-            severity,
-            check,
-            problem: problem.to_string(),
-            fix: fix.to_string(),
-        });
-    }
-
-    fn error(&mut self, check: &'static str, problem: impl ToString, fix: impl ToString) {
-        self.add(Severity::Error, check, problem, fix);
-    }
-
-    fn warning(&mut self, check: &'static str, problem: impl ToString, fix: impl ToString) {
-        self.add(Severity::Warning, check, problem, fix);
-    }
-
-    fn has_error(&self) -> bool {
-        self.0.iter().any(|finding| finding.severity == Severity::Error)
-    }
-}
+use crate::status::rival;
+use attempt::Pod;
+use report::{Findings, Severity, Tried};
 
 /// What the checks look at.
 struct Patient {
@@ -75,6 +34,10 @@ struct Patient {
     /// `None` if no source of objects could be read.
     cluster: Option<Cluster>,
     sites: PerFamily<Site>,
+    firewall: Iptables<System>,
+    /// Who else is this node's proxy, in words.
+    rival: Option<String>,
+    is_api_server_away: bool,
 }
 
 impl Patient {
@@ -86,33 +49,52 @@ impl Patient {
             .into_iter()
             .filter(move |f| has_services(*f) || (*f == Family::V4 && !has_services(Family::V6)))
     }
+
+    /// The whole pod network first, and then this node's part.
+    fn pod_ranges(&self) -> impl Iterator<Item = IpNet> {
+        let of_node =
+            self.cluster.iter().filter_map(Cluster::node).flat_map(|node| &node.pod_cidrs);
+        self.situation.settings.traffic.cluster_cidrs.iter().chain(of_node).copied()
+    }
+
+    /// For a command. With a pod, a range that holds it, since `--cluster-cidr` may be wrong.
+    fn pod_range(&self, family: Family, pod: Option<Pod>) -> String {
+        let own_subnets = pod.iter().flat_map(|pod| &pod.guest.addresses).map(IpNet::trunc);
+        let fits =
+            |net: &IpNet| family.holds(net.addr()) && pod.is_none_or(|pod| net.contains(&pod.ip));
+        let range = self.pod_ranges().chain(own_subnets).find(fits);
+        range.map_or("POD_CIDR".into(), |range| range.to_string())
+    }
 }
 
-pub async fn run(flags: &Values) -> Result<(), Error> {
+pub async fn run(service: Option<String>, flags: &Values) -> Result<(), Error> {
+    let service =
+        service.map(|name| if name.contains('/') { name } else { format!("default/{name}") });
     let deadline = Instant::now() + flags.duration("wait");
     let (findings, provenance) = loop {
-        let (findings, provenance) = examine(flags).await?;
+        let (findings, provenance) = examine(service.as_deref(), flags).await?;
         // A rollout waits for the takeover too.
-        let is_standing_by = findings.0.iter().any(|finding| finding.check == "other-proxy");
-        if !(findings.has_error() || is_standing_by) || Instant::now() >= deadline {
+        if !(findings.has_error() || findings.has("other-proxy")) || Instant::now() >= deadline {
             break (findings, provenance);
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     };
-    if flags.switch("json") {
-        let report = serde_json::json!({"healthy": !findings.has_error(), "source": provenance, "findings": findings.0});
-        terminal::print_json(&report)?;
-    } else {
-        terminal::print(&text(&findings, &provenance))?;
+    match flags.switch("json") {
+        true => terminal::print_json(&findings.json(&provenance))?,
+        false => terminal::print(&findings.text(&provenance, service.as_deref()))?,
     }
     if findings.has_error() { Err(Error::Verdict) } else { Ok(()) }
 }
 
-async fn examine(flags: &Values) -> Result<(Findings, String), Error> {
+async fn examine(service: Option<&str>, flags: &Values) -> Result<(Findings, String), Error> {
     let (mut findings, mut situation) = (Findings::default(), Situation::find(flags)?);
-    let fresh = cluster::read_source(&situation, &mut findings);
-    let (cluster, from) =
-        situation.take_running_cluster().or(fresh).or_else(|| situation.snapshot()).unzip();
+    let rival = find_rival(&situation).await;
+    let reading = cluster::read_source(&situation, rival.is_some(), &mut findings);
+    let (cluster, from) = situation
+        .take_running_cluster()
+        .or(reading.objects)
+        .or_else(|| situation.snapshot())
+        .unzip();
     let provenance = format!(
         "Node {}. Settings from {}; objects from {}.",
         situation.settings.node_name,
@@ -122,47 +104,36 @@ async fn examine(flags: &Values) -> Result<(Findings, String), Error> {
     let host = addresses::read().unwrap_or_default();
     let node = cluster.as_ref().and_then(Cluster::node);
     let sites = PerFamily::new(|family| Site::new(family, &situation.settings, node, &host));
-    let patient = Patient { situation, cluster, sites };
+    let firewall = inspection::open(&situation.settings, Loading::Never);
+    let is_api_server_away = reading.has_failed;
+    let patient = Patient { situation, cluster, sites, firewall, rival, is_api_server_away };
 
-    // Causes go before their symptoms, and the sort keeps that order within a severity.
+    // Causes go before their symptoms.
     firewall::check(&patient, &mut findings).await;
     host::check(&patient, &mut findings);
     cluster::check(&patient, &mut findings);
-    traffic::check(&patient, &mut findings);
-    findings.0.sort_by_key(|finding| finding.severity);
+    let pods = pods::find(&patient, &mut findings);
+    pods::check_links(&pods, &mut findings);
+    match (&patient.cluster, service) {
+        (Some(cluster), None) => traffic::check(&patient, cluster, &pods, &mut findings).await,
+        (Some(cluster), Some(name)) => {
+            service::check(name, &patient, cluster, &pods, &mut findings).await;
+        }
+        (None, None) => findings.untested.push("connections, because no Service is known".into()),
+        (None, Some(name)) => {
+            let problem =
+                format!("the Service {name} cannot be tested, because no Service is known");
+            findings.danger("service", problem, "mend the way to the API server first");
+        }
+    }
     Ok((findings, provenance))
 }
 
-fn text(findings: &Findings, provenance: &str) -> String {
-    let mut out = paint(Colour::Dim, provenance) + "\n\n";
-    for group in findings.0.chunk_by(|a, b| a.check == b.check) {
-        for Finding { severity, problem, fix, .. } in group.iter().take(MAX_SHOWN_PER_CHECK) {
-            let label = match severity {
-                Severity::Error => paint(Colour::Red, "error  "),
-                Severity::Warning => paint(Colour::Yellow, "warning"),
-            };
-            out += &format!(
-                "{label}  {}\n   fix:  {}\n",
-                paint(Colour::Plain, problem),
-                paint(Colour::Bold, fix)
-            );
-        }
-        if group.len() > MAX_SHOWN_PER_CHECK {
-            out += &format!(
-                "         and {} more like it; --json shows all\n",
-                group.len() - MAX_SHOWN_PER_CHECK
-            );
-        }
-    }
-    out + &match (findings.0.is_empty(), findings.has_error()) {
-        (true, _) => paint(Colour::Green, "No findings: Services work on this node."),
-        (_, false) => format!(
-            "\n{}",
-            paint(Colour::Yellow, "Services work on this node, with these warnings.")
-        ),
-        (_, true) => format!(
-            "\n{}",
-            paint(Colour::Red, "Services fail on this node. Start with the first error.")
-        ),
-    } + "\n"
+async fn find_rival(situation: &Situation) -> Option<String> {
+    let Some(report) = &situation.running else {
+        let by_port = rival::Addresses::of(&situation.settings, &[]).find().await.ok().flatten();
+        let rival = by_port.or_else(|| rival::kube_proxy_process().map(Rival::Process));
+        return rival.map(|rival| rival.to_string());
+    };
+    report.standby.clone()
 }

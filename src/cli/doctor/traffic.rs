@@ -1,102 +1,146 @@
-//! Real packets to the API Service and to cluster DNS. Trying the ClusterIP and then each
-//! endpoint tells a fault of the proxy from one of the pod network or of the endpoint.
+//! Real packets to the API Service and to cluster DNS. Trying each endpoint, then the ClusterIP,
+//! and then that from pods tells a fault of the proxy from one of the pod network or an endpoint.
 
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpStream, UdpSocket};
-use std::time::Duration;
+use std::net::SocketAddr;
 
-use super::{Findings, Patient};
-use crate::model::{Place, PortPlan};
-use crate::net::{Family, Protocol};
+use super::attempt::{Question, Trip, in_words};
+use super::{Findings, Patient, Severity, pods};
+use crate::host::guests::Guest;
+use crate::model::{Candidate, Cluster, Place, PortPlan, Site};
+use crate::net::Protocol;
 
-const TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_ENDPOINTS_TRIED: usize = 5;
+const MAX_STAND_INS: usize = 3;
+const API_SERVICE: &str = "default/kubernetes";
 const DNS_SERVICES: [&str; 3] =
     ["kube-system/kube-dns", "kube-system/coredns", "kube-system/rke2-coredns-rke2-coredns"];
-/// Asks for the A record of `kubernetes.default.svc.cluster.local`. Any answer will do.
-const DNS_QUERY: &[u8] =
-    b"ek\x01\0\0\x01\0\0\0\0\0\0\x0akubernetes\x07default\x03svc\x07cluster\x05local\0\0\x01\0\x01";
 
-pub fn check(patient: &Patient, findings: &mut Findings) {
-    let Some(cluster) = &patient.cluster else { return };
+pub async fn check(patient: &Patient, cluster: &Cluster, pods: &[Guest], findings: &mut Findings) {
     for site in &patient.sites.0 {
-        if let Some(plan) = PortPlan::all(cluster, "default/kubernetes", site).first() {
-            judge("api-service", "the API Service", plan, connect, findings);
-        }
+        let api = PortPlan::all(cluster, API_SERVICE, site).into_iter().next();
         let mut dns_ports = DNS_SERVICES.iter().flat_map(|name| PortPlan::all(cluster, name, site));
-        if let Some(plan) =
-            dns_ports.find(|plan| plan.port.protocol == Protocol::Udp && plan.port.port == 53)
+        let dns =
+            dns_ports.find(|plan| plan.port.protocol == Protocol::Udp && plan.port.port == 53);
+        let (mut reached, mut has_crossed) = (Vec::new(), false);
+        for (check, what, plan) in
+            [("api-service", "the API Service", api), ("dns", "cluster DNS", dns)]
         {
-            judge("dns", "cluster DNS", &plan, query, findings);
+            let Some(plan) = plan else { continue };
+            // The other Services do not need the API server.
+            let is_excused = check == "api-service" && patient.is_api_server_away;
+            let worst = if is_excused { Severity::Warning } else { Severity::Error };
+            if let Some(trip) = from_the_node(check, what, worst, &plan, findings) {
+                has_crossed |= check == "dns";
+                reached.push((what.to_owned(), trip, true));
+            }
+        }
+        // The API server may run on this very node, and then nothing has been forwarded to a pod.
+        if !has_crossed && !pods.is_empty() {
+            reached.extend(stand_in(cluster, site).map(|(what, trip)| (what, trip, false)));
+        }
+        if reached.is_empty()
+            && !pods.is_empty()
+            && cluster.cluster_ips(site.family).next().is_some()
+        {
+            let why = "the node itself reached none to compare with";
+            findings
+                .untested
+                .push(format!("the way from pods to {} Services, because {why}", site.family));
+        }
+        for (what, Trip { question, to, .. }, is_open_to_all) in reached {
+            let outcomes = pods::try_from_some(pods, question, to);
+            if outcomes.judge(&what, is_open_to_all, patient, findings).await {
+                break;
+            }
         }
     }
 }
 
-fn judge(
+fn to_cluster_ip(plan: &PortPlan) -> Option<Trip<'static>> {
+    let to = SocketAddr::new(plan.cluster_ip, plan.port.port);
+    Some(Trip { question: Question::for_port(plan.port)?, from: None, to })
+}
+
+/// Some other TCP Service that this node reaches, and that is not served by the node itself.
+fn stand_in(cluster: &Cluster, site: &Site) -> Option<(String, Trip<'static>)> {
+    let others = cluster.services().filter(|service| &*service.name != API_SERVICE);
+    let plans =
+        others.flat_map(|service| PortPlan::all(cluster, &service.name, site)).filter(|plan| {
+            let mut endpoints = plan.chosen(plan.service.internal_policy);
+            plan.port.protocol == Protocol::Tcp
+                && endpoints.any(|it| !site.is_local(it.address.ip()))
+        });
+    let mut trips = plans.filter_map(|plan| {
+        Some((format!("the Service {}", plan.service.name), to_cluster_ip(&plan)?))
+    });
+    trips.by_ref().take(MAX_STAND_INS).find(|(_, trip)| trip.take().is_ok())
+}
+
+/// Returns the trip to the ClusterIP, if that and every endpoint answer.
+fn from_the_node(
     check: &'static str,
     what: &str,
+    worst: Severity,
     plan: &PortPlan,
-    attempt: fn(SocketAddr) -> io::Result<()>,
     findings: &mut Findings,
-) {
-    let (front, service) = (SocketAddr::new(plan.cluster_ip, plan.port.port), &plan.service.name);
-    let explain = format!("edge-kube-proxy explain {service}");
+) -> Option<Trip<'static>> {
+    let (front, explain) =
+        (to_cluster_ip(plan)?, format!("edge-kube-proxy explain {}", plan.service.name));
     let candidates: Vec<_> =
         plan.chosen(plan.service.internal_policy).take(MAX_ENDPOINTS_TRIED).collect();
     if candidates.is_empty() {
-        return findings.warning(
-            check,
-            format!("{what} has no ready endpoint; the proxy is not at fault"),
-            explain,
-        );
+        let problem =
+            format!("{what} has no ready endpoint, so there is nothing for the proxy to send to");
+        findings.warning(check, problem, explain);
+        return None;
     }
-    // One lost packet is no finding.
-    let try_twice = |address| attempt(address).or_else(|_| attempt(address));
+    let trips: Vec<_> = candidates.iter().map(|it| Trip { to: it.address, ..front }).collect();
+    let outcomes = candidates.iter().zip(Trip::take_all(&trips));
     let failures: Vec<_> =
-        candidates.iter().filter_map(|b| Some((b, try_twice(b.address).err()?))).collect();
+        outcomes.filter_map(|(it, outcome)| Some((*it, outcome.err()?))).collect();
+    let severity = if failures.len() == candidates.len() { worst } else { Severity::Warning };
     for (candidate, error) in &failures {
-        let (culprit, fix) = match (error.kind(), candidate.place) {
-            (ErrorKind::ConnectionRefused, _) => {
-                ("nothing listens there", "check that endpoint's own logs")
-            }
-            (_, Place::Remote) => (
-                "a fault of the pod network or of that node",
-                "check the network plugin on both nodes",
-            ),
-            _ => (
-                "a fault of that endpoint or of the way to it",
-                "check that endpoint, then the network plugin",
-            ),
-        };
-        let problem = format!(
-            "{what} does not answer at its endpoint {} ({error}): {culprit}, not of the proxy",
-            candidate.address
-        );
-        if failures.len() == candidates.len() {
-            findings.error(check, problem, fix)
-        } else {
-            findings.warning(check, problem, fix)
+        let (problem, fix) = endpoint_fault(what, candidate, error);
+        findings.add(severity, check, problem, fix);
+    }
+    failures.is_empty().then_some(())?;
+    let Err(error) = front.take() else { return Some(front) };
+    findings.error(check, front_fault(what, front.to, &error), explain);
+    None
+}
+
+/// The problem and the fix, for an endpoint that was asked directly.
+pub fn endpoint_fault(
+    what: &str,
+    candidate: &Candidate,
+    error: &io::Error,
+) -> (String, &'static str) {
+    let (cause, fix) = match (error.kind(), candidate.place) {
+        (ErrorKind::ConnectionRefused, _) => {
+            ("No program listens on that port", "read that endpoint's own logs")
         }
-    }
-    if let Some(Err(error)) = failures.is_empty().then(|| try_twice(front)) {
-        let problem = format!(
-            "{what} answers at every endpoint, but not at {front} ({error}): a fault of the proxy's rules or routes"
-        );
-        findings.error(check, problem, explain);
-    }
+        (_, Place::Remote) => (
+            "This is a fault of the pod network or of that node",
+            "check the network plugin on both nodes",
+        ),
+        _ => (
+            "This is a fault of that endpoint or of the way to it",
+            "check that endpoint, and then the network plugin",
+        ),
+    };
+    let problem = format!(
+        "the endpoint {} of {what} {}, even when asked directly, without the proxy. {cause}",
+        candidate.address,
+        in_words(error)
+    );
+    (problem, fix)
 }
 
-fn connect(address: SocketAddr) -> io::Result<()> {
-    TcpStream::connect_timeout(&address, TIMEOUT).map(drop)
-}
-
-fn query(address: SocketAddr) -> io::Result<()> {
-    let socket = UdpSocket::bind((Family::of(address.ip()).unspecified(), 0))?;
-    socket.set_read_timeout(Some(TIMEOUT))?;
-    socket.connect(address)?;
-    socket.send(DNS_QUERY)?;
-    match socket.recv(&mut [0; 512]) {
-        Err(error) if error.kind() == ErrorKind::WouldBlock => Err(ErrorKind::TimedOut.into()),
-        answer => answer.map(drop),
-    }
+pub fn front_fault(what: &str, address: SocketAddr, error: &io::Error) -> String {
+    format!(
+        "every endpoint of {what} answers, but its address {address} {}. This is a fault of the \
+         proxy's rules or routes",
+        in_words(error)
+    )
 }

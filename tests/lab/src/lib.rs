@@ -168,6 +168,15 @@ impl Lab {
         self.on(NODE2, || sh("ip route add local 10.244.0.0/16 dev lo table main"));
     }
 
+    /// Puts the pods' namespaces under `/run/netns`, as a container runtime does.
+    pub fn show_pods(&self, pods: &[Host]) {
+        for pod in pods {
+            let (from, to) =
+                (self.network.namespace(*pod).path(), format!("/run/netns/{}", pod.name));
+            sh(&format!("mkdir -p /run/netns; touch {to}; mount --bind {from} {to}"));
+        }
+    }
+
     /// Runs `work` inside a host's network namespace.
     pub fn on<T>(&self, host: Host, work: impl FnOnce() -> T) -> T {
         self.network.namespace(host).enter(work)

@@ -16,7 +16,7 @@ pub struct Listing {
     traces: Traces,
     checksum: Checksum,
     pub(super) forward_policy_drops: bool,
-    /// Whether FORWARD has a rule that may be a network plugin's: one not ours, nor Docker's.
+    /// Whether FORWARD has a rule of another's that may let connections through to pods.
     forward_has_plugin_rules: bool,
     /// Set before reading, to remember where each nat chain leads, for [`Listing::set_aside`].
     pub notes_targets: bool,
@@ -80,6 +80,14 @@ impl Checksum {
     pub fn value(&self) -> u64 {
         self.0.finish()
     }
+}
+
+/// Docker's rules are for its own containers, and some only let connections out or replies in.
+fn may_admit_outsiders(rule: &str) -> bool {
+    let is_outbound = rule.starts_with(" -s ") && !rule.contains(" -d ");
+    let is_for_replies = rule.contains(" RELATED,ESTABLISHED ");
+    let accepts_only_those = (is_outbound || is_for_replies) && rule.contains(" -j ACCEPT");
+    !accepts_only_those && !rule.to_lowercase().contains("docker")
 }
 
 impl Listing {
@@ -149,8 +157,7 @@ impl Listing {
                 self.targets.entry(chain.into()).or_default().push(target.into());
             }
         } else if !is_shared {
-            self.forward_has_plugin_rules |=
-                chain == "FORWARD" && !rule.to_lowercase().contains("docker");
+            self.forward_has_plugin_rules |= chain == "FORWARD" && may_admit_outsiders(rule);
             listed.pinned.extend(enters_ours.then(|| meaning.target.to_owned()));
             self.note_foreign(&meaning);
         }

@@ -26,6 +26,13 @@ pub(super) fn symbol(tables: Tables, feature: Feature, config: &KernelConfig) ->
 pub(super) fn gap(tables: Tables, feature: Feature, said: &str, config: &KernelConfig) -> Gap {
     use Feature::*;
     let (symbol, name) = (symbol(tables, feature, config), feature.name());
+    if let Some(library) = missing_library(said) {
+        let why = format!("iptables cannot load the shared library {library}");
+        let fix = format!(
+            "install {library}, or reinstall the iptables package; the kernel is not at fault"
+        );
+        return Gap::new(symbol, Absence::NoExtension, &why, &fix);
+    }
     let extensions =
         [Dnat, Masquerade, Reject, Conntrack, Mark, Comment, AddrType, Statistic, Recent, Sctp];
     if extensions.contains(&feature) && modules::lacks_extension(name) {
@@ -34,14 +41,31 @@ pub(super) fn gap(tables: Tables, feature: Feature, said: &str, config: &KernelC
     }
     if feature == RandomFully {
         let why = "this iptables has no such option";
-        return Gap::new(symbol, Absence::NoExtension, why, "none needed; 1.6.2 has it");
+        return Gap::new(
+            symbol,
+            Absence::NoExtension,
+            why,
+            "none is needed; iptables 1.6.2 and later have it",
+        );
     }
     Gap::of_module(symbol, config).unwrap_or_else(|| {
-        let why = format!("the kernel should have it, but {said}");
+        let why = format!("the kernel should have it, but a test rule failed: {said}");
         let fix = format!(
             "see `dmesg`, and check that iptables suits this kernel and its {}",
             symbol.line()
         );
         Gap::new(symbol, Absence::Refused, &why, &fix)
     })
+}
+
+/// The file that the dynamic loader says it could not find, or could not use.
+fn missing_library(said: &str) -> Option<&str> {
+    let complaints = [
+        ": cannot open shared object file",
+        ": file too short",
+        ": invalid ELF header",
+        ": version `",
+    ];
+    let (before, _) = complaints.into_iter().find_map(|words| said.split_once(words))?;
+    before.rsplit([' ', '/', ':']).next()
 }

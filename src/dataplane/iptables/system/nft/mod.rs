@@ -3,6 +3,7 @@
 
 mod decode;
 mod extensions;
+pub mod trace;
 mod watch;
 
 use std::collections::BTreeSet;
@@ -17,7 +18,7 @@ use crate::host::netlink::{self, Attributes, DUMP, Netlink};
 use crate::net::Family;
 
 pub(super) const KUBE_PROXY_TABLE: &str = "kube-proxy";
-const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
+pub const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
 /// The health ports are answered between so many chains.
 const CHAINS_PER_TURN: usize = 256;
 
@@ -186,7 +187,7 @@ pub(super) fn remove_rules(family: Family, edit: &Edit) -> Result<(), Fault> {
         let Some(handle) = handle else { return Ok(()) };
         let mut message = address_of(family, table, chain);
         netlink::push_attribute(&mut message, RULE_HANDLE, &handle);
-        match netlink.change_nftables(DELETE_RULE, &message) {
+        match netlink.change_nftables(DELETE_RULE, 0, &message) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             outcome => outcome,
         }

@@ -245,8 +245,12 @@ fn reach(kind: u16, family: Family, table: &str, object: Attributes) -> Option<R
 }
 
 fn subscribe() -> io::Result<Socket> {
+    subscribe_to(libc::NFNLGRP_NFTABLES)
+}
+
+pub(super) fn subscribe_to(group: i32) -> io::Result<Socket> {
     let socket = netlink::socket(libc::NETLINK_NETFILTER)?;
-    sys::join_netlink_groups(&socket, 1 << (libc::NFNLGRP_NFTABLES - 1))?;
+    sys::join_netlink_groups(&socket, 1 << (group - 1))?;
     sys::enlarge_receive_buffer(&socket, QUEUE_BYTES)?;
     socket.set_nonblocking(true)?;
     Ok(socket)

@@ -1,0 +1,122 @@
+//! A rule or policy that drops pods' packets: its name, and the command that lets them through.
+
+use std::fmt;
+
+use crate::net::Family;
+
+/// How the tables and chains start in which network plugins enforce NetworkPolicies.
+const NETWORK_POLICIES: [&str; 7] = [
+    "cali-",
+    "calico",
+    "KUBE-POD-FW",
+    "KUBE-NWPLCY",
+    "WEAVE-NPC",
+    "kube-network-policies",
+    "kindnet",
+];
+
+pub struct Culprit {
+    pub dialect: Dialect,
+    pub table: String,
+    pub chain: String,
+    /// `None` for the chain's policy.
+    pub rule: Option<Rule>,
+}
+
+pub enum Dialect {
+    /// With the command's name, which tells the backend.
+    Iptables(String),
+    /// With the table's family.
+    Nft(&'static str),
+}
+
+pub struct Rule {
+    /// From 1.
+    pub position: usize,
+    pub is_last: bool,
+    /// Only for nft.
+    pub handle: u64,
+    /// Empty if no tool would print it.
+    pub text: String,
+}
+
+impl fmt::Display for Culprit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Culprit { table, chain, .. } = self;
+        match (&self.rule, &self.dialect) {
+            (Some(rule), _) => write!(f, "rule {} of the chain {chain}", rule.position),
+            (None, Dialect::Iptables(_)) => write!(f, "the DROP policy of the chain {chain}"),
+            (None, Dialect::Nft(_)) => write!(f, "the drop policy of the chain {chain}"),
+        }?;
+        match &self.dialect {
+            Dialect::Iptables(command) => write!(f, " in the {table} table of {command}"),
+            Dialect::Nft(family) => write!(f, " in the nftables table {family} {table}"),
+        }?;
+        let text = self.rule.as_ref().map(|rule| &rule.text).filter(|text| !text.is_empty());
+        text.map_or(Ok(()), |text| write!(f, " (`{text}`)"))
+    }
+}
+
+impl Culprit {
+    pub fn forward_policy(command: String) -> Culprit {
+        let (table, chain) = ("filter".into(), "FORWARD".into());
+        Culprit { dialect: Dialect::Iptables(command), table, chain, rule: None }
+    }
+
+    /// Someone has asked for this pod to be cut off.
+    pub fn is_network_policy(&self) -> bool {
+        let starts = |start: &&str| self.chain.starts_with(start) || self.table.starts_with(start);
+        NETWORK_POLICIES.iter().any(starts)
+    }
+
+    /// A shell command. A policy or a last rule keeps out all else too, so it stays, and pods are
+    /// let through just before it. Doing so higher up would skip the rules below, so there it goes.
+    pub fn fix(&self, family: Family, pods: &str) -> String {
+        let (table, chain) = (quoted(&self.table), quoted(&self.chain));
+        // Connections from pods, to pods, and to whatever else stands behind a Service or hostPort.
+        let is_input = self.chain.to_lowercase().contains("input");
+        let commands: Vec<String> = match &self.dialect {
+            Dialect::Iptables(command) => {
+                let option =
+                    if self.table == "filter" { String::new() } else { format!(" -t {table}") };
+                let place = match &self.rule {
+                    None => format!("-A {chain}"),
+                    Some(rule) if rule.is_last => format!("-I {chain} {}", rule.position),
+                    Some(rule) => return format!("{command}{option} -D {chain} {}", rule.position),
+                };
+                [format!("-s {pods}"), format!("-d {pods}"), "-m conntrack --ctstate DNAT".into()]
+                    .map(|matches| format!("{command}{option} {place} {matches} -j ACCEPT"))
+                    .into()
+            }
+            Dialect::Nft(table_family) => {
+                let chain = format!("{table_family} {table} {chain}");
+                let place = match &self.rule {
+                    None => format!("add rule {chain}"),
+                    Some(rule) if rule.is_last => {
+                        format!("insert rule {chain} position {}", rule.handle)
+                    }
+                    Some(rule) => return format!("nft delete rule {chain} handle {}", rule.handle),
+                };
+                let ip = family.pick("ip", "ip6");
+                let translated = table_family.starts_with('i').then(|| "ct status dnat".into());
+                let all = [format!("{ip} saddr {pods}"), format!("{ip} daddr {pods}")];
+                all.into_iter()
+                    .chain(translated)
+                    .map(|matches| format!("nft {place} {matches} accept"))
+                    .collect()
+            }
+        };
+        commands[..if is_input { 1 } else { commands.len() }].join(" && ")
+    }
+}
+
+/// Another program's name, as one word for a shell.
+pub fn quoted(name: &str) -> String {
+    let is_plain =
+        |character: char| character.is_ascii_alphanumeric() || "-_./".contains(character);
+    if name.chars().all(is_plain) {
+        name.into()
+    } else {
+        format!("'{}'", name.replace('\'', r"'\''"))
+    }
+}

@@ -1,0 +1,142 @@
+//! The pods' path to a Service. It is not the node's own: their packets are forwarded.
+
+use std::io;
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+
+use super::attempt::{self, Pod, Question, Trip};
+use super::culprit::quoted;
+use super::{Findings, Patient, Severity, tracing};
+use crate::host::guests::{self, Guest};
+use crate::model;
+use crate::net::Family;
+
+/// Any one of them may be cut off by a NetworkPolicy.
+const MAX_PODS_TRIED: usize = 4;
+const CHECK: &str = "pod-path";
+
+/// Other containers hang on the node too, so a pod is known by its address, or its runtime's naming.
+pub fn find(patient: &Patient, findings: &mut Findings) -> Vec<Guest> {
+    let endpoints = patient.cluster.iter().flat_map(|cluster| {
+        patient.sites.0.iter().flat_map(|site| model::local_pod_ips(cluster, site))
+    });
+    let ranges: Vec<IpNet> = patient.pod_ranges().chain(endpoints.map(IpNet::from)).collect();
+    let is_pod = |guest: &Guest| {
+        guest.path.to_string_lossy().starts_with("/run/netns/cni-")
+            || guest.addresses.iter().any(|net| ranges.iter().any(|it| it.contains(&net.addr())))
+    };
+    let pods = guests::find().map(|guests| guests.into_iter().filter(is_pod).collect::<Vec<_>>());
+    let why = match pods {
+        Ok(pods) if !pods.is_empty() => return pods,
+        _ if crate::host::is_in_pod() => {
+            "doctor cannot enter other pods from inside one; run it on the node".into()
+        }
+        Ok(_) => "no pod's network namespace was found under /run/netns or /proc".into(),
+        Err(error) => format!("doctor cannot enter a pod's network namespace: {error}"),
+    };
+    findings.untested.push(format!("the way from pods to Services, because {why}"));
+    Vec::new()
+}
+
+/// A link that is down needs no packet to show it.
+pub fn check_links(pods: &[Guest], findings: &mut Findings) {
+    let mut bridges: Vec<_> =
+        pods.iter().flat_map(|pod| &pod.bridge).filter(|it| !it.is_up).collect();
+    bridges.sort_by_key(|bridge| bridge.index);
+    bridges.dedup_by_key(|bridge| bridge.index);
+    for bridge in bridges {
+        let problem =
+            format!("the link {} is down, so the pods on that bridge reach nothing", bridge.name);
+        findings.error(CHECK, problem, format!("ip link set {} up", quoted(&bridge.name)));
+    }
+    for pod in pods {
+        let (link, prefix) = match (pod.port.is_up, pod.inner_link.is_up) {
+            (true, true) => continue,
+            (false, _) => (&pod.port, String::new()),
+            (true, false) => {
+                (&pod.inner_link, format!("nsenter --net={} ", quoted(&pod.path.to_string_lossy())))
+            }
+        };
+        let Some(ip) = pod.addresses.first().map(IpNet::addr) else { continue };
+        let problem = format!("the link {} is down, so the pod at {ip} reaches nothing", link.name);
+        let severity = if pods.iter().any(is_linked) { Severity::Warning } else { Severity::Error };
+        findings.add(
+            severity,
+            CHECK,
+            problem,
+            format!("{prefix}ip link set {} up", quoted(&link.name)),
+        );
+    }
+}
+
+fn is_linked(pod: &Guest) -> bool {
+    pod.port.is_up && pod.inner_link.is_up && pod.bridge.as_ref().is_none_or(|bridge| bridge.is_up)
+}
+
+/// What several pods got from one address.
+pub struct Outcomes<'a>(pub Vec<(Trip<'a>, io::Result<()>)>);
+
+pub fn try_from_some(pods: &[Guest], question: Question, to: SocketAddr) -> Outcomes<'_> {
+    let trip = |guest| {
+        let ip = Family::of(to.ip()).first(&Guest::ips(guest))?;
+        Some(Trip { question, from: Some(Pod { guest, ip }), to })
+    };
+    let trips: Vec<_> =
+        pods.iter().filter(|pod| is_linked(pod)).filter_map(trip).take(MAX_PODS_TRIED).collect();
+    Outcomes(trips.iter().copied().zip(Trip::take_all(&trips)).collect())
+}
+
+impl Outcomes<'_> {
+    /// For an address that the node itself reaches. Unless it `is_open_to_all`, a failure counts
+    /// only if something on this node is seen to cause it. True if there was a finding.
+    pub async fn judge(
+        &self,
+        what: &str,
+        is_open_to_all: bool,
+        patient: &Patient,
+        findings: &mut Findings,
+    ) -> bool {
+        let is_reached = self.0.iter().any(|(_, outcome)| outcome.is_ok());
+        let (mut unexplained, mut denied) = (None, 0);
+        for (trip, outcome) in &self.0 {
+            let (Err(error), Some(Pod { ip, .. })) = (outcome, trip.from) else { continue };
+            let failure = format!("the pod at {ip} cannot reach {what} at {}", trip.to);
+            match tracing::find_culprit(&patient.firewall.0, *trip).await {
+                Some(culprit) if culprit.is_network_policy() => denied += 1,
+                Some(culprit) => {
+                    let severity = if is_reached { Severity::Warning } else { Severity::Error };
+                    let fix =
+                        culprit.fix(Family::of(ip), &patient.pod_range(Family::of(ip), trip.from));
+                    findings.add(
+                        severity,
+                        CHECK,
+                        format!("{failure}: {culprit} drops its packets"),
+                        fix,
+                    );
+                    return true;
+                }
+                None if trip.is_inconclusive(error) => {}
+                None => unexplained = Some((failure, attempt::in_words(error))),
+            }
+        }
+        if denied > 0 && denied == self.0.len() {
+            let why = "a NetworkPolicy denies it to every pod that was tried";
+            findings.untested.push(format!("the way from pods to {what}, because {why}"));
+        }
+        // A cause that has been found already, such as forwarding being off, needs no second finding.
+        let Some((failure, outcome)) =
+            unexplained.filter(|_| is_open_to_all && !is_reached && !findings.has_outage())
+        else {
+            return false;
+        };
+        let problem = format!(
+            "{failure}, although this node can: it {outcome}. No firewall rule on this node was seen \
+             to drop the packets, so they or their replies are probably lost in the pod network"
+        );
+        let fix =
+            "check the pod's routes, and that other nodes route or masquerade the pods' addresses";
+        findings.error(CHECK, problem, fix);
+        true
+    }
+}

@@ -1,0 +1,145 @@
+//! Finds the rule or policy that drops a pod's packets, by sending some and watching the firewall.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::attempt::Trip;
+use super::culprit::{Culprit, Dialect, Rule};
+use crate::config::Backend;
+use crate::dataplane::Tables;
+use crate::dataplane::iptables::rules::{BUILT_IN, Meaning, UNREAD};
+use crate::dataplane::iptables::system::System;
+use crate::dataplane::iptables::system::nft::IPTABLES_TABLES;
+use crate::dataplane::iptables::system::nft::trace::{self, Dropped};
+use crate::host::process::{self, Job};
+use crate::net::Family;
+
+/// Long enough for a reply to come back from another node, and be dropped here.
+const WATCH: Duration = Duration::from_millis(400);
+/// Enough packets to stand out from whatever else a rule drops.
+const BURST: u64 = 16;
+
+pub async fn find_culprit(system: &System, trip: Trip<'_>) -> Option<Culprit> {
+    let family = Family::of(trip.to.ip());
+    match in_nf_tables(trip) {
+        Some(dropped) => Some(put_in_words(system, family, dropped).await),
+        None => in_legacy(system, Tables { backend: Backend::Legacy, family }, trip).await,
+    }
+}
+
+fn in_nf_tables(trip: Trip) -> Option<Dropped> {
+    let attempt = trip.prepare().ok()?;
+    let traced = trace::find_drop(attempt.client()?, || drop(attempt.run(WATCH)));
+    traced.inspect_err(|error| log::debug!("cannot trace in nf_tables: {error}")).ok()?
+}
+
+/// In the words of the tool that wrote the rule, if that is installed.
+async fn put_in_words(system: &System, family: Family, dropped: Dropped) -> Culprit {
+    let Dropped { family: table_family, table, chain, rule } = dropped;
+    let tables = Tables { backend: Backend::Nft, family };
+    // nft's own examples name their chains `forward`, also in a table `ip filter`.
+    let is_native_name =
+        BUILT_IN.iter().any(|name| *name != chain && name.eq_ignore_ascii_case(&chain));
+    let is_iptables = table_family.starts_with("ip")
+        && IPTABLES_TABLES.contains(&&*table)
+        && !is_native_name
+        && system.has_tool(tables);
+    let dialect = match is_iptables {
+        true => Dialect::Iptables(system.command(tables)),
+        false => Dialect::Nft(table_family),
+    };
+    let Some(rule) = rule else { return Culprit { dialect, table, chain, rule: None } };
+    let printed = match &dialect {
+        Dialect::Iptables(command) => {
+            let arguments = ["-t", &table, "-S", &chain, &rule.position.to_string()];
+            let prefix = format!("-A {chain} ");
+            find_line(command, &arguments, |line| line.strip_prefix(&prefix)).await
+        }
+        Dialect::Nft(_) => {
+            let suffix = format!(" # handle {}", rule.handle);
+            let arguments = ["--handle", "list", "chain", table_family, &table, &chain];
+            find_line("nft", &arguments, |line| line.trim().strip_suffix(&suffix)).await
+        }
+    };
+    let decoded = || (is_iptables && !rule.text.contains(UNREAD)).then(|| rule.text.trim().into());
+    let (position, is_last, handle) = (rule.position, rule.is_last, rule.handle);
+    let text = printed.or_else(decoded).unwrap_or_default();
+    Culprit { dialect, table, chain, rule: Some(Rule { position, is_last, handle, text }) }
+}
+
+async fn find_line(
+    program: &str,
+    arguments: &[&str],
+    pick: impl Fn(&str) -> Option<&str>,
+) -> Option<String> {
+    let (program, deadline) = (&process::find_program(program)?, Duration::from_secs(5));
+    let job = Job { program, arguments, deadline, idle_limit: deadline, isolated: false };
+    let mut found = None;
+    let mut note = |line: &str| found = found.take().or_else(|| pick(line).map(String::from));
+    job.run(&mut std::iter::empty(), &mut note).await.ok()?;
+    found
+}
+
+/// Legacy reports no packet's way, but counts at every rule. A burst shows against a quiet time.
+async fn in_legacy(system: &System, tables: Tables, trip: Trip<'_>) -> Option<Culprit> {
+    let before = Counts::read(system, tables).await.filter(|it| !it.droppers.is_empty())?;
+    tokio::time::sleep(WATCH).await;
+    let quiet = Counts::read(system, tables).await?;
+    for _ in 0..BURST {
+        let _no_answer = trip.prepare().ok()?.run(Duration::from_millis(1));
+    }
+    tokio::time::sleep(WATCH).await;
+    let Counts { droppers, lengths, .. } = Counts::read(system, tables).await?;
+    let excess = |(place, packets): (&Place, &u64)| {
+        let (first, second) = (before.droppers.get(place)?, quiet.droppers.get(place)?);
+        let excess = packets.checked_sub(*second)?.checked_sub(second.checked_sub(*first)?)?;
+        (excess >= BURST / 2).then(|| (excess.abs_diff(BURST), place.clone()))
+    };
+    let (_, (table, chain, position, text)) = droppers.iter().filter_map(excess).min()?;
+    let is_last = lengths.get(&(table.clone(), chain.clone())) == Some(&position);
+    let rule = (position > 0).then_some(Rule { position, is_last, handle: 0, text });
+    Some(Culprit { dialect: Dialect::Iptables(system.command(tables)), table, chain, rule })
+}
+
+/// A table, a chain, and a rule's position and text. The policy is at position 0.
+type Place = (String, String, usize, String);
+
+#[derive(Default)]
+struct Counts {
+    /// The packets of each rule or policy that drops or rejects.
+    droppers: BTreeMap<Place, u64>,
+    lengths: BTreeMap<(String, String), usize>,
+    table: String,
+}
+
+impl Counts {
+    async fn read(system: &System, tables: Tables) -> Option<Counts> {
+        let mut counts = Counts::default();
+        system
+            .print(tables, true, &mut |line| counts.read_line(line).unwrap_or_default())
+            .await
+            .ok()?;
+        Some(counts)
+    }
+
+    fn read_line(&mut self, line: &str) -> Option<()> {
+        let packets = |counters: &str| counters.strip_prefix('[')?.split(':').next()?.parse().ok();
+        if let Some(table) = line.strip_prefix('*') {
+            self.table = table.into();
+        } else if let Some(declaration) = line.strip_prefix(':') {
+            let (chain, counters) = declaration.split_once(" DROP ")?;
+            self.droppers
+                .insert((self.table.clone(), chain.into(), 0, String::new()), packets(counters)?);
+        } else {
+            let (counters, rule) = line.split_once(" -A ")?;
+            let (chain, text) = rule.split_once(' ').unwrap_or((rule, ""));
+            let length = self.lengths.entry((self.table.clone(), chain.into())).or_default();
+            *length += 1;
+            if ["DROP", "REJECT"].contains(&Meaning::of(text).target) {
+                let place = (self.table.clone(), chain.into(), *length, text.into());
+                self.droppers.insert(place, packets(counters)?);
+            }
+        }
+        Some(())
+    }
+}

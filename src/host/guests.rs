@@ -1,0 +1,95 @@
+//! The network namespaces that hang on this one by a veth pair, as those of pods do.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+
+use super::links::{self, Link};
+use super::netlink::{self, Attributes, Netlink, u32_at};
+use super::{addresses, sys};
+
+// From linux/net_namespace.h.
+const GET_NAMESPACE_ID: u16 = 90;
+const NAMESPACE_ID: u16 = 1;
+const NAMESPACE_FILE: u16 = 3;
+const HEADER: usize = 4;
+
+pub struct Guest {
+    /// Under `/run/netns`, or that of a process in it.
+    pub path: PathBuf,
+    namespace: File,
+    /// Those of its end of the pair.
+    pub addresses: Vec<IpNet>,
+    /// Our end, and the bridge that holds it.
+    pub port: Link,
+    pub bridge: Option<Link>,
+    pub inner_link: Link,
+}
+
+/// An error means that there are some, but that we may not enter them.
+pub fn find() -> io::Result<Vec<Guest>> {
+    let (links, mut netlink) = (links::read()?, Netlink::routing()?);
+    let entries = |dir: &str| std::fs::read_dir(dir).into_iter().flatten().flatten();
+    let named = entries("/run/netns").map(|entry| entry.path());
+    let of_processes = entries("/proc").map(|entry| entry.path().join("ns/net"));
+    let (mut seen, mut guests) = (BTreeSet::new(), Vec::new());
+    for path in named.chain(of_processes) {
+        // A namespace shows as a plain file, and opening anything else might block.
+        let is_new =
+            path.metadata().is_ok_and(|it| it.is_file() && seen.insert((it.dev(), it.ino())));
+        let Some(namespace) = is_new.then(|| File::open(&path).ok()).flatten() else { continue };
+        let id = id_of(&mut netlink, &namespace);
+        let leads_there = |link: &&Link| link.peer.is_some_and(|(peer, _)| Some(peer) == id);
+        let Some(port) = links.iter().find(leads_there).cloned() else { continue };
+        let (inner_links, host) = enter(&namespace, || Ok((links::read()?, addresses::read()?)))?;
+        let is_peer = |index| port.peer.is_some_and(|(_, peer)| peer == index);
+        let Some(inner_link) = inner_links.into_iter().find(|link| is_peer(link.index)) else {
+            continue;
+        };
+        let addresses = host.addresses.iter().filter(|address| is_peer(address.interface));
+        guests.push(Guest {
+            path,
+            namespace,
+            addresses: addresses.map(|address| address.net).collect(),
+            bridge: links.iter().find(|link| Some(link.index) == port.master).cloned(),
+            port,
+            inner_link,
+        });
+    }
+    Ok(guests)
+}
+
+fn id_of(netlink: &mut Netlink, namespace: &File) -> Option<u32> {
+    let (mut message, mut id) = (vec![0; HEADER], None);
+    netlink::push_attribute(&mut message, NAMESPACE_FILE, &namespace.as_raw_fd().to_ne_bytes());
+    let mut note = |reply: &[u8]| {
+        id = Attributes::after(HEADER, reply).get(NAMESPACE_ID).and_then(|id| u32_at(id, 0));
+    };
+    netlink.request(GET_NAMESPACE_ID, 0, &message, &mut note).ok().and(id)
+}
+
+impl Guest {
+    pub fn ips(&self) -> Vec<IpAddr> {
+        self.addresses.iter().map(IpNet::addr).collect()
+    }
+
+    /// A socket that `work` opens stays in the guest.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+        enter(&self.namespace, work)
+    }
+}
+
+/// On a thread of its own, so that ours can never be left behind in there.
+fn enter<T: Send>(namespace: &File, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    std::thread::scope(|scope| {
+        let inside = || sys::join_network(namespace).and_then(|()| work());
+        let thread = std::thread::Builder::new().spawn_scoped(scope, inside)?;
+        thread.join().unwrap_or(Err(io::ErrorKind::Other.into()))
+    })
+}
