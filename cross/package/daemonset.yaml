@@ -58,14 +58,14 @@ spec:
           # that is killed for memory leaves the rules out of date.
           resources:
             requests: {cpu: 10m, memory: 24Mi}
-          # Ready once the rules are in force.
+          # Both probes expect the default addresses. It is ready once the rules are in force.
           readinessProbe:
-            httpGet: {host: 127.0.0.1, port: 10256, path: /livez}
+            httpGet: {host: localhost, port: 10256, path: /livez}
             periodSeconds: 5
             timeoutSeconds: 5
           # Alive while the process answers. A restart would cure no fault of the kernel or the link.
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: 10249, path: /healthz}
+            httpGet: {host: localhost, port: 10249, path: /healthz}
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 6

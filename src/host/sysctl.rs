@@ -73,6 +73,12 @@ pub fn conntrack_changes(tuning: &ConntrackTuning) -> Vec<(String, i64)> {
                 changes.push((path.to_owned(), least));
             }
         }
+        // The table's size is only a matter of speed, and not worth a pod's privilege.
+        changes.retain(|(path, _)| {
+            path != HASH_SIZE
+                || !super::is_in_pod()
+                || fs::File::options().write(true).open(path).is_ok()
+        });
     }
     for (name, value) in [
         ("tcp_timeout_established", tuning.tcp_established.as_secs()),

@@ -54,7 +54,7 @@ read_only() { mount --bind "$1" "$1" && mount -o remount,bind,ro "$1"; }
 mount_kernel_files() {
     local point type options name path
     mount -t proc proc "$1/proc"
-    for path in sysrq-trigger sys/{kernel,vm,fs}; do
+    for path in sysrq-trigger sys/{kernel,vm,fs,net/netfilter/nf_conntrack_max}; do
         [ ! -e "$1/proc/$path" ] || read_only "$1/proc/$path"
     done
     mount -t sysfs -o ro sysfs "$1/sys"

@@ -79,7 +79,8 @@ impl Run {
     fn with_the_unit(&mut self) {
         let (manual, [node1, node2]) = (&self.manual, &self.cluster.nodes);
         for node in [node1, node2] {
-            node.sh("sudo edge-kube-proxy-*/install.sh");
+            node.sh("sudo edge-kube-proxy-*/install.sh
+                sed -i '/^EDGE/s/\"$/ --conntrack-max-per-core=0\"/' /etc/default/edge-kube-proxy");
             manual.follow(node, "edge-kube-proxy-kubeconfig NODE");
             manual.follow(node, "systemctl enable");
             node.comes_to_pass("edge-kube-proxy doctor | grep 'another proxy answers'");

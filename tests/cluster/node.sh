@@ -23,6 +23,7 @@ if [ ! -e "$disk/var" ]; then
     cp -r "$here/etc/." "$disk/etc"
     echo 'root:x:0:0::/:/bin/sh' >"$disk/etc/passwd"
     echo "127.0.0.1 localhost $1" >"$disk/etc/hosts"
+    echo "$1" >"$disk/etc/hostname"
     tr -d - </proc/sys/kernel/random/uuid >"$disk/etc/machine-id"
     install "$here/fenced-runc.sh" "$disk/usr/local/sbin/fenced-runc"
     ln -s /usr/bin/env "$disk/usr/local/bin/sudo"
@@ -45,6 +46,7 @@ mount --bind -o ro /run/lab "$root/opt/lab"
 cp -a /dev/{null,zero,full,random,urandom,tty} "$root/dev"
 mount -t devpts -o newinstance,ptmxmode=666 devpts "$root/dev/pts"
 ln -s pts/ptmx "$root/dev/ptmx"
+ln -s null "$root/dev/kmsg"
 
 mount_kernel_files "$root"
 # kubelet insists on the first six. The last is what makes this a new boot.
@@ -57,7 +59,6 @@ for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/p
     [ ! -e "$root/proc/sys/${setting%=*}" ] || mount --bind "$file" "$root/proc/sys/${setting%=*}"
 done
 
-hostname "$1"
 cd "$root"
 pivot_root . mnt
 hash -r

@@ -52,7 +52,7 @@ fn what_drops_the_packets_is_named_and_the_fix_works(lab: &Lab) {
         )
     };
     let clear_other = format!("{other} -P FORWARD ACCEPT; {other} -F; {other} -t raw -F");
-    let faults: [(String, &[&str], &str); 10] = [
+    let faults: [(String, &[&str], &str); 11] = [
         (
             "iptables -w -I FORWARD -j DROP".into(),
             &["rule 1 of the chain FORWARD", "`-j DROP`"],
@@ -62,6 +62,12 @@ fn what_drops_the_packets_is_named_and_the_fix_works(lab: &Lab) {
             format!("{other} -P FORWARD DROP"),
             &["the DROP policy of the chain FORWARD", &other],
             &clear_other,
+        ),
+        // Only the way to the other node is closed.
+        (
+            "iptables -w -I FORWARD -o eth0 -j DROP".into(),
+            &["cluster DNS", "`-o eth0 -j DROP`"],
+            "",
         ),
         // Only the replies are dropped.
         (

@@ -2,12 +2,16 @@
 
 use std::fmt;
 
+use crate::dataplane::iptables::rules::Table;
 use crate::net::Family;
 
 /// How the tables and chains start in which network plugins enforce NetworkPolicies.
-const NETWORK_POLICIES: [&str; 7] = [
-    "cali-",
-    "calico",
+const NETWORK_POLICIES: [&str; 10] = [
+    "cali-fw-",
+    "cali-tw-",
+    "cali-pi-",
+    "cali-po-",
+    "cali-pr",
     "KUBE-POD-FW",
     "KUBE-NWPLCY",
     "WEAVE-NPC",
@@ -65,12 +69,21 @@ impl Culprit {
 
     /// Someone has asked for this pod to be cut off.
     pub fn is_network_policy(&self) -> bool {
-        let starts = |start: &&str| self.chain.starts_with(start) || self.table.starts_with(start);
+        let starts = |start: &&str| {
+            self.chain.trim_start_matches("filter-").starts_with(start)
+                || self.table.starts_with(start)
+        };
+        // Calico's nftables mode puts the name of the table that it stands in for before each chain's.
         NETWORK_POLICIES.iter().any(starts)
     }
 
-    /// A shell command. A policy or a last rule keeps out all else too, so it stays, and pods are
-    /// let through just before it. Doing so higher up would skip the rules below, so there it goes.
+    pub fn is_ours(&self) -> bool {
+        Table::Filter.owns(&self.chain)
+    }
+
+    /// A shell command. A policy, a last rule or one that guards the node's own ports keeps out all
+    /// else too, so it stays, and pods are let through just before it. Doing that for any other
+    /// rule would skip those below it, so such a rule is deleted.
     pub fn fix(&self, family: Family, pods: &str) -> String {
         let (table, chain) = (quoted(&self.table), quoted(&self.chain));
         // Connections from pods, to pods, and to whatever else stands behind a Service or hostPort.
@@ -81,7 +94,16 @@ impl Culprit {
                     if self.table == "filter" { String::new() } else { format!(" -t {table}") };
                 let place = match &self.rule {
                     None => format!("-A {chain}"),
-                    Some(rule) if rule.is_last => format!("-I {chain} {}", rule.position),
+                    Some(rule) if rule.is_last || is_input => {
+                        format!("-I {chain} {}", rule.position)
+                    }
+                    // Its position may shift before the command is run, but not all text suits a shell.
+                    Some(rule)
+                        if !rule.text.is_empty()
+                            && rule.text.split(' ').all(|word| quoted(word) == word) =>
+                    {
+                        return format!("{command}{option} -D {chain} {}", rule.text);
+                    }
                     Some(rule) => return format!("{command}{option} -D {chain} {}", rule.position),
                 };
                 [format!("-s {pods}"), format!("-d {pods}"), "-m conntrack --ctstate DNAT".into()]
@@ -92,7 +114,7 @@ impl Culprit {
                 let chain = format!("{table_family} {table} {chain}");
                 let place = match &self.rule {
                     None => format!("add rule {chain}"),
-                    Some(rule) if rule.is_last => {
+                    Some(rule) if rule.is_last || is_input => {
                         format!("insert rule {chain} position {}", rule.handle)
                     }
                     Some(rule) => return format!("nft delete rule {chain} handle {}", rule.handle),
@@ -113,7 +135,7 @@ impl Culprit {
 /// Another program's name, as one word for a shell.
 pub fn quoted(name: &str) -> String {
     let is_plain =
-        |character: char| character.is_ascii_alphanumeric() || "-_./".contains(character);
+        |character: char| character.is_ascii_alphanumeric() || "-_./:,".contains(character);
     if name.chars().all(is_plain) {
         name.into()
     } else {

@@ -98,16 +98,22 @@ impl Outcomes<'_> {
         findings: &mut Findings,
     ) -> bool {
         let is_reached = self.0.iter().any(|(_, outcome)| outcome.is_ok());
-        let (mut unexplained, mut denied) = (None, 0);
+        let (mut unexplained, mut denied) = (None, Vec::new());
         for (trip, outcome) in &self.0 {
             let (Err(error), Some(Pod { ip, .. })) = (outcome, trip.from) else { continue };
             let failure = format!("the pod at {ip} cannot reach {what} at {}", trip.to);
             match tracing::find_culprit(&patient.firewall.0, *trip).await {
-                Some(culprit) if culprit.is_network_policy() => denied += 1,
+                Some(culprit) if culprit.is_network_policy() => denied.push(culprit),
                 Some(culprit) => {
                     let severity = if is_reached { Severity::Warning } else { Severity::Error };
-                    let fix =
-                        culprit.fix(Family::of(ip), &patient.pod_range(Family::of(ip), trip.from));
+                    let fix = match culprit.is_ours() {
+                        true => format!(
+                            "check --cluster-cidr, and see: edge-kube-proxy explain {}",
+                            trip.to
+                        ),
+                        false => culprit
+                            .fix(Family::of(ip), &patient.pod_range(Family::of(ip), trip.from)),
+                    };
                     findings.add(
                         severity,
                         CHECK,
@@ -120,8 +126,9 @@ impl Outcomes<'_> {
                 None => unexplained = Some((failure, attempt::in_words(error))),
             }
         }
-        if denied > 0 && denied == self.0.len() {
-            let why = "a NetworkPolicy denies it to every pod that was tried";
+        if let Some(culprit) = denied.first().filter(|_| denied.len() == self.0.len()) {
+            let why =
+                format!("a NetworkPolicy denies it to every pod that was tried, by {culprit}");
             findings.untested.push(format!("the way from pods to {what}, because {why}"));
         }
         // A cause that has been found already, such as forwarding being off, needs no second finding.

@@ -122,7 +122,7 @@ impl Port<'_> {
                 endpoints
                     .iter()
                     .find_map(|it| self.open_ports(it.address.ip()))
-                    .unwrap_or_default()
+                    .unwrap_or(", unless a NetworkPolicy rejects this node".into())
             );
             findings.error("target-port", problem, kubectl(name, "edit service"));
         } else {

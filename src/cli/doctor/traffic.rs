@@ -22,7 +22,7 @@ pub async fn check(patient: &Patient, cluster: &Cluster, pods: &[Guest], finding
         let mut dns_ports = DNS_SERVICES.iter().flat_map(|name| PortPlan::all(cluster, name, site));
         let dns =
             dns_ports.find(|plan| plan.port.protocol == Protocol::Udp && plan.port.port == 53);
-        let (mut reached, mut has_crossed) = (Vec::new(), false);
+        let (mut reached, mut places) = (Vec::new(), Vec::new());
         for (check, what, plan) in
             [("api-service", "the API Service", api), ("dns", "cluster DNS", dns)]
         {
@@ -31,13 +31,26 @@ pub async fn check(patient: &Patient, cluster: &Cluster, pods: &[Guest], finding
             let is_excused = check == "api-service" && patient.is_api_server_away;
             let worst = if is_excused { Severity::Warning } else { Severity::Error };
             if let Some(trip) = from_the_node(check, what, worst, &plan, findings) {
-                has_crossed |= check == "dns";
                 reached.push((what.to_owned(), trip, true));
+                if check == "dns" {
+                    places.extend(plan.chosen(plan.service.internal_policy).map(|it| it.place));
+                    let remote = to_remote_endpoint(&plan);
+                    reached
+                        .extend(remote.map(|trip| (format!("an endpoint of {what}"), trip, true)));
+                }
             }
         }
-        // The API server may run on this very node, and then nothing has been forwarded to a pod.
-        if !has_crossed && !pods.is_empty() {
-            reached.extend(stand_in(cluster, site).map(|(what, trip)| (what, trip, false)));
+        // With the API server or cluster DNS on this very node, those say little of the way out.
+        if !pods.is_empty() && places.is_empty() {
+            reached.extend(stand_in(cluster, site, "the Service", to_cluster_ip));
+        }
+        if !pods.is_empty() && !places.contains(&Place::Remote) {
+            reached.extend(stand_in(
+                cluster,
+                site,
+                "an endpoint of the Service",
+                to_remote_endpoint,
+            ));
         }
         if reached.is_empty()
             && !pods.is_empty()
@@ -62,8 +75,22 @@ fn to_cluster_ip(plan: &PortPlan) -> Option<Trip<'static>> {
     Some(Trip { question: Question::for_port(plan.port)?, from: None, to })
 }
 
+/// A ClusterIP picks its endpoint by chance, so one on another node is also asked directly.
+fn to_remote_endpoint(plan: &PortPlan) -> Option<Trip<'static>> {
+    let mut endpoints = plan.chosen(plan.service.internal_policy).take(MAX_ENDPOINTS_TRIED);
+    Some(Trip {
+        to: endpoints.find(|it| it.place == Place::Remote)?.address,
+        ..to_cluster_ip(plan)?
+    })
+}
+
 /// Some other TCP Service that this node reaches, and that is not served by the node itself.
-fn stand_in(cluster: &Cluster, site: &Site) -> Option<(String, Trip<'static>)> {
+fn stand_in(
+    cluster: &Cluster,
+    site: &Site,
+    what: &str,
+    trip: fn(&PortPlan) -> Option<Trip<'static>>,
+) -> Option<(String, Trip<'static>, bool)> {
     let others = cluster.services().filter(|service| &*service.name != API_SERVICE);
     let plans =
         others.flat_map(|service| PortPlan::all(cluster, &service.name, site)).filter(|plan| {
@@ -71,10 +98,9 @@ fn stand_in(cluster: &Cluster, site: &Site) -> Option<(String, Trip<'static>)> {
             plan.port.protocol == Protocol::Tcp
                 && endpoints.any(|it| !site.is_local(it.address.ip()))
         });
-    let mut trips = plans.filter_map(|plan| {
-        Some((format!("the Service {}", plan.service.name), to_cluster_ip(&plan)?))
-    });
-    trips.by_ref().take(MAX_STAND_INS).find(|(_, trip)| trip.take().is_ok())
+    let trips = plans
+        .filter_map(|plan| Some((format!("{what} {}", plan.service.name), trip(&plan)?, false)));
+    trips.take(MAX_STAND_INS).find(|(_, trip, _)| trip.take().is_ok())
 }
 
 /// Returns the trip to the ClusterIP, if that and every endpoint answer.
@@ -121,7 +147,7 @@ pub fn endpoint_fault(
             ("No program listens on that port", "read that endpoint's own logs")
         }
         (_, Place::Remote) => (
-            "This is a fault of the pod network or of that node",
+            "This is a fault of the pod network or of that node, unless a NetworkPolicy keeps this node out",
             "check the network plugin on both nodes",
         ),
         _ => (

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::api_server::{ADMIN_TOKEN, ApiServer, CLUSTER, Lease};
+use crate::api_server::{ADMIN_TOKEN, ApiServer, Lease, URL};
 use crate::process::{self, Output, Process};
 use crate::sys::{self, Namespace};
 use crate::{Backend, DIR, Host, NODE1, NODE2, eventually, pki, replace_file, sh, tools};
@@ -49,7 +49,9 @@ impl Cluster {
         sh("ip link add lan type bridge; ip addr add 192.0.2.100/24 dev lan; ip link set lan up
             ip route add 10.244.1.0/24 via 192.0.2.1; ip route add 10.244.2.0/24 via 192.0.2.2
             ip route add 203.0.113.0/24 via 192.0.2.1; echo 1 >/proc/sys/net/ipv4/ip_forward");
-        let admin = pki::kubeconfig(CLUSTER, &format!("token: {ADMIN_TOKEN}"));
+        let server =
+            format!("server: '{URL}', certificate-authority-data: {}", pki::base64("ca.crt"));
+        let admin = pki::kubeconfig(&server, &format!("token: {ADMIN_TOKEN}"));
         replace_file(&format!("{DIR}/admin"), admin);
         replace_file(&format!("{DIR}/accounts.key"), api.sh("cat accounts.key"));
         let control = |name: &str, flags: &[&str]| {
