@@ -67,7 +67,7 @@ spec:
       containers:
         - name: dns
           image: localhost/tools:1
-          command: [dnsmasq, --no-daemon, --no-resolv, "--address=/#/$(POD_IP)"]
+          command: [dnsmasq, --no-daemon, --user=root, --no-resolv, "--address=/#/$(POD_IP)"]
           env: [{name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}]
           readinessProbe: {tcpSocket: {port: 53}, periodSeconds: 1}
           lifecycle: {preStop: {sleep: {seconds: 6}}}
