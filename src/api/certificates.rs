@@ -1,4 +1,4 @@
-//! Reads the dates and public key of a certificate. rustls cannot tell them for X.509 v1, which
+//! Reads the parts of a certificate that rustls does not give out, or not for X.509 v1, which
 //! MicroK8s issues to its proxy. Nothing here verifies a signature.
 
 use rustls::pki_types::CertificateDer;
@@ -9,13 +9,60 @@ use super::kubeconfig::Pem;
 use crate::clock;
 
 const VERSION_TAG: u8 = 0xa0;
+const EXTENSIONS_TAG: u8 = 0xa3;
+const BOOLEAN_TAG: u8 = 0x01;
 const UTC_TIME_TAG: u8 = 0x17;
+// The object identifiers 2.5.29.19, 2.5.29.37 and 2.5.29.37.0.
+const BASIC_CONSTRAINTS: &[u8] = &[0x55, 0x1d, 19];
+const KEY_PURPOSES: &[u8] = &[0x55, 0x1d, 37];
+const ANY_PURPOSE: &[u8] = &[0x55, 0x1d, 37, 0];
+/// No extension has the number 2.5.29.127.
+const UNASSIGNED: u8 = 127;
 
 pub struct Facts<'a> {
     pub not_before: f64,
     pub not_after: f64,
     /// The DER of the SubjectPublicKeyInfo.
     pub public_key: &'a [u8],
+    /// What the authority's signature covers.
+    pub signed_part: &'a [u8],
+    extensions: &'a [u8],
+}
+
+impl<'a> Facts<'a> {
+    pub fn has_extensions(&self) -> bool {
+        !self.extensions.is_empty()
+    }
+
+    /// The kind of the public key, and its bits.
+    pub fn bare_key(&self) -> Option<(&'a [u8], &'a [u8])> {
+        let mut parts = elements(elements(self.public_key).next()?.content);
+        Some((parts.next()?.content, parts.next()?.content.strip_prefix(&[0])?))
+    }
+}
+
+/// A copy in which `CA:TRUE`, and a list of purposes that allows any, are made unknown and optional
+/// extensions. Neither limits what a server may do with its certificate, yet webpki refuses both.
+pub fn without_harmless_extensions(der: &[u8]) -> Vec<u8> {
+    let mut copy = der.to_vec();
+    let mut set_last = |part: &[u8], byte: u8| {
+        if let Some(last) = part.last() {
+            copy[std::ptr::from_ref(last).addr() - der.as_ptr().addr()] = byte;
+        }
+    };
+    for extension in elements(inspect(der).map_or(&[][..], |facts| facts.extensions)) {
+        let parts: Vec<_> = elements(extension.content).collect();
+        let [name, flags @ .., value] = &parts[..] else { continue };
+        let mut purposes = elements(value.content).flat_map(|list| elements(list.content));
+        let allows_any =
+            name.content == KEY_PURPOSES && purposes.any(|it| it.content == ANY_PURPOSE);
+        if name.content == BASIC_CONSTRAINTS || allows_any {
+            set_last(name.content, UNASSIGNED);
+            let critical = flags.iter().filter(|flag| flag.whole[0] == BOOLEAN_TAG);
+            critical.for_each(|flag| set_last(flag.content, 0));
+        }
+    }
+    copy
 }
 
 /// The certificates of a PEM text that holds at least one.
@@ -29,7 +76,7 @@ pub fn read_all(pem: &Pem) -> Result<Vec<CertificateDer<'static>>, AccessError> 
 
 pub fn inspect(mut der: &[u8]) -> Option<Facts<'_>> {
     let mut certificate = take(&mut der)?.content;
-    let mut fields = take(&mut certificate)?.content;
+    let Element { whole: signed_part, content: mut fields } = take(&mut certificate)?;
     if fields.first() == Some(&VERSION_TAG) {
         take(&mut fields)?;
     }
@@ -37,12 +84,19 @@ pub fn inspect(mut der: &[u8]) -> Option<Facts<'_>> {
         [(); 6].map(|()| take(&mut fields));
     let mut dates = validity?.content;
     let (not_before, not_after) = (time(take(&mut dates)?)?, time(take(&mut dates)?)?);
-    Some(Facts { not_before, not_after, public_key: key?.whole })
+    let extensions = elements(fields).find(|element| element.whole[0] == EXTENSIONS_TAG);
+    let extensions =
+        extensions.and_then(|it| elements(it.content).next()).map_or(&[][..], |it| it.content);
+    Some(Facts { not_before, not_after, public_key: key?.whole, signed_part, extensions })
 }
 
 struct Element<'a> {
     whole: &'a [u8],
     content: &'a [u8],
+}
+
+fn elements(mut input: &[u8]) -> impl Iterator<Item = Element<'_>> {
+    std::iter::from_fn(move || take(&mut input))
 }
 
 /// Removes one tag, length and content from the front of `input`.

@@ -1,6 +1,7 @@
 //! Authenticated requests to the API server.
 
 use std::io::{BufRead, BufReader, Read};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -9,7 +10,8 @@ use serde_json::Value;
 use ureq::http::{Request, Response, Uri};
 
 use super::credentials::{self, Issued};
-use super::kubeconfig::{Access, Credential, Location};
+use super::kubeconfig::{Access, Credential, Exec, Location};
+use super::link::{Link, Post};
 use super::peer::Peer;
 use super::proxy::{Proxy, Scheme};
 use super::transport::{Dialer, Tls};
@@ -19,14 +21,25 @@ use crate::clock;
 
 const MAX_ERROR_BODY: u64 = 16 * 1024;
 
-/// The way to the API server. Clones share what an `exec` plugin printed.
+/// The way to the API server. Clones share the link, TLS sessions and what an `exec` plugin printed.
 #[derive(Clone)]
 pub struct Client {
     location: Location,
     issued: Arc<Mutex<Option<Issued>>>,
+    /// With the settings that it was made from.
+    dialer: Arc<Mutex<Option<(Access, Dialer)>>>,
+    link: Link,
 }
 
-/// Requests with the credentials of one moment, over one connection where possible.
+/// One thread's requests, over one connection for as long as the TLS settings stay the same.
+pub struct Channel {
+    client: Client,
+    post: Post,
+    agent: Option<(Access, ureq::Agent)>,
+    idle_seconds: Arc<AtomicU32>,
+}
+
+/// Requests with the credentials of one moment.
 pub struct Session {
     client: Client,
     agent: ureq::Agent,
@@ -41,46 +54,99 @@ pub type Body = Box<dyn BufRead + Send>;
 
 impl Client {
     pub fn new(location: Location) -> Client {
-        Client { location, issued: Arc::default() }
+        let (issued, dialer, link) = Default::default();
+        Client { location, issued, dialer, link }
     }
 
     /// Reads and checks every file, without running a plugin or connecting.
     pub fn check(&self) -> Result<Access, Failure> {
         let access = self.location.read()?;
-        dialer(&access, Duration::ZERO)?;
+        dialer(&access, &self.link)?;
         Ok(access)
     }
 
+    /// What the files hold now, to tell when they change.
+    pub fn files(&self) -> Result<Access, Failure> {
+        self.location.read()
+    }
+
+    pub fn channel(&self, post: Post) -> Channel {
+        Channel { client: self.clone(), post, agent: None, idle_seconds: Arc::default() }
+    }
+
+    /// For a request or two, on a connection that then closes.
     pub fn session(&self, idle_timeout: Duration) -> Result<Session, Failure> {
-        let mut access = self.location.read()?;
+        self.channel(Post::Other).session(idle_timeout)
+    }
+
+    fn run_plugin(&self, exec: &Exec) -> Result<Credential, Failure> {
+        let mut issued = self.issued.lock().unwrap_or_else(PoisonError::into_inner);
+        let current = issued.take().filter(|issued| {
+            issued.by == *exec && issued.expires_at.is_none_or(|expiry| clock::now() < expiry)
+        });
+        let fresh = current.map_or_else(|| credentials::issue(exec), Ok);
+        let fresh = fresh.map_err(|cause| Cause::Unreachable.because(cause))?;
+        Ok(issued.insert(fresh).credential.clone())
+    }
+
+    fn dialer_for(&self, access: &Access) -> Result<Dialer, AccessError> {
+        let mut kept = self.dialer.lock().unwrap_or_else(PoisonError::into_inner);
+        // The host's own authorities are no part of the settings, so they are read every time.
+        let is_current = |(made_from, _): &(Access, Dialer)| {
+            made_from == access && (access.authority.is_some() || access.skip_verification)
+        };
+        let current = match kept.take().filter(is_current) {
+            Some(current) => current,
+            None => (access.clone(), dialer(access, &self.link)?),
+        };
+        Ok(kept.insert(current).1.clone())
+    }
+}
+
+impl Channel {
+    /// Reads the files again. A reply that has begun may then stay silent for `idle_timeout`.
+    pub fn session(&mut self, idle_timeout: Duration) -> Result<Session, Failure> {
+        let mut access = self.client.location.read()?;
         // A plugin renews its own credential, so its expiry is nothing to warn about.
         let credential_expiry = credentials::expiry(&access.credential);
         if let Some(exec) =
             access.exec.as_ref().filter(|_| access.credential == Credential::default())
         {
-            let mut issued = self.issued.lock().unwrap_or_else(PoisonError::into_inner);
-            let current = issued.take().filter(|issued| {
-                issued.by == *exec && issued.expires_at.is_none_or(|expiry| clock::now() < expiry)
-            });
-            let fresh = current.map_or_else(|| credentials::issue(exec), Ok);
-            let fresh = fresh.map_err(|cause| Cause::Unreachable.because(cause))?;
-            access.credential = issued.insert(fresh).credential.clone();
+            access.credential = self.client.run_plugin(exec)?;
         }
-        let dialer = dialer(&access, idle_timeout)?;
+        // A new token needs no new connection.
+        let authorization = access.credential.authorization.take();
+        let dialer = self.client.dialer_for(&access)?;
+        let (is_secure, is_loopback) = (dialer.tls.is_some(), dialer.server.is_loopback());
+        self.idle_seconds.store(idle_timeout.as_secs() as u32, Ordering::Relaxed);
+        self.agent.take_if(|(made_from, _)| *made_from != access);
+        let (_, agent) = self.agent.get_or_insert_with(|| {
+            let (post, idle_seconds) = (self.post, self.idle_seconds.clone());
+            (access.clone(), Dialer { post, idle_seconds, ..dialer }.into_agent())
+        });
         Ok(Session {
-            client: self.clone(),
+            client: self.client.clone(),
             // Credentials never travel in the clear.
-            authorization: access.credential.authorization.filter(|_| dialer.tls.is_some()),
-            compress: !access.disable_compression && !dialer.server.is_loopback(),
-            agent: dialer.into_agent(),
+            authorization: authorization.filter(|_| is_secure),
+            compress: !access.disable_compression && !is_loopback,
+            agent: agent.clone(),
             server: access.server,
             in_cluster: access.in_cluster,
             credential_expiry,
         })
     }
+
+    pub fn link(&self) -> &Link {
+        &self.client.link
+    }
+
+    /// After a failed handshake, which the host's authorities may since have changed to allow.
+    pub fn start_afresh(&mut self) {
+        self.agent = None;
+    }
 }
 
-fn dialer(access: &Access, idle_timeout: Duration) -> Result<Dialer, AccessError> {
+fn dialer(access: &Access, link: &Link) -> Result<Dialer, AccessError> {
     let secure = access.server.starts_with("https:");
     let server = (access.server.parse::<Uri>().ok())
         .and_then(|uri| Peer::of(&uri, if secure { 443 } else { 80 }))
@@ -100,7 +166,9 @@ fn dialer(access: &Access, idle_timeout: Duration) -> Result<Dialer, AccessError
             .transpose()?,
         server,
         proxy,
-        idle_timeout,
+        link: link.clone(),
+        post: Post::Other,
+        idle_seconds: Arc::default(),
     })
 }
 
@@ -183,7 +251,11 @@ impl Session {
     fn refusal(&self, response: Response<ureq::Body>) -> Failure {
         let status = response.status();
         let header = response.headers().get("retry-after");
-        let retry_after = header.and_then(|value| value.to_str().ok()?.parse().ok());
+        let retry_after = header.and_then(|value| {
+            let text = value.to_str().ok()?;
+            let seconds = text.parse().ok().or_else(|| Some(parse_http_date(text)? - clock::now()));
+            seconds.map(|seconds: f64| seconds.ceil() as u16)
+        });
         let mut body = Vec::new();
         let _partial_is_fine =
             response.into_body().into_reader().take(MAX_ERROR_BODY).read_to_end(&mut body);

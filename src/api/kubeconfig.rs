@@ -14,7 +14,7 @@ use crate::document::{self, MIB};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-/// Where to look. It is read again for every connection, so that rotated files are picked up.
+/// Where to look. It is read again for every request, so that rotated files are picked up.
 #[derive(Clone)]
 pub struct Location {
     pub kubeconfig: Option<PathBuf>,
@@ -127,7 +127,7 @@ pub fn parse(text: &str, path: &Path, master: Option<&str>) -> Result<Access, Ac
         skip_verification,
         disable_compression: cluster.switch("disable-compression")?,
         proxy_url: cluster.text("proxy-url"),
-        exec: user.exec(&server, authority.as_ref())?,
+        exec: user.exec(|| cluster.for_plugin(&server, authority.as_ref()))?,
         authority,
         credential,
     })
@@ -211,7 +211,26 @@ impl Section<'_> {
         }
     }
 
-    fn exec(&self, server: &str, authority: Option<&Pem>) -> Result<Option<Exec>, AccessError> {
+    /// This cluster as `provideClusterInfo` shows it to a plugin.
+    fn for_plugin(&self, server: &str, authority: Option<&Pem>) -> Value {
+        let extensions = self.fields["extensions"].as_array().into_iter().flatten();
+        let mut configs = extensions.filter(|it| it["name"] == "client.authentication.k8s.io/exec");
+        let mut info = serde_json::json!({"server": server, "config": configs.next_back().map(|it| &it["extension"])});
+        for field in ["tls-server-name", "proxy-url"] {
+            self.text(field).into_iter().for_each(|text| info[field] = text.into());
+        }
+        for field in ["insecure-skip-tls-verify", "disable-compression"] {
+            if matches!(self.switch(field), Ok(true)) {
+                info[field] = true.into();
+            }
+        }
+        authority
+            .into_iter()
+            .for_each(|pem| info["certificate-authority-data"] = BASE64.encode(&pem.bytes).into());
+        info
+    }
+
+    fn exec(&self, cluster: impl FnOnce() -> Value) -> Result<Option<Exec>, AccessError> {
         let Some(exec) = self.fields.get("exec") else { return Ok(None) };
         let command = scalar(&exec["command"]).ok_or(AccessError::NoExecCommand)?;
         let items = |field: &str| exec[field].as_array().into_iter().flatten();
@@ -220,9 +239,7 @@ impl Section<'_> {
             "apiVersion": exec["apiVersion"], "kind": "ExecCredential", "spec": {"interactive": false},
         });
         if exec["provideClusterInfo"] == true {
-            let authority = authority.map(|pem| BASE64.encode(&pem.bytes));
-            request["spec"]["cluster"] =
-                serde_json::json!({"server": server, "certificate-authority-data": authority});
+            request["spec"]["cluster"] = cluster();
         }
         Ok(Some(Exec {
             command: if command.contains('/') {
@@ -312,6 +329,19 @@ mod tests {
         assert_eq!(
             read("server: 'a:1', insecure-skip-tls-verify: yes", "").unwrap().server,
             "https://a:1"
+        );
+    }
+
+    #[test]
+    fn a_plugin_is_told_of_the_cluster_as_by_kubectl() {
+        let cluster = "server: 'https://a', tls-server-name: b, proxy-url: 'http://c', disable-compression: true, \
+            extensions: [{name: other, extension: 1}, {name: client.authentication.k8s.io/exec, extension: {audience: d}}]";
+        let exec =
+            read(cluster, "exec: {command: x, provideClusterInfo: true}").unwrap().exec.unwrap();
+        assert_eq!(
+            serde_json::from_str::<Value>(&exec.request).unwrap()["spec"]["cluster"],
+            serde_json::json!({"server": "https://a", "tls-server-name": "b", "proxy-url": "http://c",
+                "disable-compression": true, "config": {"audience": "d"}})
         );
     }
 

@@ -7,6 +7,7 @@ mod credentials;
 pub mod events;
 pub mod file;
 pub mod kubeconfig;
+mod link;
 mod objects;
 mod peer;
 mod proxy;
@@ -15,8 +16,10 @@ pub mod snapshot;
 pub mod stream;
 mod tls;
 mod transport;
+mod verifier;
 pub mod watch;
 pub mod wire;
+mod witness;
 
 pub use access_error::AccessError;
 pub use objects::*;
@@ -83,7 +86,9 @@ pub enum Cause {
     /// It says that they lack a permission, as it also does while it starts and loads its roles.
     Forbidden,
     /// The server answered with this error code, and perhaps a `Retry-After` in seconds.
-    Status(u16, Option<u8>),
+    Status(u16, Option<u16>),
+    /// A list broke off midway.
+    CutShort,
     BadReply,
 }
 

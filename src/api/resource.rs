@@ -63,20 +63,22 @@ impl Resource {
         }
     }
 
+    pub fn path(self) -> String {
+        let group =
+            if self == Resource::EndpointSlices { "apis/discovery.k8s.io/v1" } else { "api/v1" };
+        format!("/{group}/{self}")
+    }
+
     /// The path and the selector, to which more `&` parameters can be appended.
     pub fn url(self, node_name: &str) -> String {
-        const NOT_HEADLESS: &str = "!service.kubernetes.io/headless";
-        let (group, selector, terms) = match self {
-            Resource::Services => (
-                "api/v1",
-                "label",
-                format!("{NOT_HEADLESS},!service.kubernetes.io/service-proxy-name"),
-            ),
-            Resource::EndpointSlices => ("apis/discovery.k8s.io/v1", "label", NOT_HEADLESS.into()),
-            Resource::Endpoints => ("api/v1", "label", NOT_HEADLESS.into()),
-            Resource::Nodes => ("api/v1", "field", format!("metadata.name={node_name}")),
+        let (selector, terms) = match self {
+            Resource::Services => ("label", "!service.kubernetes.io/service-proxy-name".into()),
+            Resource::EndpointSlices | Resource::Endpoints => {
+                ("label", "!service.kubernetes.io/headless".into())
+            }
+            Resource::Nodes => ("field", format!("metadata.name={node_name}")),
         };
-        format!("/{group}/{self}?{selector}Selector={}", escape(&terms))
+        format!("{}?{selector}Selector={}", self.path(), escape(&terms))
     }
 }
 

@@ -3,19 +3,18 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use rustls::client::WebPkiServerVerifier;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
+use rustls::pki_types::{PrivateKeyDer, UnixTime};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
+use rustls::{CertificateError, ClientConfig, Error};
 
 use super::kubeconfig::{self, Access, Pem};
+use super::verifier::{Trust, Verifier};
 use super::{AccessError, Cause, Failure, certificates};
 use crate::clock;
 
+const SUPPORTED_KEYS: &str = "RSA of at least 2048 bits, P-256, P-384 or Ed25519";
 const SYSTEM_BUNDLES: [&str; 3] =
     ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
 
@@ -27,8 +26,8 @@ pub fn client_config(access: &Access) -> Result<Arc<ClientConfig>, AccessError> 
     let provider = Arc::new(crypto::ring::default_provider());
     let trust = match &access.authority {
         _ if access.skip_verification => None,
-        Some(authority) => Some(Trust::new(authority, &provider)?),
-        None => Some(Trust::new(&system_bundle()?, &provider)?),
+        Some(authority) => Some(Trust::new(authority)?),
+        None => Some(Trust::new(&system_bundle()?)?),
     };
     let builder = ClientConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()?
@@ -44,7 +43,8 @@ pub fn client_config(access: &Access) -> Result<Arc<ClientConfig>, AccessError> 
         }
         (None, None) => builder.with_no_client_auth(),
     };
-    config.resumption = rustls::client::Resumption::disabled();
+    // Room for the one server. A resumed handshake carries no certificates.
+    config.resumption = rustls::client::Resumption::in_memory_sessions(16);
     Ok(Arc::new(config))
 }
 
@@ -76,96 +76,11 @@ fn identity(
     Ok(CertifiedKey::new(chain, signer))
 }
 
-#[derive(Debug)]
-struct Trust {
-    certificates: Vec<CertificateDer<'static>>,
-    chains: Arc<WebPkiServerVerifier>,
-}
-
-impl Trust {
-    fn new(authority: &Pem, provider: &Arc<CryptoProvider>) -> Result<Trust, AccessError> {
-        let certificates = certificates::read_all(authority)?;
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add_parsable_certificates(certificates.iter().cloned());
-        let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone())
-            .build()
-            .map_err(|_| AccessError::NoUsableCertificate.within(&authority.origin))?;
-        Ok(Trust { certificates, chains })
-    }
-}
-
-#[derive(Debug)]
-struct Verifier {
-    /// `None` for `insecure-skip-tls-verify`.
-    trust: Option<Trust>,
-    provider: Arc<CryptoProvider>,
-}
-
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        leaf: &CertificateDer,
-        intermediates: &[CertificateDer],
-        name: &ServerName,
-        ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, Error> {
-        match &self.trust {
-            None => Ok(ServerCertVerified::assertion()),
-            // Go accepts a server whose very certificate is given as the authority.
-            Some(trust) if trust.certificates.contains(leaf) => verify_pinned(leaf, name, now),
-            Some(trust) => trust.chains.verify_server_cert(leaf, intermediates, name, ocsp, now),
-        }
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        let algorithms = &self.provider.signature_verification_algorithms;
-        crypto::verify_tls12_signature(message, leaf, signed, algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        let algorithms = &self.provider.signature_verification_algorithms;
-        crypto::verify_tls13_signature(message, leaf, signed, algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.provider.signature_verification_algorithms.supported_schemes()
-    }
-}
-
-fn verify_pinned(
-    leaf: &CertificateDer,
-    name: &ServerName,
-    time: UnixTime,
-) -> Result<ServerCertVerified, Error> {
-    rustls::client::verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
-    let facts = certificates::inspect(leaf).ok_or(CertificateError::BadEncoding)?;
-    let at =
-        |seconds: f64| UnixTime::since_unix_epoch(std::time::Duration::from_secs(seconds as u64));
-    let (not_before, not_after) = (at(facts.not_before), at(facts.not_after));
-    if time < not_before {
-        return Err(CertificateError::NotValidYetContext { time, not_before }.into());
-    }
-    if time > not_after {
-        return Err(CertificateError::ExpiredContext { time, not_after }.into());
-    }
-    Ok(ServerCertVerified::assertion())
-}
-
 /// A failed handshake in an operator's terms.
 pub fn explain(error: &Error) -> Failure {
     use rustls::AlertDescription::{
-        BadCertificate, CertificateExpired, CertificateRequired, UnknownCA,
+        BadCertificate, CertificateExpired, CertificateRequired, HandshakeFailure, ProtocolVersion,
+        UnknownCA,
     };
     let date = |time: &UnixTime| clock::rfc3339(time.as_secs() as f64);
     let problem = match error {
@@ -174,6 +89,12 @@ pub fn explain(error: &Error) -> Failure {
             BadCertificate | CertificateExpired | CertificateRequired | UnknownCA,
         ) => {
             return Cause::Refused.because(format!("the client certificate was refused ({error})"));
+        }
+        Error::AlertReceived(HandshakeFailure | ProtocolVersion) | Error::PeerIncompatible(_) => {
+            return Cause::Untrusted.because(format!(
+                "the server and this client have no form of TLS in common ({error}). The server needs TLS 1.2 \
+                 or later, a cipher with ECDHE and AES-GCM or ChaCha20, and a key that is {SUPPORTED_KEYS}"
+            ));
         }
         _ => return Cause::Unreachable.because(format!("TLS failed: {error}")),
     };
@@ -195,13 +116,28 @@ pub fn explain(error: &Error) -> Failure {
             date(not_after),
             date(time),
         ),
-        CertificateError::UnknownIssuer | CertificateError::BadSignature => {
-            "the server's certificate is not signed by the kubeconfig's certificate-authority"
-                .into()
+        CertificateError::UnknownIssuer => {
+            "the server's certificate is not signed by the kubeconfig's certificate-authority".into()
         }
-        CertificateError::NotValidForNameContext { .. } => {
+        CertificateError::BadSignature => "the server's certificate is not signed by the kubeconfig's \
+            certificate-authority, or it or its authority has an RSA key of under 2048 bits".into(),
+        CertificateError::UnsupportedSignatureAlgorithmContext { .. }
+        | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => format!(
+            "the server's certificate is signed in a way that this client cannot check. Its authority needs \
+             a key that is {SUPPORTED_KEYS}, and must sign with SHA-256 or SHA-384"
+        ),
+        CertificateError::ApplicationVerificationFailure => format!(
+            "the server has no certificate that this client can use; its key must be {SUPPORTED_KEYS}"
+        ),
+        CertificateError::InvalidPurposeContext { .. } => {
+            "the server's certificate, or one between it and its authority, is not meant for servers; issue it with the usage serverAuth".into()
+        }
+        CertificateError::NotValidForNameContext { presented, .. } if presented.is_empty() => {
+            "the server's certificate names no host or address; issue it with a subjectAltName".into()
+        }
+CertificateError::NotValidForNameContext { .. } => {
             format!("{problem}; use one of those names, or set tls-server-name")
         }
-        other => format!("the server's certificate is unusable: {other}"),
+        other => format!("the server's certificate, or one between it and its authority, has a form that this client cannot use: {other}"),
     })
 }

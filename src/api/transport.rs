@@ -5,27 +5,29 @@ use std::fmt;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, ClientConnection, StreamOwned};
-use socket2::{SockRef, TcpKeepalive};
+use rustls::{ClientConfig, ClientConnection, HandshakeKind, StreamOwned};
+
 use ureq::http::Uri;
 use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{
     Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport,
 };
 
+use super::link::{Link, Post};
 use super::peer::Peer;
 use super::proxy::{Proxy, Scheme};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// For the handshake and the first byte of a reply.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
-/// Silence for this long starts keepalive probes.
-const KEEPALIVE_AFTER: Duration = Duration::from_secs(10);
-/// A peer that acknowledges nothing for this long is gone.
-const DEAD_AFTER: Duration = Duration::from_secs(15);
+/// Longer than any wait between two requests, and shorter than the API server keeps a connection.
+const KEEP_IDLE: Duration = Duration::from_secs(80);
+/// YurtHub caches and filters for a client only if its first word is kube-proxy's.
+const USER_AGENT: &str = concat!("kube-proxy/v1.34.3 edge-kube-proxy/", env!("CARGO_PKG_VERSION"));
 const BUFFER_BYTES: usize = 16 * 1024;
 
 #[derive(Clone)]
@@ -40,8 +42,10 @@ pub struct Dialer {
     pub tls: Option<Tls>,
     pub proxy: Option<Proxy>,
     pub proxy_tls: Option<Tls>,
-    /// How long a reply that has begun may stay silent.
-    pub idle_timeout: Duration,
+    pub link: Link,
+    pub post: Post,
+    /// For how many seconds a reply that has begun may stay silent. It differs by request.
+    pub idle_seconds: Arc<AtomicU32>,
 }
 
 trait Stream: Read + Write + Send + Sync {}
@@ -54,26 +58,30 @@ impl Dialer {
             .max_redirects(0)
             .max_redirects_will_error(false)
             .proxy(None)
-            .user_agent(concat!("edge-kube-proxy/", env!("CARGO_PKG_VERSION")))
+            .max_idle_age(KEEP_IDLE)
+            .user_agent(USER_AGENT)
             .accept("application/json")
             .build();
         ureq::Agent::with_parts(config, self, ResolveLater)
     }
 
     fn dial(&self) -> io::Result<Connection> {
-        let socket = connect(self.proxy.as_ref().map_or(&self.server, |proxy| &proxy.peer))?;
+        let socket =
+            Arc::new(connect(self.proxy.as_ref().map_or(&self.server, |proxy| &proxy.peer))?);
+        self.link.join(&socket, self.post)?;
         let mut stream: Box<dyn Stream> = Box::new(socket.try_clone()?);
         if let Some(proxy) = &self.proxy {
             if proxy.scheme == Scheme::Https {
-                stream = secure(stream, self.proxy_tls.as_ref())?;
+                stream = secure(stream, self.proxy_tls.as_ref(), &self.link)?;
             }
             proxy.tunnel(&mut stream, &self.server)?;
         }
         Ok(Connection {
-            stream: secure(stream, self.tls.as_ref())?,
+            stream: secure(stream, self.tls.as_ref(), &self.link)?,
             socket,
             buffers: LazyBuffers::new(BUFFER_BYTES, BUFFER_BYTES),
-            idle_timeout: self.idle_timeout,
+            idle_seconds: self.idle_seconds.clone(),
+            guards: (self.post == Post::Sentry).then(|| self.link.clone()),
             awaiting_answer: false,
             is_tls: self.tls.is_some(),
         })
@@ -92,18 +100,19 @@ fn connect(peer: &Peer) -> io::Result<TcpStream> {
     socket.set_nodelay(true)?;
     socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
     socket.set_write_timeout(Some(ANSWER_TIMEOUT))?;
-    let keepalive =
-        TcpKeepalive::new().with_time(KEEPALIVE_AFTER).with_interval(Duration::from_secs(1));
-    SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
-    SockRef::from(&socket).set_tcp_user_timeout(Some(DEAD_AFTER))?;
     Ok(socket)
 }
 
-fn secure(mut stream: Box<dyn Stream>, tls: Option<&Tls>) -> io::Result<Box<dyn Stream>> {
+fn secure(
+    mut stream: Box<dyn Stream>,
+    tls: Option<&Tls>,
+    link: &Link,
+) -> io::Result<Box<dyn Stream>> {
     let Some(tls) = tls else { return Ok(stream) };
     let mut session =
         ClientConnection::new(tls.config.clone(), tls.name.clone()).map_err(io::Error::other)?;
     session.complete_io(&mut stream)?;
+    link.count_handshake(session.handshake_kind() == Some(HandshakeKind::Resumed));
     Ok(Box::new(StreamOwned::new(session, stream)))
 }
 
@@ -121,9 +130,11 @@ impl Connector for Dialer {
 
 pub struct Connection {
     stream: Box<dyn Stream>,
-    socket: TcpStream,
+    socket: Arc<TcpStream>,
     buffers: LazyBuffers,
-    idle_timeout: Duration,
+    idle_seconds: Arc<AtomicU32>,
+    /// The link, if this connection is its sentry.
+    guards: Option<Link>,
     awaiting_answer: bool,
     is_tls: bool,
 }
@@ -144,11 +155,19 @@ impl Transport for Connection {
         let amount = loop {
             match self.stream.read(self.buffers.input_append_buf()) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                result => break result.map_err(name_timeout)?,
+                Err(error) => {
+                    // A server that merely closes this connection will close the others itself.
+                    if error.kind() != io::ErrorKind::UnexpectedEof {
+                        self.guards.iter().for_each(Link::give_up);
+                    }
+                    return Err(name_timeout(error).into());
+                }
+                Ok(amount) => break amount,
             }
         };
         if std::mem::take(&mut self.awaiting_answer) {
-            self.socket.set_read_timeout(Some(self.idle_timeout))?;
+            let seconds = self.idle_seconds.load(Ordering::Relaxed);
+            self.socket.set_read_timeout(Some(Duration::from_secs(seconds.into())))?;
         }
         self.buffers.input_appended(amount);
         Ok(amount > 0)

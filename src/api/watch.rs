@@ -2,14 +2,17 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::Read;
+use std::ops::Range;
 use std::time::Duration;
 
 use serde_json::Value;
 
-use super::client::{Client, Session};
+use super::client::{Channel, Client, Session};
+use super::link::Post;
 use super::resource::escape;
 use super::stream::{self, ListMetadata, RawJson, Splitter};
 use super::wire::{self, Parser};
+use super::witness::Witness;
 use super::{Cause, Failure, Item, Kind, Resource, Update};
 use crate::document::MIB;
 
@@ -19,15 +22,23 @@ const MAX_LIST_OBJECTS: usize = 100_000;
 const MAX_LIST_BYTES: u64 = 512 * MIB;
 const MAX_PAGES: usize = 2_000;
 const LIST_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
-/// Servers send a bookmark about once a minute, so a longer silence is a stall.
-const WATCH_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+/// A server need send nothing during a watch, but must end it when asked to. One that is silent for
+/// longer has stalled. Each renewal costs a kilobyte, so only the sentry's come often.
+const SENTRY_WATCH_SECONDS: Range<f64> = 150.0..180.0;
+const OTHER_WATCH_SECONDS: Range<f64> = 450.0..600.0;
+const OVERTIME: Duration = Duration::from_secs(10);
+/// Its changes matter most, and are the likeliest to make keepalives needless.
+const SENTRY: Kind = Kind::Slice;
 
 pub struct Watcher<S> {
-    client: Client,
+    channel: Channel,
     kind: Kind,
     node_name: String,
     resource: Resource,
     parser: Parser,
+    witness: Option<Witness>,
+    /// The link's count of them when the server last told us anything.
+    full_handshakes: u32,
     send: S,
 }
 
@@ -36,7 +47,7 @@ pub enum Request {
     List,
     /// From this version.
     Watch(String),
-    /// After a broken connection: whether the server has gone back to before this version.
+    /// After a failure: whether the server still has all that we know, up to this version.
     Verify(String),
 }
 
@@ -53,7 +64,17 @@ pub enum Outcome {
 impl<S: FnMut(Update)> Watcher<S> {
     pub fn new(client: Client, kind: Kind, node_name: &str, send: S) -> Self {
         let (node_name, resource) = (node_name.to_owned(), Resource::of(kind));
-        Watcher { client, kind, node_name, resource, parser: Parser::default(), send }
+        let channel = client.channel(if kind == SENTRY { Post::Sentry } else { Post::Other });
+        Watcher {
+            channel,
+            kind,
+            node_name,
+            resource,
+            parser: Parser::default(),
+            witness: None,
+            full_handshakes: 0,
+            send,
+        }
     }
 
     pub fn perform(&mut self, request: &Request) -> Result<Outcome, Failure> {
@@ -62,12 +83,17 @@ impl<S: FnMut(Update)> Watcher<S> {
             Request::Watch(version) => self.watch(version),
             Request::Verify(version) => self.verify(version),
         };
-        outcome.inspect_err(|failure| (self.send)(Update::Failed(self.kind, failure.clone())))
+        outcome.inspect_err(|failure| {
+            if failure.cause == Cause::Untrusted {
+                self.channel.start_afresh();
+            }
+            (self.send)(Update::Failed(self.kind, failure.clone()));
+        })
     }
 
     /// Sends one complete list, and returns its version.
     pub fn list(&mut self) -> Result<String, Failure> {
-        let session = self.client.session(LIST_IDLE_TIMEOUT)?;
+        let session = self.channel.session(LIST_IDLE_TIMEOUT)?;
         (self.send)(Update::CredentialExpiry(session.credential_expiry));
         // The server may have been upgraded since the last list.
         self.resource = Resource::of(self.kind);
@@ -106,6 +132,7 @@ impl<S: FnMut(Update)> Watcher<S> {
         for page in 0..MAX_PAGES {
             let mut body = session.get(&url)?.take(bytes_left);
             if page == 0 {
+                self.witness = None;
                 (self.send)(Update::ListBegins(self.kind));
             }
             let metadata = Splitter::new(&mut body).list(&mut |raw| {
@@ -114,11 +141,13 @@ impl<S: FnMut(Update)> Watcher<S> {
                     return Err(stream::Error::Garbled(format!("over {MAX_LIST_OBJECTS} objects")));
                 }
                 let item = self.read_object(&raw)?;
+                Witness::consider(&mut self.witness, raw.json);
                 (self.send)(Update::Listed(item));
                 Ok(())
             });
-            // Reading the body's end frees the connection for the next page.
-            let _ = metadata.is_ok().then(|| body.read(&mut [0; 64]).and(body.read(&mut [0])));
+            if metadata.is_ok() {
+                finish(&mut body);
+            }
             bytes_left = body.limit();
             match metadata {
                 Ok(ListMetadata { r#continue: Some(token), .. }) if !token.is_empty() => {
@@ -131,7 +160,7 @@ impl<S: FnMut(Update)> Watcher<S> {
                 }
                 Err(_) if bytes_left == 0 => return Err(garbled(&"larger than 512 MiB")),
                 Err(error @ stream::Error::Garbled(_)) => return Err(garbled(&error)),
-                Err(cut) => return Err(Failure { cause: Cause::Unreachable, ..garbled(&cut) }),
+                Err(cut) => return Err(Failure { cause: Cause::CutShort, ..garbled(&cut) }),
             }
         }
         Err(garbled(&format!("over {MAX_PAGES} pages")))
@@ -152,24 +181,48 @@ impl<S: FnMut(Update)> Watcher<S> {
     }
 
     fn verify(&mut self, version: &str) -> Result<Outcome, Failure> {
-        let session = self.client.session(LIST_IDLE_TIMEOUT)?;
-        let body = session.get(&(self.resource.url(&self.node_name) + "&limit=1"))?;
-        let current = Splitter::new(body.take(MAX_LIST_BYTES)).list(&mut |_| Ok(()));
-        let current = current.ok().and_then(|list| list.resource_version?.parse::<u64>().ok());
-        // A watch from a version that lies in the server's future would wait in silence.
-        let is_behind =
-            current.zip(version.parse().ok()).is_none_or(|(theirs, ours)| theirs < ours);
-        Ok(if is_behind { Outcome::Expired } else { Outcome::At(version.to_owned()) })
+        let session = self.channel.session(LIST_IDLE_TIMEOUT)?;
+        // With the list's own selector, YurtHub would take this answer for the whole list.
+        let selector = Witness::selector(self.witness.as_ref());
+        let url = format!("{}?fieldSelector={selector}&limit=1", self.resource.path());
+        let (mut body, mut found) = (session.get(&url)?.take(MAX_LIST_BYTES), None);
+        let list = Splitter::new(&mut body).list(&mut |raw| {
+            found = found.or_else(|| self.witness.as_ref()?.recognise(raw.json));
+            Ok(())
+        });
+        let current = match list {
+            Ok(list) => list.resource_version.and_then(|text| text.parse::<u64>().ok()),
+            Err(stream::Error::Garbled(_)) => return Ok(Outcome::Expired),
+            Err(cut) => return Err(session.named(Cause::Unreachable.because(cut))),
+        };
+        finish(&mut body);
+        let is_same_process = self.full_handshakes == self.channel.link().full_handshakes();
+        let has_our_past =
+            current.zip(version.parse().ok()).is_some_and(|(theirs, ours)| theirs >= ours)
+                && self
+                    .witness
+                    .as_ref()
+                    .is_none_or(|witness| witness.is_borne_out(found, is_same_process));
+        if !has_our_past {
+            log::info!(
+                "the API server may have been restored from a backup; listing {} again",
+                self.resource
+            );
+        }
+        Ok(if has_our_past { Outcome::At(version.to_owned()) } else { Outcome::Expired })
     }
 
     fn watch(&mut self, from: &str) -> Result<Outcome, Failure> {
-        let session = self.client.session(WATCH_IDLE_TIMEOUT)?;
+        let Range { start, end } =
+            if self.kind == SENTRY { SENTRY_WATCH_SECONDS } else { OTHER_WATCH_SECONDS };
+        let length = Duration::from_secs_f64(start + (end - start) * random());
+        let session = self.channel.session(length + OVERTIME)?;
         (self.send)(Update::CredentialExpiry(session.credential_expiry));
         let url = format!(
-            "{}&watch=true&allowWatchBookmarks=true&resourceVersion={}&timeoutSeconds={:.0}",
+            "{}&watch=true&allowWatchBookmarks=true&resourceVersion={}&timeoutSeconds={}",
             self.resource.url(&self.node_name),
             escape(from),
-            300.0 * (1.0 + random()),
+            length.as_secs(),
         );
         let mut events = match session.get(&url) {
             Err(Failure { cause: Cause::Status(410, _), .. }) => return Ok(Outcome::Expired),
@@ -178,7 +231,9 @@ impl<S: FnMut(Update)> Watcher<S> {
         (self.send)(Update::Watching(self.kind));
         let mut version = from.to_owned();
         let cause = loop {
-            let handled = match events.next_object() {
+            let event = events.next_object();
+            self.full_handshakes = self.channel.link().full_handshakes();
+            let handled = match event {
                 Ok(Some(event)) => self.read_event(&event, &mut version),
                 Ok(None) => return Ok(Outcome::At(version)),
                 Err(error) => Err(error),
@@ -218,6 +273,7 @@ impl<S: FnMut(Update)> Watcher<S> {
             _ => None,
         };
         if let Some(update) = update {
+            Witness::consider(&mut self.witness, object.json);
             (self.send)(update);
         }
         let seen = wire::metadata_field(object.json, "resourceVersion");
@@ -226,6 +282,11 @@ impl<S: FnMut(Update)> Watcher<S> {
         }
         Ok(None)
     }
+}
+
+/// Reading a body's very end frees its connection for the next request.
+fn finish(body: &mut impl Read) {
+    let _closed_instead = body.read(&mut [0; 64]).and(body.read(&mut [0]));
 }
 
 /// An old server's role does not cover EndpointSlices, so it says "forbidden", not "not found".

@@ -4,10 +4,10 @@ use std::fmt::Write;
 
 use serde_json::{Map, Value, json};
 
+use super::Settings;
 use super::file::{API_VERSION, KIND};
 use super::flags::COMMANDS;
 use super::table::{Role, SETTINGS, Setting, ValueType};
-use super::{NodePortAddresses, Settings};
 use crate::document::parse_switch;
 
 const HELP_WIDTH: usize = 96;
@@ -129,7 +129,8 @@ impl Settings {
             ValueType::Integer | ValueType::Number => values.text(key).parse().unwrap_or_default(),
             ValueType::Text(_) | ValueType::Duration => values.text(key).into(),
             _ if key == "nodeport-addresses"
-                && self.traffic.node_port_addresses == NodePortAddresses::Primary =>
+                && self.traffic.node_port_addresses.primary
+                && values.list(key).next().is_none() =>
             {
                 json!(["primary"])
             }

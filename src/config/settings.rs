@@ -58,10 +58,11 @@ pub enum PodDetection {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum NodePortAddresses {
-    /// A family without a range here uses all its addresses.
-    Within(Vec<IpNet>),
-    Primary,
+pub struct NodePortAddresses {
+    /// A family without a range here uses all its addresses, unless `primary` is set.
+    pub ranges: Vec<IpNet>,
+    /// The Node's own address counts too.
+    pub primary: bool,
 }
 
 /// Zero and `false` leave the kernel's value alone.
@@ -181,12 +182,6 @@ fn traffic(v: &Values, bind_address: IpAddr) -> Result<Traffic, Error> {
     if Family::BOTH.into_iter().any(|family| in_family(family) > 1) {
         return Err(v.error("cluster-cidr", Error::TwoRanges));
     }
-    let node_port_addresses = match v.list("nodeport-addresses").collect::<Vec<_>>()[..] {
-        ["primary"] => NodePortAddresses::Primary,
-        // That mode's default, which a change of proxy must not widen.
-        [] if v.text("proxy-mode") == "nftables" => NodePortAddresses::Primary,
-        _ => NodePortAddresses::Within(cidrs(v, "nodeport-addresses")?),
-    };
     Ok(Traffic {
         node_address: Some(bind_address).filter(|address| !address.is_unspecified()),
         cluster_cidrs,
@@ -202,9 +197,33 @@ fn traffic(v: &Values, bind_address: IpAddr) -> Result<Traffic, Error> {
         },
         masquerade_all: v.switch("masquerade-all"),
         masquerade_mark: 1 << count(v, "iptables-masquerade-bit", 31)?,
-        node_port_addresses,
+        node_port_addresses: node_port_addresses(v)?,
         localhost_node_ports: v.switch("iptables-localhost-nodeports"),
     })
+}
+
+fn node_port_addresses(values: &Values) -> Result<NodePortAddresses, Error> {
+    let key = "nodeport-addresses";
+    // That mode's default, which a change of proxy must not widen.
+    let primary = values.list(key).next().is_none() && values.text("proxy-mode") == "nftables";
+    let mut addresses = NodePortAddresses { ranges: Vec::new(), primary };
+    for text in values.list(key) {
+        match text {
+            "primary" => addresses.primary = true,
+            "localhost" => addresses.ranges.extend(Family::BOTH.map(Family::loopback_range)),
+            "all" => addresses
+                .ranges
+                .extend(Family::BOTH.into_iter().flat_map(|it| IpNet::new(it.unspecified(), 0))),
+            _ => {
+                let expected = "primary, localhost, all, or a range such as 192.168.0.0/16";
+                addresses.ranges.push(
+                    net::parse_cidr(text)
+                        .ok_or_else(|| values.error(key, Error::not(text, expected)))?,
+                );
+            }
+        }
+    }
+    Ok(addresses)
 }
 
 fn cidrs(values: &Values, key: &str) -> Result<Vec<IpNet>, Error> {

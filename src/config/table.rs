@@ -129,7 +129,7 @@ pub static SETTINGS: &[Setting] = &[
     upstream("iptables-masquerade-bit", "iptables.masqueradeBit", Integer, "14",
         "The packet mark bit that asks for masquerading, 0 to 31.").zero_counts(),
     upstream("nodeport-addresses", "nodePortAddresses", List("CIDRS"), "",
-        "Serve node ports only on addresses in these ranges, or, with `primary`, only on the Node's primary addresses."),
+        "Serve node ports only on addresses in these ranges. Any of them may be `primary` (the Node's own addresses), `localhost` or `all`."),
     upstream("iptables-localhost-nodeports", "iptables.localhostNodePorts", Switch, "true",
         "Serve IPv4 node ports on 127.0.0.1 too.").zero_counts(),
     upstream("iptables-min-sync-period", "iptables.minSyncPeriod", Duration, "0s",

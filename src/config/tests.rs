@@ -21,7 +21,7 @@ fn flags_are_spelled_as_go_accepts_them() {
     assert!(settings.traffic.masquerade_all && !settings.traffic.localhost_node_ports);
     assert_eq!(settings.oom_score_adj, -5);
     let ranges = vec!["10.0.0.0/8".parse().unwrap(), "fd00::/8".parse().unwrap()];
-    assert_eq!(settings.traffic.node_port_addresses, NodePortAddresses::Within(ranges));
+    assert_eq!(settings.traffic.node_port_addresses, NodePortAddresses { ranges, primary: false });
 }
 
 #[test]
@@ -33,7 +33,7 @@ fn mistakes_name_their_flag_or_field() {
         ("--json", None, "--json applies only to: probe, doctor, explain"),
         ("--cluster-cidr=10.0.0.0", None, "--cluster-cidr: \"10.0.0.0\" is not a range"),
         ("--iptables-masquerade-bit=32", None, "32 is not between 0 and 31"),
-        ("--detect-local-mode=BridgeInterface", None, "--pod-bridge-interface: needed"),
+        ("--detect-local-mode=BridgeInterface", None, "--pod-bridge-interface: must be set"),
         (
             "--detect-local-mode=BridgeInterface --pod-bridge-interface=a\"b",
             None,
@@ -95,7 +95,7 @@ fn nftables_mode_keeps_its_own_settings() {
     let (settings, warnings) =
         read("", Some("mode: nftables\nnftables: {masqueradeBit: 3}")).unwrap();
     assert_eq!(settings.traffic.masquerade_mark, 8);
-    assert_eq!(settings.traffic.node_port_addresses, NodePortAddresses::Primary);
+    assert!(settings.traffic.node_port_addresses.primary);
     assert_eq!(warnings, ["proxy mode nftables is not implemented; using iptables rules instead"]);
 }
 

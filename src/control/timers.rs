@@ -77,8 +77,11 @@ pub const LOYALTY: Duration = seconds(30);
 pub const FIRST_RETRY: Duration = millis(100);
 /// With a look each second and the work itself, a fault is made good within five seconds.
 pub const LONGEST_RETRY: Duration = seconds(3);
-/// Under churn the proxy rests as long as it worked, but no longer than this.
-pub const LONGEST_REST: Duration = seconds(3);
+const LONGEST_REST: Duration = seconds(3);
+/// A rest that only saves CPU is never longer than this.
+const LONGEST_THRIFTY_REST: Duration = millis(280);
+pub const MOST_CHURN: u32 = 4;
+pub const CHURN_ENDS_AFTER: Duration = millis(500);
 /// The families take turns at the tools, unless one takes longer than this.
 pub const TURN: Duration = seconds(1);
 /// A rejected write waits this long for the probe's verdict.
@@ -95,6 +98,14 @@ const LONGEST_REPROBE: Duration = seconds(6 * 3600);
 /// After `failures` in a row of something that must not be left undone.
 pub fn backoff(failures: u32) -> Duration {
     (FIRST_RETRY * (1 << failures.saturating_sub(1).min(8))).min(LONGEST_RETRY)
+}
+
+/// After a commit that took `work`. The first change after a quiet time goes out at once, and only
+/// churn earns a rest. At first the families together get half of the time, and then a ninth.
+pub fn rest_after(work: Duration, families: u32, churn: u32) -> Duration {
+    let Some(doublings) = churn.checked_sub(1) else { return Duration::ZERO };
+    let for_share = |one_in: u32| work * (one_in * families - 1);
+    for_share(1 + (1 << doublings)).min(LONGEST_THRIFTY_REST).max(for_share(2)).min(LONGEST_REST)
 }
 
 /// After a listing that a neighbour's write prompted, and that found nothing. Such listings get a

@@ -4,21 +4,57 @@
 use std::time::{Duration, Instant};
 
 use crate::api::watch::{Outcome, Request};
-use crate::api::{Cause, Failure};
+use crate::api::{Cause, Failure, ROLES_LOAD_WITHIN};
 
 /// A watch that lasted this long was healthy, whatever ended it.
 const SETTLED: Duration = Duration::from_secs(1);
+/// Nodes whose connections broke together come back spread over this long.
+const SCATTER: Duration = Duration::from_millis(800);
+/// With the requests that follow, a server that is back is in use within five seconds.
+const LONGEST_HOPEFUL_WAIT: Duration = Duration::from_secs(3);
+/// The least waits after failures in a row that trying again is unlikely to cure. Chance may
+/// double them. The first few outlast a server's start.
+const FUTILE_WAITS: [Duration; 5] = [
+    Duration::from_millis(200),
+    Duration::from_secs(1),
+    Duration::from_secs(3),
+    Duration::from_secs(7),
+    Duration::from_secs(30),
+];
+const LONGEST_RETRY_AFTER: u16 = 600;
 
 pub struct Reconnects {
     request: Request,
-    /// In a row.
-    setbacks: u32,
+    /// Whether the request is the first watch after a list.
+    follows_list: bool,
+    /// Failures in a row that may end at any moment, and since when.
+    outage: Option<(u32, Instant)>,
+    /// A server that has just come back refuses requests for a moment. Until when that is expected.
+    starting_until: Option<Instant>,
+    /// Futile attempts in a row. Watches count on their own, since lists may work between them.
+    failed_watches: usize,
+    failed_others: usize,
 }
 
 impl Default for Reconnects {
     fn default() -> Self {
-        Reconnects { request: Request::List, setbacks: 0 }
+        Reconnects {
+            request: Request::List,
+            follows_list: false,
+            outage: None,
+            starting_until: None,
+            failed_watches: 0,
+            failed_others: 0,
+        }
     }
+}
+
+/// Whether waiting longer is likely to lose anything.
+enum Prospect {
+    Fine,
+    /// The link or the server may be back at any moment.
+    Hopeful(Cause),
+    Futile,
 }
 
 impl Reconnects {
@@ -27,7 +63,8 @@ impl Reconnects {
     }
 
     /// Takes in what became of the request that began then, and returns how long to wait before
-    /// the next. `chance` lies between 0 and 1, and keeps nodes from acting in step.
+    /// the next. `chance` lies between 0 and 1, and keeps nodes from acting in step. The caller
+    /// ends the wait early when the credentials, the clock or, without a link, the routes change.
     pub fn step(
         &mut self,
         began: Instant,
@@ -35,46 +72,173 @@ impl Reconnects {
         outcome: Result<Outcome, Failure>,
         chance: f64,
     ) -> Duration {
-        let (watched, is_brief) =
-            (matches!(self.request, Request::Watch(_)), now - began <= SETTLED);
-        if watched && !is_brief {
-            self.setbacks = 0;
+        let request = std::mem::replace(&mut self.request, Request::List);
+        let outcome = outcome.map_err(|failure| failure.cause);
+        let watched = matches!(request, Request::Watch(_));
+        let has_lasted = watched && now - began > SETTLED && outcome.is_ok();
+        if has_lasted {
+            (self.outage, self.failed_watches) = (None, 0);
+        } else if !watched && outcome.is_ok() {
+            self.failed_others = 0;
         }
-        let setback = match outcome {
-            Ok(outcome) => {
-                self.request = match outcome {
-                    Outcome::At(version) => Request::Watch(version),
-                    Outcome::Broken(version) => Request::Verify(version),
-                    Outcome::Expired => Request::List,
-                };
-                // A server that ends every watch at once must not be hammered.
-                (watched && is_brief).then_some(Cause::Unreachable)
+        let prospect = match &outcome {
+            Err(cause) => self.prospect_after(*cause, watched, now),
+            Ok(_) if !watched || has_lasted => Prospect::Fine,
+            Ok(Outcome::Expired) if !self.follows_list => Prospect::Fine,
+            Ok(Outcome::At(to) | Outcome::Broken(to)) if request != Request::Watch(to.clone()) => {
+                Prospect::Hopeful(Cause::Unreachable)
             }
-            Err(failure) => {
-                // After any other failure the server may be a restored copy, whose versions mean
-                // something else.
-                if !matches!(failure.cause, Cause::Status(429, _)) {
-                    self.request = Request::List;
-                }
-                Some(failure.cause)
+            // It has ended at once, and brought nothing.
+            Ok(_) => Prospect::Futile,
+        };
+        let wait = match prospect {
+            Prospect::Fine if matches!(outcome, Ok(Outcome::Broken(_))) => SCATTER.mul_f64(chance),
+            Prospect::Fine => Duration::ZERO,
+            Prospect::Hopeful(cause) => self.hopeful_wait(cause, now).mul_f64(0.25 + chance * 0.75),
+            Prospect::Futile => {
+                let count =
+                    if watched { &mut self.failed_watches } else { &mut self.failed_others };
+                *count += 1;
+                FUTILE_WAITS[(*count).min(FUTILE_WAITS.len()) - 1].mul_f64(1.0 + chance)
             }
         };
-        let Some(cause) = setback else { return Duration::ZERO };
-        self.setbacks += 1;
-        backoff(cause, self.setbacks - 1).mul_f64(0.5 + chance / 2.0)
+        let asked_for = match outcome {
+            Err(Cause::Status(_, Some(seconds))) => seconds.min(LONGEST_RETRY_AFTER),
+            _ => 0,
+        };
+        self.follows_list = request == Request::List;
+        self.request = self.next(request, outcome);
+        wait.max(Duration::from_secs(asked_for.into()).mul_f64(1.0 + chance / 2.0))
+    }
+
+    fn prospect_after(&mut self, cause: Cause, watched: bool, now: Instant) -> Prospect {
+        if cause == Cause::Unreachable {
+            self.failed_watches = 0;
+        }
+        match cause {
+            Cause::Status(429, _) => Prospect::Hopeful(cause),
+            // A load balancer answers so for a server that is away.
+            Cause::Unreachable | Cause::Status(500.., _)
+                if !watched || cause == Cause::Unreachable =>
+            {
+                self.starting_until = Some(now + LONGEST_HOPEFUL_WAIT + ROLES_LOAD_WITHIN);
+                Prospect::Hopeful(cause)
+            }
+            Cause::Refused | Cause::Forbidden | Cause::Status(500.., _)
+                if self.starting_until.is_some_and(|until| now < until) =>
+            {
+                Prospect::Hopeful(cause)
+            }
+            _ => Prospect::Futile,
+        }
+    }
+
+    fn hopeful_wait(&mut self, cause: Cause, now: Instant) -> Duration {
+        let (count, since) = self.outage.get_or_insert((0, now));
+        *count += 1;
+        let longest = match cause {
+            // Unlike a connection that fails, an error page costs bytes and comes from a busy server.
+            Cause::Status(..) => {
+                ((now - *since) / 20).clamp(LONGEST_HOPEFUL_WAIT, 2 * FUTILE_WAITS[4])
+            }
+            _ => LONGEST_HOPEFUL_WAIT,
+        };
+        (Duration::from_millis(200) * 2u32.pow((*count).min(10))).min(longest)
+    }
+
+    fn next(&self, last: Request, outcome: Result<Outcome, Cause>) -> Request {
+        match (last, outcome) {
+            (_, Ok(Outcome::Expired)) | (Request::List, Err(_)) => Request::List,
+            // While no watch is to be had, a list after each long wait keeps Services following.
+            (Request::Watch(_), _) if self.failed_watches >= FUTILE_WAITS.len() => Request::List,
+            (_, Ok(Outcome::At(version))) => Request::Watch(version),
+            (_, Ok(Outcome::Broken(version))) => Request::Verify(version),
+            // Resuming would meet the same event again.
+            (_, Err(Cause::BadReply)) => Request::List,
+            (same, Err(Cause::Status(429, _))) => same,
+            // The server may have lost the very resource, with a downgrade.
+            (Request::Verify(_), Err(Cause::Status(..500, _))) => Request::List,
+            (Request::Watch(version) | Request::Verify(version), Err(_)) => {
+                Request::Verify(version)
+            }
+        }
     }
 }
 
-/// The longest wait after `setbacks` earlier ones in a row.
-fn backoff(cause: Cause, setbacks: u32) -> Duration {
-    let doubled = Duration::from_millis(200) * 2u32.pow(setbacks.min(8));
-    match cause {
-        // Doubled, since jitter may halve it.
-        Cause::Status(429, Some(seconds)) => {
-            Duration::from_secs(2 * u64::from(seconds.clamp(1, 30)))
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The requests of ten minutes, where `answer` takes 50 ms to say what becomes of each.
+    fn play(answer: impl Fn(&Request) -> Result<Outcome, Cause>) -> Vec<(Duration, Request)> {
+        let (mut machine, start, mut requests) =
+            (Reconnects::default(), Instant::now(), Vec::new());
+        let mut elapsed = Duration::ZERO;
+        while elapsed < Duration::from_secs(600) {
+            requests.push((elapsed, machine.request().clone()));
+            let outcome = answer(machine.request()).map_err(|cause| cause.because(""));
+            let (began, took) = (start + elapsed, Duration::from_millis(50));
+            elapsed += took
+                + machine.step(began, began + took, outcome, (requests.len() % 3) as f64 / 2.0);
         }
-        // Each try may download a whole list, perhaps over a metered link.
-        Cause::BadReply | Cause::Status(429, None) => doubled.min(Duration::from_secs(10)),
-        _ => doubled.min(Duration::from_secs(2)),
+        requests
+    }
+
+    fn late_gaps(requests: &[(Duration, Request)], wanted: impl Fn(&Request) -> bool) -> Vec<u64> {
+        let late = requests.iter().filter(|(at, request)| at.as_secs() > 30 && wanted(request));
+        let times: Vec<_> = late.map(|(at, _)| *at).collect();
+        times.windows(2).map(|pair| (pair[1] - pair[0]).as_secs()).collect()
+    }
+
+    #[test]
+    fn what_retrying_cannot_cure_is_tried_every_30_to_60_seconds() {
+        let version = || Outcome::At("1".into());
+        let of_lists =
+            [Cause::Refused, Cause::Forbidden, Cause::Untrusted, Cause::CutShort, Cause::BadReply];
+        let of_watches = [
+            Err(Cause::Forbidden),
+            Err(Cause::Status(502, None)),
+            Ok(version()),
+            Ok(Outcome::Broken("1".into())),
+            Ok(Outcome::Expired),
+        ];
+        let watch_only =
+            |outcome: Result<Outcome, Cause>| {
+                play(|request| {
+                    if matches!(request, Request::Watch(_)) {
+                        outcome.clone()
+                    } else {
+                        Ok(version())
+                    }
+                })
+            };
+        for requests in
+            of_lists.map(|cause| play(|_| Err(cause))).into_iter().chain(of_watches.map(watch_only))
+        {
+            let gaps = late_gaps(&requests, |request| *request == Request::List);
+            assert!(
+                gaps.len() > 8 && gaps.iter().all(|gap| (30..=60).contains(gap)),
+                "{requests:?}"
+            );
+            assert!(requests.len() < 50, "{requests:?}");
+        }
+    }
+
+    #[test]
+    fn an_outage_is_retried_within_seconds_and_costs_no_list() {
+        let requests = play(|request| match request {
+            Request::List => Ok(Outcome::At("1".into())),
+            _ => Err(Cause::Unreachable),
+        });
+        assert_eq!(requests.iter().filter(|(_, request)| *request == Request::List).count(), 1);
+        assert!(late_gaps(&requests, |_| true).iter().all(|gap| *gap <= 3));
+    }
+
+    #[test]
+    fn retry_after_is_honoured() {
+        for code in [429, 503] {
+            let gaps = late_gaps(&play(|_| Err(Cause::Status(code, Some(70)))), |_| true);
+            assert!(gaps.len() > 3 && gaps.iter().all(|gap| (70..=105).contains(gap)), "{gaps:?}");
+        }
     }
 }

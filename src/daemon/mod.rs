@@ -37,6 +37,8 @@ use network::Network;
 /// A disk that hangs must not hold up a shutdown.
 const EXIT_WAIT: Duration = Duration::from_secs(3);
 
+/// kubelet gives this score to a critical pod, which may not lower it, and need not.
+const CRITICAL_POD_SCORE: i64 = -997;
 const EVENT_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
@@ -63,7 +65,9 @@ pub async fn run(settings: Settings, flags: Values) -> Result<Ending, Error> {
     let version = env!("CARGO_PKG_VERSION");
     let greeting = format!("edge-kube-proxy {version} starts on node {}", settings.node_name);
     log::info!("{greeting}");
-    if let Err(refusal) = sysctl::set(sysctl::OOM_SCORE, settings.oom_score_adj.into()) {
+    if let Err(refusal) = sysctl::set(sysctl::OOM_SCORE, settings.oom_score_adj.into())
+        && sysctl::read(sysctl::OOM_SCORE).is_none_or(|score| score > CRITICAL_POD_SCORE)
+    {
         log::warn!("{refusal}; continuing without this setting");
     }
     let mut daemon = Daemon::start(settings, flags)?;

@@ -156,17 +156,13 @@ fn node_ports_on(
     node_ip: Option<IpAddr>,
     local_ips: &[IpAddr],
 ) -> (NodePortsOn, bool) {
-    let ranges: Vec<IpNet> = match setting {
-        NodePortAddresses::Primary => node_ip.into_iter().map(IpNet::from).collect(),
-        NodePortAddresses::Within(ranges) => {
-            let ranges: Vec<_> =
-                ranges.iter().copied().filter(|r| family.holds(r.addr())).collect();
-            if ranges.is_empty() || ranges.iter().any(|range| range.prefix_len() == 0) {
-                return (NodePortsOn::AnyLocalAddress, true);
-            }
-            ranges
-        }
-    };
+    let mut ranges: Vec<_> =
+        setting.ranges.iter().copied().filter(|r| family.holds(r.addr())).collect();
+    if (ranges.is_empty() && !setting.primary) || ranges.iter().any(|range| range.prefix_len() == 0)
+    {
+        return (NodePortsOn::AnyLocalAddress, true);
+    }
+    ranges.extend(node_ip.filter(|_| setting.primary).map(IpNet::from));
     let covered = |ip: &IpAddr| ranges.iter().any(|range| range.contains(ip));
     (
         NodePortsOn::Only(local_ips.iter().copied().filter(covered).collect()),

@@ -39,6 +39,8 @@ pub struct ProxyState {
     pub data_age: f64,
     /// By name, since a proxy in a pod may be newer than the program that asks.
     problems: Vec<(String, String)>,
+    /// It is the node's proxy, yet its rules are not in force.
+    pub is_behind: bool,
     pub is_in_pod: bool,
     /// It has files of its own, so the paths in `values` mean nothing to the one who asked.
     #[serde(skip)]
@@ -59,6 +61,7 @@ impl ProxyState {
             origin: control.origin(),
             data_age: control.data_age(status.now).as_secs_f64(),
             problems: problems.map(|(reason, text)| (reason.name().into(), text.into())).collect(),
+            is_behind: control.rival().is_none() && !control.is_live(status.now),
             is_in_pod: crate::host::is_in_pod(),
             is_elsewhere: false,
         }

@@ -2,11 +2,12 @@
 //!
 //! Usage: `bench BINARY FOLDER`. It writes `performance.svg` and the tables of `performance.md`
 //! into the folder. `SIZES` picks the numbers of Services. `QUICK=1`, for tuning, measures only
-//! our proxy, and leaves out the idle minutes.
+//! our proxy, and leaves out the idle minutes and the metered link.
 
 mod chart;
 mod contender;
 mod measure;
+mod metered;
 mod neighbours;
 mod recovery;
 mod report;
@@ -27,10 +28,23 @@ fn main() {
     let [_, binary, folder] =
         std::env::args().collect::<Vec<_>>().try_into().expect("usage: bench BINARY FOLDER");
     let sizes = std::env::var("SIZES").unwrap_or(ALL_SIZES.into());
-    let stage = Stage { binary, api: ApiServer::private() };
     let (mut results, mut created) = (Results::default(), 0);
 
     let is_full = std::env::var_os("QUICK").is_none();
+    if is_full {
+        let pair = [0, 1].map(|index| Contender::ALL[index].with_defaults());
+        let measured = std::thread::scope(|scope| {
+            let binary = &binary;
+            let threads =
+                pair.map(|contender| scope.spawn(move || metered::run(binary, contender)));
+            threads.map(|thread| thread.join().expect("a measurement failed"))
+        });
+        for (contender, samples) in pair.into_iter().zip(measured) {
+            *results.scenario(report::METERED, contender) = samples;
+        }
+        results.publish(folder.as_ref());
+    }
+    let stage = Stage { binary, api: ApiServer::private() };
     let wide = objects::bulk(60_000, WIDE_ENDPOINTS);
     if is_full && sizes == ALL_SIZES {
         wide.iter().for_each(|object| stage.api.create(object));
@@ -76,7 +90,7 @@ fn main() {
                     &stage,
                     contender,
                     &services,
-                    results.scenario("1,000 Services, default settings", contender),
+                    results.scenario(report::AT_DEFAULTS, contender),
                 );
             }
             for neighbour in &neighbours::ALL {

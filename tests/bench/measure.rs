@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use lab::api_server::wire_bytes;
 use lab::random::Random;
 use lab::*;
 use serde_json::Value;
@@ -9,7 +10,7 @@ use serde_json::Value;
 use crate::HEADLINE;
 use crate::contender::{self, Contender, Stage, time_until_served, time_update, write_update};
 use crate::report::{self, Samples};
-use crate::usage::{Cpu, wire_bytes, with_children_watched};
+use crate::usage::{Cpu, with_children_watched};
 
 pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples: &mut Samples) {
     let is_large = services.len() > HEADLINE || services[0].len() > 2;
@@ -104,12 +105,11 @@ pub fn at_defaults(
                 0.0
             }
         };
-        let (written, log, wire, before) =
-            (snapshots(), proxy.log().len(), wire_bytes(), Cpu::of(&proxy));
+        let (written, log, before) = (snapshots(), proxy.log().len(), Cpu::of(&proxy));
         let ((), children) =
             with_children_watched(proxy.pid(), || std::thread::sleep(Duration::from_secs(60)));
         samples.add(report::IDLE_CPU, Some((Cpu::of(&proxy).total() - before.total()) / 600.0));
-        samples.add(report::IDLE_BYTES, Some((wire_bytes() - wire) * 60.0 / 1024.0));
+
         samples.add(report::IDLE_FORKS, Some(children.count as f64));
         samples.add(
             report::IDLE_WRITES,

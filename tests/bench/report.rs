@@ -21,7 +21,25 @@ pub const LIMITED_START: &str = "start under a 64 MiB data limit, ms";
 pub const IDLE_CPU: &str = "idle CPU with children, % of a core";
 pub const IDLE_FORKS: &str = "children in an idle minute";
 pub const IDLE_WRITES: &str = "files written in an idle minute";
-pub const IDLE_BYTES: &str = "on the wire for an idle hour, KiB";
+pub const IDLE_BYTES: &str = "idle for ten minutes, KiB an hour";
+pub const FIRST_REFUSED_BYTES: &str = "a start with refused credentials, KiB in the first minute";
+pub const REFUSED_BYTES: &str = "credentials refused, KiB a minute";
+pub const OUTAGE_BYTES: &str = "the link is down for 25 s, KiB";
+pub const OUTAGE_DELAY: &str = "a change from meanwhile arrives after, ms";
+pub const SILENCE_BYTES: &str = "the link is silent for 25 s, KiB";
+pub const SILENCE_DELAY: &str = "a change from that silence arrives after, ms";
+
+pub const METERED: &str = "A metered link, at 500 Services";
+pub const AT_DEFAULTS: &str = "1,000 Services, default settings";
+
+/// The scenario, the measure, and ours over kube-proxy's at most, on legacy.
+const THRIFT_TARGETS: [(&str, &str, f64); 5] = [
+    (METERED, IDLE_BYTES, 1.5),
+    (METERED, REFUSED_BYTES, 1.0),
+    (METERED, OUTAGE_BYTES, 0.25),
+    (AT_DEFAULTS, CHURN_CPU, 1.0),
+    (AT_DEFAULTS, CHURN_LAG, 0.3),
+];
 
 /// Ours over kube-proxy's, at most, on legacy and on nft.
 pub const TARGETS: [(&str, [f64; 2]); 5] = [
@@ -85,28 +103,34 @@ impl Results {
 
     /// The headline scenario's value for the contender at this place in [`Contender::ALL`].
     pub fn headline(&self, contender: usize, measure: &str) -> Option<f64> {
+        self.value(&services(HEADLINE), contender, measure)
+    }
+
+    fn value(&self, title: &str, contender: usize, measure: &str) -> Option<f64> {
         let is_it = |entry: &&(String, Contender, Samples)| {
-            entry.0 == services(HEADLINE) && entry.1 == Contender::ALL[contender]
+            entry.0 == title && entry.1.name == Contender::ALL[contender].name
         };
         self.0.iter().find(is_it)?.2.median(measure)
     }
 
+    /// Ours over kube-proxy's, on legacy (0) or nft (1).
+    fn ratio(&self, title: &str, backend: usize, measure: &str, target: f64) -> String {
+        let [ours, theirs] = [0, 1].map(|whose| self.value(title, 2 * backend + whose, measure));
+        match ours.zip(theirs).map(|(ours, theirs)| ours / theirs) {
+            Some(ratio) if ratio <= target => format!("{ratio:.2}"),
+            Some(ratio) => format!("**{ratio:.2}, missed**"),
+            None => String::new(),
+        }
+    }
+
     fn targets(&self) -> String {
         let mut out = format!(
-            "\n## Ours over kube-proxy's, at {}\n\n| Measure | legacy | nft | Target |\n|---|---|---|---|\n",
+            "\n## Ours over kube-proxy's\n\n| At {} | legacy | nft | Target |\n|---|---|---|---|\n",
             services(HEADLINE)
         );
         for (measure, targets) in TARGETS {
-            let cell = |backend: usize| match self
-                .headline(2 * backend, measure)
-                .zip(self.headline(2 * backend + 1, measure))
-            {
-                Some((ours, theirs)) if ours / theirs <= targets[backend] => {
-                    format!("{:.2}", ours / theirs)
-                }
-                Some((ours, theirs)) => format!("**{:.2}, missed**", ours / theirs),
-                None => String::new(),
-            };
+            let cell =
+                |backend| self.ratio(&services(HEADLINE), backend, measure, targets[backend]);
             let target = if targets[0] == targets[1] {
                 targets[0].to_string()
             } else {
@@ -118,6 +142,11 @@ impl Results {
                 cell(0),
                 cell(1)
             );
+        }
+        out += "\n| On the link, and under churn at default settings | legacy | Target |\n|---|---|---|\n";
+        for (title, measure, target) in THRIFT_TARGETS {
+            let name = measure.rsplit_once(", ").map_or(measure, |(name, _unit)| name);
+            out += &format!("| {name} | {} | {target} |\n", self.ratio(title, 0, measure, target));
         }
         out
     }

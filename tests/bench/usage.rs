@@ -1,18 +1,9 @@
-//! What a proxy and its children use: bytes on the wire, CPU and memory.
+//! What a proxy and its children use: CPU and memory.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use lab::*;
-
-pub fn wire_bytes() -> f64 {
-    let table = std::fs::read_to_string("/proc/thread-self/net/dev").expect("interface counters");
-    let line = table
-        .lines()
-        .find_map(|line| line.trim().strip_prefix("api0:"))
-        .expect("the link to the API server");
-    line.split_whitespace().step_by(8).filter_map(|bytes| bytes.parse::<f64>().ok()).sum()
-}
 
 fn task_files(pid: u32, name: &str) -> impl Iterator<Item = String> {
     let tasks = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();

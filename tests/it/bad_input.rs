@@ -24,6 +24,12 @@ impl Mock {
                     .take_while(|l| !l.is_empty())
                     .collect();
                 let request = head.first().cloned().unwrap_or_default();
+                // YurtHub knows its clients by the first word.
+                let is_ours = |line: &String| {
+                    line.starts_with("user-agent: kube-proxy/")
+                        && line.contains(" edge-kube-proxy/")
+                };
+                assert!(head.is_empty() || head.iter().any(is_ours), "{head:?}");
                 if request.contains("/services?") {
                     let _test_is_over = forward.send((request, client));
                 } else if request.contains("watch=true") {

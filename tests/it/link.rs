@@ -2,7 +2,7 @@
 
 use edge_kube_proxy::api::snapshot::Snapshot;
 use edge_kube_proxy::api::{Object, file};
-use lab::api_server::{ApiServer, CLUSTER, PROXY_TOKEN};
+use lab::api_server::{ApiServer, CLUSTER, POWERLESS_TOKEN, PROXY_TOKEN, wire_bytes};
 use lab::*;
 
 const AGE: &str = "edge_kube_proxy_data_age_seconds";
@@ -68,6 +68,75 @@ fn a_silent_link_is_noticed_and_a_compacted_history_relisted() {
     lab.from(A).to(web.cluster_ip()).comes_to_reach(Y);
     eventually("fresh data", || proxy.metric(AGE) == 0.0);
     load.lost_nothing();
+}
+
+#[test]
+fn after_a_fault_of_the_link_the_watch_resumes() {
+    let lab = with_private_server();
+    (0..50).flat_map(|index| objects::bulk(index, 5)).for_each(|object| lab.put(&object));
+    let proxy = lab.start(Kind::Ours, &[]);
+    let web = lab.deploy(Service::new("web", 10).on([X]));
+    let for_a_start = wire_bytes();
+    drop_packets(&lab, "add");
+    // Only the slices' connection sends keepalives often, but the Services' must come back too.
+    let newer = Service::new("newer", 11).on([B]);
+    lab.write(&web.clone().on([Y]));
+    lab.write(&newer);
+    eventually("the silence to be noticed", || proxy.metric(AGE) > 0.0);
+    drop_packets(&lab, "del");
+    lab.from(A).to(web.cluster_ip()).comes_to_reach(Y);
+    lab.from(A).to(newer.cluster_ip()).comes_to_reach(B);
+    assert!(wire_bytes() - for_a_start < for_a_start / 3.0, "{} after {for_a_start}", wire_bytes());
+    assert_eq!(proxy.times_logged("may have been restored"), 0);
+}
+
+#[test]
+fn a_restore_is_noticed_even_once_the_server_has_passed_our_version() {
+    let lab = with_private_server();
+    let proxy = lab.start(Kind::Ours, &[]);
+    let web = lab.deploy(Service::new("web", 10).on([X]));
+    let restart = |script: &str| {
+        lab.api().kill();
+        lab.api().sh(script);
+        lab.api().revive();
+    };
+    restart("cp -a etcd backup");
+    for host in [B, C].repeat(15) {
+        lab.write(&web.clone().on([host]));
+    }
+    let lost = lab.deploy(Service::new("lost", 11).on([X]));
+    sh("ip link set api0 down");
+    restart("rm -r etcd; mv backup etcd");
+    // The last objects that the proxy has seen are written again, later than it saw them.
+    for host in [B, Y].repeat(30) {
+        lab.write(&web.clone().on([host]));
+    }
+    lab.write(&Service::new("barrier", 250).only_port(999).on([C]));
+    sh("ip link set api0 up");
+    proxy.comes_to_log("may have been restored");
+    eventually("the lost Service to go", || !lab.backend.save().contains("10.96.0.11"));
+    lab.from(A).to(lost.cluster_ip()).gets_no_answer();
+    lab.from(A).to(web.cluster_ip()).comes_to_reach(Y);
+    eventually("fresh data", || proxy.metric(AGE) == 0.0);
+}
+
+#[test]
+fn a_lasting_refusal_names_the_role_and_a_new_file_ends_its_wait() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    let with_token =
+        |token| replace_file(KUBECONFIG, pki::kubeconfig(CLUSTER, &format!("token: {token}")));
+    with_token(POWERLESS_TOKEN);
+    let proxy = lab.launch(Kind::Ours, &[]);
+    proxy.comes_to_log("an API server also says this for a moment while it starts");
+    let failures = || proxy.metric("edge_kube_proxy_source_failures_total");
+    // The fifth failure of each of the three watchers begins a wait of at least 30 s.
+    eventually("the long wait", || failures() == 15.0);
+    assert!(proxy.log().contains("system:node-proxier"), "{}", proxy.log());
+    let closed = sh("ss -Htn state time-wait dport = 6443");
+    assert!(closed.lines().count() <= 1, "only the event's connection may have closed: {closed}");
+    with_token(PROXY_TOKEN);
+    lab.settle();
+    assert_eq!(failures(), 15.0);
 }
 
 #[test]
@@ -172,7 +241,7 @@ fn a_boot_without_the_server_is_served_from_the_snapshot() {
     sh("rm /run/edge-kube-proxy.boot");
     let proxy = offline();
     trip.reaches([X, NODE1]);
-    assert!(proxy.log().contains("since it has rebooted"));
+    assert!(proxy.log().contains("have changed with the reboot"));
     sh("ip link set api0 up");
     trip.comes_to_reach(Y);
 }

@@ -34,6 +34,7 @@ macro_rules! on_both_proxies {
 mod arm;
 mod backends;
 mod bad_input;
+mod certificates;
 mod commands;
 mod credentials;
 mod differential;

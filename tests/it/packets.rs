@@ -248,11 +248,16 @@ fn either_family_may_come_first_or_alone(lab: &Lab, proxy: Kind) {
 fn opted_out_services_are_left_alone(lab: &Lab, proxy: Kind) {
     let _proxy = lab.start(proxy, &[]);
     let web = Service::new("web", 10).on([X]);
-    for label in ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"] {
-        lab.deploy(web.clone());
+    let labelled =
+        |label: &str| web.clone().with(json!({"metadata": {"labels": {label: "other"}}}));
+    lab.deploy(web.clone());
+    lab.from(A).to(web.cluster_ip()).reaches([X]);
+    lab.deploy(labelled("service.kubernetes.io/service-proxy-name"));
+    lab.from(A).to(web.cluster_ip()).by([Way::TCP4, Way::TCP6]).gets_no_answer();
+    // kube-proxy 1.34 still heeds this label on a Service; later ones only on its slices.
+    if proxy == Kind::Ours {
+        lab.deploy(labelled("service.kubernetes.io/headless"));
         lab.from(A).to(web.cluster_ip()).reaches([X]);
-        lab.deploy(web.clone().with(json!({"metadata": {"labels": {label: "other"}}})));
-        lab.from(A).to(web.cluster_ip()).by([Way::TCP4, Way::TCP6]).gets_no_answer();
     }
 }
 
@@ -361,7 +366,31 @@ fn udp_flows_follow_the_endpoints(lab: &Lab, proxy: Kind) {
     all_come_to(Y);
 }
 
-on_both_backends!(Lab::with_file: unanswered_tcp_flows_follow_the_endpoints);
+on_both_backends!(Lab::with_file: unanswered_tcp_flows_follow_the_endpoints, node_port_keywords_mix_with_ranges);
+
+/// As in kube-proxy 1.37.
+fn node_port_keywords_mix_with_ranges(lab: &Lab) {
+    let web = Service::new("web", 10).with_node_port().on([X]);
+    lab.write(&web);
+    let port = web.node_port().port;
+    let places =
+        [web.node_port(), Front::at(NODE1.gateway(), port), Front::new("127.0.0.1", "::1", port)];
+    for (flag, open) in [
+        ("primary,localhost", [true, false, true]),
+        ("localhost", [false, false, true]),
+        ("10.244.0.0/16,primary,fd00:244::/48", [true, true, false]),
+        ("primary,all", [true, true, true]),
+    ] {
+        let _proxy = lab.start(Kind::Ours, &["--nodeport-addresses", flag]);
+        let answers = |way| places.map(|front| lab.from(NODE1).to(front).once(way).pod().is_some());
+        // IPv6 has no way to translate a packet to localhost.
+        assert_eq!(
+            (answers(Way::TCP4), answers(Way::TCP6)),
+            (open, [open[0], open[1], false]),
+            "{flag}"
+        );
+    }
+}
 
 /// kube-proxy leaves such a client with the dead endpoint for as long as it retries.
 fn unanswered_tcp_flows_follow_the_endpoints(lab: &Lab) {

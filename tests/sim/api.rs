@@ -31,6 +31,8 @@ pub struct Server {
     history: Vec<Item>,
     compacted_to: usize,
     pub requests: usize,
+    /// How often it has been restored from a backup.
+    pub restores: usize,
 }
 
 impl Server {
@@ -137,15 +139,29 @@ pub struct FakeWatcher {
     due: Instant,
     /// Since when a watch has been open, and up to which version it has told.
     open: Option<(Instant, usize)>,
+    /// As of the last list. `tests/it/link.rs` has the real way to tell.
+    restores: usize,
+    is_refused: bool,
 }
 
 impl FakeWatcher {
     pub fn new(kind: Kind, now: Instant) -> FakeWatcher {
-        FakeWatcher { kind, reconnects: Reconnects::default(), due: now + millis(20), open: None }
+        FakeWatcher {
+            kind,
+            reconnects: Reconnects::default(),
+            due: now + millis(20),
+            open: None,
+            restores: 0,
+            is_refused: false,
+        }
     }
 
     pub fn advance(&mut self, world: &World, updates: &mut Vec<Update>) {
         let now = world.clock.now();
+        // A new credential file ends the wait.
+        if self.is_refused && !world.has(Trouble::CredentialRefused) {
+            (self.is_refused, self.due) = (false, self.due.min(now + millis(500)));
+        }
         let (began, outcome) = match self.open {
             Some((since, _)) => (since, self.follow(world, updates).map(Ok)),
             None if world.clock.has_come(self.due) => (now, self.request(world, updates)),
@@ -171,17 +187,19 @@ impl FakeWatcher {
             return Some(Err(Cause::Unreachable.because("connection refused")));
         }
         if world.has(Trouble::CredentialRefused) {
+            self.is_refused = true;
             return Some(Err(Cause::Refused.because("401")));
         }
         let version = |text: &str| text.parse::<usize>().expect("a version");
         Some(Ok(match self.reconnects.request() {
             Request::List => {
                 let items = server.objects.values().filter(|item| item.kind == kind).cloned();
+                self.restores = server.restores;
                 updates.push(Update::ListBegins(kind));
                 updates.extend(items.map(Update::Listed).chain([Update::ListEnds(kind)]));
                 Outcome::At(server.version().to_string())
             }
-            Request::Verify(ours) if version(ours) > server.version() => Outcome::Expired,
+            Request::Verify(_) if self.restores != server.restores => Outcome::Expired,
             Request::Verify(ours) => Outcome::At(ours.clone()),
             Request::Watch(from) if version(from) < server.compacted_to => Outcome::Expired,
             Request::Watch(from) => {

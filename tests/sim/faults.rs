@@ -116,9 +116,9 @@ impl World {
                 if now + seconds(3) > latest || self.has(Trouble::ServerAway) => {}
             Mishap::ServerRestored => {
                 self.begin(Trouble::ServerAway, now + seconds(3));
-                let requests = self.server.borrow().requests;
-                self.server.replace(self.backup.borrow().clone());
-                self.server.borrow_mut().requests = requests;
+                let lost = self.server.replace(self.backup.borrow().clone());
+                let mut server = self.server.borrow_mut();
+                (server.requests, server.restores) = (lost.requests, lost.restores + 1);
             }
             Mishap::AddressChanges => self.extra_address.set(!self.extra_address.get()),
             Mishap::ProxyKilled => self.is_proxy_doomed.set(true),

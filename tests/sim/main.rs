@@ -8,6 +8,7 @@
 mod api;
 mod checker;
 mod faults;
+mod fleet;
 mod kernel;
 mod packets;
 mod proxy;
@@ -186,6 +187,7 @@ fn main() -> ExitCode {
         );
     }
     println!("{hours:.0} node-hours with {mishaps} faults took {:.0?}", started.elapsed());
+    let is_scattered = fleet::comes_back_scattered(setting("FIRST_SEED", 0));
     println!("simulator: {} passed, {} failed", runs - failures.len(), failures.len());
-    ExitCode::from(u8::from(!failures.is_empty()))
+    ExitCode::from(u8::from(!failures.is_empty() || !is_scattered))
 }

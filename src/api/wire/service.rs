@@ -88,7 +88,7 @@ pub(super) fn parse<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
 
 fn convert(parser: &mut Parser, wire: &Wire) -> Result<Option<Service>, Defect> {
     let (metadata, spec) = (&wire.metadata, &wire.spec);
-    let opted_out = metadata.labels.headless.0 || metadata.labels.proxy_name.0;
+    let opted_out = metadata.labels.proxy_name.0;
     if opted_out || spec.r#type.trim() == "ExternalName" {
         return Ok(None);
     }

@@ -70,7 +70,6 @@ fn what_kube_proxy_ignores_is_ignored() {
     for item in [
         service(json!({"clusterIP": "None"})),
         service(json!({"type": "ExternalName"})),
-        labelled("service.kubernetes.io/headless"),
         labelled("service.kubernetes.io/service-proxy-name"),
         parse(Resource::EndpointSlices, fqdn),
         parse(
@@ -80,4 +79,5 @@ fn what_kube_proxy_ignores_is_ignored() {
     ] {
         assert_eq!((item.content, item.complaint), (Content::Ignored, None));
     }
+    assert!(matches!(labelled("service.kubernetes.io/headless").content, Content::Object(_)));
 }

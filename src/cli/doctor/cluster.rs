@@ -105,7 +105,7 @@ fn fix_for(failure: &Failure) -> &'static str {
         Cause::Forbidden => ROLE_FIX,
         Cause::OutOfDate => SET_CLOCK,
         Cause::Untrusted => "put the cluster's current CA and server name in the kubeconfig",
-        Cause::Unreachable | Cause::Status(..) | Cause::BadReply => {
+        Cause::Unreachable | Cause::Status(..) | Cause::CutShort | Cause::BadReply => {
             "kubectl get --raw /readyz --kubeconfig KUBECONFIG"
         }
     }

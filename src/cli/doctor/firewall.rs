@@ -40,9 +40,18 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
     let Inspection { firewall, evidence } = &inspection;
     let in_use = running.and_then(|report| report.backend).or(settings.backend);
     let has_tools = |backend| firewall.0.has_tool(Tables { backend, family: Family::V4 });
-    if running.is_some_and(|report| report.is_elsewhere) && !in_use.is_some_and(has_tools) {
+    if running.is_some_and(|report| report.is_elsewhere)
+        && !in_use.map_or(Backend::BOTH.into_iter().any(has_tools), has_tools)
+    {
         let why = "that takes the iptables tools of the proxy's pod; run doctor there too";
         findings.untested.push(format!("the kernel's features and the rules, because {why}"));
+        if running.is_some_and(|report| report.is_behind) {
+            findings.danger(
+                "rules",
+                "the proxy's rules are not in force",
+                read_log(&patient.situation),
+            );
+        }
         return match &patient.rival {
             Some(rival) => stands_by(rival, findings),
             None => own_problems(patient, true, findings),

@@ -32,6 +32,9 @@ pub struct Writing {
     failures: u32,
     is_reported: bool,
     last_took: Duration,
+    /// Rises with each commit that changes came in behind, and falls with each that none did.
+    churn: u32,
+    rested_until: Option<Instant>,
     /// Whether the next commit is to look for Services that the kernel refuses.
     sifts: bool,
     pub is_adopted: bool,
@@ -99,6 +102,8 @@ impl Writing {
             failures: 0,
             is_reported: false,
             last_took: Duration::ZERO,
+            churn: 0,
+            rested_until: None,
             sifts: false,
             is_adopted: false,
             refused: Vec::new(),
@@ -268,13 +273,19 @@ impl Writing {
         let Some((began, batch)) = self.finish() else { return };
         let (family, now) = (self.family, step.now);
         let took = now - began;
-        // The first change after a quiet time goes out at once; only churn earns a rest. It is as
-        // long as the work of both families, so that together they take half of the time. One slow
-        // commit has more likely waited for a lock than worked.
-        let work = took.min(std::mem::replace(&mut self.last_took, took)) * (2 * lanes_at_work - 1);
-        let rest =
-            if self.backlog.is_empty() { Duration::ZERO } else { work.min(timers::LONGEST_REST) };
+        // One slow commit has more likely waited for a lock than worked.
+        let work = took.min(std::mem::replace(&mut self.last_took, took));
+        self.churn = match self.rested_until {
+            Some(until) if began > until + timers::CHURN_ENDS_AFTER => 0,
+            _ => self.churn,
+        };
+        self.churn = match self.backlog.is_empty() {
+            true => self.churn.saturating_sub(1),
+            false => (self.churn + 1).min(timers::MOST_CHURN),
+        };
+        let rest = timers::rest_after(work, lanes_at_work, self.churn);
         let until = (now + rest).max(began + settings.min_sync_period);
+        self.rested_until = Some(until);
         self.phase = Phase::Resting(Some(until));
 
         if commit.partial_failed {

@@ -303,6 +303,16 @@ fn new_certificates() {
     pki::certificate("server", "ca", pki::P256, "/CN=kube-apiserver", names, 365);
 }
 
+/// Both ways, on the link between the calling thread's node and the server.
+pub fn wire_bytes() -> f64 {
+    let table = std::fs::read_to_string("/proc/thread-self/net/dev").expect("interface counters");
+    let line = table
+        .lines()
+        .find_map(|line| line.trim().strip_prefix("api0:"))
+        .expect("the link to the API server");
+    line.split_whitespace().step_by(8).filter_map(|bytes| bytes.parse::<f64>().ok()).sum()
+}
+
 pub fn path_of(object: &Value) -> String {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let (version, kind) = (text(&object["apiVersion"]), text(&object["kind"]).to_lowercase());

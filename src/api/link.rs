@@ -1,0 +1,63 @@
+//! What the connections to the API server share. Keepalives are most of an idle node's traffic, so
+//! only one connection sends them often, and when that one dies it takes the others along.
+
+use std::io;
+use std::net::{Shutdown, TcpStream};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
+
+use socket2::{SockRef, TcpKeepalive};
+
+/// After this much silence a connection sends a keepalive each second, and gives up after
+/// [`PROBING`]. The longer time only keeps NAT boxes from forgetting the connection.
+const SENTRY_SILENCE: Duration = Duration::from_secs(14);
+const OTHERS_SILENCE: Duration = Duration::from_secs(120);
+const PROBING: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Post {
+    Sentry,
+    Other,
+}
+
+#[derive(Clone, Default)]
+pub struct Link {
+    sockets: Arc<Mutex<Vec<Weak<TcpStream>>>>,
+    full_handshakes: Arc<AtomicU32>,
+}
+
+impl Link {
+    pub fn join(&self, socket: &Arc<TcpStream>, post: Post) -> io::Result<()> {
+        let silence = if post == Post::Sentry { SENTRY_SILENCE } else { OTHERS_SILENCE };
+        let keepalive =
+            TcpKeepalive::new().with_time(silence).with_interval(Duration::from_secs(1));
+        SockRef::from(&**socket).set_tcp_keepalive(&keepalive)?;
+        SockRef::from(&**socket).set_tcp_user_timeout(Some(silence + PROBING))?;
+        let mut sockets = self.sockets.lock().unwrap_or_else(PoisonError::into_inner);
+        sockets.retain(|socket| socket.strong_count() > 0);
+        sockets.push(Arc::downgrade(socket));
+        Ok(())
+    }
+
+    /// A server resumes only the TLS sessions of its own process. While this number stays the same,
+    /// it has therefore not been restarted.
+    pub fn full_handshakes(&self) -> u32 {
+        self.full_handshakes.load(Ordering::Relaxed)
+    }
+
+    pub fn count_handshake(&self, was_resumed: bool) {
+        self.full_handshakes.fetch_add(u32::from(!was_resumed), Ordering::Relaxed);
+    }
+
+    /// Ends every connection, so that each watcher notices and connects again.
+    pub fn give_up(&self) {
+        let sockets =
+            std::mem::take(&mut *self.sockets.lock().unwrap_or_else(PoisonError::into_inner));
+        for socket in sockets.iter().filter_map(Weak::upgrade) {
+            // With a reset, nothing is left to be sent again and again into a dead link.
+            let _ = SockRef::from(&*socket).set_linger(Some(Duration::ZERO));
+            let _already_gone = socket.shutdown(Shutdown::Read);
+        }
+    }
+}

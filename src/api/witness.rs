@@ -1,0 +1,53 @@
+//! Tells a server that has merely been out of reach from one whose data has been restored from a
+//! backup. A watch would go on in silence on the second, from a version that now means another time.
+
+use super::resource::escape;
+use super::wire::metadata_field;
+
+/// The latest change that we know of. A server that has it has all that came before.
+pub struct Witness {
+    namespace: String,
+    name: String,
+    version: u64,
+}
+
+fn version_of(object: &[u8]) -> Option<u64> {
+    metadata_field(object, "resourceVersion").parse().ok()
+}
+
+impl Witness {
+    /// Makes `object` the witness, if it is later than the present one.
+    pub fn consider(latest: &mut Option<Witness>, object: &[u8]) {
+        let is_later = |version: &u64| latest.as_ref().is_none_or(|known| *version > known.version);
+        if let Some(version) = version_of(object).filter(is_later) {
+            let [namespace, name] =
+                ["namespace", "name"].map(|field| metadata_field(object, field));
+            *latest = Some(Witness { namespace, name, version });
+        }
+    }
+
+    /// A field selector for its object or, without a witness, for next to nothing.
+    pub fn selector(witness: Option<&Witness>) -> String {
+        escape(&match witness {
+            Some(Witness { namespace, name, .. }) if !namespace.is_empty() => {
+                format!("metadata.name={name},metadata.namespace={namespace}")
+            }
+            Some(witness) => format!("metadata.name={}", witness.name),
+            None => "metadata.name=none".into(),
+        })
+    }
+
+    /// The version of `object`, if it is the witness's.
+    pub fn recognise(&self, object: &[u8]) -> Option<u64> {
+        version_of(object).filter(|_| metadata_field(object, "name") == self.name)
+    }
+
+    /// `found` is the version that the server has of its object. If that object has changed or gone
+    /// since, it proves nothing, and only a server that has been running all along is trusted.
+    pub fn is_borne_out(&self, found: Option<u64>, is_same_process: bool) -> bool {
+        match found {
+            Some(version) if version <= self.version => version == self.version,
+            _ => is_same_process,
+        }
+    }
+}
