@@ -9,11 +9,31 @@ cd "$(dirname "$0")/.."
 ZIG=0.17.1
 ZIGBUILD=0.24.1
 
-has_container_engine() { docker info >/dev/null 2>&1 || podman info >/dev/null 2>&1; }
+CROSS=0.2.5
+TARGET_DIR="${CARGO_TARGET_DIR:-target}"
 
+# The linker runs in this folder, in a container too.
+trim_flag="'-Clink-arg=-Wl,-T,cross/no-unwind.ld'"
+
+has_target() {
+    [ -d "$(rustc --print target-libdir --target "$1")" ] || rustup target add "$1" >/dev/null 2>&1
+}
+
+# cross mounts the host's toolchain into an x86-64 image, and cannot install one on an ARM host.
+can_use_cross() {
+    [ "$(uname -m)" = x86_64 ] && have rustup &&
+        { docker info >/dev/null 2>&1 || podman info >/dev/null 2>&1; }
+}
+
+# build_with_cross TARGET FOLDER
 build_with_cross() {
-    have cross || cargo install --locked cross
-    CROSS_CONFIG=cross/Cross.toml cross build --locked --release --target "$1"
+    have cross || cargo install --locked "cross@$CROSS" || return
+    has_target "$1" || return
+    # cross takes docker if that is installed, even when only podman answers.
+    docker info >/dev/null 2>&1 || export CROSS_CONTAINER_ENGINE="${CROSS_CONTAINER_ENGINE:-podman}"
+    # As a custom toolchain, ours gets no components added that the build does not need.
+    PATH="$PWD/cross/shim:$PATH" CROSS_CUSTOM_TOOLCHAIN=1 CROSS_CONFIG=cross/Cross.toml CARGO_TARGET_DIR="$2" \
+        cross build --locked --release --target "$1" --config "target.$1.rustflags=[$trim_flag]"
 }
 
 # zig is the C compiler for ring, the linker, and the source of musl.
@@ -25,10 +45,9 @@ build_with_zig() {
         python3 -m venv "$venv"
         "$venv/bin/pip" install -q "ziglang==$ZIG" "cargo-zigbuild==$ZIGBUILD"
     fi
-    local PATH="$venv/bin:$PATH" trim="'-Clink-arg=-Wl,-T,$PWD/cross/no-unwind.ld'"
-    if [ -d "$(rustc --print target-libdir --target "$target")" ] ||
-        rustup target add "$target" >/dev/null 2>&1; then
-        cargo zigbuild --locked --release --target "$target" --config "target.$target.rustflags=[$trim]"
+    local PATH="$venv/bin:$PATH"
+    if has_target "$target"; then
+        cargo zigbuild --locked --release --target "$target" --config "target.$target.rustflags=[$trim_flag]"
         return
     fi
     # No prebuilt standard library can be had, so build that too. Only this route is unstable.
@@ -38,7 +57,7 @@ build_with_zig() {
         die "building for $target needs Docker or Podman, 'rustup target add', or micromamba"
     RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT="$sources/lib/rustlib/src/rust/library" \
         cargo zigbuild --locked --release --target "$target" -Zbuild-std=std,panic_abort \
-        -Zbuild-std-features= --config "target.$target.rustflags=[$trim,'-Clink-self-contained=no']"
+        -Zbuild-std-features= --config "target.$target.rustflags=[$trim_flag,'-Clink-self-contained=no']"
 }
 
 mkdir -p dist
@@ -48,7 +67,14 @@ for arch in "$@"; do
         armv7) target=armv7-unknown-linux-musleabihf ;;
         *) die "unknown architecture $arch; choose aarch64, armv7 or x86_64" ;;
     esac
-    if has_container_engine; then build_with_cross "$target"; else build_with_zig "$target"; fi
-    install -m 755 "${CARGO_TARGET_DIR:-target}/$target/release/edge-kube-proxy" \
-        "dist/edge-kube-proxy-$arch"
+    # Build scripts are linked against the C library of the host or the image that made them, so
+    # each of those has a folder of its own.
+    built="$TARGET_DIR/cross/$arch"
+    if ! can_use_cross; then
+        built="$TARGET_DIR" && build_with_zig "$target"
+    elif ! build_with_cross "$target" "$built"; then
+        say "cross failed for $arch; building with zig instead"
+        built="$TARGET_DIR" && build_with_zig "$target"
+    fi
+    install -m 755 "$built/$target/release/edge-kube-proxy" "dist/edge-kube-proxy-$arch"
 done

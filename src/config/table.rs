@@ -100,7 +100,7 @@ pub static SETTINGS: &[Setting] = &[
     own("iptables-backend", Text("NAME"), "auto",
         "Which iptables backend to use: legacy, nft, or auto to follow the host."),
     own("iptables-dir", Text("DIR"), "",
-        "The folder of the iptables tools. By default they are looked for in PATH, the sbin folders, then k3s's bundle."),
+        "The folder of the iptables tools. By default they are looked for in PATH, the sbin folders, then the bundles of k3s and k0s."),
     own("state-dir", Text("DIR"), "/var/lib/edge-kube-proxy",
         "Where to save a snapshot of the cluster's Services, for a boot without an API server. An empty value turns snapshots off."),
     own("service-routes", Switch, "true",

@@ -15,13 +15,12 @@ const MAX_ERROR_BYTES: u64 = 4096;
 const MAX_LINE_BYTES: u64 = 64 * 1024;
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 
-const FALLBACK_DIRS: [&str; 5] = [
+const FALLBACK_DIRS: [&str; 6] = [
     "/usr/local/sbin",
     "/usr/sbin",
     "/sbin",
     "/var/lib/rancher/k3s/data/current/bin/aux",
-    "/var/lib/rancher/k3s/data/current/bin",
-];
+    "/var/lib/rancher/k3s/data/current/bin", "/var/lib/k0s/bin", ];
 
 pub fn search_path() -> Vec<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();

@@ -27,23 +27,21 @@ pub fn run(binary: &str, contender: Contender) -> Samples {
         let proxy = contender.launch(lab);
         time_until_served(lab, &services, Instant::now())?;
         kib_in(5);
-        // Every watch of either proxy is renewed within ten minutes.
-        samples.add(report::IDLE_BYTES, Some(kib_in(600) * 6.0));
+        
 
         for (measure, resets, moved) in
             [(report::OUTAGE_BYTES, true, true), (report::SILENCE_BYTES, false, false)]
         {
             let before = wire_bytes();
-            // A modem that drops its session answers for the server; a radio link says nothing.
+            // A modem that drops its session takes the route and the connections along. A radio link
+// that fades says nothing.
             let route = if resets { "unreachable" } else { "blackhole" };
             let cut = |verb| match resets {
                 true => sh(&format!("ip route {verb} {route} 198.18.0.1")),
                 false => lab.api().sh(&format!("ip rule {verb} to 198.18.0.2 {route}")),
             };
-            if resets {
-                lab.api().sh("ss -K dst 198.18.0.2");
-            }
             cut("add");
+if resets { lab.api().sh("ss -K dst 198.18.0.2 || true"); }
             write_update(lab.api(), &services[0], moved);
             std::thread::sleep(OUTAGE);
             cut("del");
@@ -54,6 +52,9 @@ pub fn run(binary: &str, contender: Contender) -> Samples {
             samples.add(measure, Some((wire_bytes() - before) / 1024.0));
             samples.add(if resets { report::OUTAGE_DELAY } else { report::SILENCE_DELAY }, delay);
         }
+
+        // Every watch of either proxy is renewed within ten minutes.
+        samples.add(report::IDLE_BYTES, Some(kib_in(600) * 6.0));
 
         drop(proxy);
         replace_file(KUBECONFIG, pki::kubeconfig(CLUSTER, "token: revoked"));

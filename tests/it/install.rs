@@ -5,7 +5,7 @@ use std::process::Command;
 
 use lab::api_server::{ADMIN_TOKEN, CLUSTER};
 use lab::*;
-use serde_json::json;
+
 
 use crate::checkout;
 
@@ -48,24 +48,38 @@ fn the_documented_credentials_work_and_can_be_revoked() {
     let _proxy = lab.start(Kind::Ours, &[]);
     lab.from(A).to(lab.deploy(Service::new("web", 10).on([X])).cluster_ip()).reaches([X]);
 
-    // The manual's patch, as it stands there, on a DaemonSet like kubeadm's.
-    let pods = json!({"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [{"name": "a", "image": "a"}]}});
-    let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": pods});
-    let metadata = json!({"namespace": "kube-system", "name": "kube-proxy"});
-    lab.put(
-        &json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": metadata, "spec": spec}),
-    );
-    let manual = std::fs::read_to_string(checkout("docs/install.md")).unwrap();
-    let patch = manual.split("\n\n").find(|block| block.contains("patch daemonset")).unwrap();
-    assert!(as_admin(patch).ends_with("kube-proxy patched\n"));
-    as_admin(
-        "kubectl label node node1 edge-kube-proxy=true; kubectl label node node1 edge-kube-proxy-",
-    );
-
     as_admin("kubectl -n kube-system delete secret edge-kube-proxy-node1");
     eventually("the token to be refused", || {
         lab.command(&["render", "--kubeconfig", KUBECONFIG]).stderr.contains("401")
     });
+}
+
+#[test]
+fn each_distributions_flags_are_accepted_and_open_no_more_than_its_own_proxy() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Nft);
+    let everywhere = "0.0.0.0:10256";
+    for (name, health) in [("kubeadm", everywhere), ("k0s", everywhere), ("k3s", "127.0.0.1:10256"), ("rke2", "127.0.0.1:10256"), ("microk8s", "127.0.0.1:10256")] {
+        let file = checkout(&format!("cross/package/environment/{name}"));
+        let config = sh(&format!(
+            ". {}; {} $EDGE_KUBE_PROXY_ARGS --write-config-to={DIR}/config; cat {DIR}/config", file.display(), lab.binary
+        ));
+        assert!(config.contains(&format!("healthzBindAddress: \"{health}\"")), "{name}: {config}");
+    }
+}
+
+#[test]
+fn the_microk8s_step_changes_nothing_before_1_29() {
+    let _lab = Lab::with_file(crate::BINARY, Backend::Nft);
+    let manual = std::fs::read_to_string(checkout("docs/install.md")).unwrap();
+    let step = manual.split("\n\n").find(|block| block.contains("echo --init-only")).unwrap();
+    let step = step.replace("/var/snap/microk8s/current/args", DIR).replace("/snap/microk8s/current/meta", DIR);
+    for (version, flags) in [("v1.28.15", ""), ("v1.9.0", ""), ("", ""), ("v1.29.0", "--init-only\n")] {
+        sh(&format!(
+            "cd {DIR}; printf 'name: microk8s\\nversion: {version}\\n' >snap.yaml; : >kube-proxy
+             sudo() {{ \"$@\"; }}; snap() {{ :; }}\n{step}"
+        ));
+        assert_eq!(sh(&format!("cat {DIR}/kube-proxy")), flags, "{version}");
+    }
 }
 
 fn serves_after(install: &str) {
