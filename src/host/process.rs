@@ -20,7 +20,9 @@ const FALLBACK_DIRS: [&str; 6] = [
     "/usr/sbin",
     "/sbin",
     "/var/lib/rancher/k3s/data/current/bin/aux",
-    "/var/lib/rancher/k3s/data/current/bin", "/var/lib/k0s/bin", ];
+    "/var/lib/rancher/k3s/data/current/bin",
+    "/var/lib/k0s/bin",
+];
 
 pub fn search_path() -> Vec<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();

@@ -27,21 +27,22 @@ pub fn run(binary: &str, contender: Contender) -> Samples {
         let proxy = contender.launch(lab);
         time_until_served(lab, &services, Instant::now())?;
         kib_in(5);
-        
 
         for (measure, resets, moved) in
             [(report::OUTAGE_BYTES, true, true), (report::SILENCE_BYTES, false, false)]
         {
             let before = wire_bytes();
             // A modem that drops its session takes the route and the connections along. A radio link
-// that fades says nothing.
+            // that fades says nothing.
             let route = if resets { "unreachable" } else { "blackhole" };
             let cut = |verb| match resets {
                 true => sh(&format!("ip route {verb} {route} 198.18.0.1")),
                 false => lab.api().sh(&format!("ip rule {verb} to 198.18.0.2 {route}")),
             };
             cut("add");
-if resets { lab.api().sh("ss -K dst 198.18.0.2 || true"); }
+            if resets {
+                lab.api().sh("ss -K dst 198.18.0.2 || true");
+            }
             write_update(lab.api(), &services[0], moved);
             std::thread::sleep(OUTAGE);
             cut("del");

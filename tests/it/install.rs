@@ -6,7 +6,6 @@ use std::process::Command;
 use lab::api_server::{ADMIN_TOKEN, CLUSTER};
 use lab::*;
 
-
 use crate::checkout;
 
 #[test]
@@ -58,10 +57,18 @@ fn the_documented_credentials_work_and_can_be_revoked() {
 fn each_distributions_flags_are_accepted_and_open_no_more_than_its_own_proxy() {
     let lab = Lab::with_file(crate::BINARY, Backend::Nft);
     let everywhere = "0.0.0.0:10256";
-    for (name, health) in [("kubeadm", everywhere), ("k0s", everywhere), ("k3s", "127.0.0.1:10256"), ("rke2", "127.0.0.1:10256"), ("microk8s", "127.0.0.1:10256")] {
+    for (name, health) in [
+        ("kubeadm", everywhere),
+        ("k0s", everywhere),
+        ("k3s", "127.0.0.1:10256"),
+        ("rke2", "127.0.0.1:10256"),
+        ("microk8s", "127.0.0.1:10256"),
+    ] {
         let file = checkout(&format!("cross/package/environment/{name}"));
         let config = sh(&format!(
-            ". {}; {} $EDGE_KUBE_PROXY_ARGS --write-config-to={DIR}/config; cat {DIR}/config", file.display(), lab.binary
+            ". {}; {} $EDGE_KUBE_PROXY_ARGS --write-config-to={DIR}/config; cat {DIR}/config",
+            file.display(),
+            lab.binary
         ));
         assert!(config.contains(&format!("healthzBindAddress: \"{health}\"")), "{name}: {config}");
     }
@@ -72,8 +79,12 @@ fn the_microk8s_step_changes_nothing_before_1_29() {
     let _lab = Lab::with_file(crate::BINARY, Backend::Nft);
     let manual = std::fs::read_to_string(checkout("docs/install.md")).unwrap();
     let step = manual.split("\n\n").find(|block| block.contains("echo --init-only")).unwrap();
-    let step = step.replace("/var/snap/microk8s/current/args", DIR).replace("/snap/microk8s/current/meta", DIR);
-    for (version, flags) in [("v1.28.15", ""), ("v1.9.0", ""), ("", ""), ("v1.29.0", "--init-only\n")] {
+    let step = step
+        .replace("/var/snap/microk8s/current/args", DIR)
+        .replace("/snap/microk8s/current/meta", DIR);
+    for (version, flags) in
+        [("v1.28.15", ""), ("v1.9.0", ""), ("", ""), ("v1.29.0", "--init-only\n")]
+    {
         sh(&format!(
             "cd {DIR}; printf 'name: microk8s\\nversion: {version}\\n' >snap.yaml; : >kube-proxy
              sudo() {{ \"$@\"; }}; snap() {{ :; }}\n{step}"

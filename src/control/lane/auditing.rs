@@ -54,7 +54,7 @@ impl Auditing {
                 self.due_at = Some([began + timers::backoff(self.failures); 3]);
                 let message =
                     format!("cannot check the {family} rules, which stay as they are: {fault}");
-                step.fail(Reason::SyncFailing, format!("checking the {family} rules"), message);
+                step.fail(Reason::SyncFailing, super::subject("checking", family), message);
                 return None;
             }
         };
@@ -82,9 +82,9 @@ impl Auditing {
         settings: &Settings,
         step: &mut Step,
     ) {
-        let (now, subject) = (step.now, || format!("keeping the {family} rules"));
+        let (now, subject) = (step.now, || super::subject("keeping", family));
         if std::mem::take(&mut self.failures) > 0 {
-            step.recover(Reason::SyncFailing, format!("checking the {family} rules"));
+            step.recover(Reason::SyncFailing, super::subject("checking", family));
         }
         let is_repair = std::mem::take(&mut self.damage) >= Damage::Altered;
         if is_repair {

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use super::step::Step;
-use super::{FirewallAction, HostAction, Origin};
+use super::{FirewallAction, HostAction, Origin, Reason};
 use crate::config::{Backend, Settings};
 use crate::dataplane::{Audit, Commit, Context, Fault, Setback, Tables};
 use crate::host::{Feature, Probe};
@@ -42,6 +42,11 @@ pub(super) struct Surroundings<'a> {
     pub other_writes_since: Option<Instant>,
 }
 
+/// The subject of a problem, by which it is later ended.
+fn subject(doing: &str, family: Family) -> String {
+    format!("{doing} the {family} rules")
+}
+
 impl Lane {
     pub fn new(family: Family) -> Lane {
         let (probing, auditing, sweeping, served) = Default::default();
@@ -61,7 +66,13 @@ impl Lane {
 
     /// For standby. A sweep that is under way cannot be cancelled, and will still report.
     pub fn close(&mut self, step: &mut Step) {
-        self.writing.withdraw_problems(step);
+        for (reason, doing) in [
+            (Reason::SyncFailing, "writing"),
+            (Reason::SyncFailing, "checking"),
+            (Reason::RulesDisturbed, "keeping"),
+        ] {
+            step.recover(reason, subject(doing, self.family));
+        }
         self.probing.withdraw_problem(self.family, step);
         let sweeping = std::mem::take(&mut self.sweeping);
         *self = Lane { sweeping, ..Lane::new(self.family) };

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use log::Level;
 
-use super::Surroundings;
+use super::{Surroundings, subject};
 use crate::api::Name;
 use crate::config::Settings;
 use crate::control::step::Step;
@@ -121,13 +121,6 @@ impl Writing {
             self.backlog.put_back(cancelled);
         }
         (self.context, self.has_committed, self.failures, self.sifts) = (None, false, 0, false);
-    }
-
-    pub(super) fn withdraw_problems(&self, step: &mut Step) {
-        for doing in ["writing", "checking"] {
-            step.recover(Reason::SyncFailing, format!("{doing} the {} rules", self.family));
-        }
-        step.recover(Reason::RulesDisturbed, format!("keeping the {} rules", self.family));
     }
 
     pub fn has_written(&self) -> bool {
@@ -307,7 +300,7 @@ impl Writing {
         let (from_listing, rules_written) = (commit.audit.is_some(), commit.rules_written);
         step.measure(family, Measurement::Synced { took, from_listing, rules_written });
         if std::mem::take(&mut self.is_reported) {
-            step.recover(Reason::SyncFailing, format!("writing the {family} rules"));
+            step.recover(Reason::SyncFailing, subject("writing", family));
         }
         (self.standing, self.has_committed, self.last_updated) =
             (Standing::InForce, true, Some(now));
@@ -361,7 +354,7 @@ impl Writing {
             Phase::BackingOff { until: (began + pause).max(step.now + timers::FIRST_RETRY) };
         self.is_reported = true;
         let message = format!("cannot write the {family} rules: {fault}");
-        step.fail(Reason::SyncFailing, format!("writing the {family} rules"), message);
+        step.fail(Reason::SyncFailing, subject("writing", family), message);
         let probe_may_help = matches!(fault, Fault::Rejected(_) | Fault::Hung { .. });
         probe_may_help && self.failures >= 4 && self.failures.is_power_of_two()
     }
