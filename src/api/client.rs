@@ -91,11 +91,7 @@ impl Client {
 
     fn dialer_for(&self, access: &Access) -> Result<Dialer, AccessError> {
         let mut kept = self.dialer.lock().unwrap_or_else(PoisonError::into_inner);
-        // The host's own authorities are no part of the settings, so they are read every time.
-        let is_current = |(made_from, _): &(Access, Dialer)| {
-            made_from == access && (access.authority.is_some() || access.skip_verification)
-        };
-        let current = match kept.take().filter(is_current) {
+        let current = match kept.take().filter(|(made_from, _)| made_from == access) {
             Some(current) => current,
             None => (access.clone(), dialer(access, &self.link)?),
         };
@@ -140,9 +136,10 @@ impl Channel {
         &self.client.link
     }
 
-    /// After a failed handshake, which the host's authorities may since have changed to allow.
+    /// After a failed handshake. It forgets the TLS sessions, and reads the host's authorities again.
     pub fn start_afresh(&mut self) {
         self.agent = None;
+        *self.client.dialer.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
 }
 
@@ -154,7 +151,11 @@ fn dialer(access: &Access, link: &Link) -> Result<Dialer, AccessError> {
     let tls_for = |access: &Access, name: &str| -> Result<Tls, AccessError> {
         let invalid = |_| AccessError::BadServerName(name.into());
         let name = ServerName::try_from(name.to_owned()).map_err(invalid)?;
-        Ok(Tls { config: tls::client_config(access)?, name })
+        Ok(Tls {
+            config: tls::client_config(access)?,
+            name,
+            is_verified: !access.skip_verification,
+        })
     };
     let environment = |name: &str| std::env::var(name).ok();
     let proxy = Proxy::choose(access.proxy_url.as_deref(), &server, secure, environment)?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use rustls::pki_types::ServerName;
+use rustls::pki_types::{ServerName, UnixTime};
 use rustls::{ClientConfig, ClientConnection, HandshakeKind, StreamOwned};
 
 use ureq::http::Uri;
@@ -20,10 +20,13 @@ use ureq::unversioned::transport::{
 use super::link::{Link, Post};
 use super::peer::Peer;
 use super::proxy::{Proxy, Scheme};
+use super::verifier;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
-/// For the handshake and the first byte of a reply.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// For the handshake and the first byte of a reply. A dead link shows before that.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+/// Only a watch may be silent for this long.
+const LONG_SILENCE_SECONDS: u32 = 60;
 /// Longer than any wait between two requests, and shorter than the API server keeps a connection.
 const KEEP_IDLE: Duration = Duration::from_secs(80);
 /// YurtHub caches and filters for a client only if its first word is kube-proxy's.
@@ -34,6 +37,7 @@ const BUFFER_BYTES: usize = 16 * 1024;
 pub struct Tls {
     pub config: Arc<ClientConfig>,
     pub name: ServerName<'static>,
+    pub is_verified: bool,
 }
 
 #[derive(Clone)]
@@ -112,7 +116,13 @@ fn secure(
     let mut session =
         ClientConnection::new(tls.config.clone(), tls.name.clone()).map_err(io::Error::other)?;
     session.complete_io(&mut stream)?;
-    link.count_handshake(session.handshake_kind() == Some(HandshakeKind::Resumed));
+    let was_resumed = session.handshake_kind() == Some(HandshakeKind::Resumed);
+    link.count_handshake(was_resumed);
+    // A resumed session is not verified again, though its certificate may have expired since.
+    if let Some([leaf, ..]) = session.peer_certificates().filter(|_| was_resumed && tls.is_verified)
+    {
+        verifier::verify_dates(leaf, UnixTime::now()).map_err(io::Error::other)?;
+    }
     Ok(Box::new(StreamOwned::new(session, stream)))
 }
 
@@ -156,10 +166,17 @@ impl Transport for Connection {
             match self.stream.read(self.buffers.input_append_buf()) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => {
-                    // A server that merely closes this connection will close the others itself.
-                    if error.kind() != io::ErrorKind::UnexpectedEof {
-                        self.guards.iter().for_each(Link::give_up);
-                    }
+                    let is_of_the_link = match error.kind() {
+                        // A server that closes this connection will close the others itself.
+                        io::ErrorKind::UnexpectedEof => false,
+                        // A slow list says nothing of the others; a watch that does not end does.
+                        io::ErrorKind::WouldBlock => {
+                            !self.awaiting_answer
+                                && self.idle_seconds.load(Ordering::Relaxed) > LONG_SILENCE_SECONDS
+                        }
+                        _ => true,
+                    };
+                    self.guards.iter().filter(|_| is_of_the_link).for_each(Link::give_up);
                     return Err(name_timeout(error).into());
                 }
                 Ok(amount) => break amount,

@@ -98,7 +98,7 @@ impl ServerCertVerifier for Verifier {
         let parsed = ParsedCertificate::try_from(&stand_in)?;
         // Go accepts a server whose very certificate is given as the authority.
         if trust.certificates.contains(leaf) {
-            verify_dates(&facts, now)?;
+            verify_dates(leaf, now)?;
         } else {
             let (stand_in, original) = (self::facts(&stand_in)?.signed_part, facts.signed_part);
             let all = self.provider.signature_verification_algorithms.all.iter();
@@ -151,15 +151,16 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-fn verify_dates(facts: &certificates::Facts, time: UnixTime) -> Result<(), CertificateError> {
+pub fn verify_dates(certificate: &[u8], time: UnixTime) -> Result<(), Error> {
+    let facts = facts(certificate)?;
     let at =
         |seconds: f64| UnixTime::since_unix_epoch(std::time::Duration::from_secs(seconds as u64));
     let (not_before, not_after) = (at(facts.not_before), at(facts.not_after));
     if time < not_before {
-        return Err(CertificateError::NotValidYetContext { time, not_before });
+        return Err(CertificateError::NotValidYetContext { time, not_before }.into());
     }
     if time > not_after {
-        return Err(CertificateError::ExpiredContext { time, not_after });
+        return Err(CertificateError::ExpiredContext { time, not_after }.into());
     }
     Ok(())
 }

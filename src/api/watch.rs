@@ -24,7 +24,7 @@ const MAX_PAGES: usize = 2_000;
 const LIST_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 /// A server need send nothing during a watch, but must end it when asked to. One that is silent for
 /// longer has stalled. Each renewal costs a kilobyte, so only the sentry's come often.
-const SENTRY_WATCH_SECONDS: Range<f64> = 150.0..180.0;
+const SENTRY_WATCH_SECONDS: Range<f64> = 195.0..225.0;
 const OTHER_WATCH_SECONDS: Range<f64> = 450.0..600.0;
 const OVERTIME: Duration = Duration::from_secs(10);
 /// Its changes matter most, and are the likeliest to make keepalives needless.
@@ -37,8 +37,9 @@ pub struct Watcher<S> {
     resource: Resource,
     parser: Parser,
     witness: Option<Witness>,
-    /// The link's count of them when the server last told us anything.
-    full_handshakes: u32,
+    /// The link's count of them when the server last told us anything. `None` once a load balancer
+    /// has said that the server is away.
+    full_handshakes: Option<u32>,
     send: S,
 }
 
@@ -72,7 +73,7 @@ impl<S: FnMut(Update)> Watcher<S> {
             resource,
             parser: Parser::default(),
             witness: None,
-            full_handshakes: 0,
+            full_handshakes: None,
             send,
         }
     }
@@ -84,8 +85,10 @@ impl<S: FnMut(Update)> Watcher<S> {
             Request::Verify(version) => self.verify(version),
         };
         outcome.inspect_err(|failure| {
-            if failure.cause == Cause::Untrusted {
-                self.channel.start_afresh();
+            match failure.cause {
+                Cause::Untrusted | Cause::OutOfDate => self.channel.start_afresh(),
+                Cause::Status(500.., _) => self.full_handshakes = None,
+                _ => {}
             }
             (self.send)(Update::Failed(self.kind, failure.clone()));
         })
@@ -130,7 +133,14 @@ impl<S: FnMut(Update)> Watcher<S> {
         };
         let (mut url, mut objects, mut bytes_left) = (first_page.clone(), 0, MAX_LIST_BYTES);
         for page in 0..MAX_PAGES {
-            let mut body = session.get(&url)?.take(bytes_left);
+            // The pages before this one are lost with it.
+            let wasted = |failure: Failure| match failure.cause {
+                Cause::Unreachable | Cause::Status(500.., None) if page > 0 => {
+                    Failure { cause: Cause::CutShort, ..failure }
+                }
+                _ => failure,
+            };
+            let mut body = session.get(&url).map_err(wasted)?.take(bytes_left);
             if page == 0 {
                 self.witness = None;
                 (self.send)(Update::ListBegins(self.kind));
@@ -141,7 +151,7 @@ impl<S: FnMut(Update)> Watcher<S> {
                     return Err(stream::Error::Garbled(format!("over {MAX_LIST_OBJECTS} objects")));
                 }
                 let item = self.read_object(&raw)?;
-                Witness::consider(&mut self.witness, raw.json);
+                Witness::consider(&mut self.witness, raw.json, false);
                 (self.send)(Update::Listed(item));
                 Ok(())
             });
@@ -196,13 +206,13 @@ impl<S: FnMut(Update)> Watcher<S> {
             Err(cut) => return Err(session.named(Cause::Unreachable.because(cut))),
         };
         finish(&mut body);
-        let is_same_process = self.full_handshakes == self.channel.link().full_handshakes();
+        let has_kept_running = self.full_handshakes == Some(self.channel.link().full_handshakes());
         let has_our_past =
             current.zip(version.parse().ok()).is_some_and(|(theirs, ours)| theirs >= ours)
                 && self
                     .witness
                     .as_ref()
-                    .is_none_or(|witness| witness.is_borne_out(found, is_same_process));
+                    .is_none_or(|witness| witness.is_borne_out(found, has_kept_running));
         if !has_our_past {
             log::info!(
                 "the API server may have been restored from a backup; listing {} again",
@@ -231,9 +241,8 @@ impl<S: FnMut(Update)> Watcher<S> {
         (self.send)(Update::Watching(self.kind));
         let mut version = from.to_owned();
         let cause = loop {
-            let event = events.next_object();
-            self.full_handshakes = self.channel.link().full_handshakes();
-            let handled = match event {
+            self.full_handshakes = Some(self.channel.link().full_handshakes());
+            let handled = match events.next_object() {
                 Ok(Some(event)) => self.read_event(&event, &mut version),
                 Ok(None) => return Ok(Outcome::At(version)),
                 Err(error) => Err(error),
@@ -273,7 +282,11 @@ impl<S: FnMut(Update)> Watcher<S> {
             _ => None,
         };
         if let Some(update) = update {
-            Witness::consider(&mut self.witness, object.json);
+            Witness::consider(
+                &mut self.witness,
+                object.json,
+                matches!(update, Update::Deleted(..)),
+            );
             (self.send)(update);
         }
         let seen = wire::metadata_field(object.json, "resourceVersion");

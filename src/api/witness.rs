@@ -9,6 +9,7 @@ pub struct Witness {
     namespace: String,
     name: String,
     version: u64,
+    was_deleted: bool,
 }
 
 fn version_of(object: &[u8]) -> Option<u64> {
@@ -17,12 +18,12 @@ fn version_of(object: &[u8]) -> Option<u64> {
 
 impl Witness {
     /// Makes `object` the witness, if it is later than the present one.
-    pub fn consider(latest: &mut Option<Witness>, object: &[u8]) {
+    pub fn consider(latest: &mut Option<Witness>, object: &[u8], was_deleted: bool) {
         let is_later = |version: &u64| latest.as_ref().is_none_or(|known| *version > known.version);
         if let Some(version) = version_of(object).filter(is_later) {
             let [namespace, name] =
                 ["namespace", "name"].map(|field| metadata_field(object, field));
-            *latest = Some(Witness { namespace, name, version });
+            *latest = Some(Witness { namespace, name, version, was_deleted });
         }
     }
 
@@ -42,12 +43,13 @@ impl Witness {
         version_of(object).filter(|_| metadata_field(object, "name") == self.name)
     }
 
-    /// `found` is the version that the server has of its object. If that object has changed or gone
-    /// since, it proves nothing, and only a server that has been running all along is trusted.
-    pub fn is_borne_out(&self, found: Option<u64>, is_same_process: bool) -> bool {
+    /// `found` is the version that the server has of its object. If that object has changed since,
+    /// it proves nothing, and only a server that has been running all along is trusted.
+    pub fn is_borne_out(&self, found: Option<u64>, has_kept_running: bool) -> bool {
         match found {
             Some(version) if version <= self.version => version == self.version,
-            _ => is_same_process,
+            Some(_) => has_kept_running,
+            None => self.was_deleted && has_kept_running,
         }
     }
 }

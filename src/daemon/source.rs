@@ -11,8 +11,10 @@ use crate::api::watch::{self, Watcher};
 use crate::api::{Cause, Kind, Update, file};
 use crate::config::Settings;
 use crate::control::watch::Reconnects;
-use crate::host::addresses::Monitor;
+use crate::host::addresses::{self, Monitor};
+use crate::host::routes::Routes;
 use crate::host::sys;
+use crate::net::Family;
 use crate::{clock, threads};
 
 pub const CHANNEL_LENGTH: usize = 128;
@@ -53,34 +55,29 @@ fn keep_current(mut watcher: Watcher<impl FnMut(Update)>, client: &Client) -> ! 
         let outcome = watcher.perform(reconnects.request());
         let is_cut_off = outcome.as_ref().is_err_and(|it| it.cause == Cause::Unreachable);
         let wait = reconnects.step(began, Instant::now(), outcome, watch::random());
-        match is_cut_off {
-            true => wait_for_a_route(wait),
-            false => wait_for_files_or_clock(wait, || client.files() != files),
+        if !wait.is_zero() {
+            wait_for_news(wait, is_cut_off, || client.files() != files);
         }
     }
 }
 
-/// Sleeps for `wait`, unless `has_changed`, which is asked at each `interval`, says so before.
-fn sleep_unless(wait: Duration, interval: Duration, mut has_changed: impl FnMut() -> bool) {
-    let end = Instant::now() + wait;
-    while let Some(left) = end.checked_duration_since(Instant::now()) {
-        std::thread::sleep(left.min(interval));
-        if has_changed() {
+/// Sleeps for `wait`, or until something changes that may have been the cause of a failure.
+fn wait_for_news(wait: Duration, is_cut_off: bool, have_files_changed: impl Fn() -> bool) {
+    let (began, time, mut monitor) = (Instant::now(), clock::now(), Monitor::open().ok());
+    // Pods' links and routes come and go, which matters only while the server is out of reach.
+    let uplink = || {
+        let default_routes =
+            Family::BOTH.map(|family| Routes::read(family).is_ok_and(|it| it.has_default()));
+        (addresses::read().map(|host| host.addresses).ok(), default_routes)
+    };
+    let before = (!is_cut_off).then(uplink);
+    while let Some(left) = wait.checked_sub(began.elapsed()) {
+        std::thread::sleep(left.min(Duration::from_millis(250)));
+        let has_new_route = monitor.as_mut().is_some_and(Monitor::saw_change)
+            && before.as_ref().is_none_or(|before| *before != uplink());
+        let is_clock_set = (clock::now() - time - began.elapsed().as_secs_f64()).abs() > 5.0;
+        if has_new_route || is_clock_set || have_files_changed() {
             return;
         }
     }
-}
-
-fn wait_for_a_route(wait: Duration) {
-    let mut monitor = Monitor::open().ok();
-    sleep_unless(wait, Duration::from_millis(200), || {
-        monitor.as_mut().is_some_and(Monitor::saw_change)
-    });
-}
-
-/// A clock that is set makes certificates valid.
-fn wait_for_files_or_clock(wait: Duration, have_files_changed: impl Fn() -> bool) {
-    let (began, time) = (Instant::now(), clock::now());
-    let is_clock_set = || (clock::now() - time - began.elapsed().as_secs_f64()).abs() > 5.0;
-    sleep_unless(wait, Duration::from_millis(500), || is_clock_set() || have_files_changed());
 }

@@ -58,7 +58,11 @@ impl Routes {
 
     /// True on most nodes, where no Service can need a route.
     pub fn needs_none(&self) -> bool {
-        self.ours.is_empty() && self.foreign.iter().any(|net| net.prefix_len() == 0)
+        self.ours.is_empty() && self.has_default()
+    }
+
+    pub fn has_default(&self) -> bool {
+        self.foreign.iter().any(|net| net.prefix_len() == 0)
     }
 
     pub fn count(&self) -> usize {

@@ -2,7 +2,6 @@
 # Sourced by lan.sh and node.sh. Left alone, kubelet and systemd change sysctls and cgroups of the
 # whole machine. Any step here that fails ends the script before they start.
 
-NEW_NAMESPACES=(unshare --mount --pid --uts --ipc --cgroup --fork --kill-child)
 CONTROLLERS="cpu memory pids"
 
 refuse() { echo "error: the cluster cannot be fenced in here, because $*" >&2; exit 1; }
@@ -36,16 +35,22 @@ parent_cgroups() {
     done <<<"$HIERARCHIES"
 }
 
-# join_child_cgroups NAME PARENT...
-join_child_cgroups() {
-    local parent file
-    for parent in "${@:2}"; do
+# fence_in NAME PARENTS OPTION COMMAND...  Replaces this process with one that waits for COMMAND,
+# which is the first process of new namespaces, in a new cgroup under each line of PARENTS. The
+# waiting one stays outside, since in version 2 it would keep that cgroup from passing controllers on.
+fence_in() {
+    local parent file children=""
+    while read -r parent; do
         mkdir "$parent/$1" || refuse "no cgroup can be made in $parent"
         for file in cpuset.cpus cpuset.mems; do
             [[ ! -e $parent/tasks || ! -e $parent/$file ]] || cat "$parent/$file" >"$parent/$1/$file"
         done
-        echo $BASHPID >"$parent/$1/cgroup.procs"
-    done
+        children+="$parent/$1"$'\n'
+    done <<<"$2"
+    # shellcheck disable=SC2016
+    exec unshare "$3" --mount --pid --uts --ipc --fork --kill-child bash -ec '
+        while read -r child; do echo $$ >"$child/cgroup.procs"; done <<<"$0"
+        exec unshare --cgroup "$@"' "${children%$'\n'}" "${@:4}"
 }
 
 read_only() { mount --bind "$1" "$1" && mount -o remount,bind,ro "$1"; }

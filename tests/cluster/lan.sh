@@ -10,7 +10,8 @@ if [ $$ = 1 ]; then
     mount_kernel_files ""
     mount -o remount,bind,ro /
     if [ -e /sys/fs/cgroup/cgroup.controllers ]; then
-        join_child_cgroups lan /sys/fs/cgroup
+        mkdir /sys/fs/cgroup/lan
+        echo $$ >/sys/fs/cgroup/lan/cgroup.procs
         for name in $(</sys/fs/cgroup/cgroup.controllers); do echo "+$name" >/sys/fs/cgroup/cgroup.subtree_control; done
     fi
     # Not `exec`: the first process of a namespace must outlive and reap the others.
@@ -22,26 +23,22 @@ fi
 HIERARCHIES="$(find_hierarchies)"
 export HIERARCHIES
 [ -n "$HIERARCHIES" ] || refuse "no cgroup hierarchy is mounted under /sys/fs/cgroup"
-"${NEW_NAMESPACES[@]}" --net true || refuse "this process may not make namespaces"
+unshare --net --mount --pid --uts --ipc --cgroup --fork true || refuse "this process may not make namespaces"
 parents="$(parent_cgroups)"
-mapfile -t parents <<<"$parents"
 
 remove_cgroups() {
     local parent
-    for parent in "${parents[@]}"; do
+    while read -r parent; do
         # The kernel takes a moment to clear out the processes.
         for _ in {1..50}; do
             [ -d "$parent/$cgroup" ] || continue 2
             find "$parent/$cgroup" -depth -type d -delete 2>/dev/null || sleep 0.2
         done
         echo "warning: could not remove the cgroup $parent/$cgroup" >&2
-    done
+    done <<<"$parents"
 }
 cgroup="edge-kube-proxy-lab.$$"
 trap remove_cgroups EXIT
-(
-    join_child_cgroups "$cgroup" "${parents[@]}"
-    exec "${NEW_NAMESPACES[@]}" --net "$0" "$@"
-) &
+fence_in "$cgroup" "$parents" --net "$0" "$@" &
 trap 'kill -KILL $! 2>/dev/null' INT TERM
 wait $!

@@ -307,7 +307,9 @@ impl Load {
     fn forget_losses(&self) {
         // A request that is on its way may still fail.
         for _ in 0..2 {
-            self.lossless.iter().chain(&self.patient).for_each(|client| drop(client.take_tally()));
+            for client in self.lossless.iter().chain(&self.patient) {
+                client.take_tally();
+            }
         }
     }
 }

@@ -11,9 +11,7 @@ here="$(dirname "$(readlink -f "$0")")"
 
 if [ $$ != 1 ]; then
     parents="$(parent_cgroups)"
-    mapfile -t parents <<<"$parents"
-    join_child_cgroups "$1.$$" "${parents[@]}"
-    exec "${NEW_NAMESPACES[@]}" "$0" "$@"
+    fence_in "$1.$$" "$parents" --propagation=private "$0" "$@"
 fi
 
 disk="/run/lab/$1" root="/run/lab/$1/root"

@@ -51,6 +51,7 @@ mod link;
 mod neighbours;
 mod packets;
 mod pods;
+mod reconnects;
 mod recovery;
 mod rivals;
 mod rules;

@@ -3,7 +3,6 @@
 use std::fmt;
 
 use crate::dataplane::iptables::rules::Table;
-use crate::net::Family;
 
 /// How the tables and chains start in which network plugins enforce NetworkPolicies.
 const NETWORK_POLICIES: [&str; 10] = [
@@ -84,7 +83,9 @@ impl Culprit {
     /// A shell command. A policy, a last rule or one that guards the node's own ports keeps out all
     /// else too, so it stays, and pods are let through just before it. Doing that for any other
     /// rule would skip those below it, so such a rule is deleted.
-    pub fn fix(&self, family: Family, pods: &str) -> String {
+    /// `ranges` are those of the pods, and the first is in the family of the dropped packets.
+    pub fn fix(&self, ranges: &[String]) -> String {
+        let pods = ranges.first().map_or("POD_CIDR", String::as_str);
         let (table, chain) = (quoted(&self.table), quoted(&self.chain));
         // Connections from pods, to pods, and to whatever else stands behind a Service or hostPort.
         let is_input = self.chain.to_lowercase().contains("input");
@@ -107,8 +108,10 @@ impl Culprit {
                     Some(rule) => return format!("{command}{option} -D {chain} {}", rule.position),
                 };
                 [format!("-s {pods}"), format!("-d {pods}"), "-m conntrack --ctstate DNAT".into()]
+                    .iter()
+                    .take(if is_input { 1 } else { 3 })
                     .map(|matches| format!("{command}{option} {place} {matches} -j ACCEPT"))
-                    .into()
+                    .collect()
             }
             Dialect::Nft(table_family) => {
                 let chain = format!("{table_family} {table} {chain}");
@@ -119,16 +122,19 @@ impl Culprit {
                     }
                     Some(rule) => return format!("nft delete rule {chain} handle {}", rule.handle),
                 };
-                let ip = family.pick("ip", "ip6");
-                let translated = table_family.starts_with('i').then(|| "ct status dnat".into());
-                let all = [format!("{ip} saddr {pods}"), format!("{ip} daddr {pods}")];
-                all.into_iter()
-                    .chain(translated)
-                    .map(|matches| format!("nft {place} {matches} accept"))
-                    .collect()
+                let has_one_family = table_family.starts_with("ip");
+                let ranges = ranges.iter().take(if has_one_family { 1 } else { ranges.len() });
+                let sides = &["saddr", "daddr"][..if is_input { 1 } else { 2 }];
+                let by_address = ranges.flat_map(|range| {
+                    let ip = if range.contains(':') { "ip6" } else { "ip" };
+                    sides.iter().map(move |side| format!("{ip} {side} {range}"))
+                });
+                let tracks = table_family.starts_with('i') && !is_input;
+                let all = by_address.chain(tracks.then(|| "ct status dnat".into()));
+                all.map(|matches| format!("nft {place} {matches} accept")).collect()
             }
         };
-        commands[..if is_input { 1 } else { commands.len() }].join(" && ")
+        commands.join(" && ")
     }
 }
 

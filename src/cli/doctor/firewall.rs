@@ -79,7 +79,7 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
                 let problem = format!(
                     "{culprit} has no exception for connections to pods, so Services, Local load balancers and hostPorts may fail"
                 );
-                let fix = culprit.fix(family, &patient.pod_range(family, None));
+                let fix = culprit.fix(&patient.ranges_to_admit(family, None));
                 findings.warning("forward-policy", problem, fix);
             }
         }

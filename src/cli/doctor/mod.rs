@@ -22,10 +22,11 @@ use crate::control::Rival;
 use crate::dataplane::iptables::Iptables;
 use crate::dataplane::iptables::system::{Loading, System};
 use crate::host::addresses;
+use crate::host::guests::Guest;
 use crate::model::{Cluster, Site};
 use crate::net::{Family, PerFamily};
 use crate::status::rival;
-use attempt::Pod;
+
 use report::{Findings, Severity, Tried};
 
 /// What the checks look at.
@@ -57,13 +58,19 @@ impl Patient {
         self.situation.settings.traffic.cluster_cidrs.iter().chain(of_node).copied()
     }
 
-    /// For a command. With a pod, a range that holds it, since `--cluster-cidr` may be wrong.
-    fn pod_range(&self, family: Family, pod: Option<Pod>) -> String {
-        let own_subnets = pod.iter().flat_map(|pod| &pod.guest.addresses).map(IpNet::trunc);
-        let fits =
-            |net: &IpNet| family.holds(net.addr()) && pod.is_none_or(|pod| net.contains(&pod.ip));
-        let range = self.pod_ranges().chain(own_subnets).find(fits);
-        range.map_or("POD_CIDR".into(), |range| range.to_string())
+    /// For a command: the pods' range in this family, and then in the other if that is known. With
+    /// a pod they are ranges that hold it, since `--cluster-cidr` may be wrong.
+    fn ranges_to_admit(&self, family: Family, pod: Option<&Guest>) -> Vec<String> {
+        let own_subnets = || pod.iter().flat_map(|pod| &pod.addresses).map(IpNet::trunc);
+        let holds_pod =
+            |net: &IpNet| pod.is_none_or(|pod| pod.ips().iter().any(|ip| net.contains(ip)));
+        let range = |family: Family| {
+            self.pod_ranges()
+                .chain(own_subnets())
+                .find(|net| family.holds(net.addr()) && holds_pod(net))
+        };
+        let families = [family, family.pick(Family::V6, Family::V4)];
+        families.into_iter().map_while(range).map(|net| net.to_string()).collect()
     }
 }
 

@@ -100,7 +100,7 @@ impl Outcomes<'_> {
         let is_reached = self.0.iter().any(|(_, outcome)| outcome.is_ok());
         let (mut unexplained, mut denied) = (None, Vec::new());
         for (trip, outcome) in &self.0 {
-            let (Err(error), Some(Pod { ip, .. })) = (outcome, trip.from) else { continue };
+            let (Err(error), Some(Pod { ip, guest })) = (outcome, trip.from) else { continue };
             let failure = format!("the pod at {ip} cannot reach {what} at {}", trip.to);
             match tracing::find_culprit(&patient.firewall.0, *trip).await {
                 Some(culprit) if culprit.is_network_policy() => denied.push(culprit),
@@ -111,8 +111,7 @@ impl Outcomes<'_> {
                             "check --cluster-cidr, and see: edge-kube-proxy explain {}",
                             trip.to
                         ),
-                        false => culprit
-                            .fix(Family::of(ip), &patient.pod_range(Family::of(ip), trip.from)),
+                        false => culprit.fix(&patient.ranges_to_admit(Family::of(ip), Some(guest))),
                     };
                     findings.add(
                         severity,

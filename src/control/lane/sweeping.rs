@@ -84,7 +84,10 @@ impl Sweeping {
         let subject = format!("clearing stale {family} flows");
         match outcome {
             Ok(flows) => {
-                step.measure(family, Measurement::Swept { took: step.now - since, flows });
+                // The metrics are kube-proxy's, which sweeps only UDP.
+                if sweep.protocol == Protocol::Udp {
+                    step.measure(family, Measurement::Swept { took: step.now - since, flows });
+                }
                 if self.retry_at.take().is_some() {
                     step.recover(Reason::ConntrackFailing, subject);
                 }

@@ -43,7 +43,7 @@ pub(super) static METRICS: &[Metric] = &[
         |out, s| by_family(out, s, |_, counted| counted.restore_failures)),
     ("kubeproxy_sync_proxy_rules_iptables_partial_restore_failures_total", "counter", "Failed runs of iptables-restore in partial syncs.",
         |out, s| by_family(out, s, |_, counted| counted.partial_restore_failures)),
-    ("kubeproxy_conntrack_reconciler_deleted_entries_total", "counter", "Stale UDP and unanswered TCP flows deleted.",
+    ("kubeproxy_conntrack_reconciler_deleted_entries_total", "counter", "Stale UDP flows deleted.",
         |out, s| by_family(out, s, |_, counted| counted.flows_deleted)),
     ("kubeproxy_sync_proxy_rules_no_local_endpoints_total", "gauge", "Service ports with traffic policy Local and no local endpoint.",
         |out, s| pair(out, s, "traffic_policy", ["internal", "external"], |f, _| f.without_local_endpoints)),
