@@ -79,8 +79,10 @@ pub const FIRST_RETRY: Duration = millis(100);
 pub const LONGEST_RETRY: Duration = seconds(3);
 const LONGEST_REST: Duration = seconds(3);
 /// A rest that only saves CPU is never longer than this.
-const LONGEST_THRIFTY_REST: Duration = millis(280);
-pub const MOST_CHURN: u32 = 4;
+const LONGEST_THRIFTY_REST: Duration = millis(295);
+/// At each degree of churn, writing gets one part in so many of the time.
+const SHARES: [u32; 3] = [2, 8, 12];
+pub const MOST_CHURN: usize = SHARES.len();
 pub const CHURN_ENDS_AFTER: Duration = millis(500);
 /// The families take turns at the tools, unless one takes longer than this.
 pub const TURN: Duration = seconds(1);
@@ -101,11 +103,11 @@ pub fn backoff(failures: u32) -> Duration {
 }
 
 /// After a commit that took `work`. The first change after a quiet time goes out at once, and only
-/// churn earns a rest. At first the families together get half of the time, and then a ninth.
-pub fn rest_after(work: Duration, families: u32, churn: u32) -> Duration {
-    let Some(doublings) = churn.checked_sub(1) else { return Duration::ZERO };
+/// churn earns a rest.  The families share one part.
+pub fn rest_after(work: Duration, families: u32, churn: usize) -> Duration {
+    let Some(share) = SHARES.iter().take(churn).next_back() else { return Duration::ZERO };
     let for_share = |one_in: u32| work * (one_in * families - 1);
-    for_share(1 + (1 << doublings)).min(LONGEST_THRIFTY_REST).max(for_share(2)).min(LONGEST_REST)
+    for_share(*share).min(LONGEST_THRIFTY_REST).max(for_share(SHARES[0])).min(LONGEST_REST)
 }
 
 /// After a listing that a neighbour's write prompted, and that found nothing. Such listings get a

@@ -33,7 +33,7 @@ pub struct Writing {
     is_reported: bool,
     last_took: Duration,
     /// Rises with each commit that changes came in behind, and falls with each that none did.
-    churn: u32,
+    churn: usize,
     rested_until: Option<Instant>,
     /// Whether the next commit is to look for Services that the kernel refuses.
     sifts: bool,
