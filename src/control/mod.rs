@@ -67,8 +67,8 @@ pub struct Control {
     last_glance: Option<Glance>,
     /// The cluster's revision that the wanted health checks were made from; `None` to redo them.
     checks_made_from: Option<u64>,
-    /// The same for the doubts about our settings, which take a look at every endpoint.
-    doubts_made_from: Option<u64>,
+    /// The same for the doubts about our settings, and when they were last looked into.
+    doubts_made_from: Option<(u64, Instant)>,
     /// How many Services have a ClusterIP in each family.
     services: PerFamily<usize>,
     seen: ChangeCounts,
@@ -218,7 +218,11 @@ impl Control {
             step.act(FirewallAction::Look { idle: self.backend().map(Backend::other) });
         }
         let revision = self.source.cluster.revision();
-        if self.doubts_made_from.replace(revision) != Some(revision) {
+        let are_stale = |(made_from, at): (u64, Instant)| {
+            made_from != revision && step.now - at >= timers::DOUBT_EVERY
+        };
+        if self.doubts_made_from.is_none_or(are_stale) {
+            self.doubts_made_from = Some((revision, step.now));
             self.report_doubts(step);
         }
         // Without rules of ours to follow, health checks follow the objects, a look at a time.

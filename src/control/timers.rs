@@ -92,6 +92,8 @@ pub const DIAGNOSIS: Duration = seconds(10);
 pub const CALM: Duration = seconds(20);
 /// A sweep walks the kernel's whole table, so changes are gathered for this long.
 pub const TCP_SWEEP_DELAY: Duration = seconds(2);
+/// Checking the settings against the cluster takes a look at every endpoint.
+pub const DOUBT_EVERY: Duration = seconds(20);
 pub const TUNE_RETRY: Duration = seconds(30);
 
 const FIRST_REPROBE: Duration = seconds(2);

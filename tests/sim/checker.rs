@@ -32,6 +32,9 @@ pub struct Checker {
     without_rules: PerFamily<Vec<Name>>,
     /// Since when commits have been tried without success.
     waiting_since: PerFamily<Option<Instant>>,
+    commit_began: PerFamily<Option<Instant>>,
+    /// Of the last commit that succeeded.
+    last_took: Duration,
     /// Whether others have damaged the rules since they were last seen to be right.
     is_damaged: bool,
     /// When damage was last done that no fingerprint shows.
@@ -61,6 +64,7 @@ impl Checker {
         match action {
             Action::Firewall(FirewallAction::Commit(order, _)) => {
                 self.waiting_since[order.context.site.family].get_or_insert(now);
+                self.commit_began[order.context.site.family] = Some(now);
                 self.commits += 1;
             }
             Action::Firewall(FirewallAction::Probe(..)) => self.probes += 1,
@@ -69,8 +73,9 @@ impl Checker {
         }
     }
 
-    pub fn saw_event(&mut self, event: &Event) {
+    pub fn saw_event(&mut self, event: &Event, now: Instant) {
         if let Event::Committed(family, Ok(commit)) = event {
+            self.last_took = self.commit_began[*family].map_or(Duration::ZERO, |at| now - at);
             let refused = commit.refused.iter().filter(|refusal| !refusal.keeps_old_rules);
             self.without_rules[*family] = refused.map(|refusal| refusal.service.clone()).collect();
             (self.has_committed[*family], self.waiting_since[*family]) = (true, None);
@@ -154,8 +159,9 @@ impl World {
         let is_unwritten = !checker.has_committed[Family::V4]
             || control.probe(Family::V6).is_none()
             || families().any(|family| !checker.has_committed[family]);
-        // A change may have waited for a rest or a probe before its first commit.
-        let is_late = waited.is_some_and(|waited| waited + seconds(5) >= period * 2);
+        // A change may have waited for the commit before, a rest or a probe before its own began.
+        let is_late =
+            waited.is_some_and(|waited| waited + checker.last_took + seconds(5) >= period * 2);
         let is_lost = checker.is_damaged && waited.is_some();
         match control.is_live(now) {
             true if !checker.has_committed[Family::V4] => {

@@ -65,7 +65,7 @@ impl Proxy {
             let Some(event) = next else { return };
             let is_idle_look = matches!(event, Event::Looked(..) | Event::HostRead(Ok(None)));
             tell_event(&world, &event);
-            world.checker.borrow_mut().saw_event(&event);
+            world.checker.borrow_mut().saw_event(&event, world.clock.now());
             for action in self.control.step(world.clock.now(), event) {
                 tell_action(&world, &action);
                 world.checker.borrow_mut().saw_action(&action, world.clock.now());
