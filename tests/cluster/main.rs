@@ -95,14 +95,7 @@ impl Run {
         doctor_names_what_cuts_pods_off(node2);
         self.load.iter().for_each(Load::forget_losses);
 
-        self.cluster.admin(ADD_KUBE_PROXY);
-        for node in [node1, node2] {
-            node.comes_to_pass("edge-kube-proxy doctor | grep 'another proxy answers'");
-        }
-        manual.follow(node1, "patch daemonset");
-        for node in [node1, node2] {
-            assert_all_is_well(&node.sh("edge-kube-proxy doctor --wait 60s"));
-        }
+        self.reapply_the_addon_and_patch_it();
         let events =
             "kubectl get events --field-selector source=edge-kube-proxy,involvedObject.name=node2";
         for reason in ["Started", "StandingBy", "TookOver"] {
@@ -161,14 +154,7 @@ impl Run {
         );
         self.checked("DaemonSet: its own pods are replaced");
 
-        self.cluster.admin(ADD_KUBE_PROXY);
-        for node in [node1, node2] {
-            node.comes_to_pass("edge-kube-proxy doctor | grep 'another proxy answers'");
-        }
-        manual.follow(node1, "patch daemonset");
-        for node in [node1, node2] {
-            assert_all_is_well(&node.sh("edge-kube-proxy doctor --wait 60s"));
-        }
+        self.reapply_the_addon_and_patch_it();
         self.checked("DaemonSet: kubeadm has put kube-proxy back, and it is taken off again");
 
         self.cluster.nodes[0].sh("rm /var/lib/edge-kube-proxy/snapshot*");
@@ -181,6 +167,18 @@ impl Run {
         }
         self.comes_to_run_kube_proxy();
         self.checked("DaemonSet: rolled back");
+    }
+
+    fn reapply_the_addon_and_patch_it(&self) {
+        let (manual, [node1, node2]) = (&self.manual, &self.cluster.nodes);
+        self.cluster.admin(ADD_KUBE_PROXY);
+        for node in [node1, node2] {
+            node.comes_to_pass("edge-kube-proxy doctor | grep 'another proxy answers'");
+        }
+        manual.follow(node1, "patch daemonset");
+        for node in [node1, node2] {
+            assert_all_is_well(&node.sh("edge-kube-proxy doctor --wait 60s"));
+        }
     }
 
     fn replace_pods(&self, route: &str) {
