@@ -61,16 +61,18 @@ pub fn delete_flows(
                 .into_iter()
                 .for_each(|value| netlink::push_attribute(&mut message, kind, value));
         }
-        // The answer to a TCP flow may have come since the dump.
-        let mut is_still_stale = protocol != Protocol::Tcp;
-        let outcome = match is_still_stale {
-            true => Ok(()),
-            false => deleter.request(GET, 0, &message, &mut |now| is_still_stale = is_stale(now)),
+        let mut delete = || {
+            if protocol == Protocol::Tcp {
+                // Its answer may have come since the dump.
+                let mut is_still_stale = false;
+                deleter.request(GET, 0, &message, &mut |now| is_still_stale = is_stale(now))?;
+                if !is_still_stale {
+                    return Ok(0);
+                }
+            }
+            deleter.request(DELETE, 0, &message, &mut |_| {}).map(|()| 1)
         };
-        match outcome.and_then(|()| match is_still_stale {
-            true => deleter.request(DELETE, 0, &message, &mut |_| {}).map(|()| 1),
-            false => Ok(0),
-        }) {
+        match delete() {
             Ok(count) => deleted += count,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => failure = Some(error),

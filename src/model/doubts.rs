@@ -30,12 +30,14 @@ pub fn local_pod_ips(cluster: &Cluster, site: &Site) -> impl Iterator<Item = IpA
 /// addresses count for more than the Node's podCIDR, which Calico does not use.
 pub fn wrong_cluster_cidr(cluster: &Cluster, site: &Site) -> Option<String> {
     let range = site.cluster_cidr.filter(|range| site.pods == Some(Pods::Source(*range)))?;
-    if local_pod_ips(cluster, site).any(|ip| range.contains(&ip)) {
+    let mut local = local_pod_ips(cluster, site).peekable();
+    let example = local.peek().copied();
+    if local.any(|ip| range.contains(&ip)) {
         return None;
     }
     let mut pod_cidrs = cluster.node().into_iter().flat_map(|node| &node.pod_cidrs);
     let pod_cidr = pod_cidrs.find(|net| site.family.holds(net.addr()));
-    let evidence = match (local_pod_ips(cluster, site).next(), pod_cidr) {
+    let evidence = match (example, pod_cidr) {
         (Some(ip), None) => format!("this node's pods have addresses such as {ip}"),
         (Some(ip), Some(net)) if !net.contains(&ip) => {
             format!("this node's pods have addresses such as {ip} (its podCIDR is {net})")
