@@ -113,7 +113,8 @@ pub(super) async fn list(
                     if with_counters { format!("[{packets}:0] ") } else { String::new() };
                 each_line(&format!("{counters}-A {name}{text}"));
             };
-            each_rule(&mut netlink, family, table, chain, &mut print).map_err(fault)?;
+            each_rule(&mut netlink, netlink::family_code(family), table, chain, &mut print)
+                .map_err(fault)?;
             if (index + 1) % CHAINS_PER_TURN == 0 {
                 tokio::task::yield_now().await;
             }
@@ -146,8 +147,9 @@ fn chains(netlink: &mut Netlink, family: Family) -> io::Result<[Vec<Declaration>
     Ok(chains)
 }
 
-fn address_of(family: Family, table: &str, chain: &str) -> Vec<u8> {
-    let mut message = vec![netlink::family_code(family), 0, 0, 0];
+/// `code` is the table's family, as netlink numbers it.
+fn address_of(code: u8, table: &str, chain: &str) -> Vec<u8> {
+    let mut message = vec![code, 0, 0, 0];
     netlink::push_text(&mut message, TABLE, table);
     netlink::push_text(&mut message, RULE_CHAIN, chain);
     message
@@ -155,7 +157,7 @@ fn address_of(family: Family, table: &str, chain: &str) -> Vec<u8> {
 
 fn each_rule(
     netlink: &mut Netlink,
-    family: Family,
+    code: u8,
     table: &str,
     chain: &str,
     each: &mut dyn FnMut(Attributes),
@@ -163,7 +165,7 @@ fn each_rule(
     // A neighbour's insertion can make the dump repeat a rule, and a jump of ours that shows twice
     // would be deleted as a copy.
     let (is_shared, mut handles) = (BUILT_IN.contains(&chain), BTreeSet::new());
-    netlink.request(GET_RULE, DUMP, &address_of(family, table, chain), &mut |payload| {
+    netlink.request(GET_RULE, DUMP, &address_of(code, table, chain), &mut |payload| {
         let rule = Attributes::after(HEADER, payload);
         // Old kernels send every rule, whichever was asked for.
         if (rule.text(TABLE), rule.text(RULE_CHAIN)) == (Some(table), Some(chain))
@@ -178,14 +180,14 @@ fn each_rule(
 pub(super) fn remove_rules(family: Family, edit: &Edit) -> Result<(), Fault> {
     let remove = |(chain, text): &(&str, String)| {
         let (mut netlink, table, mut handle) = (Netlink::netfilter()?, edit.table.name(), None);
-        each_rule(&mut netlink, family, table, chain, &mut |rule| {
+        each_rule(&mut netlink, netlink::family_code(family), table, chain, &mut |rule| {
             if handle.is_none() && Decoded::of(family, rule).text == *text {
                 handle = rule.get(RULE_HANDLE).map(<[u8]>::to_vec);
             }
         })?;
         // Without a handle, the message would empty the whole chain.
         let Some(handle) = handle else { return Ok(()) };
-        let mut message = address_of(family, table, chain);
+        let mut message = address_of(netlink::family_code(family), table, chain);
         netlink::push_attribute(&mut message, RULE_HANDLE, &handle);
         match netlink.change_nftables(DELETE_RULE, 0, &message) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),

@@ -5,10 +5,9 @@ use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
 
 use super::{
-    CHAIN_HOOK, CHAIN_NAME, Decoded, GET_RULE, HEADER, RULE_CHAIN, RULE_HANDLE, SUBSYSTEM, TABLE,
-    watch,
+    CHAIN_HOOK, CHAIN_NAME, Decoded, HEADER, RULE_CHAIN, RULE_HANDLE, SUBSYSTEM, TABLE, watch,
 };
-use crate::host::netlink::{self, Attributes, DUMP, NESTED, Netlink};
+use crate::host::netlink::{self, Attributes, NESTED, Netlink};
 use crate::net::Family;
 
 // From linux/netfilter/nf_tables.h.
@@ -101,21 +100,15 @@ fn read(payload: &[u8]) -> Option<Dropped> {
 }
 
 fn look_up(code: u8, table: &str, chain: &str, handle: &[u8]) -> Option<TracedRule> {
-    let mut request = vec![code, 0, 0, 0];
-    netlink::push_text(&mut request, TABLE, table);
-    netlink::push_text(&mut request, RULE_CHAIN, chain);
-    let family = super::family_of(&request).unwrap_or(Family::V4);
+    let family = super::family_of(&[code]).unwrap_or(Family::V4);
     let (mut count, mut found) = (0, None);
-    let mut note = |payload: &[u8]| {
-        let rule = Attributes::after(HEADER, payload);
-        if (rule.text(TABLE), rule.text(RULE_CHAIN)) == (Some(table), Some(chain)) {
-            count += 1;
-            if rule.get(RULE_HANDLE) == Some(handle) {
-                found = Some((count, Decoded::of(family, rule).text));
-            }
+    let mut note = |rule: Attributes| {
+        count += 1;
+        if rule.get(RULE_HANDLE) == Some(handle) {
+            found = Some((count, Decoded::of(family, rule).text));
         }
     };
-    Netlink::netfilter().ok()?.request(GET_RULE, DUMP, &request, &mut note).ok()?;
+    super::each_rule(&mut Netlink::netfilter().ok()?, code, table, chain, &mut note).ok()?;
     let ((position, text), handle) = (found?, u64::from_be_bytes(*handle.first_chunk()?));
     Some(TracedRule { handle, position, is_last: position == count, text })
 }
