@@ -201,8 +201,11 @@ impl Run {
         node1.cut_power();
         node1.boot();
         let mut other_nodes_pod = web_page("192.0.2.1:30020");
-        eventually("the snapshot's rules", &mut other_nodes_pod);
-        assert!((0..30).all(|_| other_nodes_pod()), "a pod from before the reboot got a request");
+        eventually("the snapshot's rules", || other_nodes_pod().is_ok());
+        assert!(
+            (0..30).all(|_| other_nodes_pod().is_ok()),
+            "a pod from before the reboot got a request"
+        );
         let report = node1.sh("edge-kube-proxy doctor");
         assert!(report.contains("Services work on this node, with these warnings"), "{report}");
         self.cluster.api.revive();
@@ -284,7 +287,8 @@ impl Run {
         let (mut asked, mut gaps) = (0, String::new());
         for client in lossless {
             let tally = client.take_tally();
-            assert_eq!(tally.failed, 0, "{step}: of {} requests to {}", tally.asked, client.name);
+            let (name, lost) = (client.name, &tally.failures);
+            assert!(lost.is_empty(), "{step}: of {} requests to {name}: {lost:#?}", tally.asked);
             asked += tally.asked;
         }
         for client in patient {

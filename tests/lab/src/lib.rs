@@ -34,7 +34,7 @@ use serde_json::{Value, json};
 pub use network::{A, B, C, Host, NODE1, NODE2, OUTSIDE, X, Y};
 pub use objects::{Endpoint, Service};
 pub use process::{Output, sh};
-pub use proxy::{AS_UNDER_THE_UNIT, Backend, Kind, Proxy, http_get, local_get};
+pub use proxy::{AS_UNDER_THE_UNIT, Backend, Kind, Proxy, http_get, local_get, try_http_get};
 pub use traffic::{Answer, Front, Way};
 
 use api_server::{ApiServer, Lease};

@@ -1,7 +1,7 @@
 //! Runs our proxy or kube-proxy on node1, and looks at what it has done.
 
 use std::collections::BTreeMap;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::ops::{Deref, DerefMut};
 use std::process::Command;
@@ -290,17 +290,20 @@ pub fn local_get(port: u16, path: &str) -> (u16, String, String) {
 
 /// The status code, head and body; the code is 0 if nothing answers.
 pub fn http_get(address: SocketAddr, path: &str) -> (u16, String, String) {
+    try_http_get(address, path).unwrap_or_default()
+}
+
+/// The same, with the reason if there was no reply.
+pub fn try_http_get(address: SocketAddr, path: &str) -> io::Result<(u16, String, String)> {
     let mut reply = String::new();
-    let _no_reply =
-        TcpStream::connect_timeout(&address, Duration::from_secs(1)).and_then(|mut stream| {
-            stream.set_read_timeout(Some(Duration::from_secs(10)))?;
-            stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
-            stream.read_to_string(&mut reply)
-        });
-    let (head, body) = reply.split_once("\r\n\r\n").unwrap_or_default();
-    (
-        head.split(' ').nth(1).and_then(|code| code.parse().ok()).unwrap_or(0),
-        head.into(),
-        body.into(),
-    )
+    let mut stream = TcpStream::connect_timeout(&address, Duration::from_secs(1))?;
+    stream.set_read_timeout(Some(Duration::from_secs(10)))?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+    // A server that leaves a request unread ends its reply with a reset.
+    let ending = stream.read_to_string(&mut reply);
+    let Some((head, body)) = reply.split_once("\r\n\r\n") else {
+        return Err(ending.err().unwrap_or(io::ErrorKind::UnexpectedEof.into()));
+    };
+    let status = head.split(' ').nth(1).and_then(|code| code.parse().ok());
+    Ok((status.unwrap_or(0), head.into(), body.into()))
 }
