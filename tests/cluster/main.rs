@@ -92,14 +92,17 @@ impl Run {
         }
         self.checked("unit: switched");
         self.replace_pods("unit");
+        // A request that met these faults would leave an unanswered flow in the kernel for two
+        // minutes, and that would swallow the next one from the same port.
+        self.load = None;
         doctor_names_what_cuts_pods_off(node2);
-        self.load.iter().for_each(Load::forget_losses);
+        self.start_load();
 
         self.reapply_the_addon_and_patch_it();
         let events =
             "kubectl get events --field-selector source=edge-kube-proxy,involvedObject.name=node2";
         for reason in ["Started", "StandingBy", "TookOver"] {
-            node1.comes_to_pass(&format!("{events} | grep 'Normal *{reason}'"));
+            self.cluster.nodes[0].comes_to_pass(&format!("{events} | grep 'Normal *{reason}'"));
         }
         self.checked("unit: kubeadm has put kube-proxy back, and it is taken off again");
 
