@@ -125,6 +125,11 @@ impl Choice {
         }
     }
 
+    /// The hint may have been seen twice only because it moved between the two surveys.
+    pub fn first_listed(&mut self, ours: Backend, evidence: &Evidence) {
+        self.idle_hint_is_stale &= evidence.has(ours, |traces| traces.kubelet);
+    }
+
     /// The backend that we should be on and are not.
     fn wanted(&mut self, evidence: &Evidence) -> Option<(Backend, Grounds)> {
         let (favourite, why) = evidence.favourite(self.forced);

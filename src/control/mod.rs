@@ -407,6 +407,11 @@ impl Control {
     fn note_traces(&mut self, family: Family, traces: Traces, step: &mut Step) {
         let Some(tables) = self.lanes[family].tables else { return };
         let before = std::mem::replace(self.surveys.evidence.of_mut(tables), traces);
+        if let Some(choice) =
+            self.choice.as_mut().filter(|_| !self.lanes[family].writing.has_committed)
+        {
+            choice.first_listed(tables.backend, &self.surveys.evidence);
+        }
         if traces.kube_proxy_rules && !before.kube_proxy_rules {
             self.roles.sight(Sighting::OurTables, step);
         }

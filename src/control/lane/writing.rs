@@ -27,7 +27,7 @@ pub struct Writing {
     backlog: Backlog,
     standing: Standing,
     /// Whether a commit has succeeded on this backend.
-    has_committed: bool,
+    pub has_committed: bool,
     /// In a row.
     failures: u32,
     is_reported: bool,
@@ -267,7 +267,9 @@ impl Writing {
         let (family, now) = (self.family, step.now);
         let took = now - began;
         // One slow commit has more likely waited for a lock than worked.
-        let work = took.min(std::mem::replace(&mut self.last_took, took));
+        // One that wrote nothing has waited too, for a trial that hung.
+        let busy = if commit.has_changed { took } else { took.min(timers::FIRST_RETRY) };
+        let work = busy.min(std::mem::replace(&mut self.last_took, busy));
         self.churn = match self.rested_until {
             Some(until) if began > until + timers::CHURN_ENDS_AFTER => 0,
             _ => self.churn,

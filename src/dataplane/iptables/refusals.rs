@@ -54,10 +54,9 @@ impl Refusals {
         self.0.values().any(|refused| matches!(refused.keeps, Keeps::Inherited(..)))
     }
 
-    /// After a failed commit, those that it would have admitted still have what they kept.
+    /// After a failed commit the planner is as it was, so those refused before keep what they kept.
     pub fn keep_also(&mut self, mut earlier: Refusals) {
-        earlier.0.append(&mut self.0);
-        *self = earlier;
+        self.0.append(&mut earlier.0);
     }
 
     pub fn describe(&self) -> Vec<Refusal> {

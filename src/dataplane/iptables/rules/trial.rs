@@ -10,7 +10,7 @@ use crate::net::{Family, Protocol};
 
 const SHARED_STAND_IN: &str = "KUBE-SVC-TRIAL";
 /// Hashes have no `-`, so no real chain ends like this.
-const STAND_IN_SUFFIX: &str = "-T";
+const STAND_IN_SUFFIXES: [&str; 2] = ["-T", "-U"];
 
 /// Restore text that is accepted exactly if the kernel takes some rules. The default asks only
 /// whether the tool runs.
@@ -43,12 +43,13 @@ impl Trial {
         for table in Table::BOTH {
             let (mut chains, mut lines) = (BTreeSet::new(), String::new());
             for (_, chain, rule) in rules.clone().filter(|(of, ..)| *of == table) {
-                let mut line = format!("-A {}{rule}", stand_in(chain));
-                chains.insert(stand_in(chain));
+                let [holder, landing] = stand_ins(chain);
+                let mut line = format!("-A {holder}{rule}");
+                chains.insert(holder);
                 if let Target::Jump(target) = rule.target {
                     line.truncate(line.len() - target.to_string().len());
-                    line += &stand_in(target);
-                    chains.insert(stand_in(target));
+                    line += &landing;
+                    chains.insert(landing);
                 }
                 let _infallible = writeln!(lines, "{line}");
             }
@@ -67,15 +68,16 @@ impl Trial {
 }
 
 pub fn is_stand_in(chain: &str) -> bool {
-    chain.starts_with(SHARED_STAND_IN) || chain.ends_with(STAND_IN_SUFFIX)
+    chain.starts_with(SHARED_STAND_IN) || STAND_IN_SUFFIXES.iter().any(|end| chain.ends_with(end))
 }
 
-/// A name with a prefix that we and kube-proxy both delete as stale, should a trial be killed.
-fn stand_in(chain: Chain) -> String {
-    match chain {
-        Chain::MarkMasq => format!("{SHARED_STAND_IN}-MARK"),
-        _ if chain.is_of_one_service() => format!("{chain}{STAND_IN_SUFFIX}"),
-        _ => SHARED_STAND_IN.into(),
+/// The chain that holds a rule, and the one that it jumps to. No other chain jumps there, so what a
+/// killed trial has left cannot keep the next from deleting its own. We and kube-proxy both delete
+/// chains with these prefixes as stale.
+fn stand_ins(chain: Chain) -> [String; 2] {
+    match chain.is_of_one_service() {
+        true => STAND_IN_SUFFIXES.map(|suffix| format!("{chain}{suffix}")),
+        false => [SHARED_STAND_IN.into(), format!("{SHARED_STAND_IN}-TO")],
     }
 }
 
