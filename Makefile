@@ -70,7 +70,7 @@ soak:
 	tests/setup.sh network cluster
 	cross/build.sh $(HOST_ARCH)
 	SOAK_SECONDS=$$(($(or $(MINUTES),30) * 60)) SOAK_BINARY=$(CURDIR)/dist/edge-kube-proxy-$(HOST_ARCH) \
-		$(INTEGRATION) --nocapture soak::
+		$(INTEGRATION) --nocapture --include-ignored soak:: has_stalled
 
 fuzz:
 	tests/fuzz/run.sh $(or $(SECONDS_EACH),60)

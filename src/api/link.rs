@@ -12,7 +12,7 @@ use socket2::{SockRef, TcpKeepalive};
 /// After this much silence a connection sends a keepalive each second, and gives up after
 /// [`PROBING`]. The longer time only keeps NAT boxes from forgetting the connection.
 const SENTRY_SILENCE: Duration = Duration::from_secs(14);
-const OTHERS_SILENCE: Duration = Duration::from_secs(120);
+const OTHERS_SILENCE: Duration = Duration::from_secs(200);
 const PROBING: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, PartialEq)]

@@ -71,6 +71,23 @@ fn a_silent_link_is_noticed_and_a_compacted_history_relisted() {
 }
 
 #[test]
+#[ignore = "it takes five minutes, so `make soak` runs it"]
+fn a_server_that_acknowledges_packets_but_has_stalled_is_noticed() {
+    let lab = with_private_server();
+    let proxy = lab.start(Kind::Ours, &[]);
+    let web = lab.deploy(Service::new("web", 10).on([X]));
+    lab.api().stall(true);
+    let is_noticed = (0..300).any(|_| {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        proxy.metric(AGE) > 0.0
+    });
+    lab.api().stall(false);
+    assert!(is_noticed);
+    lab.write(&web.clone().on([Y]));
+    lab.from(A).to(web.cluster_ip()).comes_to_reach(Y);
+}
+
+#[test]
 fn after_a_fault_of_the_link_the_watch_resumes() {
     let lab = with_private_server();
     (0..50).flat_map(|index| objects::bulk(index, 5)).for_each(|object| lab.put(&object));

@@ -144,6 +144,14 @@ impl ApiServer {
         self.keeper(|keeper| (keeper.server, keeper.etcd) = (None, None));
     }
 
+    /// Stops the server's process or lets it go on. Its kernel acknowledges packets meanwhile.
+    pub fn stall(&self, is_stalled: bool) {
+        let signal = if is_stalled { libc::SIGSTOP } else { libc::SIGCONT };
+        self.keeper(move |keeper| {
+            keeper.server.iter().for_each(|it| sys::signal(it.pid(), signal))
+        });
+    }
+
     /// Starts both, and returns once the proxy's role is in place.
     pub fn revive(&self) {
         self.keeper(Keeper::start);
