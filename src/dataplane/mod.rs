@@ -1,17 +1,19 @@
 //! The seam between deciding and writing. Above it a Service is a list of [`PortPlan`]s; below it
 //! are rules, tools and tables. Nothing below it retries or waits: `control` decides when.
 
+mod context;
 mod fault;
 pub mod iptables;
 
 use std::fmt;
 
+pub use context::{Context, Disguise, Here};
 pub use fault::{Fault, Rejection};
 
 use crate::api::Name;
 use crate::config::Backend;
-use crate::host::{Capabilities, Probe};
-use crate::model::{Effects, PortPlan, Site};
+use crate::host::Probe;
+use crate::model::{Effects, PortPlan};
 use crate::net::{Family, PerFamily};
 
 /// The rules of one family in one backend. An audit may run beside a commit.
@@ -62,13 +64,6 @@ impl fmt::Display for Tables {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} {}", self.backend, self.family)
     }
-}
-
-/// All that shapes the rules of one family, besides the Services themselves.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Context {
-    pub site: Site,
-    pub capabilities: Capabilities,
 }
 
 /// How to commit.

@@ -53,10 +53,7 @@ pub(super) fn fronts_of(ports: &[PortPlan], protocol: Protocol) -> Box<[Front]> 
             .filter(|candidate| candidate.endpoint.serving || candidate.is_chosen(Policy::Cluster))
             .map(|candidate| candidate.address)
             .collect();
-        let addresses =
-            plan.outer_ips().chain([plan.cluster_ip]).map(|ip| (Some(ip), plan.port.port));
-        let node_port = plan.port.node_port.map(|port| (None, port));
-        fronts.extend(addresses.chain(node_port).map(|front| (front, serving.clone())));
+        fronts.extend(plan.entrances().map(|at| (plan.destination(at), serving.clone())));
     }
     fronts.into()
 }

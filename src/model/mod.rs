@@ -4,6 +4,7 @@
 mod cluster;
 mod doubts;
 mod effects;
+mod entrance;
 mod flows;
 mod intake;
 mod passage;
@@ -13,6 +14,7 @@ mod site;
 pub use cluster::{Changes, Cluster};
 pub use doubts::{CLUSTER_CIDR_FIX, NODE_NAME_FIX, local_pod_ips, wrong_cluster_cidr, wrong_node};
 pub use effects::{Effects, HealthCheck, Served, wanted_health_checks};
+pub use entrance::{Entrance, Precedence};
 pub use flows::{Flow, Sweep};
 pub use intake::Intake;
 pub use passage::{Clients, Passage};

@@ -166,10 +166,10 @@ fn pool(
             }),
         }
     });
-    let verdict = match plan.verdict(policy) {
+    let verdict = match context.feasible(plan.verdict(policy)) {
         Verdict::Serve => "served",
-        Verdict::Reject if context.has(Feature::Reject) => "rejected",
-        Verdict::Reject | Verdict::Drop => "dropped",
+        Verdict::Reject => "rejected",
+        Verdict::Drop => "dropped",
     };
     Pool { policy, chain: chain.to_string(), verdict, endpoints: endpoints.collect() }
 }

@@ -26,28 +26,3 @@ pub use service::{ServiceRules, chains_of, holders};
 pub use spelling::{Meaning, UNREAD};
 
 use crate::dataplane::Context;
-use crate::host::Feature;
-use crate::model::Pods;
-
-/// What the rules make of a context.
-impl Context {
-    pub fn has(&self, feature: Feature) -> bool {
-        self.capabilities.has(feature)
-    }
-
-    /// How pods are told apart for masquerading. Without a mark that is decided in POSTROUTING,
-    /// which cannot see the incoming interface.
-    pub fn masquerading_pods(&self) -> Option<Pods> {
-        match &self.site.pods {
-            Some(Pods::Interface(_)) if !self.has(Feature::Mark) => {
-                self.site.cluster_cidr.map(Pods::Source)
-            }
-            pods => pods.clone(),
-        }
-    }
-
-    /// Localhost node ports are safe only behind their guard, which is a filter rule.
-    pub fn serves_localhost(&self) -> bool {
-        self.site.localhost_node_ports && self.has(Feature::FilterTable)
-    }
-}

@@ -1,7 +1,7 @@
 //! The rules of one Service.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -11,7 +11,7 @@ use super::tree::{Claim, Key, TreeId};
 use super::{Chain, Context, Listing, Match, Rule, Table, Target, balance};
 use crate::api::Policy;
 use crate::host::Feature;
-use crate::model::{Candidate, Clients, Passage, Pods, PortPlan, Verdict};
+use crate::model::{Candidate, Clients, Entrance, Passage, Pods, PortPlan, Precedence, Verdict};
 use crate::net::Protocol;
 
 /// All that one Service adds to one family: nat chains of its own, and claims in the trees.
@@ -118,14 +118,6 @@ fn picking_chain(hash: Hash, policy: Policy) -> Chain {
     }
 }
 
-/// Where a client sends: an address with the Service's port, or the node port.
-#[derive(Clone, Copy)]
-enum Front {
-    ClusterIp(IpAddr),
-    External(IpAddr),
-    NodePort(u16),
-}
-
 struct PortRules<'a> {
     context: &'a Context,
     plan: &'a PortPlan<'a>,
@@ -145,7 +137,7 @@ impl PortRules<'_> {
             self.push(
                 (Table::Filter, Chain::NodePorts),
                 Key::new(None, Protocol::Tcp, port),
-                true,
+                Precedence::FIRST,
                 rule,
             );
         }
@@ -153,7 +145,7 @@ impl PortRules<'_> {
 
     fn cluster_ip(&mut self) {
         let (front, policy) =
-            (Front::ClusterIp(self.plan.cluster_ip), self.plan.service.internal_policy);
+            (Entrance::ClusterIp(self.plan.cluster_ip), self.plan.service.internal_policy);
         if let Some(refusal) = self.refusal(policy) {
             return self.claim((Table::Filter, Chain::Services), front, refusal);
         }
@@ -199,12 +191,10 @@ impl PortRules<'_> {
 
     fn external_addresses(&mut self) {
         let (plan, policy) = (self.plan, self.plan.service.external_policy);
-        let fronts = || {
-            plan.outer_ips().map(Front::External).chain(plan.port.node_port.map(Front::NodePort))
-        };
+        let fronts = || plan.entrances().filter(|front| front.is_external());
         if let Some(refusal) = self.refusal(policy) {
             for front in fronts() {
-                let is_node_port = matches!(front, Front::NodePort(_));
+                let is_node_port = matches!(front, Entrance::NodePort(_));
                 let root =
                     if is_node_port { Chain::ClosedNodePorts } else { Chain::ExternalServices };
                 self.claim((Table::Filter, root), front, refusal);
@@ -215,12 +205,16 @@ impl PortRules<'_> {
         }
         let external = self.external_chain();
         for ip in plan.external_ips() {
-            self.claim((Table::Nat, Chain::Services), Front::External(ip), Target::Jump(external));
+            self.claim(
+                (Table::Nat, Chain::Services),
+                Entrance::ExternalIp(ip),
+                Target::Jump(external),
+            );
         }
         if let Some(port) = plan.port.node_port {
             self.claim(
                 (Table::Nat, Chain::NodePorts),
-                Front::NodePort(port),
+                Entrance::NodePort(port),
                 Target::Jump(external),
             );
         }
@@ -275,14 +269,18 @@ impl PortRules<'_> {
         let allowed = plan.allowed_sources();
         let entry = if allowed.is_some() { Chain::SourceRanges(self.hash) } else { external };
         for ip in plan.load_balancer_ips() {
-            self.claim((Table::Nat, Chain::Services), Front::External(ip), Target::Jump(entry));
+            self.claim(
+                (Table::Nat, Chain::Services),
+                Entrance::LoadBalancer(ip),
+                Target::Jump(entry),
+            );
             if let Some(allowed) = &allowed {
                 let admit = |range: &_| Rule::jump([Match::Source(*range)], external);
                 self.chains.entry(entry).or_insert_with(|| allowed.iter().map(admit).collect());
                 // Whatever was not admitted still has this address when it reaches the filter.
                 self.claim(
                     (Table::Filter, Chain::ProxyFirewall),
-                    Front::External(ip),
+                    Entrance::LoadBalancer(ip),
                     Target::Drop,
                 );
             }
@@ -366,34 +364,27 @@ impl PortRules<'_> {
     }
 
     fn refusal(&self, policy: Policy) -> Option<Target> {
-        match self.plan.verdict(policy) {
+        match self.context.feasible(self.plan.verdict(policy)) {
             Verdict::Serve => None,
-            Verdict::Reject if self.context.has(Feature::Reject) => Some(Target::Reject),
-            Verdict::Reject | Verdict::Drop => Some(Target::Drop),
-        }
-    }
-
-    fn address_and_port(&self, front: Front) -> (Option<IpAddr>, u16) {
-        match front {
-            Front::ClusterIp(ip) | Front::External(ip) => (Some(ip), self.plan.port.port),
-            Front::NodePort(port) => (None, port),
+            Verdict::Reject => Some(Target::Reject),
+            Verdict::Drop => Some(Target::Drop),
         }
     }
 
     /// Sends what is addressed to `front` to `target`.
-    fn claim(&mut self, tree: TreeId, front: Front, target: Target) {
-        let ((ip, port), protocol) = (self.address_and_port(front), self.plan.port.protocol);
+    fn claim(&mut self, tree: TreeId, front: Entrance, target: Target) {
+        let ((ip, port), protocol) = (self.plan.destination(front), self.plan.port.protocol);
         let matches = ip
             .map(|ip| Match::Destination(ip.into()))
             .into_iter()
             .chain(Match::port(protocol, port));
-        let is_external = !matches!(front, Front::ClusterIp(_));
-        self.push(tree, Key::new(ip, protocol, port), is_external, Rule::new(matches, target));
+        let precedence = self.plan.precedence_at(front);
+        self.push(tree, Key::new(ip, protocol, port), precedence, Rule::new(matches, target));
     }
 
     /// Masquerades what `sources` had addressed to `front`, judging after DNAT.
-    fn masquerade_without_mark(&mut self, front: Front, sources: &[Match]) {
-        let ((ip, port), protocol) = (self.address_and_port(front), self.plan.port.protocol);
+    fn masquerade_without_mark(&mut self, front: Entrance, sources: &[Match]) {
+        let ((ip, port), protocol) = (self.plan.destination(front), self.plan.port.protocol);
         let mut matches = [sources, &[Match::Protocol(protocol), Match::State("DNAT")]].concat();
         matches.extend(ip.map(|ip| Match::OriginalDestination(ip.into())));
         matches.push(Match::OriginalPorts(port, port));
@@ -404,13 +395,23 @@ impl PortRules<'_> {
     /// What would have been marked is both masqueraded and let through FORWARD.
     fn claim_masquerade(&mut self, root: Chain, key: Key, matches: Vec<Match>) {
         if let Some(masquerade) = self.context.masquerade() {
-            self.push((Table::Nat, root), key, false, Rule::new(matches.clone(), masquerade));
+            self.push(
+                (Table::Nat, root),
+                key,
+                Precedence::FIRST,
+                Rule::new(matches.clone(), masquerade),
+            );
         }
-        self.push((Table::Filter, root), key, false, Rule::new(matches, Target::Accept));
+        self.push(
+            (Table::Filter, root),
+            key,
+            Precedence::FIRST,
+            Rule::new(matches, Target::Accept),
+        );
     }
 
-    fn push(&mut self, tree: TreeId, key: Key, is_external: bool, rule: Rule) {
+    fn push(&mut self, tree: TreeId, key: Key, precedence: Precedence, rule: Rule) {
         let owner = self.plan.service.name.clone();
-        self.claims.push(Rc::new(Claim { tree, key, is_external, owner, rule }));
+        self.claims.push(Rc::new(Claim { tree, key, precedence, owner, rule }));
     }
 }

@@ -4,9 +4,9 @@
 
 use super::tree::TreeId;
 use super::{Chain, Context, Match, Rule, Table, Target};
+use crate::dataplane::{Disguise, Here};
 use crate::host::Feature;
-use crate::model::NodePortsOn;
-use crate::net::{Family, IPV4_LOOPBACK};
+use crate::net::IPV4_LOOPBACK;
 
 /// A rule of ours in a chain that others share.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,6 +57,14 @@ pub fn localnet_guard(with_comments: bool) -> [Hook; 3] {
     ]
 }
 
+fn addressed_to(here: Here) -> impl Iterator<Item = Match> {
+    let (except, to) = match here {
+        Here::Any { except } => (except, Match::LocalDestination),
+        Here::Range(range) => (None, Match::Destination(range)),
+    };
+    except.map(Match::NotDestination).into_iter().chain([to])
+}
+
 impl Context {
     pub fn tables(&self) -> impl Iterator<Item = Table> {
         Table::BOTH
@@ -72,8 +80,10 @@ impl Context {
 
     /// Each fixed chain, with the rules that follow whatever the Services put into it.
     pub(super) fn fixed_chains(&self) -> Vec<(TreeId, Vec<Rule>)> {
-        let to_closed_ports =
-            self.to_local_addresses(false).map(|to| Rule::jump(to, Chain::ClosedNodePorts));
+        let to_closed_ports = self
+            .local_addresses(false)
+            .into_iter()
+            .map(|here| Rule::jump(addressed_to(here), Chain::ClosedNodePorts));
         let mut chains = vec![
             ((Table::Nat, Chain::Services), self.to_node_ports()),
             ((Table::Nat, Chain::NodePorts), vec![]),
@@ -99,51 +109,28 @@ impl Context {
         self.has(Feature::Comment).then_some(Match::Comment(text))
     }
 
-    /// Alternatives that together match any packet addressed to this host.
-    fn to_local_addresses(&self, except_loopback: bool) -> impl Iterator<Item = Vec<Match>> {
-        let loopback = self.site.family.loopback_range();
-        let alternatives: Vec<Vec<Match>> = if self.has(Feature::AddrType) {
-            let exception = except_loopback.then_some(Match::NotDestination(loopback));
-            vec![exception.into_iter().chain([Match::LocalDestination]).collect()]
-        } else {
-            let ranges =
-                self.site.local_ranges().filter(|range| !(except_loopback && *range == loopback));
-            ranges.map(|range| vec![Match::Destination(range)]).collect()
-        };
-        alternatives.into_iter()
-    }
-
     /// Alternatives that together match any packet from this host.
     pub(super) fn local_sources(&self) -> Vec<Match> {
-        match self.has(Feature::AddrType) {
-            true => vec![Match::LocalSource],
-            false => self.site.local_ranges().map(Match::Source).collect(),
-        }
+        let source = |here| match here {
+            Here::Any { .. } => Match::LocalSource,
+            Here::Range(range) => Match::Source(range),
+        };
+        self.local_addresses(false).into_iter().map(source).collect()
     }
 
     fn to_node_ports(&self) -> Vec<Rule> {
-        let alternatives: Vec<Vec<Match>> = match &self.site.node_ports_on {
-            NodePortsOn::AnyLocalAddress => {
-                self.to_local_addresses(!self.serves_localhost()).collect()
-            }
-            NodePortsOn::Only(ips) => (ips.iter().copied())
-                .chain(self.serves_localhost().then_some(Family::V4.loopback()))
-                .map(|ip| vec![Match::Destination(ip.into())])
-                .collect(),
-        };
         let note = "kubernetes service nodeports; NOTE: this must be the last rule in this chain";
         let rule =
-            |to: Vec<Match>| Rule::jump(to.into_iter().chain(self.comment(note)), Chain::NodePorts);
-        alternatives.into_iter().map(rule).collect()
+            |here| Rule::jump(addressed_to(here).chain(self.comment(note)), Chain::NodePorts);
+        self.node_port_addresses().into_iter().map(rule).collect()
     }
 
-    /// `None` if there is neither MASQUERADE nor, yet, an address to SNAT to.
     pub(super) fn masquerade(&self) -> Option<Target> {
         let random_fully = self.has(Feature::RandomFully);
-        match self.has(Feature::Masquerade) {
-            true => Some(Target::Masquerade { random_fully }),
-            false => self.site.source_ip().map(|to| Target::Snat { to, random_fully }),
-        }
+        self.disguise().map(|disguise| match disguise {
+            Disguise::Masquerade => Target::Masquerade { random_fully },
+            Disguise::Snat(to) => Target::Snat { to, random_fully },
+        })
     }
 
     fn mark_masq(&self) -> Vec<Rule> {

@@ -14,6 +14,7 @@ use ipnet::IpNet;
 use super::chain::Hash;
 use super::{Chain, Match, Rule, Ruleset, Table};
 use crate::api::Name;
+use crate::model::Precedence;
 use crate::net::{self, Family, Protocol};
 
 /// A chain with more keys than this is split.
@@ -40,8 +41,7 @@ pub struct Key {
 pub struct Claim {
     pub tree: TreeId,
     pub key: Key,
-    /// A ClusterIP goes before another Service's external use of the same address.
-    pub is_external: bool,
+    pub precedence: Precedence,
     pub owner: Name,
     pub rule: Rule,
 }

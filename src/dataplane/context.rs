@@ -1,0 +1,91 @@
+//! What a site comes to on a kernel that may lack features. Both data planes follow it.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::host::{Capabilities, Feature};
+use crate::model::{NodePortsOn, Pods, Site, Verdict};
+
+/// All that shapes the rules of one family, besides the Services themselves.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Context {
+    pub site: Site,
+    pub capabilities: Capabilities,
+}
+
+/// Some of this host's addresses.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Here {
+    /// Whichever the kernel calls local, but for these.
+    Any {
+        except: Option<IpNet>,
+    },
+    Range(IpNet),
+}
+
+/// How the source of a masqueraded connection is chosen.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Disguise {
+    Masquerade,
+    Snat(IpAddr),
+}
+
+impl Context {
+    pub fn has(&self, feature: Feature) -> bool {
+        self.capabilities.has(feature)
+    }
+
+    /// How pods are told apart for masquerading. Without a mark that is decided in POSTROUTING,
+    /// which cannot see the incoming interface.
+    pub fn masquerading_pods(&self) -> Option<Pods> {
+        match &self.site.pods {
+            Some(Pods::Interface(_)) if !self.has(Feature::Mark) => {
+                self.site.cluster_cidr.map(Pods::Source)
+            }
+            pods => pods.clone(),
+        }
+    }
+
+    /// Localhost node ports are safe only behind their guard, which is a filter rule.
+    pub fn serves_localhost(&self) -> bool {
+        self.site.localhost_node_ports && self.has(Feature::FilterTable)
+    }
+
+    /// Alternatives that together cover this host's addresses.
+    pub fn local_addresses(&self, except_loopback: bool) -> Vec<Here> {
+        let except = except_loopback.then(|| self.site.family.loopback_range());
+        let listed = self.site.local_ranges().filter(|range| except != Some(*range));
+        match self.has(Feature::AddrType) {
+            true => vec![Here::Any { except }],
+            false => listed.map(Here::Range).collect(),
+        }
+    }
+
+    pub fn node_port_addresses(&self) -> Vec<Here> {
+        match &self.site.node_ports_on {
+            NodePortsOn::AnyLocalAddress => self.local_addresses(!self.serves_localhost()),
+            NodePortsOn::Only(ips) => (ips.iter().copied())
+                .chain(self.serves_localhost().then(|| self.site.family.loopback()))
+                .map(|ip| Here::Range(ip.into()))
+                .collect(),
+        }
+    }
+
+    /// `None` if the kernel cannot masquerade and there is, as yet, no address to use.
+    pub fn disguise(&self) -> Option<Disguise> {
+        match self.has(Feature::Masquerade) {
+            true => Some(Disguise::Masquerade),
+            false => self.site.source_ip().map(Disguise::Snat),
+        }
+    }
+
+    /// A kernel that cannot reject drops.
+    pub fn feasible(&self, verdict: Verdict) -> Verdict {
+        if verdict == Verdict::Reject && !self.has(Feature::Reject) {
+            Verdict::Drop
+        } else {
+            verdict
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The addresses at which clients reach a port, and who wins when two Services claim the same one.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::{PortPlan, Verdict};
+use crate::api::Policy;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Entrance {
+    ClusterIp(IpAddr),
+    ExternalIp(IpAddr),
+    LoadBalancer(IpAddr),
+    NodePort(u16),
+}
+
+/// Of the claims to one address and port, the least holds, and then that of the first Service by
+/// name. So no Service can shut another's address, or take its ClusterIP for an external use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Precedence {
+    is_refusal: bool,
+    is_external: bool,
+}
+
+impl Precedence {
+    pub const FIRST: Precedence = Precedence { is_refusal: false, is_external: false };
+}
+
+impl Entrance {
+    pub fn is_external(self) -> bool {
+        !matches!(self, Entrance::ClusterIp(_))
+    }
+}
+
+impl PortPlan<'_> {
+    pub fn entrances(&self) -> impl Iterator<Item = Entrance> {
+        [Entrance::ClusterIp(self.cluster_ip)]
+            .into_iter()
+            .chain(self.external_ips().map(Entrance::ExternalIp))
+            .chain(self.load_balancer_ips().map(Entrance::LoadBalancer))
+            .chain(self.port.node_port.map(Entrance::NodePort))
+    }
+
+    /// A node port has no address of its own.
+    pub fn destination(&self, entrance: Entrance) -> (Option<IpAddr>, u16) {
+        match entrance {
+            Entrance::ClusterIp(ip) | Entrance::ExternalIp(ip) | Entrance::LoadBalancer(ip) => {
+                (Some(ip), self.port.port)
+            }
+            Entrance::NodePort(port) => (None, port),
+        }
+    }
+
+    pub fn policy_at(&self, entrance: Entrance) -> Policy {
+        match entrance.is_external() {
+            true => self.service.external_policy,
+            false => self.service.internal_policy,
+        }
+    }
+
+    /// Who may use it, or `None` for everyone.
+    pub fn sources_at(&self, entrance: Entrance) -> Option<Vec<IpNet>> {
+        matches!(entrance, Entrance::LoadBalancer(_)).then(|| self.allowed_sources())?
+    }
+
+    pub fn precedence_at(&self, entrance: Entrance) -> Precedence {
+        let is_refusal = match self.verdict(self.policy_at(entrance)) {
+            Verdict::Serve => false,
+            // Pods and the node itself are still served at an external address.
+            Verdict::Drop => !entrance.is_external(),
+            Verdict::Reject => true,
+        };
+        Precedence { is_refusal, is_external: entrance.is_external() }
+    }
+}
