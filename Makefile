@@ -22,7 +22,7 @@ demo: build
 
 test: lint
 	tests/setup.sh network cluster firewalls released
-	$(MAKE) dist ARCHES=aarch64
+	$(MAKE) dist ARCHES="$(sort aarch64 $(HOST_ARCH))"
 	cargo test --locked --lib
 	$(MAKE) simulate NODE_HOURS=1000
 	$(INTEGRATION)

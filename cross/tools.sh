@@ -47,6 +47,20 @@ unpack_package() {
     [ -d "$2" ]
 }
 
+# debian_root RELEASE PACKAGES DIR  Unpacks them with all that they need, and runs none of their scripts.
+debian_root() {
+    local attempt
+    need mmdebstrap:mmdebstrap
+    for attempt in 1 2 3; do
+        rm -rf "$3" && mkdir "$3"
+        # When it fails, it hangs up on its whole process group.
+        setsid -w mmdebstrap --quiet --variant=extract --include="$2" --aptopt="APT::Default-Release \"$1\"" "$1" - |
+            tar -C "$3" -x --no-same-owner --exclude='./dev/*' --exclude=./usr/share/{doc,locale,man} && return
+        say "attempt $attempt to unpack $2 has failed"
+    done
+    return 1
+}
+
 # conda_install DIR ARGUMENT...
 conda_install() {
     local dir="$1"

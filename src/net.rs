@@ -56,6 +56,11 @@ impl Family {
         self.pick(IPV4_LOOPBACK, self.loopback().into())
     }
 
+    /// The netmask of a prefix of so many bits.
+    pub fn mask(self, length: u8) -> IpAddr {
+        self.address(u128::MAX.unbounded_shl(self.bits().saturating_sub(length).into()))
+    }
+
     pub fn address(self, bits: u128) -> IpAddr {
         self.pick(Ipv4Addr::from_bits(bits as u32).into(), Ipv6Addr::from_bits(bits).into())
     }
@@ -104,6 +109,10 @@ pub enum Protocol {
 
 impl Protocol {
     pub const ALL: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
+
+    pub fn number(self) -> u8 {
+        [6, 17, 132][self as usize]
+    }
 
     pub fn name(self) -> &'static str {
         match self {

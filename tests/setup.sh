@@ -3,7 +3,7 @@
 #   network   iptables and what the lab's namespaces need
 #   cluster   etcd, kube-apiserver and kube-proxy
 #   nodes     the rest of Kubernetes, for nodes with kubelets
-#   firewalls ufw, firewalld and nftables, in a root file system of their own
+#   firewalls ufw, firewalld and three Debian releases' nft, in root file systems of their own
 #   released  the binaries of earlier releases
 #   checks    linters, promtool, qemu-user, and an API server from before EndpointSlices
 set -euo pipefail
@@ -34,7 +34,7 @@ download_kubernetes() {
 }
 
 network() {
-    need iptables-legacy:iptables ip:iproute2 openssl:openssl unshare:util-linux cc:build-essential
+    need iptables-legacy:iptables nft:nftables ip:iproute2 openssl:openssl unshare:util-linux cc:build-essential
 }
 
 # kubernetes PROGRAM...
@@ -64,16 +64,25 @@ nodes() {
 firewalls() {
     local root="$CACHE/firewalls" tool
     [ ! -d "$root" ] || return 0
-    need mmdebstrap:mmdebstrap
     say "unpacking ufw, firewalld and nftables"
-    rm -rf "$root.part" && mkdir "$root.part"
-    mmdebstrap --quiet --variant=extract --include=ufw,firewalld,nftables,dash,coreutils,grep,sed,procps bookworm - |
-        tar -C "$root.part" -x --no-same-owner --exclude='./dev/*' --exclude=./usr/share/{doc,locale,man}
+    debian_root bookworm ufw,firewalld,nftables,dash,coreutils,grep,sed,procps "$root.part"
     mkdir -p "$root.part"/{dev,proc,run,tmp,etc/alternatives}
     cp "$root.part"/usr/share/ufw/{ufw.conf,iptables/*.rules} "$root.part/etc/ufw"
     for tool in ip{,6}tables{,-save,-restore}; do ln -s "/etc/alternatives/$tool" "$root.part/usr/sbin"; done
     echo 'root:x:0:0::/:/bin/sh' >"$root.part/etc/passwd"
     mv "$root.part" "$root"
+}
+
+nft_releases() {
+    local release root dir
+    for release in bullseye bookworm trixie; do
+        root="$CACHE/nft-$release"
+        [ ! -d "$root" ] || continue
+        say "unpacking the nft of $release"
+        debian_root "$release" nftables,netbase "$root.part"
+        for dir in bin sbin lib lib64; do [ -e "$root.part/$dir" ] || ln -s "usr/$dir" "$root.part/$dir"; done
+        mv "$root.part" "$root"
+    done
 }
 
 # Each released binary, from this repository's own history, for the upgrade test.
@@ -93,7 +102,7 @@ released() {
 }
 
 checks() {
-    need shellcheck:shellcheck qemu-aarch64-static:qemu-user-static nft:nftables xz:xz-utils faketime:faketime
+    need shellcheck:shellcheck qemu-aarch64-static:qemu-user-static strace:strace xz:xz-utils faketime:faketime
     if have rustup; then cargo clippy --version >/dev/null 2>&1 || rustup component add clippy rustfmt; fi
     have promtool || unpack_package prometheus "$CACHE/prometheus" || say "cannot get promtool"
     conda_install "$CACHE/kubernetes-$OLD_KUBERNETES" "kubernetes-server=$OLD_KUBERNETES" ||
@@ -106,7 +115,7 @@ for part in "$@"; do
         network) network ;;
         cluster) cluster ;;
         nodes) nodes ;;
-        firewalls) firewalls ;;
+        firewalls) firewalls; nft_releases ;;
         released) released ;;
         checks) checks ;;
         *) die "unknown part $part" ;;

@@ -1,11 +1,14 @@
-//! `cleanup`: removes a proxy's rules from both backends and families, and our routes.
+//! `cleanup`: removes a proxy's rules from both backends, our native tables, and our routes.
 
-use super::{Error, inspection, terminal};
+use super::inspection::{self, Inspection};
+use super::{Error, terminal};
 use crate::config::{Backend, Settings};
-use crate::dataplane::iptables::Iptables;
 use crate::dataplane::iptables::rules::reconcile;
-use crate::dataplane::iptables::system::{Loading, System};
-use crate::dataplane::{DataPlane, Fault, Firewall, Removal, Tables};
+use crate::dataplane::iptables::system::Loading;
+use crate::dataplane::native::Kernel;
+use crate::dataplane::{
+    Engine, Fault, Firewall, HostFirewall, Means, Removal, Stale, Store, Tables,
+};
 use crate::host::routes::Routes;
 use crate::host::sysctl;
 use crate::net::Family;
@@ -13,57 +16,41 @@ use crate::status::{rival, socket};
 
 const LOCK_ATTEMPTS: usize = 10;
 
+#[derive(Default)]
+struct Tally {
+    report: String,
+    failures: Vec<String>,
+}
+
 pub async fn run(settings: &Settings) -> Result<(), Error> {
-    let refusal = |who: String| {
+    let refusal = |who: &str| {
         Error::Failed(format!("a proxy is running ({who}); stop it first. Nothing was removed"))
     };
     let unknown = |error| Error::Failed(format!("cannot tell whether a proxy is running: {error}"));
-    if socket::is_taken().map_err(unknown)? {
-        return Err(refusal("edge-kube-proxy".into()));
+    // One in a pod shows only by its process.
+    if socket::is_taken().map_err(unknown)? || socket::ask().is_ok_and(|it| it.is_some()) {
+        return Err(refusal("edge-kube-proxy"));
     }
-    if let Some(rival) = rival::Addresses::of(settings, &[]).find().await.map_err(unknown)? {
-        return Err(refusal(rival.to_string()));
-    }
-    if let Some(pid) = rival::kube_proxy_process() {
-        return Err(refusal(format!("kube-proxy, pid {pid}")));
-    }
-    let firewall = inspection::open(settings, Loading::Never);
-    let system = &firewall.0;
-    if !system.is_privileged() {
+    let by_port = rival::Addresses::of(settings, &[]).find().await.map_err(unknown)?;
+    let by_process = || rival::kube_proxy_process().map(|pid| format!("kube-proxy, pid {pid}"));
+    let (firewall, mut tally) = (inspection::open(settings, Loading::Never), Tally::default());
+    if let Some(rival) = by_port.map(|rival| rival.to_string()).or_else(by_process) {
+        // kube-proxy takes our iptables rules over, but knows nothing of a native table.
+        if has_kube_proxy_rules(&firewall).await {
+            remove_native(&firewall, false, &mut tally).await;
+        }
+        if tally.report.is_empty() && tally.failures.is_empty() {
+            return Err(refusal(&rival));
+        }
+        tally.report += "kube-proxy is running, so nothing else was removed\n";
+    } else if firewall.iptables.0.is_privileged() {
+        remove_iptables(&firewall, &mut tally).await;
+        remove_native(&firewall, true, &mut tally).await;
+        remove_routes(&mut tally);
+    } else {
         return Err(Error::Failed(Fault::NoPermission.to_string()));
     }
-    system.find_tools().await;
-    if !Backend::BOTH
-        .into_iter()
-        .any(|backend| system.has_tool(Tables { backend, family: Family::V4 }))
-    {
-        return Err(Error::Failed(format!(
-            "there is no iptables-restore in {}",
-            system.searched()
-        )));
-    }
-    let (mut report, mut failures) = (String::new(), Vec::new());
-    for family in Family::BOTH {
-        for backend in Backend::BOTH {
-            match clean(&firewall, Tables { backend, family }).await {
-                Ok(0) | Err(Fault::NoTool(_)) => {}
-                Ok(chains) => {
-                    report +=
-                        &format!("removed {chains} {family} chains from the {backend} backend\n")
-                }
-                Err(error) => failures.push(error.to_string()),
-            }
-        }
-        let removed = Routes::read(family).and_then(|mut routes| {
-            let count = routes.count();
-            routes.update(std::iter::empty(), None).map(|()| count)
-        });
-        match removed {
-            Ok(0) => {}
-            Ok(count) => report += &format!("removed {count} {family} routes\n"),
-            Err(error) => failures.push(format!("cannot remove the {family} routes: {error}")),
-        }
-    }
+    let Tally { report, failures } = tally;
     terminal::print(if report.is_empty() && failures.is_empty() {
         "nothing to remove\n"
     } else {
@@ -72,21 +59,92 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     if failures.is_empty() { Ok(()) } else { Err(Error::Failed(failures.join("; "))) }
 }
 
+impl Tally {
+    fn add(&mut self, Store { engine, family }: Store, removed: Result<usize, Fault>) {
+        match removed {
+            Ok(0) => {}
+            Ok(chains) => {
+                self.report +=
+                    &format!("removed {chains} {family} chains from the {engine} backend\n")
+            }
+            Err(fault) => self.failures.push(fault.to_string()),
+        }
+    }
+}
+
+async fn has_kube_proxy_rules(firewall: &HostFirewall) -> bool {
+    let evidence = Inspection::of(firewall, Means::Bare).await.evidence;
+    let has_written =
+        |backend| evidence.of(Tables { backend, family: Family::V4 }).kube_proxy_rules;
+    evidence.nftables_mode.0.contains(&true) || Backend::BOTH.into_iter().any(has_written)
+}
+
+async fn remove_iptables(firewall: &HostFirewall, tally: &mut Tally) {
+    for family in Family::BOTH {
+        for tables in Backend::BOTH.map(|backend| Tables { backend, family }) {
+            let removed = match clean(firewall, tables).await {
+                // A missing tool matters only if there is something for it to remove.
+                Err(Fault::NoTool(_))
+                    if !firewall
+                        .iptables
+                        .sketch(tables)
+                        .await
+                        .is_ok_and(|it| it.traces().proxy_rules) =>
+                {
+                    Ok(0)
+                }
+                removed => removed,
+            };
+            tally.add(tables.into(), removed);
+        }
+    }
+}
+
 /// Returns how many chains went.
-async fn clean(firewall: &Iptables<System>, tables: Tables) -> Result<usize, Fault> {
+async fn clean(firewall: &HostFirewall, tables: Tables) -> Result<usize, Fault> {
     // The guard may go only once the door that it guards is shut.
-    let takes_localnet_guard = reconcile::guard_is_ours_alone(&firewall.list(tables).await?)
-        && sysctl::set(sysctl::ROUTE_LOCALNET, 0).is_ok();
-    let (plane, removal) =
-        (firewall.open(tables), Removal { takes_localnet_guard, spares_forwarding: false });
+    let takes_localnet_guard =
+        reconcile::guard_is_ours_alone(&firewall.iptables.list(tables).await?)
+            && sysctl::set(sysctl::ROUTE_LOCALNET, 0).is_ok();
+    let removal = Removal { takes_localnet_guard, spares_forwarding: false };
     // A second attempt is made more warily, and the lock is worth many.
     let mut attempts = 0;
     loop {
         attempts += 1;
-        match plane.remove(removal).await {
+        match firewall.remove(Stale::In(tables.into()), removal).await {
             Err(Fault::Locked) if attempts < LOCK_ATTEMPTS => {}
             Err(_) if attempts == 1 => {}
             outcome => return outcome,
+        }
+    }
+}
+
+async fn remove_native(firewall: &HostFirewall, may_shut_localhost: bool, tally: &mut Tally) {
+    let takes_localnet_guard =
+        Inspection::of(firewall, Means::Bare).await.evidence.guards_localnet();
+    let has_guard =
+        firewall.native.0.list(Family::V4, &Default::default()).is_ok_and(|it| it.exists);
+    if has_guard && !takes_localnet_guard && may_shut_localhost {
+        let _else_the_guard_stays = sysctl::set(sysctl::ROUTE_LOCALNET, 0);
+    }
+    for store in Family::BOTH.map(|family| Store { engine: Engine::Native, family }) {
+        let removal = Removal { takes_localnet_guard, spares_forwarding: false };
+        tally.add(store, firewall.remove(Stale::In(store), removal).await);
+    }
+}
+
+fn remove_routes(tally: &mut Tally) {
+    for family in Family::BOTH {
+        let removed = Routes::read(family).and_then(|mut routes| {
+            let count = routes.count();
+            routes.update(std::iter::empty(), None).map(|()| count)
+        });
+        match removed {
+            Ok(0) => {}
+            Ok(count) => tally.report += &format!("removed {count} {family} routes\n"),
+            Err(error) => {
+                tally.failures.push(format!("cannot remove the {family} routes: {error}"))
+            }
         }
     }
 }

@@ -2,36 +2,37 @@
 
 use crate::config::{Backend, Settings};
 use crate::control::{self, Evidence, Grounds};
-use crate::dataplane::iptables::Iptables;
-use crate::dataplane::iptables::system::{Loading, System};
-use crate::dataplane::{Fault, Firewall, ProbeScope, Tables};
+use crate::dataplane::iptables::system::Loading;
+use crate::dataplane::{Engine, Fault, Firewall, HostFirewall, Means, ProbeScope, Store};
 use crate::host::{Absence, Gap, Probe};
 use crate::net::{Family, PerFamily};
 
-pub struct Inspection {
-    pub firewall: Iptables<System>,
+pub struct Inspection<'a> {
+    pub firewall: &'a HostFirewall,
     pub evidence: Evidence,
 }
 
 pub struct Chosen {
-    pub backend: Backend,
+    pub engine: Engine,
     pub grounds: Grounds,
     pub probes: PerFamily<Probe>,
+    /// Why the mode's native rules are not used, if so.
+    pub objection: Option<String>,
 }
 
-pub fn open(settings: &Settings, loading: Loading) -> Iptables<System> {
-    Iptables(System::new(settings.iptables_dir.as_deref(), loading).into())
+pub fn open(settings: &Settings, loading: Loading) -> HostFirewall {
+    HostFirewall::new(settings.iptables_dir.as_deref(), loading)
 }
 
-impl Inspection {
-    pub async fn new(settings: &Settings, loading: Loading) -> Inspection {
-        Inspection::of(open(settings, loading)).await
-    }
+fn can_serve(probe: &Probe) -> bool {
+    probe.capabilities().can_serve()
+}
 
-    pub async fn of(firewall: Iptables<System>) -> Inspection {
+impl Inspection<'_> {
+    pub async fn of(firewall: &HostFirewall, means: Means) -> Inspection<'_> {
         let mut evidence = Evidence::default();
         for backend in Backend::BOTH {
-            match firewall.survey(backend).await {
+            match firewall.survey(backend, means).await {
                 Ok(survey) => evidence.learn(backend, &survey),
                 Err(fault) => log::debug!("cannot list the {backend} backend: {fault}"),
             }
@@ -39,29 +40,77 @@ impl Inspection {
         Inspection { firewall, evidence }
     }
 
-    /// The favourite if it can serve, else the other if that can, else the one to report on.
-    pub async fn choose(&self, forced: Option<Backend>) -> Result<Chosen, Fault> {
-        let probe =
-            |backend, family| self.firewall.probe(Tables { backend, family }, ProbeScope::First);
-        let can_serve = |probe: &Probe| probe.capabilities().can_serve();
-        let favourite @ (mut backend, mut grounds) = self.evidence.favourite(forced);
-        let mut ipv4 = probe(backend, Family::V4).await;
-        let is_final = match &ipv4 {
-            Ok(probe) => can_serve(probe),
-            Err(fault) => fault.is_circumstantial(),
-        };
+    /// The engine `in_use`, or else the one that a proxy would choose if it started now.
+    pub async fn choose<'a>(
+        firewall: &'a HostFirewall,
+        settings: &Settings,
+        in_use: Option<Engine>,
+    ) -> (Inspection<'a>, Result<Chosen, Fault>) {
+        let mut objection = None;
+        if in_use.map_or(settings.prefers_native, |engine| engine == Engine::Native) {
+            let inspection = Inspection::of(firewall, Means::Bare).await;
+            let ipv4 = inspection.probe(Engine::Native, Family::V4).await;
+            let ipv6 = inspection.probe(Engine::Native, Family::V6).await;
+            objection = (inspection.evidence.bars_native())
+                .or_else(|| control::objection_to_native(Family::V4, &ipv4))
+                .or_else(|| control::objection_to_native(Family::V6, &ipv6));
+            if objection.is_none() || in_use.is_some() {
+                let (engine, grounds) = (Engine::Native, Grounds::Mode);
+                let chosen = |ipv4| {
+                    Ok(Chosen {
+                        engine,
+                        grounds,
+                        probes: PerFamily([ipv4, ipv6?]),
+                        objection: None,
+                    })
+                };
+                return (inspection, ipv4.and_then(chosen));
+            }
+        }
+        let inspection = Inspection::of(firewall, Means::Tools).await;
+        let chosen = inspection
+            .prefer_iptables(in_use.and_then(Engine::backend).or(settings.backend), objection)
+            .await;
+        (inspection, chosen)
+    }
+
+    async fn probe(&self, engine: Engine, family: Family) -> Result<Probe, Fault> {
+        self.firewall.probe(Store { engine, family }, ProbeScope::First).await
+    }
+
+    /// The favourite backend if it can serve, else the other, else native if neither is there, else
+    /// the backend to report on.
+    async fn prefer_iptables(
+        &self,
+        forced: Option<Backend>,
+        mut objection: Option<String>,
+    ) -> Result<Chosen, Fault> {
+        let favourite @ (backend, mut grounds) = self.evidence.favourite(forced);
+        let mut engine = Engine::Iptables(backend);
+        let mut ipv4 = self.probe(engine, Family::V4).await;
+        let is_final = ipv4.as_ref().map_or_else(Fault::is_circumstantial, can_serve);
         if !is_final && forced.is_none() {
-            let second = probe(backend.other(), Family::V4).await;
+            let other = Engine::Iptables(backend.other());
+            let second = self.probe(other, Family::V4).await;
+            let is_absent =
+                [&ipv4, &second].iter().all(|it| it.as_ref().is_ok_and(Probe::is_unequipped));
             let is_better = second.as_ref().is_ok_and(|second| {
                 let is_easier = |first| control::other_is_easier_to_mend(favourite, first, second);
                 can_serve(second) || ipv4.as_ref().is_ok_and(is_easier)
             });
             if is_better {
-                (backend, grounds, ipv4) = (backend.other(), Grounds::OtherFails, second);
+                (engine, grounds, ipv4) = (other, Grounds::OtherFails, second);
+            }
+            if is_absent
+                && let Ok(native) = self.probe(Engine::Native, Family::V4).await
+                && can_serve(&native)
+            {
+                (engine, grounds, ipv4, objection) =
+                    (Engine::Native, Grounds::NoIptables, Ok(native), None);
             }
         }
         let ipv4 = ipv4?;
-        let ipv6 = match probe(backend, Family::V6).await {
+        let ipv6 = match self.probe(engine, Family::V6).await {
             Err(fault) if fault.is_circumstantial() => return Err(fault),
             Err(fault) => {
                 let gap = Gap::of_nat(
@@ -74,6 +123,6 @@ impl Inspection {
             }
             Ok(probe) => probe,
         };
-        Ok(Chosen { backend, grounds, probes: PerFamily([ipv4, ipv6]) })
+        Ok(Chosen { engine, grounds, probes: PerFamily([ipv4, ipv6]), objection })
     }
 }

@@ -1,9 +1,10 @@
-//! `render`: the rules that a fresh node would get, as restore text.
+//! `render`: the rules that a fresh node would get, as text for `iptables-restore` or `nft`.
 
 use super::{Error, situation, terminal};
 use crate::config::{self, Settings, Values};
 use crate::dataplane::Context;
 use crate::dataplane::iptables::rules::{Listing, Planner, restore_text};
+use crate::dataplane::native::rules::{self, Ledger};
 use crate::host::kconfig::{self, KernelConfig};
 use crate::host::{Capabilities, Feature, addresses};
 use crate::model::{Host, Site};
@@ -40,6 +41,13 @@ pub fn run(settings: &Settings) -> Result<(), Error> {
     {
         let context =
             Context { site: Site::new(family, settings, cluster.node(), &host), capabilities };
+        if settings.prefers_native {
+            text += &format!(
+                "# {family}, for nft -f\n{}",
+                rules::render(family, &Ledger::of(&context, &cluster))
+            );
+            continue;
+        }
         text += &format!(
             "# {family}, for {}-restore --noflush\n",
             family.pick("iptables", "ip6tables")
@@ -68,6 +76,7 @@ pub fn previewed(values: &Values) -> Result<Capabilities, Error> {
             Family::BOTH.into_iter().map(|family| kconfig::symbol_for(feature, family, &config));
         let symbols =
             symbols.chain(kconfig::needs(feature, Family::V4, crate::config::Backend::Legacy));
+        let symbols = symbols.chain(kconfig::native_needs(feature, Family::V4));
         let names = symbols
             .flat_map(|symbol| [symbol.module.to_owned(), format!("CONFIG_{}", symbol.name)]);
         names.chain([feature.name().to_owned()]).collect::<Vec<_>>()

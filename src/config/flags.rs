@@ -25,8 +25,11 @@ pub(super) const COMMANDS: [(&str, &str); 5] = [
     ("probe", "Show what this kernel lacks, and the fallback for each gap."),
     ("doctor", "Find out why Services fail on this node, or test one NAMESPACE/NAME."),
     ("explain", "Show where connections to NAMESPACE/NAME, IP:PORT or a chain go."),
-    ("render", "Print the rules as iptables-restore text. Needs no root."),
-    ("cleanup", "Remove the proxy's iptables rules and routes."),
+    (
+        "render",
+        "Print the rules, for iptables-restore or, in nftables mode, for nft. Needs no root.",
+    ),
+    ("cleanup", "Remove the proxy's rules and routes."),
 ];
 
 #[derive(Debug)]

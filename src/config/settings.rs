@@ -30,6 +30,8 @@ pub struct Settings {
     pub oom_score_adj: i32,
     pub verbosity: u32,
     pub json_logs: bool,
+    /// The mode is nftables, so iptables is only the fallback.
+    pub prefers_native: bool,
     /// `None` lets the host's evidence decide.
     pub backend: Option<Backend>,
     pub iptables_dir: Option<PathBuf>,
@@ -105,8 +107,8 @@ impl Settings {
             .ok_or_else(|| not(v, "bind-address", "an IP address"))?;
         let family = Family::of(bind_address);
         match v.text("proxy-mode") {
-            "" | "iptables" => {}
-            mode @ ("ipvs" | "nftables" | "userspace") => {
+            "" | "iptables" | "nftables" => {}
+            mode @ ("ipvs" | "userspace") => {
                 warnings.push(format!(
                     "proxy mode {mode} is not implemented; using iptables rules instead"
                 ));
@@ -143,6 +145,7 @@ impl Settings {
                 "json" => true,
                 _ => return Err(not(v, "logging-format", "text or json")),
             },
+            prefers_native: v.text("proxy-mode") == "nftables",
             backend: match v.text("iptables-backend") {
                 "auto" => None,
                 "legacy" => Some(Backend::Legacy),

@@ -96,7 +96,7 @@ fn nftables_mode_keeps_its_own_settings() {
         read("", Some("mode: nftables\nnftables: {masqueradeBit: 3}")).unwrap();
     assert_eq!(settings.traffic.masquerade_mark, 8);
     assert!(settings.traffic.node_port_addresses.primary);
-    assert_eq!(warnings, ["proxy mode nftables is not implemented; using iptables rules instead"]);
+    assert!(settings.prefers_native && warnings.is_empty());
 }
 
 #[test]

@@ -12,11 +12,11 @@ use super::surveys::Surveys;
 use super::timers::{self, Patience};
 use super::{FirewallAction, Reason, Timer};
 use crate::config::Backend;
-use crate::dataplane::{Fault, ProbeScope, Tables};
+use crate::dataplane::{Fault, Means, ProbeScope, Tables};
 use crate::host::Probe;
 use crate::net::{Family, PerFamily};
 
-const SUBJECT: &str = "probing the kernel";
+pub(super) const SUBJECT: &str = "probing the kernel";
 
 pub(super) struct Choice {
     forced: Option<Backend>,
@@ -54,8 +54,11 @@ enum Probing {
 
 pub(super) enum Decision {
     Use(Backend, Grounds, PerFamily<Option<Rc<Probe>>>),
-    /// Neither backend can serve, and this says why.
-    Unservable(Rc<Probe>),
+    /// Neither backend can serve, and the probe says why. `is_absent` if both lack tools or modules.
+    Unservable {
+        probe: Rc<Probe>,
+        is_absent: bool,
+    },
 }
 
 impl Choice {
@@ -109,7 +112,7 @@ impl Choice {
                 self.probe(backend, Family::V4, Probing::Wanted(why), step);
             }
             (Stage::Waiting(_), Some(_)) => {
-                surveys.request_both();
+                surveys.request_both(Means::Tools);
                 (self.stage, self.began) = (Stage::Surveying, step.now);
             }
             (Stage::Surveying, Some(_)) if surveys.is_busy() => {}
@@ -155,7 +158,7 @@ impl Choice {
     fn probe(&mut self, backend: Backend, family: Family, probing: Probing, step: &mut Step) {
         let tables = Tables { backend, family };
         self.stage = Stage::Probing(tables, probing);
-        step.act(FirewallAction::Probe(tables, ProbeScope::First));
+        step.act(FirewallAction::Probe(tables.into(), ProbeScope::First));
     }
 
     pub fn probed(
@@ -201,14 +204,16 @@ impl Choice {
                 let wanted = (backend.other(), why);
                 self.try_later(Ok(if second.is_in_doubt() { &second } else { &first }), step);
                 let is_easier = evidence::other_is_easier_to_mend(wanted, &first, &second);
-                return Some(Decision::Unservable(if is_easier { second } else { first }.into()));
+                let is_absent = first.is_unequipped() && second.is_unequipped();
+                let probe = if is_easier { second } else { first }.into();
+                return Some(Decision::Unservable { probe, is_absent });
             }
             (Probing::Fallback(_, Ok(_)), outcome @ Err(_))
             | (Probing::Fallback(_, outcome), _)
             | (Probing::Wanted(_) | Probing::Ipv6(..), outcome) => {
                 self.try_later(outcome.as_ref(), step);
                 let probe = outcome.ok().filter(|_| self.chosen.is_none())?;
-                return Some(Decision::Unservable(probe.into()));
+                return Some(Decision::Unservable { probe: probe.into(), is_absent: false });
             }
         };
         step.recover(Reason::SyncFailing, SUBJECT);

@@ -10,8 +10,7 @@ use super::step::Step;
 use super::surveys::Surveys;
 use super::timers::{self, Patience};
 use super::{Evidence, FirewallAction, Reason, Timer};
-use crate::config::Backend;
-use crate::dataplane::{Fault, Removal, Tables};
+use crate::dataplane::{Engine, Fault, Removal, Stale, Store};
 use crate::net::Family;
 
 #[derive(Default)]
@@ -23,13 +22,13 @@ pub(super) struct Clearing {
 
 impl Clearing {
     /// `stale` are the next tables to clear, and whether their localnet guard may go too.
-    pub fn advance(&mut self, stale: Option<(Tables, bool)>, step: &mut Step) {
-        if let Some((tables, takes_localnet_guard)) = stale.filter(|_| !self.is_running)
+    pub fn advance(&mut self, stale: Option<(Stale, bool)>, step: &mut Step) {
+        if let Some((stale, takes_localnet_guard)) = stale.filter(|_| !self.is_running)
             && self.retry.is_none_or(|(at, _)| step.is_due(Timer::Clear, at))
         {
             self.is_running = true;
             step.act(FirewallAction::Remove(
-                tables,
+                stale,
                 Removal { takes_localnet_guard, spares_forwarding: true },
             ));
         }
@@ -37,30 +36,34 @@ impl Clearing {
 
     pub fn removed(
         &mut self,
-        tables: Tables,
+        stale: Stale,
         outcome: Result<usize, Fault>,
         evidence: &mut Evidence,
         step: &mut Step,
     ) {
-        let Tables { backend, family } = tables;
+        let (family, place) = match stale {
+            Stale::In(Store { engine, family }) => (family, format!("the {engine} backend")),
+            Stale::NftablesMode(family) => {
+                (family, "the table of kube-proxy's nftables mode".into())
+            }
+        };
         self.is_running = false;
         match outcome {
             Ok(chains) => {
                 if chains > 0 {
-                    let message =
-                        format!("removed stale {family} proxy rules from the {backend} backend");
+                    let message = format!("removed stale {family} proxy rules from {place}");
                     step.log(Level::Info, message);
                 }
-                let traces = evidence.of_mut(tables);
-                (traces.proxy_rules, traces.kube_proxy_rules) = (false, false);
+                match stale {
+                    Stale::In(store) => evidence.note_proxy_rules(store, false),
+                    Stale::NftablesMode(_) => evidence.nftables_mode[family] = false,
+                }
                 self.forget_failure(step);
             }
             Err(fault) => {
                 let mut patience = self.retry.map_or(Patience::new(step.now), |(_, it)| it);
                 self.retry = Some((patience.after_fault(step.now), patience));
-                let message = format!(
-                    "cannot remove the old {family} rules from the {backend} backend: {fault}"
-                );
+                let message = format!("cannot remove the old {family} rules from {place}: {fault}");
                 step.fail(Reason::SyncFailing, "clearing old rules", message);
             }
         }
@@ -75,7 +78,7 @@ impl Clearing {
 
 /// On standby: waits until the rival's own rules stand, and then has ours removed.
 pub(super) struct Withdrawal {
-    pub ours: Backend,
+    ours: Engine,
     sighting: Sighting,
     phase: Withdrawing,
     patience: Patience,
@@ -89,11 +92,16 @@ enum Withdrawing {
 }
 
 impl Withdrawal {
-    pub fn new(ours: Backend, sighting: Sighting, now: Instant) -> Option<Withdrawal> {
+    pub fn new(ours: Engine, sighting: Sighting, now: Instant) -> Option<Withdrawal> {
         // kube-proxy writes one family after the other.
         let phase = Withdrawing::Waiting(now + timers::VACANCY);
         let withdrawal = Withdrawal { ours, sighting, phase, patience: Patience::new(now) };
         (sighting != Sighting::OurTables).then_some(withdrawal)
+    }
+
+    /// After a failed removal, the rival's rules may no longer be what they were.
+    pub fn doubt(&mut self, now: Instant) {
+        self.phase = Withdrawing::Waiting(self.patience.after_fault(now));
     }
 
     /// The tables that may be cleared now.
@@ -102,22 +110,25 @@ impl Withdrawal {
         surveys: &mut Surveys,
         ipvs_footprint: usize,
         step: &mut Step,
-    ) -> Vec<Tables> {
+    ) -> Vec<Store> {
         let evidence = &surveys.evidence;
-        let is_ours = |tables: &Tables| {
-            evidence.of(*tables).proxy_rules && !evidence.of(*tables).kube_proxy_rules
+        let is_ours = |store: &Store| {
+            evidence.has_proxy_rules(*store)
+                && !store.tables().is_some_and(|it| evidence.of(it).kube_proxy_rules)
         };
-        let tables = Family::BOTH.map(|family| Tables { backend: self.ours, family });
-        let standing: Vec<Tables> = tables.into_iter().filter(is_ours).collect();
+        let stores = Family::BOTH.map(|family| Store { engine: self.ours, family });
+        let standing: Vec<Store> = stores.into_iter().filter(is_ours).collect();
         let rival_serves = match self.sighting {
-            Sighting::IdleBackend => evidence.has(self.ours.other(), |t| t.kube_proxy_rules),
+            Sighting::IdleBackend => {
+                self.ours.idle_backends().any(|it| evidence.has(it, |t| t.kube_proxy_rules))
+            }
             Sighting::NftablesMode => evidence.nftables_mode.0.contains(&true),
             Sighting::IpvsMode => ipvs_footprint > 1,
             Sighting::OurTables => false,
         };
         match self.phase {
             Withdrawing::Waiting(at) if !standing.is_empty() && step.is_due(Timer::Clear, at) => {
-                surveys.request_both();
+                surveys.request_both(self.ours.means());
                 self.phase = Withdrawing::Surveying;
             }
             Withdrawing::Surveying if !surveys.is_busy() => {

@@ -4,8 +4,8 @@
 use std::fmt;
 
 use crate::config::Backend;
-use crate::dataplane::{Survey, Tables, Traces};
-use crate::host::{Absence, Feature, Probe};
+use crate::dataplane::{Fault, Store, Survey, Tables, Traces};
+use crate::host::{Absence, Feature, Gap, Probe};
 use crate::net::{Family, PerFamily};
 
 pub const SPLIT_FIX: &str =
@@ -18,6 +18,8 @@ pub struct Evidence {
     sole_nat: Option<Backend>,
     plain: Option<Backend>,
     pub nftables_mode: PerFamily<bool>,
+    /// Whether our own native table translates packets.
+    pub native: PerFamily<bool>,
 }
 
 /// Why a backend is the one to use.
@@ -31,6 +33,8 @@ pub enum Grounds {
     Plain,
     NoEvidence,
     OtherFails,
+    Mode,
+    NoIptables,
 }
 
 impl fmt::Display for Grounds {
@@ -44,6 +48,8 @@ impl fmt::Display for Grounds {
             Grounds::Plain => "the host's `iptables` command uses this backend",
             Grounds::NoEvidence => "it is the default when nothing shows which backend the host uses",
             Grounds::OtherFails => "the other backend failed a test of the iptables features that Services need",
+            Grounds::Mode => "the proxy mode is nftables",
+            Grounds::NoIptables => "this host lacks the tools or the modules of iptables",
         })
     }
 }
@@ -53,7 +59,7 @@ impl Evidence {
         self.traces[backend as usize] = survey.traces;
         (self.sole_nat, self.plain) = (survey.sole_nat.or(self.sole_nat), survey.plain);
         if backend == Backend::Nft {
-            self.nftables_mode = survey.nftables_mode;
+            (self.nftables_mode, self.native) = (survey.nftables_mode, survey.native);
         }
     }
 
@@ -63,6 +69,31 @@ impl Evidence {
 
     pub(super) fn of_mut(&mut self, tables: Tables) -> &mut Traces {
         &mut self.traces[tables.backend as usize][tables.family]
+    }
+
+    pub fn has_proxy_rules(&self, store: Store) -> bool {
+        store.tables().map_or(self.native[store.family], |tables| self.of(tables).proxy_rules)
+    }
+
+    /// After a write of ours, or a removal.
+    pub(super) fn note_proxy_rules(&mut self, store: Store, are_there: bool) {
+        let Some(tables) = store.tables() else { return self.native[store.family] = are_there };
+        let traces = self.of_mut(tables);
+        (traces.proxy_rules, traces.kube_proxy_rules) = (are_there, false);
+    }
+
+    pub fn guards_localnet(&self) -> bool {
+        Backend::BOTH.into_iter().any(|backend| self.has(backend, |traces| traces.guards_localnet))
+    }
+
+    /// What to say if a firewall in iptables needs our rules beside it. An accept in a table of our
+    /// own would not lift its drop.
+    pub fn bars_native(&self) -> Option<String> {
+        let backend =
+            Backend::BOTH.into_iter().find(|backend| self.has(*backend, |t| t.turns_away))?;
+        Some(format!(
+            "the FORWARD or INPUT chain of iptables-{backend} drops what it has not accepted, and only iptables rules can let Services and their health checks through there"
+        ))
     }
 
     pub(super) fn foreign_rules(&self, backend: Backend) -> usize {
@@ -108,7 +139,7 @@ impl Evidence {
     }
 
     /// What kube-proxy's IPVS and nftables modes have left, each with the command that removes it.
-    pub fn leftovers(&self, has_ipvs_link: bool) -> Vec<(String, String)> {
+    pub fn leftovers(&self, has_ipvs_link: bool, with_tables: bool) -> Vec<(String, String)> {
         const EFFECT: &str = "which may capture Service traffic";
         let mut found = Vec::new();
         if has_ipvs_link || Backend::BOTH.into_iter().any(|of| self.has(of, |t| t.ipvs_chains)) {
@@ -118,13 +149,28 @@ impl Evidence {
                 fix.into(),
             ));
         }
-        for family in Family::BOTH.into_iter().filter(|family| self.nftables_mode[*family]) {
+        for family in
+            Family::BOTH.into_iter().filter(|family| with_tables && self.nftables_mode[*family])
+        {
             found.push((
                 format!("kube-proxy's nftables mode has left its {family} table behind, {EFFECT}"),
                 format!("nft delete table {} kube-proxy", family.pick("ip", "ip6")),
             ));
         }
         found
+    }
+}
+
+/// Why the mode's native rules are not to be used, given the probe of a family.
+pub fn objection_to_native(family: Family, outcome: &Result<Probe, Fault>) -> Option<String> {
+    match outcome {
+        Ok(probe) => probe.gap_in_rules().map(|(feature, Gap { module, symbol, why, fix, .. })| {
+            format!(
+                "nftables has no {family} {} here ({module}, {symbol}): {why}. Fix: {fix}",
+                feature.name()
+            )
+        }),
+        Err(fault) => Some(format!("nftables could not be tried: {fault}")),
     }
 }
 

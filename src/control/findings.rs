@@ -4,9 +4,12 @@ use log::Level;
 
 use super::step::Step;
 use super::{Control, Duty, Reason, SPLIT_FIX};
+use crate::dataplane::Engine;
 use crate::host::{Feature, sysctl};
 use crate::model::{self, CLUSTER_CIDR_FIX, NODE_NAME_FIX};
 use crate::net::Family;
+
+const BARRED_FIX: &str = "Otherwise, install iptables, or accept the traffic in that chain; `edge-kube-proxy doctor` prints the commands";
 
 impl Control {
     /// One warning for each gap, even if both families have it.
@@ -31,15 +34,33 @@ impl Control {
     }
 
     pub(super) fn report_neighbours(&self, step: &mut Step) {
-        let (evidence, backend) = (&self.surveys.evidence, self.backend());
-        let split = backend.and_then(|backend| evidence.split(backend));
+        let (evidence, engine) = (&self.surveys.evidence, self.engine());
+        let objection = self.selection.as_ref().and_then(|it| it.objection.as_ref());
+        let instead = objection.filter(|_| self.settings.prefers_native).map(|why| {
+            (
+                "the proxy mode".into(),
+                format!(
+                    "the proxy mode is nftables, but iptables rules are used instead, because {why}"
+                ),
+            )
+        });
+        step.set(Reason::ModeNotInUse, instead);
+        let barred =
+            evidence.bars_native().filter(|_| engine == Some(Engine::Native)).map(|what| {
+                (
+                    "the firewall".into(),
+                    format!("{what}. Services move to iptables if it can serve them. {BARRED_FIX}"),
+                )
+            });
+        step.set(Reason::FirewallInTheWay, barred);
+        let split = engine.and_then(Engine::backend).and_then(|backend| evidence.split(backend));
         let describe =
             |text| ("the split between backends".into(), format!("{text}. Fix: {SPLIT_FIX}"));
         step.set(Reason::SplitBackends, split.map(describe));
         // What a kube-proxy that may be alive has written is no leftover.
-        let is_alone = backend.is_some() && self.roles.duty == Duty::Active;
-        let leftovers =
-            evidence.leftovers(self.ipvs_footprint() > 0).into_iter().filter(|_| is_alone);
+        let is_alone = engine.is_some() && self.roles.duty == Duty::Active;
+        let leftovers = evidence.leftovers(self.ipvs_footprint() > 0, !self.clears_nftables_mode());
+        let leftovers = leftovers.into_iter().filter(|_| is_alone);
         step.set(
             Reason::ProxyLeftovers,
             leftovers.map(|(what, fix)| (what.clone(), format!("{what}. Fix: {fix}"))),
@@ -101,7 +122,7 @@ impl Control {
         let (mut unavailable, mut unfiltered) = (Vec::new(), Vec::new());
         let sites = self.upkeep.sites.iter().flat_map(|sites| sites.iter());
         for (family, site) in
-            sites.filter(|(family, _)| self.services[*family] > 0 && self.backend().is_some())
+            sites.filter(|(family, _)| self.services[*family] > 0 && self.engine().is_some())
         {
             let shortcomings =
                 site.shortcomings(&self.settings, self.source.cluster.node()).into_iter();

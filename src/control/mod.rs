@@ -14,6 +14,7 @@ mod notes;
 mod ports;
 mod protocol;
 mod role;
+mod selection;
 mod source;
 mod step;
 mod surveys;
@@ -25,7 +26,7 @@ pub mod watch;
 use std::rc::Rc;
 use std::time::Instant;
 
-pub use evidence::{Evidence, Grounds, SPLIT_FIX, other_is_easier_to_mend};
+pub use evidence::{Evidence, Grounds, SPLIT_FIX, objection_to_native, other_is_easier_to_mend};
 pub use notes::{Measurement, Milestone, Note, Reason};
 pub use protocol::*;
 pub use role::Rival;
@@ -34,15 +35,15 @@ pub use timers::Timer;
 pub use view::{ChangeCounts, FamilyView};
 
 use crate::config::{Backend, Settings};
-use crate::dataplane::{Commit, Drift, Fault, Glance, Setback, Tables, Traces};
+use crate::dataplane::{Commit, Drift, Engine, Fault, Glance, Setback, Stale, Store, Traces};
 use crate::host::Probe;
 use crate::model::{self, Host};
 use crate::net::{Family, PerFamily};
-use choice::{Choice, Decision};
 use clearing::{Clearing, Withdrawal};
 use lane::{Lane, Surroundings};
 use ports::Ports;
 use role::{Duty, Handover, Roles, Sighting};
+use selection::{Selected, Selection};
 use source::Source;
 use step::Step;
 use surveys::Surveys;
@@ -56,14 +57,16 @@ pub struct Control {
     upkeep: Upkeep,
     surveys: Surveys,
     /// `None` unless we are the node's proxy.
-    choice: Option<Choice>,
-    /// While neither backend can serve: why not.
+    selection: Option<Selection>,
+    /// While nothing can serve: why not.
     unservable: Option<Rc<Probe>>,
     lanes: PerFamily<Lane>,
     clearing: Clearing,
     withdrawal: Option<Withdrawal>,
 
     look_at: Instant,
+    /// Whether [`FirewallAction::Await`] is under way.
+    is_awaiting: bool,
     last_glance: Option<Glance>,
     /// The cluster's revision that the wanted health checks were made from; `None` to redo them.
     checks_made_from: Option<u64>,
@@ -87,12 +90,13 @@ impl Control {
             ports,
             upkeep,
             surveys,
-            choice: None,
+            selection: None,
             unservable: None,
             lanes: PerFamily::new(Lane::new),
             clearing,
             withdrawal: None,
             look_at: now,
+            is_awaiting: false,
             last_glance: None,
             checks_made_from: None,
             doubts_made_from: None,
@@ -133,9 +137,11 @@ impl Control {
             }
             Event::SnapshotSaved(outcome) => self.source.saved(outcome, step),
             Event::Looked(glance, drift) => self.looked(glance, drift, step),
+            Event::Disturbed => (self.is_awaiting, self.look_at) = (false, step.now),
             Event::Surveyed(backend, outcome) => {
                 if self.surveys.surveyed(backend, outcome, step) {
-                    let is_idle = self.backend() == Some(backend.other());
+                    let is_idle =
+                        self.engine().is_some_and(|ours| ours != Engine::Iptables(backend));
                     self.roles.sight(
                         if is_idle { Sighting::IdleBackend } else { Sighting::OurTables },
                         step,
@@ -143,7 +149,7 @@ impl Control {
                 }
                 self.report_neighbours(step);
             }
-            Event::Probed(tables, outcome) => self.probed(tables, outcome, step),
+            Event::Probed(store, outcome) => self.probed(store, outcome, step),
             Event::Committed(family, outcome) => self.committed(family, outcome, step),
             Event::Audited(family, outcome) => {
                 if let Ok(Some(audit)) = &outcome {
@@ -151,8 +157,15 @@ impl Control {
                 }
                 self.lanes[family].audited(outcome, &self.settings, step);
             }
-            Event::Removed(tables, outcome) => {
-                self.clearing.removed(tables, outcome, &mut self.surveys.evidence, step);
+            Event::Removed(stale, outcome) => {
+                if outcome.is_err() {
+                    self.withdrawal.iter_mut().for_each(|withdrawal| withdrawal.doubt(step.now));
+                } else {
+                    // Flows that the old rules translated after our last sweep may lead nowhere.
+                    self.lanes.0.iter_mut().for_each(|lane| lane.served.udp.suspect_all());
+                    self.look_at = step.now;
+                }
+                self.clearing.removed(stale, outcome, &mut self.surveys.evidence, step);
             }
             Event::HostRead(outcome) => self.host_read(outcome, step),
             Event::Tuned(refusals) => self.upkeep.tuned(refusals, step),
@@ -190,16 +203,20 @@ impl Control {
         if !self.source.is_being_checked() {
             self.roles.advance(self.ports.has_squatter(), step);
         }
-        if let Some(choice) = &mut self.choice {
-            choice.advance(&mut self.surveys, step);
+        if let Some(selection) = &mut self.selection {
+            selection.advance(&mut self.surveys, step);
+        }
+        if self.engine() == Some(Engine::Native) && !std::mem::replace(&mut self.is_awaiting, true)
+        {
+            step.act(FirewallAction::Await);
         }
         self.advance_lanes(step);
         self.advance_clearing(step);
         // A survey beside a removal could report rules that have just gone.
         if !self.clearing.is_running {
-            self.surveys.advance(self.backend().is_some(), step);
+            self.surveys.advance(self.engine().is_some(), step);
         }
-        if self.backend().is_some() {
+        if self.engine().is_some() {
             let routed = PerFamily::new(|family| {
                 let lane = &self.lanes[family];
                 let is_settled = lane.writing.has_written()
@@ -215,7 +232,7 @@ impl Control {
         step.is_due(Timer::Look, self.look_at);
         self.upkeep.look(step);
         if self.roles.is_active() {
-            step.act(FirewallAction::Look { idle: self.backend().map(Backend::other) });
+            step.act(FirewallAction::Look { ours: self.engine() });
         }
         let revision = self.source.cluster.revision();
         let are_stale = |(made_from, at): (u64, Instant)| {
@@ -232,8 +249,10 @@ impl Control {
 
     fn looked(&mut self, glance: Glance, drift: PerFamily<Drift>, step: &mut Step) {
         let last = self.last_glance.replace(glance).unwrap_or(glance);
-        if let Some(ours) = self.backend() {
-            self.surveys.glanced(ours.other(), glance.activity, step.now);
+        for (idle, activity) in Backend::BOTH.into_iter().zip(glance.activity) {
+            activity
+                .into_iter()
+                .for_each(|activity| self.surveys.glanced(idle, activity, step.now));
         }
         let is_written = glance.nftables_mode_writes != last.nftables_mode_writes;
         if is_written {
@@ -242,16 +261,23 @@ impl Control {
         // The warning of a leftover table must come and go with the table.
         let is_removed = glance.nftables_mode_removals != last.nftables_mode_removals;
         let is_known = self.surveys.evidence.nftables_mode.0.contains(&true);
-        if (is_known && is_removed) || (!is_known && is_written) {
+        // A saved ruleset may bring a native table of ours back.
+        let is_restored = glance.native_writes != last.native_writes
+            && self.engine().is_some_and(|it| it != Engine::Native);
+        if (is_known && is_removed) || (!is_known && is_written) || is_restored {
             self.surveys.request(Backend::Nft);
         }
         for family in Family::BOTH {
-            self.lanes[family].auditing.drift = drift[family];
+            self.lanes[family].auditing.looked(drift[family], step.now);
         }
         if glance.outfit != last.outfit {
-            self.choice.iter_mut().for_each(|choice| choice.outfit_changed(step.now));
+            self.choice().into_iter().for_each(|choice| choice.outfit_changed(step.now));
             self.lanes.0.iter_mut().for_each(|lane| lane.probing.outfit_changed(step.now));
         }
+    }
+
+    fn choice(&mut self) -> Option<&mut choice::Choice> {
+        self.selection.as_mut()?.choice.as_mut()
     }
 
     fn take_changes(&mut self, origin_before: Origin, step: &mut Step) {
@@ -305,19 +331,19 @@ impl Control {
     }
 
     fn hand_over(&mut self, handover: Handover, step: &mut Step) {
-        let backend = self.backend();
+        let engine = self.engine();
         self.cancel_all(step);
         self.lanes.0.iter_mut().for_each(|lane| lane.close(step));
         (self.unservable, self.last_glance, self.checks_made_from) = (None, None, None);
-        (self.choice, self.withdrawal) = match handover {
+        (self.selection, self.withdrawal) = match handover {
             Handover::TookOver => {
                 self.surveys.forget();
-                (Some(Choice::new(self.settings.backend, step.now)), None)
+                (Some(Selection::new(&self.settings, step.now)), None)
             }
             Handover::SteppedAside(sighting) => {
                 self.report_refusals(step);
                 let withdraw = |(ours, sighting)| Withdrawal::new(ours, sighting, step.now);
-                (None, backend.zip(sighting).and_then(withdraw))
+                (None, engine.zip(sighting).and_then(withdraw))
             }
         };
         // The first glance is what later ones are compared with.
@@ -328,30 +354,35 @@ impl Control {
         step.act(FirewallAction::Reset);
         self.surveys.cancel();
         self.clearing.forget_failure(step);
-        self.clearing.is_running = false;
+        (self.clearing.is_running, self.is_awaiting) = (false, false);
     }
 
-    fn probed(&mut self, tables: Tables, outcome: Result<Probe, Fault>, step: &mut Step) {
+    fn probed(&mut self, store: Store, outcome: Result<Probe, Fault>, step: &mut Step) {
         let serves_ipv6 =
             self.lanes[Family::V6].writing.has_written() && self.services[Family::V6] > 0;
-        match self.choice.as_mut().filter(|choice| choice.awaits(tables)) {
-            Some(choice) => match choice.probed(outcome, serves_ipv6, &self.surveys, step) {
-                Some(Decision::Use(backend, grounds, probes)) => {
-                    self.cancel_all(step);
-                    for (lane, probe) in self.lanes.0.iter_mut().zip(probes.0) {
-                        lane.open(backend, probe, step);
+        match self.selection.as_mut().filter(|selection| selection.awaits(store)) {
+            Some(selection) => {
+                match selection.probed(store, outcome, serves_ipv6, &self.surveys, step) {
+                    Some(Selected::Use(engine, grounds, probes)) => {
+                        self.cancel_all(step);
+                        self.surveys.means = engine.means();
+                        for (lane, probe) in self.lanes.0.iter_mut().zip(probes.0) {
+                            lane.open(engine, probe, step);
+                        }
+                        step.note(Note::Chosen(Store { engine, family: Family::V4 }, grounds));
+                        self.unservable = None;
+                        self.report_neighbours(step);
                     }
-                    step.note(Note::Chosen(Tables { backend, family: Family::V4 }, grounds));
-                    self.unservable = None;
-                    self.report_neighbours(step);
+                    Some(Selected::Unservable(probe)) => {
+                        self.unservable = Some(probe);
+                        return self.report_gaps(step);
+                    }
+                    None => return,
                 }
-                Some(Decision::Unservable(probe)) => {
-                    self.unservable = Some(probe);
-                    return self.report_gaps(step);
-                }
-                None => return,
-            },
-            None if self.lanes[tables.family].probed(outcome, step) => {}
+            }
+            // One that the selection no longer waits for says nothing of the rules in use.
+            None if self.lanes[store.family].store != Some(store) => return,
+            None if self.lanes[store.family].probed(outcome, step) => {}
             None => return,
         }
         self.upkeep.start(step);
@@ -384,9 +415,8 @@ impl Control {
             Err(setback) => (setback.audit, false),
         };
         audit.into_iter().for_each(|audit| self.note_traces(family, audit.traces, step));
-        if let Some(tables) = self.lanes[family].tables.filter(|_| has_written) {
-            let traces = self.surveys.evidence.of_mut(tables);
-            (traces.proxy_rules, traces.kube_proxy_rules) = (true, false);
+        if let Some(store) = self.lanes[family].store.filter(|_| has_written) {
+            self.surveys.evidence.note_proxy_rules(store, true);
         }
         let is_at_work =
             |family: &Family| self.services[*family] > 0 && self.lanes[*family].can_serve();
@@ -405,10 +435,13 @@ impl Control {
 
     /// Takes in what a listing of our own tables showed of other programs.
     fn note_traces(&mut self, family: Family, traces: Traces, step: &mut Step) {
-        let Some(tables) = self.lanes[family].tables else { return };
+        let Some(tables) = self.lanes[family].store.and_then(Store::tables) else { return };
         let before = std::mem::replace(self.surveys.evidence.of_mut(tables), traces);
-        if let Some(choice) =
-            self.choice.as_mut().filter(|_| !self.lanes[family].writing.has_committed)
+        if let Some(choice) = self
+            .selection
+            .as_mut()
+            .and_then(|it| it.choice.as_mut())
+            .filter(|_| !self.lanes[family].writing.has_committed)
         {
             choice.first_listed(tables.backend, &self.surveys.evidence);
         }
@@ -420,26 +453,48 @@ impl Control {
         }
     }
 
+    /// Whether we delete the table that kube-proxy's nftables mode has left. In iptables mode we only warn.
+    fn clears_nftables_mode(&self) -> bool {
+        self.settings.prefers_native || self.engine() == Some(Engine::Native)
+    }
+
     fn advance_clearing(&mut self, step: &mut Step) {
         let footprint = self.ipvs_footprint();
         if let Some(withdrawal) = &mut self.withdrawal {
-            // `route_localnet` stays set, so its guard must stay too.
             let ours = withdrawal.advance(&mut self.surveys, footprint, step);
-            return self.clearing.advance(ours.first().map(|tables| (*tables, false)), step);
+            // `route_localnet` stays set, so a guard must stay too.
+            let is_guarded = |store: &Store| {
+                store.engine == Engine::Native && self.surveys.evidence.guards_localnet()
+            };
+            return self
+                .clearing
+                .advance(ours.first().map(|it| (Stale::In(*it), is_guarded(it))), step);
         }
-        let Some(idle) = self.backend().map(Backend::other) else { return };
-        let is_moving = self.choice.as_ref().is_some_and(Choice::is_moving);
+        let Some(ours) = self.engine() else { return };
+        let is_moving = self.selection.as_ref().is_some_and(Selection::is_moving);
         if is_moving || self.surveys.is_busy() || self.roles.holds_writes {
             return;
         }
+        let evidence = &self.surveys.evidence;
         let stale = Family::BOTH.into_iter().find_map(|family| {
             // Rules for a family that we cannot serve would only grow stale.
             let is_unservable = self.probe(family).is_some() && !self.lanes[family].can_serve();
-            let writing = &self.lanes[if is_unservable { Family::V4 } else { family }].writing;
-            let tables = Tables { backend: idle, family };
-            let is_replaced = writing.is_at_rest() && !writing.is_adopted;
-            (self.surveys.evidence.of(tables).proxy_rules && is_replaced)
-                .then(|| (tables, writing.serves_localhost()))
+            let lane = &self.lanes[if is_unservable { Family::V4 } else { family }];
+            let others = ours
+                .idle_backends()
+                .map(Engine::Iptables)
+                .chain([Engine::Native])
+                .filter(|it| *it != ours);
+            let in_store = others
+                .map(|engine| Store { engine, family })
+                .find(|it| evidence.has_proxy_rules(*it));
+            let is_left = evidence.nftables_mode[family]
+                && self.clears_nftables_mode()
+                && self.roles.duty == Duty::Active;
+            let stale =
+                in_store.map(Stale::In).or(is_left.then_some(Stale::NftablesMode(family)))?;
+            let is_guarded = lane.writing.serves_localhost() || ours == Engine::Native;
+            lane.is_known_to_serve(step.now).then_some((stale, is_guarded))
         });
         self.clearing.advance(stale, step);
     }

@@ -5,14 +5,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Grounds;
-use crate::dataplane::Tables;
+use crate::dataplane::Store;
 use crate::net::Family;
 
 #[derive(Debug)]
 pub enum Note {
     Log(log::Level, String),
     /// These tables have been opened; the tool that writes them is worth a line.
-    Chosen(Tables, Grounds),
+    Chosen(Store, Grounds),
     /// One more failure of something that is being retried: its subject, and the message.
     Failed(Reason, String, String),
     Recovered(Reason, String),
@@ -80,6 +80,8 @@ reasons![
     ClusterCidrMismatch,
     FamilyUnavailable,
     SplitBackends,
+    ModeNotInUse,
+    FirewallInTheWay,
     ProxyLeftovers,
     BridgeUnfiltered,
     SysctlRefused,

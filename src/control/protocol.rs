@@ -10,7 +10,8 @@ use super::{Note, Rival};
 use crate::api::{Failure, Name, Object, Update, snapshot};
 use crate::config::Backend;
 use crate::dataplane::{
-    Audit, Commit, Drift, Fault, Glance, Order, ProbeScope, Removal, Setback, Survey, Tables,
+    Audit, Commit, Drift, Engine, Fault, Glance, Means, Order, ProbeScope, Removal, Setback, Stale,
+    Store, Survey,
 };
 use crate::host::routes::RouteSource;
 use crate::host::{Probe, sysctl};
@@ -24,11 +25,13 @@ pub enum Event {
     Source(Vec<Update>),
 
     Looked(Glance, PerFamily<Drift>),
+    /// Another program has changed our native tables.
+    Disturbed,
     Surveyed(Backend, Result<Survey, Fault>),
-    Probed(Tables, Result<Probe, Fault>),
+    Probed(Store, Result<Probe, Fault>),
     Committed(Family, Result<Commit, Setback>),
     Audited(Family, Result<Option<Audit>, Fault>),
-    Removed(Tables, Result<usize, Fault>),
+    Removed(Stale, Result<usize, Fault>),
 
     /// `None` if no link, address, route or switch has changed since the last reading.
     HostRead(io::Result<Option<Host>>),
@@ -54,20 +57,22 @@ pub enum Action {
 
 #[derive(Debug)]
 pub enum FirewallAction {
-    /// [`Event::Looked`], with the activity of the `idle` backend.
-    Look { idle: Option<Backend> },
+    /// [`Event::Looked`], with the activity of the backends that are not `ours`.
+    Look { ours: Option<Engine> },
+    /// [`Event::Disturbed`]
+    Await,
     /// [`Event::Surveyed`]
-    Survey(Backend),
+    Survey(Backend, Means),
     /// [`Event::Probed`]
-    Probe(Tables, ProbeScope),
+    Probe(Store, ProbeScope),
     /// Makes these the tables that their family's commits and audits go to.
-    Open(Tables),
+    Open(Store),
     /// Stages these Services as the cluster has them, and commits. [`Event::Committed`]
     Commit(Order, Vec<Name>),
     /// [`Event::Audited`]
     Audit(Family),
     /// [`Event::Removed`]
-    Remove(Tables, Removal),
+    Remove(Stale, Removal),
     /// Cancels all that is under way, and closes the tables of both families.
     Reset,
 }

@@ -8,13 +8,15 @@ use super::step::Step;
 use super::timers::{self, Patience};
 use super::{Evidence, FirewallAction, Timer};
 use crate::config::Backend;
-use crate::dataplane::{Activity, Fault, Survey};
+use crate::dataplane::{Activity, Fault, Means, Survey};
 
 #[derive(Default)]
 pub(super) struct Surveys {
     pub evidence: Evidence,
     /// Indexed by [`Backend`].
     backends: [Surveying; 2],
+    /// How to list when nobody has said how.
+    pub means: Means,
 }
 
 #[derive(Default)]
@@ -34,27 +36,31 @@ enum Listing {
     #[default]
     Current,
     /// Someone waits for it.
-    Requested,
+    Requested(Means),
     Due(Instant),
     Running(Instant),
 }
 
 impl Surveys {
-    pub fn request_both(&mut self) {
-        Backend::BOTH.into_iter().for_each(|backend| self.request(backend));
+    pub fn request_both(&mut self, means: Means) {
+        Backend::BOTH.into_iter().for_each(|backend| self.request_by(backend, means));
     }
 
     pub fn request(&mut self, backend: Backend) {
+        self.request_by(backend, self.means);
+    }
+
+    fn request_by(&mut self, backend: Backend, means: Means) {
         let phase = &mut self.backends[backend as usize].phase;
         if !matches!(phase, Listing::Running(_)) {
-            *phase = Listing::Requested;
+            *phase = Listing::Requested(means);
         }
     }
 
     pub fn is_busy(&self) -> bool {
         self.backends
             .iter()
-            .any(|one| matches!(one.phase, Listing::Requested | Listing::Running(_)))
+            .any(|one| matches!(one.phase, Listing::Requested(_) | Listing::Running(_)))
     }
 
     /// Why the evidence is incomplete, if it is.
@@ -97,15 +103,13 @@ impl Surveys {
 
     pub fn advance(&mut self, is_active: bool, step: &mut Step) {
         for (backend, surveying) in Backend::BOTH.into_iter().zip(&mut self.backends) {
-            let is_due = match surveying.phase {
-                Listing::Requested => true,
-                Listing::Due(at) => is_active && step.is_due(Timer::Survey, at),
-                Listing::Current | Listing::Running(_) => false,
+            let means = match surveying.phase {
+                Listing::Requested(means) => means,
+                Listing::Due(at) if is_active && step.is_due(Timer::Survey, at) => self.means,
+                _ => continue,
             };
-            if is_due {
-                surveying.phase = Listing::Running(step.now);
-                step.act(FirewallAction::Survey(backend));
-            }
+            surveying.phase = Listing::Running(step.now);
+            step.act(FirewallAction::Survey(backend, means));
         }
     }
 

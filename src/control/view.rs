@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::{Control, Duty, Origin, Rival, timers};
 use crate::api::Object;
-use crate::config::{Backend, Settings};
+use crate::config::Settings;
+use crate::dataplane::Engine;
 use crate::host::Probe;
 use crate::model::Cluster;
 use crate::net::Family;
@@ -64,8 +65,9 @@ impl Control {
         if let Duty::Standby(rival) = self.roles.duty { Some(rival) } else { None }
     }
 
-    pub fn backend(&self) -> Option<Backend> {
-        self.lanes[Family::V4].tables.map(|tables| tables.backend)
+    /// `None` until it is chosen, and on standby.
+    pub fn engine(&self) -> Option<Engine> {
+        self.lanes[Family::V4].store.map(|store| store.engine)
     }
 
     /// `None` until the kernel has been probed.

@@ -25,8 +25,8 @@ use crate::api::events::{Recorder, Tone};
 use crate::api::{Failure, Update};
 use crate::config::{Settings, Values};
 use crate::control::{Action, Control, Event, Fatal, HostAction, Milestone, Note, Reason};
-use crate::dataplane::iptables::Iptables;
-use crate::dataplane::iptables::system::{Loading, System};
+use crate::dataplane::HostFirewall;
+use crate::dataplane::iptables::system::Loading;
 use crate::host::{conntrack, sysctl};
 use crate::status::Shared;
 use crate::threads::Worker;
@@ -88,7 +88,7 @@ struct Daemon {
     shared: Rc<Shared>,
     updates: Receiver<Update>,
     config_changes: Receiver<reload::Judgement>,
-    planes: Planes<Iptables<System>>,
+    planes: Planes<HostFirewall>,
     /// What is under way on the host, beside the firewall.
     jobs: Jobs,
     sockets: Sockets,
@@ -105,11 +105,11 @@ impl Daemon {
         let (updates, client) = source::start(&settings)?;
         let settings = Rc::new(settings);
         let shared = Rc::new(Shared::new(Control::new(settings.clone(), Instant::now())));
-        let system = System::new(settings.iptables_dir.as_deref(), Loading::Modprobe);
+        let firewall = HostFirewall::new(settings.iptables_dir.as_deref(), Loading::Modprobe);
         Ok(Daemon {
             updates,
             config_changes: reload::follow(flags, &settings)?,
-            planes: Planes::new(Iptables(system.into())),
+            planes: Planes::new(firewall),
             jobs: Jobs::default(),
             sockets: Sockets::new(shared.clone()),
             network: Network::open()?,

@@ -27,21 +27,26 @@ impl<F: Firewall + 'static> Planes<F> {
     pub fn perform(&mut self, action: FirewallAction, cluster: &Cluster) -> Option<Event> {
         let firewall = self.firewall.clone();
         match action {
-            FirewallAction::Look { idle } => {
+            FirewallAction::Look { ours } => {
                 let drift =
                     |family| self.open[family].as_ref().map_or(Drift::None, |it| it.drift());
-                return Some(Event::Looked(firewall.glance(idle), PerFamily::new(drift)));
+                return Some(Event::Looked(firewall.glance(ours), PerFamily::new(drift)));
             }
-            FirewallAction::Survey(backend) => {
+            FirewallAction::Await => self.jobs.add(async move {
+                firewall.disturbance().await;
+                Event::Disturbed
+            }),
+            FirewallAction::Survey(backend, means) => {
+                self.jobs.add(async move {
+                    Event::Surveyed(backend, firewall.survey(backend, means).await)
+                });
+            }
+            FirewallAction::Probe(store, scope) => {
                 self.jobs
-                    .add(async move { Event::Surveyed(backend, firewall.survey(backend).await) });
+                    .add(async move { Event::Probed(store, firewall.probe(store, scope).await) });
             }
-            FirewallAction::Probe(tables, scope) => {
-                self.jobs
-                    .add(async move { Event::Probed(tables, firewall.probe(tables, scope).await) });
-            }
-            FirewallAction::Open(tables) => {
-                self.open[tables.family] = Some(firewall.open(tables).into())
+            FirewallAction::Open(store) => {
+                self.open[store.family] = Some(firewall.open(store).into())
             }
             FirewallAction::Commit(order, services) => {
                 let (context, family) = (&order.context, order.context.site.family);
@@ -55,9 +60,10 @@ impl<F: Firewall + 'static> Planes<F> {
                 let plane = self.open[family].clone()?;
                 self.jobs.add(async move { Event::Audited(family, plane.audit().await) });
             }
-            FirewallAction::Remove(tables, removal) => {
-                let plane = firewall.open(tables);
-                self.jobs.add(async move { Event::Removed(tables, plane.remove(removal).await) });
+            FirewallAction::Remove(stale, removal) => {
+                self.jobs.add(async move {
+                    Event::Removed(stale, firewall.remove(stale, removal).await)
+                });
             }
             FirewallAction::Reset => (self.jobs, self.open) = Default::default(),
         }

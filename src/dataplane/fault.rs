@@ -1,6 +1,7 @@
 //! Why a data plane could not do something. Every fault is taken to pass. Even a [`Rejection`]
 //! proves a rule at fault only if a known-good one is accepted just after.
 
+use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -12,7 +13,9 @@ pub enum Fault {
     Locked,
     #[error("cannot take the xtables lock: {0}")]
     CannotLock(String),
-    #[error("no permission to use iptables; run as root, with CAP_NET_ADMIN and CAP_NET_RAW")]
+    #[error(
+        "no permission to change the firewall; run as root, with CAP_NET_ADMIN and CAP_NET_RAW"
+    )]
     NoPermission,
     #[error("the iptables tools for {0} are not installed")]
     NoTool(Tables),
@@ -28,9 +31,11 @@ pub enum Fault {
     Failed { program: PathBuf, said: String },
     #[error("cannot talk to nf_tables: {0}")]
     Netlink(String),
+    #[error("cannot read the legacy tables: {0}")]
+    CannotRead(String),
     #[error("{0}")]
     Rejected(Rejection),
-    #[error("the kernel currently rejects even the simplest iptables rule: {0}")]
+    #[error("the kernel currently rejects even the simplest rule: {0}")]
     Unwell(Rejection),
 }
 
@@ -39,6 +44,16 @@ impl Fault {
     pub fn is_circumstantial(&self) -> bool {
         use Fault::*;
         matches!(self, Locked | NoPermission | Hung { .. } | Starved { .. } | Unwell(_))
+    }
+}
+
+/// Of a netlink socket.
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Fault {
+        match error.kind() {
+            io::ErrorKind::PermissionDenied => Fault::NoPermission,
+            _ => Fault::Netlink(error.to_string()),
+        }
     }
 }
 

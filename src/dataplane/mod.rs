@@ -4,11 +4,16 @@
 mod context;
 mod fault;
 pub mod iptables;
+pub mod native;
+mod netfilter;
+mod notices;
 
 use std::fmt;
 
 pub use context::{Context, Disguise, Here};
 pub use fault::{Fault, Rejection};
+pub use netfilter::{HostFirewall, Netfilter};
+pub use notices::Notices;
 
 use crate::api::Name;
 use crate::config::Backend;
@@ -16,13 +21,16 @@ use crate::host::Probe;
 use crate::model::{Effects, PortPlan};
 use crate::net::{Family, PerFamily};
 
-/// The rules of one family in one backend. An audit may run beside a commit.
+/// The table of kube-proxy's nftables mode.
+pub const KUBE_PROXY_TABLE: &str = "kube-proxy";
+
+/// The rules of one family in one engine. An audit may run beside a commit.
 #[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
 pub trait DataPlane {
     /// Sets what the next commit is to make of a Service. Without ports it is removed.
     fn stage(&self, context: &Context, service: &Name, ports: &[PortPlan]);
 
-    /// Writes what has been staged. After a setback nothing is staged any more.
+    /// Writes what has been staged. After a setback it must be staged again.
     async fn commit(&self, order: Order) -> Result<Commit, Setback>;
 
     /// Whether someone else may have changed the rules since they were last compared. It is cheap.
@@ -32,9 +40,6 @@ pub trait DataPlane {
     /// has meanwhile done the comparing.
     async fn audit(&self) -> Result<Option<Audit>, Fault>;
 
-    /// Removes a proxy's rules, and returns how many chains went.
-    async fn remove(&self, removal: Removal) -> Result<usize, Fault>;
-
     fn describe(&self) -> Description;
 }
 
@@ -43,14 +48,101 @@ pub trait DataPlane {
 pub trait Firewall {
     type Plane: DataPlane;
 
-    fn open(&self, tables: Tables) -> Self::Plane;
+    fn open(&self, store: Store) -> Self::Plane;
 
-    async fn survey(&self, backend: Backend) -> Result<Survey, Fault>;
+    async fn survey(&self, backend: Backend, means: Means) -> Result<Survey, Fault>;
 
-    async fn probe(&self, tables: Tables, scope: ProbeScope) -> Result<Probe, Fault>;
+    async fn probe(&self, store: Store, scope: ProbeScope) -> Result<Probe, Fault>;
 
-    /// What can be seen without a listing or a process.
-    fn glance(&self, idle: Option<Backend>) -> Glance;
+    /// Returns how many chains went.
+    async fn remove(&self, stale: Stale, removal: Removal) -> Result<usize, Fault>;
+
+    /// What can be seen without a listing or a process, for a proxy that writes with `ours`.
+    fn glance(&self, ours: Option<Engine>) -> Glance;
+
+    /// Waits until another program has changed our native tables.
+    async fn disturbance(&self);
+}
+
+/// What writes the rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Engine {
+    Iptables(Backend),
+    /// nftables, straight over netlink.
+    Native,
+}
+
+impl Engine {
+    pub fn backend(self) -> Option<Backend> {
+        if let Engine::Iptables(backend) = self { Some(backend) } else { None }
+    }
+
+    /// The backends that it does not write to.
+    pub fn idle_backends(self) -> impl Iterator<Item = Backend> {
+        Backend::BOTH.into_iter().filter(move |backend| self != Engine::Iptables(*backend))
+    }
+
+    /// How its proxy looks at those.
+    pub fn means(self) -> Means {
+        if self == Engine::Native { Means::Bare } else { Means::Tools }
+    }
+
+    /// Of kube-proxy's modes, the one that it corresponds to.
+    pub fn mode(self) -> &'static str {
+        if self == Engine::Native { "nftables" } else { "iptables" }
+    }
+}
+
+/// As in "the native backend".
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Engine::Iptables(backend) => backend.fmt(f),
+            Engine::Native => f.pad("native"),
+        }
+    }
+}
+
+/// How iptables' tables are read.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Means {
+    #[default]
+    Tools,
+    /// Without any process.
+    Bare,
+}
+
+/// Where one family's rules are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Store {
+    pub engine: Engine,
+    pub family: Family,
+}
+
+impl Store {
+    pub fn tables(self) -> Option<Tables> {
+        Some(Tables { backend: self.engine.backend()?, family: self.family })
+    }
+}
+
+impl From<Tables> for Store {
+    fn from(Tables { backend, family }: Tables) -> Store {
+        Store { engine: Engine::Iptables(backend), family }
+    }
+}
+
+impl fmt::Display for Store {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} {}", self.engine, self.family)
+    }
+}
+
+/// A proxy's rules that nobody keeps current.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stale {
+    In(Store),
+    /// The table of kube-proxy's nftables mode.
+    NftablesMode(Family),
 }
 
 /// One family's tables in one backend.
@@ -100,7 +192,8 @@ pub struct Commit {
     pub audit: Option<Audit>,
     /// The rules that stood were left as they are.
     pub is_adopted: bool,
-    /// In the filter and nat tables: how many rules are ours, and how many were just written.
+    /// In the filter and nat tables: how many rules are ours, and how many were just written. The
+    /// rules and elements of a native table all count as nat.
     pub rules: [usize; 2],
     pub rules_written: [usize; 2],
     pub has_changed: bool,
@@ -164,6 +257,10 @@ pub struct Traces {
     pub has_a_say: bool,
     /// FORWARD drops by policy, and has no rule that may let connections through to pods.
     pub forward_is_closed: bool,
+    /// INPUT or FORWARD drops what nothing has accepted. Only a rule in that very chain can let
+    /// Service traffic and health checks pass.
+    pub turns_away: bool,
+    pub guards_localnet: bool,
     pub proxy_rules: bool,
     /// kube-proxy has written here since we last did, or its rules have been restored.
     pub kube_proxy_rules: bool,
@@ -182,19 +279,23 @@ pub struct Survey {
     pub plain: Option<Backend>,
     /// Whether kube-proxy's nftables mode has a table. Only a survey of nft tells.
     pub nftables_mode: PerFamily<bool>,
+    /// The same for our own native rules.
+    pub native: PerFamily<bool>,
 }
 
 /// Numbers that mean nothing but that they change when something has happened.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Glance {
-    /// Of the idle backend.
-    pub activity: Activity,
+    /// Of each backend that is idle.
+    pub activity: [Option<Activity>; 2],
     /// Modules or tools were installed, loaded or removed.
     pub outfit: u64,
     /// A write to the tables of kube-proxy's nftables mode.
     pub nftables_mode_writes: u32,
     /// Those tables may have been deleted.
     pub nftables_mode_removals: u32,
+    /// Another program's change to our native tables.
+    pub native_writes: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

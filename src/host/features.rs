@@ -105,6 +105,10 @@ impl Feature {
         matches!(self, Feature::NatTable | Feature::Dnat | Feature::Conntrack)
     }
 
+    pub fn is_in_rules(self) -> bool {
+        !matches!(self, Feature::BridgeNetfilter | Feature::ConntrackNetlink)
+    }
+
     /// Whether its absence makes a kernel "degraded". Few clusters use SCTP, and kube-proxy too
     /// does without `--random-fully`.
     pub fn is_expected(self) -> bool {

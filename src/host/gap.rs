@@ -9,6 +9,8 @@ use super::modules::{self, Availability};
 use super::{Capabilities, Feature};
 use crate::net::Family;
 
+const IPV6_IS_OFF: &str = "IPv6 is turned off";
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Absence {
@@ -17,6 +19,8 @@ pub enum Absence {
     NotLoaded,
     NoExtension,
     NoTool,
+    /// The kernel is too old for it.
+    TooOld,
     /// The kernel seems to have it, yet the rule was turned down.
     Refused,
     /// It could not be tried without something else that is missing.
@@ -47,6 +51,22 @@ impl Probe {
     /// Whether something is turned down that the kernel seems to have, and so may pass by itself.
     pub fn is_in_doubt(&self) -> bool {
         self.gaps.values().any(|gap| gap.cause == Absence::Refused)
+    }
+
+    pub fn is_in_doubt_of_rules(&self) -> bool {
+        self.gap_in_rules().is_some_and(|(_, gap)| gap.cause == Absence::Refused)
+    }
+
+    /// Whether it cannot serve for want of something that is simply not on this host.
+    pub fn is_unequipped(&self) -> bool {
+        use Absence::*;
+        let is_absent = |(_, gap): (_, &Gap)| matches!(gap.cause, NoTool | NotBuilt | NotInstalled);
+        !self.capabilities().can_serve() && self.reportable().any(is_absent)
+    }
+
+    /// The first gap that the rules of Services would feel. A family that is turned off has none.
+    pub fn gap_in_rules(&self) -> Option<(Feature, &Gap)> {
+        self.reportable().find(|(feature, gap)| feature.is_in_rules() && gap.why != IPV6_IS_OFF)
     }
 
     /// The gaps worth a message. Where nothing can be served, only the reason for that is.
@@ -82,6 +102,22 @@ impl Gap {
     pub fn of_nat(family: Family, cause: Absence, why: &str, fix: &str) -> Gap {
         let symbol = kconfig::symbol_for(Feature::NatTable, family, &KernelConfig::default());
         Gap::new(symbol, cause, why, fix)
+    }
+
+    /// If the running kernel lacks the family altogether.
+    pub fn of_family(family: Family) -> Option<Gap> {
+        // Without /proc nothing shows whether it does.
+        let has = |name: &str| std::path::Path::new("/proc/sys/net").join(name).exists();
+        let fix = "load the ipv6 module, or boot without ipv6.disable=1";
+        (family == Family::V6 && has("ipv4") && !has("ipv6"))
+            .then(|| Gap::of_nat(family, Absence::NotLoaded, IPV6_IS_OFF, fix))
+    }
+
+    pub fn too_old_for_native() -> Gap {
+        let symbol =
+            kconfig::native_symbol(Feature::NatTable, Family::V4, &KernelConfig::default());
+        let why = format!("native nftables needs Linux {} or later", kconfig::NATIVE_SINCE);
+        Gap::new(symbol, Absence::TooOld, &why, "use iptables mode, or a newer kernel")
     }
 
     pub fn not_built(symbol: &Symbol, why: &str) -> Gap {

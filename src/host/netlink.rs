@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
+use super::sys;
+
 pub const DUMP: u16 = libc::NLM_F_DUMP as u16;
 pub const NESTED: u16 = libc::NLA_F_NESTED as u16;
 const HEADER_BYTES: usize = 16;
@@ -44,33 +46,52 @@ impl Netlink {
         // A dump ends with DONE; anything else needs an acknowledgement to end on.
         let acknowledge = if flags == DUMP { 0 } else { libc::NLM_F_ACK as u16 };
         self.sequence = self.sequence.wrapping_add(1);
-        self.socket.write_all(&self.frame(kind, flags | acknowledge, payload))?;
+        let mut message = Vec::new();
+        push_message(&mut message, kind, flags | acknowledge, self.sequence, &|it| {
+            it.extend(payload)
+        });
+        self.socket.write_all(&message)?;
         self.read_replies(each)
     }
 
-    /// Sends one change to nf_tables, which takes changes only between the marks of a batch.
-    pub fn change_nftables(&mut self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<()> {
-        self.sequence = self.sequence.wrapping_add(1);
-        let subsystem = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
-        let batch = [
-            self.frame(libc::NFNL_MSG_BATCH_BEGIN as u16, 0, &subsystem),
-            self.frame(kind, flags | libc::NLM_F_ACK as u16, payload),
-            self.frame(libc::NFNL_MSG_BATCH_END as u16, 0, &subsystem),
-        ];
-        self.socket.write_all(&batch.concat())?;
-        self.read_replies(&mut |_| {})
+    /// Sends several messages at once, and calls `each` with the sequence number and outcome of
+    /// those that the kernel answers. It has done so by the time the call that sends returns.
+    pub fn exchange(
+        &mut self,
+        datagram: &[u8],
+        each: &mut dyn FnMut(u32, io::Result<()>),
+    ) -> io::Result<()> {
+        self.socket.write_all(datagram)?;
+        loop {
+            let received = match sys::read_if_ready(&self.socket, &mut self.buffer) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                // More errors than the queue holds. The first ones are still there.
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => continue,
+                received => received?,
+            };
+            for message in messages(&self.buffer[..received]) {
+                let message = message?;
+                each(message.sequence, message.outcome().unwrap_or(Ok(())));
+            }
+        }
     }
 
-    fn frame(&self, kind: u16, flags: u16, payload: &[u8]) -> Vec<u8> {
-        let parts = [
-            &((HEADER_BYTES + payload.len()) as u32).to_ne_bytes()[..],
-            &kind.to_ne_bytes(),
-            &(flags | libc::NLM_F_REQUEST as u16).to_ne_bytes(),
-            &self.sequence.to_ne_bytes(),
-            &[0; 4],
-            payload,
-        ];
-        parts.concat()
+    /// Lets one datagram be as long as `bytes`, as far as we may, and returns how long it can be.
+    pub fn make_room(&self, bytes: usize) -> io::Result<usize> {
+        /// The kernel keeps this much of the buffer for itself.
+        const OVERHEAD: usize = 32;
+        if self.socket.send_buffer_size()? < bytes + OVERHEAD {
+            sys::enlarge_send_buffer(&self.socket, i32::try_from(bytes).unwrap_or(i32::MAX))?;
+        }
+        Ok(self.socket.send_buffer_size()?.saturating_sub(OVERHEAD))
+    }
+
+    /// The number that the kernel's notices of our changes bear. From now on an error does not
+    /// repeat the message that caused it.
+    pub fn identify(&self) -> io::Result<u32> {
+        sys::shorten_netlink_errors(&self.socket)?;
+        sys::join_netlink_groups(&self.socket, 0)?;
+        sys::netlink_port(&self.socket)
     }
 
     fn read_replies(&mut self, each: &mut dyn FnMut(&[u8])) -> io::Result<()> {
@@ -80,16 +101,11 @@ impl Netlink {
                 received => received?,
             };
             for message in messages(&self.buffer[..received]) {
-                let Message { kind, sequence, payload } = message?;
-                match i32::from(kind) {
-                    _ if sequence != self.sequence => {}
-                    libc::NLMSG_ERROR | libc::NLMSG_DONE => {
-                        return match u32_at(payload, 0).unwrap_or(0) as i32 {
-                            code @ ..0 => Err(io::Error::from_raw_os_error(code.wrapping_neg())),
-                            _ => Ok(()),
-                        };
-                    }
-                    _ => each(payload),
+                let message = message?;
+                match message.outcome() {
+                    _ if message.sequence != self.sequence => {}
+                    Some(outcome) => return outcome,
+                    None => each(message.payload),
                 }
             }
         }
@@ -100,6 +116,17 @@ pub struct Message<'a> {
     pub kind: u16,
     sequence: u32,
     pub payload: &'a [u8],
+}
+
+impl Message<'_> {
+    /// `None` unless it ends the answer to a request.
+    pub fn outcome(&self) -> Option<io::Result<()>> {
+        let is_last = matches!(i32::from(self.kind), libc::NLMSG_ERROR | libc::NLMSG_DONE);
+        is_last.then(|| match u32_at(self.payload, 0).unwrap_or(0) as i32 {
+            code @ ..0 => Err(io::Error::from_raw_os_error(code.wrapping_neg())),
+            _ => Ok(()),
+        })
+    }
 }
 
 /// The messages of one datagram. One that is cut short is an error, and the last.
@@ -141,13 +168,25 @@ impl<'a> Attributes<'a> {
 
     /// The type and value of each.
     pub fn iter(self) -> impl Iterator<Item = (u16, &'a [u8])> {
+        self.with_flags().map(|(kind, value)| (kind & libc::NLA_TYPE_MASK as u16, value))
+    }
+
+    fn with_flags(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         let mut rest = self.0;
         std::iter::from_fn(move || {
             let [a, b, c, d] = *rest.first_chunk()?;
             let length = usize::from(u16::from_ne_bytes([a, b]));
             let value = rest.get(4..length)?;
             rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
-            Some((u16::from_ne_bytes([c, d]) & libc::NLA_TYPE_MASK as u16, value))
+            Some((u16::from_ne_bytes([c, d]), value))
+        })
+    }
+
+    /// Whether `others` has each of these with the same value, and so on within nested ones.
+    pub fn are_among(self, others: Attributes) -> bool {
+        self.with_flags().all(|(kind, value)| match others.get(kind & !NESTED) {
+            Some(other) if kind & NESTED != 0 => Attributes(value).are_among(Attributes(other)),
+            other => other == Some(value),
         })
     }
 
@@ -165,15 +204,48 @@ impl<'a> Attributes<'a> {
     }
 
     pub fn ip(self, wanted: u16) -> Option<IpAddr> {
-        let bytes = self.get(wanted)?;
-        (<[u8; 4]>::try_from(bytes).map(IpAddr::from))
-            .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
-            .ok()
+        ip_from(self.get(wanted)?)
     }
 
     pub fn text(self, wanted: u16) -> Option<&'a str> {
         std::ffi::CStr::from_bytes_until_nul(self.get(wanted)?).ok()?.to_str().ok()
     }
+}
+
+/// Appends a request, whose payload `fill` writes.
+pub fn push_message(
+    datagram: &mut Vec<u8>,
+    kind: u16,
+    flags: u16,
+    sequence: u32,
+    fill: &dyn Fn(&mut Vec<u8>),
+) {
+    let (start, flags) = (datagram.len(), flags | libc::NLM_F_REQUEST as u16);
+    for part in
+        [&[0; 4][..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &sequence.to_ne_bytes(), &[0; 4]]
+    {
+        datagram.extend_from_slice(part);
+    }
+    fill(datagram);
+    let length = (datagram.len() - start) as u32;
+    datagram[start..start + 4].copy_from_slice(&length.to_ne_bytes());
+}
+
+pub fn ask_for_acknowledgement(message: &mut [u8]) {
+    let flags = u16::from_ne_bytes([message[6], message[7]]) | libc::NLM_F_ACK as u16;
+    message[6..8].copy_from_slice(&flags.to_ne_bytes());
+}
+
+pub fn push_nested(message: &mut Vec<u8>, kind: u16, fill: &dyn Fn(&mut Vec<u8>)) {
+    let start = message.len();
+    push_attribute(message, kind | NESTED, &[]);
+    fill(message);
+    let length = (message.len() - start) as u16;
+    message[start..start + 2].copy_from_slice(&length.to_ne_bytes());
+}
+
+pub fn push_number(message: &mut Vec<u8>, kind: u16, number: u32) {
+    push_attribute(message, kind, &number.to_be_bytes());
 }
 
 pub fn push_attribute(message: &mut Vec<u8>, kind: u16, value: &[u8]) {
@@ -188,9 +260,19 @@ pub fn push_text(message: &mut Vec<u8>, kind: u16, text: &str) {
 }
 
 pub fn push_ip(message: &mut Vec<u8>, kind: u16, ip: IpAddr) {
+    push_attribute(message, kind, &octets(ip));
+}
+
+pub fn ip_from(bytes: &[u8]) -> Option<IpAddr> {
+    (<[u8; 4]>::try_from(bytes).map(IpAddr::from))
+        .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
+        .ok()
+}
+
+pub fn octets(ip: IpAddr) -> Vec<u8> {
     match ip {
-        IpAddr::V4(ip) => push_attribute(message, kind, &ip.octets()),
-        IpAddr::V6(ip) => push_attribute(message, kind, &ip.octets()),
+        IpAddr::V4(ip) => ip.octets().into(),
+        IpAddr::V6(ip) => ip.octets().into(),
     }
 }
 

@@ -12,37 +12,38 @@ fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// The number of entries and the size in bytes of a legacy table. Asking creates a table that
-/// did not exist.
-pub fn legacy_table_size(family: Family, table: &str) -> io::Result<(u32, u32)> {
-    /// `struct ipt_getinfo`, whose IPv6 twin has the same layout.
-    #[repr(C)]
-    #[derive(Default)]
-    struct Info {
-        name: [u8; 32],
-        hooks: [u32; 11],
-        entries: u32,
-        size: u32,
-    }
-    const SO_GET_INFO: libc::c_int = 64;
-
+/// Asks about a legacy table: the kernel reads the question from `buffer`, and answers in it.
+pub fn ask_legacy(family: Family, question: i32, buffer: &mut [u8]) -> io::Result<()> {
     let domain = family.pick(socket2::Domain::IPV4, socket2::Domain::IPV6);
     let socket = Socket::new(domain, socket2::Type::DGRAM, None)?;
-    let mut info = Info::default();
-    info.name[..table.len()].copy_from_slice(table.as_bytes());
-    let mut length = size_of::<Info>() as libc::socklen_t;
-    let level = family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6);
-    // SAFETY: the kernel writes at most `length` bytes to `info`, for which any bytes are valid.
+    let mut length = buffer.len() as libc::socklen_t;
+    let (level, answer) = (family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6), buffer.as_mut_ptr());
+    // SAFETY: the kernel writes at most `length` bytes to `buffer`.
     check(unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            level,
-            SO_GET_INFO,
-            (&raw mut info).cast(),
-            &mut length,
-        )
+        libc::getsockopt(socket.as_raw_fd(), level, question, answer.cast(), &mut length)
+    })
+}
+
+pub fn read_if_ready(socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
+    let (to, length) = (buffer.as_mut_ptr().cast(), buffer.len());
+    // SAFETY: the kernel writes at most `length` bytes to `buffer`.
+    let read = unsafe { libc::recv(socket.as_raw_fd(), to, length, libc::MSG_DONTWAIT) };
+    usize::try_from(read).map_err(|_| io::Error::last_os_error())
+}
+
+pub fn netlink_port(socket: &Socket) -> io::Result<u32> {
+    // `struct sockaddr_nl`: the family, the port and the groups.
+    let mut address = [0u32; 3];
+    let mut length = size_of_val(&address) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes to `address`.
+    check(unsafe {
+        libc::getsockname(socket.as_raw_fd(), (&raw mut address).cast(), &mut length)
     })?;
-    Ok((info.entries, info.size))
+    Ok(address[1])
+}
+
+pub fn shorten_netlink_errors(socket: &Socket) -> io::Result<()> {
+    set_option(socket, libc::SOL_NETLINK, libc::NETLINK_CAP_ACK, 1)
 }
 
 pub fn join_netlink_groups(socket: &Socket, groups: u32) -> io::Result<()> {
@@ -65,6 +66,11 @@ pub fn set_netlink_membership(socket: &Socket, group: i32, is_member: bool) -> i
 pub fn enlarge_receive_buffer(socket: &Socket, bytes: i32) -> io::Result<()> {
     set_option(socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, bytes)
         .or_else(|_| set_option(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, bytes))
+}
+
+pub fn enlarge_send_buffer(socket: &Socket, bytes: i32) -> io::Result<()> {
+    set_option(socket, libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, bytes)
+        .or_else(|_| set_option(socket, libc::SOL_SOCKET, libc::SO_SNDBUF, bytes))
 }
 
 fn set_option(socket: &Socket, level: i32, name: i32, value: i32) -> io::Result<()> {

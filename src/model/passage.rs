@@ -1,6 +1,6 @@
 //! Who gets which endpoints at each of a port's addresses, and who is masqueraded.
 
-use super::PortPlan;
+use super::{Entrance, PortPlan};
 use crate::api::Policy;
 
 /// Where a connection comes from.
@@ -13,7 +13,7 @@ pub enum Clients {
     ThisNode,
 }
 
-/// How the connections of some clients to an external address are treated.
+/// How the connections of some clients to an address are treated.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Passage {
     pub clients: Clients,
@@ -29,6 +29,18 @@ impl PortPlan<'_> {
             true => Some(Clients::All),
             false => self.site.pods.as_ref().map(|_| Clients::NotPods),
         }
+    }
+
+    /// For any of its addresses. The first that matches a client holds, and the last matches all.
+    pub fn passages_at(&self, entrance: Entrance) -> Vec<Passage> {
+        if entrance.is_external() {
+            return self.external_passages();
+        }
+        let (masqueraded, policy) =
+            (self.masqueraded_at_cluster_ip(), self.service.internal_policy);
+        let first = masqueraded.map(|clients| Passage { clients, policy, is_masqueraded: true });
+        let others = Passage { clients: Clients::All, policy, is_masqueraded: false };
+        first.into_iter().chain((masqueraded != Some(Clients::All)).then_some(others)).collect()
     }
 
     /// For the node port and the external and load-balancer addresses. The first that matches a

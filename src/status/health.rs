@@ -6,6 +6,7 @@ use super::http::Response;
 use super::{Shared, metrics};
 use crate::api::split_name;
 use crate::clock;
+use crate::dataplane::Engine;
 use crate::model::HealthCheck;
 use crate::net::Family;
 
@@ -51,7 +52,12 @@ pub fn on_metrics_port(path: &str, shared: &Shared) -> Response {
         },
         // As upstream, this one says only that the process answers.
         "/healthz" => Response::text(200, "ok"),
-        "/proxyMode" => Response::text(200, "iptables"),
+        "/proxyMode" => {
+            // Until it is chosen, and on standby, this is the mode that will be tried first.
+            let first =
+                if status.control.settings().prefers_native { "nftables" } else { "iptables" };
+            Response::text(200, status.control.engine().map_or(first, Engine::mode))
+        }
         "/configz" => Response::json(
             true,
             json!({"kubeproxy.config.k8s.io": status.control.settings().configuration()})

@@ -13,7 +13,7 @@ use std::time::Instant;
 
 use crate::clock;
 use crate::control::{Control, FamilyView, Milestone, Note, Origin, Reason};
-use crate::dataplane::Description;
+use crate::dataplane::{Description, Engine};
 use crate::net::Family;
 use metrics::Counters;
 use problems::Problems;
@@ -72,9 +72,10 @@ impl Records {
     pub fn take(&mut self, note: Note, describe: impl Fn(Family) -> Description) {
         match note {
             Note::Log(level, message) => log::log!(level, "{message}"),
-            Note::Chosen(tables, grounds) => {
-                let Description { tool, caveat } = describe(tables.family);
-                log::info!("using the {} backend, because {grounds}: {tool}", tables.backend);
+            Note::Chosen(store, grounds) => {
+                let Description { tool, caveat } = describe(store.family);
+                self.counters.is_native = store.engine == Engine::Native;
+                log::info!("using the {} backend, because {grounds}: {tool}", store.engine);
                 caveat.into_iter().for_each(|caveat| log::warn!("{caveat}"));
             }
             Note::Changed(milestone, message) => {
@@ -88,7 +89,9 @@ impl Records {
             Note::Failed(reason, subject, message) => self.problems.fail(reason, &subject, message),
             Note::Recovered(reason, subject) => self.problems.recover(reason, &subject),
             Note::Standing(reason, problems) => self.problems.set(reason, problems),
-            Note::Measured(family, measurement) => self.counters.families[family].add(measurement),
+            Note::Measured(family, measurement) => {
+                self.counters.families[family].add(measurement, self.counters.is_native)
+            }
         }
     }
 }
@@ -109,12 +112,15 @@ impl Status<'_> {
         if let Some(rival) = control.rival() {
             return format!("standing by: {rival}");
         }
-        let mut line = match control.backend() {
-            Some(backend) if control.is_live(self.now) => {
+        let mut line = match control.engine() {
+            Some(engine) if control.is_live(self.now) => {
                 let [ipv4, ipv6] =
                     Family::BOTH.map(|family| control.family(family, self.now).services);
                 let ipv6 = if ipv6 > 0 { format!(" and {ipv6} IPv6") } else { String::new() };
-                format!("{ipv4} IPv4{ipv6} Services on iptables-{backend}")
+                let on = engine
+                    .backend()
+                    .map_or("native nftables".into(), |it| format!("iptables-{it}"));
+                format!("{ipv4} IPv4{ipv6} Services on {on}")
             }
             _ if control.origin() == Origin::Nowhere => "waiting for the API server".into(),
             _ => "no rules are in force".into(),

@@ -17,6 +17,7 @@ use crate::api::Object;
 use crate::api::snapshot::Snapshot;
 use crate::config::{Backend, Values};
 use crate::control::{Origin, Reason};
+use crate::dataplane::Engine;
 use crate::host::Capabilities;
 use crate::net::PerFamily;
 
@@ -34,6 +35,7 @@ pub struct ProxyState {
     pub values: Values,
     pub standby: Option<String>,
     pub backend: Option<Backend>,
+    pub is_native: bool,
     pub capabilities: PerFamily<Capabilities>,
     pub origin: Origin,
     pub data_age: f64,
@@ -56,7 +58,8 @@ impl ProxyState {
             directory: std::env::current_dir().unwrap_or_default(),
             values: control.settings().values.clone(),
             standby: control.rival().map(|rival| rival.to_string()),
-            backend: control.backend(),
+            backend: control.engine().and_then(Engine::backend),
+            is_native: control.engine() == Some(Engine::Native),
             capabilities: PerFamily::new(|family| probed(family).unwrap_or_default()),
             origin: control.origin(),
             data_age: control.data_age(status.now).as_secs_f64(),
@@ -65,6 +68,10 @@ impl ProxyState {
             is_in_pod: crate::host::is_in_pod(),
             is_elsewhere: false,
         }
+    }
+
+    pub fn engine(&self) -> Option<Engine> {
+        self.backend.map(Engine::Iptables).or(self.is_native.then_some(Engine::Native))
     }
 
     pub fn problems(&self) -> impl Iterator<Item = (Reason, &str)> {

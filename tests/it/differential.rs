@@ -14,29 +14,47 @@ const CLIENTS: [Host; 4] = [NODE1, A, X, OUTSIDE];
 
 type Observations = BTreeMap<(Host, Front, Way), BTreeSet<Answer>>;
 
+const SETUPS: [(Backend, Mode); 4] = [
+    (Backend::Legacy, Mode::Iptables),
+    (Backend::Nft, Mode::Iptables),
+    (Backend::Nft, Mode::Nftables),
+    (Backend::Nft, Mode::WithoutIptables),
+];
+
 #[test]
 fn on_legacy() {
-    compare_clusters(Backend::Legacy);
+    compare_clusters(0);
 }
 
 #[test]
 fn on_nft() {
-    compare_clusters(Backend::Nft);
+    compare_clusters(1);
 }
 
-/// `CLUSTERS` and `SEED` choose the range of seeds; each backend takes every other one.
-fn compare_clusters(backend: Backend) {
-    let (first, count) = (setting("SEED", 0), setting("CLUSTERS", 4));
+#[test]
+fn native_against_nftables_mode() {
+    compare_clusters(2);
+}
+
+#[test]
+fn native_without_iptables_against_iptables_mode() {
+    compare_clusters(3);
+}
+
+/// `CLUSTERS` and `SEED` choose the range of seeds; the setups take them in turn.
+fn compare_clusters(setup: usize) {
+    let (first, count, (backend, mode)) =
+        (setting("SEED", 0), setting("CLUSTERS", 6), SETUPS[setup]);
     let seeds: Vec<u64> =
-        (first..first + count).filter(|seed| seed % 2 == backend as u64).collect();
+        (first..first + count).filter(|seed| *seed as usize % SETUPS.len() == setup).collect();
     let (mut compared, mut resamples) = (0, [0; 2]);
     for seed in &seeds {
-        let on_own_thread = || compare(*seed, backend, &mut resamples);
+        let on_own_thread = || compare(*seed, backend, mode, &mut resamples);
         compared += std::thread::scope(|scope| scope.spawn(on_own_thread).join().unwrap());
     }
     let ([theirs, ours], clusters) = (resamples, seeds.len());
     println!(
-        "{}: {clusters} clusters, {compared} pairs of client and address agree; after a lone silence \
+        "{} in {mode:?}: {clusters} clusters, {compared} pairs of client and address agree; after a lone silence \
          ours was sampled again {ours} times, and kube-proxy {theirs} times",
         backend.name()
     );
@@ -45,20 +63,22 @@ fn compare_clusters(backend: Backend) {
 }
 
 /// `resamples` counts them for kube-proxy and for ours.
-fn compare(seed: u64, backend: Backend, resamples: &mut [usize; 2]) -> usize {
-    let (lab, mut random) = (Lab::new(crate::BINARY, backend), Random::new(seed));
+fn compare(seed: u64, backend: Backend, mode: Mode, resamples: &mut [usize; 2]) -> usize {
+    let (lab, mut random) = (Lab::new(crate::BINARY, backend).in_mode(mode), Random::new(seed));
     let services: Vec<Service> =
         (10..10 + SERVICES).map(|number| Service::random(number, &mut random)).collect();
     services.iter().for_each(|service| lab.write(service));
     route_through_node1(&lab);
     let mut flags = random_flags(&mut random);
+    // A deliberate difference: asked for node ports on localhost, we serve them in that mode too.
+    flags.extend((mode == Mode::Nftables).then_some("--iptables-localhost-nodeports=false"));
 
     let oracle = lab.start_and_enter_zone(Kind::KubeProxy, &flags);
     let expected = observe(&lab, &services, None, &mut resamples[0]);
     drop(oracle);
-    backend.flush();
+    lab.flush();
     // Some fallbacks promise the very same behaviour, so they are held to the oracle too.
-    if random.one_in(3) {
+    if mode == Mode::Iptables && random.one_in(3) {
         let detects_by_interface = flags.iter().any(|flag| flag.contains("Interface"));
         let lacking = ["xt_mark", "xt_addrtype", "xt_comment"];
         Wrappers::install(backend)

@@ -4,6 +4,8 @@
 mod tables;
 
 use edge_kube_proxy::dataplane::iptables::rules::Meaning;
+use edge_kube_proxy::dataplane::iptables::system::legacy;
+use edge_kube_proxy::net::Family;
 use lab::random::Random;
 use lab::*;
 use tables::{Tables, blocks};
@@ -83,11 +85,7 @@ fn the_fake_accepts_refuses_and_holds_what_iptables_does(lab: &Lab) {
     assert!((30..170).contains(&accepted), "{accepted} were accepted");
     if lab.backend == Backend::Legacy {
         for name in ["filter", "nat"] {
-            let real = edge_kube_proxy::host::sys::legacy_table_size(
-                edge_kube_proxy::net::Family::V4,
-                name,
-            );
-            assert_eq!(fake.entries(name), real.unwrap().0);
+            assert_eq!(fake.entries(name), legacy::size(Family::V4, name).unwrap().0);
         }
     }
 }

@@ -14,19 +14,44 @@ macro_rules! on_both_backends {
     )+};
 }
 
-/// Makes a test of each function for both proxies on both backends.
+/// The same, and with native rules too.
+macro_rules! on_every_engine {
+    ($make:path: $($name:ident),+ $(,)?) => {$(
+        mod $name {
+            use lab::{Backend, Lab, Mode};
+            #[test]
+            fn legacy() { super::$name(&$make(crate::BINARY, Backend::Legacy)) }
+            #[test]
+            fn nft() { super::$name(&$make(crate::BINARY, Backend::Nft)) }
+            #[test]
+            fn native() { super::$name(&$make(crate::BINARY, Backend::Nft).in_mode(Mode::Nftables)) }
+        }
+    )+};
+}
+
+/// Makes a test of each function for both proxies, on both backends and in nftables mode, and for
+/// ours on a host without iptables.
 macro_rules! on_both_proxies {
     ($($name:ident),+ $(,)?) => {$(
         mod $name {
-            use lab::{Backend, Kind, Lab};
+            use lab::{Backend, Kind, Lab, Mode};
+            fn run(kind: Kind, backend: Backend, mode: Mode) {
+                super::$name(&Lab::new(crate::BINARY, backend).in_mode(mode), kind)
+            }
             #[test]
-            fn ours_legacy() { super::$name(&Lab::new(crate::BINARY, Backend::Legacy), Kind::Ours) }
+            fn ours_legacy() { run(Kind::Ours, Backend::Legacy, Mode::Iptables) }
             #[test]
-            fn ours_nft() { super::$name(&Lab::new(crate::BINARY, Backend::Nft), Kind::Ours) }
+            fn ours_nft() { run(Kind::Ours, Backend::Nft, Mode::Iptables) }
             #[test]
-            fn kube_proxy_legacy() { super::$name(&Lab::new(crate::BINARY, Backend::Legacy), Kind::KubeProxy) }
+            fn ours_native() { run(Kind::Ours, Backend::Nft, Mode::Nftables) }
             #[test]
-            fn kube_proxy_nft() { super::$name(&Lab::new(crate::BINARY, Backend::Nft), Kind::KubeProxy) }
+            fn ours_native_without_iptables() { run(Kind::Ours, Backend::Legacy, Mode::WithoutIptables) }
+            #[test]
+            fn kube_proxy_legacy() { run(Kind::KubeProxy, Backend::Legacy, Mode::Iptables) }
+            #[test]
+            fn kube_proxy_nft() { run(Kind::KubeProxy, Backend::Nft, Mode::Iptables) }
+            #[test]
+            fn kube_proxy_nftables_mode() { run(Kind::KubeProxy, Backend::Nft, Mode::Nftables) }
         }
     )+};
 }
@@ -48,6 +73,8 @@ mod host;
 mod install;
 mod kernel_configs;
 mod link;
+mod moves;
+mod native;
 mod neighbours;
 mod packets;
 mod pods;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use edge_kube_proxy::dataplane::Tables;
-use edge_kube_proxy::dataplane::iptables::rules::Meaning;
-use edge_kube_proxy::dataplane::iptables::system::{Loading, System};
+use edge_kube_proxy::dataplane::iptables::rules::{Listing, Meaning};
+use edge_kube_proxy::dataplane::iptables::system::{Loading, System, legacy};
 use edge_kube_proxy::net::Family;
 use lab::wrappers::{FLAG, Wrappers};
 use lab::*;
@@ -250,7 +250,8 @@ fn every_form_of_rule_reads_back_over_netlink_as_it_was_written() {
                 lab.command(&["render", "--family", name, "--without", lacks, source]).ok();
             replace_file("/run/lab/rules", &written);
             sh(&format!("{tool}-restore </run/lab/rules"));
-            let (system, mut read) = (System::new(None, Loading::Never), String::new());
+            let (system, mut read) =
+                (System::new(None, Loading::Never, Default::default()), String::new());
             let tables = Tables { backend: edge_kube_proxy::config::Backend::Nft, family };
             runtime
                 .block_on(system.print(tables, false, &mut |line| read.extend([line, "\n"])))
@@ -261,4 +262,42 @@ fn every_form_of_rule_reads_back_over_netlink_as_it_was_written() {
             );
         }
     }
+}
+
+#[test]
+fn legacy_tables_show_the_same_traces_without_their_tool() {
+    let lab = Lab::new(crate::BINARY, Backend::Legacy);
+    lab.write(&Service::new("web", 10).with_node_port().on([B, X]));
+    let mut seen = Vec::new();
+    let mut compare = || {
+        for (family, tool) in [(Family::V4, "iptables-save"), (Family::V6, "ip6tables-save")] {
+            let mut sketched = Listing::default();
+            legacy::sketch(family, &mut |line| sketched.read_line(line)).unwrap();
+            let [sketched, saved] = [sketched, Listing::parse(&sh(tool))].map(|listing| {
+                let traces = listing.traces();
+                let owners = [traces.kubelet, traces.proxy_rules, traces.kube_proxy_rules];
+                (owners, traces.turns_away, traces.guards_localnet, traces.foreign_rules)
+            });
+            assert_eq!(sketched, saved, "{}", sh(tool));
+            seen.extend((!seen.contains(&saved)).then_some(saved));
+        }
+    };
+    for rule in [
+        "-t mangle -N KUBE-IPTABLES-HINT",
+        "-A INPUT -m conntrack --ctstate INVALID -j DROP",
+        "-A FORWARD -s $source -j REJECT",
+        "-P FORWARD DROP",
+        "-P FORWARD ACCEPT",
+        "-A INPUT -p tcp --dport 23 -j REJECT",
+    ] {
+        sh(&format!(
+            "source=10.9.0.0/16; iptables -w {rule}; source=fd09::/64; ip6tables -w {rule}"
+        ));
+        compare();
+    }
+    for kind in [Kind::KubeProxy, Kind::Ours] {
+        lab.start(kind, &[]).stop();
+        compare();
+    }
+    assert!(seen.len() >= 7, "{seen:?}");
 }

@@ -91,10 +91,20 @@ fn node_ports_and_external_addresses_masquerade(lab: &Lab, proxy: Kind) {
 }
 
 fn services_are_forwarded_under_a_drop_policy(lab: &Lab, proxy: Kind) {
-    let _proxy = lab.start(proxy, &[]);
+    let running = lab.start(proxy, &[]);
     let web = lab.deploy(Service::new("web", 10).with_node_port().on([B, X]));
     sh("iptables -w -P FORWARD DROP; ip6tables -w -P FORWARD DROP");
-    lab.from(OUTSIDE).to(web.node_port()).reaches([B, X]);
+    let trip = lab.from(OUTSIDE).to(web.node_port());
+    match (lab.mode, proxy) {
+        (Mode::Iptables, _) => {}
+        // No table of its own can lift that policy, so ours moves to iptables if there is one.
+        (Mode::Nftables, Kind::Ours) => trip.comes_to_reach(X),
+        (Mode::Nftables, Kind::KubeProxy) => return trip.gets_no_answer(),
+        (Mode::WithoutIptables, _) => {
+            return running.comes_to_log("FORWARD or INPUT chain of iptables-legacy drops");
+        }
+    }
+    trip.reaches([B, X]);
     lab.from(OUTSIDE).to(Front::at(B, 8080)).gets_no_answer();
 }
 
@@ -118,7 +128,9 @@ fn health_check_ports_count_local_ready_endpoints(lab: &Lab, proxy: Kind) {
     let _proxy = lab.start(proxy, &[]);
     let web = lab
         .deploy(Service::new("web", 10).with_load_balancer("VIP").externally_local().on([A, B, X]));
-    sh("iptables -w -A INPUT -i eth0 -p tcp -j DROP");
+    if lab.mode == Mode::Iptables {
+        sh("iptables -w -A INPUT -i eth0 -p tcp -j DROP");
+    }
     let port = web.health_check_port();
     let comes_to_say = |code: u16, count: usize| {
         for way in [Way::TCP4, Way::TCP6] {
@@ -294,6 +306,14 @@ fn masquerade_all_and_the_mark_bit(lab: &Lab, proxy: Kind) {
     // A mark that outlived masquerading would also hit a VXLAN packet wrapped around this one.
     sh("iptables -w -t nat -A POSTROUTING -m mark --mark 8/8 -j SNAT --to 192.0.2.77");
     lab.from(A).to(web.cluster_ip()).is_masqueraded();
+    if lab.mode != Mode::Iptables {
+        let rules = sh("nft list ruleset");
+        return assert!(
+            rules.contains("mark | 0x00000008")
+                && rules.contains("mark ^ 0x00000008")
+                && !rules.contains("0x00004000")
+        );
+    }
     let rules = lab.backend.save();
     assert!(
         rules.contains("--set-xmark 0x8/0x8")
@@ -321,6 +341,10 @@ fn localhost_node_ports_work_behind_their_guard(lab: &Lab, proxy: Kind) {
     let running = lab.start(proxy, &[]);
     let web = lab.deploy(Service::new("web", 10).with_node_port().on([X]));
     let localhost = lab.from(NODE1).to(Front::new("127.0.0.1", "::1", web.node_port().port));
+    // That mode has none by default.
+    if lab.mode == Mode::Nftables {
+        return localhost.is_refused();
+    }
     localhost.clone().by(Way::IPV4).reaches([X]);
     localhost.clone().by(Way::IPV6).is_refused();
 
@@ -330,7 +354,10 @@ fn localhost_node_ports_work_behind_their_guard(lab: &Lab, proxy: Kind) {
     let neighbour = lab.from(OUTSIDE).to(Front::new("127.0.0.9", "::1", 8080)).by([Way::TCP4]);
     neighbour.gets_no_answer();
     drop(running);
-    sh("iptables -w -F KUBE-FIREWALL");
+    sh(match lab.mode {
+        Mode::Iptables => "iptables -w -F KUBE-FIREWALL",
+        _ => "nft flush chain ip edge-kube-proxy localnet-guard",
+    });
     neighbour.reaches([NODE1]);
 
     let _turned_off = lab.start(proxy, &["--iptables-localhost-nodeports=false"]);
@@ -366,7 +393,7 @@ fn udp_flows_follow_the_endpoints(lab: &Lab, proxy: Kind) {
     all_come_to(Y);
 }
 
-on_both_backends!(Lab::with_file: unanswered_tcp_flows_follow_the_endpoints, node_port_keywords_mix_with_ranges);
+on_every_engine!(Lab::with_file: unanswered_tcp_flows_follow_the_endpoints, node_port_keywords_mix_with_ranges);
 
 /// As in kube-proxy 1.37.
 fn node_port_keywords_mix_with_ranges(lab: &Lab) {
@@ -418,14 +445,22 @@ fn unanswered_tcp_flows_follow_the_endpoints(lab: &Lab) {
     assert_eq!(established.ask().pod(), Some(X.name));
 }
 
-/// The lab's kernel may have no SCTP sockets, so this reads the rules.
+/// The lab's kernel may have no SCTP sockets, so this reads the rules. The VMs send packets.
 fn sctp_ports_get_rules(lab: &Lab, proxy: Kind) {
     let _proxy = lab.start(proxy, &[]);
     let port = json!({"name": "s", "protocol": "SCTP", "port": 99, "targetPort": 9999});
     lab.deploy(Service::new("signalling", 10).spec(json!({"ports": [port]})).on([X]));
-    let rules = lab.backend.save();
+    let rules =
+        if lab.mode == Mode::Iptables { lab.backend.save() } else { sh("nft list ruleset") };
     let has_rule =
         |parts: &[&str]| rules.lines().any(|rule| parts.iter().all(|part| rule.contains(part)));
+    if lab.mode != Mode::Iptables {
+        assert!(has_rule(&["10.96.0.10 . sctp . 99 : goto"]), "{rules}");
+        return assert!(
+            has_rule(&["sctp", "10.244.2.11"]) && has_rule(&["sctp", "9999"]),
+            "{rules}"
+        );
+    }
     assert!(has_rule(&["-d 10.96.0.10/32 -p sctp", "--dport 99 -j KUBE-SVC-"]), "{rules}");
     assert!(has_rule(&["-p sctp", "--to-destination 10.244.2.11:9999"]), "{rules}");
 }

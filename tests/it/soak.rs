@@ -10,20 +10,35 @@ use lab::*;
 /// Health-check ports come and go with the random Services, so fewer rounds show no trend.
 const ROUNDS_FOR_A_TREND: usize = 100;
 
+/// None of it touches the Service that is under load.
+const NATIVE_MEDDLING: [&str; 5] = [
+    "nft add rule ip edge-kube-proxy services meta l4proto 253 drop",
+    "nft add element ip edge-kube-proxy services '{ 10.97.0.1 . tcp . 1 : drop }'",
+    "nft flush set ip6 edge-kube-proxy hairpins; nft flush set ip edge-kube-proxy cluster-ips",
+    "nft 'add chain ip edge-kube-proxy stray { type filter hook input priority 0; }'",
+    "nft add table inet other; nft delete table inet other",
+];
+
 #[test]
 fn on_legacy() {
-    soak(Backend::Legacy);
+    soak(Backend::Legacy, Mode::Iptables);
 }
 
 #[test]
 fn on_nft() {
-    soak(Backend::Nft);
+    soak(Backend::Nft, Mode::Iptables);
 }
 
-fn soak(backend: Backend) {
+#[test]
+fn on_native() {
+    soak(Backend::Nft, Mode::Nftables);
+}
+
+fn soak(backend: Backend, mode: Mode) {
+    let name = if mode == Mode::Iptables { backend.name() } else { "native" };
     let (seed, duration) = (setting("SEED", 0), Duration::from_secs(setting("SOAK_SECONDS", 10)));
     let binary = std::env::var("SOAK_BINARY").unwrap_or(crate::BINARY.into());
-    let lab = Lab::build(&binary, backend, Some(ApiServer::private()));
+    let lab = Lab::build(&binary, backend, Some(ApiServer::private())).in_mode(mode);
     let (tools, mut random) = (Wrappers::install(backend), Random::new(2 * seed + backend as u64));
     let mut proxy = lab.start(Kind::Ours, &[FLAG]);
     let untouched = lab.deploy(Service::new("untouched", 200).with_node_port().on([B, X]));
@@ -37,7 +52,7 @@ fn soak(backend: Backend) {
         match random.below(20) {
             0..=2 => {
                 requests += load.lost_nothing();
-                backend.flush();
+                lab.flush();
                 churn(&mut random);
                 lab.comes_to_hold_fresh_rules();
                 load = keep_busy();
@@ -59,6 +74,7 @@ fn soak(backend: Backend) {
                 lab.api().kill();
                 lab.api().revive();
             }
+            10..=15 if mode == Mode::Nftables => drop(sh(random.pick(&NATIVE_MEDDLING))),
             10 => tools.set("hang", "DNAT"),
             15 => {
                 tools.set("always", "kill -KILL $$");
@@ -80,9 +96,7 @@ fn soak(backend: Backend) {
         churn(&mut random);
         lab.settle();
         let fresh = lab.fresh_rules(&[]);
-        eventually(&format!("the rules of a fresh start (SEED={seed})"), || {
-            backend.rules() == fresh
-        });
+        eventually(&format!("the rules of a fresh start (SEED={seed})"), || lab.rules() == fresh);
         usage.push([proxy.status("RssAnon"), proxy.descriptors() as u64, proxy.status("Threads")]);
     }
     requests += load.lost_nothing();
@@ -98,20 +112,17 @@ fn soak(backend: Backend) {
     let (early, late) =
         ([0, 1, 2].map(|column| median(1, column)), [0, 1, 2].map(|column| median(3, column)));
     println!(
-        "{}: {} rounds, {requests} requests; KiB, descriptors, threads went from {early:?} to {late:?}",
-        backend.name(),
+        "{name}: {} rounds, {requests} requests; KiB, descriptors, threads went from {early:?} to {late:?}",
         usage.len()
     );
     if usage.len() < ROUNDS_FOR_A_TREND {
-        println!(
-            "{}: growth was not judged, which takes {ROUNDS_FOR_A_TREND} rounds",
-            backend.name()
-        );
+        println!("{name}: growth was not judged, which takes {ROUNDS_FOR_A_TREND} rounds");
     } else {
         assert!(late[0] <= early[0] + 256, "memory grew from {} to {} KiB", early[0], late[0]);
         assert!(late[1] <= early[1] + 10, "descriptors grew from {} to {}", early[1], late[1]);
         assert!(late[2] <= early[2] + 1, "threads grew from {} to {}", early[2], late[2]);
     }
+    assert_eq!(tools.calls().is_empty(), mode == Mode::Nftables, "only iptables takes processes");
     assert_eq!(proxy.stop(), 0);
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::dataplane::iptables::rules::Table;
+use crate::dataplane::native;
 
 /// How the tables and chains start in which network plugins enforce NetworkPolicies.
 const NETWORK_POLICIES: [&str; 10] = [
@@ -77,7 +78,7 @@ impl Culprit {
     }
 
     pub fn is_ours(&self) -> bool {
-        Table::Filter.owns(&self.chain)
+        Table::Filter.owns(&self.chain) || self.table == native::TABLE
     }
 
     /// A shell command. A policy, a last rule or one that guards the node's own ports keeps out all

@@ -9,12 +9,10 @@ use crate::cli::situation::Situation;
 use crate::config::Backend;
 use crate::control::SPLIT_FIX;
 use crate::control::{Origin, Reason};
-use crate::dataplane::Context;
-use crate::dataplane::iptables::Iptables;
 use crate::dataplane::iptables::rules::Planner;
-
-use crate::dataplane::iptables::system::System;
-use crate::dataplane::{Fault, Tables};
+use crate::dataplane::native::Kernel;
+use crate::dataplane::native::rules::{Ledger, NAT_PREROUTING};
+use crate::dataplane::{Context, Engine, Fault, HostFirewall, Store, Tables};
 use crate::host::Feature;
 use crate::host::addresses;
 use crate::model::Cluster;
@@ -36,13 +34,9 @@ pub fn read_log(situation: &Situation) -> &'static str {
 
 pub async fn check(patient: &Patient, findings: &mut Findings) {
     let (settings, running) = (&patient.situation.settings, patient.situation.running.as_ref());
-    let inspection = Inspection::of(Iptables(patient.firewall.0.clone())).await;
-    let Inspection { firewall, evidence } = &inspection;
-    let in_use = running.and_then(|report| report.backend).or(settings.backend);
-    let has_tools = |backend| firewall.0.has_tool(Tables { backend, family: Family::V4 });
-    if running.is_some_and(|report| report.is_elsewhere)
-        && !in_use.map_or(Backend::BOTH.into_iter().any(has_tools), has_tools)
-    {
+    let (firewall, in_use) = (&patient.firewall, running.and_then(ProxyState::engine));
+    let system = &firewall.iptables.0;
+    if running.is_some_and(|report| report.is_elsewhere) && lacks_its_tools(patient, in_use).await {
         let why = "that takes the iptables tools of the proxy's pod; run doctor there too";
         findings.untested.push(format!("the kernel's features and the rules, because {why}"));
         if running.is_some_and(|report| report.is_behind) {
@@ -57,7 +51,9 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
             None => own_problems(patient, true, findings),
         };
     }
-    let choice = match inspection.choose(in_use).await {
+    let (Inspection { evidence, .. }, choice) =
+        Inspection::choose(firewall, settings, in_use).await;
+    let choice = match choice {
         Ok(choice) => choice,
         Err(error @ Fault::NoPermission) => {
             return findings.danger("permission", error, "sudo edge-kube-proxy doctor");
@@ -68,14 +64,15 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
         Err(fault) => return findings.danger("iptables", &fault, fix_for(&fault)),
     };
     kernel_gaps(patient, &choice, findings);
-    if let Some(split) = evidence.split(choice.backend) {
+    if let Some(split) = choice.engine.backend().and_then(|backend| evidence.split(backend)) {
         findings.warning("split-backends", split, SPLIT_FIX);
     }
 
     for family in patient.families_in_use() {
         for tables in Backend::BOTH.map(|backend| Tables { backend, family }) {
             if evidence.of(tables).forward_is_closed {
-                let culprit = Culprit::forward_policy(firewall.0.command(tables));
+                system.find_tools().await;
+                let culprit = Culprit::forward_policy(system.command(tables));
                 let problem = format!(
                     "{culprit} has no exception for connections to pods, so Services, Local load balancers and hostPorts may fail"
                 );
@@ -85,10 +82,14 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
         }
     }
     if let Some(rival) = &patient.rival {
+        if evidence.native.0.contains(&true) && running.is_none() {
+            let problem = "the native table of edge-kube-proxy is left behind, and may capture traffic that kube-proxy does not serve";
+            findings.warning("leftovers", problem, "edge-kube-proxy cleanup");
+        }
         return stands_by(rival, findings);
     }
     let has_ipvs_link = addresses::read().is_ok_and(|host| host.ipvs_footprint > 0);
-    for (what, fix) in evidence.leftovers(has_ipvs_link) {
+    for (what, fix) in evidence.leftovers(has_ipvs_link, true) {
         match rival::kube_proxy_process() {
             Some(pid) => {
                 let problem = format!(
@@ -113,13 +114,24 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
         let capabilities = running
             .map_or(choice.probes[family].capabilities(), |report| report.capabilities[family]);
         let context = Context { site: patient.sites[family].clone(), capabilities };
-        let tables = Tables { backend: choice.backend, family };
+        let store = Store { engine: choice.engine, family };
         if capabilities.can_serve()
-            && let Err(fault) = rules(patient, firewall, tables, context, findings).await
+            && let Err(fault) = rules(patient, store, context, findings).await
         {
             findings.danger("iptables", &fault, fix_for(&fault));
         }
     }
+}
+
+async fn lacks_its_tools(patient: &Patient, in_use: Option<Engine>) -> bool {
+    let (system, settings) = (&patient.firewall.iptables.0, &patient.situation.settings);
+    if in_use == Some(Engine::Native) {
+        return false;
+    }
+    system.find_tools().await;
+    let has_tools = |backend| system.has_tool(Tables { backend, family: Family::V4 });
+    let backend = in_use.and_then(Engine::backend).or(settings.backend);
+    !backend.map_or(Backend::BOTH.into_iter().any(has_tools), has_tools)
 }
 
 fn stands_by(rival: &str, findings: &mut Findings) {
@@ -147,6 +159,14 @@ fn own_problems(patient: &Patient, with_gaps: bool, findings: &mut Findings) {
                 );
             }
             Reason::ServiceRefused => findings.warning("refused-service", message, "dmesg | tail"),
+            Reason::ModeNotInUse => findings.warning(
+                "mode",
+                message,
+                "none is needed; `edge-kube-proxy probe --proxy-mode=nftables` tells more",
+            ),
+            Reason::FirewallInTheWay => {
+                findings.warning("firewall", message, "install the iptables package")
+            }
             Reason::PortInUse => findings.warning("port", message, "ss -ltnp"),
             Reason::SnapshotFailing => findings.warning(
                 "snapshot",
@@ -162,7 +182,7 @@ fn own_problems(patient: &Patient, with_gaps: bool, findings: &mut Findings) {
             Reason::RulesDisturbed => findings.warning(
                 "disturbed",
                 message,
-                "stop the firewall service from flushing the KUBE- chains",
+                "stop the firewall service from flushing the proxy's rules",
             ),
             _ => {}
         }
@@ -207,14 +227,32 @@ fn kernel_gaps(patient: &Patient, choice: &Chosen, findings: &mut Findings) {
     }
 }
 
+/// `None` if the kernel has no Service rules at all. Without a cluster, any are right.
+async fn are_right(
+    firewall: &HostFirewall,
+    store: Store,
+    context: &Context,
+    cluster: Option<&Cluster>,
+) -> Result<Option<bool>, Fault> {
+    let Some(tables) = store.tables() else {
+        let mut ledger = cluster.map(|cluster| Ledger::of(context, cluster)).unwrap_or_default();
+        let listing = firewall.native.0.list(store.family, ledger.chains())?;
+        let is_hooked = listing.chains.contains_key(NAT_PREROUTING);
+        ledger.learn(listing);
+        return Ok(is_hooked.then(|| cluster.is_none() || ledger.is_settled()));
+    };
+    let listing = firewall.iptables.list(tables).await?;
+    let is_right = |cluster| Planner::of(context.clone(), cluster).edits_from(&listing).is_empty();
+    Ok(listing.traces().proxy_rules.then(|| cluster.is_none_or(is_right)))
+}
+
 async fn rules(
     patient: &Patient,
-    firewall: &Iptables<System>,
-    tables: Tables,
+    store: Store,
     context: Context,
     findings: &mut Findings,
 ) -> Result<(), Fault> {
-    let (family, listing) = (tables.family, firewall.list(tables).await?);
+    let (Store { engine, family }, firewall) = (store, &patient.firewall);
     let running = patient.situation.running.as_ref();
     // In these states the rules are meant to differ from the objects.
     let differs_on_purpose = running.is_some_and(|report| {
@@ -222,19 +260,15 @@ async fn rules(
             || report.problems().any(|(reason, _)| reason == Reason::ServiceRefused)
     });
     let fix = if running.is_some() { read_log(&patient.situation) } else { START };
-    let is_right =
-        |cluster, listing| Planner::of(context.clone(), cluster).edits_from(listing).is_empty();
-    if !listing.traces().proxy_rules {
+    let cluster = patient.cluster.as_ref().filter(|_| !differs_on_purpose);
+    let verdict = are_right(firewall, store, &context, cluster).await?;
+    if verdict.is_none() {
         findings.error(
             "rules",
-            format!("there are no {family} Service rules in the {} backend", tables.backend),
+            format!("there are no {family} Service rules in the {engine} backend"),
             fix,
         );
-    } else if patient
-        .cluster
-        .as_ref()
-        .is_some_and(|cluster| !differs_on_purpose && !is_right(cluster, &listing))
-    {
+    } else if verdict == Some(false) {
         // A change may have been on its way; a running proxy gets a few more looks.
         for _ in 0..3 {
             let Some((cluster, _)) = running
@@ -242,10 +276,7 @@ async fn rules(
             else {
                 break;
             };
-            if Planner::of(context.clone(), &cluster)
-                .edits_from(&firewall.list(tables).await?)
-                .is_empty()
-            {
+            if are_right(firewall, store, &context, Some(&cluster)).await? == Some(true) {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(600)).await;

@@ -19,8 +19,8 @@ use super::situation::Situation;
 use super::{Error, inspection, terminal};
 use crate::config::Values;
 use crate::control::Rival;
-use crate::dataplane::iptables::Iptables;
-use crate::dataplane::iptables::system::{Loading, System};
+use crate::dataplane::HostFirewall;
+use crate::dataplane::iptables::system::Loading;
 use crate::host::addresses;
 use crate::host::guests::Guest;
 use crate::model::{Cluster, Site};
@@ -35,7 +35,7 @@ struct Patient {
     /// `None` if no source of objects could be read.
     cluster: Option<Cluster>,
     sites: PerFamily<Site>,
-    firewall: Iptables<System>,
+    firewall: HostFirewall,
     /// Who else is this node's proxy, in words.
     rival: Option<String>,
     is_api_server_away: bool,

@@ -102,7 +102,7 @@ impl Outcomes<'_> {
         for (trip, outcome) in &self.0 {
             let (Err(error), Some(Pod { ip, guest })) = (outcome, trip.from) else { continue };
             let failure = format!("the pod at {ip} cannot reach {what} at {}", trip.to);
-            match tracing::find_culprit(&patient.firewall.0, *trip).await {
+            match tracing::find_culprit(&patient.firewall.iptables.0, *trip).await {
                 Some(culprit) if culprit.is_network_policy() => denied.push(culprit),
                 Some(culprit) => {
                     let severity = if is_reached { Severity::Warning } else { Severity::Error };

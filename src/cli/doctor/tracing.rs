@@ -40,6 +40,7 @@ async fn put_in_words(system: &System, family: Family, dropped: Dropped) -> Culp
     // nft's own examples name their chains `forward`, also in a table `ip filter`.
     let is_native_name =
         BUILT_IN.iter().any(|name| *name != chain && name.eq_ignore_ascii_case(&chain));
+    system.find_tools().await;
     let is_iptables = table_family.starts_with("ip")
         && IPTABLES_TABLES.contains(&&*table)
         && !is_native_name

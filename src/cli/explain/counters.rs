@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use crate::cli::inspection::{self, Inspection};
 use crate::config::{Backend, Settings};
 use crate::dataplane::iptables::system::Loading;
-use crate::dataplane::{Fault, Tables};
+use crate::dataplane::{Fault, Means, Tables};
 use crate::net::Family;
 
 /// Packets by family, chain, and the last word of the rule: its target or its DNAT address.
@@ -14,11 +14,12 @@ pub struct PacketCounts(BTreeMap<(Family, String, String), u64>);
 
 impl PacketCounts {
     pub async fn read(settings: &Settings, backend: Option<Backend>) -> Option<PacketCounts> {
-        let system = inspection::open(settings, Loading::Never).0;
+        let firewall = inspection::open(settings, Loading::Never);
+        let system = &firewall.iptables.0;
         system.is_privileged().then_some(())?;
         let backend = match backend.or(settings.backend) {
             Some(backend) => backend,
-            None => Inspection::new(settings, Loading::Never).await.evidence.favourite(None).0,
+            None => Inspection::of(&firewall, Means::Tools).await.evidence.favourite(None).0,
         };
         let mut counts = BTreeMap::new();
         for family in Family::BOTH {

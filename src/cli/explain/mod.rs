@@ -10,8 +10,9 @@ use super::situation::Situation;
 use super::terminal::{self, Colour, Outline, paint};
 use super::{Error, render};
 use crate::config::Values;
-use crate::dataplane::Context;
 use crate::dataplane::iptables::rules::{Planner, ServiceRules, Table};
+use crate::dataplane::native::rules::{Ledger, Spelled};
+use crate::dataplane::{Context, Engine};
 use crate::host::addresses;
 use crate::model::{Cluster, NodePortsOn, PortPlan, Site};
 use crate::net::{Family, PerFamily};
@@ -38,7 +39,11 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
         site: Site::new(family, settings, cluster.node(), &host),
         capabilities: running.map_or(previewed, |report| report.capabilities[family]),
     });
-    let counters = match is_preview {
+    let is_native = running
+        .and_then(|report| report.engine())
+        .map_or(settings.prefers_native, |it| it == Engine::Native);
+    // Services share the native rules, so those count nothing.
+    let counters = match is_preview || is_native {
         true => None,
         false => PacketCounts::read(settings, running.and_then(|report| report.backend)).await,
     };
@@ -50,12 +55,15 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
             .flat_map(|service| PortPlan::all(&cluster, &service.name, &context.site))
         {
             if is_meant(target, context, &plan) {
-                stories.push(Story::new(context, &plan, counters.as_ref()));
+                stories.push(Story::new(context, &plan, is_native, counters.as_ref()));
             }
         }
     }
-    let chains =
-        if stories.is_empty() { shared_chains(target, &contexts, &cluster) } else { Vec::new() };
+    let chains = match stories.is_empty() {
+        true if is_native => native_chains(target, &contexts, &cluster),
+        true => shared_chains(target, &contexts, &cluster),
+        false => Vec::new(),
+    };
     if stories.is_empty() && chains.is_empty() {
         return Err(not_found(target, &cluster, &from));
     }
@@ -102,12 +110,26 @@ fn has_ip(plan: &PortPlan, ip: std::net::IpAddr) -> bool {
     plan.cluster_ip == ip || plan.outer_ips().any(|outer| outer == ip)
 }
 
+fn is_in_use(family: Family, cluster: &Cluster) -> bool {
+    family == Family::V4 || cluster.cluster_ips(family).next().is_some()
+}
+
+fn native_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster) -> Vec<Outline> {
+    let outline = |(family, context): (Family, &Context)| {
+        let ledger = Ledger::of(context, cluster);
+        let line = |rule| Outline::leaf(paint(Colour::Plain, &Spelled(family, rule).to_string()));
+        let rules = ledger.chains().get(target)?.rules.iter();
+        Some(Outline(format!("{target} ({family})"), rules.map(line).collect()))
+    };
+    contexts.iter().filter(|(family, _)| is_in_use(*family, cluster)).filter_map(outline).collect()
+}
+
 /// The rules of a chain that belongs to no one Service, such as a branch of a tree.
 fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster) -> Vec<Outline> {
     let mut trees = Vec::new();
-    let in_use = |family| family == Family::V4 || cluster.cluster_ips(family).next().is_some();
-    for (family, context) in
-        contexts.iter().filter(|(family, _)| target.starts_with("KUBE-") && in_use(*family))
+    for (family, context) in contexts
+        .iter()
+        .filter(|(family, _)| target.starts_with("KUBE-") && is_in_use(*family, cluster))
     {
         let mut planner = Planner::of(context.clone(), cluster);
         planner.take_edits();

@@ -1,15 +1,16 @@
 //! What there is to say of one Service port. The field names are those of `--json`.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use serde::Serialize;
 
 use super::counters::PacketCounts;
 use crate::api::Policy;
-use crate::dataplane::Context;
 use crate::dataplane::iptables::rules;
+use crate::dataplane::{Context, native};
 use crate::host::Feature;
-use crate::model::{Clients, Place, Pods, PortPlan, Verdict};
+use crate::model::{Clients, Entrance, Place, Pods, PortPlan, Verdict};
 use crate::net::{Family, Protocol};
 
 #[derive(Serialize)]
@@ -55,15 +56,29 @@ pub struct Member {
 }
 
 impl Story {
-    pub fn new(context: &Context, plan: &PortPlan, counters: Option<&PacketCounts>) -> Story {
+    pub fn new(
+        context: &Context,
+        plan: &PortPlan,
+        is_native: bool,
+        counters: Option<&PacketCounts>,
+    ) -> Story {
         let service = plan.service;
         let passages = if plan.is_external() { plan.external_passages() } else { Vec::new() };
         let in_use = |policy: &Policy| {
             service.internal_policy == *policy || passages.iter().any(|one| one.policy == *policy)
         };
         let policies = [Policy::Cluster, Policy::Local].into_iter().filter(in_use);
-        let pools: Vec<Pool> =
+        let mut pools: Vec<Pool> =
             policies.map(|policy| pool(context, plan, policy, counters)).collect();
+        for pool in pools.iter_mut().filter(|_| is_native) {
+            let leads_there =
+                |at: &Entrance| plan.passages_at(*at).iter().any(|one| one.policy == pool.policy);
+            let chains = plan
+                .entrances()
+                .filter(leads_there)
+                .map(|at| native::rules::chain_at(context, plan, at));
+            pool.chain = Vec::from_iter(BTreeSet::from_iter(chains)).join(", ");
+        }
         let matters = |feature: &Feature| match feature {
             // Without the nat table nothing else was tried, and without any of these nothing helps.
             _ if !context.has(Feature::NatTable) => *feature == Feature::NatTable,

@@ -3,10 +3,10 @@
 mod output;
 
 use super::{Error, terminal};
-use crate::cli::inspection::Inspection;
+use crate::cli::inspection::{self, Inspection};
 use crate::config::{self, Backend, Settings};
 use crate::dataplane::iptables::system::Loading;
-use crate::dataplane::{DataPlane, Firewall, Tables};
+use crate::dataplane::{DataPlane, Engine, Firewall, Store};
 use crate::host::kconfig::{self, KernelConfig, State, Symbol, Version};
 use crate::host::{Absence, Feature, Gap, Probe, modules};
 use crate::net::Family;
@@ -14,7 +14,11 @@ use crate::net::Family;
 struct Report {
     kernel: String,
     /// The backend and why it was chosen; only a running kernel has one.
-    backend: Option<(Backend, String)>,
+    backend: Option<(Engine, String)>,
+    /// Whether the rows are those of native nftables.
+    is_native: bool,
+    /// Why they are not, though the mode asks for it.
+    objection: Option<String>,
     /// Why a running kernel could not be asked.
     obstacle: Option<String>,
     rows: Vec<Row>,
@@ -47,7 +51,10 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
         let unknown = || {
             values.error(
                 "for",
-                config::Error::Not(name.into(), "flannel, calico, weave or kube-router".into()),
+                config::Error::Not(
+                    name.into(),
+                    "flannel, calico, weave, kube-router or nftables".into(),
+                ),
             )
         };
         plugins.extend(
@@ -56,15 +63,24 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
                 .map(|symbol| (Need::Plugin(name.into()), symbol)),
         );
     }
-    let report = match values.path("kernel-config") {
+    let mut report = match values.path("kernel-config") {
         Some(path) => of_config(
             KernelConfig::read(&path, version)
                 .map_err(|cause| Error::Usage(format!("{}: {cause}", path.display())))?,
             &path.display().to_string(),
-            plugins,
+            settings.prefers_native,
         ),
-        None => of_running_kernel(settings, plugins).await,
+        None => of_running_kernel(settings).await,
     };
+    // The mode falls back to iptables, so say what would end that.
+    let names = values.list("for").any(|name| name == "nftables");
+    let native = kconfig::plugin_needs("nftables").filter(|_| report.objection.is_some() && !names);
+    plugins.extend(
+        native.into_iter().flatten().map(|symbol| (Need::Plugin("nftables".into()), symbol)),
+    );
+    let row = if values.path("kernel-config").is_some() { row_in_config } else { row_in_kernel };
+    let config = &report.config;
+    report.rows.extend(plugins.into_iter().map(|(need, symbol)| row(need, symbol, config)));
     if report.config.hinges_on_version() {
         log::warn!(
             "this defconfig states no version, and on Linux 6.17 or later it would build a kernel without a nat table. Give --kernel-version"
@@ -87,50 +103,92 @@ fn features() -> impl Iterator<Item = (Feature, Family)> {
     Family::BOTH.into_iter().flat_map(|family| Feature::ALL.map(|feature| (feature, family)))
 }
 
-fn of_config(config: KernelConfig, name: &str, plugins: Vec<(Need, &'static Symbol)>) -> Report {
-    let row = |need, symbol, state| {
-        let gap = match state {
-            State::Present => None,
-            State::Missing => Some(Gap::not_built(
-                symbol,
-                "not enabled in this config, or depends on an option that is not enabled",
-            )),
-            State::Unknown => Some(Gap::new(
-                symbol,
-                Absence::Untried,
-                "a defconfig does not show whether this is enabled; give the full .config or --kernel-version",
-                "",
-            )),
-        };
-        Row { need, symbol, state, gap }
+fn symbol_of(
+    feature: Feature,
+    family: Family,
+    is_native: bool,
+    config: &KernelConfig,
+) -> &'static Symbol {
+    (if is_native { kconfig::native_symbol } else { kconfig::symbol_for })(feature, family, config)
+}
+
+fn row_in_config(need: Need, symbol: &'static Symbol, config: &KernelConfig) -> Row {
+    row_of(need, symbol, config.state(symbol))
+}
+
+fn row_of(need: Need, symbol: &'static Symbol, state: State) -> Row {
+    let gap = match state {
+        State::Present => None,
+        State::Missing => Some(Gap::not_built(
+            symbol,
+            "not enabled in this config, or depends on an option that is not enabled",
+        )),
+        State::Unknown => Some(Gap::new(
+            symbol,
+            Absence::Untried,
+            "a defconfig does not show whether this is enabled; give the full .config or --kernel-version",
+            "",
+        )),
     };
+    Row { need, symbol, state, gap }
+}
+
+fn row_in_kernel(need: Need, symbol: &'static Symbol, config: &KernelConfig) -> Row {
+    let gap = Gap::of_module(symbol, config).filter(|gap| gap.cause != Absence::NotLoaded);
+    // An option that builds no module leaves no file to look for.
+    let absent =
+        if symbol.module.is_empty() && config.is_empty() { State::Unknown } else { State::Missing };
+    Row { need, symbol, state: if gap.is_some() { absent } else { State::Present }, gap }
+}
+
+fn of_config(config: KernelConfig, name: &str, prefers_native: bool) -> Report {
+    let lacks = |feature, family| config.native_state(feature, family) == State::Missing;
+    let essentials = || Feature::ALL.into_iter().filter(|feature| feature.is_essential());
+    let has_ipv6 = config.value("IPV6") != Some('n');
+    let native_gap = features().find(|(feature, family)| {
+        feature.is_in_rules()
+            && feature.is_expected()
+            && (has_ipv6 || *family == Family::V4)
+            && lacks(*feature, *family)
+    });
+    let is_last_resort = essentials()
+        .any(|it| config.feature_state(it, Family::V4) == State::Missing)
+        && !essentials().any(|it| lacks(it, Family::V4));
+    let is_native = is_last_resort || (prefers_native && native_gap.is_none());
+    let objection = native_gap.filter(|_| prefers_native && !is_native).map(|(feature, family)| {
+        match config.is_too_old_for_native() {
+            true => Gap::too_old_for_native().why,
+            false => format!(
+                "this config lacks {}",
+                kconfig::native_symbol(feature, family, &config).line()
+            ),
+        }
+    });
+    let state = if is_native { KernelConfig::native_state } else { KernelConfig::feature_state };
     // `--random-fully` is a matter of the iptables version alone.
-    let own = features().filter(|(feature, _)| *feature != Feature::RandomFully).map(
+    let rows = features().filter(|(feature, _)| *feature != Feature::RandomFully).map(
         |(feature, family)| {
-            row(
-                Need::Proxy(feature, family),
-                kconfig::symbol_for(feature, family, &config),
-                config.feature_state(feature, family),
-            )
+            let symbol = symbol_of(feature, family, is_native, &config);
+            row_of(Need::Proxy(feature, family), symbol, state(&config, feature, family))
         },
     );
-    let rows = own
-        .chain(plugins.into_iter().map(|(need, symbol)| row(need, symbol, config.state(symbol))))
-        .collect();
     Report {
         kernel: format!("{} ({name})", config.describe_version()),
         backend: None,
+        is_native,
+        objection,
         obstacle: None,
-        rows,
+        rows: rows.collect(),
         config,
     }
 }
 
-async fn of_running_kernel(settings: &Settings, plugins: Vec<(Need, &'static Symbol)>) -> Report {
-    let inspection = Inspection::new(settings, Loading::Modprobe).await;
-    let choice = inspection.choose(settings.backend).await;
-    let config = KernelConfig::running();
-    let own = features().map(|(feature, family)| {
+async fn of_running_kernel(settings: &Settings) -> Report {
+    let (firewall, config) =
+        (inspection::open(settings, Loading::Modprobe), KernelConfig::running());
+    let (_, choice) = Inspection::choose(&firewall, settings, None).await;
+    let is_native = choice.as_ref().is_ok_and(|choice| choice.engine == Engine::Native);
+    let rows = features().map(|(feature, family)| {
         let probe: Option<&Probe> = choice.as_ref().ok().map(|choice| &choice.probes[family]);
         let gap = probe.and_then(|probe| probe.gaps.get(&feature)).cloned();
         let state = match &gap {
@@ -138,34 +196,21 @@ async fn of_running_kernel(settings: &Settings, plugins: Vec<(Need, &'static Sym
             Some(gap) if gap.cause != Absence::Untried => State::Missing,
             _ => State::Unknown,
         };
-        Row {
-            need: Need::Proxy(feature, family),
-            symbol: kconfig::symbol_for(feature, family, &config),
-            state,
-            gap,
-        }
+        let symbol = symbol_of(feature, family, is_native, &config);
+        Row { need: Need::Proxy(feature, family), symbol, state, gap }
     });
-    let theirs = plugins.into_iter().map(|(need, symbol)| {
-        let gap = Gap::of_module(symbol, &config).filter(|gap| gap.cause != Absence::NotLoaded);
-        // An option that builds no module leaves no file to look for.
-        let absent = if symbol.module.is_empty() && config.is_empty() {
-            State::Unknown
-        } else {
-            State::Missing
-        };
-        Row { need, symbol, state: if gap.is_some() { absent } else { State::Present }, gap }
-    });
-    let rows = own.chain(theirs).collect();
     let backend = choice.as_ref().ok().map(|choice| {
-        let tables = Tables { backend: choice.backend, family: Family::V4 };
-        let tool = inspection.firewall.open(tables).describe().tool;
-        (choice.backend, format!("{tool}, because {}", choice.grounds))
+        let tool =
+            firewall.open(Store { engine: choice.engine, family: Family::V4 }).describe().tool;
+        (choice.engine, format!("{tool}, because {}", choice.grounds))
     });
     Report {
         kernel: modules::release(),
+        rows: rows.collect(),
         backend,
+        is_native,
+        objection: choice.as_ref().ok().and_then(|choice| choice.objection.clone()),
         obstacle: choice.err().map(|error| error.to_string()),
-        rows,
         config,
     }
 }
@@ -189,8 +234,8 @@ impl Report {
     }
 
     fn fragment(&self) -> String {
-        let for_nft =
-            matches!(self.backend, Some((Backend::Nft, _))) || !self.config.allows_legacy();
+        let for_nft = matches!(self.backend, Some((Engine::Iptables(Backend::Nft), _)))
+            || !self.config.allows_legacy();
         let mut wanted = Vec::new();
         for row in &self.rows {
             let is_in_config = self.config.state(row.symbol) == State::Present;
@@ -205,6 +250,11 @@ impl Report {
             match (&row.need, row.state) {
                 (_, State::Present) | (Need::Proxy(Feature::RandomFully, _), _) => {}
                 (_, State::Unknown) if is_in_config => {}
+                (Need::Proxy(feature, family), _) if self.is_native => {
+                    let needs = kconfig::native_needs(*feature, *family);
+                    wanted
+                        .extend(needs.filter(|symbol| self.config.state(symbol) != State::Present));
+                }
                 (Need::Proxy(feature, family), _)
                     if for_nft && (feature.is_essential() || *feature == Feature::FilterTable) =>
                 {

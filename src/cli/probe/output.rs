@@ -37,7 +37,9 @@ pub(super) fn json(report: &Report) -> Value {
     json!({
         "verdict": report.verdict(),
         "kernel": report.kernel,
-        "backend": report.backend.as_ref().map(|(backend, _)| backend),
+        "backend": report.backend.as_ref().map(|(engine, _)| engine.to_string()),
+        "mode": if report.is_native { "nftables" } else { "iptables" },
+        "mode_fallback": report.objection,
         "error": report.obstacle,
         "features": report.rows.iter().map(feature).collect::<Value>(),
     })
@@ -47,6 +49,15 @@ pub(super) fn text(report: &Report) -> String {
     let mut out = paint(Colour::Plain, &format!("Linux {}", report.kernel)) + "\n";
     if let Some((backend, how)) = &report.backend {
         out += &(paint(Colour::Plain, &format!("Backend {backend}: {how}")) + "\n");
+    }
+    if report.is_native && report.backend.is_none() {
+        out += "Services would use native nftables.\n";
+    }
+    if let Some(objection) = &report.objection {
+        out += &(paint(
+            Colour::Yellow,
+            &format!("iptables serves the mode nftables here, because {objection}"),
+        ) + "\n");
     }
     if let Some(obstacle) = &report.obstacle {
         return format!(

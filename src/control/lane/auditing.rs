@@ -11,7 +11,9 @@ use crate::net::Family;
 
 #[derive(Default)]
 pub struct Auditing {
-    pub drift: Drift,
+    drift: Drift,
+    /// When a listing or a look last showed that nobody has touched the rules.
+    pub confirmed_at: Option<Instant>,
     /// What has been found and is not yet repaired.
     pub damage: Damage,
     running_since: Option<Instant>,
@@ -27,6 +29,12 @@ impl Auditing {
     pub(super) fn start_over(&mut self) {
         let Auditing { failures, repaired_at, .. } = *self;
         *self = Auditing { failures, repaired_at, ..Auditing::default() };
+    }
+
+    pub fn looked(&mut self, drift: Drift, now: Instant) {
+        self.drift = drift;
+        let is_clean = drift == Drift::None && self.running_since.is_none() && self.failures == 0;
+        self.confirmed_at = is_clean.then_some(now);
     }
 
     pub(super) fn advance(&mut self, family: Family, step: &mut Step) {
@@ -83,6 +91,7 @@ impl Auditing {
         step: &mut Step,
     ) {
         let (now, subject) = (step.now, || super::subject("keeping", family));
+        self.confirmed_at = Some(now);
         if std::mem::take(&mut self.failures) > 0 {
             step.recover(Reason::SyncFailing, super::subject("checking", family));
         }

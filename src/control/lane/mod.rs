@@ -10,8 +10,8 @@ use std::time::Instant;
 
 use super::step::Step;
 use super::{FirewallAction, HostAction, Origin, Reason};
-use crate::config::{Backend, Settings};
-use crate::dataplane::{Audit, Commit, Context, Fault, Setback, Tables};
+use crate::config::Settings;
+use crate::dataplane::{Audit, Commit, Context, Engine, Fault, Setback, Store};
 use crate::host::{Feature, Probe};
 use crate::model::{Cluster, Served, Site};
 use crate::net::Family;
@@ -23,7 +23,7 @@ use writing::Writing;
 pub(super) struct Lane {
     family: Family,
     /// `None` until a backend is chosen.
-    pub tables: Option<Tables>,
+    pub store: Option<Store>,
     pub probing: Probing,
     pub writing: Writing,
     pub auditing: Auditing,
@@ -51,17 +51,17 @@ impl Lane {
     pub fn new(family: Family) -> Lane {
         let (probing, auditing, sweeping, served) = Default::default();
         let writing = Writing::new(family);
-        Lane { family, tables: None, probing, writing, auditing, sweeping, served }
+        Lane { family, store: None, probing, writing, auditing, sweeping, served }
     }
 
     /// Turns to a backend. What is served stays so, from the old one's rules.
-    pub fn open(&mut self, backend: Backend, probe: Option<Rc<Probe>>, step: &mut Step) {
-        let tables = Tables { backend, family: self.family };
+    pub fn open(&mut self, engine: Engine, probe: Option<Rc<Probe>>, step: &mut Step) {
+        let store = Store { engine, family: self.family };
         self.probing.withdraw_problem(self.family, step);
-        (self.tables, self.probing) = (Some(tables), Probing::new(probe, step.now));
+        (self.store, self.probing) = (Some(store), Probing::new(probe, step.now));
         self.auditing.start_over();
         self.writing.start_over();
-        step.act(FirewallAction::Open(tables));
+        step.act(FirewallAction::Open(store));
     }
 
     /// For standby. A sweep that is under way cannot be cancelled, and will still report.
@@ -82,9 +82,16 @@ impl Lane {
         self.probing.probe.as_ref().is_some_and(|probe| probe.capabilities().can_serve())
     }
 
+    /// Whether our rules have been seen to stand at this very moment, so that others' may go.
+    pub fn is_known_to_serve(&self, now: Instant) -> bool {
+        self.writing.is_at_rest()
+            && !self.writing.is_adopted
+            && self.auditing.confirmed_at == Some(now)
+    }
+
     pub fn advance(&mut self, around: &Surroundings, step: &mut Step) {
-        let Some(tables) = self.tables else { return };
-        self.probing.advance(tables, step);
+        let Some(store) = self.store else { return };
+        self.probing.advance(store, step);
         let capabilities = self.probing.probe.as_ref().map(|probe| probe.capabilities());
         let (Some(capabilities), Some(site)) =
             (capabilities.filter(|c| c.can_serve()), around.site)

@@ -6,7 +6,7 @@ use std::time::Instant;
 use crate::control::step::Step;
 use crate::control::timers::Patience;
 use crate::control::{FirewallAction, Reason, Timer};
-use crate::dataplane::{Fault, ProbeScope, Tables};
+use crate::dataplane::{Fault, ProbeScope, Store};
 use crate::host::Probe;
 use crate::net::Family;
 
@@ -44,7 +44,7 @@ impl Probing {
         }
     }
 
-    pub(super) fn advance(&mut self, tables: Tables, step: &mut Step) {
+    pub(super) fn advance(&mut self, store: Store, step: &mut Step) {
         if self.running_since.is_some()
             || !self.due_at.is_some_and(|at| step.is_due(Timer::Probe, at))
         {
@@ -56,7 +56,7 @@ impl Probing {
             (Some(probe), false) => ProbeScope::Gaps(probe.clone()),
         };
         (self.running_since, self.due_at) = (Some(step.now), None);
-        step.act(FirewallAction::Probe(tables, scope));
+        step.act(FirewallAction::Probe(store, scope));
     }
 
     /// True if the gaps are not what they were.

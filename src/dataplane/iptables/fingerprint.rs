@@ -27,6 +27,15 @@ impl Fingerprint {
         matches!(self, Fingerprint::Nft(_))
     }
 
+    pub(super) fn without_other_chains(self) -> Fingerprint {
+        match self {
+            Fingerprint::Nft(counts) => {
+                Fingerprint::Nft(Transactions { in_other_chains: 0, ..counts })
+            }
+            legacy => legacy,
+        }
+    }
+
     /// The part that changes when kubelet or kube-proxy starts. Both mark the mangle table.
     pub(super) fn telling_part(self) -> (u32, u32) {
         match self {

@@ -14,7 +14,7 @@ mod unsettled;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
-use super::{Activity, Description, Fault, Firewall, Glance, ProbeScope, Survey, Tables};
+use super::{Activity, Description, Fault, Glance, Means, ProbeScope, Removal, Survey, Tables};
 use crate::config::Backend;
 use crate::host::{Feature, Gap, Probe};
 use crate::net::{Family, PerFamily};
@@ -28,11 +28,20 @@ pub trait Kernel {
     /// Commits each edit in turn, so a fault may leave some of them made.
     async fn restore(&self, tables: Tables, edits: &[Edit]) -> Result<(), Fault>;
 
+    /// The same for edits that only take away.
+    async fn remove(&self, tables: Tables, edits: &[Edit]) -> Result<(), Fault>;
+
     /// Whether the kernel takes a trial's rules. They are never put to use.
     async fn try_out(&self, tables: Tables, trial: &Trial) -> Result<(), Fault>;
 
     /// Every existing table, in the words of `iptables-save`.
     async fn save(&self, tables: Tables, each_line: &mut dyn FnMut(&str)) -> Result<(), Fault>;
+
+    /// As much of that as can be had without a process, which is enough for its traces.
+    async fn sketch(&self, tables: Tables, each_line: &mut dyn FnMut(&str)) -> Result<(), Fault>;
+
+    /// For each of legacy's built-in filter chains, whether it drops by policy.
+    fn legacy_policies(&self, family: Family) -> [bool; 5];
 
     fn fingerprint(&self, tables: Tables) -> Fingerprint;
 
@@ -48,7 +57,7 @@ pub trait Kernel {
     fn explain(&self, tables: Tables, feature: Feature, said: &str) -> Gap;
 
     /// All of a survey but its traces and activity.
-    async fn surroundings(&self, backend: Backend) -> Result<Survey, Fault>;
+    async fn surroundings(&self, backend: Backend, means: Means) -> Result<Survey, Fault>;
 
     /// All of a glance but its activity.
     fn glance(&self) -> Glance;
@@ -63,14 +72,70 @@ impl<K: Kernel> Iptables<K> {
         read_into(&*self.0, tables, Listing::default()).await
     }
 
-    fn activity(&self, backend: Backend) -> Activity {
+    pub async fn sketch(&self, tables: Tables) -> Result<Listing, Fault> {
+        let mut listing = Listing::default();
+        self.0.sketch(tables, &mut |line| listing.read_line(line)).await?;
+        Ok(listing)
+    }
+
+    pub(super) fn activity(&self, backend: Backend, means: Means) -> Activity {
         let fingerprints =
             Family::BOTH.map(|family| self.0.fingerprint(Tables { backend, family }));
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        // The native plane cares whether iptables turns packets away, and not for its neighbours' chains.
+        let policies = (backend == Backend::Legacy && means == Means::Bare)
+            .then(|| Family::BOTH.map(|family| self.0.legacy_policies(family)));
+        let any = fingerprints
+            .map(|it| if means == Means::Bare { it.without_other_chains() } else { it });
         Activity {
-            any: hasher.hash_one(fingerprints),
+            any: hasher.hash_one((any, policies)),
             telling: hasher.hash_one(fingerprints.map(Fingerprint::telling_part)),
         }
+    }
+
+    pub fn open(&self, tables: Tables) -> Plane<K> {
+        Plane::new(self.0.clone(), tables)
+    }
+
+    pub(super) async fn survey(&self, backend: Backend, means: Means) -> Result<Survey, Fault> {
+        let activity = self.activity(backend, means);
+        let (surroundings, mut traces) =
+            (self.0.surroundings(backend, means).await?, PerFamily::default());
+        for family in Family::BOTH {
+            let listing = match means {
+                Means::Tools => self.list(Tables { backend, family }).await,
+                Means::Bare => self.sketch(Tables { backend, family }).await,
+            };
+            traces[family] = match listing {
+                Ok(listing) => listing.traces(),
+                // What cannot be listed cannot be written either, and the probe will say so.
+                Err(Fault::NoTool(_)) => continue,
+                // A broken ip6tables must not cost IPv4.
+                Err(Fault::Failed { .. }) if family == Family::V6 => continue,
+                Err(fault) => return Err(fault),
+            };
+        }
+        // The listing may show a change that is later undone, so then no glance must match.
+        let (after, steady) =
+            (self.activity(backend, means), |a: u64, b| if a == b { a } else { !a });
+        let activity = Activity {
+            any: steady(activity.any, after.any),
+            telling: steady(activity.telling, after.telling),
+        };
+        Ok(Survey { traces, activity, ..surroundings })
+    }
+
+    pub(super) async fn probe(&self, tables: Tables, scope: ProbeScope) -> Result<Probe, Fault> {
+        probe::run(&*self.0, tables, scope).await
+    }
+
+    /// Removes a proxy's rules, and returns how many chains went.
+    pub(super) async fn remove(&self, tables: Tables, removal: Removal) -> Result<usize, Fault> {
+        let edits = rules::reconcile::removal(&self.list(tables).await?, removal);
+        if !edits.is_empty() {
+            self.0.remove(tables, &edits).await?;
+        }
+        Ok(edits.iter().map(Edit::chain_count).sum())
     }
 }
 
@@ -81,46 +146,4 @@ async fn read_into(
 ) -> Result<Listing, Fault> {
     kernel.save(tables, &mut |line| listing.read_line(line)).await?;
     Ok(listing)
-}
-
-impl<K: Kernel> Firewall for Iptables<K> {
-    type Plane = Plane<K>;
-
-    fn open(&self, tables: Tables) -> Plane<K> {
-        Plane::new(self.0.clone(), tables)
-    }
-
-    async fn survey(&self, backend: Backend) -> Result<Survey, Fault> {
-        let activity = self.activity(backend);
-        let (surroundings, mut traces) =
-            (self.0.surroundings(backend).await?, PerFamily::default());
-        for family in Family::BOTH {
-            traces[family] = match self.list(Tables { backend, family }).await {
-                Ok(listing) => listing.traces(),
-                // What cannot be listed cannot be written either, and the probe will say so.
-                Err(Fault::NoTool(_)) => continue,
-                // A broken ip6tables must not cost IPv4.
-                Err(Fault::Failed { .. }) if family == Family::V6 => continue,
-                Err(fault) => return Err(fault),
-            };
-        }
-        // The listing may show a change that is later undone, so then no glance must match.
-        let (after, steady) = (self.activity(backend), |a: u64, b| if a == b { a } else { !a });
-        let activity = Activity {
-            any: steady(activity.any, after.any),
-            telling: steady(activity.telling, after.telling),
-        };
-        Ok(Survey { traces, activity, ..surroundings })
-    }
-
-    async fn probe(&self, tables: Tables, scope: ProbeScope) -> Result<Probe, Fault> {
-        probe::run(&*self.0, tables, scope).await
-    }
-
-    fn glance(&self, idle: Option<Backend>) -> Glance {
-        Glance {
-            activity: idle.map(|backend| self.activity(backend)).unwrap_or_default(),
-            ..self.0.glance()
-        }
-    }
 }

@@ -12,8 +12,8 @@ use super::unsettled::Unsettled;
 use super::{Kernel, read_into};
 use crate::api::Name;
 use crate::dataplane::{
-    Audit, Commit, Context, Damage, DataPlane, Description, Drift, Fault, Order, Removal, Setback,
-    Tables, Traces,
+    Audit, Commit, Context, Damage, DataPlane, Description, Drift, Fault, Order, Setback, Tables,
+    Traces,
 };
 use crate::model::{Effects, PortPlan};
 
@@ -401,12 +401,6 @@ impl<K: Kernel> DataPlane for Plane<K> {
             });
         }
         Ok(Some(Audit { damage, traces: listing.traces() }))
-    }
-
-    async fn remove(&self, removal: Removal) -> Result<usize, Fault> {
-        let edits = reconcile::removal(&self.list().await?, removal);
-        self.restore(&edits).await?;
-        Ok(edits.iter().map(Edit::chain_count).sum())
     }
 
     fn describe(&self) -> Description {

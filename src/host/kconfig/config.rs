@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use super::symbols::{self, SYMBOLS, Symbol, Unlisted};
-use super::{Version, needs, symbol_for};
+use super::{NATIVE_SINCE, Version, native_needs, needs, symbol_for};
 use crate::config::Backend;
 use crate::document::{self, MIB};
 use crate::host::{Feature, modules};
@@ -263,6 +263,20 @@ impl KernelConfig {
         let through_nft =
             through_nft.map(|symbol| self.state(symbol)).min().unwrap_or(State::Missing);
         self.state(symbol_for(feature, family, self)).max(through_nft)
+    }
+
+    /// The same for native nftables.
+    pub fn native_state(&self, feature: Feature, family: Family) -> State {
+        let by_age = match self.versions {
+            (_, last) if last < NATIVE_SINCE => State::Missing,
+            (first, _) if first < NATIVE_SINCE => State::Unknown,
+            _ => State::Present,
+        };
+        native_needs(feature, family).map(|symbol| self.state(symbol)).fold(by_age, State::min)
+    }
+
+    pub fn is_too_old_for_native(&self) -> bool {
+        self.versions.1 < NATIVE_SINCE
     }
 
     /// `wanted`, and all that they depend on and this config lacks, in the table's order.

@@ -1,7 +1,7 @@
 //! The files of `kernel-config/`, made from the table of symbols. A test keeps them in step.
 
 use super::symbols::{self, Symbol};
-use super::{KernelConfig, PLUGINS, Version, needs, symbol_for};
+use super::{KernelConfig, NATIVE_SINCE, PLUGINS, Version, needs, symbol_for};
 use crate::config::Backend;
 use crate::host::Feature;
 use crate::net::Family;
@@ -76,6 +76,15 @@ pub fn files() -> Vec<(String, String)> {
         ipv6,
     );
     add("nft", "iptables-nft. Merge it together with proxy.config.", any.with_dependencies(nft()));
+    let native = symbols::named(needs::NATIVE)
+        .chain(symbols::named("NF_CT_NETLINK NF_CT_PROTO_SCTP BRIDGE_NETFILTER"));
+    let title =
+        format!("Native nftables, on Linux {NATIVE_SINCE} and later. It needs no other fragment.");
+    add(
+        "nftables",
+        &title,
+        KernelConfig::blank(NATIVE_SINCE, Version::LAST).with_dependencies(native),
+    );
     let title = "Linux 6.17 and later, where the legacy tables are off by default: both backends and families.";
     add("linux-6.17", title, recent.with_dependencies(everything));
     for (plugin, list) in PLUGINS {

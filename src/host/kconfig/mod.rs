@@ -9,7 +9,9 @@ mod symbols;
 use std::fmt;
 
 pub use config::{KernelConfig, State};
-pub use needs::{PLUGINS, needs, plugin_needs, symbol_for};
+pub use needs::{
+    NATIVE_SINCE, PLUGINS, native_needs, native_symbol, needs, plugin_needs, symbol_for,
+};
 pub use symbols::Symbol;
 
 /// A kernel's major and minor number.

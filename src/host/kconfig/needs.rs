@@ -32,8 +32,13 @@ pub const PLUGINS: [(&str, &str); 4] = [
     ),
 ];
 
+/// All that native nftables needs in both families.
+pub(super) const NATIVE: &str = "NF_TABLES NF_TABLES_IPV4 NF_TABLES_IPV6 NFT_NAT NFT_NUMGEN NFT_CT NFT_MASQ NFT_REJECT NFT_FIB_IPV4 NFT_FIB_IPV6";
+
+/// Of a network plugin, or of `nftables`.
 pub fn plugin_needs(plugin: &str) -> Option<impl Iterator<Item = &'static Symbol> + use<>> {
-    PLUGINS.iter().find(|(name, _)| *name == plugin).map(|(_, list)| symbols::named(list))
+    let mut all = PLUGINS.into_iter().chain([("nftables", NATIVE)]);
+    all.find(|(name, _)| *name == plugin).map(|(_, list)| symbols::named(list))
 }
 
 /// All that `feature` needs from a kernel, its own symbol first. Masquerading stands under the
@@ -71,6 +76,37 @@ pub fn needs(
         Feature::BridgeNetfilter => "BRIDGE_NETFILTER",
         Feature::ConntrackNetlink => "NF_CT_NETLINK",
     })
+}
+
+/// Before it, nf_tables cannot reject a packet ahead of routing.
+pub const NATIVE_SINCE: Version = Version(5, 10);
+
+/// The same for native nftables. Most features are part of nf_tables itself.
+pub fn native_needs(
+    feature: Feature,
+    family: Family,
+) -> impl Iterator<Item = &'static Symbol> + Clone {
+    symbols::named(match feature {
+        Feature::NatTable => {
+            family.pick("NF_TABLES NF_TABLES_IPV4 NFT_NAT", "NF_TABLES NF_TABLES_IPV6 NFT_NAT")
+        }
+        Feature::Dnat => "NFT_NUMGEN NFT_NAT",
+        Feature::Conntrack => "NFT_CT",
+        Feature::Masquerade => "NFT_MASQ",
+        Feature::AddrType => family.pick("NFT_FIB_IPV4", "NFT_FIB_IPV6"),
+        Feature::Reject => "NFT_REJECT",
+        Feature::Sctp => "NF_CT_PROTO_SCTP",
+        Feature::BridgeNetfilter => "BRIDGE_NETFILTER",
+        Feature::ConntrackNetlink => "NF_CT_NETLINK",
+        _ => "NF_TABLES",
+    })
+}
+
+/// Of those, the one to name: the first that `config` lacks.
+pub fn native_symbol(feature: Feature, family: Family, config: &KernelConfig) -> &'static Symbol {
+    native_needs(feature, family)
+        .min_by_key(|symbol| config.state(symbol))
+        .unwrap_or(&symbols::SYMBOLS[0])
 }
 
 /// The one symbol to name for `feature`, under the name that `config`'s version knows.

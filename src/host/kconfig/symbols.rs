@@ -126,6 +126,12 @@ pub(super) static SYMBOLS: &[Symbol] = &[
     module("NFT_NAT", "nft_chain_nat", "NF_TABLES NF_CONNTRACK NF_TABLES_IPV4|NF_TABLES_IPV6"),
     module("NFT_CHAIN_NAT_IPV4", "nft_chain_nat_ipv4", "NF_TABLES_IPV4 NF_CONNTRACK_IPV4").before(5, 1),
     module("NFT_CHAIN_NAT_IPV6", "nft_chain_nat_ipv6", "NF_TABLES_IPV6 NF_CONNTRACK_IPV6").before(5, 1),
+    module("NFT_NUMGEN", "nft_numgen", "NF_TABLES").since(4, 9),
+    module("NFT_CT", "nft_ct", "NF_TABLES NF_CONNTRACK"),
+    module("NFT_MASQ", "nft_masq", "NF_TABLES NF_CONNTRACK NF_NAT"),
+    module("NFT_REJECT", "nft_reject", "NF_TABLES").default(Basic),
+    module("NFT_FIB_IPV4", "nft_fib_ipv4", "NF_TABLES_IPV4").since(4, 10),
+    module("NFT_FIB_IPV6", "nft_fib_ipv6", "NF_TABLES_IPV6").since(4, 10),
 
     module("NETFILTER_XT_NAT", "xt_nat", "NETFILTER_XTABLES NF_NAT").selected_by("IP_NF_NAT IP6_NF_NAT"),
     module("NETFILTER_XT_TARGET_MASQUERADE", "xt_MASQUERADE", "NETFILTER_XTABLES NF_NAT").since(5, 2)

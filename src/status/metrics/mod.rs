@@ -19,6 +19,8 @@ pub struct Counters {
     pub families: PerFamily<FamilyCounters>,
     /// For `/healthz` and `/livez`: how often each answered 200 and 503.
     pub health_answers: [[u64; 2]; 2],
+    /// Whether writes count as nftables' or as iptables'.
+    pub is_native: bool,
 }
 
 #[derive(Default)]
@@ -32,12 +34,13 @@ pub struct FamilyCounters {
     pub rules_last_written: [usize; 2],
     pub restore_failures: u64,
     pub partial_restore_failures: u64,
+    pub native_failures: u64,
     pub flows_deleted: u64,
     pub repairs: u64,
 }
 
 impl FamilyCounters {
-    pub fn add(&mut self, measurement: Measurement) {
+    pub fn add(&mut self, measurement: Measurement, is_native: bool) {
         match measurement {
             Measurement::Synced { took, from_listing, rules_written } => {
                 let kind =
@@ -50,6 +53,7 @@ impl FamilyCounters {
                 let now = clock::now();
                 triggered_at.iter().for_each(|at| self.programming.observe((now - at).max(0.0)));
             }
+            Measurement::RestoreFailed { .. } if is_native => self.native_failures += 1,
             Measurement::RestoreFailed { was_partial } => {
                 self.restore_failures += 1;
                 self.partial_restore_failures += u64::from(was_partial);

@@ -13,6 +13,7 @@
 pub mod api_server;
 pub mod cluster;
 pub mod firewalls;
+pub mod native;
 mod network;
 pub mod objects;
 pub mod pki;
@@ -34,7 +35,9 @@ use serde_json::{Value, json};
 pub use network::{A, B, C, Host, NODE1, NODE2, OUTSIDE, X, Y};
 pub use objects::{Endpoint, Service};
 pub use process::{Output, sh};
-pub use proxy::{AS_UNDER_THE_UNIT, Backend, Kind, Proxy, http_get, local_get, try_http_get};
+pub use proxy::{
+    AS_UNDER_THE_UNIT, Backend, Kind, Mode, NO_TOOLS, Proxy, http_get, local_get, try_http_get,
+};
 pub use traffic::{Answer, Front, Way};
 
 use api_server::{ApiServer, Lease};
@@ -53,6 +56,7 @@ pub struct Lab {
     /// Our binary.
     pub binary: String,
     pub backend: Backend,
+    pub mode: Mode,
     network: Network,
     api: Option<Lease>,
     /// Without an API server, what the file holds.
@@ -81,9 +85,23 @@ impl Lab {
         }
         let _pods = pods::Servers::start(&network);
         let (file, barriers) = Default::default();
-        let lab = Lab { binary: binary.into(), backend, network, api, file, barriers, _pods };
+        let lab = Lab {
+            binary: binary.into(),
+            backend,
+            mode: Mode::Iptables,
+            network,
+            api,
+            file,
+            barriers,
+            _pods,
+        };
         lab.put(&objects::node(NODE1));
         lab
+    }
+
+    pub fn in_mode(mut self, mode: Mode) -> Lab {
+        self.mode = mode;
+        self
     }
 
     pub fn api(&self) -> &ApiServer {

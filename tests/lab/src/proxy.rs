@@ -10,8 +10,10 @@ use std::time::Duration;
 use crate::process::Process;
 use crate::{
     A, B, C, CLUSTER_CIDR, DIR, Endpoint, KUBECONFIG, Lab, NODE1, OBJECTS_FILE, Service, Way,
-    eventually, objects, sh, tools,
+    eventually, native, objects, sh, tools,
 };
+
+pub const NO_TOOLS: &str = "--iptables-dir=/run/lab/no-tools";
 
 /// Runs a command with the capabilities of the shipped unit, which allow no new namespace.
 pub const AS_UNDER_THE_UNIT: [&str; 2] =
@@ -21,6 +23,15 @@ pub const AS_UNDER_THE_UNIT: [&str; 2] =
 pub enum Kind {
     Ours,
     KubeProxy,
+}
+
+/// What proxies and commands are told about the lab.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    Iptables,
+    Nftables,
+    /// The default mode, where ours finds no iptables and kube-proxy does.
+    WithoutIptables,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -166,7 +177,9 @@ impl Lab {
     pub fn proxy_command_as(&self, kind: Kind, binary: &std::path::Path) -> Command {
         let mut command = Command::new(binary);
         match kind {
-            Kind::Ours => command.arg(format!("--state-dir={DIR}/state")),
+            Kind::Ours => command
+                .arg(format!("--state-dir={DIR}/state"))
+                .args((self.mode == Mode::WithoutIptables).then_some(NO_TOOLS)),
             Kind::KubeProxy => command.arg("--iptables-min-sync-period=0s"),
         };
         // No one may raise the conntrack limit from inside a namespace.
@@ -179,13 +192,33 @@ impl Lab {
     }
 
     /// What a proxy or a command must be told about this lab.
-    pub fn flags(&self) -> [String; 3] {
+    pub fn flags(&self) -> [String; 4] {
         let source = if self.has_api() {
             format!("--kubeconfig={KUBECONFIG}")
         } else {
             format!("--from-file={OBJECTS_FILE}")
         };
-        [source, "--hostname-override=node1".into(), CLUSTER_CIDR.into()]
+        let mode = if self.mode == Mode::Nftables { "nftables" } else { "iptables" };
+        [
+            source,
+            "--hostname-override=node1".into(),
+            CLUSTER_CIDR.into(),
+            format!("--proxy-mode={mode}"),
+        ]
+    }
+
+    /// Our proxy's rules, wherever this lab has it write them.
+    pub fn rules(&self) -> Vec<String> {
+        if self.mode == Mode::Iptables { self.backend.rules() } else { native::rules() }
+    }
+
+    /// As a firewall's reload does.
+    pub fn flush(&self) {
+        if self.mode == Mode::Iptables {
+            self.backend.flush()
+        } else {
+            drop(sh("nft flush ruleset"))
+        }
     }
 
     /// Waits for the kernel to hold exactly the rules of a fresh start, and returns them. Packets
@@ -193,7 +226,7 @@ impl Lab {
     #[track_caller]
     pub fn comes_to_hold_fresh_rules(&self) -> Vec<String> {
         let fresh = self.fresh_rules(&[]);
-        eventually("the rules of a fresh start", || self.backend.rules() == fresh);
+        eventually("the rules of a fresh start", || self.rules() == fresh);
         fresh
     }
 
@@ -212,6 +245,10 @@ impl Lab {
             .expect("a file");
         }
         crate::sys::Namespace::create().enter(|| {
+            if self.mode == Mode::Nftables {
+                sh(&format!("nft -f {DIR}/ipv4.rules; nft -f {DIR}/ipv6.rules"));
+                return native::rules();
+            }
             let name = self.backend.name();
             sh(&format!("iptables-{name}-restore -w -n <{DIR}/ipv4.rules; ip6tables-{name}-restore -w -n <{DIR}/ipv6.rules"));
             self.backend.rules()
@@ -227,6 +264,10 @@ impl Proxy {
     /// The status code of `/healthz`, or 0 if nothing answers.
     pub fn health(&self) -> u16 {
         local_get(10256, "/healthz").0
+    }
+
+    pub fn mode(&self) -> String {
+        local_get(10249, "/proxyMode").2
     }
 
     pub fn metrics(&self) -> String {

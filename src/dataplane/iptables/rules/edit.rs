@@ -16,8 +16,8 @@ pub struct Edit {
     pub lacks_hooks: bool,
     /// In the order of [`Chain`], each with whether it was missing or empty.
     written: Vec<(Chain, Rules, bool)>,
-    emptied: Vec<String>,
-    deleted: Vec<String>,
+    pub emptied: Vec<String>,
+    pub deleted: Vec<String>,
     /// Single additions to chains that others share.
     additions: Vec<String>,
     /// Single rules that leave such chains: the chain, and the rule as it was listed.

@@ -60,6 +60,9 @@ pub const KUBELET_MARKS: [&str; 2] = ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY
 pub(super) const SHARED_WITH_KUBELET: [&str; 3] =
     ["KUBE-FIREWALL", "KUBE-POSTROUTING", "KUBE-MARK-MASQ"];
 
+/// Where a proxy's iptables rules let Service traffic and health checks in.
+const ENTRIES: [&str; 2] = ["INPUT", "FORWARD"];
+
 /// The first release's probe leaves this in the nat table on iptables-nft 1.8.4.
 pub(super) const OLD_TRIAL: (&str, &str) = ("OUTPUT", " -p 253");
 
@@ -122,6 +125,7 @@ impl Listing {
         // Old kubelets make some of our chains, but not this one.
         traces.proxy_rules |= name == "KUBE-SERVICES";
         self.forward_policy_drops |= name == "FORWARD" && policy.starts_with("DROP");
+        traces.turns_away |= ENTRIES.contains(&name) && policy.starts_with("DROP");
         let listed = &mut self.tables[table as usize];
         listed.has_firewall_chain |= name == "KUBE-FIREWALL";
         if table.owns(name) {
@@ -141,6 +145,7 @@ impl Listing {
         let is_old_trial = table == Table::Nat && (chain, rule) == OLD_TRIAL;
         let is_shared =
             SHARED_WITH_KUBELET.contains(&chain) || (enters_ours && position > 0) || is_old_trial;
+        self.traces.guards_localnet |= chain == "KUBE-FIREWALL" && rule.contains("-d 127.0.0.0/8");
         if is_shared {
             listed.shared.push(SharedRule { chain: chain.into(), position, text: rule.into() });
         }
@@ -158,6 +163,11 @@ impl Listing {
             }
         } else if !is_shared {
             self.forward_has_plugin_rules |= chain == "FORWARD" && may_admit_outsiders(rule);
+            // A ban on some source, or on broken packets, is meant for Services too.
+            self.traces.turns_away |= ENTRIES.contains(&chain)
+                && ["DROP", "REJECT"].contains(&meaning.target)
+                && !rule.starts_with(" -s ")
+                && !rule.contains("INVALID");
             listed.pinned.extend(enters_ours.then(|| meaning.target.to_owned()));
             self.note_foreign(&meaning);
         }

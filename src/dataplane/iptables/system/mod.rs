@@ -2,7 +2,7 @@
 
 mod complaint;
 mod explain;
-mod legacy;
+pub mod legacy;
 mod lock;
 pub mod nft;
 mod tool;
@@ -19,11 +19,12 @@ use super::fingerprint::Fingerprint;
 use super::rules::trial::Trial;
 use super::rules::{Edit, Table};
 use crate::config::Backend;
-use crate::dataplane::{Activity, Description, Fault, Glance, Survey, Tables};
+use crate::dataplane::{
+    Description, Fault, Glance, KUBE_PROXY_TABLE, Means, Notices, Survey, Tables,
+};
 use crate::host::kconfig::{KernelConfig, Version};
-use crate::host::{Absence, Feature, Gap, conntrack, modules, process, sysctl};
+use crate::host::{Absence, Feature, Gap, modules, nftables, process};
 use crate::net::{Family, PerFamily};
-use nft::Watch;
 use tool::Tool;
 use toolbox::Toolbox;
 
@@ -57,14 +58,14 @@ pub struct System {
     is_listable: RefCell<PerFamily<bool>>,
     /// Whether the last large restore had `-S` and failed. We decode rules that some versions do not.
     listing_has_failed: RefCell<PerFamily<bool>>,
-    nft: RefCell<Watch>,
+    nft: Rc<RefCell<Notices>>,
     sole_nat: Cell<Option<Backend>>,
     config: OnceCell<KernelConfig>,
 }
 
 impl System {
     /// `only_in` is the one folder in which to look for the tools.
-    pub fn new(only_in: Option<&Path>, loading: Loading) -> System {
+    pub fn new(only_in: Option<&Path>, loading: Loading, notices: Rc<RefCell<Notices>>) -> System {
         System {
             only_in: only_in.map(Path::to_owned),
             loading,
@@ -74,7 +75,7 @@ impl System {
             has_hung: Default::default(),
             is_listable: Default::default(),
             listing_has_failed: Default::default(),
-            nft: Default::default(),
+            nft: notices,
             sole_nat: None.into(),
             config: OnceCell::new(),
         }
@@ -129,11 +130,7 @@ impl System {
 
     /// Whether this process may configure the firewall of its network namespace.
     pub fn is_privileged(&self) -> bool {
-        const CAP_NET_ADMIN: u64 = 1 << 12;
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-        let capabilities = effective.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok());
-        capabilities.is_none_or(|bits| bits & CAP_NET_ADMIN != 0)
+        crate::host::may_configure_network()
             && self.nft.borrow_mut().is_available() != Err(Fault::NoPermission)
     }
 
@@ -171,7 +168,7 @@ impl System {
             edits.iter().filter(|edit| edit.adds_hooks() || edit.chain_count() > 0).collect();
         let is_large = edits.iter().any(Edit::is_large);
         let is_crowded = self.nft.borrow_mut().is_crowded();
-        let _muted = is_large.then(|| Watch::mute(&self.nft, family, written.len()));
+        let _muted = is_large.then(|| Notices::mute(&self.nft, family, written.len()));
         if is_crowded
             && written.iter().any(|edit| edit.chain_count() + edit.rules_written() > PIECE_LINES)
         {
@@ -249,6 +246,16 @@ impl Kernel for System {
         outcome
     }
 
+    async fn remove(&self, tables: Tables, edits: &[Edit]) -> Result<(), Fault> {
+        if tables.backend == Backend::Legacy {
+            return self.restore(tables, edits).await;
+        }
+        for edit in edits {
+            nft::remove(tables.family, edit).await?;
+        }
+        Ok(())
+    }
+
     async fn try_out(&self, tables: Tables, trial: &Trial) -> Result<(), Fault> {
         let tool = self.needed_tool(tables).await?;
         if self.may_isolate.get() {
@@ -268,6 +275,18 @@ impl Kernel for System {
         self.print(tables, false, each_line).await
     }
 
+    async fn sketch(&self, tables: Tables, each_line: &mut dyn FnMut(&str)) -> Result<(), Fault> {
+        match tables.backend {
+            Backend::Legacy => legacy::sketch(tables.family, each_line)
+                .map_err(|error| Fault::CannotRead(error.to_string())),
+            Backend::Nft => self.save(tables, each_line).await,
+        }
+    }
+
+    fn legacy_policies(&self, family: Family) -> [bool; 5] {
+        legacy::dropping_policies(family).unwrap_or_default()
+    }
+
     fn fingerprint(&self, tables: Tables) -> Fingerprint {
         match tables.backend {
             Backend::Legacy => legacy::fingerprint(tables.family),
@@ -280,10 +299,8 @@ impl Kernel for System {
         if !self.is_privileged() {
             return Err(Fault::NoPermission);
         }
-        if family == Family::V6 && !Path::new("/proc/sys/net/ipv6").exists() {
-            let (why, fix) =
-                ("IPv6 is turned off", "load the ipv6 module, or boot without ipv6.disable=1");
-            return Ok(Some(Gap::of_nat(family, Absence::NotLoaded, why, fix)));
+        if let Some(gap) = Gap::of_family(family) {
+            return Ok(Some(gap));
         }
         self.find_tools().await;
         let tool = match self.tool(tables) {
@@ -306,10 +323,7 @@ impl Kernel for System {
     }
 
     fn offers(&self, family: Family, feature: Feature) -> Result<bool, Fault> {
-        match feature {
-            Feature::ConntrackNetlink => conntrack::is_available().map_err(nft::fault),
-            _ => Ok(Path::new(sysctl::bridge_filter(family)).exists()),
-        }
+        Ok(crate::host::offers(family, feature)?)
     }
 
     async fn load_module(&self, tables: Tables, feature: Feature) {
@@ -322,15 +336,17 @@ impl Kernel for System {
         explain::gap(tables, feature, said, self.config())
     }
 
-    async fn surroundings(&self, backend: Backend) -> Result<Survey, Fault> {
-        self.find_tools().await;
+    async fn surroundings(&self, backend: Backend, means: Means) -> Result<Survey, Fault> {
+        if means == Means::Tools {
+            self.find_tools().await;
+        }
         let has_nft = backend == Backend::Nft && self.nft.borrow_mut().is_available()?;
-        let tables = if has_nft { nft::tables()? } else { Vec::new() };
+        let tables = if has_nft { nftables::tables()? } else { Vec::new() };
         Ok(Survey {
             sole_nat: self.sole_nat(tables.iter().any(|(_, name)| name == "nat")),
             plain: self.toolbox.borrow().as_ref().and_then(|(_, toolbox)| toolbox.plain),
             nftables_mode: PerFamily::new(|family| {
-                tables.contains(&(family, nft::KUBE_PROXY_TABLE.into()))
+                tables.contains(&(family, KUBE_PROXY_TABLE.into()))
             }),
             ..Survey::default()
         })
@@ -342,10 +358,10 @@ impl Kernel for System {
         let extensions = modules::EXTENSION_DIRS.map(PathBuf::from);
         let counts = self.nft.borrow_mut().counts();
         Glance {
-            activity: Activity::default(),
             outfit: self.tools_stamp() ^ stamp(modules.into_iter().chain(extensions)),
             nftables_mode_writes: counts.kube_proxy,
             nftables_mode_removals: counts.kube_proxy_removals,
+            ..Glance::default()
         }
     }
 

@@ -8,10 +8,10 @@ use std::fmt::Write;
 use super::extensions;
 use crate::dataplane::iptables::rules::UNREAD;
 use crate::host::netlink::Attributes;
+use crate::host::nftables::RULE_EXPRESSIONS;
 use crate::net::Family;
 
 // From linux/netfilter/nf_tables.h.
-const RULE_EXPRESSIONS: u16 = 4;
 const RULE_USER_DATA: u16 = 7;
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;
@@ -67,7 +67,7 @@ impl Decoded {
 }
 
 /// A name from the kernel, made safe to stand as one word of a line.
-pub(super) fn word(name: &str) -> Cow<'_, str> {
+pub fn word(name: &str) -> Cow<'_, str> {
     let is_odd = |character: char| !character.is_ascii_graphic() || "\"\\".contains(character);
     if name.contains(is_odd) { name.replace(is_odd, "?").into() } else { name.into() }
 }

@@ -52,7 +52,7 @@ fn address(family: Family, start: &[u8]) -> IpAddr {
     family.address(bytes.fold(0, |bits, byte| bits << 8 | u128::from(*byte)))
 }
 
-pub(super) fn range(family: Family, value: &[u8], mask: &[u8]) -> String {
+pub fn range(family: Family, value: &[u8], mask: &[u8]) -> String {
     let (value, mask) = (address(family, value), address(family, mask));
     let bits = net::bits_of(mask) << (128 - family.bits());
     match bits.leading_ones() == bits.count_ones() {
@@ -61,7 +61,7 @@ pub(super) fn range(family: Family, value: &[u8], mask: &[u8]) -> String {
     }
 }
 
-fn c_text(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
+pub fn c_text(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
     String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default())
 }
 
@@ -70,7 +70,7 @@ pub(super) fn comment(bytes: &[u8]) -> String {
     format!("--comment \"{}\"", c_text(bytes).replace(is_odd, "?"))
 }
 
-pub(super) fn of_match(family: Family, name: &str, revision: u32, info: &[u8]) -> Option<String> {
+pub fn of_match(family: Family, name: &str, revision: u32, info: &[u8]) -> Option<String> {
     const LOCAL: u16 = 1 << 2;
     let fields = Fields(info);
     match (name, revision) {

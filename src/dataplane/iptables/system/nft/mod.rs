@@ -2,84 +2,33 @@
 //! another program has native rules, and starts over whenever anyone commits to any table.
 
 mod decode;
-mod extensions;
+pub(super) mod extensions;
+mod reach;
 pub mod trace;
-mod watch;
 
 use std::collections::BTreeSet;
 use std::io;
 
 pub use decode::Decoded;
-pub(super) use watch::Watch;
+pub(super) use decode::word;
+pub use reach::Reach;
 
 use crate::dataplane::Fault;
 use crate::dataplane::iptables::rules::{BUILT_IN, Edit, Table};
 use crate::host::netlink::{self, Attributes, DUMP, Netlink};
+use crate::host::nftables::{self, *};
 use crate::net::Family;
 
-pub(super) const KUBE_PROXY_TABLE: &str = "kube-proxy";
 pub const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
 /// The health ports are answered between so many chains.
 const CHAINS_PER_TURN: usize = 256;
 
-// From linux/netfilter/nf_tables.h.
-const SUBSYSTEM: u16 = 0xa00;
-const GET_TABLE: u16 = SUBSYSTEM | 1;
-const GET_CHAIN: u16 = SUBSYSTEM | 4;
-const GET_RULE: u16 = SUBSYSTEM | 7;
-const DELETE_RULE: u16 = SUBSYSTEM | 8;
-const GET_GENERATION: u16 = SUBSYSTEM | 16;
-const HEADER: usize = 4;
-/// Every kind of object names its table first.
-const TABLE: u16 = 1;
-const CHAIN_NAME: u16 = 3;
-const CHAIN_HOOK: u16 = 4;
-const CHAIN_POLICY: u16 = 5;
-const RULE_CHAIN: u16 = 2;
-const RULE_HANDLE: u16 = 3;
-
-pub(super) fn fault(error: io::Error) -> Fault {
-    match error.kind() {
-        io::ErrorKind::PermissionDenied => Fault::NoPermission,
-        _ => Fault::Netlink(error.to_string()),
-    }
-}
-
-fn family_of(payload: &[u8]) -> Option<Family> {
-    Family::BOTH.into_iter().find(|family| payload.first() == Some(&netlink::family_code(*family)))
-}
-
-/// Counts every commit, in any table.
-fn generation() -> io::Result<u32> {
-    let mut generation = None;
-    Netlink::netfilter()?.request(GET_GENERATION, 0, &[0; HEADER], &mut |payload| {
-        generation = Attributes::after(HEADER, payload).number(1);
-    })?;
-    generation.ok_or(io::ErrorKind::InvalidData.into())
-}
-
-/// The tables of the `ip` and `ip6` families.
-pub(super) fn tables() -> Result<Vec<(Family, String)>, Fault> {
-    let mut tables = Vec::new();
-    let mut note = |payload: &[u8]| {
-        let name = Attributes::after(HEADER, payload).text(TABLE);
-        tables.extend(family_of(payload).zip(name.map(String::from)));
-    };
-    let netlink = Netlink::netfilter();
-    netlink.and_then(|mut n| n.request(GET_TABLE, DUMP, &[0; HEADER], &mut note)).map_err(fault)?;
-    Ok(tables)
-}
+/// The deletions of so many chains fit any socket's buffer.
+const CHAINS_PER_BATCH: usize = 1000;
 
 /// Whether the nat table has its OUTPUT chain.
 pub(super) fn has_nat_hook(family: Family) -> Result<bool, Fault> {
-    let mut message = vec![netlink::family_code(family), 0, 0, 0];
-    netlink::push_text(&mut message, TABLE, "nat");
-    netlink::push_text(&mut message, CHAIN_NAME, "OUTPUT");
-    match Netlink::netfilter().and_then(|mut n| n.request(GET_CHAIN, 0, &message, &mut |_| {})) {
-        Ok(()) => Ok(true),
-        Err(error) if netlink::means_absent(&error) => Ok(false),
-        Err(error) => Err(fault(error)),
-    }
+    Ok(nftables::Table::new(family, "nat").has_chain(&mut Netlink::netfilter()?, "OUTPUT")?)
 }
 
 /// Prints a family as `iptables-save` would, and returns whether that tool might have choked on
@@ -92,8 +41,8 @@ pub(super) async fn list(
     with_counters: bool,
     each_line: &mut dyn FnMut(&str),
 ) -> Result<bool, Fault> {
-    let mut netlink = Netlink::netfilter().map_err(fault)?;
-    let (chains, mut has_native) = (chains(&mut netlink, family).map_err(fault)?, false);
+    let mut netlink = Netlink::netfilter()?;
+    let (chains, mut has_native) = (chains(&mut netlink, family)?, false);
     for (table, chains) in
         IPTABLES_TABLES.into_iter().zip(chains).filter(|(_, all)| !all.is_empty())
     {
@@ -113,8 +62,7 @@ pub(super) async fn list(
                     if with_counters { format!("[{packets}:0] ") } else { String::new() };
                 each_line(&format!("{counters}-A {name}{text}"));
             };
-            each_rule(&mut netlink, netlink::family_code(family), table, chain, &mut print)
-                .map_err(fault)?;
+            each_rule(&mut netlink, nftables::Table::new(family, table), chain, &mut print)?;
             if (index + 1) % CHAINS_PER_TURN == 0 {
                 tokio::task::yield_now().await;
             }
@@ -147,30 +95,17 @@ fn chains(netlink: &mut Netlink, family: Family) -> io::Result<[Vec<Declaration>
     Ok(chains)
 }
 
-/// `code` is the table's family, as netlink numbers it.
-fn address_of(code: u8, table: &str, chain: &str) -> Vec<u8> {
-    let mut message = vec![code, 0, 0, 0];
-    netlink::push_text(&mut message, TABLE, table);
-    netlink::push_text(&mut message, RULE_CHAIN, chain);
-    message
-}
-
 fn each_rule(
     netlink: &mut Netlink,
-    code: u8,
-    table: &str,
+    table: nftables::Table,
     chain: &str,
     each: &mut dyn FnMut(Attributes),
 ) -> io::Result<()> {
     // A neighbour's insertion can make the dump repeat a rule, and a jump of ours that shows twice
     // would be deleted as a copy.
     let (is_shared, mut handles) = (BUILT_IN.contains(&chain), BTreeSet::new());
-    netlink.request(GET_RULE, DUMP, &address_of(code, table, chain), &mut |payload| {
-        let rule = Attributes::after(HEADER, payload);
-        // Old kernels send every rule, whichever was asked for.
-        if (rule.text(TABLE), rule.text(RULE_CHAIN)) == (Some(table), Some(chain))
-            && (!is_shared || handles.insert(rule.get(RULE_HANDLE).map(<[u8]>::to_vec)))
-        {
+    table.dump(netlink, GET_RULE, Some((RULE_CHAIN, chain)), &mut |rule| {
+        if !is_shared || handles.insert(rule.get(RULE_HANDLE).map(<[u8]>::to_vec)) {
             each(rule);
         }
     })
@@ -178,21 +113,47 @@ fn each_rule(
 
 /// Deletes the single rules of `edit`, each the first that lists so. One that is gone is no fault.
 pub(super) fn remove_rules(family: Family, edit: &Edit) -> Result<(), Fault> {
-    let remove = |(chain, text): &(&str, String)| {
-        let (mut netlink, table, mut handle) = (Netlink::netfilter()?, edit.table.name(), None);
-        each_rule(&mut netlink, netlink::family_code(family), table, chain, &mut |rule| {
+    let table = nftables::Table::new(family, edit.table.name());
+    for (chain, text) in &edit.removals {
+        let (mut netlink, mut batch, mut handle) = (Netlink::netfilter()?, Batch::default(), None);
+        each_rule(&mut netlink, table, chain, &mut |rule| {
             if handle.is_none() && Decoded::of(family, rule).text == *text {
                 handle = rule.get(RULE_HANDLE).map(<[u8]>::to_vec);
             }
         })?;
-        // Without a handle, the message would empty the whole chain.
-        let Some(handle) = handle else { return Ok(()) };
-        let mut message = address_of(netlink::family_code(family), table, chain);
-        netlink::push_attribute(&mut message, RULE_HANDLE, &handle);
-        match netlink.change_nftables(DELETE_RULE, 0, &message) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            outcome => outcome,
+        let Some(handle) = handle else { continue };
+        batch.add(DELETE_RULE, table, &|rule| {
+            netlink::push_text(rule, RULE_CHAIN, chain);
+            netlink::push_attribute(rule, RULE_HANDLE, &handle);
+        });
+        match batch.commit(&mut netlink)? {
+            Err(Objection { error, .. }) if error.kind() != io::ErrorKind::NotFound => {
+                return Err(error.into());
+            }
+            _ => {}
         }
-    };
-    edit.removals.iter().try_for_each(remove).map_err(fault)
+    }
+    Ok(())
+}
+
+/// Carries out an edit that only takes away, which needs no tool.
+pub(super) async fn remove(family: Family, edit: &Edit) -> Result<(), Fault> {
+    remove_rules(family, edit)?;
+    let (mut netlink, table) =
+        (Netlink::netfilter()?, nftables::Table::new(family, edit.table.name()));
+    // A chain can go only when no other jumps to it.
+    let all = [&edit.emptied[..], &edit.deleted].concat();
+    for (kind, attribute, chains) in
+        [(DELETE_RULE, RULE_CHAIN, &all), (DELETE_CHAIN, CHAIN_NAME, &edit.deleted)]
+    {
+        for chains in chains.chunks(CHAINS_PER_BATCH) {
+            let mut batch = Batch::default();
+            for chain in chains {
+                batch.add(kind, table, &|message| netlink::push_text(message, attribute, chain));
+            }
+            batch.commit(&mut netlink)?.map_err(|objection| objection.error)?;
+            tokio::task::yield_now().await;
+        }
+    }
+    Ok(())
 }

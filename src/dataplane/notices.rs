@@ -1,5 +1,5 @@
-//! Hears from the kernel which table and chain each commit has changed, so that a neighbour's
-//! writes to chains of its own cost us no listing.
+//! Hears from nf_tables which table and chain each commit has changed, so that a neighbour's
+//! writes to chains of its own cost us no listing. Both data planes share it.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -7,32 +7,20 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use socket2::Socket;
+use socket2::{SockFilter, Socket};
 
-use super::{
-    CHAIN_NAME, Decoded, HEADER, IPTABLES_TABLES, KUBE_PROXY_TABLE, RULE_CHAIN, SUBSYSTEM, TABLE,
-    family_of, fault, generation,
-};
-use crate::dataplane::Fault;
-use crate::dataplane::iptables::fingerprint::Transactions;
-use crate::dataplane::iptables::rules::{BUILT_IN, KUBELET_MARKS, Meaning, Table};
+use super::iptables::fingerprint::Transactions;
+use super::iptables::system::nft::Reach;
+use super::{Fault, KUBE_PROXY_TABLE, native};
 use crate::host::netlink::{self, Attributes, Message};
+use crate::host::nftables::{self, *};
 use crate::host::sys;
 use crate::net::{Family, PerFamily};
 
-/// Room for a second of a busy neighbour's messages. The kernel uses only what is queued.
-const QUEUE_BYTES: i32 = 1 << 20;
 /// Added to a count when messages were lost, so that no write of ours can explain it.
 const UNKNOWN: u32 = 1 << 16;
 /// A neighbour that writes faster than we read must not keep us here.
 const MAX_READS: usize = 10_000;
-
-// From linux/netfilter/nf_tables.h: the new, delete and destroy messages of each kind.
-const TABLE_CHANGES: [u16; 3] = [0, 2, 26];
-const CHAIN_CHANGES: [u16; 3] = [3, 5, 27];
-const RULE_CHANGES: [u16; 3] = [6, 8, 28];
-const NEW_SET_ELEMENT: u16 = 12;
-const END_OF_COMMIT: u16 = 15;
 
 const CROWD: usize = 4;
 const CROWD_WITHIN: Duration = Duration::from_secs(2);
@@ -44,15 +32,19 @@ pub struct Counts {
     pub kube_proxy: u32,
     /// Deletions of those tables.
     pub kube_proxy_removals: u32,
+    /// Other programs' changes to our native tables.
+    pub native: PerFamily<u32>,
 }
 
 #[derive(Default)]
-pub struct Watch {
+pub struct Notices {
     link: Link,
     counts: Counts,
     /// How close the commit that is being read has come.
     closest: PerFamily<Option<Reach>>,
     muted: usize,
+    /// The netlink port from which the native plane writes.
+    own_port: Option<u32>,
     /// When the last few commits were read that touched no chain of ours.
     foreign_commits: VecDeque<Instant>,
 }
@@ -68,19 +60,11 @@ enum Link {
     },
 }
 
-/// Whose chain a commit has touched.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Reach {
-    Other,
-    Shared,
-    Ours,
-}
-
 fn has_module() -> bool {
     Path::new("/sys/module/nf_tables").exists()
 }
 
-impl Watch {
+impl Notices {
     /// Whether the kernel has nf_tables.
     pub fn is_available(&mut self) -> Result<bool, Fault> {
         match self.link {
@@ -94,13 +78,13 @@ impl Watch {
         if matches!(self.link, Link::Open(_)) {
             return Ok(true);
         }
-        match generation().and_then(|_| subscribe()) {
+        match generation().and_then(|_| self.subscribe()) {
             Ok(socket) => self.link = Link::Open(socket),
             Err(error) if netlink::means_absent(&error) => {
                 self.link = Link::Absent { has_module: has_module() };
                 return Ok(false);
             }
-            Err(error) => return Err(fault(error)),
+            Err(error) => return Err(error.into()),
         }
         self.lose_track();
         Ok(true)
@@ -113,6 +97,24 @@ impl Watch {
         self.counts
     }
 
+    /// Has the kernel keep back the notices of what is written from this netlink port.
+    pub fn ignore(&mut self, port: u32) -> io::Result<()> {
+        self.own_port = Some(port);
+        let Link::Open(socket) = &self.link else { return Ok(()) };
+        filter_out(socket, port)
+    }
+
+    /// A handle that becomes readable when there are notices.
+    pub fn doorbell(&self) -> Option<Socket> {
+        if let Link::Open(socket) = &self.link { socket.try_clone().ok() } else { None }
+    }
+
+    fn subscribe(&self) -> io::Result<Socket> {
+        let socket = nftables::subscribe(libc::NFNLGRP_NFTABLES)?;
+        self.own_port.map_or(Ok(()), |port| filter_out(&socket, port))?;
+        Ok(socket)
+    }
+
     /// Whether other programs commit several times a second.
     pub fn is_crowded(&mut self) -> bool {
         self.counts();
@@ -121,14 +123,14 @@ impl Watch {
 
     /// Stops listening during a large write of ours, which would be echoed rule by rule. It is to
     /// make `commits` of them in `family`; if there were others, everything is in doubt.
-    pub fn mute(watch: &RefCell<Watch>, family: Family, commits: usize) -> Muted<'_> {
-        let (before, mut this) = (generation().ok(), watch.borrow_mut());
+    pub fn mute(notices: &RefCell<Notices>, family: Family, commits: usize) -> Muted<'_> {
+        let (before, mut this) = (generation().ok(), notices.borrow_mut());
         this.muted += 1;
         this.set_membership(false);
         this.drain();
         // A commit between the two readings may have been missed, or counted.
         let before = before.filter(|before| generation().ok() == Some(*before));
-        Muted { watch, family, commits: commits as u32, before }
+        Muted { notices, family, commits: commits as u32, before }
     }
 
     fn set_membership(&mut self, is_member: bool) {
@@ -143,6 +145,7 @@ impl Watch {
         for counts in &mut self.counts.tables.0 {
             counts.in_our_chains = counts.in_our_chains.wrapping_add(UNKNOWN);
         }
+        self.counts.native.0.iter_mut().for_each(|count| *count = count.wrapping_add(1));
     }
 
     fn drain(&mut self) {
@@ -173,19 +176,19 @@ impl Watch {
 
     /// What is still queued is older than what was lost, so a new socket is the quickest way on.
     fn overflowed(&mut self) {
-        self.link = subscribe().map_or(Link::Unopened, Link::Open);
+        self.link = self.subscribe().map_or(Link::Unopened, Link::Open);
         self.closest = PerFamily::default();
         self.lose_track();
         // The first write of kube-proxy's nftables mode is one that overflows.
         let has_its_table =
             |all: Vec<(Family, String)>| all.iter().any(|(_, name)| name == KUBE_PROXY_TABLE);
-        let is_suspect = super::tables().is_ok_and(has_its_table);
+        let is_suspect = nftables::tables().is_ok_and(has_its_table);
         self.counts.kube_proxy = self.counts.kube_proxy.wrapping_add(is_suspect.into());
         self.counts.kube_proxy_removals = self.counts.kube_proxy_removals.wrapping_add(1);
     }
 
     fn note(&mut self, message: &Message) {
-        let (kind, object) = (message.kind ^ SUBSYSTEM, Attributes::after(HEADER, message.payload));
+        let (kind, object) = (message.kind, Attributes::after(HEADER, message.payload));
         if kind == END_OF_COMMIT {
             if !self.closest.0.contains(&Some(Reach::Ours)) {
                 self.foreign_commits.push_front(Instant::now());
@@ -197,17 +200,21 @@ impl Watch {
             return;
         };
         // Its deletion is an operator's clean-up, and begins with the rules and sets in it.
-        let is_addition =
-            [TABLE_CHANGES[0], CHAIN_CHANGES[0], RULE_CHANGES[0], NEW_SET_ELEMENT].contains(&kind);
-        if table == KUBE_PROXY_TABLE && is_addition {
-            self.counts.kube_proxy = self.counts.kube_proxy.wrapping_add(1);
-        }
-        if table == KUBE_PROXY_TABLE && TABLE_CHANGES[1..].contains(&kind) {
-            self.counts.kube_proxy_removals = self.counts.kube_proxy_removals.wrapping_add(1);
-        }
-        if IPTABLES_TABLES.contains(&table) && self.closest[family] != Some(Reach::Ours) {
-            self.closest[family] = self.closest[family].max(reach(kind, family, table, object));
-        }
+        let count = match (table, kind) {
+            (KUBE_PROXY_TABLE, NEW_TABLE | NEW_CHAIN | NEW_RULE | NEW_ELEMENT) => {
+                &mut self.counts.kube_proxy
+            }
+            (KUBE_PROXY_TABLE, DELETE_TABLE | DESTROY_TABLE) => {
+                &mut self.counts.kube_proxy_removals
+            }
+            (native::TABLE, _) => &mut self.counts.native[family],
+            _ if self.closest[family] == Some(Reach::Ours) => return,
+            _ => {
+                let reach = Reach::of(kind, family, table, object);
+                return self.closest[family] = self.closest[family].max(reach);
+            }
+        };
+        *count = count.wrapping_add(1);
     }
 
     fn count(&mut self, family: Family) {
@@ -222,42 +229,22 @@ impl Watch {
     }
 }
 
-fn reach(kind: u16, family: Family, table: &str, object: Attributes) -> Option<Reach> {
-    let written = Table::BOTH.into_iter().find(|ours| ours.name() == table);
-    let is_ours =
-        |chain: &str| written.is_some_and(|table| table.owns(chain) || chain == "KUBE-FIREWALL");
-    let is_rule = RULE_CHANGES.contains(&kind);
-    let chain = match kind {
-        // Each chain that goes with a table has a message of its own.
-        _ if TABLE_CHANGES.contains(&kind) => return Some(Reach::Other),
-        _ if CHAIN_CHANGES.contains(&kind) => object.text(CHAIN_NAME)?,
-        _ if is_rule => object.text(RULE_CHAIN)?,
-        _ => return None,
-    };
-    let is_hook = || is_rule && is_ours(Meaning::of(&Decoded::of(family, object).text).target);
-    Some(match written.is_some() && BUILT_IN.contains(&chain) {
-        _ if is_ours(chain) => Reach::Ours,
-        true if is_hook() => Reach::Ours,
-        true => Reach::Shared,
-        false if KUBELET_MARKS.contains(&chain) => Reach::Ours,
-        false => Reach::Other,
-    })
-}
-
-fn subscribe() -> io::Result<Socket> {
-    subscribe_to(libc::NFNLGRP_NFTABLES)
-}
-
-pub(super) fn subscribe_to(group: i32) -> io::Result<Socket> {
-    let socket = netlink::socket(libc::NETLINK_NETFILTER)?;
-    sys::join_netlink_groups(&socket, 1 << (group - 1))?;
-    sys::enlarge_receive_buffer(&socket, QUEUE_BYTES)?;
-    socket.set_nonblocking(true)?;
-    Ok(socket)
+/// All notices in a datagram are of one commit, so the first one's sender speaks for it.
+fn filter_out(socket: &Socket, port: u32) -> io::Result<()> {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET};
+    const SENDER_AT: u32 = 12;
+    let step = |code: u32, if_not, value| SockFilter::new(code as u16, 0, if_not, value);
+    socket.attach_filter(&[
+        // This reads the host's number as a big-endian one.
+        step(BPF_LD | BPF_ABS, 0, SENDER_AT),
+        step(BPF_JMP | BPF_JEQ, 1, port.to_be()),
+        step(BPF_RET, 0, 0),
+        step(BPF_RET, 0, u32::MAX),
+    ])
 }
 
 pub struct Muted<'a> {
-    watch: &'a RefCell<Watch>,
+    notices: &'a RefCell<Notices>,
     family: Family,
     commits: u32,
     before: Option<u32>,
@@ -265,15 +252,15 @@ pub struct Muted<'a> {
 
 impl Drop for Muted<'_> {
     fn drop(&mut self) {
-        let mut watch = self.watch.borrow_mut();
-        watch.muted -= 1;
-        let is_last = watch.muted == 0;
-        watch.set_membership(is_last);
+        let mut notices = self.notices.borrow_mut();
+        notices.muted -= 1;
+        let is_last = notices.muted == 0;
+        notices.set_membership(is_last);
         let made = self.before.zip(generation().ok()).map(|(before, now)| now.wrapping_sub(before));
-        let counts = &mut watch.counts.tables[self.family];
+        let counts = &mut notices.counts.tables[self.family];
         counts.in_our_chains = counts.in_our_chains.wrapping_add(self.commits);
         if made != Some(self.commits) {
-            watch.lose_track();
+            notices.lose_track();
         }
     }
 }

@@ -1,0 +1,41 @@
+//! How close a change that the kernel reports has come to a proxy's iptables rules.
+
+use super::{Decoded, IPTABLES_TABLES};
+use crate::dataplane::iptables::rules::{BUILT_IN, KUBELET_MARKS, Meaning, Table};
+use crate::host::netlink::Attributes;
+use crate::host::nftables::*;
+use crate::net::Family;
+
+/// Whose chain a commit has touched.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
+    Other,
+    Shared,
+    Ours,
+}
+
+impl Reach {
+    /// `None` if it is no change to iptables' tables.
+    pub fn of(kind: u16, family: Family, table: &str, object: Attributes) -> Option<Reach> {
+        let written = Table::BOTH.into_iter().find(|ours| ours.name() == table);
+        let is_ours = |chain: &str| {
+            written.is_some_and(|table| table.owns(chain) || chain == "KUBE-FIREWALL")
+        };
+        let (chain, is_rule) = match kind {
+            _ if !IPTABLES_TABLES.contains(&table) => return None,
+            // Each chain that goes with a table has a message of its own.
+            NEW_TABLE | DELETE_TABLE | DESTROY_TABLE => return Some(Reach::Other),
+            NEW_CHAIN | DELETE_CHAIN | DESTROY_CHAIN => (object.text(CHAIN_NAME)?, false),
+            NEW_RULE | DELETE_RULE | DESTROY_RULE => (object.text(RULE_CHAIN)?, true),
+            _ => return None,
+        };
+        let is_hook = || is_rule && is_ours(Meaning::of(&Decoded::of(family, object).text).target);
+        Some(match written.is_some() && BUILT_IN.contains(&chain) {
+            _ if is_ours(chain) => Reach::Ours,
+            true if is_hook() => Reach::Ours,
+            true => Reach::Shared,
+            false if KUBELET_MARKS.contains(&chain) => Reach::Ours,
+            false => Reach::Other,
+        })
+    }
+}

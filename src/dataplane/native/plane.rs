@@ -1,0 +1,289 @@
+//! Gets one family's Services into our table.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::rc::Rc;
+
+use super::rules::{Change, Draft, Ledger, Listing, Task};
+use super::{Kernel, TABLE};
+use crate::api::Name;
+use crate::dataplane::{
+    Audit, Commit, Context, Damage, DataPlane, Description, Drift, Fault, Order, Refusal,
+    Rejection, Setback,
+};
+use crate::model::{Effects, PortPlan};
+use crate::net::Family;
+
+pub struct Plane<K> {
+    kernel: Rc<K>,
+    family: Family,
+    /// No borrow of it lasts across an `await`.
+    state: RefCell<State>,
+}
+
+#[derive(Default)]
+struct State {
+    ledger: Ledger,
+    /// Of the Services that have been staged since the last commit.
+    effects: BTreeMap<Name, Effects>,
+    /// What the kernel said of each.
+    refused: BTreeMap<Name, String>,
+    /// The count of disturbances before the listing that the ledger goes by. `None` if it may be wrong.
+    compared_at: Option<u32>,
+    standing: Standing,
+    is_committing: bool,
+}
+
+/// Whose rules the table holds.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Standing {
+    #[default]
+    Foreign,
+    /// Rules that may be newer than the ledger's are left alone while they keep this digest.
+    Adopted(u64),
+    Ours,
+}
+
+impl<K: Kernel> Plane<K> {
+    pub(super) fn new(kernel: Rc<K>, family: Family) -> Plane<K> {
+        Plane { kernel, family, state: RefCell::default() }
+    }
+
+    /// Lists the table. Also returns its digest, if it is not ours and could be adopted.
+    fn compare(&self) -> Result<(Damage, Option<u64>), Fault> {
+        let (state, count) = (&mut *self.state.borrow_mut(), self.kernel.disturbances(self.family));
+        let listing = self.kernel.list(self.family, state.ledger.chains())?;
+        let digest =
+            (state.standing != Standing::Ours && listing.looks_intact()).then(|| digest(&listing));
+        let damage = state.ledger.learn(listing);
+        state.compared_at = Some(count);
+        let damage = match (state.standing, digest) {
+            (Standing::Adopted(_), None) => Damage::Gone,
+            (Standing::Adopted(then), Some(now)) if then != now => Damage::Altered,
+            _ => damage,
+        };
+        Ok((damage, digest))
+    }
+
+    async fn write(&self, order: &Order, commit: &mut Commit) -> Result<(), Fault> {
+        let is_ours = self.state.borrow().standing == Standing::Ours;
+        if is_ours && !order.repair && !order.sift && self.drift() == Drift::None {
+            let outcome = self.write_pending(order, commit).await;
+            commit.partial_failed = outcome.is_err();
+            // A rejection most likely means that the table is not as we thought.
+            if !matches!(outcome, Err(Fault::Rejected(_))) {
+                return outcome;
+            }
+        }
+        let (damage, digest) = self.compare()?;
+        commit.audit = Some(Audit { damage, ..Audit::default() });
+        let standing = self.state.borrow().standing;
+        // Once rules are adopted, only a new context stages every Service again.
+        let may_adopt = order.adopt
+            && damage == Damage::None
+            && (standing == Standing::Foreign || !order.is_whole);
+        if let Some(digest) = digest.filter(|_| may_adopt) {
+            (self.state.borrow_mut().standing, commit.is_adopted) =
+                (Standing::Adopted(digest), true);
+            return Ok(());
+        }
+        self.state.borrow_mut().standing = Standing::Ours;
+        self.write_pending(order, commit).await
+    }
+
+    async fn write_pending(&self, order: &Order, commit: &mut Commit) -> Result<(), Fault> {
+        let (tasks, retries) = self.state.borrow_mut().take_tasks(order);
+        let (mut rest, mut most, mut is_second_try) = (&tasks[..], usize::MAX, false);
+        while !rest.is_empty() {
+            let (count, outcome) = self.transact(&rest[..most.min(rest.len())], commit);
+            match (outcome, &rest[0]) {
+                (Ok(()), _) => {
+                    (rest, most, is_second_try) = (&rest[count..], most.saturating_mul(2), false)
+                }
+                (Err(Fault::Rejected(_)), _) if order.sift && count > 1 => most = count / 2,
+                (Err(Fault::Rejected(rejection)), Task::Service(name, _))
+                    if order.sift && self.drift() == Drift::None =>
+                {
+                    if is_second_try {
+                        self.state.borrow_mut().refused.insert(name.clone(), describe(rejection));
+                        rest = &rest[1..];
+                    } else {
+                        super::probe::try_known_good(&*self.kernel, self.family)?;
+                    }
+                    (most, is_second_try) = (1, !is_second_try);
+                }
+                (Err(fault), _) => return Err(fault),
+            }
+            if !rest.is_empty() {
+                self.kernel.pause().await;
+            }
+        }
+        // Each on its own, so that it cannot fail the others' transaction again.
+        for (name, task) in retries {
+            self.kernel.pause().await;
+            let mut tasks = &[task, Task::Finish][..];
+            let outcome = loop {
+                match self.transact(tasks, commit) {
+                    (count, Ok(())) if count < tasks.len() => tasks = &tasks[count..],
+                    (_, outcome) => break outcome,
+                }
+            };
+            let refused = &mut self.state.borrow_mut().refused;
+            match outcome {
+                Ok(()) => refused.remove(&name),
+                Err(Fault::Rejected(rejection)) => refused.insert(name, describe(rejection)),
+                Err(fault) => return Err(fault),
+            };
+        }
+        Ok(())
+    }
+
+    /// One transaction, of as many of `tasks` as fit. Also returns how many those are.
+    fn transact(&self, tasks: &[Task], commit: &mut Commit) -> (usize, Result<(), Fault>) {
+        let (mut state, room) = (self.state.borrow_mut(), self.kernel.room());
+        let (Draft { changes, weight, outcome, .. }, count) =
+            Draft::within(&state.ledger, tasks, room);
+        let written =
+            if changes.is_empty() { Ok(()) } else { self.kernel.commit(self.family, &changes) };
+        if let Err(fault) = written {
+            if matches!(fault, Fault::Rejected(_)) && weight <= room {
+                return (count, Err(fault));
+            }
+            // Some of it may have been written.
+            state.compared_at = None;
+            drop(state);
+            return (count, self.compare().and(Err(fault)));
+        }
+        let adds = |change: &&Change| {
+            matches!(change, Change::Rule(..) | Change::Add(_) | Change::Replace(_))
+        };
+        commit.rules_written[1] += changes.iter().filter(adds).count();
+        commit.has_changed |= !changes.is_empty();
+        let ends_affinity = outcome.ends_affinity();
+        state.ledger.absorb(&tasks[..count], outcome);
+        if ends_affinity {
+            // Else an endpoint that returns would draw its former clients back. They time out anyway.
+            let _best_effort = self.kernel.unstick(self.family, &state.ledger.sticky_ids());
+        }
+        (count, Ok(()))
+    }
+}
+
+impl State {
+    fn set_context(&mut self, context: &Context) {
+        if self.ledger.set_context(context) {
+            self.compared_at = None;
+        }
+    }
+
+    /// The tasks to do, and apart from them those of the refused Services that are to be tried again.
+    fn take_tasks(&mut self, order: &Order) -> (Vec<Task>, Vec<(Name, Task)>) {
+        // While sifting, any Service may turn out to be refused.
+        let mut tasks = self.ledger.tasks(order.sift || !self.refused.is_empty());
+        let (earlier, mut retries) = (std::mem::take(&mut self.refused), Vec::new());
+        tasks.retain(|task| {
+            let Task::Service(name, _) = task else { return true };
+            let Some(why) = earlier.get(name) else { return true };
+            self.refused.insert(name.clone(), why.clone());
+            retries.extend(self.effects.contains_key(name).then(|| (name.clone(), task.clone())));
+            false
+        });
+        (tasks, retries)
+    }
+
+    fn remove_unstaged(&mut self, context: &Context) {
+        let is_gone = |name: &&Name| !self.effects.contains_key(*name);
+        let gone: Vec<Name> = self.ledger.services().filter(is_gone).cloned().collect();
+        for name in gone {
+            self.ledger.set(context, &name, &[]);
+            self.effects.insert(name, Effects::default());
+        }
+    }
+}
+
+fn describe(Rejection { said, place }: Rejection) -> String {
+    format!("{}: {said}", place.as_deref().unwrap_or("its rules"))
+}
+
+/// Changes when an element or the length of a chain does.
+fn digest(listing: &Listing) -> u64 {
+    let hasher = BuildHasherDefault::<DefaultHasher>::new();
+    let chains = listing.chains.iter().map(|(name, chain)| hasher.hash_one((name, chain.length)));
+    chains.chain(listing.elements.iter().map(|it| hasher.hash_one(it))).fold(0, u64::wrapping_add)
+}
+
+impl<K: Kernel> DataPlane for Plane<K> {
+    fn stage(&self, context: &Context, service: &Name, ports: &[PortPlan]) {
+        let state = &mut *self.state.borrow_mut();
+        state.set_context(context);
+        state.ledger.set(context, service, ports);
+        state.effects.insert(service.clone(), Effects::of(ports));
+    }
+
+    async fn commit(&self, order: Order) -> Result<Commit, Setback> {
+        let mut commit = Commit::default();
+        {
+            let state = &mut *self.state.borrow_mut();
+            state.set_context(&order.context);
+            state.is_committing = true;
+            if order.is_whole {
+                state.remove_unstaged(&order.context);
+            }
+        }
+        let had_refusals = order.sift || !self.state.borrow().refused.is_empty();
+        let mut outcome = self.write(&order, &mut commit).await;
+        if outcome.is_ok() && had_refusals && self.state.borrow().refused.is_empty() {
+            // The hairpins that were spared can go now.
+            outcome = self.write_pending(&Order { sift: false, ..order }, &mut commit).await;
+        }
+        let state = &mut *self.state.borrow_mut();
+        let mut effects = std::mem::take(&mut state.effects);
+        state.is_committing = false;
+        if let Err(fault) = outcome {
+            return Err(Setback {
+                fault,
+                audit: commit.audit,
+                partial_failed: commit.partial_failed,
+            });
+        }
+        for (service, why) in &state.refused {
+            let endpoints = state.ledger.standing_endpoints(service);
+            effects
+                .get_mut(service)
+                .into_iter()
+                .for_each(|it| *it = std::mem::take(it).limited_to(&endpoints));
+            let (service, why) = (service.clone(), why.clone());
+            commit.refused.push(Refusal { service, why, keeps_old_rules: !endpoints.is_empty() });
+        }
+        Ok(Commit {
+            effects: effects.into_iter().collect(),
+            rules: [0, state.ledger.size()],
+            ..commit
+        })
+    }
+
+    fn drift(&self) -> Drift {
+        match self.state.borrow().compared_at == Some(self.kernel.disturbances(self.family)) {
+            true => Drift::None,
+            false => Drift::Likely,
+        }
+    }
+
+    /// The kernel reports every change, so without one there is nothing to list.
+    async fn audit(&self) -> Result<Option<Audit>, Fault> {
+        if self.state.borrow().is_committing {
+            return Ok(None);
+        }
+        let damage = if self.drift() == Drift::None { Damage::None } else { self.compare()?.0 };
+        if damage != Damage::None {
+            // Whichever commit comes next is to make the repair, and to report it.
+            self.state.borrow_mut().compared_at = None;
+        }
+        Ok(Some(Audit { damage, ..Audit::default() }))
+    }
+
+    fn describe(&self) -> Description {
+        Description { tool: format!("nftables over netlink, in the table {TABLE}"), caveat: None }
+    }
+}

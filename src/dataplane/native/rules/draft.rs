@@ -1,0 +1,156 @@
+//! One transaction in the making.
+
+use std::collections::BTreeMap;
+
+use super::ledger::StandingChain;
+use super::{ChainName, Change, Element, Key, Ledger, Part};
+use crate::api::Name;
+
+/// Work that is never spread over two transactions, unless it is too large for one.
+#[derive(Clone, Debug)]
+pub enum Task {
+    /// The table and its sets, and the repair of chains that Services use.
+    Foundation,
+    Service(Name, Vec<Key>),
+    /// Elements that no Service wants or has had.
+    Stray(Key),
+    /// The hooks, which come last so that a new table goes live whole, and the deletion of chains.
+    Finish,
+}
+
+impl Task {
+    pub fn keys(&self) -> &[Key] {
+        match self {
+            Task::Service(_, keys) => keys,
+            Task::Stray(key) => std::slice::from_ref(key),
+            Task::Foundation | Task::Finish => &[],
+        }
+    }
+}
+
+pub struct Draft<'a> {
+    ledger: &'a Ledger,
+    /// In an order after any part of which each address is served the old way or the new.
+    pub changes: Vec<Change<'a>>,
+    pub weight: usize,
+    pub outcome: Outcome,
+}
+
+/// What a draft makes of the kernel's chains; `None` for one that it deletes.
+#[derive(Default)]
+pub struct Outcome {
+    pub(super) chains: BTreeMap<ChainName, Option<StandingChain>>,
+}
+
+impl Outcome {
+    pub fn ends_affinity(&self) -> bool {
+        self.chains.iter().any(|(name, chain)| chain.is_none() && name.contains("-sticky"))
+    }
+}
+
+impl<'a> Draft<'a> {
+    pub fn of(ledger: &'a Ledger, tasks: &'a [Task]) -> Draft<'a> {
+        Draft::within(ledger, tasks, usize::MAX).0
+    }
+
+    /// Of as many tasks as fit into `room`, and at least of the first that changes anything. Also
+    /// returns how many those are.
+    pub fn within(ledger: &'a Ledger, tasks: &'a [Task], room: usize) -> (Draft<'a>, usize) {
+        let mut draft =
+            Draft { ledger, changes: Vec::new(), weight: 0, outcome: Outcome::default() };
+        for (count, task) in tasks.iter().enumerate() {
+            let (length, weight) = (draft.changes.len(), draft.weight);
+            match task {
+                Task::Foundation => draft.found(),
+                Task::Finish => draft.finish(),
+                _ => draft.settle(task.keys()),
+            }
+            draft.weight += draft.changes[length..].iter().map(Change::weight).sum::<usize>();
+            let ends_a_large_one = weight > room && matches!(task, Task::Finish);
+            if draft.weight > room && weight > 0 && !ends_a_large_one {
+                return (Draft::of(ledger, &tasks[..count]), count);
+            }
+        }
+        (draft, tasks.len())
+    }
+
+    fn chain(&self, name: &ChainName) -> Option<StandingChain> {
+        let changed = self.outcome.chains.get(name).copied();
+        changed.unwrap_or_else(|| self.ledger.standing_chains.get(name).copied())
+    }
+
+    /// Writes the chain unless it stands right, and counts the elements that come or go.
+    fn need(&mut self, name: &ChainName, more_users: isize) {
+        let mut chain = self.chain(name).unwrap_or(StandingChain { users: 0, is_right: false });
+        if !chain.is_right && more_users >= 0 {
+            let known = self.ledger.chains.get_key_value(name);
+            self.changes.extend(known.into_iter().flat_map(|(name, known)| known.changes(name)));
+            chain.is_right = true;
+        } else if more_users == 0 {
+            return;
+        }
+        chain.users = chain.users.saturating_add_signed(more_users);
+        self.outcome.chains.insert(name.clone(), Some(chain));
+    }
+
+    fn found(&mut self) {
+        let ledger = self.ledger;
+        self.changes.extend(ledger.is_spoilt.then_some(Change::DeleteTable));
+        self.changes.extend(ledger.missing_sets.first().map(|_| Change::Table));
+        self.changes.extend(ledger.missing_sets.iter().map(|set| Change::Set(*set)));
+        for (name, _) in
+            ledger.standing_chains.iter().filter(|(_, it)| !it.is_right && it.users > 0)
+        {
+            self.need(name, 0);
+        }
+    }
+
+    fn settle(&mut self, keys: &'a [Key]) {
+        // Endpoints come before the element that leads to them, and go after it.
+        let [mut arrivals, mut switches, mut departures] = [const { Vec::new() }; 3];
+        for key in keys {
+            let Some(pending) = self.ledger.pending.get(key) else { continue };
+            let (old, new) = (&*pending.standing, self.ledger.wanted_parts(key));
+            let twin = |part: &Part, among: &'a [Part]| {
+                among.binary_search_by_key(&part.slot(), Part::slot).ok().map(|at| &among[at])
+            };
+            for part in new {
+                let change = match twin(part, old) {
+                    Some(standing) if standing == part => continue,
+                    Some(_) => Change::Replace(Element(key, part)),
+                    None => Change::Add(Element(key, part)),
+                };
+                let is_switch = part.chain().is_some() || matches!(key, Key::ClusterIp(_));
+                if is_switch { &mut switches } else { &mut arrivals }.push(change);
+            }
+            for part in old.iter().filter(|part| twin(part, new).is_none()) {
+                let change = Change::Delete(Element(key, part));
+                if part.chain().is_some() { &mut switches } else { &mut departures }.push(change);
+            }
+            let [left, entered] = [old, new].map(|parts| parts.last().and_then(Part::chain));
+            if left != entered {
+                entered.into_iter().for_each(|name| self.need(name, 1));
+                left.filter(|name| self.chain(name).is_some())
+                    .into_iter()
+                    .for_each(|name| self.need(name, -1));
+            }
+        }
+        self.changes.extend([arrivals, switches, departures].into_iter().flatten());
+    }
+
+    fn finish(&mut self) {
+        let ledger = self.ledger;
+        ledger.skeleton.iter().for_each(|name| self.need(name, 0));
+        let is_unused = |name: &&ChainName| {
+            self.chain(name).is_some_and(|chain| chain.users == 0)
+                && !ledger.skeleton.contains(name)
+        };
+        let unused: Vec<&ChainName> = ledger.standing_chains.keys().filter(is_unused).collect();
+        // Someone else's chains may jump to each other.
+        self.changes.extend(unused.iter().map(|name| Change::Flush(name)));
+        for name in unused {
+            self.changes.push(Change::DeleteChain(name));
+            self.outcome.chains.insert(name.clone(), None);
+        }
+    }
+}

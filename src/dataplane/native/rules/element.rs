@@ -1,0 +1,191 @@
+//! The table's sets and maps, and their elements.
+//!
+//! `nft` can print a set, and read its own output again, only if the set has plain types or carries
+//! notes in a format that differs between its versions. So the types here are plain: an index poses
+//! as a traffic class, and an address and a port are the values of two maps.
+
+use std::net::IpAddr;
+use std::rc::Rc;
+
+use super::ChainName;
+use crate::net::{Family, Protocol};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Set {
+    /// For each address and port of a Service, the chain that serves it.
+    Services,
+    NodePorts,
+    /// For each of those and an index, an endpoint. A node port stands under the address 0.
+    Endpoints,
+    /// The port of all those endpoints.
+    TargetPorts,
+    /// The port of each, where they differ.
+    EndpointPorts,
+    /// The sources that are masqueraded on their way to an endpoint.
+    Hairpins,
+    ClusterIps,
+    /// Clients, each with the id of its endpoint. The kernel fills it.
+    Sticky,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Field {
+    Address,
+    Protocol,
+    Port,
+    Index,
+    Id,
+    Verdict,
+}
+
+impl Set {
+    pub const ALL: [Set; 8] = {
+        use Set::*;
+        [Services, NodePorts, Endpoints, TargetPorts, EndpointPorts, Hairpins, ClusterIps, Sticky]
+    };
+    /// Beyond so many, clients are served without affinity. The kernel takes the low 16 bits for the
+    /// number that it should make room for at once.
+    pub const MOST_STICKY: u32 = 1 << 18;
+
+    /// Its name, the fields of its key, and its value if it is a map.
+    pub fn shape(self) -> (&'static str, &'static [Field], Option<Field>) {
+        use Field::*;
+        match self {
+            Set::Services => ("services", &[Address, Protocol, Port], Some(Verdict)),
+            Set::NodePorts => ("node-ports", &[Protocol, Port], Some(Verdict)),
+            Set::Endpoints => ("endpoints", &[Address, Protocol, Port, Index], Some(Address)),
+            Set::TargetPorts => ("target-ports", &[Address, Protocol, Port], Some(Port)),
+            Set::EndpointPorts => ("endpoint-ports", &[Address, Protocol, Port, Index], Some(Port)),
+            Set::Hairpins => ("hairpins", &[Address, Address], None),
+            Set::ClusterIps => ("cluster-ips", &[Address], None),
+            Set::Sticky => ("sticky", &[Address, Id], None),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.shape().0
+    }
+}
+
+/// What some elements have in common, and Services may compete for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Key {
+    Front(IpAddr, Protocol, u16),
+    /// A source, or the start of its subnet, and an endpoint.
+    Hairpin(IpAddr, IpAddr),
+    ClusterIp(IpAddr),
+}
+
+/// One of the elements of a [`Key`].
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Part {
+    Address(u32, IpAddr),
+    Port(u32, u16),
+    TargetPort(u16),
+    Goto(ChainName),
+    Member,
+}
+
+/// Sorted.
+pub type Parts = Rc<[Part]>;
+
+impl Part {
+    /// Of two parts in one slot the kernel holds only one. Slots sort as their parts do.
+    pub fn slot(&self) -> (u8, u32) {
+        match self {
+            Part::Address(index, _) => (0, *index),
+            Part::Port(index, _) => (1, *index),
+            Part::TargetPort(_) => (2, 0),
+            Part::Goto(_) => (3, 0),
+            Part::Member => (4, 0),
+        }
+    }
+
+    pub fn chain(&self) -> Option<&ChainName> {
+        if let Part::Goto(chain) = self { Some(chain) } else { None }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Element<'a>(pub &'a Key, pub &'a Part);
+
+/// The value of a [`Field`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Datum<'a> {
+    Address(IpAddr),
+    Protocol(Protocol),
+    Port(u16),
+    Index(u32),
+    Goto(&'a str),
+}
+
+impl<'a> Element<'a> {
+    pub fn chain(self) -> Option<&'a ChainName> {
+        self.1.chain()
+    }
+
+    pub fn set(self) -> Set {
+        match (self.0, self.1) {
+            (Key::Hairpin(..), _) => Set::Hairpins,
+            (Key::ClusterIp(_), _) => Set::ClusterIps,
+            (_, Part::Address(..)) => Set::Endpoints,
+            (_, Part::Port(..)) => Set::EndpointPorts,
+            (_, Part::TargetPort(_)) => Set::TargetPorts,
+            (Key::Front(ip, ..), _) if ip.is_unspecified() => Set::NodePorts,
+            _ => Set::Services,
+        }
+    }
+
+    pub fn key(self) -> impl Iterator<Item = Datum<'a>> {
+        let index = match self.1 {
+            Part::Address(index, _) | Part::Port(index, _) => Some(Datum::Index(*index)),
+            _ => None,
+        };
+        let address = |ip| Some(Datum::Address(ip));
+        let fields = match *self.0 {
+            Key::Front(ip, protocol, port) => [
+                address(ip).filter(|_| self.set() != Set::NodePorts),
+                Some(Datum::Protocol(protocol)),
+                Some(Datum::Port(port)),
+                index,
+            ],
+            Key::Hairpin(source, endpoint) => [address(source), address(endpoint), None, None],
+            Key::ClusterIp(ip) => [address(ip), None, None, None],
+        };
+        fields.into_iter().flatten()
+    }
+
+    pub fn value(self) -> Option<Datum<'a>> {
+        Some(match self.1 {
+            Part::Address(_, ip) => Datum::Address(*ip),
+            Part::Port(_, port) | Part::TargetPort(port) => Datum::Port(*port),
+            Part::Goto(chain) => Datum::Goto(chain),
+            Part::Member => return None,
+        })
+    }
+
+    /// From the fields of its key and its value. `None` if we could never have written it.
+    pub fn from_data(family: Family, set: Set, data: &[Datum]) -> Option<(Key, Part)> {
+        use Datum::*;
+        let (key, rest) = match *data {
+            [Address(ip), Protocol(protocol), Port(port), ref rest @ ..] => {
+                (Key::Front(ip, protocol, port), rest)
+            }
+            [Protocol(protocol), Port(port), ref rest @ ..] => {
+                (Key::Front(family.unspecified(), protocol, port), rest)
+            }
+            [Address(source), Address(endpoint)] => (Key::Hairpin(source, endpoint), &[][..]),
+            [Address(ip)] => (Key::ClusterIp(ip), &[][..]),
+            _ => return None,
+        };
+        let part = match *rest {
+            [Index(index), Address(ip)] => Part::Address(index, ip),
+            [Index(index), Port(port)] => Part::Port(index, port),
+            [Port(port)] => Part::TargetPort(port),
+            [Goto(chain)] => Part::Goto(chain.into()),
+            [] => Part::Member,
+            _ => return None,
+        };
+        (Element(&key, &part).set() == set).then_some((key, part))
+    }
+}

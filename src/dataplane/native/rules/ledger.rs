@@ -1,0 +1,311 @@
+//! What the table should hold, and wherever the kernel holds something else, what that is.
+//!
+//! What is wanted depends on the objects alone, never on history. A Service that cannot be written
+//! simply stays pending, and so keeps whatever it has in the kernel, also from before a restart.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use super::draft::Outcome;
+use super::{ChainName, Chains, Key, Listing, Part, Parts, Set, Task, Term, service, skeleton};
+use crate::api::Name;
+use crate::dataplane::{Context, Damage};
+use crate::model::{Cluster, PortPlan, Precedence};
+
+#[derive(Default)]
+pub struct Ledger {
+    context: Option<Context>,
+    /// The rules of every chain that is wanted. One whose name nothing else holds is forgotten.
+    pub(super) chains: Chains,
+    pub(super) skeleton: Vec<ChainName>,
+    keys_of: BTreeMap<Name, Box<[Key]>>,
+    /// Sorted, and the first holds.
+    claims: BTreeMap<Key, Vec<Claim>>,
+    elements: usize,
+
+    pub(super) pending: BTreeMap<Key, Pending>,
+    pub(super) standing_chains: BTreeMap<ChainName, StandingChain>,
+    pub(super) missing_sets: Vec<Set>,
+    pub(super) is_spoilt: bool,
+    /// Whether the kernel has held what was wanted, so that a difference is someone's doing; and
+    /// whether that was under this context, which the chains depend on.
+    has_settled: bool,
+    has_settled_chains: bool,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Claim {
+    precedence: Precedence,
+    owner: Name,
+    parts: Parts,
+}
+
+pub(super) struct Pending {
+    pub standing: Parts,
+    /// The Service that last changed it, or none if a listing showed it.
+    cause: Option<Name>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct StandingChain {
+    /// How many elements lead to it.
+    pub users: usize,
+    /// False if it is known and has other rules.
+    pub is_right: bool,
+}
+
+impl Ledger {
+    pub fn of(context: &Context, cluster: &Cluster) -> Ledger {
+        let mut ledger = Ledger::default();
+        ledger.set_context(context);
+        for name in cluster.services().map(|service| &service.name) {
+            ledger.set(context, name, &PortPlan::all(cluster, name, &context.site));
+        }
+        ledger
+    }
+
+    /// After a change every Service must be set again, and the kernel listed. True if so.
+    pub fn set_context(&mut self, context: &Context) -> bool {
+        if self.context.as_ref() == Some(context) {
+            return false;
+        }
+        let skeleton = skeleton::chains(context);
+        self.skeleton = skeleton.iter().map(|(name, _)| name.clone()).collect();
+        self.chains = Chains::new();
+        for (name, chain) in skeleton {
+            self.chains.insert(name, chain);
+        }
+        (self.context, self.has_settled_chains) = (Some(context.clone()), false);
+        true
+    }
+
+    /// Without ports the Service is removed.
+    pub fn set(&mut self, context: &Context, owner: &Name, ports: &[PortPlan]) {
+        let claims = service::claims(context, ports, &mut self.chains);
+        let mut keys: Vec<Key> = claims.iter().map(|(key, ..)| *key).collect();
+        keys.sort();
+        keys.dedup();
+        let old_keys = self.keys_of.remove(owner).unwrap_or_default();
+        for key in old_keys.iter().chain(&keys) {
+            let standing = self.wanted(key);
+            self.pending.entry(*key).or_insert(Pending { standing, cause: Some(owner.clone()) });
+        }
+        for key in &old_keys {
+            self.edit(*key, &mut |rivals| rivals.retain(|claim| claim.owner != *owner));
+        }
+        for (key, precedence, parts) in claims {
+            self.edit(key, &mut |rivals| {
+                let claim = Claim { precedence, owner: owner.clone(), parts: parts.clone() };
+                if let Err(at) = rivals.binary_search(&claim) {
+                    rivals.reserve_exact(1);
+                    rivals.insert(at, claim);
+                }
+            });
+        }
+        for key in old_keys.iter().chain(&keys) {
+            if self.pending.get(key).is_some_and(|it| it.standing == self.wanted(key)) {
+                self.pending.remove(key);
+            }
+        }
+        if !keys.is_empty() {
+            self.keys_of.insert(owner.clone(), keys.into());
+        }
+    }
+
+    fn edit(&mut self, key: Key, change: &mut dyn FnMut(&mut Vec<Claim>)) {
+        let size = |rivals: &[Claim]| rivals.first().map_or(0, |claim| claim.parts.len());
+        let rivals = self.claims.entry(key).or_default();
+        self.elements -= size(rivals);
+        change(rivals);
+        self.elements += size(rivals);
+        if rivals.is_empty() {
+            self.claims.remove(&key);
+        }
+    }
+
+    fn winner(&self, key: &Key) -> Option<&Claim> {
+        self.claims.get(key)?.first()
+    }
+
+    pub(super) fn wanted_parts(&self, key: &Key) -> &[Part] {
+        self.winner(key).map_or(&[], |claim| &claim.parts)
+    }
+
+    fn wanted(&self, key: &Key) -> Parts {
+        self.winner(key).map(|claim| claim.parts.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.claims.keys()
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &Name> {
+        self.keys_of.keys()
+    }
+
+    pub fn chains(&self) -> &Chains {
+        &self.chains
+    }
+
+    /// How many rules and elements are wanted.
+    pub fn size(&self) -> usize {
+        self.elements + self.chains.values().map(|chain| chain.rules.len()).sum::<usize>()
+    }
+
+    /// The work that is pending: for each Service in turn, and then for what none accounts for.
+    /// Hairpins can be spared, since rules that are kept may still need them.
+    pub fn tasks(&self, spares_hairpins: bool) -> Vec<Task> {
+        let mut keys_by_owner: BTreeMap<Option<&Name>, Vec<Key>> = BTreeMap::new();
+        for (key, pending) in &self.pending {
+            let winner = self.winner(key).map(|claim| &claim.owner);
+            if !(spares_hairpins && winner.is_none() && matches!(key, Key::Hairpin(..))) {
+                keys_by_owner.entry(winner.or(pending.cause.as_ref())).or_default().push(*key);
+            }
+        }
+        let strays = keys_by_owner.remove(&None).unwrap_or_default().into_iter().map(Task::Stray);
+        let service = |(owner, keys): (Option<&Name>, _)| Some(Task::Service(owner?.clone(), keys));
+        let services = keys_by_owner.into_iter().filter_map(service);
+        [Task::Foundation].into_iter().chain(services).chain(strays).chain([Task::Finish]).collect()
+    }
+
+    /// Notes that the kernel has taken a draft of these tasks.
+    pub fn absorb(&mut self, tasks: &[Task], outcome: Outcome) {
+        for task in tasks {
+            match task {
+                Task::Foundation => (self.missing_sets, self.is_spoilt) = (Vec::new(), false),
+                Task::Finish => (self.has_settled, self.has_settled_chains) = (true, true),
+                _ => task.keys().iter().for_each(|key| drop(self.pending.remove(key))),
+            }
+        }
+        for (name, chain) in outcome.chains {
+            match chain {
+                Some(chain) => self.standing_chains.insert(name, chain),
+                None => self.standing_chains.remove(&name),
+            };
+        }
+        self.chains.retain(|name, _| ChainName::strong_count(name) > 1);
+    }
+
+    /// Takes the listing for what the kernel holds, and says what others have done to it.
+    pub fn learn(&mut self, mut listing: Listing) -> Damage {
+        let has_wrong_hook = |(name, listed): (&ChainName, &super::ListedChain)| {
+            self.chains.get(name).is_some_and(|known| known.hook != listed.hook)
+        };
+        self.is_spoilt = listing.is_spoilt || listing.chains.iter().any(has_wrong_hook);
+        if self.is_spoilt {
+            listing = Listing::default();
+        }
+        self.missing_sets =
+            Set::ALL.into_iter().filter(|set| !listing.sets.contains(set)).collect();
+        let damage = self.learn_chains(&listing).max(self.learn_elements(listing.elements));
+        if self.has_settled { damage } else { Damage::None }
+    }
+
+    fn learn_chains(&mut self, listing: &Listing) -> Damage {
+        self.standing_chains.clear();
+        for (name, listed) in &listing.chains {
+            let known = self.chains.get_key_value(name).map(|(known, _)| known);
+            let chain = StandingChain { users: 0, is_right: listed.is_right || known.is_none() };
+            self.standing_chains.insert(known.unwrap_or(name).clone(), chain);
+        }
+        for name in listing.elements.iter().filter_map(|(_, part)| part.chain()) {
+            self.standing_chains.get_mut(name).into_iter().for_each(|chain| chain.users += 1);
+        }
+        let judge = |(name, chain): (&ChainName, &StandingChain)| {
+            let (listed, is_used) =
+                (listing.chains[name], chain.users > 0 || self.skeleton.contains(name));
+            match is_used {
+                true if listed.length == 0 => Damage::Gone,
+                true if !chain.is_right && self.has_settled_chains => Damage::Altered,
+                true => Damage::None,
+                false if listed.hook.is_some() && self.has_settled_chains => Damage::Altered,
+                // It may be left from a commit of ours that failed midway.
+                false => Damage::Litter,
+            }
+        };
+        let lacks = |name: &str| !listing.chains.contains_key(name);
+        let of_losses = if skeleton::NAT_CHAINS.into_iter().any(lacks) {
+            Damage::Gone
+        } else if !self.missing_sets.is_empty()
+            || (self.has_settled_chains && self.skeleton.iter().any(|it| lacks(it)))
+        {
+            Damage::Altered
+        } else {
+            Damage::None
+        };
+        self.standing_chains.iter().map(judge).fold(of_losses, Damage::max)
+    }
+
+    fn learn_elements(&mut self, mut elements: Vec<(Key, Part)>) -> Damage {
+        elements.sort();
+        // A long listing can repeat an element.
+        elements.dedup();
+        let (mut expected, mut damage) = (std::mem::take(&mut self.pending), Damage::None);
+        let parts_of = |key: &Key| {
+            let rest = &elements[elements.partition_point(|(other, _)| other < key)..];
+            rest.iter()
+                .take_while(|(other, _)| other == key)
+                .map(|(_, part)| part)
+                .collect::<Vec<_>>()
+        };
+        let listed = elements.chunk_by(|a, b| a.0 == b.0).map(|same| &same[0].0);
+        for key in self.claims.keys().chain(listed.filter(|key| !self.claims.contains_key(key))) {
+            let (found, wanted) = (parts_of(key), self.wanted_parts(key));
+            if found.iter().copied().eq(wanted) {
+                continue;
+            }
+            // Where a change of ours is on its way, any state may be our own doing.
+            let cause = expected.remove(key).and_then(|pending| pending.cause);
+            let is_lost = wanted.iter().any(|it| it.chain().is_some())
+                && found.iter().all(|it| it.chain().is_none());
+            damage = damage.max(match (&cause, key) {
+                (Some(_), _) => Damage::None,
+                // A spared one, which must not be taken for damage at each listing.
+                (None, Key::Hairpin(..)) if wanted.is_empty() => Damage::Litter,
+                _ if is_lost => Damage::Gone,
+                _ => Damage::Altered,
+            });
+            self.pending
+                .insert(*key, Pending { standing: found.into_iter().cloned().collect(), cause });
+        }
+        damage
+    }
+
+    /// Whether the kernel holds all that is wanted, and nothing else.
+    pub fn is_settled(&self) -> bool {
+        super::Draft::of(self, &self.tasks(false)).changes.is_empty()
+    }
+
+    /// Where the kernel sends the connections of a Service.
+    pub fn standing_endpoints(&self, service: &Name) -> BTreeSet<SocketAddr> {
+        let mut endpoints = BTreeSet::new();
+        let given_up = self.pending.iter().filter(|(_, it)| it.cause.as_ref() == Some(service));
+        for key in
+            self.keys_of.get(service).into_iter().flatten().chain(given_up.map(|(key, _)| key))
+        {
+            let parts = self.pending.get(key).map_or(self.wanted_parts(key), |it| &it.standing);
+            let in_slot =
+                |slot| parts.binary_search_by_key(&slot, Part::slot).ok().map(|at| &parts[at]);
+            for part in parts {
+                if let Part::Address(index, ip) = part
+                    && let Some(Part::TargetPort(port) | Part::Port(_, port)) =
+                        in_slot(Part::TargetPort(0).slot())
+                            .or(in_slot(Part::Port(*index, 0).slot()))
+                {
+                    endpoints.insert(SocketAddr::new(*ip, *port));
+                }
+            }
+        }
+        endpoints
+    }
+
+    /// The sorted ids of the endpoints that clients can stick to.
+    pub fn sticky_ids(&self) -> Vec<u32> {
+        let terms = self.chains.values().flat_map(|chain| &chain.rules).flatten();
+        let mut ids: Vec<u32> = terms
+            .filter_map(|term| if let Term::Stuck(id) = term { Some(*id) } else { None })
+            .collect();
+        ids.sort();
+        ids
+    }
+}

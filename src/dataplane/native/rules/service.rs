@@ -1,0 +1,286 @@
+//! The elements of one Service, and the chains that they lead to.
+//!
+//! A chain's name says all that its rules depend on besides the context, so Services of one shape
+//! share a chain. Only affinity and source ranges need chains of their own.
+
+use std::fmt::Write;
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use ring::digest;
+
+use super::{Chain, ChainName, Chains, Key, Part, Parts, Pick, Rule, Term, skeleton};
+use crate::api::Policy;
+use crate::dataplane::{Context, Here};
+use crate::model::{Clients, Entrance, Passage, Pods, PortPlan, Precedence, Verdict};
+use crate::net::{self, Family};
+
+/// Where an address has two pools of endpoints, the indexes of the local one start here.
+const SECOND_POOL: u32 = 1 << 24;
+
+/// What a Service wants the kernel to hold for its ports. New chains are added to `chains`.
+pub(super) fn claims(
+    context: &Context,
+    ports: &[PortPlan],
+    chains: &mut Chains,
+) -> Vec<(Key, Precedence, Parts)> {
+    let (mut claims, member) = (Vec::new(), Parts::from([Part::Member]));
+    for plan in ports {
+        for entrance in plan.entrances() {
+            let (ip, port) = plan.destination(entrance);
+            // No packet has that address, and here it stands for the node ports.
+            if ip.is_some_and(|ip| ip.is_unspecified()) {
+                continue;
+            }
+            let front = Front::new(context, plan, entrance);
+            let key = Key::Front(
+                ip.unwrap_or(context.site.family.unspecified()),
+                plan.port.protocol,
+                port,
+            );
+            claims.push((key, plan.precedence_at(entrance), front.parts(chains)));
+            let chosen = front.pools.iter().flat_map(|pool| plan.chosen(pool.policy));
+            for candidate in chosen.filter(|candidate| plan.may_hairpin(candidate)) {
+                let key =
+                    Key::Hairpin(plan.hairpin_sources(candidate).addr(), candidate.address.ip());
+                claims.push((key, Precedence::FIRST, member.clone()));
+            }
+        }
+    }
+    let closed = ports.first().filter(|_| context.site.closes_cluster_ips);
+    claims.extend(closed.map(|plan| (Key::ClusterIp(plan.cluster_ip), Precedence::FIRST, member)));
+    claims
+}
+
+/// The name of the chain that serves an entrance.
+pub fn chain_at(context: &Context, plan: &PortPlan, entrance: Entrance) -> String {
+    Front::new(context, plan, entrance).name()
+}
+
+/// One entrance to a port.
+struct Front<'a> {
+    context: &'a Context,
+    plan: &'a PortPlan<'a>,
+    entrance: Entrance,
+    /// Only those that have endpoints.
+    passages: Vec<Passage>,
+    pools: Vec<Pool>,
+    /// The port of every endpoint, unless they differ.
+    target_port: Option<u16>,
+}
+
+struct Pool {
+    policy: Policy,
+    first_index: u32,
+    endpoints: Vec<SocketAddr>,
+}
+
+impl<'a> Front<'a> {
+    fn new(context: &'a Context, plan: &'a PortPlan<'a>, entrance: Entrance) -> Front<'a> {
+        let mut passages = plan.passages_at(entrance);
+        passages.retain(|passage| plan.verdict(passage.policy) == Verdict::Serve);
+        let is_used = |policy: &Policy| passages.iter().any(|passage| passage.policy == *policy);
+        let pool = |(policy, first_index)| {
+            let endpoints = plan.chosen(policy).map(|candidate| candidate.address).collect();
+            Pool { policy, first_index, endpoints }
+        };
+        let policies = [Policy::Cluster, Policy::Local].into_iter().filter(is_used);
+        let pools: Vec<Pool> = policies.zip([0, SECOND_POOL]).map(pool).collect();
+        let mut ports = pools.iter().flat_map(|pool| &pool.endpoints).map(SocketAddr::port);
+        let target_port = ports.next().filter(|first| ports.all(|port| port == *first));
+        Front { context, plan, entrance, passages, pools, target_port }
+    }
+
+    fn parts(&self, chains: &mut Chains) -> Parts {
+        let indexed =
+            || self.pools.iter().flat_map(|pool| (pool.first_index..).zip(&pool.endpoints));
+        let mut parts: Vec<Part> =
+            indexed().map(|(index, to)| Part::Address(index, to.ip())).collect();
+        match self.target_port {
+            Some(port) => parts.push(Part::TargetPort(port)),
+            None => parts.extend(indexed().map(|(index, to)| Part::Port(index, to.port()))),
+        }
+        let name = self.name();
+        let known = chains.get_key_value(&*name).map(|(known, _)| known.clone());
+        let name = known.unwrap_or_else(|| {
+            let name = ChainName::from(name);
+            chains.insert(name.clone(), Chain { hook: None, rules: self.rules() });
+            name
+        });
+        parts.push(Part::Goto(name));
+        parts.into()
+    }
+
+    fn verdict(&self) -> Verdict {
+        self.plan.verdict(self.plan.policy_at(self.entrance))
+    }
+
+    fn name(&self) -> String {
+        let (plan, counts) = (self.plan, |index: usize| {
+            self.pools.get(index).map_or(0, |pool| pool.endpoints.len())
+        });
+        let kind = match (self.entrance, self.verdict()) {
+            (_, Verdict::Reject) => return "no-endpoints".into(),
+            _ if self.pools.is_empty() => return "no-local-endpoints".into(),
+            (Entrance::ClusterIp(_), _) => "cluster-ip",
+            (Entrance::NodePort(_), _) => "node-port",
+            _ => "external",
+        };
+        let mut name = format!("{}-{kind}-{}", plan.port.protocol, counts(0));
+        if self.entrance.is_external() && plan.policy_at(self.entrance) == Policy::Local {
+            let _infallible = write!(name, "-local-{}", counts(1));
+        }
+        if self.target_port.is_none() {
+            name += "-ports";
+        }
+        let mut own = String::new();
+        if let Some(seconds) = plan.service.affinity_seconds {
+            name += "-sticky";
+            let _infallible = write!(own, "{} {seconds}", plan.name());
+            self.pools
+                .iter()
+                .flat_map(|pool| &pool.endpoints)
+                .for_each(|to| own += &format!(" {to}"));
+        }
+        if let Some(allowed) = plan.sources_at(self.entrance) {
+            name += "-sources";
+            own += ";";
+            allowed.iter().for_each(|range| own += &format!(" {range}"));
+        }
+        if !own.is_empty() {
+            let _infallible = write!(name, "-{:016x}", hash(&own));
+        }
+        name
+    }
+
+    fn rules(&self) -> Vec<Rule> {
+        let mut rules: Vec<Rule> = Vec::new();
+        let allowed = self.plan.sources_at(self.entrance).filter(|_| !self.pools.is_empty());
+        for strangers in allowed.map_or(Vec::new(), |it| all_but(self.context.site.family, it)) {
+            rules.push([strangers, Term::Drop].into());
+        }
+        for passage in &self.passages {
+            let Some(pool) = self.pools.iter().find(|pool| pool.policy == passage.policy) else {
+                continue;
+            };
+            for source in self.sources(passage.clients) {
+                let rule = |terms: &[Term]| source.iter().chain(terms).cloned().collect();
+                if passage.is_masqueraded {
+                    rules.push(rule(&[Term::SetMark(self.context.site.masquerade_mark)]));
+                }
+                // A later passage of the same pool takes these clients too.
+                if self.passages.last().is_some_and(|last| {
+                    last != passage && last.policy == passage.policy && last.clients == Clients::All
+                }) {
+                    continue;
+                }
+                self.choose_in(pool, &mut |terms| rules.push(rule(terms)));
+            }
+        }
+        // The chain's last rule also takes what the maps have no element for.
+        rules.push([skeleton::refusal(self.context, self.verdict())].into());
+        rules
+    }
+
+    /// Alternatives that together match the connections of `clients`.
+    fn sources(&self, clients: Clients) -> Vec<Option<Term>> {
+        let is_pods = clients == Clients::Pods;
+        let of_pods = |pods: &Pods| match pods {
+            Pods::Source(range) => Some(Term::Source(*range, is_pods)),
+            Pods::Interface(name) => Some(Term::Interface(name.clone(), is_pods)),
+        };
+        let of_node = |here| match here {
+            Here::Any { .. } => Some(Term::LocalSource),
+            Here::Range(range) => Some(Term::Source(range, true)),
+        };
+        match clients {
+            Clients::All => vec![None],
+            Clients::Pods | Clients::NotPods => {
+                self.context.site.pods.iter().map(of_pods).collect()
+            }
+            Clients::ThisNode => {
+                self.context.local_addresses(false).into_iter().map(of_node).collect()
+            }
+        }
+    }
+
+    fn choose_in(&self, pool: &Pool, add: &mut dyn FnMut(&[Term])) {
+        let (protocol, count) =
+            (|| Term::Protocol(self.plan.port.protocol), pool.endpoints.len() as u32);
+        if let Some(seconds) = self.plan.service.affinity_seconds {
+            // A client's entry keeps its first timeout, so another timeout takes another id.
+            let id = |to| {
+                hash(&format!("{} {} {seconds} {to}", self.plan.name(), self.plan.port.protocol))
+                    as u32
+            };
+            let ids: Vec<u32> = pool.endpoints.iter().map(id).collect();
+            for (to, id) in pool.endpoints.iter().zip(&ids) {
+                add(&[protocol(), Term::Stuck(*id), Term::Stick(*id, seconds), Term::Dnat(*to)]);
+            }
+            for ((to, id), left) in pool.endpoints.iter().zip(&ids).zip((1..=count).rev()) {
+                add(&[protocol(), Term::OneIn(left), Term::Stick(*id, seconds), Term::Dnat(*to)]);
+            }
+        }
+        let (is_node_port, has_one_port) =
+            (matches!(self.entrance, Entrance::NodePort(_)), self.target_port.is_some());
+        add(&[
+            protocol(),
+            Term::Pick(Pick { first: pool.first_index, count, is_node_port, has_one_port }),
+        ]);
+    }
+}
+
+/// The same in every release, since names and ids outlive the process.
+fn hash(text: &str) -> u64 {
+    let digest = digest::digest(&digest::SHA256, text.as_bytes());
+    digest.as_ref().iter().take(8).fold(0, |bits, byte| bits << 8 | u64::from(*byte))
+}
+
+/// Alternatives that match every source outside `allowed`.
+fn all_but(family: Family, mut allowed: Vec<IpNet>) -> Vec<Term> {
+    let span = |first: u128, last: u128| {
+        let [first, last]: [IpAddr; 2] = [first, last].map(|bits| family.address(bits));
+        if first == last {
+            Term::Source(first.into(), true)
+        } else {
+            Term::SourceBetween(first, last)
+        }
+    };
+    allowed.sort();
+    // The lowest address that is not yet accounted for.
+    let (mut next, mut terms, highest) = (Some(0), Vec::new(), u128::MAX >> (128 - family.bits()));
+    for range in allowed {
+        let (Some(open), first, last) =
+            (next, net::bits_of(range.network()), net::bits_of(range.broadcast()))
+        else {
+            break;
+        };
+        terms.extend((open < first).then(|| span(open, first - 1)));
+        next = (last < highest).then(|| open.max(last + 1));
+    }
+    terms.extend(next.map(|open| span(open, highest)));
+    terms
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn strangers_are_exactly_those_outside_the_allowed_ranges() {
+        let ip = |text: &str| text.parse::<IpAddr>().unwrap();
+        let strangers = |ranges: &[&str]| {
+            all_but(Family::V4, ranges.iter().map(|it| it.parse().unwrap()).collect())
+        };
+        assert_eq!(strangers(&[]), [Term::SourceBetween(ip("0.0.0.0"), ip("255.255.255.255"))]);
+        assert_eq!(strangers(&["0.0.0.0/0", "10.0.0.0/8"]), []);
+        assert_eq!(
+            strangers(&["128.0.0.0/1", "0.0.0.1/32", "10.1.0.0/16", "10.0.0.0/8", "11.0.0.0/8"]),
+            [
+                Term::Source(ip("0.0.0.0").into(), true),
+                Term::SourceBetween(ip("0.0.0.2"), ip("9.255.255.255")),
+                Term::SourceBetween(ip("12.0.0.0"), ip("127.255.255.255")),
+            ]
+        );
+    }
+}

@@ -1,0 +1,107 @@
+//! The chains that exist whatever the Services.
+
+use std::collections::BTreeSet;
+
+use super::{Chain, ChainName, Flow, Rule, Term};
+use crate::dataplane::{Context, Disguise, Here};
+use crate::host::nftables::Hook;
+use crate::model::Verdict;
+use crate::net::{Family, IPV4_LOOPBACK};
+
+const SERVICES: &str = "services";
+pub const NAT_PREROUTING: &str = "nat-prerouting";
+const NAT_OUTPUT: &str = "nat-output";
+pub(super) const NAT_CHAINS: [&str; 3] = [SERVICES, NAT_PREROUTING, NAT_OUTPUT];
+
+/// Just after iptables and kube-proxy, so that a table that we have left behind never overrules them.
+const DNAT_PRIORITY: i32 = -99;
+/// Just before them, so that we see the mark that we set.
+const SNAT_PRIORITY: i32 = 99;
+
+fn hooked(
+    name: &str,
+    is_nat: bool,
+    point: i32,
+    priority: i32,
+    rules: Vec<Rule>,
+) -> (ChainName, Chain) {
+    (name.into(), Chain { hook: Some(Hook { is_nat, point, priority }), rules })
+}
+
+/// With `route_localnet` on, only this keeps neighbours away from services on 127.0.0.1. It stands
+/// even where we do not turn that on, since the proxy before us may have.
+pub fn localnet_guard() -> (ChainName, Chain) {
+    let harmless = [
+        Term::Destination(IPV4_LOOPBACK, false),
+        Term::FromLoopback,
+        Term::Flow(Flow::Known),
+        Term::Flow(Flow::Translated),
+    ];
+    let rules = harmless.into_iter().map(|term| [term, Term::Accept].into());
+    hooked(
+        "localnet-guard",
+        false,
+        libc::NF_INET_LOCAL_IN,
+        0,
+        rules.chain([[Term::Drop].into()]).collect(),
+    )
+}
+
+pub(super) fn refusal(context: &Context, verdict: Verdict) -> Term {
+    if context.feasible(verdict) == Verdict::Reject { Term::Reject } else { Term::Drop }
+}
+
+/// Each stands after those that it jumps to.
+pub(super) fn chains(context: &Context) -> Vec<(ChainName, Chain)> {
+    let to_services = || vec![[Term::Jump(SERVICES)].into()];
+    let mut chains = vec![
+        (SERVICES.into(), Chain { hook: None, rules: services(context) }),
+        hooked(
+            "nat-postrouting",
+            true,
+            libc::NF_INET_POST_ROUTING,
+            SNAT_PRIORITY,
+            masquerading(context),
+        ),
+        hooked(NAT_OUTPUT, true, libc::NF_INET_LOCAL_OUT, DNAT_PRIORITY, to_services()),
+        hooked(NAT_PREROUTING, true, libc::NF_INET_PRE_ROUTING, DNAT_PRIORITY, to_services()),
+    ];
+    if context.site.drop_invalid {
+        // Such a packet would miss the reverse translation and reset the connection.
+        let rules = vec![[Term::Flow(Flow::Invalid), Term::Drop].into()];
+        chains.push(hooked("filter-forward", false, libc::NF_INET_FORWARD, 0, rules));
+    }
+    chains.extend((context.site.family == Family::V4).then(localnet_guard));
+    chains
+}
+
+fn services(context: &Context) -> Vec<Rule> {
+    let mut rules: Vec<Rule> = vec![[Term::ToService].into()];
+    for here in context.node_port_addresses() {
+        let (except, to) = match here {
+            Here::Any { except } => (except, Term::LocalDestination),
+            Here::Range(range) => (None, Term::Destination(range, true)),
+        };
+        let except = except.map(|range| Term::Destination(range, false));
+        rules.push(except.into_iter().chain([to, Term::ToNodePort]).collect());
+    }
+    if context.site.closes_cluster_ips {
+        rules.push([Term::ToClusterIp, refusal(context, Verdict::Reject)].into());
+    }
+    rules
+}
+
+fn masquerading(context: &Context) -> Vec<Rule> {
+    let (site, mark) = (&context.site, context.site.masquerade_mark);
+    let disguise = context.disguise().map(|disguise| match disguise {
+        Disguise::Masquerade => Term::Masquerade,
+        Disguise::Snat(to) => Term::Snat(to),
+    });
+    let bridges = site.unfiltered_bridges.iter().map(|subnet| subnet.prefix_len());
+    let lengths: BTreeSet<u8> = bridges.chain([site.family.bits()]).collect();
+    let hairpins =
+        lengths.into_iter().map(|bits| [Term::Flow(Flow::Translated), Term::Hairpin(bits)]);
+    // The mark is cleared first, or a VXLAN packet wrapped around this one would be masqueraded too.
+    let starts = [[Term::Marked(mark), Term::FlipMark(mark)]].into_iter().chain(hairpins);
+    starts.map(|start| start.into_iter().chain(disguise.clone()).collect()).collect()
+}

@@ -1,0 +1,169 @@
+//! Our table in the words of `nft`, for `render`, `explain` and messages.
+
+use std::fmt::{self, Display, Formatter, Write};
+
+use super::{Chain, Change, Datum, Element, Field, Flow, Ledger, Pick, Rule, Set, Term};
+use crate::dataplane::native::TABLE;
+use crate::net::Family;
+
+/// Something of a table in this family.
+pub struct Spelled<T>(pub Family, pub T);
+
+/// The whole table, as `nft -f` reads it.
+pub fn render(family: Family, ledger: &Ledger) -> String {
+    let mut text = format!("table {} {TABLE} {{\n", family.pick("ip", "ip6"));
+    let mut add = |kind: &str, name: &str, lines: Vec<String>| {
+        let _infallible = writeln!(text, "\t{kind} {name} {{\n\t\t{}\n\t}}", lines.join("\n\t\t"));
+    };
+    for set in Set::ALL {
+        let (name, key, value) = set.shape();
+        let of = |field: &Field| type_name(family, *field);
+        let (key, to) =
+            (key.iter().map(of).collect::<Vec<_>>().join(" . "), value.as_ref().map(of));
+        let mut lines =
+            vec![format!("type {key}{}", to.map_or(String::new(), |to| format!(" : {to}")))];
+        if set == Set::Sticky {
+            lines.extend([format!("size {}", Set::MOST_STICKY), "flags dynamic,timeout".into()]);
+        }
+        let all = ledger
+            .keys()
+            .flat_map(|key| ledger.wanted_parts(key).iter().map(move |part| Element(key, part)));
+        let elements: Vec<_> =
+            all.filter(|it| it.set() == set).map(|it| format!("\t{it},")).collect();
+        if !elements.is_empty() {
+            lines.extend(["elements = {".into()].into_iter().chain(elements).chain(["}".into()]));
+        }
+        add(if value.is_some() { "map" } else { "set" }, name, lines);
+    }
+    for (name, Chain { hook, rules }) in ledger.chains() {
+        let declaration = hook.map(|hook| {
+            let point =
+                ["prerouting", "input", "forward", "output", "postrouting"][hook.point as usize];
+            format!("type {} hook {point} priority {}; policy accept;", hook.kind(), hook.priority)
+        });
+        let rules = rules.iter().map(|rule| Spelled(family, rule).to_string());
+        add("chain", name, declaration.into_iter().chain(rules).collect());
+    }
+    text + "}\n"
+}
+
+fn type_name(family: Family, field: Field) -> &'static str {
+    match field {
+        Field::Address => family.pick("ipv4_addr", "ipv6_addr"),
+        Field::Protocol => "inet_proto",
+        Field::Port => "inet_service",
+        Field::Index => "classid",
+        Field::Id => "mark",
+        Field::Verdict => "verdict",
+    }
+}
+
+impl Display for Datum<'_> {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        match self {
+            Datum::Address(ip) => ip.fmt(f),
+            Datum::Protocol(protocol) => protocol.fmt(f),
+            Datum::Port(port) => port.fmt(f),
+            Datum::Index(index) => write!(f, "{:x}:{:x}", index >> 16, index & 0xffff),
+            Datum::Goto(chain) => write!(f, "goto {chain}"),
+        }
+    }
+}
+
+impl Display for Element<'_> {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        for (index, datum) in self.key().enumerate() {
+            write!(f, "{}{datum}", if index == 0 { "" } else { " . " })?;
+        }
+        self.value().map_or(Ok(()), |value| write!(f, " : {value}"))
+    }
+}
+
+impl Display for Spelled<&Change<'_>> {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        match *self.1 {
+            Change::Table => f.write_str("add table"),
+            Change::DeleteTable => f.write_str("delete table"),
+            Change::Set(set) => write!(f, "add set {}", set.name()),
+            Change::Chain(name, _) => write!(f, "add chain {name}"),
+            Change::Flush(name) => write!(f, "flush chain {name}"),
+            Change::DeleteChain(name) => write!(f, "delete chain {name}"),
+            Change::Rule(name, rule) => write!(f, "add rule {name} {}", Spelled(self.0, rule)),
+            Change::Add(it) | Change::Replace(it) => {
+                write!(f, "add element {} {{ {it} }}", it.set().name())
+            }
+            Change::Delete(it) => write!(f, "delete element {} {{ {it} }}", it.set().name()),
+        }
+    }
+}
+
+impl Display for Spelled<&Rule> {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        for (index, term) in self.1.iter().enumerate() {
+            f.write_str(if index == 0 { "" } else { " " })?;
+            spell(self.0, term, f)?;
+        }
+        Ok(())
+    }
+}
+
+fn spell(family: Family, term: &Term, f: &mut Formatter) -> fmt::Result {
+    const TRANSPORT: &str = "meta l4proto . th dport";
+    let (ip, not) = (family.pick("ip", "ip6"), |is: &bool| if *is { "" } else { "!= " });
+    let client = |id: &u32| format!("{ip} saddr . meta mark & 0 | {id:#x}");
+    match term {
+        Term::Source(range, is) => write!(f, "{ip} saddr {}{range}", not(is)),
+        Term::Destination(range, is) => write!(f, "{ip} daddr {}{range}", not(is)),
+        Term::SourceBetween(first, last) => write!(f, "{ip} saddr {first}-{last}"),
+        Term::Interface(name, is) => match name.strip_suffix('+') {
+            Some(start) => write!(f, "iifname {}\"{start}*\"", not(is)),
+            None => write!(f, "iifname {}\"{name}\"", not(is)),
+        },
+        Term::FromLoopback => f.write_str("iif lo"),
+        Term::LocalSource => f.write_str("fib saddr type local"),
+        Term::LocalDestination => f.write_str("fib daddr type local"),
+        Term::Protocol(protocol) => write!(f, "meta l4proto {protocol}"),
+        Term::Flow(Flow::Invalid) => f.write_str("ct state invalid"),
+        Term::Flow(Flow::Known) => f.write_str("ct state established,related"),
+        Term::Flow(Flow::Translated) => f.write_str("ct status dnat"),
+        Term::Marked(mark) => write!(f, "meta mark & {mark:#x} != 0"),
+        Term::OneIn(count) => write!(f, "numgen random mod {count} 0"),
+        Term::ToClusterIp => write!(f, "{ip} daddr @cluster-ips"),
+        Term::Hairpin(bits) if *bits == family.bits() => {
+            write!(f, "{ip} saddr . {ip} daddr @hairpins")
+        }
+        Term::Hairpin(bits) => {
+            write!(f, "{ip} saddr & {} . {ip} daddr @hairpins", family.mask(*bits))
+        }
+        Term::Stuck(id) => write!(f, "{} @sticky", client(id)),
+        Term::Stick(id, seconds) => {
+            write!(f, "update @sticky {{ {} timeout {seconds}s }}", client(id))
+        }
+        Term::SetMark(mark) => write!(f, "meta mark set meta mark | {mark:#x}"),
+        Term::FlipMark(mark) => write!(f, "meta mark set meta mark ^ {mark:#x}"),
+        Term::ToService => write!(f, "{ip} daddr . {TRANSPORT} vmap @services"),
+        Term::ToNodePort => write!(f, "{TRANSPORT} vmap @node-ports"),
+        Term::Pick(Pick { first, count, is_node_port, has_one_port }) => {
+            let blank =
+                if *is_node_port { format!(" & {}", family.unspecified()) } else { String::new() };
+            let front = format!("{ip} daddr{blank} . {TRANSPORT}");
+            let ports = if *has_one_port {
+                "map @target-ports"
+            } else {
+                ". meta priority map @endpoint-ports"
+            };
+            write!(
+                f,
+                "meta priority set numgen random mod {count} offset {first} meta priority set meta priority \
+                 dnat to {front} . meta priority map @endpoints : {front} {ports}"
+            )
+        }
+        Term::Dnat(to) => write!(f, "dnat to {to}"),
+        Term::Snat(to) => write!(f, "snat to {to} fully-random"),
+        Term::Masquerade => f.write_str("masquerade fully-random"),
+        Term::Reject => f.write_str("reject"),
+        Term::Drop => f.write_str("drop"),
+        Term::Accept => f.write_str("accept"),
+        Term::Jump(chain) => write!(f, "jump {chain}"),
+    }
+}

@@ -1,0 +1,224 @@
+//! This host's nf_tables, through one netlink socket.
+
+pub mod read;
+mod write;
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::io::Interest;
+
+use super::rules::{Chains, Change, Listing, NAT_PREROUTING, Spelled};
+use super::{Kernel, TABLE};
+use crate::dataplane::{Fault, KUBE_PROXY_TABLE, Notices, Rejection};
+use crate::host::kconfig::{self, KernelConfig, NATIVE_SINCE, Version};
+use crate::host::netlink::Netlink;
+use crate::host::nftables::{Batch, DELETE_TABLE, GET_CHAIN, Objection, Table};
+use crate::host::{self, Absence, Feature, Gap, modules, sysctl};
+use crate::net::Family;
+
+const TRIAL_TABLE: &str = "edge-kube-proxy-trial";
+/// A transaction holds up the health ports, and other programs' commits, for a few milliseconds.
+const ROOM: usize = 192 * 1024;
+/// The mark that ends a batch.
+const END_BYTES: usize = 20;
+/// Beside a busy neighbour, the notices are read no more often than this.
+const STIR_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct System {
+    /// It is kept, because closing one after a commit waits for the kernel to tidy up.
+    link: RefCell<Option<Link>>,
+    notices: Rc<RefCell<Notices>>,
+    config: OnceCell<KernelConfig>,
+    has_just_stirred: Cell<bool>,
+}
+
+struct Link {
+    netlink: Netlink,
+    room: usize,
+}
+
+impl System {
+    pub fn new(notices: Rc<RefCell<Notices>>) -> System {
+        System {
+            link: None.into(),
+            notices,
+            config: OnceCell::new(),
+            has_just_stirred: false.into(),
+        }
+    }
+
+    /// After an error the socket may hold half an answer, so the next errand gets a new one.
+    fn with<T>(&self, errand: impl FnOnce(&mut Link) -> io::Result<T>) -> Result<T, Fault> {
+        let mut link = self.link.take().map_or_else(|| self.connect(), Ok)?;
+        let result = errand(&mut link)?;
+        self.link.replace(Some(link));
+        Ok(result)
+    }
+
+    fn connect(&self) -> io::Result<Link> {
+        let netlink = Netlink::netfilter()?;
+        self.notices.borrow_mut().ignore(netlink.identify()?)?;
+        let room = netlink.make_room(ROOM)?.min(ROOM).saturating_sub(2 * END_BYTES);
+        Ok(Link { netlink, room })
+    }
+
+    fn has_nf_tables(&self) -> Result<bool, Fault> {
+        self.notices.borrow_mut().is_available()
+    }
+
+    fn send(
+        &self,
+        family: Family,
+        table: &str,
+        changes: &[Change],
+        ends: bool,
+    ) -> Result<(), Fault> {
+        let batch_of = |first: usize, room: usize| {
+            write::batch(Table::new(family, table), family, changes, first, room)
+        };
+        let verdict = self.with(|Link { netlink, .. }| {
+            let (mut batch, mut next) = batch_of(0, usize::MAX);
+            let room = netlink.make_room(batch.bytes() + END_BYTES)?.saturating_sub(END_BYTES);
+            if batch.bytes() > room {
+                (batch, next) = batch_of(0, room);
+            }
+            loop {
+                let verdict = if ends { batch.commit(netlink) } else { batch.try_out(netlink) }?;
+                if verdict.is_err() || next == changes.len() {
+                    return Ok(verdict);
+                }
+                (batch, next) = batch_of(next, room);
+            }
+        })?;
+        verdict.map_err(|Objection { to, error }| {
+            let change = to.and_then(|label| changes.get(label as usize));
+            match (error.kind(), change) {
+                (io::ErrorKind::PermissionDenied, None) => Fault::NoPermission,
+                _ => Fault::Rejected(Rejection {
+                    said: error.to_string(),
+                    place: change.map(|change| format!("`{}`", Spelled(family, change))),
+                }),
+            }
+        })
+    }
+}
+
+impl Kernel for System {
+    fn commit(&self, family: Family, changes: &[Change]) -> Result<(), Fault> {
+        changes.iter().for_each(|change| log::trace!("{family} {}", Spelled(family, change)));
+        self.send(family, TABLE, changes, true)
+    }
+
+    fn room(&self) -> usize {
+        self.with(|link| Ok(link.room)).unwrap_or(ROOM)
+    }
+
+    async fn pause(&self) {
+        tokio::task::yield_now().await;
+    }
+
+    fn try_out(&self, family: Family, changes: &[Change]) -> Result<(), Fault> {
+        self.send(family, TRIAL_TABLE, changes, false)
+    }
+
+    fn list(&self, family: Family, known: &Chains) -> Result<Listing, Fault> {
+        match self.has_nf_tables()? {
+            true => self.with(|link| read::list(&mut link.netlink, family, known)),
+            false => Ok(Listing::default()),
+        }
+    }
+
+    fn is_hooked(&self, family: Family) -> Result<bool, Fault> {
+        // A proxy on iptables asks this too, and should not be left with the socket.
+        Ok(self.has_nf_tables()?
+            && Table::new(family, TABLE).has_chain(&mut Netlink::netfilter()?, NAT_PREROUTING)?)
+    }
+
+    fn unstick(&self, family: Family, remaining: &[u32]) -> Result<(), Fault> {
+        self.with(|Link { netlink, room }| {
+            let stale =
+                read::sticky_keys(netlink, family, &|id| remaining.binary_search(&id).is_err())?;
+            for keys in stale.chunks((*room / write::UNSTICK_BYTES).max(1)) {
+                write::unstick(Table::new(family, TABLE), keys)
+                    .commit(netlink)?
+                    .map_err(|it| it.error)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn disturbances(&self, family: Family) -> u32 {
+        self.notices.borrow_mut().counts().native[family]
+    }
+
+    async fn stir(&self) {
+        if self.has_just_stirred.replace(!self.has_just_stirred.get()) {
+            return tokio::time::sleep(STIR_PAUSE).await;
+        }
+        // Of tokio's safe wrappers, this one takes any datagram socket.
+        let doorbell = self.notices.borrow().doorbell();
+        match doorbell.map(|socket| tokio::net::UdpSocket::from_std(socket.into())) {
+            Some(Ok(doorbell)) => drop(doorbell.ready(Interest::READABLE | Interest::ERROR).await),
+            _ => tokio::time::sleep(STIR_PAUSE * 10).await,
+        }
+    }
+
+    fn remove_kube_proxy_table(&self, family: Family) -> Result<usize, Fault> {
+        let (table, mut chains, mut batch) =
+            (Table::new(family, KUBE_PROXY_TABLE), 0, Batch::default());
+        batch.add(DELETE_TABLE, table, &|_| {});
+        self.with(|Link { netlink, .. }| {
+            table.dump(netlink, GET_CHAIN, None, &mut |_| chains += 1)?;
+            match batch.commit(netlink)? {
+                Err(Objection { error, .. }) if error.kind() != io::ErrorKind::NotFound => {
+                    Err(error)
+                }
+                _ => Ok(chains),
+            }
+        })
+    }
+
+    fn routes_localnet(&self) -> bool {
+        sysctl::read(sysctl::ROUTE_LOCALNET) != Some(0)
+    }
+
+    fn obstacle(&self, family: Family) -> Result<Option<Gap>, Fault> {
+        if !host::may_configure_network() {
+            return Err(Fault::NoPermission);
+        }
+        if Version::parse(&modules::release()).is_some_and(|running| running < NATIVE_SINCE) {
+            return Ok(Some(Gap::too_old_for_native()));
+        }
+        if !self.notices.borrow_mut().ask_again()? {
+            return Ok(Some(self.explain(
+                family,
+                Feature::NatTable,
+                "the kernel has no nf_tables",
+            )));
+        }
+        Ok(Gap::of_family(family))
+    }
+
+    fn offers(&self, family: Family, feature: Feature) -> Result<bool, Fault> {
+        Ok(host::offers(family, feature)?)
+    }
+
+    fn explain(&self, family: Family, feature: Feature, said: &str) -> Gap {
+        let config = self.config.get_or_init(KernelConfig::running);
+        let absent = kconfig::native_needs(feature, family)
+            .filter_map(|symbol| Gap::of_module(symbol, config));
+        // The kernel loads what is installed by itself, so such a module is the last to blame.
+        absent.min_by_key(|gap| gap.cause == Absence::NotLoaded).unwrap_or_else(|| {
+            let why = format!("the kernel should have it, but a test rule failed: {said}");
+            Gap::new(
+                kconfig::native_symbol(feature, family, config),
+                Absence::Refused,
+                &why,
+                "see `dmesg`",
+            )
+        })
+    }
+}

@@ -1,0 +1,362 @@
+//! Changes and rules, as netlink messages.
+
+use ipnet::IpNet;
+
+use crate::dataplane::native::rules::{Change, Datum, Element, Field, Flow, Pick, Rule, Set, Term};
+use crate::host::netlink::{self, octets, push_nested, push_number, push_text};
+use crate::host::nftables::*;
+use crate::net::Family;
+
+// From linux/netfilter/nf_tables.h.
+pub(super) const SET_NAME: u16 = 2;
+pub(super) const SET_FLAGS: u16 = 3;
+const SET_DESCRIPTION: u16 = 9;
+const SET_ID: u16 = 10;
+pub(super) const ELEMENTS: u16 = 3;
+pub(super) const ELEMENT_KEY: u16 = 1;
+pub(super) const ELEMENT_VALUE: u16 = 2;
+const RANDOM_FULLY: u32 = 16;
+
+/// At least as many bytes as it takes to unstick one client.
+pub(super) const UNSTICK_BYTES: usize = 200;
+
+/// Of the changes from `first` on, as many as fit into `room` but at least one. Also returns where
+/// the next batch starts. Each message is labelled with the index of its change.
+pub(super) fn batch(
+    table: Table,
+    family: Family,
+    changes: &[Change],
+    first: usize,
+    room: usize,
+) -> (Batch, usize) {
+    let mut batch = Batch::default();
+    for (index, change) in changes.iter().enumerate().skip(first) {
+        let before = batch.bytes();
+        if index > first && before + change.weight() > room {
+            return (batch, index);
+        }
+        batch.label = index as u32;
+        add(&mut batch, table, family, change);
+        debug_assert!(
+            batch.bytes() - before <= change.weight(),
+            "{change:?} takes {}",
+            batch.bytes() - before
+        );
+    }
+    (batch, changes.len())
+}
+
+fn add(batch: &mut Batch, table: Table, family: Family, change: &Change) {
+    let mut add = |kind, fill: &dyn Fn(&mut Vec<u8>)| batch.add(kind, table, fill);
+    let mut add_element = |kind, element: Element| {
+        let key: Vec<u8> = element.key().flat_map(padded).collect();
+        let value = element.value().filter(|_| kind == NEW_ELEMENT);
+        add(kind, &|message| push_element(message, element.set(), &key, value));
+    };
+    match *change {
+        Change::Add(element) => add_element(NEW_ELEMENT, element),
+        Change::Delete(element) => add_element(DELETE_ELEMENT, element),
+        Change::Replace(element) => {
+            [DELETE_ELEMENT, NEW_ELEMENT].into_iter().for_each(|kind| add_element(kind, element))
+        }
+        Change::Table => add(NEW_TABLE, &|_| {}),
+        Change::DeleteTable => add(DELETE_TABLE, &|_| {}),
+        Change::Set(set) => add(NEW_SET, &|message| {
+            push_text(message, SET_NAME, set.name());
+            push_number(message, SET_ID, 1 + set as u32);
+            declaration(family, set)
+                .into_iter()
+                .for_each(|(kind, number)| push_number(message, kind, number));
+            if set == Set::Sticky {
+                push_nested(message, SET_DESCRIPTION, &|it| push_number(it, 1, Set::MOST_STICKY));
+            }
+        }),
+        Change::Chain(name, hook) => add(NEW_CHAIN, &|message| {
+            push_text(message, CHAIN_NAME, name);
+            hook.into_iter().for_each(|hook| hook.write(message));
+        }),
+        Change::Flush(name) => add(DELETE_RULE, &|message| push_text(message, RULE_CHAIN, name)),
+        Change::DeleteChain(name) => {
+            add(DELETE_CHAIN, &|message| push_text(message, CHAIN_NAME, name))
+        }
+        Change::Rule(name, rule) => add(NEW_RULE, &|message| {
+            push_text(message, RULE_CHAIN, name);
+            program(family, rule).write(message);
+        }),
+    }
+}
+
+/// Each is added first, so that one that has timed out meanwhile does not fail the transaction.
+pub(super) fn unstick(table: Table, keys: &[Vec<u8>]) -> Batch {
+    let mut batch = Batch::default();
+    for (key, kind) in keys.iter().flat_map(|key| [(key, NEW_ELEMENT), (key, DELETE_ELEMENT)]) {
+        batch.add(kind, table, &|message| push_element(message, Set::Sticky, key, None));
+    }
+    batch
+}
+
+fn push_element(message: &mut Vec<u8>, set: Set, key: &[u8], value: Option<Datum>) {
+    push_text(message, SET_NAME, set.name());
+    push_nested(message, ELEMENTS, &|list| {
+        push_nested(list, 1, &|element| {
+            Program::push_value(element, ELEMENT_KEY, key);
+            match value {
+                Some(Datum::Goto(chain)) => Verdict::Goto(chain).write(element, ELEMENT_VALUE),
+                Some(value) => Program::push_value(element, ELEMENT_VALUE, &bytes(value)),
+                None => {}
+            }
+        });
+    });
+}
+
+fn bytes(datum: Datum) -> Vec<u8> {
+    match datum {
+        Datum::Address(ip) => octets(ip),
+        Datum::Protocol(protocol) => vec![protocol.number()],
+        Datum::Port(port) => port.to_be_bytes().into(),
+        Datum::Index(index) => index.to_ne_bytes().into(),
+        Datum::Goto(_) => Vec::new(),
+    }
+}
+
+/// Each field of a key fills whole registers.
+fn padded(datum: Datum) -> Vec<u8> {
+    let mut bytes = bytes(datum);
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes
+}
+
+/// The number by which `nft` knows the field's type, and its bytes.
+pub(super) fn measure(family: Family, field: Field) -> (u32, usize) {
+    match field {
+        Field::Address => family.pick((7, 4), (8, 16)),
+        Field::Protocol => (12, 1),
+        Field::Port => (13, 2),
+        Field::Id => (19, 4),
+        Field::Index => (23, 4),
+        Field::Verdict => (libc::NFT_DATA_VERDICT, 16),
+    }
+}
+
+/// The attributes that make a set what it is.
+pub(super) fn declaration(family: Family, set: Set) -> Vec<(u16, u32)> {
+    let (_, key, value) = set.shape();
+    let measures = key.iter().map(|field| measure(family, *field));
+    let (kind, length) = measures.fold((0, 0), |(kinds, sum), (kind, length)| {
+        (kinds << 6 | kind, sum + length.next_multiple_of(4))
+    });
+    let flags = match value {
+        Some(_) => libc::NFT_SET_MAP,
+        None if set == Set::Sticky => libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL,
+        None => 0,
+    };
+    let mut numbers = vec![(SET_FLAGS, flags as u32), (4, kind), (5, length as u32)];
+    numbers.extend(
+        value
+            .map(|field| measure(family, field))
+            .into_iter()
+            .flat_map(|(kind, length)| [(6, kind), (7, length as u32)]),
+    );
+    numbers
+}
+
+pub(super) fn program(family: Family, rule: &Rule) -> Program {
+    let mut writer = Writer { family, program: Program::default() };
+    rule.iter().for_each(|term| writer.write(term));
+    writer.program
+}
+
+/// Keys are put together from here on, and leave room for the others.
+const KEY: Word = Word(0);
+const ADDRESS: Word = Word(8);
+const PORT: Word = Word(12);
+const RANDOM: Word = Word(14);
+const PRIORITY: Word = Word(15);
+
+struct Writer {
+    family: Family,
+    program: Program,
+}
+
+impl Writer {
+    fn write(&mut self, term: &Term) {
+        const LOOPBACK_INDEX: u32 = 1;
+        const LOCAL_ROUTE: u32 = 2;
+        let (family, program, key) = (self.family, &mut self.program, KEY.register());
+        match *term {
+            Term::Source(range, is_equal) => self.match_range(true, range, is_equal),
+            Term::Destination(range, is_equal) => self.match_range(false, range, is_equal),
+            Term::SourceBetween(first, last) => {
+                self.load_address(true, family.bits(), KEY);
+                self.program.between(KEY, &octets(first), &octets(last));
+            }
+            Term::Interface(ref name, is_equal) => {
+                let mut whole = name.as_bytes().to_vec();
+                whole.resize(libc::IFNAMSIZ, 0);
+                program.load_meta(Meta::InputName, KEY);
+                program.compare(
+                    KEY,
+                    is_equal,
+                    name.strip_suffix('+').map_or(&whole, str::as_bytes),
+                );
+            }
+            Term::FromLoopback => {
+                program.load_meta(Meta::InputIndex, KEY);
+                program.compare(KEY, true, &LOOPBACK_INDEX.to_ne_bytes());
+            }
+            Term::LocalSource | Term::LocalDestination => {
+                // The type of the route to the source, or to the destination.
+                program.step(
+                    "fib",
+                    &[(1, key), (2, 3), (3, if *term == Term::LocalSource { 1 } else { 2 })],
+                );
+                program.compare(KEY, true, &LOCAL_ROUTE.to_ne_bytes());
+            }
+            Term::Protocol(protocol) => {
+                program.load_meta(Meta::Protocol, KEY);
+                program.compare(KEY, true, &[protocol.number()]);
+            }
+            Term::Flow(flow) => {
+                let (what, bits) = match flow {
+                    Flow::Invalid => (libc::NFT_CT_STATE, 1),
+                    Flow::Known => (libc::NFT_CT_STATE, 2 | 4),
+                    Flow::Translated => (libc::NFT_CT_STATUS, 32),
+                };
+                program.step("ct", &[(1, key), (2, what as u32)]);
+                self.match_any_of(bits);
+            }
+            Term::Marked(mark) => {
+                program.load_meta(Meta::Mark, KEY);
+                self.match_any_of(mark);
+            }
+            Term::OneIn(count) => {
+                self.draw(0, count, KEY);
+                self.program.compare(KEY, true, &[0; 4]);
+            }
+            Term::ToClusterIp => {
+                self.load_address(false, family.bits(), KEY);
+                self.program.look_up(Set::ClusterIps.name(), KEY, None);
+            }
+            Term::Hairpin(bits) => {
+                let next = self.load_address(true, bits, KEY);
+                self.load_address(false, family.bits(), next);
+                self.program.look_up(Set::Hairpins.name(), KEY, None);
+            }
+            Term::Stuck(id) => {
+                self.load_client(id);
+                self.program.look_up(Set::Sticky.name(), KEY, None);
+            }
+            Term::Stick(id, seconds) => {
+                self.load_client(id);
+                let update = [(3, libc::NFT_DYNSET_OP_UPDATE as u32), (4, key)];
+                self.program.step_with("dynset", &update, &|settings| {
+                    push_text(settings, 1, Set::Sticky.name());
+                    netlink::push_attribute(
+                        settings,
+                        6,
+                        &(u64::from(seconds) * 1000).to_be_bytes(),
+                    );
+                });
+            }
+            Term::SetMark(mark) | Term::FlipMark(mark) => {
+                self.load_mark(
+                    if *term == Term::SetMark(mark) { !mark } else { u32::MAX },
+                    mark,
+                    KEY,
+                );
+                self.program.set_meta(Meta::Mark, KEY);
+            }
+            Term::ToService => {
+                let next = self.load_address(false, family.bits(), KEY);
+                self.load_transport(next);
+                self.program.look_up(Set::Services.name(), KEY, Some(0));
+            }
+            Term::ToNodePort => {
+                self.load_transport(KEY);
+                self.program.look_up(Set::NodePorts.name(), KEY, Some(0));
+            }
+            Term::Pick(pick) => self.pick(pick),
+            Term::Dnat(to) => {
+                program.put(&octets(to.ip()), ADDRESS);
+                program.put(&to.port().to_be_bytes(), PORT);
+                self.translate(libc::NFT_NAT_DNAT, (5, PORT.register()));
+            }
+            Term::Snat(to) => {
+                const HAS_ADDRESS: u32 = 1;
+                program.put(&octets(to), ADDRESS);
+                self.translate(libc::NFT_NAT_SNAT, (7, HAS_ADDRESS | RANDOM_FULLY));
+            }
+            Term::Masquerade => program.step("masq", &[(1, RANDOM_FULLY)]),
+            // With ICMP's "port unreachable".
+            Term::Reject => program.step_with("reject", &[(1, 0)], &|settings| {
+                netlink::push_attribute(settings, 2, &[family.pick(3, 4)]);
+            }),
+            Term::Drop => program.decide(Verdict::Drop),
+            Term::Accept => program.decide(Verdict::Accept),
+            Term::Jump(chain) => program.decide(Verdict::Jump(chain)),
+        }
+    }
+
+    /// Its first `bits` bits. Returns the next free register.
+    fn load_address(&mut self, is_source: bool, bits: u8, to: Word) -> Word {
+        let mask = octets(self.family.mask(bits));
+        let offset = self.family.pick(12, 8) + if is_source { 0 } else { mask.len() as u32 };
+        self.program.load(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, mask.len(), to);
+        if bits < self.family.bits() {
+            self.program.mask(to, &mask, &vec![0; mask.len()]);
+        }
+        to.after(mask.len())
+    }
+
+    fn load_transport(&mut self, to: Word) {
+        self.program.load_meta(Meta::Protocol, to);
+        self.program.load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2, to.after(1));
+    }
+
+    fn load_mark(&mut self, kept: u32, flipped: u32, to: Word) {
+        self.program.load_meta(Meta::Mark, to);
+        self.program.mask(to, &kept.to_ne_bytes(), &flipped.to_ne_bytes());
+    }
+
+    /// `nft` cannot print a constant as part of a key, so the id is made from the mark.
+    fn load_client(&mut self, id: u32) {
+        let next = self.load_address(true, self.family.bits(), KEY);
+        self.load_mark(0, id, next);
+    }
+
+    fn match_range(&mut self, is_source: bool, range: IpNet, is_equal: bool) {
+        self.load_address(is_source, range.prefix_len(), KEY);
+        self.program.compare(KEY, is_equal, &octets(range.network()));
+    }
+
+    fn match_any_of(&mut self, bits: u32) {
+        self.program.mask(KEY, &bits.to_ne_bytes(), &[0; 4]);
+        self.program.compare(KEY, false, &[0; 4]);
+    }
+
+    fn draw(&mut self, first: u32, count: u32, to: Word) {
+        let random = libc::NFT_NG_RANDOM as u32;
+        self.program.step("numgen", &[(1, to.register()), (2, count), (3, random), (4, first)]);
+    }
+
+    fn pick(&mut self, Pick { first, count, is_node_port, has_one_port }: Pick) {
+        let transport =
+            self.load_address(false, if is_node_port { 0 } else { self.family.bits() }, KEY);
+        self.load_transport(transport);
+        self.program.load_meta(Meta::Priority, PRIORITY);
+        self.draw(first, count, RANDOM);
+        self.program.set_meta(Meta::Priority, RANDOM);
+        self.program.load_meta(Meta::Priority, transport.after(8));
+        self.program.set_meta(Meta::Priority, PRIORITY);
+        let ports = if has_one_port { Set::TargetPorts } else { Set::EndpointPorts };
+        self.program.look_up(Set::Endpoints.name(), KEY, Some(ADDRESS.register()));
+        self.program.look_up(ports.name(), KEY, Some(PORT.register()));
+        self.translate(libc::NFT_NAT_DNAT, (5, PORT.register()));
+    }
+
+    fn translate(&mut self, direction: i32, more: (u16, u32)) {
+        let family = netlink::family_code(self.family).into();
+        self.program
+            .step("nat", &[(1, direction as u32), (2, family), (3, ADDRESS.register()), more]);
+    }
+}

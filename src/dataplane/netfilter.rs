@@ -1,0 +1,116 @@
+//! Both data planes, as one firewall.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use super::iptables::system::Loading;
+use super::iptables::{self, Iptables};
+use super::native::{self, Native};
+use super::*;
+
+pub struct Netfilter<I, N> {
+    pub iptables: Iptables<I>,
+    pub native: Native<N>,
+}
+
+pub type HostFirewall = Netfilter<iptables::system::System, native::System>;
+
+impl HostFirewall {
+    /// `tools_in` is the one folder in which to look for iptables.
+    pub fn new(tools_in: Option<&Path>, loading: Loading) -> HostFirewall {
+        let notices = Rc::default();
+        let iptables = iptables::system::System::new(tools_in, loading, Rc::clone(&notices));
+        Netfilter {
+            iptables: Iptables(iptables.into()),
+            native: Native(native::System::new(notices).into()),
+        }
+    }
+}
+
+pub enum Plane<I, N> {
+    Iptables(Box<iptables::Plane<I>>),
+    Native(Box<native::Plane<N>>),
+}
+
+/// Does the same with either plane.
+macro_rules! either {
+    ($self:ident, $plane:ident => $call:expr) => {
+        match $self {
+            Plane::Iptables($plane) => $call,
+            Plane::Native($plane) => $call,
+        }
+    };
+}
+
+impl<I: iptables::Kernel, N: native::Kernel> DataPlane for Plane<I, N> {
+    fn stage(&self, context: &Context, service: &Name, ports: &[PortPlan]) {
+        either!(self, plane => plane.stage(context, service, ports));
+    }
+
+    async fn commit(&self, order: Order) -> Result<Commit, Setback> {
+        either!(self, plane => plane.commit(order).await)
+    }
+
+    fn drift(&self) -> Drift {
+        either!(self, plane => plane.drift())
+    }
+
+    async fn audit(&self) -> Result<Option<Audit>, Fault> {
+        either!(self, plane => plane.audit().await)
+    }
+
+    fn describe(&self) -> Description {
+        either!(self, plane => plane.describe())
+    }
+}
+
+impl<I: iptables::Kernel, N: native::Kernel> Firewall for Netfilter<I, N> {
+    type Plane = Plane<I, N>;
+
+    fn open(&self, store: Store) -> Plane<I, N> {
+        match store.tables() {
+            Some(tables) => Plane::Iptables(self.iptables.open(tables).into()),
+            None => Plane::Native(self.native.open(store.family).into()),
+        }
+    }
+
+    async fn survey(&self, backend: Backend, means: Means) -> Result<Survey, Fault> {
+        let mut survey = self.iptables.survey(backend, means).await?;
+        for family in Family::BOTH.into_iter().filter(|_| backend == Backend::Nft) {
+            survey.native[family] = self.native.0.is_hooked(family)?;
+        }
+        Ok(survey)
+    }
+
+    async fn probe(&self, store: Store, scope: ProbeScope) -> Result<Probe, Fault> {
+        match store.tables() {
+            Some(tables) => self.iptables.probe(tables, scope).await,
+            None => self.native.probe(store.family, scope).await,
+        }
+    }
+
+    async fn remove(&self, stale: Stale, removal: Removal) -> Result<usize, Fault> {
+        match stale {
+            Stale::In(store) => match store.tables() {
+                Some(tables) => self.iptables.remove(tables, removal).await,
+                None => self.native.remove(store.family, removal),
+            },
+            Stale::NftablesMode(family) => self.native.0.remove_kube_proxy_table(family),
+        }
+    }
+
+    fn glance(&self, ours: Option<Engine>) -> Glance {
+        let mut glance = self.iptables.0.glance();
+        for engine in ours.into_iter() {
+            for backend in engine.idle_backends() {
+                glance.activity[backend as usize] =
+                    Some(self.iptables.activity(backend, engine.means()));
+            }
+        }
+        Glance { native_writes: self.native.disturbances(), ..glance }
+    }
+
+    async fn disturbance(&self) {
+        self.native.disturbance().await;
+    }
+}

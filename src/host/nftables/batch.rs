@@ -1,0 +1,96 @@
+//! A transaction: messages that the kernel carries out together, or not at all.
+
+use std::io;
+
+use super::{DELETE_CHAIN, DELETE_ELEMENT, DELETE_RULE, DELETE_TABLE, NEW_RULE, TABLE, Table};
+use crate::host::netlink::{self, Netlink};
+
+const SUBSYSTEM: [u8; 4] = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
+/// The sequence number of the marks at a batch's ends.
+const OF_THE_WHOLE: u32 = u32::MAX;
+
+pub struct Batch {
+    bytes: Vec<u8>,
+    /// Where the last message starts.
+    last: usize,
+    /// Labels the messages that are added, for [`Objection::to`].
+    pub label: u32,
+}
+
+/// The kernel's first complaint about a batch.
+#[derive(Debug)]
+pub struct Objection {
+    /// The label of the message, unless it is about the whole.
+    pub to: Option<u32>,
+    pub error: io::Error,
+}
+
+impl From<io::Error> for Objection {
+    fn from(error: io::Error) -> Objection {
+        Objection { to: None, error }
+    }
+}
+
+impl Default for Batch {
+    fn default() -> Batch {
+        let mut batch = Batch { bytes: Vec::new(), last: 0, label: 0 };
+        batch.mark(libc::NFNL_MSG_BATCH_BEGIN);
+        batch
+    }
+}
+
+impl Batch {
+    fn mark(&mut self, kind: i32) {
+        let fill = |message: &mut Vec<u8>| message.extend(SUBSYSTEM);
+        netlink::push_message(&mut self.bytes, kind as u16, 0, OF_THE_WHOLE, &fill);
+    }
+
+    /// `fill` adds the attributes that follow the table's name.
+    pub fn add(&mut self, kind: u16, table: Table, fill: &dyn Fn(&mut Vec<u8>)) {
+        let flags = match kind {
+            DELETE_TABLE | DELETE_CHAIN | DELETE_RULE | DELETE_ELEMENT => 0,
+            NEW_RULE => libc::NLM_F_CREATE | libc::NLM_F_APPEND,
+            _ => libc::NLM_F_CREATE,
+        };
+        self.last = self.bytes.len();
+        netlink::push_message(&mut self.bytes, kind, flags as u16, self.label, &|message| {
+            message.extend([table.code, 0, 0, 0]);
+            netlink::push_text(message, TABLE, table.name);
+            fill(message);
+        });
+    }
+
+    /// Without the mark at its end.
+    pub fn bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn commit(self, netlink: &mut Netlink) -> io::Result<Result<(), Objection>> {
+        self.send(netlink, true)
+    }
+
+    /// The kernel checks a batch that lacks its end like any other, and then takes it back.
+    pub fn try_out(self, netlink: &mut Netlink) -> io::Result<Result<(), Objection>> {
+        self.send(netlink, false)
+    }
+
+    /// After an outer error it is not known what the kernel has done.
+    fn send(mut self, netlink: &mut Netlink, ends: bool) -> io::Result<Result<(), Objection>> {
+        if self.last == 0 {
+            return Ok(Ok(()));
+        }
+        // Errors come unasked, so one acknowledgement shows that all was read.
+        netlink::ask_for_acknowledgement(&mut self.bytes[self.last..]);
+        if ends {
+            self.mark(libc::NFNL_MSG_BATCH_END);
+        }
+        let mut verdict = None;
+        netlink.exchange(&self.bytes, &mut |label, outcome| {
+            if !matches!(verdict, Some(Err(_))) {
+                let to = (label != OF_THE_WHOLE).then_some(label);
+                verdict = Some(outcome.map_err(|error| Objection { to, error }));
+            }
+        })?;
+        verdict.ok_or_else(|| io::Error::other("the kernel did not answer a transaction"))
+    }
+}

@@ -1,0 +1,161 @@
+//! The netlink protocol of nf_tables, from `linux/netfilter/nf_tables.h`.
+
+mod batch;
+mod program;
+
+use std::io;
+
+pub use batch::{Batch, Objection};
+pub use program::{Meta, Program, Verdict, Word};
+
+use super::netlink::{self, Attributes, DUMP, Netlink};
+use crate::net::Family;
+
+/// The bytes before a message's attributes. The first is the table's family.
+pub const HEADER: usize = 4;
+
+const SUBSYSTEM: u16 = 0xa00;
+pub const NEW_TABLE: u16 = SUBSYSTEM;
+pub const GET_TABLE: u16 = SUBSYSTEM | 1;
+pub const DELETE_TABLE: u16 = SUBSYSTEM | 2;
+pub const NEW_CHAIN: u16 = SUBSYSTEM | 3;
+pub const GET_CHAIN: u16 = SUBSYSTEM | 4;
+pub const DELETE_CHAIN: u16 = SUBSYSTEM | 5;
+pub const NEW_RULE: u16 = SUBSYSTEM | 6;
+pub const GET_RULE: u16 = SUBSYSTEM | 7;
+/// Without a handle, it empties the whole chain.
+pub const DELETE_RULE: u16 = SUBSYSTEM | 8;
+pub const NEW_SET: u16 = SUBSYSTEM | 9;
+pub const GET_SET: u16 = SUBSYSTEM | 10;
+pub const NEW_ELEMENT: u16 = SUBSYSTEM | 12;
+pub const GET_ELEMENT: u16 = SUBSYSTEM | 13;
+pub const DELETE_ELEMENT: u16 = SUBSYSTEM | 14;
+pub const END_OF_COMMIT: u16 = SUBSYSTEM | 15;
+const GET_GENERATION: u16 = SUBSYSTEM | 16;
+pub const TRACE: u16 = SUBSYSTEM | 17;
+pub const DESTROY_TABLE: u16 = SUBSYSTEM | 26;
+pub const DESTROY_CHAIN: u16 = SUBSYSTEM | 27;
+pub const DESTROY_RULE: u16 = SUBSYSTEM | 28;
+
+/// Every kind of object names its table first.
+pub const TABLE: u16 = 1;
+pub const TABLE_FLAGS: u16 = 2;
+pub const CHAIN_NAME: u16 = 3;
+pub const CHAIN_HOOK: u16 = 4;
+pub const CHAIN_POLICY: u16 = 5;
+pub const CHAIN_TYPE: u16 = 7;
+pub const RULE_CHAIN: u16 = 2;
+pub const RULE_HANDLE: u16 = 3;
+pub const RULE_EXPRESSIONS: u16 = 4;
+
+/// Where a chain is attached to the packets' path.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hook {
+    pub is_nat: bool,
+    /// An `NF_INET_` number.
+    pub point: i32,
+    pub priority: i32,
+}
+
+impl Hook {
+    pub fn kind(self) -> &'static str {
+        if self.is_nat { "nat" } else { "filter" }
+    }
+
+    pub fn write(self, chain: &mut Vec<u8>) {
+        netlink::push_nested(chain, CHAIN_HOOK, &|hook| {
+            netlink::push_number(hook, 1, self.point as u32);
+            netlink::push_number(hook, 2, self.priority as u32);
+        });
+        netlink::push_text(chain, CHAIN_TYPE, self.kind());
+    }
+
+    pub fn read(chain: Attributes) -> Option<Hook> {
+        let hook = chain.nested(CHAIN_HOOK)?;
+        Some(Hook {
+            is_nat: chain.text(CHAIN_TYPE) == Some("nat"),
+            point: hook.number(1)? as i32,
+            priority: hook.number(2)? as i32,
+        })
+    }
+}
+
+/// A table, with its family as netlink numbers it.
+#[derive(Clone, Copy)]
+pub struct Table<'a> {
+    pub code: u8,
+    pub name: &'a str,
+}
+
+impl Table<'_> {
+    pub fn new(family: Family, name: &str) -> Table<'_> {
+        Table { code: netlink::family_code(family), name }
+    }
+
+    /// The start of a message about it, or about its chain or set that is named in an attribute.
+    pub fn address(self, member: Option<(u16, &str)>) -> Vec<u8> {
+        let mut message = vec![self.code, 0, 0, 0];
+        netlink::push_text(&mut message, TABLE, self.name);
+        member.into_iter().for_each(|(kind, name)| netlink::push_text(&mut message, kind, name));
+        message
+    }
+
+    /// Its objects of one kind. Some kernels send those of every table, whichever was asked for.
+    pub fn dump(
+        self,
+        netlink: &mut Netlink,
+        kind: u16,
+        member: Option<(u16, &str)>,
+        each: &mut dyn FnMut(Attributes),
+    ) -> io::Result<()> {
+        netlink.request(kind, DUMP, &self.address(member), &mut |payload| {
+            let object = Attributes::after(HEADER, payload);
+            if object.text(TABLE) == Some(self.name)
+                && member.is_none_or(|(kind, name)| object.text(kind) == Some(name))
+            {
+                each(object);
+            }
+        })
+    }
+
+    pub fn has_chain(self, netlink: &mut Netlink, chain: &str) -> io::Result<bool> {
+        match netlink.request(GET_CHAIN, 0, &self.address(Some((CHAIN_NAME, chain))), &mut |_| {}) {
+            Err(error) if netlink::means_absent(&error) => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+}
+
+pub fn family_of(payload: &[u8]) -> Option<Family> {
+    Family::BOTH.into_iter().find(|family| payload.first() == Some(&netlink::family_code(*family)))
+}
+
+/// Counts every commit, in any table.
+pub fn generation() -> io::Result<u32> {
+    let mut generation = None;
+    Netlink::netfilter()?.request(GET_GENERATION, 0, &[0; HEADER], &mut |payload| {
+        generation = Attributes::after(HEADER, payload).number(1);
+    })?;
+    generation.ok_or(io::ErrorKind::InvalidData.into())
+}
+
+/// The tables of the `ip` and `ip6` families.
+pub fn tables() -> io::Result<Vec<(Family, String)>> {
+    let mut tables = Vec::new();
+    Netlink::netfilter()?.request(GET_TABLE, DUMP, &[0; HEADER], &mut |payload| {
+        let name = Attributes::after(HEADER, payload).text(TABLE);
+        tables.extend(family_of(payload).zip(name.map(String::from)));
+    })?;
+    Ok(tables)
+}
+
+/// A socket that hears one of nfnetlink's multicast groups, and never blocks.
+pub fn subscribe(group: i32) -> io::Result<socket2::Socket> {
+    /// Room for a second of a busy neighbour's messages. The kernel uses only what is queued.
+    const QUEUE_BYTES: i32 = 1 << 20;
+    let socket = netlink::socket(libc::NETLINK_NETFILTER)?;
+    super::sys::join_netlink_groups(&socket, 1 << (group - 1))?;
+    super::sys::enlarge_receive_buffer(&socket, QUEUE_BYTES)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}

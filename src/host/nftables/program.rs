@@ -1,0 +1,149 @@
+//! The expressions of one rule: small steps that load, compare and act on registers.
+//!
+//! Each is spelled as the kernel lists it, so that [`Program::is_listed_as`] can compare.
+
+use super::RULE_EXPRESSIONS;
+use crate::host::netlink::{self, Attributes};
+
+/// One of the sixteen registers of four bytes. A longer value runs on into the next ones.
+#[derive(Clone, Copy)]
+pub struct Word(pub u32);
+
+impl Word {
+    /// Every fourth has an older number too, and the kernel lists it by that.
+    pub fn register(self) -> u32 {
+        if self.0.is_multiple_of(4) { 1 + self.0 / 4 } else { 8 + self.0 }
+    }
+
+    pub fn after(self, bytes: usize) -> Word {
+        Word(self.0 + bytes.div_ceil(4) as u32)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Meta {
+    Priority = 2,
+    Mark = 3,
+    InputIndex = 4,
+    InputName = 6,
+    Trace = 12,
+    Protocol = 16,
+}
+
+#[derive(Clone, Copy)]
+pub enum Verdict<'a> {
+    Drop,
+    Accept,
+    Jump(&'a str),
+    Goto(&'a str),
+}
+
+impl Verdict<'_> {
+    /// As the attribute `kind`.
+    pub fn write(self, message: &mut Vec<u8>, kind: u16) {
+        let (code, chain) = match self {
+            Verdict::Drop => (libc::NF_DROP, None),
+            Verdict::Accept => (libc::NF_ACCEPT, None),
+            Verdict::Jump(chain) => (libc::NFT_JUMP, Some(chain)),
+            Verdict::Goto(chain) => (libc::NFT_GOTO, Some(chain)),
+        };
+        netlink::push_nested(message, kind, &|data| {
+            netlink::push_nested(data, 2, &|verdict| {
+                netlink::push_number(verdict, 1, code as u32);
+                chain.into_iter().for_each(|chain| netlink::push_text(verdict, 2, chain));
+            });
+        });
+    }
+}
+
+#[derive(Default)]
+pub struct Program(Vec<u8>);
+
+impl Program {
+    /// An expression whose settings are these numbers, by attribute, and whatever `more` adds.
+    pub fn step_with(&mut self, name: &str, numbers: &[(u16, u32)], more: &dyn Fn(&mut Vec<u8>)) {
+        netlink::push_nested(&mut self.0, 1, &|expression| {
+            netlink::push_text(expression, 1, name);
+            netlink::push_nested(expression, 2, &|settings| {
+                numbers.iter().for_each(|(kind, it)| netlink::push_number(settings, *kind, *it));
+                more(settings);
+            });
+        });
+    }
+
+    pub fn step(&mut self, name: &str, numbers: &[(u16, u32)]) {
+        self.step_with(name, numbers, &|_| {});
+    }
+
+    /// The same with settings that are values of registers.
+    fn step_on(&mut self, name: &str, numbers: &[(u16, u32)], values: &[(u16, &[u8])]) {
+        self.step_with(name, numbers, &|settings| {
+            values.iter().for_each(|(kind, value)| Program::push_value(settings, *kind, value));
+        });
+    }
+
+    pub fn push_value(message: &mut Vec<u8>, kind: u16, value: &[u8]) {
+        netlink::push_nested(message, kind, &|data| netlink::push_attribute(data, 1, value));
+    }
+
+    /// `header` is an `NFT_PAYLOAD_` number.
+    pub fn load(&mut self, header: i32, offset: u32, length: usize, to: Word) {
+        let place = [(1, to.register()), (2, header as u32), (3, offset), (4, length as u32)];
+        self.step("payload", &place);
+    }
+
+    pub fn load_meta(&mut self, key: Meta, to: Word) {
+        self.step("meta", &[(1, to.register()), (2, key as u32)]);
+    }
+
+    pub fn set_meta(&mut self, key: Meta, from: Word) {
+        self.step("meta", &[(2, key as u32), (3, from.register())]);
+    }
+
+    pub fn put(&mut self, value: &[u8], to: Word) {
+        self.step_on("immediate", &[(1, to.register())], &[(2, value)]);
+    }
+
+    /// Keeps the bits of `mask`, and then flips those of `flip`.
+    pub fn mask(&mut self, word: Word, mask: &[u8], flip: &[u8]) {
+        let numbers = [(1, word.register()), (2, word.register()), (3, mask.len() as u32)];
+        self.step_on("bitwise", &numbers, &[(4, mask), (5, flip)]);
+    }
+
+    pub fn compare(&mut self, word: Word, is_equal: bool, value: &[u8]) {
+        self.step_on("cmp", &[(1, word.register()), (2, (!is_equal).into())], &[(3, value)]);
+    }
+
+    pub fn between(&mut self, word: Word, first: &[u8], last: &[u8]) {
+        self.step_on("range", &[(1, word.register()), (2, 0)], &[(3, first), (4, last)]);
+    }
+
+    /// Ends the rule unless the set has the key. A map's value goes to the register `to`, where
+    /// 0 takes a verdict.
+    pub fn look_up(&mut self, set: &str, key: Word, to: Option<u32>) {
+        self.step_with("lookup", &[(2, key.register()), (5, 0)], &|settings| {
+            netlink::push_text(settings, 1, set);
+            to.into_iter().for_each(|register| netlink::push_number(settings, 3, register));
+        });
+    }
+
+    pub fn decide(&mut self, verdict: Verdict) {
+        self.step_with("immediate", &[(1, 0)], &|settings| verdict.write(settings, 2));
+    }
+
+    pub fn write(&self, rule: &mut Vec<u8>) {
+        netlink::push_attribute(rule, RULE_EXPRESSIONS | netlink::NESTED, &self.0);
+    }
+
+    /// Whether a listed rule has these steps. The kernel adds settings that we left at their default.
+    pub fn is_listed_as(&self, rule: Attributes) -> bool {
+        let steps = Attributes::after(0, &self.0);
+        rule.nested(RULE_EXPRESSIONS).is_some_and(|listed| {
+            let mut pairs = steps.iter().zip(listed.iter());
+            steps.iter().count() == listed.iter().count()
+                && pairs.all(|((_, ours), (_, theirs))| {
+                    Attributes::after(0, ours).are_among(Attributes::after(0, theirs))
+                })
+        })
+    }
+}

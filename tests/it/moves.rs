@@ -1,0 +1,129 @@
+//! Moves between native nftables, our iptables rules and kube-proxy, all under load.
+
+use lab::wrappers::{FLAG, Wrappers};
+use lab::*;
+
+const NFTABLES: &str = "--proxy-mode=nftables";
+
+on_both_backends!(Lab::with_file:
+    between_our_iptables_and_native_rules,
+    a_drop_policy_keeps_nftables_mode_on_iptables,
+    a_passing_failure_of_iptables_is_no_reason_for_native,
+);
+on_both_backends!(Lab::new: between_native_rules_and_kube_proxy_on_iptables);
+
+fn under_load(lab: &Lab, moves: impl FnOnce()) {
+    let web = lab.deploy(Service::new("web", 10).with_node_port().on([B, X, Y]));
+    let trips = [
+        (A, web.cluster_ip()),
+        (B, web.cluster_ip()),
+        (NODE1, web.cluster_ip()),
+        (OUTSIDE, web.node_port()),
+    ];
+    let loads = trips.map(|(client, front)| lab.from(client).to(front).keep_busy());
+    moves();
+    println!("{:?} requests", loads.map(|load| load.lost_nothing()));
+}
+
+#[track_caller]
+fn comes_to_be_native_alone() {
+    eventually("our native rules alone", || {
+        let has_iptables_rules = |backend: Backend| backend.save().contains("KUBE-S");
+        native::has_rules()
+            && !sh("nft list tables").contains(" kube-proxy")
+            && !Backend::BOTH.into_iter().any(has_iptables_rules)
+    });
+}
+
+fn between_our_iptables_and_native_rules(lab: &Lab) {
+    let mut proxy = lab.start(Kind::Ours, &[]);
+    under_load(lab, || {
+        proxy.stop();
+        // The rules of iptables-nft can be removed without it.
+        let flags = if lab.backend == Backend::Nft { NO_TOOLS } else { NFTABLES };
+        proxy = lab.start(Kind::Ours, &[flags]);
+        comes_to_be_native_alone();
+        eventually("iptables to be empty", || lab.backend.rules().is_empty());
+        assert_eq!(proxy.mode(), "nftables");
+        sh(&format!(
+            "nft list ruleset | sed -n '/^table ip6* edge-kube-proxy/,/^}}/p' >{DIR}/saved"
+        ));
+
+        proxy.stop();
+        proxy = lab.start(Kind::Ours, &[]);
+        lab.comes_to_hold_fresh_rules();
+        eventually("the native tables to go", || native::list().is_empty());
+        assert_eq!(proxy.mode(), "iptables");
+        sh(&format!("nft -f {DIR}/saved"));
+        eventually("a restored table to go", || native::list().is_empty());
+    });
+}
+
+#[test]
+fn between_native_rules_and_kube_proxy_in_nftables_mode() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft).in_mode(Mode::Nftables);
+    swap_with_kube_proxy(&lab, &[]);
+}
+
+fn between_native_rules_and_kube_proxy_on_iptables(lab: &Lab) {
+    swap_with_kube_proxy(lab, &[NFTABLES]);
+}
+
+fn swap_with_kube_proxy(lab: &Lab, our_flags: &[&str]) {
+    let mut kube_proxy = lab.start(Kind::KubeProxy, &[]);
+    under_load(lab, || {
+        let mut ours = lab.launch(Kind::Ours, our_flags);
+        ours.comes_to_log("standby: another proxy answers");
+        assert!(!native::has_rules());
+        kube_proxy.stop();
+        comes_to_be_native_alone();
+        lab.settle();
+
+        // It comes back while we run.
+        kube_proxy = lab.launch(Kind::KubeProxy, &[]);
+        eventually("our tables to go", || native::list().is_empty());
+        lab.settle();
+        kube_proxy.stop();
+        comes_to_be_native_alone();
+
+        // It comes back after we have stopped, as in a DaemonSet's rollback.
+        ours.stop();
+        kube_proxy = lab.start(Kind::KubeProxy, &[]);
+        let web = lab.deploy(Service::new("web", 10).with_node_port().on([Y]));
+        lab.from(A).to(web.cluster_ip()).reaches([Y]);
+        assert!(lab.command(&["cleanup"]).ok().contains("nothing else was removed"));
+        assert_eq!((native::list(), lab.command(&["cleanup"]).code), (String::new(), 1));
+    });
+}
+
+fn a_drop_policy_keeps_nftables_mode_on_iptables(lab: &Lab) {
+    sh("iptables -w -P FORWARD DROP; ip6tables -w -P FORWARD DROP");
+    let web = Service::new("web", 10).with_node_port().on([X]);
+    lab.write(&web);
+    let mut proxy = lab.start(Kind::Ours, &[NFTABLES]);
+    proxy.comes_to_log("the proxy mode is nftables, but iptables rules are used instead, because the FORWARD or INPUT chain");
+    assert_eq!((proxy.mode(), native::list()), ("iptables".into(), String::new()));
+    lab.from(OUTSIDE).to(web.node_port()).reaches([X]);
+    let report = lab.command(&["probe", NFTABLES]).ok();
+    assert!(report.contains("iptables serves the mode nftables here"), "{report}");
+
+    // Docker may start after us.
+    proxy.stop();
+    sh("iptables -w -P FORWARD ACCEPT; ip6tables -w -P FORWARD ACCEPT");
+    let proxy = lab.start(Kind::Ours, &[NFTABLES]);
+    comes_to_be_native_alone();
+    sh("iptables -w -P FORWARD DROP; ip6tables -w -P FORWARD DROP");
+    lab.from(OUTSIDE).to(web.node_port()).comes_to_reach(X);
+    eventually("the native rules to go", || !native::has_rules());
+    assert_eq!(proxy.mode(), "iptables");
+}
+
+fn a_passing_failure_of_iptables_is_no_reason_for_native(lab: &Lab) {
+    let tools = Wrappers::install(lab.backend);
+    tools.set("always", "kill -KILL $$");
+    let proxy = lab.launch(Kind::Ours, &[FLAG]);
+    proxy.comes_to_log("cannot probe the kernel");
+    tools.set("always", "");
+    lab.settle();
+    assert_eq!((proxy.mode(), native::list()), ("iptables".into(), String::new()));
+}

@@ -1,0 +1,360 @@
+//! What only the native plane has to show. The packet tests cover what it does to packets.
+
+use std::process::Command;
+
+use lab::*;
+use serde_json::json;
+
+fn lab() -> Lab {
+    Lab::with_file(crate::BINARY, Backend::Nft).in_mode(Mode::Nftables)
+}
+
+/// One Service of each shape that has a chain of its own kind.
+fn write_every_shape(lab: &Lab) -> Service {
+    let ranges =
+        json!({"loadBalancerSourceRanges": ["192.0.2.100/32", "192.0.2.102/31", "fd00:1::/64"]});
+    let web = Service::new("web", 10).with_load_balancer("VIP").with_external_ip().on([A, B, X]);
+    lab.write(&web);
+    lab.write(
+        &Service::new("local", 11)
+            .with_load_balancer("VIP")
+            .externally_local()
+            .spec(ranges)
+            .on([B, X]),
+    );
+    lab.write(&Service::new("sticky", 12).with_node_port().sticky(600).on([B, X, Y]));
+    lab.write(&Service::new("empty", 13).with_node_port());
+    lab.write(&Service::new("elsewhere", 14).internally_local().on([X]));
+    let mixed = Service::new("mixed", 15).with_node_port().on([B]);
+    let mut second = mixed.clone().on([X]).on_port(8081).slice(false);
+    second["metadata"]["name"] = "mixed-second".into();
+    second["ports"].as_array_mut().unwrap().iter_mut().for_each(|port| port["port"] = 8081.into());
+    lab.put_all(mixed.objects().into_iter().chain([second]));
+    web
+}
+
+fn homes(lab: &Lab) -> Vec<Answer> {
+    let sticky = Service::new("sticky", 12).cluster_ip();
+    let home = |index| {
+        [Way::TCP4, Way::UDP6].map(|way| lab.from(OUTSIDE.alias(index)).to(sticky).once(way))
+    };
+    (0..20).flat_map(home).collect()
+}
+
+/// The kernel numbers every object that it makes, so this changes if any rule is written again.
+fn handles() -> Vec<String> {
+    let listing = sh("nft --handle list ruleset");
+    listing.lines().filter(|line| line.contains("# handle")).map(String::from).collect()
+}
+
+fn full_syncs(proxy: &Proxy) -> f64 {
+    proxy.metric("kubeproxy_sync_full_proxy_rules_duration_seconds_count")
+}
+
+fn written(proxy: &Proxy) -> f64 {
+    proxy.metric("kubeproxy_sync_proxy_rules_iptables_last")
+}
+
+#[test]
+fn the_binary_alone_in_an_empty_root_serves_and_starts_no_process() {
+    let strace = tools::require("strace");
+    let binary = crate::checkout(&format!("dist/edge-kube-proxy-{}", std::env::consts::ARCH));
+    let Some(binary) = tools::optional("the static binary", Some(binary)) else { return };
+    for flags in [&[][..], &["--proxy-mode=nftables"]] {
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+                let web = write_every_shape(&lab);
+                sh(&format!("mkdir {DIR}/root; cp {} {DIR}/root/proxy; cp {OBJECTS_FILE} {DIR}/root", binary.display()));
+                let mut command = Command::new(&strace);
+                command.args(["-f", "-qq", "-o", "/run/lab/calls", "-e", "trace=execve,execveat,fork,vfork,clone,clone3"]);
+                command.arg(tools::require("chroot")).args(["/run/lab/root", "/proxy", "--from-file=/objects.json"]);
+                let proxy = Proxy::spawn(command.args(["--hostname-override=node1", CLUSTER_CIDR]).args(flags));
+                proxy.comes_to_answer(200);
+                assert_eq!(proxy.mode(), "nftables");
+                let trip = lab.from(OUTSIDE).to(web.node_port());
+                trip.reaches([A, B, X]);
+                lab.write(&web.on([Y]));
+                sh(&format!("cp {OBJECTS_FILE} {DIR}/root/draft; mv {DIR}/root/draft {DIR}/root/objects.json"));
+                trip.comes_to_reach(Y);
+                sh("nft flush ruleset");
+                trip.comes_to_reach(Y);
+
+                let calls = std::fs::read_to_string("/run/lab/calls").unwrap();
+                let (_, since_start) = calls.split_once("execve(\"/proxy\"").unwrap();
+                let is_process = |call: &&str| call.contains("exec") || call.contains("fork(") || (call.contains("flags=") && !call.contains("CLONE_THREAD"));
+                assert_eq!(since_start.lines().skip(1).find(is_process), None);
+                let pid = calls.split(' ').next().unwrap().parse().unwrap();
+                sys::signal(pid, 15);
+            });
+        });
+    }
+}
+
+#[test]
+fn the_table_is_what_render_prints_and_a_restart_writes_nothing() {
+    let lab = lab();
+    let web = write_every_shape(&lab);
+    let mut proxy = lab.start(Kind::Ours, &[]);
+    assert_eq!(
+        (proxy.mode(), proxy.metric("edge_kube_proxy_backend_info{backend=\"native\"}")),
+        ("nftables".into(), 1.0)
+    );
+    assert_eq!(native::rules(), lab.fresh_rules(&[]));
+    assert!(!Backend::BOTH.into_iter().any(Backend::has_proxy_rules));
+    lab.from(A)
+        .to(Service::new("mixed", 15).cluster_ip())
+        .by(Way::IPV4)
+        .reaches_names(&["b", "x2"]);
+    lab.from(A).to(Front { port: 7, ..web.cluster_ip() }).is_refused();
+
+    let (before, first_homes) = (handles(), homes(&lab));
+    proxy.stop();
+    let mut proxy = lab.launch(Kind::Ours, &[]);
+    proxy.comes_to_answer(200);
+    assert_eq!(
+        (written(&proxy), handles(), homes(&lab)),
+        (0.0, before.clone(), first_homes.clone())
+    );
+
+    proxy.stop();
+    lab.write(&web.clone().on([A, B, Y]));
+    let proxy = lab.launch(Kind::Ours, &[]);
+    lab.from(OUTSIDE).to(web.cluster_ip()).comes_to_reach(Y);
+    proxy.comes_to_answer(200);
+    // One endpoint, at four addresses, in two protocols and two families.
+    assert_eq!((written(&proxy), handles(), homes(&lab)), (16.0, before, first_homes));
+}
+
+#[test]
+fn a_sticky_client_leaves_a_removed_endpoint_for_good_and_the_others_stay() {
+    let lab = lab();
+    let _proxy = lab.start(Kind::Ours, &[]);
+    let sticky = lab.deploy(Service::new("sticky", 12).sticky(600).on([B, X, Y]));
+    let first = homes(&lab);
+    let sticky = lab.deploy(sticky.on([X, Y]));
+    let second = homes(&lab);
+    assert!(first.iter().any(|home| home.pod() == Some(B.name)));
+    for (before, after) in first.iter().zip(&second) {
+        assert_eq!(before == after, before.pod() != Some(B.name), "{before:?} became {after:?}");
+    }
+    lab.deploy(sticky.on([B, X, Y]));
+    assert_eq!(homes(&lab), second);
+}
+
+#[test]
+fn any_damage_is_repaired_and_other_tables_cost_nothing() {
+    let lab = lab();
+    let web = write_every_shape(&lab);
+    let proxy = lab.start(Kind::Ours, &["--iptables-sync-period=1h"]);
+    let fresh = lab.comes_to_hold_fresh_rules();
+    let syncs = full_syncs(&proxy);
+    sh(
+        "for round in $(seq 50); do nft add table ip other; nft add chain ip other one; nft delete table ip other; done; sleep 2",
+    );
+    assert_eq!(full_syncs(&proxy), syncs);
+
+    let ours = "ip edge-kube-proxy";
+    for damage in [
+        "flush ruleset".into(),
+        format!("flush table {ours}"),
+        format!("add table {ours} {{ flags dormant; }}"),
+        format!("flush map {ours} endpoints"),
+        format!("flush chain {ours} tcp-cluster-ip-3"),
+        format!("insert rule {ours} services ip daddr {{ 10.96.0.10, 10.96.0.11 }} drop"),
+        format!("delete chain {ours} nat-prerouting"),
+        format!("add chain {ours} nat-output {{ policy drop; }}"),
+        format!("add chain {ours} stray {{ type filter hook forward priority 0; policy drop; }}"),
+        format!("add set {ours} stray {{ type ipv4_addr; }}"),
+        format!("add element {ours} services {{ 10.97.0.1 . icmp . 1 : accept }}"),
+        format!(
+            "delete element {ours} services {{ 10.96.0.10 . tcp . 80 }}; add element {ours} services {{ 10.96.0.10 . tcp . 80 : drop }}"
+        ),
+        format!(
+            "delete element {ours} target-ports {{ 10.96.0.10 . tcp . 80 }}; add element {ours} target-ports {{ 10.96.0.10 . tcp . 80 : 1 }}"
+        ),
+    ] {
+        let repairs = proxy.metric("edge_kube_proxy_repairs_total");
+        sh(&format!("nft '{damage}'"));
+        eventually(&format!("the repair of `{damage}`"), || {
+            proxy.metric("edge_kube_proxy_repairs_total") > repairs && native::rules() == fresh
+        });
+        lab.from(A).to(web.cluster_ip()).reaches([A, B, X]);
+    }
+    assert_eq!((proxy.health(), proxy.mode()), (200, "nftables".into()));
+}
+
+#[test]
+fn the_nft_of_three_debians_prints_the_table_and_loads_it_again() {
+    for release in ["bullseye", "bookworm", "trixie"] {
+        let root = tools::cache().join(format!("nft-{release}"));
+        let Some(root) = tools::optional(&format!("the nft of {release}"), Some(root)) else {
+            continue;
+        };
+        let root = root.display();
+        let nft = format!("chroot {root} /usr/sbin/nft");
+        let check = |flags: &[&str]| {
+            let lab = lab();
+            let web = write_every_shape(&lab);
+            sh("echo 0 >/proc/sys/net/bridge/bridge-nf-call-ip6tables || true");
+            let mut proxy = lab.start(Kind::Ours, flags);
+            let (first_homes, live) = (homes(&lab), native::rules());
+            proxy.stop();
+            sh(&format!("mkdir -p {root}/run; mount --bind {DIR} {root}/run"));
+            sh(&format!("{nft} list ruleset >{DIR}/saved; {nft} flush ruleset; {nft} -f /run/saved"));
+            // The saved rules serve at boot, before the proxy starts.
+            assert_eq!(native::rules(), live, "{release}");
+            lab.from(OUTSIDE).to(web.node_port()).reaches([A, B, X]).is_masqueraded();
+            lab.from(A)
+                .to(Service::new("mixed", 15).node_port())
+                .by(Way::IPV4)
+                .reaches_names(&["b", "x2"]);
+            assert_eq!(homes(&lab), first_homes, "{release}");
+            let _proxy = lab.start(Kind::Ours, flags);
+            lab.deploy(web.clone().on([Y]));
+            lab.from(A).to(web.cluster_ip()).reaches([Y]);
+            assert_eq!(homes(&lab), first_homes, "{release}");
+        };
+        let by_interface = [
+            "--detect-local-mode=InterfaceNamePrefix",
+            "--pod-interface-name-prefix=cni",
+            "--nodeport-addresses=all",
+        ];
+        for flags in [&[][..], &by_interface] {
+            std::thread::scope(|scope| drop(scope.spawn(|| check(flags))));
+        }
+    }
+}
+
+/// The kernel refuses what does not fit into a map of limited size.
+#[test]
+fn a_refused_service_costs_only_itself_and_keeps_its_rules_across_a_restart() {
+    let lab = lab();
+    sh("nft 'add table ip edge-kube-proxy; add map ip edge-kube-proxy endpoints \
+        { type ipv4_addr . inet_proto . inet_service . classid : ipv4_addr; size 24; }'");
+    let mut proxy = lab.start(Kind::Ours, &[]);
+    let big = lab.deploy(Service::new("big", 10).on([X]));
+    let small = Service::new("small", 11).on([Y]);
+    let grown = big
+        .clone()
+        .with_external_ip()
+        .with_load_balancer("VIP")
+        .externally_local()
+        .on([A, B, C, Y]);
+    lab.put_all(grown.objects().into_iter().chain(small.objects()));
+    for _restart in 0..2 {
+        proxy.comes_to_log("Service default/big: the kernel refuses `add element endpoints");
+        proxy.comes_to_log("It keeps its old rules");
+        lab.settle();
+        lab.from(A).to(small.cluster_ip()).reaches([Y]);
+        lab.from(A).to(big.cluster_ip()).by(Way::IPV4).reaches([X]);
+        lab.from(OUTSIDE).to(grown.load_balancer()).by([Way::TCP4]).gets_no_answer();
+        assert_eq!(local_get(grown.health_check_port(), "/").0, 503);
+        assert_eq!((proxy.health(), proxy.metric("edge_kube_proxy_refused_services")), (200, 1.0));
+        proxy.stop();
+        proxy = lab.start(Kind::Ours, &[]);
+    }
+    lab.deploy(big.clone().on([B]));
+    lab.from(A).to(big.cluster_ip()).reaches([B]);
+    eventually("the refusal to end", || proxy.metric("edge_kube_proxy_refused_services") == 0.0);
+}
+
+/// In a user namespace no socket's buffer can be forced past the machine's limit.
+#[test]
+fn a_load_larger_than_the_socket_takes_needs_no_privilege() {
+    let lab = lab();
+    let limit: usize = sh("cat /proc/sys/net/core/wmem_max").trim().parse().unwrap();
+    let huge = (2 * limit / 100).max(5000);
+    lab.put_all(
+        (0..1500).flat_map(|index| objects::bulk(index, 3)).chain(objects::bulk(1500, huge)),
+    );
+    let script = format!(
+        "ip link set lo up; \"$@\" --oom-score-adj=1000 & until nft list chain ip edge-kube-proxy nat-prerouting >/dev/null 2>&1; do sleep 0.1; done
+         kill $!; wait $!; nft list table ip edge-kube-proxy >{DIR}/loaded"
+    );
+    let mut proxy =
+        lab.launch_under(&["unshare", "--map-root-user", "--net", "sh", "-ec", &script, "sh"], &[]);
+    eventually("the load", || proxy.exit_code().is_some());
+    let loaded = native::in_order(&std::fs::read_to_string(format!("{DIR}/loaded")).unwrap());
+    let count = |map: &str| {
+        loaded.iter().filter(|line| line.contains(map) && line.contains(" 10.")).count()
+    };
+    assert_eq!((count("map services"), count("map endpoints")), (1501, 4500 + huge));
+    assert!(!proxy.log().contains("cannot write"), "{}", proxy.log());
+}
+
+#[test]
+fn each_update_is_one_transaction() {
+    let lab = lab();
+    let web = Service::new("web", 10).families(&[false]).with_node_port().on([B, X]);
+    lab.write(&web);
+    let _proxy = lab.start(Kind::Ours, &[]);
+    let monitor = process::Process::start(
+        Command::new("stdbuf").arg("-oL").arg(tools::require("nft")).arg("monitor"),
+        "monitor",
+    );
+    let commits = || {
+        monitor
+            .log()
+            .lines()
+            .filter(|line| line.starts_with("# new generation") && !line.contains("(nft)"))
+            .count()
+    };
+    eventually("the monitor", || {
+        sh("nft add table ip other; nft delete table ip other");
+        monitor.log().contains("other")
+    });
+    let updates = [
+        web.clone().on([B, Y]),
+        web.clone().on([X]),
+        web.clone().sticky(60),
+        web.clone().on::<Host>([]),
+        web,
+    ];
+    for (done, update) in updates.iter().enumerate() {
+        lab.write(update);
+        lab.comes_to_hold_fresh_rules();
+        eventually("the commit to show", || commits() > done);
+        assert_eq!(commits(), done + 1, "{}", monitor.log());
+    }
+}
+
+#[test]
+fn the_commands_know_the_native_rules() {
+    let lab = lab();
+    let web = write_every_shape(&lab);
+    let report = lab.command(&["probe", "--json", "--proxy-mode=nftables"]).json();
+    assert_eq!([&report["backend"], &report["mode"]], ["native", "nftables"]);
+    assert_eq!(lab.command(&["probe", "--json", NO_TOOLS]).json()["backend"], "native");
+    assert_eq!(lab.command(&["probe", "--json"]).json()["backend"], "nft");
+    assert!(!sh("nft list tables").contains(native::TABLE), "a probe must leave no table");
+
+    lab.show_pods(&[A, B]);
+    let mut proxy = lab.start(Kind::Ours, &[]);
+    let story = lab.command(&["explain", "default/web"]).ok();
+    assert!(
+        story.contains("tcp-cluster-ip-3, tcp-external-3, tcp-node-port-3")
+            && !story.contains("KUBE-"),
+        "{story}"
+    );
+    assert!(lab.command(&["explain", "tcp-node-port-3"]).ok().contains("numgen random mod 3"));
+    let verdict = lab.command(&["doctor"]).ok();
+    assert!(verdict.contains("No findings"), "{verdict}");
+
+    proxy.stop();
+    sh("nft flush map ip edge-kube-proxy endpoints");
+    let flags = lab.flags();
+    let verdict = lab.command(&["doctor", &flags[0], &flags[1], &flags[2], &flags[3]]);
+    assert!(verdict.code == 1 && verdict.stdout.contains("the IPv4 rules differ"), "{verdict:?}");
+    assert!(
+        !verdict.stdout.contains("the IPv6 rules differ")
+            && !verdict.stdout.contains("nft delete rule"),
+        "{verdict:?}"
+    );
+
+    assert!(
+        lab.command(&["cleanup", NO_TOOLS]).ok().contains("IPv6 chains from the native backend")
+    );
+    assert!(!sh("nft list tables").contains(native::TABLE));
+    lab.from(A).to(web.cluster_ip()).by([Way::TCP4]).gets_no_answer();
+}
