@@ -62,9 +62,9 @@ pub struct Site {
     /// Subnets within which a reply would miss the reverse translation.
     pub unfiltered_bridges: Vec<IpNet>,
     pub drop_invalid: bool,
-    /// A ClusterIP rejects whatever is not for one of its ports, as in kube-proxy's nftables mode.
-    /// Only the native plane does so.
-    pub closes_cluster_ips: bool,
+    /// Which of kube-proxy's modes the native plane follows where they differ. In nftables mode a
+    /// ClusterIP rejects whatever is not for one of its ports.
+    pub is_in_nftables_mode: bool,
 }
 
 impl Site {
@@ -108,7 +108,7 @@ impl Site {
                 .map(|address| address.net.trunc())
                 .collect(),
             drop_invalid: !host.tcp_be_liberal,
-            closes_cluster_ips: settings.prefers_native,
+            is_in_nftables_mode: settings.prefers_native,
         }
     }
 

@@ -170,6 +170,15 @@ fn observe(
     for (client, front, trip, is_sticky) in &trips {
         for (way, first) in Way::ALL.into_iter().zip(&mut firsts) {
             let key = (*client, *front, way);
+            // A deliberate difference: we do not drop what goes to a ClusterIP that no Service has.
+            let is_vacant = |service: &Service| {
+                let (ip, listed) =
+                    (front.address(way).ip().to_string(), &service.object["spec"]["clusterIPs"]);
+                service.cluster_ip() == *front && !listed.as_array().unwrap().contains(&ip.into())
+            };
+            if lab.mode == Mode::Nftables && services.iter().any(is_vacant) {
+                continue;
+            }
             let is_served = |answer: &Answer| answer.pod().is_some();
             let should_answer =
                 is_served(&first) || expected.is_some_and(|all| all[&key].iter().any(is_served));

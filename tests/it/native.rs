@@ -198,12 +198,16 @@ fn the_nft_of_three_debians_prints_the_table_and_loads_it_again() {
             let web = write_every_shape(&lab);
             sh("echo 0 >/proc/sys/net/bridge/bridge-nf-call-ip6tables || true");
             let mut proxy = lab.start(Kind::Ours, flags);
-            let (first_homes, live) = (homes(&lab), native::rules());
+            // An older nft may crash over a newer one's sets, so each reads for itself.
+            let list = || native::in_order(&sh(&format!("{nft} list ruleset")));
+            let (first_homes, live) = (homes(&lab), list());
             proxy.stop();
             sh(&format!("mkdir -p {root}/run; mount --bind {DIR} {root}/run"));
-            sh(&format!("{nft} list ruleset >{DIR}/saved; {nft} flush ruleset; {nft} -f /run/saved"));
+            sh(&format!(
+                "{nft} list ruleset >{DIR}/saved; {nft} flush ruleset; {nft} -f /run/saved"
+            ));
             // The saved rules serve at boot, before the proxy starts.
-            assert_eq!(native::rules(), live, "{release}");
+            assert!(live.len() > 400 && list() == live, "{release}");
             lab.from(OUTSIDE).to(web.node_port()).reaches([A, B, X]).is_masqueraded();
             lab.from(A)
                 .to(Service::new("mixed", 15).node_port())
@@ -249,7 +253,10 @@ fn a_refused_service_costs_only_itself_and_keeps_its_rules_across_a_restart() {
         lab.from(A).to(small.cluster_ip()).reaches([Y]);
         lab.from(A).to(big.cluster_ip()).by(Way::IPV4).reaches([X]);
         lab.from(OUTSIDE).to(grown.load_balancer()).by([Way::TCP4]).gets_no_answer();
-        assert_eq!(local_get(grown.health_check_port(), "/").0, 503);
+        assert_eq!(
+            http_get(Front::at(NODE1, grown.health_check_port()).address(Way::TCP4), "/").0,
+            503
+        );
         assert_eq!((proxy.health(), proxy.metric("edge_kube_proxy_refused_services")), (200, 1.0));
         proxy.stop();
         proxy = lab.start(Kind::Ours, &[]);
@@ -264,10 +271,11 @@ fn a_refused_service_costs_only_itself_and_keeps_its_rules_across_a_restart() {
 fn a_load_larger_than_the_socket_takes_needs_no_privilege() {
     let lab = lab();
     let limit: usize = sh("cat /proc/sys/net/core/wmem_max").trim().parse().unwrap();
-    let huge = (2 * limit / 100).max(5000);
-    lab.put_all(
-        (0..1500).flat_map(|index| objects::bulk(index, 3)).chain(objects::bulk(1500, huge)),
-    );
+    // Each endpoint takes over 100 bytes at each of two addresses, and the buffer is twice the limit.
+    let huge = (limit / 100).clamp(3000, 60_000);
+    let mut largest = objects::bulk(1500, huge);
+    largest[0]["spec"]["externalIPs"] = json!(["198.51.100.1"]);
+    lab.put_all((0..1500).flat_map(|index| objects::bulk(index, 3)).chain(largest));
     let script = format!(
         "ip link set lo up; \"$@\" --oom-score-adj=1000 & until nft list chain ip edge-kube-proxy nat-prerouting >/dev/null 2>&1; do sleep 0.1; done
          kill $!; wait $!; nft list table ip edge-kube-proxy >{DIR}/loaded"
@@ -277,9 +285,9 @@ fn a_load_larger_than_the_socket_takes_needs_no_privilege() {
     eventually("the load", || proxy.exit_code().is_some());
     let loaded = native::in_order(&std::fs::read_to_string(format!("{DIR}/loaded")).unwrap());
     let count = |map: &str| {
-        loaded.iter().filter(|line| line.contains(map) && line.contains(" 10.")).count()
+        loaded.iter().filter(|line| line.contains(map) && line.contains(" . tcp . 80 ")).count()
     };
-    assert_eq!((count("map services"), count("map endpoints")), (1501, 4500 + huge));
+    assert_eq!((count("map services"), count("map endpoints")), (1502, 4500 + 2 * huge));
     assert!(!proxy.log().contains("cannot write"), "{}", proxy.log());
 }
 

@@ -306,6 +306,10 @@ fn masquerade_all_and_the_mark_bit(lab: &Lab, proxy: Kind) {
     // A mark that outlived masquerading would also hit a VXLAN packet wrapped around this one.
     sh("iptables -w -t nat -A POSTROUTING -m mark --mark 8/8 -j SNAT --to 192.0.2.77");
     lab.from(A).to(web.cluster_ip()).is_masqueraded();
+    // In that mode kube-proxy takes the bit from its config file alone.
+    if (lab.mode, proxy) == (Mode::Nftables, Kind::KubeProxy) {
+        return;
+    }
     if lab.mode != Mode::Iptables {
         let rules = sh("nft list ruleset");
         return assert!(

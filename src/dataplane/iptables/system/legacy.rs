@@ -22,7 +22,8 @@ const EXTENSION_HEAD: usize = 32;
 
 /// The tables that exist, one on each line.
 pub(super) fn tables(family: Family) -> io::Result<String> {
-    let path = family.pick("/proc/net/ip_tables_names", "/proc/net/ip6_tables_names");
+    let path = family
+        .pick("/proc/thread-self/net/ip_tables_names", "/proc/thread-self/net/ip6_tables_names");
     match std::fs::read_to_string(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(String::new()),
         names => names,

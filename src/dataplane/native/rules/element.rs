@@ -15,7 +15,9 @@ pub enum Set {
     /// For each address and port of a Service, the chain that serves it.
     Services,
     NodePorts,
-    /// For each of those and an index, an endpoint. A node port stands under the address 0.
+    /// Node ports without an endpoint, which iptables mode closes on every address of the node.
+    ClosedPorts,
+    /// For each address and port and an index, an endpoint. A node port stands under the address 0.
     Endpoints,
     /// The port of all those endpoints.
     TargetPorts,
@@ -39,9 +41,19 @@ pub enum Field {
 }
 
 impl Set {
-    pub const ALL: [Set; 8] = {
+    pub const ALL: [Set; 9] = {
         use Set::*;
-        [Services, NodePorts, Endpoints, TargetPorts, EndpointPorts, Hairpins, ClusterIps, Sticky]
+        [
+            Services,
+            NodePorts,
+            ClosedPorts,
+            Endpoints,
+            TargetPorts,
+            EndpointPorts,
+            Hairpins,
+            ClusterIps,
+            Sticky,
+        ]
     };
     /// Beyond so many, clients are served without affinity. The kernel takes the low 16 bits for the
     /// number that it should make room for at once.
@@ -53,6 +65,7 @@ impl Set {
         match self {
             Set::Services => ("services", &[Address, Protocol, Port], Some(Verdict)),
             Set::NodePorts => ("node-ports", &[Protocol, Port], Some(Verdict)),
+            Set::ClosedPorts => ("closed-ports", &[Protocol, Port], Some(Verdict)),
             Set::Endpoints => ("endpoints", &[Address, Protocol, Port, Index], Some(Address)),
             Set::TargetPorts => ("target-ports", &[Address, Protocol, Port], Some(Port)),
             Set::EndpointPorts => ("endpoint-ports", &[Address, Protocol, Port, Index], Some(Port)),
@@ -71,6 +84,7 @@ impl Set {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Key {
     Front(IpAddr, Protocol, u16),
+    ClosedPort(Protocol, u16),
     /// A source, or the start of its subnet, and an endpoint.
     Hairpin(IpAddr, IpAddr),
     ClusterIp(IpAddr),
@@ -126,6 +140,7 @@ impl<'a> Element<'a> {
 
     pub fn set(self) -> Set {
         match (self.0, self.1) {
+            (Key::ClosedPort(..), _) => Set::ClosedPorts,
             (Key::Hairpin(..), _) => Set::Hairpins,
             (Key::ClusterIp(_), _) => Set::ClusterIps,
             (_, Part::Address(..)) => Set::Endpoints,
@@ -149,6 +164,9 @@ impl<'a> Element<'a> {
                 Some(Datum::Port(port)),
                 index,
             ],
+            Key::ClosedPort(protocol, port) => {
+                [Some(Datum::Protocol(protocol)), Some(Datum::Port(port)), None, None]
+            }
             Key::Hairpin(source, endpoint) => [address(source), address(endpoint), None, None],
             Key::ClusterIp(ip) => [address(ip), None, None, None],
         };
@@ -170,6 +188,9 @@ impl<'a> Element<'a> {
         let (key, rest) = match *data {
             [Address(ip), Protocol(protocol), Port(port), ref rest @ ..] => {
                 (Key::Front(ip, protocol, port), rest)
+            }
+            [Protocol(protocol), Port(port), ref rest @ ..] if set == Set::ClosedPorts => {
+                (Key::ClosedPort(protocol, port), rest)
             }
             [Protocol(protocol), Port(port), ref rest @ ..] => {
                 (Key::Front(family.unspecified(), protocol, port), rest)

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use super::Set;
 use crate::net::Protocol;
 
 pub type Rule = Box<[Term]>;
@@ -34,9 +35,9 @@ pub enum Term {
     Stick(u32, u32),
     SetMark(u32),
     FlipMark(u32),
-    /// Goes to the chain that the map of Services, or of node ports, has for the packet.
+    /// Goes to the chain that the map of Services has for the packet, or a map of ports.
     ToService,
-    ToNodePort,
+    ToPort(Set),
     Pick(Pick),
     Dnat(SocketAddr),
     Snat(IpAddr),

@@ -39,6 +39,18 @@ pub(super) fn claims(
                 port,
             );
             claims.push((key, plan.precedence_at(entrance), front.parts(chains)));
+            if ip.is_none()
+                && front.verdict() != Verdict::Serve
+                && !context.site.is_in_nftables_mode
+            {
+                let closed =
+                    Front { passages: Vec::new(), pools: Vec::new(), target_port: None, ..front };
+                claims.push((
+                    Key::ClosedPort(plan.port.protocol, port),
+                    Precedence::FIRST,
+                    closed.parts(chains),
+                ));
+            }
             let chosen = front.pools.iter().flat_map(|pool| plan.chosen(pool.policy));
             for candidate in chosen.filter(|candidate| plan.may_hairpin(candidate)) {
                 let key =
@@ -47,7 +59,7 @@ pub(super) fn claims(
             }
         }
     }
-    let closed = ports.first().filter(|_| context.site.closes_cluster_ips);
+    let closed = ports.first().filter(|_| context.site.is_in_nftables_mode);
     claims.extend(closed.map(|plan| (Key::ClusterIp(plan.cluster_ip), Precedence::FIRST, member)));
     claims
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Chain, ChainName, Flow, Rule, Term};
+use super::{Chain, ChainName, Flow, Rule, Set, Term};
 use crate::dataplane::{Context, Disguise, Here};
 use crate::host::nftables::Hook;
 use crate::model::Verdict;
@@ -76,17 +76,21 @@ pub(super) fn chains(context: &Context) -> Vec<(ChainName, Chain)> {
 }
 
 fn services(context: &Context) -> Vec<Rule> {
-    let mut rules: Vec<Rule> = vec![[Term::ToService].into()];
-    for here in context.node_port_addresses() {
+    let to_ports = |here, map| {
         let (except, to) = match here {
             Here::Any { except } => (except, Term::LocalDestination),
             Here::Range(range) => (None, Term::Destination(range, true)),
         };
         let except = except.map(|range| Term::Destination(range, false));
-        rules.push(except.into_iter().chain([to, Term::ToNodePort]).collect());
-    }
-    if context.site.closes_cluster_ips {
+        except.into_iter().chain([to, Term::ToPort(map)]).collect()
+    };
+    let (open, all) = (context.node_port_addresses(), context.local_addresses(false));
+    let mut rules: Vec<Rule> = vec![[Term::ToService].into()];
+    rules.extend(open.iter().map(|here| to_ports(*here, Set::NodePorts)));
+    if context.site.is_in_nftables_mode {
         rules.push([Term::ToClusterIp, refusal(context, Verdict::Reject)].into());
+    } else if open != all {
+        rules.extend(all.into_iter().map(|here| to_ports(here, Set::ClosedPorts)));
     }
     rules
 }

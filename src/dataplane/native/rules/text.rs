@@ -142,7 +142,7 @@ fn spell(family: Family, term: &Term, f: &mut Formatter) -> fmt::Result {
         Term::SetMark(mark) => write!(f, "meta mark set meta mark | {mark:#x}"),
         Term::FlipMark(mark) => write!(f, "meta mark set meta mark ^ {mark:#x}"),
         Term::ToService => write!(f, "{ip} daddr . {TRANSPORT} vmap @services"),
-        Term::ToNodePort => write!(f, "{TRANSPORT} vmap @node-ports"),
+        Term::ToPort(map) => write!(f, "{TRANSPORT} vmap @{}", map.name()),
         Term::Pick(Pick { first, count, is_node_port, has_one_port }) => {
             let blank =
                 if *is_node_port { format!(" & {}", family.unspecified()) } else { String::new() };

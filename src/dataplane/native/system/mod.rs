@@ -98,7 +98,10 @@ impl System {
             match (error.kind(), change) {
                 (io::ErrorKind::PermissionDenied, None) => Fault::NoPermission,
                 _ => Fault::Rejected(Rejection {
-                    said: error.to_string(),
+                    said: match error.raw_os_error() {
+                        Some(libc::ENFILE) => "the set is full".into(),
+                        _ => error.to_string(),
+                    },
                     place: change.map(|change| format!("`{}`", Spelled(family, change))),
                 }),
             }

@@ -271,9 +271,9 @@ impl Writer {
                 self.load_transport(next);
                 self.program.look_up(Set::Services.name(), KEY, Some(0));
             }
-            Term::ToNodePort => {
+            Term::ToPort(map) => {
                 self.load_transport(KEY);
-                self.program.look_up(Set::NodePorts.name(), KEY, Some(0));
+                self.program.look_up(map.name(), KEY, Some(0));
             }
             Term::Pick(pick) => self.pick(pick),
             Term::Dnat(to) => {
