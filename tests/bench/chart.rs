@@ -4,7 +4,7 @@ use crate::HEADLINE;
 use crate::contender::Contender;
 use crate::report::{self, Results, TARGETS, number};
 
-const PANEL: (usize, usize) = (400, 140);
+const PANEL: (usize, usize) = (400, 160);
 const LABEL_WIDTH: usize = 165;
 const LONGEST_BAR: f64 = 175.0;
 

@@ -21,40 +21,33 @@ pub struct Contender {
     pub name: &'static str,
     pub kind: Kind,
     pub backend: Backend,
+    pub mode: Mode,
     /// For kube-proxy.
     pub flags: &'static [&'static str],
 }
 
 impl Contender {
-    pub const ALL: [Contender; 5] = [
-        Contender { name: "ours, legacy", kind: Kind::Ours, backend: Backend::Legacy, flags: &[] },
-        Contender {
-            name: "kube-proxy, legacy",
-            kind: Kind::KubeProxy,
-            backend: Backend::Legacy,
-            flags: &[],
-        },
-        Contender { name: "ours, nft", kind: Kind::Ours, backend: Backend::Nft, flags: &[] },
-        Contender {
-            name: "kube-proxy, nft",
-            kind: Kind::KubeProxy,
-            backend: Backend::Nft,
-            flags: &[],
-        },
-        Contender {
-            name: "kube-proxy, nftables mode",
-            kind: Kind::KubeProxy,
-            backend: Backend::Nft,
-            flags: &["--proxy-mode=nftables"],
-        },
+    /// In pairs, with ours first.
+    pub const ALL: [Contender; 6] = [
+        Contender::new("ours, legacy", Kind::Ours, Backend::Legacy, Mode::Iptables),
+        Contender::new("kube-proxy, legacy", Kind::KubeProxy, Backend::Legacy, Mode::Iptables),
+        Contender::new("ours, nft", Kind::Ours, Backend::Nft, Mode::Iptables),
+        Contender::new("kube-proxy, nft", Kind::KubeProxy, Backend::Nft, Mode::Iptables),
+        Contender::new("ours, native", Kind::Ours, Backend::Nft, Mode::Nftables),
+        Contender::new("kube-proxy, nftables mode", Kind::KubeProxy, Backend::Nft, Mode::Nftables),
     ];
+    pub const NATIVE: usize = 4;
+
+    const fn new(name: &'static str, kind: Kind, backend: Backend, mode: Mode) -> Contender {
+        Contender { name, kind, backend, mode, flags: &[] }
+    }
 
     pub fn is_ours(&self) -> bool {
         self.kind == Kind::Ours
     }
 
     pub fn writes_iptables(&self) -> bool {
-        !self.flags.contains(&"--proxy-mode=nftables")
+        self.mode == Mode::Iptables
     }
 
     /// The lab turns kube-proxy's rate limit off; this turns it on again. We have none.
@@ -68,7 +61,8 @@ impl Contender {
     /// Runs `work` on a node with empty tables, where every endpoint's address answers.
     pub fn on_fresh_node<T: Send>(self, stage: &Stage, work: impl FnOnce(&Lab) -> T + Send) -> T {
         let on_own_thread = || {
-            let lab = Lab::build(&stage.binary, self.backend, Some(stage.api.share()));
+            let lab =
+                Lab::build(&stage.binary, self.backend, Some(stage.api.share())).in_mode(self.mode);
             lab.serve_bulk_endpoints();
             work(&lab)
         };
@@ -114,12 +108,12 @@ pub fn time_until(since: Instant, mut done: impl FnMut() -> bool) -> Option<f64>
         if since.elapsed() > LIMIT {
             return None;
         }
-        std::thread::sleep(Duration::from_millis(1).max(since.elapsed() / 200));
+        std::thread::sleep(Duration::from_micros(300).max(since.elapsed() / 200));
     }
     Some(since.elapsed().as_secs_f64() * 1000.0)
 }
 
-/// Until every Service answers. A restore is atomic, so twenty of them stand for all.
+/// Until every Service answers. A first load goes live at once, so twenty of them stand for all.
 pub fn time_until_served(lab: &Lab, services: &[Vec<Value>], since: Instant) -> Option<f64> {
     let sample = || services.iter().step_by(services.len().div_ceil(20));
     time_until(since, || sample().all(|service| trip(lab, service).once(Way::TCP4).pod().is_some()))

@@ -1,8 +1,8 @@
 //! `make bench`: our static binary beside kube-proxy, on one real API server, timed by packets.
 //!
 //! Usage: `bench BINARY FOLDER`. It writes `performance.svg` and the tables of `performance.md`
-//! into the folder. `SIZES` picks the numbers of Services. `QUICK=1`, for tuning, measures only
-//! our proxy, and leaves out the idle minutes and the metered link.
+//! into the folder. `SIZES` picks the numbers of Services. `ONLY=native`, for tuning, measures
+//! only the contenders with that in their name, and leaves out the scenarios that take minutes.
 
 mod chart;
 mod contender;
@@ -30,7 +30,14 @@ fn main() {
     let sizes = std::env::var("SIZES").unwrap_or(ALL_SIZES.into());
     let (mut results, mut created) = (Results::default(), 0);
 
-    let is_full = std::env::var_os("QUICK").is_none();
+    // `QUICK=1` means `ONLY=ours`.
+    let only = std::env::var("ONLY").ok().or(std::env::var("QUICK").ok().map(|_| "ours".into()));
+    let is_full = only.is_none();
+    let contenders = || {
+        Contender::ALL
+            .into_iter()
+            .filter(|it| only.as_ref().is_none_or(|only| it.name.contains(only)))
+    };
     if is_full {
         let pair = [0, 1].map(|index| Contender::ALL[index].with_defaults());
         let measured = std::thread::scope(|scope| {
@@ -46,14 +53,14 @@ fn main() {
     }
     let stage = Stage { binary, api: ApiServer::private() };
     let wide = objects::bulk(60_000, WIDE_ENDPOINTS);
-    if is_full && sizes == ALL_SIZES {
+    if sizes == ALL_SIZES {
         wide.iter().for_each(|object| stage.api.create(object));
-        for contender in Contender::ALL {
+        for contender in contenders() {
             measure::run(
                 &stage,
                 contender,
                 std::slice::from_ref(&wide),
-                results.scenario("One Service of 5,000 endpoints", contender),
+                results.scenario(report::WIDE, contender),
             );
         }
         wide.iter().for_each(|object| stage.api.remove(object));
@@ -76,16 +83,12 @@ fn main() {
         });
         created = size;
         let title = report::services(size);
-        for contender in
-            Contender::ALL.into_iter().filter(|contender| is_full || contender.is_ours())
-        {
+        for contender in contenders() {
             measure::run(&stage, contender, &services, results.scenario(&title, contender));
             results.publish(folder.as_ref());
         }
-        if size == HEADLINE {
-            for contender in
-                Contender::ALL.into_iter().take(4).filter(|_| is_full).map(Contender::with_defaults)
-            {
+        if size == HEADLINE && is_full {
+            for contender in Contender::ALL.into_iter().take(5).map(Contender::with_defaults) {
                 measure::at_defaults(
                     &stage,
                     contender,
@@ -94,7 +97,12 @@ fn main() {
                 );
             }
             for neighbour in &neighbours::ALL {
-                let ours = Contender { name: neighbour.name, backend: neighbour.backend, ..ours };
+                let ours = Contender {
+                    name: neighbour.name,
+                    backend: neighbour.backend,
+                    mode: neighbour.mode,
+                    ..ours
+                };
                 let samples = results.scenario("1,000 Services, beside a busy neighbour", ours);
                 neighbour.run(&stage, ours, &services, samples);
             }

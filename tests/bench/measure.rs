@@ -63,7 +63,15 @@ fn steady_state(
     }
 
     let is_slow = samples.median(report::START) > Some(10_000.0);
-    let (count, before) = (if is_slow { 3 } else { 20 }, Cpu::of(proxy));
+    // Where an update takes a few milliseconds, most of them the API server's, it takes more samples.
+    let count = if is_slow {
+        3
+    } else if contender == Contender::ALL[Contender::NATIVE] {
+        60
+    } else {
+        20
+    };
+    let before = Cpu::of(proxy);
     for index in 0..count {
         let (service, pause) = (&services[index % services.len()], Duration::from_millis(60));
         samples.add(report::UPDATE, time_update(lab, service, true))?;
@@ -81,8 +89,10 @@ fn steady_state(
     if services.len() == HEADLINE {
         churn(lab, proxy, services, samples)?;
     }
-    if contender.is_ours() {
-        floor(&services[0], samples);
+    match contender.is_ours() {
+        true if contender.writes_iptables() => floor(&services[0], samples),
+        true => watch_floor(lab, services, samples),
+        false => {}
     }
     Some(())
 }
@@ -177,6 +187,23 @@ fn churn(lab: &Lab, proxy: &Proxy, services: &[Vec<Value>], samples: &mut Sample
         report::CHURN_CPU,
         Some((Cpu::of(proxy).total() - before.total()) / started.elapsed().as_secs_f64() / 10.0),
     )
+}
+
+/// From just before an API write until a bare watch has its event. No proxy can be faster.
+fn watch_floor(lab: &Lab, services: &[Vec<Value>], samples: &mut Samples) {
+    let (events, (arrivals, arrived)) =
+        (lab.api().watch("/apis/discovery.k8s.io/v1/endpointslices"), std::sync::mpsc::channel());
+    const WRITES: usize = 40;
+    std::thread::spawn(move || events.take(WRITES).try_for_each(|_| arrivals.send(Instant::now())));
+    for write in 0..WRITES {
+        let started = Instant::now();
+        write_update(lab.api(), &services[write / 2 % services.len()], write % 2 == 0);
+        samples.add(
+            report::WATCH_FLOOR,
+            arrived.recv().ok().map(|at| (at - started).as_secs_f64() * 1000.0),
+        );
+        std::thread::sleep(Duration::from_millis(60));
+    }
 }
 
 /// A bare `iptables-restore` of one Service's chain into our table.

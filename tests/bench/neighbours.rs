@@ -21,6 +21,7 @@ const WATCHED: Duration = Duration::from_secs(30);
 pub struct Neighbour {
     pub name: &'static str,
     pub backend: Backend,
+    pub mode: Mode,
     program: &'static [&'static str],
     setup: &'static str,
     /// Taken in turn.
@@ -32,15 +33,34 @@ const OWN_CHAIN: &str = "*filter\n:f2b - [0:0]\nCOMMIT\n";
 const IN_OWN_CHAIN: [&str; 2] =
     ["*filter\n-A f2b -s 192.0.2.9 -j DROP\nCOMMIT\n", "*filter\n-F f2b\nCOMMIT\n"];
 
+const IN_OWN_TABLE: Neighbour = Neighbour {
+    name: "nft, its own table",
+    backend: Backend::Nft,
+    mode: Mode::Iptables,
+    program: &["nft", "-i"],
+    setup: "add table inet other; add set inet other banned { type ipv4_addr; }\n",
+    writes: ["add element inet other banned { 192.0.2.9 }\n", "flush set inet other banned\n"],
+    per_second: 100,
+};
+
 const fn nobody(name: &'static str, backend: Backend) -> Neighbour {
-    Neighbour { name, backend, program: &["cat"], setup: "", writes: [""; 2], per_second: 1 }
+    Neighbour {
+        name,
+        backend,
+        mode: Mode::Iptables,
+        program: &["cat"],
+        setup: "",
+        writes: [""; 2],
+        per_second: 1,
+    }
 }
 
-pub const ALL: [Neighbour; 6] = [
+pub const ALL: [Neighbour; 7] = [
     nobody("legacy, alone", Backend::Legacy),
     Neighbour {
         name: "legacy, its own chain",
         backend: Backend::Legacy,
+        mode: Mode::Iptables,
         program: &["iptables-legacy-restore", "-w", "-n"],
         setup: OWN_CHAIN,
         // The chain only grows, or a look each second could find the table at the same size.
@@ -48,30 +68,26 @@ pub const ALL: [Neighbour; 6] = [
         per_second: 20,
     },
     nobody("nft, alone", Backend::Nft),
-    Neighbour {
-        name: "nft, its own table",
-        backend: Backend::Nft,
-        program: &["nft", "-i"],
-        setup: "add table inet other; add set inet other banned { type ipv4_addr; }\n",
-        writes: ["add element inet other banned { 192.0.2.9 }\n", "flush set inet other banned\n"],
-        per_second: 100,
-    },
+    IN_OWN_TABLE,
     Neighbour {
         name: "nft, its own chain",
         backend: Backend::Nft,
+        mode: Mode::Iptables,
         program: &["iptables-nft-restore", "-n"],
         setup: OWN_CHAIN,
         writes: IN_OWN_CHAIN,
         per_second: 100,
     },
     Neighbour {
-        name: "nft, its own chain, native",
+        name: "nft, its own chain, by `nft`",
         backend: Backend::Nft,
+        mode: Mode::Iptables,
         program: &["nft", "-i"],
         setup: "add table ip filter; add chain ip filter f2b\n",
         writes: ["add rule ip filter f2b ip saddr 192.0.2.9 drop\n", "flush chain ip filter f2b\n"],
         per_second: 100,
     },
+    Neighbour { name: "native, its own table", mode: Mode::Nftables, ..IN_OWN_TABLE },
 ];
 
 impl Neighbour {

@@ -26,14 +26,18 @@ pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples
         served()?;
         for round in 0..5 {
             std::thread::sleep(Duration::from_millis(700 + 130 * round));
-            lab.backend.flush();
-            samples.add("tables flushed, ms (target 2,000)", served())?;
+            lab.flush();
+            samples.add("tables flushed, ms (target 2,000; native 1,000)", served())?;
         }
         // Just after the listing of the last repair is the worst moment.
         let (edited, ip) = (Instant::now(), address(&services[0]).ip());
-        sh(&format!(
-            "iptables-save -t nat | sed 's|-d {ip}/32 |-d 10.96.0.255/32 |' | iptables-restore -w"
-        ));
+        sh(&match contender.writes_iptables() {
+            true => format!("iptables-save -t nat | sed 's|-d {ip}/32 |-d 10.96.0.255/32 |' | iptables-restore -w"),
+            false => {
+                let element = format!("element ip edge-kube-proxy target-ports {{ {ip} . tcp . 80");
+                format!("nft 'delete {element} }}; add {element} : 1 }}'")
+            }
+        });
         samples.add(
             "an edit of equal size, ms (target 30,000)",
             time_until_served(lab, services, edited),
@@ -70,7 +74,7 @@ pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples
         lab.api().sh(&mend);
 
         proxy.stop();
-        lab.backend.flush();
+        lab.flush();
         replace_file(KUBECONFIG, pki::kubeconfig(CLUSTER, "token: stale"));
         sh("ip link set api0 down");
         let (started, _proxy) = (Instant::now(), contender.launch(lab));

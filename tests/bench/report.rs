@@ -15,6 +15,7 @@ pub const RULES: &str = "rules";
 pub const CHILD_MEMORY: &str = "peak memory of a child, MiB";
 pub const START_BYTES: &str = "on the wire for a start, KiB";
 pub const FLOOR: &str = "bare restore of one update, ms";
+pub const WATCH_FLOOR: &str = "API write to a bare watch's event, ms";
 pub const CHURN_LAG: &str = "lag at 100 changes a second, ms";
 pub const CHURN_CPU: &str = "CPU at 100 changes a second, % of a core";
 pub const LIMITED_START: &str = "start under a 64 MiB data limit, ms";
@@ -30,6 +31,7 @@ pub const SILENCE_BYTES: &str = "the link is silent for 25 s, KiB";
 pub const SILENCE_DELAY: &str = "a change from that silence arrives after, ms";
 
 pub const METERED: &str = "A metered link, at 500 Services";
+pub const WIDE: &str = "One Service of 5,000 endpoints";
 pub const AT_DEFAULTS: &str = "1,000 Services, default settings";
 
 /// The scenario, the measure, and ours over kube-proxy's at most, on legacy.
@@ -41,13 +43,14 @@ const THRIFT_TARGETS: [(&str, &str, f64); 5] = [
     (AT_DEFAULTS, CHURN_LAG, 0.3),
 ];
 
-/// Ours over kube-proxy's, at most, on legacy and on nft.
-pub const TARGETS: [(&str, [f64; 2]); 5] = [
-    (MEMORY, [0.10, 0.10]),
-    (START, [0.4, 0.25]),
-    (UPDATE, [0.4, 0.4]),
-    (UPDATE_CPU, [0.33, 0.33]),
-    (RULES, [0.45, 0.45]),
+/// Ours over kube-proxy's, at most, on legacy, on nft and native. 0 stands for no target.
+pub const TARGETS: [(&str, [f64; 3]); 6] = [
+    (MEMORY, [0.10, 0.10, 0.07]),
+    (START, [0.4, 0.25, 0.15]),
+    (UPDATE, [0.4, 0.4, 0.03]),
+    (UPDATE_CPU, [0.33, 0.33, 0.01]),
+    (FIRST_PACKET, [0.0, 0.0, 1.0]),
+    (RULES, [0.45, 0.45, 0.0]),
 ];
 
 const BEGIN: &str = "<!-- Written by make bench -->\n";
@@ -113,47 +116,81 @@ impl Results {
         self.0.iter().find(is_it)?.2.median(measure)
     }
 
-    /// Ours over kube-proxy's, on legacy (0) or nft (1).
+    /// Ours over kube-proxy's, on legacy (0), on nft (1) or native (2).
     fn ratio(&self, title: &str, backend: usize, measure: &str, target: f64) -> String {
         let [ours, theirs] = [0, 1].map(|whose| self.value(title, 2 * backend + whose, measure));
-        match ours.zip(theirs).map(|(ours, theirs)| ours / theirs) {
-            Some(ratio) if ratio <= target => format!("{ratio:.2}"),
-            Some(ratio) => format!("**{ratio:.2}, missed**"),
-            None => String::new(),
+        judge(ours.zip(theirs).map(|(ours, theirs)| ours / theirs), target)
+    }
+
+    /// What a user gets: each of ours, with kube-proxy's on the same backend in brackets.
+    fn summary(&self) -> String {
+        let title = services(HEADLINE);
+        let mut out = format!(
+            "\n| At {title}, with kube-proxy in brackets | legacy | nft | native |\n|---|---|---|---|\n"
+        );
+        for (measure, _) in TARGETS.into_iter().filter(|(measure, _)| *measure != RULES) {
+            let cell = |backend: usize| {
+                let [ours, theirs] = [0, 1].map(|whose| {
+                    self.headline(2 * backend + whose, measure).map_or("none".into(), number)
+                });
+                format!("**{ours}** ({theirs})")
+            };
+            out += &format!("| {measure} | {} |\n", [0, 1, 2].map(cell).join(" | "));
         }
+        out
     }
 
     fn targets(&self) -> String {
+        let (title, name) = (services(HEADLINE), |measure: &'static str| {
+            measure.rsplit_once(", ").map_or(measure, |(name, _unit)| name)
+        });
         let mut out = format!(
-            "\n## Ours over kube-proxy's\n\n| At {} | legacy | nft | Target |\n|---|---|---|---|\n",
-            services(HEADLINE)
+            "\n## Targets\n\nEach ratio is followed by the most that it is meant to be.\n\n\
+             | Ours over kube-proxy's, at {title} | legacy | nft | native |\n|---|---|---|---|\n"
         );
         for (measure, targets) in TARGETS {
-            let cell =
-                |backend| self.ratio(&services(HEADLINE), backend, measure, targets[backend]);
-            let target = if targets[0] == targets[1] {
-                targets[0].to_string()
-            } else {
-                format!("{} / {}", targets[0], targets[1])
+            let cells =
+                [0, 1, 2].map(|backend| self.ratio(&title, backend, measure, targets[backend]));
+            out += &format!("| {} | {} |\n", name(measure), cells.join(" | "));
+        }
+        let wide = [(0, 0.0), (1, 0.0), (2, 1.0)]
+            .map(|(backend, target)| self.ratio(WIDE, backend, FIRST_PACKET, target));
+        out += &format!(
+            "| the same first packet, to one Service of 5,000 endpoints | {} |\n",
+            wide.join(" | ")
+        );
+        out += "\n| Ours at 10,000 Services | legacy | nft | native |\n|---|---|---|---|\n";
+        for (measure, size, targets) in
+            [(UPDATE, 100, [0.0, 0.0, 1.5]), (START, HEADLINE, [10.0; 3])]
+        {
+            let growth = |backend: usize| {
+                let [large, small] =
+                    [10_000, size].map(|size| self.value(&services(size), 2 * backend, measure));
+                judge(large.zip(small).map(|(large, small)| large / small), targets[backend])
             };
             out += &format!(
-                "| {} | {} | {} | {target} |\n",
-                measure.split(',').next().unwrap_or(measure),
-                cell(0),
-                cell(1)
+                "| {}, over that at {} | {} |\n",
+                name(measure),
+                number(size as f64),
+                [0, 1, 2].map(growth).join(" | ")
             );
         }
-        out += "\n| On the link, and under churn at default settings | legacy | Target |\n|---|---|---|\n";
+        out += "\n| Ours over kube-proxy's, on the link and at default settings | legacy |\n|---|---|\n";
         for (title, measure, target) in THRIFT_TARGETS {
-            let name = measure.rsplit_once(", ").map_or(measure, |(name, _unit)| name);
-            out += &format!("| {name} | {} | {target} |\n", self.ratio(title, 0, measure, target));
+            out += &format!("| {} | {} |\n", name(measure), self.ratio(title, 0, measure, target));
         }
         out
     }
 
     fn tables(&self) -> String {
-        let mut out = format!("\nMeasured on {}.\n{}", hardware(), self.targets());
-        for group in self.0.chunk_by(|a, b| a.0 == b.0) {
+        let mut out =
+            format!("{}\nMeasured on {}.\n{}", self.summary(), hardware(), self.targets());
+        let mut groups: Vec<_> = self.0.chunk_by(|a, b| a.0 == b.0).collect();
+        // The sizes come first, in the order in which they were measured.
+        groups.sort_by_key(|group| {
+            !group[0].0.strip_suffix(" Services").is_some_and(|it| !it.contains(' '))
+        });
+        for group in groups {
             let row = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
             out += &format!(
                 "\n## {}\n\n| {}",
@@ -183,6 +220,16 @@ impl Results {
             .expect("performance.md");
         std::fs::write(folder.join("performance.svg"), chart::draw(self)).expect("performance.svg");
         tables
+    }
+}
+
+fn judge(ratio: Option<f64>, target: f64) -> String {
+    let decimals = if ratio < Some(0.1) { 3 } else { 2 };
+    match ratio {
+        None => String::new(),
+        Some(ratio) if target == 0.0 => format!("{ratio:.decimals$}"),
+        Some(ratio) if ratio <= target => format!("{ratio:.decimals$} ({target})"),
+        Some(ratio) => format!("**{ratio:.decimals$} ({target}), missed**"),
     }
 }
 

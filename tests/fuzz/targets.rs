@@ -7,9 +7,11 @@ use edge_kube_proxy::api::{Resource, certificates, file, kubeconfig, wire};
 use edge_kube_proxy::config::{self, Invocation};
 use edge_kube_proxy::dataplane::Context;
 use edge_kube_proxy::dataplane::iptables::rules::{Listing, Planner, reconcile, restore_text};
-use edge_kube_proxy::dataplane::iptables::system::nft::Decoded;
+use edge_kube_proxy::dataplane::iptables::system::{legacy, nft::Decoded};
+use edge_kube_proxy::dataplane::native::Reader;
+use edge_kube_proxy::dataplane::native::rules::{Draft, Ledger, Set};
 use edge_kube_proxy::host::kconfig::KernelConfig;
-use edge_kube_proxy::host::{Capabilities, Feature, netlink};
+use edge_kube_proxy::host::{Capabilities, Feature, netlink, nftables};
 use edge_kube_proxy::model::{Cluster, Host, Site};
 use edge_kube_proxy::net::Family;
 use edge_kube_proxy::status::http;
@@ -24,7 +26,7 @@ const KUBECONFIG: &[u8] = b"current-context: c\ncontexts: [{name: c, context: {c
     users: [{name: u, user: {token: t, exec: {command: a/b, args: [1], env: [{name: a, value: b}]}}}]";
 const CERTIFICATE: &[u8] = b"\x30\x2e\x30\x2c\x02\x01\x01\x30\0\x30\0\x30\x1e\x17\x0d260101000000Z\x17\x0d270101000000Z\x30\0\x30\x01\0";
 
-pub const ALL: [Target; 11] = [
+pub const ALL: [Target; 13] = [
     ("objects", include_bytes!("../data/snapshot-v1.yaml"), objects),
     ("replies", LIST, replies),
     ("config", include_bytes!("../data/kubeadm-config.conf"), |data| {
@@ -52,6 +54,13 @@ pub const ALL: [Target; 11] = [
                 let rule = Decoded::of(family, netlink::Attributes::after(4, message.payload));
                 assert!(!rule.text.contains('\n'), "one rule must stay one line");
             }
+        }
+    }),
+    ("native", include_bytes!("../data/native.netlink"), native),
+    ("legacy", include_bytes!("../data/legacy.entries"), |data| {
+        let built_in = [None, Some((0, 0)), Some((152, 304)), Some((456, 456)), None];
+        for family in Family::BOTH {
+            legacy::sketch_table(family, &built_in, data, &mut |line| assert!(!line.contains('\n'), "one rule must stay one line"));
         }
     }),
     ("kconfig", include_bytes!("../../kernel-config/proxy.config"), |data| {
@@ -92,6 +101,31 @@ fn objects(data: &[u8]) {
                 .all(|byte| byte.is_ascii_alphanumeric() || b" \n*:-[]./,!".contains(&byte)),
             "{text}"
         );
+    }
+}
+
+/// The kernel's replies about our table, all the way to the changes that would repair it.
+fn native(data: &[u8]) {
+    for family in Family::BOTH {
+        let mut ledger =
+            Ledger::of(&context(family, &Cluster::default(), &[]), &Cluster::default());
+        let mut reader = Reader::new(family, ledger.chains());
+        for message in netlink::messages(data).flatten().filter(|it| it.outcome().is_none()) {
+            let object = netlink::Attributes::after(nftables::HEADER, message.payload);
+            match message.kind {
+                nftables::NEW_TABLE => reader.table(object),
+                nftables::NEW_CHAIN => reader.chain(object),
+                nftables::NEW_SET => reader.set(object),
+                nftables::NEW_RULE => reader.rule(object),
+                _ => Set::ALL
+                    .into_iter()
+                    .filter(|set| object.text(2) == Some(set.name()))
+                    .for_each(|set| reader.elements(set, object)),
+            }
+        }
+        let listing = reader.listing;
+        ledger.learn(listing);
+        Draft::of(&ledger, &ledger.tasks(false));
     }
 }
 

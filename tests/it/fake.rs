@@ -1,11 +1,17 @@
-//! Holds the simulator's fake tables against the real iptables, and keeps its subject pure.
+//! Holds the simulator's fake tables against the real iptables and nf_tables, and keeps its subject pure.
 
+#[path = "../sim/table.rs"]
+mod table;
 #[path = "../sim/tables.rs"]
 mod tables;
 
 use edge_kube_proxy::dataplane::iptables::rules::Meaning;
 use edge_kube_proxy::dataplane::iptables::system::legacy;
-use edge_kube_proxy::net::Family;
+use edge_kube_proxy::dataplane::native::rules::{
+    Chain, Chains, Change, Element, Key, Listing, Part, Rule, Set, Term,
+};
+use edge_kube_proxy::dataplane::native::{Kernel, System};
+use edge_kube_proxy::net::{Family, Protocol};
 use lab::random::Random;
 use lab::*;
 use tables::{Tables, blocks};
@@ -88,6 +94,56 @@ fn the_fake_accepts_refuses_and_holds_what_iptables_does(lab: &Lab) {
             assert_eq!(fake.entries(name), legacy::size(Family::V4, name).unwrap().0);
         }
     }
+}
+
+#[test]
+fn the_fake_accepts_refuses_and_holds_what_nf_tables_does() {
+    let _lab = Lab::with_file(crate::BINARY, Backend::Nft);
+    let (real, mut fake, mut random) =
+        (System::new(Default::default()), table::NativeTable::default(), Random::new(1));
+    let ip = |last| [10, 0, 0, last].into();
+    let (keys, names) = ([1, 2].map(|last| Key::Front(ip(last), Protocol::Tcp, 80)), ["a", "b"]);
+    let parts = [
+        Part::Address(0, ip(8)),
+        Part::Address(0, ip(9)),
+        Part::Goto("a".into()),
+        Part::Goto("b".into()),
+    ];
+    let rules: [Rule; 2] = [[Term::Drop].into(), [Term::Jump("b")].into()];
+    let known: Chains = [("a".into(), Chain { hook: None, rules: rules[..1].into() })].into();
+    let mut accepted = 0;
+    for _ in 0..400 {
+        let change = |_| {
+            let (name, element) =
+                (random.pick(&names), Element(&keys[random.below(2)], &parts[random.below(4)]));
+            match random.below(30) {
+                0..=2 => Change::Table,
+                3 => Change::DeleteTable,
+                4..=8 => Change::Set(random.pick(&[Set::Services, Set::Endpoints])),
+                9..=12 => Change::Chain(name, None),
+                13..=14 => Change::Flush(name),
+                15..=16 => Change::DeleteChain(name),
+                17..=19 => Change::Rule("a", &rules[random.below(2)]),
+                20..=25 => Change::Add(element),
+                26..=27 => Change::Replace(element),
+                _ => Change::Delete(element),
+            }
+        };
+        let changes = [0; 2].map(change);
+        let is_accepted = real.commit(Family::V4, &changes).is_ok();
+        assert_eq!(fake.commit(&changes).is_ok(), is_accepted, "{changes:?} on {fake:?}");
+        let describe = |mut listing: Listing| {
+            listing.elements.sort();
+            format!("{listing:?}")
+        };
+        assert_eq!(
+            describe(fake.list(&known)),
+            describe(real.list(Family::V4, &known).unwrap()),
+            "{changes:?}"
+        );
+        accepted += usize::from(is_accepted);
+    }
+    assert!((60..340).contains(&accepted), "{accepted} were accepted");
 }
 
 /// What the simulator proves holds for the daemon only while this does.

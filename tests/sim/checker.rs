@@ -7,17 +7,20 @@ use std::time::{Duration, Instant};
 use edge_kube_proxy::api::Name;
 use edge_kube_proxy::config::Backend;
 use edge_kube_proxy::control::{Action, Control, Event, FirewallAction, HostAction, Origin};
-use edge_kube_proxy::dataplane::Context;
 use edge_kube_proxy::dataplane::iptables::rules::{Listing, Planner, restore_text};
+use edge_kube_proxy::dataplane::native::rules::{Draft, Ledger, NAT_PREROUTING};
+use edge_kube_proxy::dataplane::{Context, Engine};
 use edge_kube_proxy::host::Capabilities;
 use edge_kube_proxy::model::Site;
 use edge_kube_proxy::net::{Family, PerFamily};
+use lab::Mode;
 
 use crate::World;
 use crate::api::{CHECK_PORT, STEADY, cluster_ip, name};
 use crate::faults::Trouble;
 use crate::kernel::Place;
 use crate::packets;
+use crate::table::NativeTable;
 use crate::tables::{self, Tables, is_built_in, target};
 use crate::time::seconds;
 
@@ -37,6 +40,12 @@ pub struct Checker {
     last_took: Duration,
     /// Whether others have damaged the rules since they were last seen to be right.
     is_damaged: bool,
+    damaged_at: Option<Instant>,
+    /// When the removal of other rules that is under way began.
+    removal_began: Option<Instant>,
+    /// Whether anything has happened that can take nftables mode to iptables, or to its tools.
+    pub may_use_iptables: bool,
+    pub may_fork: bool,
     /// When damage was last done that no fingerprint shows.
     pub hidden_damage_at: Option<Instant>,
     /// Since when each of these has been so.
@@ -56,8 +65,13 @@ impl Checker {
     }
 
     pub fn damaged(&mut self, is_hidden: bool, now: Instant) {
-        self.is_damaged = true;
+        (self.is_damaged, self.damaged_at) = (true, Some(now));
         self.hidden_damage_at = is_hidden.then_some(now).or(self.hidden_damage_at);
+    }
+
+    /// Whether our own rules were damaged after the last moment at which the proxy could look.
+    fn races_a_removal(&self) -> bool {
+        self.removal_began.is_some() && self.damaged_at >= self.removal_began
     }
 
     pub fn saw_action(&mut self, action: &Action, now: Instant) {
@@ -67,6 +81,7 @@ impl Checker {
                 self.commit_began[order.context.site.family] = Some(now);
                 self.commits += 1;
             }
+            Action::Firewall(FirewallAction::Remove(..)) => self.removal_began = Some(now),
             Action::Firewall(FirewallAction::Probe(..)) => self.probes += 1,
             Action::Host(HostAction::SaveSnapshot(..)) => self.snapshot_writes += 1,
             _ => {}
@@ -74,6 +89,7 @@ impl Checker {
     }
 
     pub fn saw_event(&mut self, event: &Event, now: Instant) {
+        self.removal_began.take_if(|_| matches!(event, Event::Removed(..)));
         if let Event::Committed(family, Ok(commit)) = event {
             self.last_took = self.commit_began[*family].map_or(Duration::ZERO, |at| now - at);
             let refused = commit.refused.iter().filter(|refusal| !refusal.keeps_old_rules);
@@ -90,27 +106,46 @@ fn lasting(since: &mut Option<Instant>, is_so: bool, now: Instant) -> Duration {
 }
 
 impl World {
-    /// Makes a commit of the proxy's, and checks that it does no harm (invariants 1 and 3).
+    /// Makes a change of the proxy's, and checks that it breaks no Service (invariant 1).
+    pub fn harmlessly<E>(
+        &self,
+        family: Family,
+        describe: &dyn Fn() -> String,
+        change: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
+        let served = self.served(family);
+        change()?;
+        let (checker, is_served) = (self.checker.borrow(), self.served(family));
+        let rival_serves = self.netfilter.borrow().nftables_mode[family] && checker.is_on_standby;
+        // A Service that is already refused and has no rules may lose stale ones of someone else's.
+        let is_broken = |index: usize| {
+            let is_refused = checker.without_rules[family].contains(&name(STEADY[index]));
+            served[index] && !is_served[index] && !is_refused
+        };
+        if !rival_serves && !checker.races_a_removal() && (0..STEADY.len()).any(is_broken) {
+            self.violate(format!("1: this {family} commit broke a Service:\n{}", describe()));
+        }
+        Ok(())
+    }
+
+    /// Whether a steady Service may rightly be unserved while other rules are removed.
+    pub fn has_excuse(&self, family: Family) -> bool {
+        let checker = self.checker.borrow();
+        checker.races_a_removal()
+            || !checker.without_rules[family].is_empty()
+            || self.forward_drops.get()
+    }
+
+    /// Makes an iptables commit of the proxy's, and checks invariants 1 and 3.
     pub fn commit_ours(&self, place: Place, block: &str) -> Result<(), String> {
-        let (served, before) =
-            (self.served(place.family), self.netfilter.borrow().at(place).clone());
-        self.netfilter.borrow_mut().commit_ours(place, block)?;
+        let before = self.netfilter.borrow().at(place).clone();
+        let commit = || self.netfilter.borrow_mut().commit_ours(place, block);
         // Nobody can allow for what another program does between a listing and the write.
         let moves_hooks = block.contains("\n-I ") || block.contains("\n-D ");
         if moves_hooks && self.netfilter.borrow().has_news(place) {
-            return Ok(());
+            return commit();
         }
-        let checker = self.checker.borrow();
-        let rival_serves = self.netfilter.borrow().nftables_mode && checker.is_on_standby;
-        let is_served = self.served(place.family);
-        // A Service that is already refused and has no rules may lose stale ones of someone else's.
-        let is_broken = |index: usize| {
-            let is_refused = checker.without_rules[place.family].contains(&name(STEADY[index]));
-            served[index] && !is_served[index] && !is_refused
-        };
-        if !rival_serves && (0..STEADY.len()).any(is_broken) {
-            self.violate(format!("1: this commit to {place} broke a Service:\n{block}"));
-        }
+        self.harmlessly(place.family, &|| format!("in {place}:\n{block}"), commit)?;
         let netfilter = self.netfilter.borrow();
         let (old, new) = (foreign_rules(&before), foreign_rules(netfilter.at(place)));
         // A rule that stood before all of our jumps still does, and one behind all of them too.
@@ -129,13 +164,15 @@ impl World {
     }
 
     /// For each steady Service, whether a client from outside reaches it.
-    fn served(&self, family: Family) -> [bool; STEADY.len()] {
+    pub fn served(&self, family: Family) -> [bool; STEADY.len()] {
         let netfilter = self.netfilter.borrow();
         let tables = Backend::BOTH.map(|backend| netfilter.at(Place { backend, family }));
         STEADY.map(|number| {
             let translates =
                 |tables: &&Tables| packets::endpoints(tables, cluster_ip(number, family)).is_some();
-            tables.iter().any(translates) && tables.into_iter().all(packets::is_forwarded)
+            (tables.iter().any(translates)
+                || packets::is_translated(&netfilter.native[family], cluster_ip(number, family)))
+                && tables.into_iter().all(packets::is_forwarded)
         })
     }
 
@@ -149,7 +186,8 @@ impl World {
         }
         let families = || {
             Family::BOTH.into_iter().filter(|family| {
-                control.family(*family, now).services > 0 && self.can_serve(*family)
+                control.family(*family, now).services > 0
+                    && (control.engine() == Some(Engine::Native) || self.can_serve(*family))
             })
         };
         let waited = families()
@@ -217,8 +255,15 @@ impl World {
     }
 
     fn has_nat_hooks(&self, control: &Control) -> bool {
-        let Some(backend) = control.backend() else { return true };
         let netfilter = self.netfilter.borrow();
+        let backend = match control.engine() {
+            None => return true,
+            Some(Engine::Native) => {
+                return self.served(Family::V4).contains(&true)
+                    || netfilter.native[Family::V4].chains.contains_key(NAT_PREROUTING);
+            }
+            Some(Engine::Iptables(backend)) => backend,
+        };
         let nat = netfilter.at(Place { backend, family: Family::V4 }).0.get("nat");
         // While the first write to a new backend fails, the old one's rules serve.
         self.served(Family::V4).contains(&true)
@@ -237,6 +282,82 @@ impl World {
 
     /// Invariant 2: the kernel holds what a fresh start would write, and where it would.
     pub fn check_convergence(&self, control: &Control) {
+        let (may_use_iptables, may_fork) = {
+            let checker = self.checker.borrow();
+            (checker.may_use_iptables, checker.may_fork)
+        };
+        let is_native = control.engine() == Some(Engine::Native);
+        let drops = Backend::BOTH.into_iter().any(|backend| {
+            let netfilter = self.netfilter.borrow();
+            netfilter
+                .at(Place { backend, family: Family::V4 })
+                .0
+                .get("filter")
+                .is_some_and(|it| it.forward_drops)
+        });
+        let is_right = match self.board.mode {
+            Mode::Iptables => !is_native,
+            Mode::WithoutIptables => is_native,
+            Mode::Nftables if is_native => !drops || !self.iptables_serves_all(),
+            Mode::Nftables => may_use_iptables,
+        };
+        if !is_right {
+            self.violate(format!("2: it uses {:?}", control.engine()));
+        }
+        if self.board.mode == Mode::Nftables
+            && !may_use_iptables
+            && !may_fork
+            && self.netfilter.borrow().forks > 0
+        {
+            self.violate("6: the native plane has started a process");
+        }
+        if is_native {
+            self.check_native_rules()
+        } else {
+            self.check_iptables_rules()
+        }
+        if !control.is_healthy(self.clock.now()) {
+            self.violate("2: health is not 200");
+        }
+        self.checker.borrow_mut().is_damaged = false;
+    }
+
+    /// A move must not cost a family that is served.
+    fn iptables_serves_all(&self) -> bool {
+        !self.board.is_dual_stack || self.can_serve(Family::V6)
+    }
+
+    fn check_native_rules(&self) {
+        let (cluster, netfilter) = (self.server.borrow().cluster(), self.netfilter.borrow());
+        for family in Family::BOTH {
+            let site = Site::new(family, &self.settings, cluster.node(), &self.host());
+            let mut ledger =
+                Ledger::of(&Context { site, capabilities: Capabilities::default() }, &cluster);
+            let mut fresh = NativeTable::default();
+            ledger.learn(fresh.list(ledger.chains()));
+            fresh.commit(&Draft::of(&ledger, &ledger.tasks(false)).changes).expect("a fresh start");
+            if fresh != netfilter.native[family] {
+                self.violate(format!(
+                    "2: the native {family} table should be\n{fresh:?}\nbut is\n{:?}",
+                    netfilter.native[family]
+                ));
+            }
+            for backend in Backend::BOTH {
+                self.check_is_idle(Place { backend, family });
+            }
+        }
+    }
+
+    fn check_is_idle(&self, place: Place) {
+        if proxy_rules(self.netfilter.borrow().at(place))
+            .keys()
+            .any(|(_, chain)| *chain == "KUBE-SERVICES")
+        {
+            self.violate(format!("2: rules are left in the idle {place}"));
+        }
+    }
+
+    fn check_iptables_rules(&self) {
         let backend =
             if self.board.has_kubelet { self.right_backend() } else { self.serving_backend() };
         let capabilities = Capabilities::without(self.board.missing.iter().copied());
@@ -258,15 +379,11 @@ impl World {
                     "2: in {backend} {family}, {chain:?} should be {wanted:#?}, but is {found:#?}"
                 ));
             }
-            let idle = proxy_rules(netfilter.at(Place { backend: backend.other(), family }));
-            if idle.keys().any(|(_, chain)| *chain == "KUBE-SERVICES") {
-                self.violate(format!("2: {family} rules are left in the idle backend"));
+            self.check_is_idle(Place { backend: backend.other(), family });
+            if netfilter.native[family].chains.contains_key(NAT_PREROUTING) {
+                self.violate(format!("2: the native {family} table is left"));
             }
         }
-        if !control.is_healthy(self.clock.now()) {
-            self.violate("2: health is not 200");
-        }
-        self.checker.borrow_mut().is_damaged = false;
     }
 }
 

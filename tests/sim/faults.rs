@@ -4,8 +4,10 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use edge_kube_proxy::config::Backend;
+use edge_kube_proxy::dataplane::native::rules::{NAT_PREROUTING, Part};
 use edge_kube_proxy::host::Feature;
 use edge_kube_proxy::net::Family;
+use lab::Mode;
 
 use crate::World;
 use crate::kernel::Place;
@@ -98,7 +100,23 @@ impl World {
                 self.begin(trouble, (now + millis(50 + self.below(most))).min(latest));
             }
             Mishap::Flush | Mishap::HookDeleted | Mishap::HookDoubled | Mishap::EndpointEdited => {
-                self.damage(mishap, place);
+                let is_native = self.netfilter.borrow().native[place.family]
+                    .chains
+                    .contains_key(NAT_PREROUTING);
+                if is_native {
+                    self.damage_native(mishap, place.family)
+                } else {
+                    self.damage(mishap, place)
+                }
+            }
+            Mishap::PolicyInserted
+                if self.board.mode == Mode::Nftables
+                    && self.board.has_kubelet
+                    && self.below(8) == 0 =>
+            {
+                self.clock.tell("world", || "Docker starts".into());
+                self.forward_drops.set(true);
+                self.move_host(self.host_backend.get());
             }
             Mishap::PolicyInserted => {
                 let rule =
@@ -127,6 +145,12 @@ impl World {
 
     fn begin(&self, trouble: Trouble, until: Instant) {
         self.troubles.borrow_mut().push((trouble, until));
+        // A probe that keeps failing at start leaves the mode to iptables.
+        self.checker.borrow_mut().may_use_iptables |= until - self.clock.now() > seconds(2)
+            && matches!(
+                trouble,
+                Trouble::RestoresKilled | Trouble::SomeRestoresKilled | Trouble::AllRejected
+            );
         match trouble {
             Trouble::ModuleGone(feature) => self.set_module(feature, false),
             Trouble::KubeProxyRuns => drop(self.kube_proxy.replace(Some(KubeProxy::start(self)))),
@@ -203,10 +227,39 @@ impl World {
         self.checker.borrow_mut().damaged(is_hidden, self.clock.now());
     }
 
+    fn damage_native(&self, mishap: Mishap, family: Family) {
+        let (netfilter, pick) = (&mut *self.netfilter.borrow_mut(), self.below(1000));
+        let table = &mut netfilter.native[family];
+        let (chains, elements) = (table.chains.len(), table.elements.len().max(1));
+        match mishap {
+            Mishap::Flush if pick % 2 == 0 => *table = Default::default(),
+            Mishap::Flush => table.chains.values_mut().for_each(|chain| chain.rules.clear()),
+            Mishap::HookDeleted => drop(table.chains.remove(NAT_PREROUTING)),
+            Mishap::HookDoubled => table
+                .chains
+                .values_mut()
+                .nth(pick % chains)
+                .expect("a chain")
+                .rules
+                .extend_from_within(..),
+            _ => match table.elements.iter_mut().nth(pick % elements) {
+                Some((_, Part::TargetPort(port))) => *port += 1,
+                Some((place, _)) => {
+                    let place = *place;
+                    table.elements.remove(&place);
+                }
+                None => {}
+            },
+        }
+        netfilter.disturbances[family] += 1;
+        self.checker.borrow_mut().damaged(false, self.clock.now());
+    }
+
     /// Takes kubelet's hint and Docker's policy to a backend.
     pub fn move_host(&self, to: Backend) {
         self.host_backend.set(to);
-        let drops = self.board.forward_drops && self.right_backend() == to;
+        let drops = self.forward_drops.get() && self.right_backend() == to;
+        self.checker.borrow_mut().may_use_iptables |= drops;
         for backend in Backend::BOTH {
             let (place, is_home) = (Place { backend, family: Family::V4 }, backend == to);
             let policy = if is_home && drops { "DROP" } else { "ACCEPT" };

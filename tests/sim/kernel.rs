@@ -9,12 +9,14 @@ use edge_kube_proxy::dataplane::iptables::Kernel;
 use edge_kube_proxy::dataplane::iptables::fingerprint::{Fingerprint, Transactions};
 use edge_kube_proxy::dataplane::iptables::rules::trial::Trial;
 use edge_kube_proxy::dataplane::iptables::rules::{Edit, restore_text};
-use edge_kube_proxy::dataplane::{self, Description, Fault, Glance, Rejection, Survey};
+use edge_kube_proxy::dataplane::{self, Description, Fault, Glance, Means, Rejection, Survey};
 use edge_kube_proxy::host::{Absence, Feature, Gap};
 use edge_kube_proxy::net::{Family, PerFamily};
+use lab::Mode;
 
 use crate::World;
 use crate::faults::Trouble;
+use crate::table::NativeTable;
 use crate::tables::{self, Tables};
 use crate::time::{millis, seconds};
 
@@ -36,7 +38,10 @@ pub struct Netfilter {
     pub missing: BTreeSet<Feature>,
     pub without_nat: Vec<Place>,
     pub outfit: u64,
-    pub nftables_mode: bool,
+    pub native: PerFamily<NativeTable>,
+    /// How often another program has changed each of those.
+    pub disturbances: PerFamily<u32>,
+    pub nftables_mode: PerFamily<bool>,
     pub nftables_mode_writes: u32,
     /// Processes other than listings.
     pub forks: usize,
@@ -65,7 +70,9 @@ impl Netfilter {
             missing: BTreeSet::new(),
             without_nat: Vec::new(),
             outfit: 0,
-            nftables_mode: false,
+            native: PerFamily::default(),
+            disturbances: PerFamily::default(),
+            nftables_mode: PerFamily::default(),
             nftables_mode_writes: 0,
             forks: 0,
             listings: 0,
@@ -197,13 +204,28 @@ impl Kernel for FakeKernel {
         self.run(place, &restore_text(edits), |block| self.0.commit_ours(place, block)).await
     }
 
+    async fn remove(&self, place: Place, edits: &[Edit]) -> Result<(), Fault> {
+        if place.backend == Backend::Legacy {
+            return self.restore(place, edits).await;
+        }
+        for block in tables::blocks(&restore_text(edits)) {
+            self.0.commit_ours(place, block).map_err(Fault::Netlink)?;
+            self.0.clock.sleep(millis(2)).await;
+        }
+        Ok(())
+    }
+
     async fn try_out(&self, place: Place, trial: &Trial) -> Result<(), Fault> {
         let mut throwaway = Tables::default();
-        let commit = |block: &str| match self.0.board.tries_in_place {
+        let mut commit = |block: &str| match self.0.board.tries_in_place {
             true => self.0.commit_ours(place, block),
             false => throwaway.commit(block).map(drop).map_err(String::from),
         };
-        self.run(place, &trial.text, commit).await
+        let outcome = self.run(place, &trial.text, &mut commit).await;
+        if self.0.board.tries_in_place && matches!(outcome, Err(Fault::Starved { .. })) {
+            let _an_audit_clears_what_stays = self.run(place, &trial.undo, commit).await;
+        }
+        outcome
     }
 
     async fn save(&self, place: Place, each_line: &mut dyn FnMut(&str)) -> Result<(), Fault> {
@@ -227,14 +249,26 @@ impl Kernel for FakeKernel {
         Ok(())
     }
 
+    async fn sketch(&self, place: Place, each_line: &mut dyn FnMut(&str)) -> Result<(), Fault> {
+        self.save(place, each_line).await
+    }
+
+    fn legacy_policies(&self, family: Family) -> [bool; 5] {
+        let netfilter = self.0.netfilter.borrow();
+        let filter = netfilter.at(Place { backend: Backend::Legacy, family }).0.get("filter");
+        [false, false, filter.is_some_and(|filter| filter.forward_drops), false, false]
+    }
+
     fn fingerprint(&self, place: Place) -> Fingerprint {
         let shelf =
             &mut self.0.netfilter.borrow_mut().shelves[place.backend as usize][place.family];
         *shelf.seen.insert(shelf.fingerprint)
     }
 
-    async fn obstacle(&self, _: Place) -> Result<Option<Gap>, Fault> {
-        Ok(None)
+    async fn obstacle(&self, place: Place) -> Result<Option<Gap>, Fault> {
+        let gap =
+            || Gap { cause: Absence::NoTool, ..self.explain(place, Feature::NatTable, "no tool") };
+        Ok((self.0.board.mode == Mode::WithoutIptables).then(gap))
     }
 
     fn offers(&self, _: Family, _: Feature) -> Result<bool, Fault> {
@@ -255,8 +289,8 @@ impl Kernel for FakeKernel {
         Gap { cause, module, symbol, why: said.into(), fix }
     }
 
-    async fn surroundings(&self, _: Backend) -> Result<Survey, Fault> {
-        let nftables_mode = PerFamily([self.0.netfilter.borrow().nftables_mode; 2]);
+    async fn surroundings(&self, _: Backend, _: Means) -> Result<Survey, Fault> {
+        let nftables_mode = self.0.netfilter.borrow().nftables_mode;
         Ok(Survey { plain: Some(self.0.board.plain), nftables_mode, ..Survey::default() })
     }
 

@@ -1,4 +1,4 @@
-//! `make simulate`: the real control code and iptables data plane in virtual time, against a fake
+//! `make simulate`: the real control code and both data planes in virtual time, against a fake
 //! kernel, API server, rival and neighbours. One seed draws the node, the mix of faults and every
 //! delay. A run has a few storms; after each the node must converge, and then be at rest.
 //!
@@ -10,9 +10,11 @@ mod checker;
 mod faults;
 mod fleet;
 mod kernel;
+mod native;
 mod packets;
 mod proxy;
 mod rival;
+mod table;
 mod tables;
 mod time;
 mod world;
@@ -22,6 +24,7 @@ use std::rc::Rc;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use lab::Mode;
 use lab::random::setting;
 
 use checker::CONVERGENCE;
@@ -127,6 +130,11 @@ impl Run {
         let [commits, snapshots, probes, listings] =
             [0, 1, 2, 3].map(|kind| counts()[kind] - before[kind]);
         let has_gaps = !world.board.missing.is_empty() || !world.board.without_nat.is_empty();
+        if world.board.mode != Mode::Iptables
+            && world.netfilter.borrow().nftables_mode.0.contains(&true)
+        {
+            world.violate("2: the table of kube-proxy's nftables mode is left");
+        }
         // Three machines may probe, at intervals that double from over a minute.
         let most_probes = if has_gaps { 3 * 5 } else { 0 };
         let audits =

@@ -3,14 +3,37 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
+use edge_kube_proxy::dataplane::native::rules::{Key, NAT_PREROUTING, Part, Term};
+use edge_kube_proxy::net::Protocol;
 use ipnet::IpNet;
 
+use crate::table::NativeTable;
 use crate::tables::{Table, Tables, target};
 
 /// Where a TCP connection to `to` can end up. `None` if it may go untranslated.
 pub fn endpoints(tables: &Tables, to: SocketAddr) -> Option<BTreeSet<SocketAddr>> {
     let mut found = BTreeSet::new();
     (!walk(tables.0.get("nat")?, "PREROUTING", to, &mut found)).then_some(found)
+}
+
+/// Whether a native table translates every such connection.
+pub fn is_translated(table: &NativeTable, to: SocketAddr) -> bool {
+    let key = Key::Front(to.ip(), Protocol::Tcp, to.port());
+    let element = |like: Part| table.elements.get(&(key, like.slot()));
+    let terms_of =
+        |chain: &str| table.chains.get(chain).into_iter().flat_map(|it| &it.rules).flatten();
+    let has_every_endpoint = |term: &Term| {
+        let Term::Pick(pick) = term else { return false };
+        (pick.first..pick.first + pick.count).all(|index| {
+            let port = if pick.has_one_port { Part::TargetPort(0) } else { Part::Port(index, 0) };
+            element(Part::Address(index, to.ip())).and(element(port)).is_some()
+        })
+    };
+    terms_of(NAT_PREROUTING).any(|term| *term == Term::Jump("services"))
+        && terms_of("services").any(|term| *term == Term::ToService)
+        && element(Part::Goto("".into()))
+            .and_then(Part::chain)
+            .is_some_and(|chain| terms_of(chain).any(has_every_endpoint))
 }
 
 /// Whether a policy of DROP lets Service traffic pass.

@@ -9,13 +9,16 @@ use std::time::Duration;
 use edge_kube_proxy::api::Kind;
 use edge_kube_proxy::control::*;
 use edge_kube_proxy::daemon::{Jobs, Planes};
+use edge_kube_proxy::dataplane::Netfilter;
 use edge_kube_proxy::dataplane::iptables::Iptables;
+use edge_kube_proxy::dataplane::native::Native;
 use edge_kube_proxy::model::Host;
 
 use crate::World;
 use crate::api::FakeWatcher;
 use crate::faults::Trouble;
 use crate::kernel::FakeKernel;
+use crate::native::FakeNative;
 use crate::rival::{HEALTH_PORT, METRICS_PORT};
 use crate::time::millis;
 
@@ -25,7 +28,7 @@ const MAX_STEPS: usize = 1000;
 pub struct Proxy {
     world: Rc<World>,
     pub control: Control,
-    planes: Planes<Iptables<FakeKernel>>,
+    planes: Planes<Netfilter<FakeKernel, FakeNative>>,
     jobs: Jobs,
     watchers: [FakeWatcher; 3],
     last_read: Option<bool>,
@@ -39,7 +42,10 @@ impl Proxy {
         Proxy {
             world: world.clone(),
             control: Control::new(world.settings.clone(), now),
-            planes: Planes::new(Iptables(FakeKernel(world.clone()).into())),
+            planes: Planes::new(Netfilter {
+                iptables: Iptables(FakeKernel(world.clone()).into()),
+                native: Native(FakeNative(world.clone()).into()),
+            }),
             jobs: Jobs::default(),
             watchers: Kind::ALL.map(|kind| FakeWatcher::new(kind, now)),
             last_read: None,
@@ -196,7 +202,7 @@ fn tell_event(world: &World, event: &Event) {
             format!("{tables} lacks {:?}", Vec::from_iter(probe.reportable().map(|it| it.0)))
         }),
         Event::Probed(tables, Err(fault)) => tell(&|| format!("{tables} probe failed: {fault}")),
-        Event::Removed(tables, outcome) => tell(&|| format!("{tables} cleared: {outcome:?}")),
+        Event::Removed(stale, outcome) => tell(&|| format!("{stale:?} cleared: {outcome:?}")),
         _ => {}
     }
 }
@@ -215,9 +221,11 @@ fn tell_action(world: &World, action: &Action) {
                 )
             });
         }
-        Action::Firewall(FirewallAction::Survey(backend)) => tell(&|| format!("surveys {backend}")),
+        Action::Firewall(FirewallAction::Survey(backend, _)) => {
+            tell(&|| format!("surveys {backend}"))
+        }
         Action::Note(Note::Chosen(tables, grounds)) => {
-            tell(&|| format!("uses {}, because {grounds}", tables.backend))
+            tell(&|| format!("uses {}, because {grounds}", tables.engine))
         }
         Action::Note(Note::Log(level, text)) if *level <= log::Level::Info => {
             tell(&|| format!("logs: {text}"))

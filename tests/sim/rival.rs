@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use edge_kube_proxy::config::Backend;
 use edge_kube_proxy::host::Capabilities;
-use edge_kube_proxy::net::Family;
+use edge_kube_proxy::net::{Family, PerFamily};
 
 use crate::World;
 use crate::api::CHECK_PORT;
@@ -61,7 +61,7 @@ impl KubeProxy {
             self.bind(&[CHECK_PORT], world);
             if self.in_nftables_mode {
                 let mut netfilter = world.netfilter.borrow_mut();
-                netfilter.nftables_mode = true;
+                netfilter.nftables_mode = PerFamily([true; 2]);
                 netfilter.nftables_mode_writes += 1;
             } else {
                 write_rules(world, world.right_backend());
@@ -80,6 +80,7 @@ impl KubeProxy {
 pub fn write_rules(world: &World, backend: Backend) {
     const MARKS: &str = "*nat\n:KUBE-PROXY-CANARY - [0:0]\n-A KUBE-SERVICES -p udp -m comment --comment \"a/b cluster IP\"\nCOMMIT\n";
     world.checker.borrow_mut().damaged(false, world.clock.now());
+    world.checker.borrow_mut().may_fork = true;
     for place in Family::BOTH.map(|family| Place { backend, family }) {
         if world.netfilter.borrow().without_nat.contains(&place) {
             continue;

@@ -10,6 +10,7 @@ use edge_kube_proxy::config::{self, Backend, Invocation, Settings};
 use edge_kube_proxy::host::Feature;
 use edge_kube_proxy::model::{Host, HostAddress};
 use edge_kube_proxy::net::{Family, PerFamily};
+use lab::Mode;
 use lab::random::Random;
 
 use crate::api::Server;
@@ -22,6 +23,10 @@ use crate::time::Clock;
 /// What never changes in a run.
 #[derive(Debug)]
 pub struct Board {
+    pub mode: Mode,
+    /// How much one native transaction takes, and whether the socket can be made to take more.
+    pub room: usize,
+    pub forces_buffer: bool,
     pub plain: Backend,
     pub has_kubelet: bool,
     pub forward_drops: bool,
@@ -35,7 +40,7 @@ pub struct Board {
 }
 
 impl Board {
-    fn draw(random: &mut Random) -> Board {
+    fn draw(seed: u64, random: &mut Random) -> Board {
         use Feature::*;
         let is_vendor_kernel = random.one_in(2);
         let optional = [Recent, Statistic, Comment, AddrType, Mark, Reject, RandomFully];
@@ -48,7 +53,15 @@ impl Board {
         let lacks = lacks[if is_vendor_kernel { random.below(3) } else { 0 }];
         let places =
             Backend::BOTH.map(|backend| Family::BOTH.map(|family| Place { backend, family }));
-        Board {
+        let mode = match seed % 8 {
+            2 | 5 => Mode::Nftables,
+            7 => Mode::WithoutIptables,
+            _ => Mode::Iptables,
+        };
+        let board = Board {
+            mode,
+            room: [3000, 20_000, 200_000][seed as usize / 8 % 3],
+            forces_buffer: seed / 24 % 2 == 0,
             plain: random.pick(&Backend::BOTH),
             has_kubelet: !random.one_in(4),
             forward_drops: random.one_in(2),
@@ -65,6 +78,21 @@ impl Board {
             is_dual_stack: random.one_in(2),
             services: random.pick(&[3, 6, 6, 24]),
             sync_period: random.pick(&["30s", "30s", "30s", "10s", "5m"]),
+        };
+        match mode {
+            // Only a container could write iptables there, and legacy's rules take a tool to remove.
+            Mode::WithoutIptables => Board {
+                plain: Backend::Nft,
+                has_kubelet: false,
+                forward_drops: false,
+                without_nat: Vec::new(),
+                ..board
+            },
+            Mode::Nftables => Board {
+                forward_drops: board.forward_drops && board.has_kubelet && board.tries_in_place,
+                ..board
+            },
+            Mode::Iptables => board,
         }
     }
 }
@@ -83,6 +111,8 @@ pub struct World {
     /// The one that kubelet and the other programs write to.
     pub host_backend: Cell<Backend>,
     pub extra_address: Cell<bool>,
+    /// Whether Docker has set its policy.
+    pub forward_drops: Cell<bool>,
     pub neighbour_due: Cell<Instant>,
     pub is_proxy_doomed: Cell<bool>,
     pub our_ports: RefCell<Vec<SocketAddr>>,
@@ -95,17 +125,20 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, keeps_timeline: bool) -> Rc<World> {
         let (mut random, clock) = (Random::new(seed), Clock::new(keeps_timeline));
-        let board = Board::draw(&mut random);
+        let board = Board::draw(seed, &mut random);
         clock.tell("world", || format!("{board:?}"));
         let period = format!("--iptables-sync-period={}", board.sync_period);
+        let mode =
+            if board.mode == Mode::Nftables { "--proxy-mode=nftables" } else { "--proxy-mode=" };
         let flags =
-            ["--hostname-override=node1", "--cluster-cidr=10.244.0.0/16,fd44::/48", &period];
+            ["--hostname-override=node1", "--cluster-cidr=10.244.0.0/16,fd44::/48", &period, mode];
         let flags = Invocation::parse(flags).expect("good flags").flags;
         let mut netfilter = Netfilter::new();
         netfilter.missing.extend(&board.missing);
         netfilter.without_nat.clone_from(&board.without_nat);
         let home = if board.has_kubelet { random.pick(&Backend::BOTH) } else { board.plain };
         let world = World {
+            forward_drops: board.forward_drops.into(),
             neighbour_due: clock.now().into(),
             clock,
             random: random.into(),

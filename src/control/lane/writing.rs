@@ -208,6 +208,7 @@ impl Writing {
             && step.is_due(Timer::RetryRefused, at)
         {
             self.backlog.services.extend(self.refused.iter().map(|one| one.service.clone()));
+            self.backlog.since.get_or_insert(step.now);
         }
         let is_ready = match self.phase {
             _ if self.backlog.is_empty() => false,

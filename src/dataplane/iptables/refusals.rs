@@ -83,9 +83,20 @@ impl Refusals {
         let had_inherited = self.has_inherited();
         let retried: Vec<Name> =
             self.names().filter(|name| batch.rules.contains_key(*name)).cloned().collect();
-        let mut admits_any = false;
+        let (mut admits_any, mut is_tool_well) = (false, true);
         for name in retried {
-            admits_any |= self.retry(kernel, tables, &name, batch).await;
+            // A fault says nothing of this Service, and must not hold up the others again and again.
+            let retried = if is_tool_well {
+                self.retry(kernel, tables, &name, batch).await
+            } else {
+                Ok(false)
+            };
+            is_tool_well &= retried.is_ok();
+            match (retried, self.0.get(&name).map(|refused| &refused.keeps)) {
+                (Ok(true), _) => admits_any = true,
+                (_, Some(Keeps::Nothing)) => keep_nothing(&name, batch),
+                _ => drop((batch.rules.remove(&name), batch.effects.remove(&name))),
+            }
         }
         if let Some(planned) = &planned {
             let mut culprits = find(kernel, tables, batch.rules.iter()).await?;
@@ -108,31 +119,24 @@ impl Refusals {
         kernel: &impl Kernel,
         tables: Tables,
         name: &Name,
-        batch: &mut Batch,
-    ) -> bool {
+        batch: &Batch,
+    ) -> Result<bool, Fault> {
         let (Some(refused), Some(wanted)) = (self.0.get_mut(name), batch.rules.get(name)) else {
-            return false;
+            return Ok(false);
         };
         let (table, chain, rule) = &refused.culprit.rule;
         let old_culprit = (*table, *chain, rule);
-        let is_still_refused = wanted.rules().any(|rule| rule == old_culprit)
-            && kernel.try_out(tables, &Trial::of([old_culprit].into_iter())).await.is_err();
-        if !is_still_refused {
-            match find(kernel, tables, [(name, wanted)].into_iter())
-                .await
-                .map(|mut c| c.pop_first())
-            {
-                Ok(None) => return self.0.remove(name).is_some(),
-                Ok(Some((_, culprit))) => refused.culprit = culprit,
-                // That says nothing of this Service, and must not hold up the others.
-                Err(_) => {}
+        if wanted.rules().any(|rule| rule == old_culprit) {
+            match kernel.try_out(tables, &Trial::of([old_culprit].into_iter())).await {
+                Err(Fault::Rejected(_)) => return Ok(false),
+                outcome => outcome?,
             }
         }
-        match refused.keeps {
-            Keeps::Nothing => keep_nothing(name, batch),
-            _ => drop((batch.rules.remove(name), batch.effects.remove(name))),
+        match find(kernel, tables, [(name, wanted)].into_iter()).await?.pop_first() {
+            Some((_, culprit)) => refused.culprit = culprit,
+            None => drop(self.0.remove(name)),
         }
-        false
+        Ok(!self.contains(name))
     }
 
     /// Adds to `batch` what leads to the inherited chains, and hides those from `listing`.

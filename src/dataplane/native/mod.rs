@@ -16,7 +16,7 @@ use crate::host::{Feature, Gap, Probe};
 use crate::net::Family;
 pub use plane::Plane;
 use rules::{Chains, Change, Listing};
-pub use system::{System, read};
+pub use system::{System, read::Reader};
 
 pub const TABLE: &str = "edge-kube-proxy";
 

@@ -205,6 +205,18 @@ impl ApiServer {
         }
     }
 
+    /// The events of a collection from now on, a line each.
+    pub fn watch(&self, collection: &str) -> impl Iterator<Item = String> + use<> {
+        let list = self.request("GET", &format!("{collection}?limit=1"), &Value::Null);
+        let version = list["metadata"]["resourceVersion"].as_str().expect("a version");
+        let request = self
+            .agent
+            .get(format!("https://127.0.0.1:6443{collection}?watch=1&resourceVersion={version}"));
+        let request = request.header("authorization", format!("Bearer {ADMIN_TOKEN}"));
+        let body = self.namespace.enter(|| request.call()).expect("a watch").into_body();
+        std::io::BufRead::lines(std::io::BufReader::new(body.into_reader())).map_while(Result::ok)
+    }
+
     #[track_caller]
     pub fn request(&self, method: &str, path: &str, body: &Value) -> Value {
         self.try_request(method, path, ADMIN_TOKEN, body)

@@ -51,6 +51,7 @@ pub enum Term {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flow {
     Invalid,
+    New,
     /// Established or related.
     Known,
     Translated,

@@ -127,26 +127,34 @@ impl<'a> Front<'a> {
         self.plan.verdict(self.plan.policy_at(self.entrance))
     }
 
+    /// Without endpoints, iptables mode rejects strangers like anyone else.
+    fn allowed_sources(&self) -> Option<Vec<IpNet>> {
+        let is_guarded = !self.pools.is_empty() || self.context.site.is_in_nftables_mode;
+        self.plan.sources_at(self.entrance).filter(|_| is_guarded)
+    }
+
     fn name(&self) -> String {
         let (plan, counts) = (self.plan, |index: usize| {
             self.pools.get(index).map_or(0, |pool| pool.endpoints.len())
         });
-        let kind = match (self.entrance, self.verdict()) {
-            (_, Verdict::Reject) => return "no-endpoints".into(),
-            _ if self.pools.is_empty() => return "no-local-endpoints".into(),
-            (Entrance::ClusterIp(_), _) => "cluster-ip",
-            (Entrance::NodePort(_), _) => "node-port",
+        let kind = match self.entrance {
+            Entrance::ClusterIp(_) => "cluster-ip",
+            Entrance::NodePort(_) => "node-port",
             _ => "external",
         };
-        let mut name = format!("{}-{kind}-{}", plan.port.protocol, counts(0));
-        if self.entrance.is_external() && plan.policy_at(self.entrance) == Policy::Local {
-            let _infallible = write!(name, "-local-{}", counts(1));
-        }
-        if self.target_port.is_none() {
+        let mut name = match self.verdict() {
+            Verdict::Reject => "no-endpoints".into(),
+            _ if self.pools.is_empty() => "no-local-endpoints".into(),
+            _ if self.entrance.is_external() && plan.policy_at(self.entrance) == Policy::Local => {
+                format!("{}-{kind}-{}-local-{}", plan.port.protocol, counts(0), counts(1))
+            }
+            _ => format!("{}-{kind}-{}", plan.port.protocol, counts(0)),
+        };
+        if self.target_port.is_none() && !self.pools.is_empty() {
             name += "-ports";
         }
         let mut own = String::new();
-        if let Some(seconds) = plan.service.affinity_seconds {
+        if let Some(seconds) = plan.service.affinity_seconds.filter(|_| !self.pools.is_empty()) {
             name += "-sticky";
             let _infallible = write!(own, "{} {seconds}", plan.name());
             self.pools
@@ -154,7 +162,7 @@ impl<'a> Front<'a> {
                 .flat_map(|pool| &pool.endpoints)
                 .for_each(|to| own += &format!(" {to}"));
         }
-        if let Some(allowed) = plan.sources_at(self.entrance) {
+        if let Some(allowed) = self.allowed_sources() {
             name += "-sources";
             own += ";";
             allowed.iter().for_each(|range| own += &format!(" {range}"));
@@ -167,7 +175,7 @@ impl<'a> Front<'a> {
 
     fn rules(&self) -> Vec<Rule> {
         let mut rules: Vec<Rule> = Vec::new();
-        let allowed = self.plan.sources_at(self.entrance).filter(|_| !self.pools.is_empty());
+        let allowed = self.allowed_sources();
         for strangers in allowed.map_or(Vec::new(), |it| all_but(self.context.site.family, it)) {
             rules.push([strangers, Term::Drop].into());
         }

@@ -71,26 +71,26 @@ pub(super) fn chains(context: &Context) -> Vec<(ChainName, Chain)> {
         let rules = vec![[Term::Flow(Flow::Invalid), Term::Drop].into()];
         chains.push(hooked("filter-forward", false, libc::NF_INET_FORWARD, 0, rules));
     }
+    if !context.site.is_in_nftables_mode {
+        let rules = vec![[Term::Flow(Flow::New), Term::ToPort(Set::ClosedPorts)].into()];
+        chains.push(hooked("filter-input", false, libc::NF_INET_LOCAL_IN, 0, rules));
+    }
     chains.extend((context.site.family == Family::V4).then(localnet_guard));
     chains
 }
 
 fn services(context: &Context) -> Vec<Rule> {
-    let to_ports = |here, map| {
+    let mut rules: Vec<Rule> = vec![[Term::ToService].into()];
+    for here in context.node_port_addresses() {
         let (except, to) = match here {
             Here::Any { except } => (except, Term::LocalDestination),
             Here::Range(range) => (None, Term::Destination(range, true)),
         };
         let except = except.map(|range| Term::Destination(range, false));
-        except.into_iter().chain([to, Term::ToPort(map)]).collect()
-    };
-    let (open, all) = (context.node_port_addresses(), context.local_addresses(false));
-    let mut rules: Vec<Rule> = vec![[Term::ToService].into()];
-    rules.extend(open.iter().map(|here| to_ports(*here, Set::NodePorts)));
+        rules.push(except.into_iter().chain([to, Term::ToPort(Set::NodePorts)]).collect());
+    }
     if context.site.is_in_nftables_mode {
         rules.push([Term::ToClusterIp, refusal(context, Verdict::Reject)].into());
-    } else if open != all {
-        rules.extend(all.into_iter().map(|here| to_ports(here, Set::ClosedPorts)));
     }
     rules
 }

@@ -124,6 +124,7 @@ fn spell(family: Family, term: &Term, f: &mut Formatter) -> fmt::Result {
         Term::LocalDestination => f.write_str("fib daddr type local"),
         Term::Protocol(protocol) => write!(f, "meta l4proto {protocol}"),
         Term::Flow(Flow::Invalid) => f.write_str("ct state invalid"),
+        Term::Flow(Flow::New) => f.write_str("ct state new"),
         Term::Flow(Flow::Known) => f.write_str("ct state established,related"),
         Term::Flow(Flow::Translated) => f.write_str("ct status dnat"),
         Term::Marked(mark) => write!(f, "meta mark & {mark:#x} != 0"),

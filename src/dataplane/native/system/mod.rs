@@ -1,6 +1,6 @@
 //! This host's nf_tables, through one netlink socket.
 
-pub mod read;
+pub(super) mod read;
 mod write;
 
 use std::cell::{Cell, OnceCell, RefCell};

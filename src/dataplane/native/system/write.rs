@@ -219,6 +219,7 @@ impl Writer {
             Term::Flow(flow) => {
                 let (what, bits) = match flow {
                     Flow::Invalid => (libc::NFT_CT_STATE, 1),
+                    Flow::New => (libc::NFT_CT_STATE, 8),
                     Flow::Known => (libc::NFT_CT_STATE, 2 | 4),
                     Flow::Translated => (libc::NFT_CT_STATUS, 32),
                 };

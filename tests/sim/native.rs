@@ -1,0 +1,139 @@
+//! The fake behind the native data plane's one port: transactions that are refused, or whose answer
+//! is lost, and a socket that may be too small for them.
+
+use std::rc::Rc;
+use std::task::Poll;
+
+use edge_kube_proxy::dataplane::native::Kernel;
+use edge_kube_proxy::dataplane::native::rules::*;
+use edge_kube_proxy::dataplane::{Fault, Rejection};
+use edge_kube_proxy::host::{Absence, Feature, Gap};
+use edge_kube_proxy::net::Family;
+
+use crate::World;
+use crate::faults::Trouble;
+use crate::table::NativeTable;
+use crate::time::millis;
+
+pub struct FakeNative(pub Rc<World>);
+
+fn rejection(change: &Change) -> Fault {
+    Fault::Rejected(Rejection { said: "no memory".into(), place: Some(format!("{change:?}")) })
+}
+
+impl FakeNative {
+    fn is_flaky(&self) -> bool {
+        self.0.has(Trouble::RestoresKilled)
+            || (self.0.has(Trouble::SomeRestoresKilled) && self.0.below(3) == 0)
+    }
+
+    fn check(&self, changes: &[Change]) -> Result<(), Fault> {
+        let is_refused = |change: &&Change| match change {
+            _ if self.0.has(Trouble::AllRejected) => true,
+            Change::Add(Element(_, part)) | Change::Replace(Element(_, part)) => {
+                matches!(part, Part::TargetPort(6666) | Part::Port(_, 6666))
+                    && self.0.has(Trouble::EndpointRefused)
+            }
+            _ => false,
+        };
+        changes.iter().find(is_refused).map(rejection).map_or(Ok(()), Err)
+    }
+}
+
+impl Kernel for FakeNative {
+    fn commit(&self, family: Family, changes: &[Change]) -> Result<(), Fault> {
+        let (world, mut weight) = (&self.0, 0);
+        let fits = |_: &Change, next: &Change| {
+            weight =
+                if weight + 2 * next.weight() > self.room() { 0 } else { weight + next.weight() };
+            weight > 0
+        };
+        let is_whole = world.board.forces_buffer
+            || changes.iter().map(Change::weight).sum::<usize>() <= self.room();
+        let pieces = if is_whole { vec![changes] } else { changes.chunk_by(fits).collect() };
+        for piece in pieces {
+            let is_flaky = self.is_flaky();
+            if !is_flaky || world.below(2) == 0 {
+                self.check(piece)?;
+                let commit = || world.netfilter.borrow_mut().native[family].commit(piece);
+                world
+                    .harmlessly(family, &|| format!("{piece:#?}"), commit)
+                    .map_err(|index| rejection(&piece[index]))?;
+            }
+            if is_flaky {
+                return Err(Fault::Netlink("no answer".into()));
+            }
+        }
+        Ok(())
+    }
+
+    fn room(&self) -> usize {
+        self.0.board.room
+    }
+
+    async fn pause(&self) {
+        self.0.clock.sleep(millis(1 + self.0.below(3))).await;
+    }
+
+    fn try_out(&self, _: Family, changes: &[Change]) -> Result<(), Fault> {
+        if self.is_flaky() {
+            return Err(Fault::Netlink("no answer".into()));
+        }
+        self.check(changes)?;
+        NativeTable::default().commit(changes).map_err(|index| rejection(&changes[index]))
+    }
+
+    fn list(&self, family: Family, known: &Chains) -> Result<Listing, Fault> {
+        let netfilter = &mut *self.0.netfilter.borrow_mut();
+        netfilter.listings += 1;
+        match self.0.has(Trouble::ListingsFail) {
+            true => Err(Fault::Netlink("no memory".into())),
+            false => Ok(netfilter.native[family].list(known)),
+        }
+    }
+
+    fn is_hooked(&self, family: Family) -> Result<bool, Fault> {
+        Ok(self.0.netfilter.borrow().native[family].chains.contains_key(NAT_PREROUTING))
+    }
+
+    fn unstick(&self, _: Family, _: &[u32]) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn disturbances(&self, family: Family) -> u32 {
+        self.0.netfilter.borrow().disturbances[family]
+    }
+
+    /// Every job is polled whenever anything happens.
+    async fn stir(&self) {
+        let mut has_waited = false;
+        std::future::poll_fn(|_| {
+            if std::mem::replace(&mut has_waited, true) { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+    }
+
+    fn remove_kube_proxy_table(&self, family: Family) -> Result<usize, Fault> {
+        if self.0.served(family).contains(&false) && !self.0.has_excuse(family) {
+            self.0.violate(format!("1: kube-proxy's {family} table went before our rules served"));
+        }
+        Ok(std::mem::take(&mut self.0.netfilter.borrow_mut().nftables_mode[family]).into())
+    }
+
+    fn routes_localnet(&self) -> bool {
+        true
+    }
+
+    fn obstacle(&self, _: Family) -> Result<Option<Gap>, Fault> {
+        Ok(None)
+    }
+
+    fn offers(&self, _: Family, _: Feature) -> Result<bool, Fault> {
+        Ok(true)
+    }
+
+    fn explain(&self, _: Family, feature: Feature, said: &str) -> Gap {
+        let (module, symbol, fix) = (feature.name().into(), "CONFIG".into(), "wait".into());
+        Gap { cause: Absence::Refused, module, symbol, why: said.into(), fix }
+    }
+}
