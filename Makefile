@@ -97,6 +97,7 @@ release:
 	test -f dist/edge-kube-proxy-$(TAG:v%=%)-image.tar
 	gh release create $(TAG) --verify-tag --generate-notes dist/* cross/package/daemonset.yaml
 	test -z "$(IMAGE)" || skopeo copy --all oci-archive:dist/edge-kube-proxy-$(TAG:v%=%)-image.tar docker://$(IMAGE):$(TAG:v%=%)
+	test -z "$(IMAGE)" || skopeo copy --all oci-archive:dist/edge-kube-proxy-$(TAG:v%=%)-image-nftables.tar docker://$(IMAGE):$(TAG:v%=%)-nftables
 
 # Under sudo there may be no cargo, so a binary that `make` has built is taken as it is.
 install:

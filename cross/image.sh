@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# image.sh ARCH...  Makes one OCI archive in dist/, with an image around each of these binaries.
+# image.sh ARCH...  Makes two OCI archives in dist/, each with an image around each of these
+# binaries: one with iptables, and one of the binary alone, which serves through native nftables.
 set -euo pipefail
 shopt -s inherit_errexit
 cd "$(dirname "$0")/.."
@@ -17,7 +18,6 @@ trap 'rm -rf "$work"' EXIT
 # add_licences FROM ROOT  Those of Debian's packages, with the versions that name their sources.
 add_licences() {
     local docs="$2/usr/share/doc" dir
-    install -D -m 644 LICENSE "$docs/edge-kube-proxy/LICENSE"
     install -D -m 644 -t "$2/usr/share/common-licenses" "$1"/usr/share/common-licenses/{,L}GPL-?*
     echo "The sources of these Debian packages are in Debian's archive, under these versions:" >"$docs/SOURCES"
     for dir in "$1"/usr/share/doc/*; do
@@ -27,23 +27,34 @@ add_licences() {
     done | sort -u >>"$docs/SOURCES"
 }
 
-images=()
+# pack ARCH ROOT MOST_BYTES LAYOUT  Prints the image's descriptor.
+pack() {
+    local bytes
+    bytes="$(steady_tar "$2" | wc -c)"
+    say "the $4 image for $1 is $bytes bytes unpacked"
+    [ "$bytes" -le "$3" ] || die "that is more than $3"
+    add_image "$work/$4" "$1" "$2" '"Entrypoint":["/usr/local/bin/kube-proxy"],
+        "Env":["PATH=/usr/local/bin:/usr/sbin"],"Labels":{"org.opencontainers.image.version":"'"$version"'"}'
+}
+
+images=() bare_images=()
 for arch in "$@"; do
     root="$work/$arch" packages="$(unpacked "$arch" iptables,busybox,base-files)"
     install -D "dist/edge-kube-proxy-$arch" "$root/usr/local/bin/edge-kube-proxy"
     ln -s edge-kube-proxy "$root/usr/local/bin/kube-proxy"
+    install -D -m 644 LICENSE "$root/usr/share/doc/edge-kube-proxy/LICENSE"
+    mkdir -p "$root"/{etc,run,var/lib/edge-kube-proxy}
+    # The same code takes a fifth more on x86-64.
+    bare_images+=("$(pack "$arch" "$root" "$([ "$arch" = x86_64 ] && echo 3499999 || echo 3000000)" bare)")
+
     add_iptables "$packages" "$root"
     # kmod's modprobe would bring 5 MB of OpenSSL.
     install "$packages/bin/busybox" "$root/usr/sbin/modprobe"
     add_libraries "$packages" "$root"
     add_licences "$packages" "$root"
-    mkdir -p "$root"/{etc,run,var/lib/edge-kube-proxy}
-
-    bytes="$(steady_tar "$root" | wc -c)"
-    say "the image for $arch is $bytes bytes unpacked"
-    [ "$bytes" -le $MOST_BYTES ] || die "that is more than $MOST_BYTES"
-    images+=("$(add_image "$work/layout" "$arch" "$root" '"Entrypoint":["/usr/local/bin/kube-proxy"],
-        "Env":["PATH=/usr/local/bin:/usr/sbin"],"Labels":{"org.opencontainers.image.version":"'"$version"'"}')")
+    images+=("$(pack "$arch" "$root" $MOST_BYTES full)")
 done
-write_archive "$work/layout" "localhost/edge-kube-proxy:$version" "dist/edge-kube-proxy-$version-image.tar" "${images[@]}"
+name="localhost/edge-kube-proxy:$version" file="dist/edge-kube-proxy-$version-image"
+write_archive "$work/full" "$name" "$file.tar" "${images[@]}"
+write_archive "$work/bare" "$name-nftables" "$file-nftables.tar" "${bare_images[@]}"
 (cd dist && sha256sum edge-kube-proxy* >SHA256SUMS)

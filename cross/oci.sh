@@ -4,15 +4,6 @@
 SOURCE_DATE_EPOCH="${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct 2>/dev/null || date +%s)}"
 OCI_TYPE=application/vnd.oci.image
 
-package_arch() {
-    case "$1" in
-        aarch64) echo arm64 ;;
-        armv7) echo armhf ;;
-        x86_64) echo amd64 ;;
-        *) die "unknown architecture $1; choose aarch64, armv7 or x86_64" ;;
-    esac
-}
-
 # unpacked ARCH PACKAGES  Prints a folder that holds these packages and what they depend on. None
 # of their code is run. Delete the folder to get Debian's latest fixes.
 unpacked() {
@@ -20,11 +11,8 @@ unpacked() {
     root="$CACHE/packages-$1-$(echo "$2" | cksum | cut -d' ' -f1)"
     echo "$root"
     [ ! -d "$root" ] || return 0
-    need mmdebstrap:mmdebstrap >&2
     say "unpacking $2 for $1"
-    rm -rf "$root.part" && mkdir "$root.part"
-    mmdebstrap --quiet --variant=extract --arch="$(package_arch "$1")" --include="$2" bookworm - |
-        tar -C "$root.part" -x --no-same-owner --exclude='./dev/*' --exclude=./usr/share/{locale,man}
+    debian_root bookworm "$1" "$2" "$root.part"
     mv "$root.part" "$root"
 }
 
@@ -77,7 +65,7 @@ add_image() {
     local platform layer config
     case "$2" in
         armv7) platform='"os":"linux","architecture":"arm","variant":"v7"' ;;
-        *) platform="\"os\":\"linux\",\"architecture\":\"$(package_arch "$2")\"" ;;
+        *) platform="\"os\":\"linux\",\"architecture\":\"$(debian_arch "$2")\"" ;;
     esac
     layer="$(steady_tar "$3" | gzip -n | add_blob "$1" layer.v1.tar+gzip)"
     config="$(printf '{%s,"created":"%s","config":{%s},"rootfs":{"type":"layers","diff_ids":["sha256:%s"]}}' \

@@ -47,16 +47,27 @@ unpack_package() {
     [ -d "$2" ]
 }
 
-# debian_root RELEASE PACKAGES DIR  Unpacks them with all that they need, and runs none of their scripts.
+debian_arch() {
+    case "$1" in
+        aarch64) echo arm64 ;;
+        armv7 | armv7l) echo armhf ;;
+        x86_64) echo amd64 ;;
+        *) die "unknown architecture $1; choose aarch64, armv7 or x86_64" ;;
+    esac
+}
+
+# debian_root RELEASE ARCH PACKAGES DIR  Unpacks them with all that they need, and runs none of their code.
 debian_root() {
-    local attempt
-    need mmdebstrap:mmdebstrap
+    local attempt pins=()
+    need mmdebstrap:mmdebstrap >&2
+    # Its security archive still lists packages that it no longer holds.
+    [ "$1" != bullseye ] || pins=('--aptopt=APT::Default-Release "bullseye"')
     for attempt in 1 2 3; do
-        rm -rf "$3" && mkdir "$3"
+        rm -rf "$4" && mkdir "$4"
         # When it fails, it hangs up on its whole process group.
-        setsid -w mmdebstrap --quiet --variant=extract --include="$2" --aptopt="APT::Default-Release \"$1\"" "$1" - |
-            tar -C "$3" -x --no-same-owner --exclude='./dev/*' --exclude=./usr/share/{doc,locale,man} && return
-        say "attempt $attempt to unpack $2 has failed"
+        setsid -w mmdebstrap --quiet --variant=extract --arch="$(debian_arch "$2")" --include="$3" "${pins[@]}" "$1" - |
+            tar -C "$4" -x --no-same-owner --exclude='./dev/*' --exclude=./usr/share/{locale,man} && return
+        say "attempt $attempt to unpack $3 has failed"
     done
     return 1
 }

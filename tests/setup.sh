@@ -65,7 +65,7 @@ firewalls() {
     local root="$CACHE/firewalls" tool
     [ ! -d "$root" ] || return 0
     say "unpacking ufw, firewalld and nftables"
-    debian_root bookworm ufw,firewalld,nftables,dash,coreutils,grep,sed,procps "$root.part"
+    debian_root bookworm "$(uname -m)" ufw,firewalld,nftables,dash,coreutils,grep,sed,procps "$root.part"
     mkdir -p "$root.part"/{dev,proc,run,tmp,etc/alternatives}
     cp "$root.part"/usr/share/ufw/{ufw.conf,iptables/*.rules} "$root.part/etc/ufw"
     for tool in ip{,6}tables{,-save,-restore}; do ln -s "/etc/alternatives/$tool" "$root.part/usr/sbin"; done
@@ -79,7 +79,7 @@ nft_releases() {
         root="$CACHE/nft-$release"
         [ ! -d "$root" ] || continue
         say "unpacking the nft of $release"
-        debian_root "$release" nftables,netbase "$root.part"
+        debian_root "$release" "$(uname -m)" nftables,netbase "$root.part"
         for dir in bin sbin lib lib64; do [ -e "$root.part/$dir" ] || ln -s "usr/$dir" "$root.part/$dir"; done
         mv "$root.part" "$root"
     done

@@ -87,9 +87,14 @@ impl Choice {
     pub fn outfit_changed(&mut self, now: Instant) {
         if let Some(patience) = &mut self.patience {
             patience.renew(now);
-            if let Stage::Waiting(until) = &mut self.stage {
-                *until = now;
-            }
+            self.hurry(now);
+        }
+    }
+
+    /// The next attempt comes no later than `at`.
+    pub fn hurry(&mut self, at: Instant) {
+        if let Stage::Waiting(until) = &mut self.stage {
+            *until = at.min(*until);
         }
     }
 

@@ -15,7 +15,7 @@ use crate::net::Family;
 
 #[derive(Default)]
 pub(super) struct Clearing {
-    pub is_running: bool,
+    pub running_since: Option<Instant>,
     /// After a failure: when to try again.
     retry: Option<(Instant, Patience)>,
 }
@@ -23,10 +23,10 @@ pub(super) struct Clearing {
 impl Clearing {
     /// `stale` are the next tables to clear, and whether their localnet guard may go too.
     pub fn advance(&mut self, stale: Option<(Stale, bool)>, step: &mut Step) {
-        if let Some((stale, takes_localnet_guard)) = stale.filter(|_| !self.is_running)
+        if let Some((stale, takes_localnet_guard)) = stale.filter(|_| self.running_since.is_none())
             && self.retry.is_none_or(|(at, _)| step.is_due(Timer::Clear, at))
         {
-            self.is_running = true;
+            self.running_since = Some(step.now);
             step.act(FirewallAction::Remove(
                 stale,
                 Removal { takes_localnet_guard, spares_forwarding: true },
@@ -47,7 +47,7 @@ impl Clearing {
                 (family, "the table of kube-proxy's nftables mode".into())
             }
         };
-        self.is_running = false;
+        let began = self.running_since.take().unwrap_or(step.now);
         match outcome {
             Ok(chains) => {
                 if chains > 0 {
@@ -62,7 +62,8 @@ impl Clearing {
             }
             Err(fault) => {
                 let mut patience = self.retry.map_or(Patience::new(step.now), |(_, it)| it);
-                self.retry = Some((patience.after_fault(step.now), patience));
+                // One that hung has done its waiting.
+                self.retry = Some((patience.after_fault(began), patience));
                 let message = format!("cannot remove the old {family} rules from {place}: {fault}");
                 step.fail(Reason::SyncFailing, "clearing old rules", message);
             }

@@ -213,7 +213,7 @@ impl Control {
         self.advance_lanes(step);
         self.advance_clearing(step);
         // A survey beside a removal could report rules that have just gone.
-        if !self.clearing.is_running {
+        if self.clearing.running_since.is_none() {
             self.surveys.advance(self.engine().is_some(), step);
         }
         if self.engine().is_some() {
@@ -354,7 +354,7 @@ impl Control {
         step.act(FirewallAction::Reset);
         self.surveys.cancel();
         self.clearing.forget_failure(step);
-        (self.clearing.is_running, self.is_awaiting) = (false, false);
+        (self.clearing.running_since, self.is_awaiting) = (None, false);
     }
 
     fn probed(&mut self, store: Store, outcome: Result<Probe, Fault>, step: &mut Step) {

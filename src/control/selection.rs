@@ -152,7 +152,21 @@ impl Selection {
             (Stage::LastResort(_), Ok(ipv4)) if ipv4.capabilities().can_serve() => {
                 (Grounds::NoIptables, [Some(ipv4), None])
             }
-            (Stage::LastResort(iptables), _) => return Some(Selected::Unservable(iptables)),
+            (Stage::LastResort(iptables), outcome) => {
+                if outcome.as_ref().map_or(true, Probe::is_in_doubt) {
+                    self.choice
+                        .iter_mut()
+                        .for_each(|choice| choice.hurry(step.now + timers::LONGEST_RETRY));
+                }
+                // That iptables is missing is said anyway, and installing it would help too.
+                let objection =
+                    evidence::objection_to_native(Family::V4, &outcome).unwrap_or_default();
+                step.log(
+                    log::Level::Debug,
+                    format!("native nftables cannot serve either: {objection}"),
+                );
+                return Some(Selected::Unservable(iptables));
+            }
             (Stage::Probing(patience, ipv4), outcome) => {
                 // A fault may pass, and native rules that stand are not given up so soon.
                 let is_unsure = outcome.as_ref().map_or(true, Probe::is_in_doubt_of_rules);

@@ -26,6 +26,13 @@ const MACHINE_SETTINGS: &str = "cd /proc/sys; cat vm/overcommit_memory vm/panic_
 /// A pod's replacement takes seconds. A gap this long means that nobody has opened the port again.
 const LONGEST_HEALTH_GAP: Duration = Duration::from_secs(30);
 
+const IS_NATIVE: &str = "busybox wget -qO- http://127.0.0.1:10249/metrics | grep 'backend=\"native\"' && busybox wget -qO- http://127.0.0.1:10256/livez";
+/// Each with what `doctor` must name. The first would move native rules to iptables.
+const FAULTS: [(&str, &str); 2] = [
+    ("iptables -I FORWARD -j DROP", "rule 1 of the chain FORWARD"),
+    ("ip link set cni0 down", "cni0"),
+];
+
 struct Run {
     cluster: Cluster,
     manual: Manual,
@@ -51,6 +58,7 @@ fn main() {
     run.with_the_unit();
     run.in_kube_proxys_daemon_set();
     run.in_its_own_daemon_set();
+    run.with_native_rules();
     run.manual.assert_all_followed();
     assert_eq!(sh(MACHINE_SETTINGS).as_bytes(), settings.expect("a shell").stdout);
     println!("PASS");
@@ -61,7 +69,7 @@ impl Run {
         let arch = std::env::consts::ARCH;
         for node in &self.cluster.nodes {
             node.sh(&format!(
-                "cp /opt/checkout/dist/*-{arch}.tar.gz /opt/checkout/dist/*-image.tar .
+                "cp /opt/checkout/dist/*-{arch}.tar.gz /opt/checkout/dist/*-image*.tar .
                  tar xf edge-kube-proxy-*-{arch}.tar.gz; cp edge-kube-proxy-*/cross/package/daemonset.yaml ."
             ));
         }
@@ -95,7 +103,7 @@ impl Run {
         // A request that met these faults would leave an unanswered flow in the kernel for two
         // minutes, and that would swallow the next one from the same port.
         self.load = None;
-        doctor_names_what_cuts_pods_off(node2);
+        doctor_names_what_cuts_pods_off(node2, &FAULTS);
         self.start_load();
 
         self.reapply_the_addon_and_patch_it();
@@ -120,7 +128,7 @@ impl Run {
         for node in [node1, node2] {
             manual.follow(node, "images import");
         }
-        let report = manual.follow(node1, "set image");
+        let report = manual.follow(node1, "set image daemonset");
         assert!(report.contains("No findings") && report.contains("Not tested"), "{report}");
         for node in [node1, node2] {
             let report = node.sh("edge-kube-proxy doctor --wait 60s");
@@ -170,6 +178,47 @@ impl Run {
         }
         self.comes_to_run_kube_proxy();
         self.checked("DaemonSet: rolled back");
+    }
+
+    fn with_native_rules(&mut self) {
+        let (manual, [node1, node2]) = (&self.manual, &self.cluster.nodes);
+        let comes_to_be_native = |node: &Node| {
+            node.comes_to_pass(&format!("{IS_NATIVE} && ! iptables-save | grep KUBE-SERVICES"));
+            assert_all_is_well(&node.sh("edge-kube-proxy doctor --wait 60s"));
+        };
+        for node in [node1, node2] {
+            node.sh("systemctl enable edge-kube-proxy");
+            manual.follow(node, "--proxy-mode=nftables");
+            manual.follow(node, "edge-kube-proxy=true");
+            comes_to_be_native(node);
+        }
+        self.checked("native: switched");
+        self.replace_pods("native");
+        self.load = None;
+        doctor_names_what_cuts_pods_off(node2, &FAULTS[1..]);
+        self.reboot("native");
+        comes_to_be_native(&self.cluster.nodes[0]);
+        self.roll_native_rules_back(&self.cluster.nodes, "systemctl disable");
+        self.checked("native: rolled back");
+
+        let (manual, [node1, node2]) = (&self.manual, &self.cluster.nodes);
+        for node in [node1, node2] {
+            manual.follow(node, "image-nftables.tar");
+        }
+        manual.follow(node1, "0.1.0-nftables");
+        [node1, node2].into_iter().for_each(comes_to_be_native);
+        self.checked("the bare image: switched");
+        self.roll_native_rules_back(&self.cluster.nodes[..1], "rollout undo");
+        self.checked("the bare image: rolled back");
+    }
+
+    fn roll_native_rules_back(&self, from: &[Node], command: &str) {
+        from.iter().for_each(|node| drop(self.manual.follow(node, command)));
+        self.comes_to_run_kube_proxy();
+        for node in &self.cluster.nodes {
+            let report = self.manual.follow(node, "edge-kube-proxy cleanup");
+            assert!(report.contains("IPv4 chains from the native backend"), "{report}");
+        }
     }
 
     fn reapply_the_addon_and_patch_it(&self) {
@@ -248,7 +297,7 @@ impl Run {
         );
         for node in &self.cluster.nodes {
             node.comes_to_pass(
-                "[ $(iptables-save | grep -c -e '-j DNAT .*:8080$' -e '-j DNAT .*:53$') -ge 5 ]",
+                &format!("{IS_NATIVE} || [ $(iptables-save | grep -c -e '-j DNAT .*:8080$' -e '-j DNAT .*:53$') -ge 5 ]"),
             );
         }
         let pod =
@@ -326,11 +375,8 @@ fn assert_all_is_well(report: &str) {
 }
 
 /// `tests/it/pods.rs` has every kind of fault; here the pods are containerd's.
-fn doctor_names_what_cuts_pods_off(node: &Node) {
-    for (fault, named) in [
-        ("iptables -I FORWARD -j DROP", "rule 1 of the chain FORWARD"),
-        ("ip link set cni0 down", "cni0"),
-    ] {
+fn doctor_names_what_cuts_pods_off(node: &Node, faults: &[(&str, &str)]) {
+    for (fault, named) in faults {
         node.sh(fault);
         let report = node.run("edge-kube-proxy doctor --json");
         let finding = &report.json()["findings"][0];

@@ -164,8 +164,11 @@ fn every_vendor_kernel_is_one_of_the_boards_in_the_vm() {
             words.filter(|module| module != "nf_tables").collect::<BTreeSet<_>>(),
         )
     };
-    let boards: BTreeSet<_> =
-        list.lines().filter(|line| !line.starts_with('#')).map(board).collect();
+    let boards: BTreeSet<_> = list
+        .lines()
+        .filter(|line| !line.starts_with('#') && !line.contains("nft_compat"))
+        .map(board)
+        .collect();
     let mut configs = vendor_configs();
     if configs.is_empty() {
         configs = boards
@@ -198,6 +201,37 @@ fn every_vendor_kernel_is_one_of_the_boards_in_the_vm() {
         assert_eq!(probe(name, mended, &["--json"]).json()["verdict"], "full", "{name}");
     }
     assert_eq!(seen, boards);
+}
+
+#[test]
+fn a_config_is_judged_for_native_nftables_too() {
+    let blank =
+        |version: &str| format!("# Linux/arm64 {version} Kernel Configuration\nCONFIG_IPV6=y\n");
+    let native = &BTreeMap::from_iter(fragments::files())["nftables.config"];
+    let judge = |config: &str, flags: &[&str]| {
+        let report = probe("some.config", config, &[&["--json"], flags].concat()).json();
+        ["verdict", "mode", "mode_fallback"]
+            .map(|field| report[field].as_str().unwrap_or("").to_owned())
+    };
+    let nftables = ["--proxy-mode=nftables"];
+    assert_eq!(judge(&(blank("6.17.0") + native), &[]), ["full", "nftables", ""]);
+    assert_eq!(judge(&(blank("5.4.0") + native), &[])[0], "unusable");
+
+    let iptables = config_without(&BTreeSet::new());
+    assert_eq!(
+        judge(&iptables, &nftables),
+        ["full", "iptables", "this config lacks CONFIG_NF_TABLES=m"]
+    );
+    let mended =
+        iptables.clone() + &probe("some.config", &iptables, &["--fragment", nftables[0]]).stdout;
+    assert_eq!(judge(&mended, &nftables), ["full", "nftables", ""]);
+    assert_eq!(judge(&mended, &[]), ["full", "iptables", ""]);
+
+    for (name, config) in vendor_configs() {
+        let report = probe(&name, &config, &["--json", nftables[0]]).json();
+        println!("{name}: {} {}", report["mode"], report["mode_fallback"]);
+        assert!(report["mode"] == "iptables" || !name.starts_with("jetson"), "{name}");
+    }
 }
 
 fn config_without(modules: &BTreeSet<String>) -> String {

@@ -42,32 +42,22 @@ impl FakeNative {
 
 impl Kernel for FakeNative {
     fn commit(&self, family: Family, changes: &[Change]) -> Result<(), Fault> {
-        let (world, mut weight) = (&self.0, 0);
-        let fits = |_: &Change, next: &Change| {
-            weight =
-                if weight + 2 * next.weight() > self.room() { 0 } else { weight + next.weight() };
-            weight > 0
-        };
-        let is_whole = world.board.forces_buffer
-            || changes.iter().map(Change::weight).sum::<usize>() <= self.room();
-        let pieces = if is_whole { vec![changes] } else { changes.chunk_by(fits).collect() };
-        for piece in pieces {
-            let is_flaky = self.is_flaky();
-            if !is_flaky || world.below(2) == 0 {
-                self.check(piece)?;
-                let commit = || world.netfilter.borrow_mut().native[family].commit(piece);
-                world
-                    .harmlessly(family, &|| format!("{piece:#?}"), commit)
-                    .map_err(|index| rejection(&piece[index]))?;
-            }
-            if is_flaky {
-                return Err(Fault::Netlink("no answer".into()));
-            }
+        let (world, is_flaky, weight) =
+            (&self.0, self.is_flaky(), changes.iter().map(Change::weight).sum());
+        if weight > self.room(weight) {
+            world.violate("6: a transaction is too large for the socket");
         }
-        Ok(())
+        if !is_flaky || world.below(2) == 0 {
+            self.check(changes)?;
+            let commit = || world.netfilter.borrow_mut().native[family].commit(changes);
+            world
+                .harmlessly(family, &|| format!("{changes:?}"), commit)
+                .map_err(|index| rejection(&changes[index]))?;
+        }
+        if is_flaky { Err(Fault::Netlink("no answer".into())) } else { Ok(()) }
     }
 
-    fn room(&self) -> usize {
+    fn room(&self, _: usize) -> usize {
         self.0.board.room
     }
 
@@ -114,7 +104,8 @@ impl Kernel for FakeNative {
     }
 
     fn remove_kube_proxy_table(&self, family: Family) -> Result<usize, Fault> {
-        if self.0.served(family).contains(&false) && !self.0.has_excuse(family) {
+        let has_services = family == Family::V4 || self.0.board.is_dual_stack;
+        if has_services && self.0.served(family).contains(&false) && !self.0.has_excuse(family) {
             self.0.violate(format!("1: kube-proxy's {family} table went before our rules served"));
         }
         Ok(std::mem::take(&mut self.0.netfilter.borrow_mut().nftables_mode[family]).into())

@@ -24,9 +24,8 @@ use crate::time::Clock;
 #[derive(Debug)]
 pub struct Board {
     pub mode: Mode,
-    /// How much one native transaction takes, and whether the socket can be made to take more.
+    /// How much one native transaction takes.
     pub room: usize,
-    pub forces_buffer: bool,
     pub plain: Backend,
     pub has_kubelet: bool,
     pub forward_drops: bool,
@@ -60,8 +59,7 @@ impl Board {
         };
         let board = Board {
             mode,
-            room: [3000, 20_000, 200_000][seed as usize / 8 % 3],
-            forces_buffer: seed / 24 % 2 == 0,
+            room: [9000, 20_000, 200_000][seed as usize / 8 % 3],
             plain: random.pick(&Backend::BOTH),
             has_kubelet: !random.one_in(4),
             forward_drops: random.one_in(2),

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Sourced by run.sh: the kernel, modules, tools and root file system that a VM boots.
 
-PACKAGES=iptables,iproute2,kmod,busybox-static,dash,coreutils,util-linux,socat
+PACKAGES=iptables,nftables,netbase,iproute2,kmod,busybox-static,dash,coreutils,util-linux,socat
 
 archive() { (cd "$1" && find . -mindepth 1 | cpio --quiet -o -H newc -R 0:0); }
 
@@ -29,8 +29,6 @@ program_arch() {
     esac
 }
 
-debian_arch() { if [ "$1" = aarch64 ]; then echo arm64; else echo amd64; fi; }
-
 # copy_modules FROM ROOT  Puts what networking needs into ROOT/lib/modules, under FROM's own name.
 copy_modules() {
     local to="$2/lib/modules/${1##*/}"
@@ -41,28 +39,26 @@ copy_modules() {
     depmod -b "$2" "${1##*/}"
 }
 
-# debian SUITE ARCH  Prints a folder that holds `kernel`, `lib/modules` and `initrd`. The packages
-# are unpacked without running any of their code, so their scripts' work is done by hand.
+# debian SUITE ARCH  Prints a folder that holds `initrd` and, but for armv7, `kernel` and `lib/modules`.
+# The packages are unpacked without running any of their code, so their scripts' work is done by hand.
 debian() {
-    local packages="$PACKAGES" pins=() arch base root dir
-    arch="$(debian_arch "$2")"
-    [ "$1" != bookworm ] || packages+=,systemd,dpkg
-    # Its security archive still lists packages that it no longer holds.
-    [ "$1" != bullseye ] || pins=('--aptopt=APT::Default-Release "bullseye"')
-    base="$CACHE/vm-$1-$arch-$(echo "$packages" | cksum | cut -d' ' -f1)"
+    local packages="$PACKAGES" base root dir
+    [ "$2" = armv7 ] || packages+=",linux-image-$(debian_arch "$2")"
+    [ "$1" != bookworm ] || [ "$2" = armv7 ] || packages+=,systemd,dpkg
+    base="$CACHE/vm-$1-$2-$(echo "$packages" | cksum | cut -d' ' -f1)"
     root="$base/root"
     echo "$base"
     [ ! -e "$base/initrd" ] || return 0
-    need mmdebstrap:mmdebstrap >&2
-    say "building the root file system of $1 for $arch"
+    say "building the root file system of $1 for $2"
     rm -rf "$base" && mkdir -p "$base"
-    mmdebstrap --quiet --variant=extract --arch="$arch" "${pins[@]}" \
-        --include="linux-image-$arch,$packages" "$1" "$root"
+    debian_root "$1" "$2" "$packages" "$root"
     for dir in bin sbin lib lib64; do
         [ -e "$root/$dir" ] || [ ! -d "$root/usr/$dir" ] || ln -s "usr/$dir" "$root/$dir"
     done
-    cp "$root"/boot/vmlinuz-* "$base/kernel"
-    copy_modules "$(echo "$root"/lib/modules/*)" "$base"
+    if [ "$2" != armv7 ]; then
+        cp "$root"/boot/vmlinuz-* "$base/kernel"
+        copy_modules "$(echo "$root"/lib/modules/*)" "$base"
+    fi
     rm -rf "$root"/{lib/modules,boot/{vmlinuz,System.map}-*,usr/share/{doc,locale,man},usr/lib/linux-image-*}
     mkdir -p "$root"/{proc,sys,run,tmp,dev,var/log,var/lib/dpkg/{info,updates}}
     touch "$root/var/lib/dpkg/status"

@@ -5,6 +5,8 @@
 . /lab/node.sh
 # shellcheck source=tests/vm/tools.sh
 . /lab/tools.sh
+# shellcheck source=tests/vm/native.sh
+. /lab/native.sh
 PATH="/lab:$PATH"
 modules="/lib/modules/$(uname -r)"
 dmesg -c >/dev/null
@@ -85,6 +87,8 @@ node_reaches() { [ "$(nc -w 3 10.96.0.12 80 </dev/null)" = a ]; }
 is_turned_away() { ask a 10.96.0.13 | grep -q "$1"; }
 sctp_reaches_b() { [ "$(ip netns exec "$1" socat -u -T 5 "SCTP4-CONNECT:$2,connect-timeout=5" -)" = b ]; }
 
+set_policy() { lacks iptable_filter || [ "$backend" = native ] || "$iptables" -w -P FORWARD "$1"; }
+
 check_packets() {
     check "a ClusterIP spreads over its pods" spreads a 10.96.0.10 80
     expect "affinity holds" sticks
@@ -92,22 +96,20 @@ check_packets() {
     expect "the node reaches a ClusterIP without a default route" eventually node_reaches
     if lacks ipt_REJECT; then outcome="timed out"; else outcome=refused; fi
     expect "a Service without endpoints: $outcome" is_turned_away "$outcome"
-    lacks ip6table_nat || ! has_ipv6 || expect "IPv6 works" eventually answers b a fd00:96::10
-    lacks iptable_filter || "$iptables" -w -P FORWARD DROP
-    expect "a node port works from outside under a DROP policy" spreads outside 192.0.2.1 30010
+    { lacks ip6table_nat && [ "$backend" != native ]; } || ! has_ipv6 || expect "IPv6 works" eventually answers b a fd00:96::10
+    set_policy DROP
+    expect "a node port works from outside, on iptables under a DROP policy" spreads outside 192.0.2.1 30010
     if lacks xt_sctp || lacks sctp; then
         echo "  SCTP is not tried: it takes xt_sctp, and the sctp module for the pods"
     else
         expect "so does one for SCTP" sctp_reaches_b outside 192.0.2.1:30090
     fi
-    lacks iptable_filter || "$iptables" -w -P FORWARD ACCEPT
+    set_policy ACCEPT
     lacks xt_sctp || lacks sctp || expect "SCTP reaches a ClusterIP" sctp_reaches_b a 10.96.0.10:90
     echo "  memory: $(grep VmHWM /proc/$proxy/status | tr -s ' \t' ' ')"
 }
 
-repairs() {
-    wget -q -O - http://127.0.0.1:10249/metrics | awk '/^edge_kube_proxy_repairs_total/ {n += $2} END {print n}'
-}
+repairs() { metric edge_kube_proxy_repairs_total; }
 has_not_repaired() { [ "$(repairs)" = 0 ] || { grep repaired /tmp/proxy.log && false; }; }
 has_repaired() { [ "$(repairs)" -gt 0 ]; }
 comes_to_reach() { eventually answers "$1" a 10.96.0.12; }
@@ -124,7 +126,7 @@ check_upkeep() {
     expect "it stays on $backend" uses_backend
     sleep 4
     expect "the restart and its audits count no repair" has_not_repaired
-    "$iptables" -w -t nat -F PREROUTING
+    if [ "$backend" = native ]; then nft flush ruleset; else "$iptables" -w -t nat -F PREROUTING; fi
     expect "real damage does count" eventually has_repaired
     expect "and is repaired" comes_to_reach c
     check "the proxy stops" stop
@@ -142,6 +144,8 @@ asks_for_no_module() {
     echo "$usual" >/proc/sys/kernel/modprobe
     is_empty cat /tmp/requests
 }
+
+cleans_up() { edge-kube-proxy cleanup >/dev/null; }
 
 check_backend() {
     iptables="$(tool "$backend")"
@@ -182,7 +186,6 @@ check_backend() {
 
     # Beside kubelet, cleanup would spare KUBE-FIREWALL, which they share.
     [ -z "$hinted" ] || "$iptables" -w -t mangle -X KUBE-IPTABLES-HINT
-    cleans_up() { edge-kube-proxy cleanup >/dev/null; }
     expect "cleanup succeeds" cleans_up
     check "it leaves nothing" is_empty leftovers
 }
@@ -216,15 +219,18 @@ if [ "$board" = tx2 ]; then
     edge-kube-proxy probe
 fi
 
+can_be_native() { edge-kube-proxy probe --json --proxy-mode=nftables | grep -q '"backend": "native"'; }
 if [ "$board" = own ]; then
     backends=""
     ! can_serve legacy || backends=legacy
     if [ -e /usr/sbin/iptables-nft ] && { [ -z "$backends" ] || shares_nat_hooks; } && can_serve nft; then
         backends="nft${backends:+ $backends}"
     fi
-    [ -n "$backends" ] || { edge-kube-proxy probe; fail "no backend has a nat table, DNAT and conntrack"; }
+    [ -n "$backends" ] || can_be_native || { edge-kube-proxy probe; fail "no backend has a nat table, DNAT and conntrack"; }
 elif lacks nf_tables; then
     backends=legacy
+elif lacks nft_compat; then
+    backends=""
 else
     backends="nft legacy"
 fi
@@ -241,6 +247,15 @@ without_sockets=""
 modprobe -q sctp || [ -d /proc/net/sctp ] || without_sockets=sctp
 
 for backend in $backends; do check_backend; done
+if [ "$board" = own ]; then
+    verdict="$(edge-kube-proxy probe --json --proxy-mode=nftables | sed -n 's/.*"verdict": "\(.*\)".*/\1/p')"
+    lacking="$without_sockets"
+    if can_be_native; then check_native --proxy-mode=nftables; else echo "own: native nftables is not possible"; fi
+elif [ -z "$backends" ]; then
+    check_native
+elif ! lacks nf_tables; then
+    check_native --proxy-mode=nftables
+fi
 expect "the kernel has not warned since" is_empty kernel_warnings
 [ "$failures" = 0 ] || fail "$failures of the checks"
 echo "PASS $board"

@@ -47,18 +47,19 @@ copy_package() {
 
 # boot NAME  The kernel unpacks a second archive, which holds /lab, over the first.
 boot() {
-    local work="$SCRATCH/$1" suite=bookworm options="" base kernel machine=(-M virt -cpu cortex-a57) console=ttyAMA0
-    local lab="$work/root/lab"
+    local work="$SCRATCH/$1" suite=bookworm options="" base kernel initrd machine=(-M virt -cpu cortex-a57) console=ttyAMA0
+    local lab="$work/root/lab" program="$binary"
     [ "$arch" = aarch64 ] || machine=(-M pc) console=ttyS0
     case "$1" in
         bullseye | trixie) suite="$1" ;;
         no-ipv6) options=ipv6.disable=1 ;;
     esac
     base="$(debian "$suite" "$arch")"
-    kernel="$base/kernel"
+    kernel="$base/kernel" initrd="$base/initrd"
+    [ "$1" != armv7 ] || initrd="$(debian "$suite" armv7)/initrd" program=dist/edge-kube-proxy-armv7
     mkdir -p "$lab"
-    cp tests/vm/{boards,init.sh,node.sh,tools.sh,packets.sh,systemd.sh,objects.yaml} "$lab"
-    install -m 755 "$binary" "$lab/edge-kube-proxy"
+    cp tests/vm/{boards,init.sh,node.sh,tools.sh,packets.sh,native.sh,systemd.sh,objects.yaml} "$lab"
+    install -m 755 "$program" "$lab/edge-kube-proxy"
     [ "$1" != systemd ] || copy_package "$lab/package.deb"
     if [ "$1" = own ] && [ -n "${KERNEL:-}" ]; then
         kernel="$KERNEL"
@@ -67,7 +68,7 @@ boot() {
         cp -r "$base/lib" "$lab"
     fi
     [ "$1" != own ] || [ -z "${IPTABLES:-}" ] || copy_iptables "$IPTABLES" "$arch" "$lab/iptables"
-    { cat "$base/initrd" && archive "$work/root"; } >"$work/initrd"
+    { cat "$initrd" && archive "$work/root"; } >"$work/initrd"
     timeout 900 "qemu-system-$arch" "${machine[@]}" -m 1024 -display none -monitor none -serial stdio \
         -nic none -no-reboot -kernel "$kernel" -initrd "$work/initrd" \
         -append "console=$console quiet panic=-1 rdinit=/lab/init.sh board=$1 $options" </dev/null |
@@ -90,6 +91,10 @@ binary="${BINARY:-dist/edge-kube-proxy-$arch}"
 
 names=("$@")
 [ "$*" != all ] || mapfile -t names < <(awk '!/^#/ {print $1}' tests/vm/boards; echo systemd)
+# That board takes a binary of its own, so it is left out if BINARY names one.
+if [[ " ${names[*]} " == *" armv7 "* ]]; then
+    if [ -z "${BINARY:-}" ]; then cross/build.sh armv7; else mapfile -t names < <(printf '%s\n' "${names[@]}" | grep -vx armv7); fi
+fi
 install_qemu
 need cpio:cpio depmod:kmod
 SCRATCH="$(mktemp -d)"

@@ -23,12 +23,11 @@ pub const TABLE: &str = "edge-kube-proxy";
 /// The one port through which this data plane reaches the host. The kernel answers at once.
 #[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
 pub trait Kernel {
-    /// One transaction, unless the socket cannot be made to take it. After [`Fault::Rejected`] nothing
-    /// of that transaction has happened.
+    /// One transaction. After [`Fault::Rejected`] nothing of it has happened.
     fn commit(&self, family: Family, changes: &[Change]) -> Result<(), Fault>;
 
-    /// Changes of this [`Change::weight`] are always one transaction.
-    fn room(&self) -> usize;
+    /// The [`Change::weight`] that a transaction can have, made at least `wanted` if we may.
+    fn room(&self, wanted: usize) -> usize;
 
     /// Lets other work go on between two transactions.
     async fn pause(&self);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
-use super::rules::{Change, Draft, Ledger, Listing, Task};
+use super::rules::{Change, Draft, Ledger, Listing, Task, pieces};
 use super::{Kernel, TABLE};
 use crate::api::Name;
 use crate::dataplane::{
@@ -14,6 +14,9 @@ use crate::dataplane::{
 };
 use crate::model::{Effects, PortPlan};
 use crate::net::Family;
+
+/// A transaction of this size holds up the health ports, and other programs' commits, for milliseconds.
+const USUAL_ROOM: usize = 192 * 1024;
 
 pub struct Plane<K> {
     kernel: Rc<K>,
@@ -141,13 +144,14 @@ impl<K: Kernel> Plane<K> {
 
     /// One transaction, of as many of `tasks` as fit. Also returns how many those are.
     fn transact(&self, tasks: &[Task], commit: &mut Commit) -> (usize, Result<(), Fault>) {
-        let (mut state, room) = (self.state.borrow_mut(), self.kernel.room());
+        let (mut state, room) =
+            (self.state.borrow_mut(), self.kernel.room(USUAL_ROOM).min(USUAL_ROOM));
         let (Draft { changes, weight, outcome, .. }, count) =
             Draft::within(&state.ledger, tasks, room);
-        let written =
-            if changes.is_empty() { Ok(()) } else { self.kernel.commit(self.family, &changes) };
+        let pieces = pieces(&changes, if weight > room { self.kernel.room(weight) } else { room });
+        let written = pieces.iter().try_for_each(|piece| self.kernel.commit(self.family, piece));
         if let Err(fault) = written {
-            if matches!(fault, Fault::Rejected(_)) && weight <= room {
+            if matches!(fault, Fault::Rejected(_)) && pieces.len() == 1 {
                 return (count, Err(fault));
             }
             // Some of it may have been written.

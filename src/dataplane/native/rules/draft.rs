@@ -154,3 +154,21 @@ impl<'a> Draft<'a> {
         }
     }
 }
+
+/// Cuts changes into transactions that fit `room`. A chain that is in use would serve nothing
+/// between its flush and its rules, so those are parted only if they cannot fit together.
+pub fn pieces<'a, 'b>(changes: &'a [Change<'b>], room: usize) -> Vec<&'a [Change<'b>]> {
+    let weight_of = |changes: &[Change]| changes.iter().map(Change::weight).sum::<usize>();
+    let (mut pieces, mut start, mut end, mut weight) = (Vec::new(), 0, 0, 0);
+    for unit in changes.chunk_by(|_, next| matches!(next, Change::Rule(..))) {
+        for part in unit.chunks(if weight_of(unit) > room { 1 } else { unit.len() }) {
+            if weight > 0 && weight + weight_of(part) > room {
+                pieces.push(&changes[start..end]);
+                (start, weight) = (end, 0);
+            }
+            (end, weight) = (end + part.len(), weight + weight_of(part));
+        }
+    }
+    pieces.extend((start < end).then(|| &changes[start..]));
+    pieces
+}

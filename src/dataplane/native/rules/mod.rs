@@ -12,7 +12,7 @@ mod text;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-pub use draft::{Draft, Task};
+pub use draft::{Draft, Task, pieces};
 pub use element::{Datum, Element, Field, Key, Part, Parts, Set};
 pub use ledger::Ledger;
 pub use rule::{Flow, Pick, Rule, Term};

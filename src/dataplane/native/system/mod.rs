@@ -20,10 +20,10 @@ use crate::host::{self, Absence, Feature, Gap, modules, sysctl};
 use crate::net::Family;
 
 const TRIAL_TABLE: &str = "edge-kube-proxy-trial";
-/// A transaction holds up the health ports, and other programs' commits, for a few milliseconds.
-const ROOM: usize = 192 * 1024;
-/// The mark that ends a batch.
-const END_BYTES: usize = 20;
+/// The marks at a batch's ends.
+const MARK_BYTES: usize = 40;
+/// So many take less than the smallest usual buffer.
+const CLIENTS_PER_BATCH: usize = 500;
 /// Beside a busy neighbour, the notices are read no more often than this.
 const STIR_PAUSE: Duration = Duration::from_millis(100);
 
@@ -37,6 +37,7 @@ pub struct System {
 
 struct Link {
     netlink: Netlink,
+    /// For changes, as last found.
     room: usize,
 }
 
@@ -61,8 +62,7 @@ impl System {
     fn connect(&self) -> io::Result<Link> {
         let netlink = Netlink::netfilter()?;
         self.notices.borrow_mut().ignore(netlink.identify()?)?;
-        let room = netlink.make_room(ROOM)?.min(ROOM).saturating_sub(2 * END_BYTES);
-        Ok(Link { netlink, room })
+        Ok(Link { netlink, room: 0 })
     }
 
     fn has_nf_tables(&self) -> Result<bool, Fault> {
@@ -76,23 +76,9 @@ impl System {
         changes: &[Change],
         ends: bool,
     ) -> Result<(), Fault> {
-        let batch_of = |first: usize, room: usize| {
-            write::batch(Table::new(family, table), family, changes, first, room)
-        };
-        let verdict = self.with(|Link { netlink, .. }| {
-            let (mut batch, mut next) = batch_of(0, usize::MAX);
-            let room = netlink.make_room(batch.bytes() + END_BYTES)?.saturating_sub(END_BYTES);
-            if batch.bytes() > room {
-                (batch, next) = batch_of(0, room);
-            }
-            loop {
-                let verdict = if ends { batch.commit(netlink) } else { batch.try_out(netlink) }?;
-                if verdict.is_err() || next == changes.len() {
-                    return Ok(verdict);
-                }
-                (batch, next) = batch_of(next, room);
-            }
-        })?;
+        let batch = write::batch(Table::new(family, table), family, changes);
+        let send = if ends { Batch::commit } else { Batch::try_out };
+        let verdict = self.with(|link| send(batch, &mut link.netlink))?;
         verdict.map_err(|Objection { to, error }| {
             let change = to.and_then(|label| changes.get(label as usize));
             match (error.kind(), change) {
@@ -115,8 +101,15 @@ impl Kernel for System {
         self.send(family, TABLE, changes, true)
     }
 
-    fn room(&self) -> usize {
-        self.with(|link| Ok(link.room)).unwrap_or(ROOM)
+    fn room(&self, wanted: usize) -> usize {
+        let room = self.with(|link| {
+            if link.room < wanted {
+                link.room = link.netlink.make_room(wanted + MARK_BYTES)?.saturating_sub(MARK_BYTES);
+            }
+            Ok(link.room)
+        });
+        // The commit will meet the same error, and report it.
+        room.unwrap_or(wanted)
     }
 
     async fn pause(&self) {
@@ -141,10 +134,10 @@ impl Kernel for System {
     }
 
     fn unstick(&self, family: Family, remaining: &[u32]) -> Result<(), Fault> {
-        self.with(|Link { netlink, room }| {
+        self.with(|Link { netlink, .. }| {
             let stale =
                 read::sticky_keys(netlink, family, &|id| remaining.binary_search(&id).is_err())?;
-            for keys in stale.chunks((*room / write::UNSTICK_BYTES).max(1)) {
+            for keys in stale.chunks(CLIENTS_PER_BATCH) {
                 write::unstick(Table::new(family, TABLE), keys)
                     .commit(netlink)?
                     .map_err(|it| it.error)?;

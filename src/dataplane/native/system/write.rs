@@ -17,33 +17,16 @@ pub(super) const ELEMENT_KEY: u16 = 1;
 pub(super) const ELEMENT_VALUE: u16 = 2;
 const RANDOM_FULLY: u32 = 16;
 
-/// At least as many bytes as it takes to unstick one client.
-pub(super) const UNSTICK_BYTES: usize = 200;
-
-/// Of the changes from `first` on, as many as fit into `room` but at least one. Also returns where
-/// the next batch starts. Each message is labelled with the index of its change.
-pub(super) fn batch(
-    table: Table,
-    family: Family,
-    changes: &[Change],
-    first: usize,
-    room: usize,
-) -> (Batch, usize) {
+/// Each message is labelled with the index of its change.
+pub(super) fn batch(table: Table, family: Family, changes: &[Change]) -> Batch {
     let mut batch = Batch::default();
-    for (index, change) in changes.iter().enumerate().skip(first) {
+    for (index, change) in (0..).zip(changes) {
         let before = batch.bytes();
-        if index > first && before + change.weight() > room {
-            return (batch, index);
-        }
-        batch.label = index as u32;
+        batch.label = index;
         add(&mut batch, table, family, change);
-        debug_assert!(
-            batch.bytes() - before <= change.weight(),
-            "{change:?} takes {}",
-            batch.bytes() - before
-        );
+        debug_assert!(batch.bytes() - before <= change.weight(), "{change:?} is heavier");
     }
-    (batch, changes.len())
+    batch
 }
 
 fn add(batch: &mut Batch, table: Table, family: Family, change: &Change) {
