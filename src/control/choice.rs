@@ -20,6 +20,8 @@ pub(super) const SUBJECT: &str = "probing the kernel";
 
 pub(super) struct Choice {
     forced: Option<Backend>,
+    /// Whether native rules serve meanwhile.
+    is_covered: bool,
     pub chosen: Option<(Backend, Grounds)>,
     stage: Stage,
     /// Since the backend that we want first failed.
@@ -62,9 +64,10 @@ pub(super) enum Decision {
 }
 
 impl Choice {
-    pub fn new(forced: Option<Backend>, now: Instant) -> Choice {
+    pub fn new(forced: Option<Backend>, is_covered: bool, now: Instant) -> Choice {
         Choice {
             forced,
+            is_covered,
             chosen: None,
             stage: Stage::Waiting(now),
             patience: None,
@@ -276,7 +279,8 @@ impl Choice {
             }
         }
         // While nothing is served, no backstop may take hours.
-        let latest = self.chosen.is_none().then(|| step.now + timers::LOYALTY);
+        let latest =
+            (self.chosen.is_none() && !self.is_covered).then(|| step.now + timers::LOYALTY);
         self.stage = Stage::Waiting(latest.map_or(next, |latest| next.min(latest)));
     }
 }

@@ -10,21 +10,27 @@ use super::step::Step;
 use super::surveys::Surveys;
 use super::timers::{self, Patience};
 use super::{Evidence, FirewallAction, Reason, Timer};
-use crate::dataplane::{Engine, Fault, Removal, Stale, Store};
-use crate::net::Family;
+use crate::dataplane::{Engine, Fault, Removal, Stale, Store, Tables};
+use crate::net::{Family, PerFamily};
 
 #[derive(Default)]
 pub(super) struct Clearing {
     pub running_since: Option<Instant>,
     /// After a failure: when to try again.
     retry: Option<(Instant, Patience)>,
+    /// What could not be removed, the latest last. It must not hold up the rest.
+    stuck: Vec<Stale>,
 }
 
 impl Clearing {
-    /// `stale` are the next tables to clear, and whether their localnet guard may go too.
-    pub fn advance(&mut self, stale: Option<(Stale, bool)>, step: &mut Step) {
-        if let Some((stale, takes_localnet_guard)) = stale.filter(|_| self.running_since.is_none())
-            && self.retry.is_none_or(|(at, _)| step.is_due(Timer::Clear, at))
+    /// `stale` is all that is to be cleared, each with whether its localnet guard may go too.
+    pub fn advance(&mut self, stale: &[(Stale, bool)], step: &mut Step) {
+        let failed_as = |stale: &Stale| self.stuck.iter().position(|it| it == stale);
+        if let Some(&(stale, takes_localnet_guard)) =
+            stale.iter().min_by_key(|(it, _)| failed_as(it))
+            && self.running_since.is_none()
+            && (failed_as(&stale).is_none()
+                || self.retry.is_none_or(|(at, _)| step.is_due(Timer::Clear, at)))
         {
             self.running_since = Some(step.now);
             step.act(FirewallAction::Remove(
@@ -48,6 +54,7 @@ impl Clearing {
             }
         };
         let began = self.running_since.take().unwrap_or(step.now);
+        self.stuck.retain(|it| *it != stale);
         match outcome {
             Ok(chains) => {
                 if chains > 0 {
@@ -58,9 +65,14 @@ impl Clearing {
                     Stale::In(store) => evidence.note_proxy_rules(store, false),
                     Stale::NftablesMode(_) => evidence.nftables_mode[family] = false,
                 }
-                self.forget_failure(step);
+                match &mut self.retry {
+                    // Whatever kept the others from going may be over.
+                    Some((at, _)) if !self.stuck.is_empty() => *at = step.now,
+                    _ => self.forget_failure(step),
+                }
             }
             Err(fault) => {
+                self.stuck.push(stale);
                 let mut patience = self.retry.map_or(Patience::new(step.now), |(_, it)| it);
                 // One that hung has done its waiting.
                 self.retry = Some((patience.after_fault(began), patience));
@@ -70,7 +82,16 @@ impl Clearing {
         }
     }
 
+    /// Someone else may have removed what we could not.
+    pub fn keep_stuck(&mut self, evidence: &Evidence, step: &mut Step) {
+        self.stuck.retain(|stale| evidence.shows(*stale));
+        if self.stuck.is_empty() {
+            self.forget_failure(step);
+        }
+    }
+
     pub fn forget_failure(&mut self, step: &mut Step) {
+        self.stuck.clear();
         if self.retry.take().is_some() {
             step.recover(Reason::SyncFailing, "clearing old rules");
         }
@@ -100,7 +121,7 @@ impl Withdrawal {
         (sighting != Sighting::OurTables).then_some(withdrawal)
     }
 
-    /// After a failed removal, the rival's rules may no longer be what they were.
+    /// The rival's rules are to be looked at again before any more of ours go.
     pub fn doubt(&mut self, now: Instant) {
         self.phase = Withdrawing::Waiting(self.patience.after_fault(now));
     }
@@ -109,7 +130,7 @@ impl Withdrawal {
     pub fn advance(
         &mut self,
         surveys: &mut Surveys,
-        ipvs_footprint: usize,
+        (ipvs_footprint, services): (usize, PerFamily<usize>),
         step: &mut Step,
     ) -> Vec<Store> {
         let evidence = &surveys.evidence;
@@ -119,27 +140,37 @@ impl Withdrawal {
         };
         let stores = Family::BOTH.map(|family| Store { engine: self.ours, family });
         let standing: Vec<Store> = stores.into_iter().filter(is_ours).collect();
-        let rival_serves = match self.sighting {
-            Sighting::IdleBackend => {
-                self.ours.idle_backends().any(|it| evidence.has(it, |t| t.kube_proxy_rules))
-            }
-            Sighting::NftablesMode => evidence.nftables_mode.0.contains(&true),
+        let rival_serves = |family| match self.sighting {
+            Sighting::IdleBackend => self
+                .ours
+                .idle_backends()
+                .any(|backend| evidence.of(Tables { backend, family }).kube_proxy_rules),
+            Sighting::NftablesMode => evidence.nftables_mode[family],
             Sighting::IpvsMode => ipvs_footprint > 1,
             Sighting::OurTables => false,
         };
+        let is_replaced = |store: &Store| {
+            rival_serves(store.family)
+                || (services[store.family] == 0 && Family::BOTH.into_iter().any(rival_serves))
+        };
+        let replaced: Vec<Store> = standing.iter().copied().filter(is_replaced).collect();
         match self.phase {
             Withdrawing::Waiting(at) if !standing.is_empty() && step.is_due(Timer::Clear, at) => {
                 surveys.request_both(self.ours.means());
                 self.phase = Withdrawing::Surveying;
             }
             Withdrawing::Surveying if !surveys.is_busy() => {
-                self.phase = match rival_serves && surveys.fault().is_none() {
-                    true => Withdrawing::Confirmed,
-                    false => Withdrawing::Waiting(self.patience.after_fault(step.now)),
-                };
-                return self.advance(surveys, ipvs_footprint, step);
+                self.phase = Withdrawing::Confirmed;
+                if surveys.fault().is_some() {
+                    self.doubt(step.now);
+                }
+                return self.advance(surveys, (ipvs_footprint, services), step);
             }
-            Withdrawing::Confirmed => return standing,
+            Withdrawing::Confirmed if replaced.is_empty() => {
+                self.doubt(step.now);
+                return self.advance(surveys, (ipvs_footprint, services), step);
+            }
+            Withdrawing::Confirmed => return replaced,
             _ => {}
         }
         Vec::new()

@@ -4,7 +4,7 @@
 use std::fmt;
 
 use crate::config::Backend;
-use crate::dataplane::{Fault, Store, Survey, Tables, Traces};
+use crate::dataplane::{Fault, Stale, Store, Survey, Tables, Traces};
 use crate::host::{Absence, Feature, Gap, Probe};
 use crate::net::{Family, PerFamily};
 
@@ -73,6 +73,17 @@ impl Evidence {
 
     pub fn has_proxy_rules(&self, store: Store) -> bool {
         store.tables().map_or(self.native[store.family], |tables| self.of(tables).proxy_rules)
+    }
+
+    pub fn has_legacy_rules(&self, family: Family) -> bool {
+        self.of(Tables { backend: Backend::Legacy, family }).proxy_rules
+    }
+
+    pub(super) fn shows(&self, stale: Stale) -> bool {
+        match stale {
+            Stale::In(store) => self.has_proxy_rules(store),
+            Stale::NftablesMode(family) => self.nftables_mode[family],
+        }
     }
 
     /// After a write of ours, or a removal.

@@ -147,6 +147,7 @@ impl Control {
                         step,
                     );
                 }
+                self.clearing.keep_stuck(&self.surveys.evidence, step);
                 self.report_neighbours(step);
             }
             Event::Probed(store, outcome) => self.probed(store, outcome, step),
@@ -392,6 +393,11 @@ impl Control {
     }
 
     fn advance_lanes(&mut self, step: &mut Step) {
+        let is_native = self.engine() == Some(Engine::Native);
+        for site in self.upkeep.sites.iter_mut().flat_map(|sites| &mut sites.0) {
+            site.overrules_legacy =
+                is_native && self.surveys.evidence.has_legacy_rules(site.family);
+        }
         let origin = self.source.origin;
         let may_write =
             origin != Origin::Nowhere && !self.upkeep.awaits_reading && !self.roles.holds_writes;
@@ -461,42 +467,34 @@ impl Control {
     fn advance_clearing(&mut self, step: &mut Step) {
         let footprint = self.ipvs_footprint();
         if let Some(withdrawal) = &mut self.withdrawal {
-            let ours = withdrawal.advance(&mut self.surveys, footprint, step);
+            let ours = withdrawal.advance(&mut self.surveys, (footprint, self.services), step);
             // `route_localnet` stays set, so a guard must stay too.
             let is_guarded = |store: &Store| {
                 store.engine == Engine::Native && self.surveys.evidence.guards_localnet()
             };
-            return self
-                .clearing
-                .advance(ours.first().map(|it| (Stale::In(*it), is_guarded(it))), step);
+            let stale: Vec<_> = ours.iter().map(|it| (Stale::In(*it), is_guarded(it))).collect();
+            return self.clearing.advance(&stale, step);
         }
         let Some(ours) = self.engine() else { return };
         let is_moving = self.selection.as_ref().is_some_and(Selection::is_moving);
         if is_moving || self.surveys.is_busy() || self.roles.holds_writes {
             return;
         }
-        let evidence = &self.surveys.evidence;
-        let stale = Family::BOTH.into_iter().find_map(|family| {
+        let (mut stale, is_alone) = (Vec::new(), self.roles.duty == Duty::Active);
+        for family in Family::BOTH {
             // Rules for a family that we cannot serve would only grow stale.
             let is_unservable = self.probe(family).is_some() && !self.lanes[family].can_serve();
             let lane = &self.lanes[if is_unservable { Family::V4 } else { family }];
-            let others = ours
-                .idle_backends()
-                .map(Engine::Iptables)
-                .chain([Engine::Native])
-                .filter(|it| *it != ours);
-            let in_store = others
-                .map(|engine| Store { engine, family })
-                .find(|it| evidence.has_proxy_rules(*it));
-            let is_left = evidence.nftables_mode[family]
-                && self.clears_nftables_mode()
-                && self.roles.duty == Duty::Active;
-            let stale =
-                in_store.map(Stale::In).or(is_left.then_some(Stale::NftablesMode(family)))?;
+            let others = Engine::ALL.into_iter().filter(|engine| *engine != ours);
+            let table =
+                (is_alone && self.clears_nftables_mode()).then_some(Stale::NftablesMode(family));
+            let all = others.map(|engine| Stale::In(Store { engine, family })).chain(table);
             let is_guarded = lane.writing.serves_localhost() || ours == Engine::Native;
-            lane.is_known_to_serve(step.now).then_some((stale, is_guarded))
-        });
-        self.clearing.advance(stale, step);
+            let is_replaced =
+                |it: &Stale| self.surveys.evidence.shows(*it) && lane.is_known_to_serve(step.now);
+            stale.extend(all.filter(is_replaced).map(|it| (it, is_guarded)));
+        }
+        self.clearing.advance(&stale, step);
     }
 
     fn want_health_checks(&mut self) {

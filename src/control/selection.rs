@@ -60,7 +60,7 @@ impl Selection {
 
     fn turn_to_iptables(&mut self, objection: Option<String>, now: Instant) {
         (self.stage, self.choice, self.objection) =
-            (Stage::Iptables, Some(Choice::new(self.forced, now)), objection);
+            (Stage::Iptables, Some(Choice::new(self.forced, false, now)), objection);
     }
 
     /// Whether we are about to move, as far as can be told.
@@ -95,7 +95,9 @@ impl Selection {
                 }
             }
             Stage::Native if surveys.evidence.bars_native().is_some() != self.choice.is_some() => {
-                self.choice = self.choice.is_none().then(|| Choice::new(self.forced, step.now));
+                self.choice =
+                    self.choice.is_none().then(|| Choice::new(self.forced, true, step.now));
+                step.recover(Reason::SyncFailing, super::choice::SUBJECT);
             }
             _ => {}
         }

@@ -8,7 +8,7 @@ use super::step::Step;
 use super::timers::{self, Patience};
 use super::{Evidence, FirewallAction, Timer};
 use crate::config::Backend;
-use crate::dataplane::{Activity, Fault, Means, Survey};
+use crate::dataplane::{Activity, Fault, Means, Survey, Tables};
 
 #[derive(Default)]
 pub(super) struct Surveys {
@@ -26,6 +26,7 @@ struct Surveying {
     activity: Option<Activity>,
     /// When the last survey ended, and how long it took.
     last: Option<(Instant, Duration)>,
+    last_means: Means,
     failure: Option<(Fault, Patience)>,
     /// The last glance's telling activity, and since when it has been so.
     telling: Option<(u64, Instant)>,
@@ -38,7 +39,7 @@ enum Listing {
     /// Someone waits for it.
     Requested(Means),
     Due(Instant),
-    Running(Instant),
+    Running(Instant, Means),
 }
 
 impl Surveys {
@@ -52,7 +53,7 @@ impl Surveys {
 
     fn request_by(&mut self, backend: Backend, means: Means) {
         let phase = &mut self.backends[backend as usize].phase;
-        if !matches!(phase, Listing::Running(_)) {
+        if !matches!(phase, Listing::Running(..)) {
             *phase = Listing::Requested(means);
         }
     }
@@ -60,7 +61,7 @@ impl Surveys {
     pub fn is_busy(&self) -> bool {
         self.backends
             .iter()
-            .any(|one| matches!(one.phase, Listing::Requested(_) | Listing::Running(_)))
+            .any(|one| matches!(one.phase, Listing::Requested(_) | Listing::Running(..)))
     }
 
     /// Why the evidence is incomplete, if it is.
@@ -108,12 +109,12 @@ impl Surveys {
                 Listing::Due(at) if is_active && step.is_due(Timer::Survey, at) => self.means,
                 _ => continue,
             };
-            surveying.phase = Listing::Running(step.now);
+            surveying.phase = Listing::Running(step.now, means);
             step.act(FirewallAction::Survey(backend, means));
         }
     }
 
-    /// True if kube-proxy's rules have appeared there since the last survey.
+    /// True if kube-proxy's rules have appeared there since the last survey, or have changed.
     pub fn surveyed(
         &mut self,
         backend: Backend,
@@ -121,10 +122,16 @@ impl Surveys {
         step: &mut Step,
     ) -> bool {
         let (surveying, now) = (&mut self.backends[backend as usize], step.now);
-        let Listing::Running(since) = surveying.phase else { return false };
+        let Listing::Running(since, means) = surveying.phase else { return false };
         match outcome {
             Ok(survey) => {
-                let had_kube_proxy = self.evidence.has(backend, |traces| traces.kube_proxy_rules);
+                let is_comparable = std::mem::replace(&mut surveying.last_means, means) == means;
+                let is_written = survey.traces.iter().any(|(family, now)| {
+                    let then = self.evidence.of(Tables { backend, family });
+                    let has_changed =
+                        is_comparable && then.kube_proxy_digest != now.kube_proxy_digest;
+                    now.kube_proxy_rules && (!then.kube_proxy_rules || has_changed)
+                });
                 let was_known = surveying.activity.replace(survey.activity).is_some();
                 (surveying.phase, surveying.failure) = (Listing::Current, None);
                 surveying.last = Some((now, now - since));
@@ -134,7 +141,7 @@ impl Surveys {
                 if was_known && !had_hint && self.evidence.has(backend, |traces| traces.kubelet) {
                     self.request(backend.other());
                 }
-                was_known && !had_kube_proxy && self.evidence.has(backend, |t| t.kube_proxy_rules)
+                was_known && is_written
             }
             Err(fault) => {
                 step.log(Level::Debug, format!("cannot list the {backend} backend: {fault}"));

@@ -73,6 +73,9 @@ pub enum Engine {
 }
 
 impl Engine {
+    pub const ALL: [Engine; 3] =
+        [Engine::Iptables(Backend::Legacy), Engine::Iptables(Backend::Nft), Engine::Native];
+
     pub fn backend(self) -> Option<Backend> {
         if let Engine::Iptables(backend) = self { Some(backend) } else { None }
     }
@@ -264,6 +267,8 @@ pub struct Traces {
     pub proxy_rules: bool,
     /// kube-proxy has written here since we last did, or its rules have been restored.
     pub kube_proxy_rules: bool,
+    /// Changes when those do, if they are read by the same means.
+    pub kube_proxy_digest: u64,
     pub ipvs_chains: bool,
 }
 

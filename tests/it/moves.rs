@@ -118,6 +118,38 @@ fn a_drop_policy_keeps_nftables_mode_on_iptables(lab: &Lab) {
     assert_eq!(proxy.mode(), "iptables");
 }
 
+#[test]
+fn legacy_rules_that_no_tool_can_remove_are_overruled_and_hold_nothing_up() {
+    let lab = Lab::new(crate::BINARY, Backend::Legacy);
+    let web = Service::new("web", 10).with_node_port().on([X]);
+    lab.write(&web);
+    lab.start(Kind::Ours, &["--iptables-backend=nft"]).stop();
+    lab.start(Kind::KubeProxy, &[]).stop();
+    let proxy = lab.start(Kind::Ours, &[NO_TOOLS]);
+    lab.deploy(web.clone().on([Y]));
+    lab.from(OUTSIDE).to(web.node_port()).reaches([Y]).is_masqueraded();
+    lab.from(NODE1).to(web.cluster_ip()).reaches([Y]);
+    proxy.comes_to_log("rules from the legacy backend: the iptables tools for legacy");
+    eventually("the rules in nft to go", || !Backend::Nft.has_proxy_rules());
+
+    sh("iptables -w -P FORWARD DROP");
+    let is_standing =
+        |reason| proxy.metric(&format!("edge_kube_proxy_problems{{reason=\"{reason}\"}}")) == 1.0;
+    eventually("the warning", || is_standing("FirewallInTheWay"));
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    assert!(
+        is_standing("FirewallInTheWay") && !proxy.log().contains("recovered"),
+        "{}",
+        proxy.log()
+    );
+
+    sh("iptables -w -P FORWARD ACCEPT");
+    Backend::Legacy.flush();
+    eventually("all to be well", || {
+        !is_standing("SyncFailing") && !native::list().contains("early")
+    });
+}
+
 fn a_passing_failure_of_iptables_is_no_reason_for_native(lab: &Lab) {
     let tools = Wrappers::install(lab.backend);
     tools.set("always", "kill -KILL $$");

@@ -279,7 +279,7 @@ fn legacy_tables_show_the_same_traces_without_their_tool() {
                 (owners, traces.turns_away, traces.guards_localnet, traces.foreign_rules)
             });
             assert_eq!(sketched, saved, "{}", sh(tool));
-            seen.extend((!seen.contains(&saved)).then_some(saved));
+            seen.extend((family == Family::V4).then_some(saved.1));
         }
     };
     for rule in [
@@ -288,6 +288,13 @@ fn legacy_tables_show_the_same_traces_without_their_tool() {
         "-A FORWARD -s $source -j REJECT",
         "-P FORWARD DROP",
         "-P FORWARD ACCEPT",
+        "-A FORWARD ! -s $source -j DROP",
+        "-D FORWARD ! -s $source -j DROP",
+        "-N WALL",
+        "-A FORWARD -j WALL",
+        "-A WALL -i docker0 -j DROP",
+        "-A WALL -j REJECT",
+        "-F WALL",
         "-A INPUT -p tcp --dport 23 -j REJECT",
     ] {
         sh(&format!(
@@ -299,5 +306,6 @@ fn legacy_tables_show_the_same_traces_without_their_tool() {
         lab.start(kind, &[]).stop();
         compare();
     }
-    assert!(seen.len() >= 7, "{seen:?}");
+    let turning: Vec<_> = (0..seen.len()).filter(|step| seen[*step]).collect();
+    assert_eq!(turning, [3, 5, 10, 12, 13, 14]);
 }

@@ -31,6 +31,7 @@ pub struct Checker {
     /// Since the proxy last started or took over.
     has_committed: PerFamily<bool>,
     is_on_standby: bool,
+    is_native: bool,
     /// The refused Services that the proxy has said have no rules.
     without_rules: PerFamily<Vec<Name>>,
     /// Since when commits have been tried without success.
@@ -82,6 +83,9 @@ impl Checker {
                 self.commits += 1;
             }
             Action::Firewall(FirewallAction::Remove(..)) => self.removal_began = Some(now),
+            Action::Firewall(FirewallAction::Open(store)) => {
+                self.is_native = store.engine == Engine::Native
+            }
             Action::Firewall(FirewallAction::Probe(..)) => self.probes += 1,
             Action::Host(HostAction::SaveSnapshot(..)) => self.snapshot_writes += 1,
             _ => {}
@@ -122,7 +126,14 @@ impl World {
             let is_refused = checker.without_rules[family].contains(&name(STEADY[index]));
             served[index] && !is_served[index] && !is_refused
         };
-        if !rival_serves && !checker.races_a_removal() && (0..STEADY.len()).any(is_broken) {
+        // Rules of a family that iptables cannot serve would only grow stale.
+        let is_given_up =
+            checker.removal_began.is_some() && !checker.is_native && !self.can_serve(family);
+        if !rival_serves
+            && !is_given_up
+            && !checker.races_a_removal()
+            && (0..STEADY.len()).any(is_broken)
+        {
             self.violate(format!("1: this {family} commit broke a Service:\n{}", describe()));
         }
         Ok(())
@@ -134,6 +145,7 @@ impl World {
         checker.races_a_removal()
             || !checker.without_rules[family].is_empty()
             || self.forward_drops.get()
+            || (!checker.is_native && !self.can_serve(family))
     }
 
     /// Makes an iptables commit of the proxy's, and checks invariants 1 and 3.

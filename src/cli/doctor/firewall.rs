@@ -15,7 +15,7 @@ use crate::dataplane::native::rules::{Ledger, NAT_PREROUTING};
 use crate::dataplane::{Context, Engine, Fault, HostFirewall, Store, Tables};
 use crate::host::Feature;
 use crate::host::addresses;
-use crate::model::Cluster;
+use crate::model::{Cluster, Site};
 use crate::net::{Family, Protocol};
 use crate::status::rival;
 use crate::status::socket::ProxyState;
@@ -113,7 +113,11 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
     for family in patient.families_in_use() {
         let capabilities = running
             .map_or(choice.probes[family].capabilities(), |report| report.capabilities[family]);
-        let context = Context { site: patient.sites[family].clone(), capabilities };
+        let site = Site {
+            overrules_legacy: evidence.has_legacy_rules(family),
+            ..patient.sites[family].clone()
+        };
+        let context = Context { site, capabilities };
         let store = Store { engine: choice.engine, family };
         if capabilities.can_serve()
             && let Err(fault) = rules(patient, store, context, findings).await

@@ -102,14 +102,16 @@ impl<K: Kernel> Iptables<K> {
         let (surroundings, mut traces) =
             (self.0.surroundings(backend, means).await?, PerFamily::default());
         for family in Family::BOTH {
-            let listing = match means {
-                Means::Tools => self.list(Tables { backend, family }).await,
-                Means::Bare => self.sketch(Tables { backend, family }).await,
+            let tables = Tables { backend, family };
+            let listed = if means == Means::Tools {
+                self.list(tables).await
+            } else {
+                Err(Fault::NoTool(tables))
             };
+            let listing =
+                if let Err(Fault::NoTool(_)) = listed { self.sketch(tables).await } else { listed };
             traces[family] = match listing {
                 Ok(listing) => listing.traces(),
-                // What cannot be listed cannot be written either, and the probe will say so.
-                Err(Fault::NoTool(_)) => continue,
                 // A broken ip6tables must not cost IPv4.
                 Err(Fault::Failed { .. }) if family == Family::V6 => continue,
                 Err(fault) => return Err(fault),

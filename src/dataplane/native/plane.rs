@@ -36,6 +36,9 @@ struct State {
     compared_at: Option<u32>,
     standing: Standing,
     is_committing: bool,
+    /// As of the last commit that touched a chain with affinity, and whether one has since.
+    sticky_ids: Option<Vec<u32>>,
+    has_touched_affinity: bool,
 }
 
 /// Whose rules the table holds.
@@ -164,13 +167,20 @@ impl<K: Kernel> Plane<K> {
         };
         commit.rules_written[1] += changes.iter().filter(adds).count();
         commit.has_changed |= !changes.is_empty();
-        let ends_affinity = outcome.ends_affinity();
+        state.has_touched_affinity |= outcome.touches_affinity();
         state.ledger.absorb(&tasks[..count], outcome);
-        if ends_affinity {
-            // Else an endpoint that returns would draw its former clients back. They time out anyway.
-            let _best_effort = self.kernel.unstick(self.family, &state.ledger.sticky_ids());
-        }
         (count, Ok(()))
+    }
+
+    /// Else an endpoint that returns would draw its former clients back. It takes a listing of all
+    /// clients, so it is done only when an endpoint has gone.
+    fn unstick(&self, state: &mut State) {
+        let ids = state.ledger.sticky_ids();
+        let is_gone = |id: &u32| ids.binary_search(id).is_err();
+        if state.sticky_ids.as_ref().is_none_or(|before| before.iter().any(is_gone)) {
+            let _they_time_out_anyway = self.kernel.unstick(self.family, &ids);
+        }
+        state.sticky_ids = Some(ids);
     }
 }
 
@@ -250,6 +260,10 @@ impl<K: Kernel> DataPlane for Plane<K> {
                 audit: commit.audit,
                 partial_failed: commit.partial_failed,
             });
+        }
+        // A refused Service may still use endpoints that are no longer wanted.
+        if state.refused.is_empty() && std::mem::take(&mut state.has_touched_affinity) {
+            self.unstick(state);
         }
         for (service, why) in &state.refused {
             let endpoints = state.ledger.standing_endpoints(service);

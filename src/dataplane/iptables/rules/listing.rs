@@ -18,6 +18,8 @@ pub struct Listing {
     pub(super) forward_policy_drops: bool,
     /// Whether FORWARD has a rule of another's that may let connections through to pods.
     forward_has_plugin_rules: bool,
+    /// The targets of others' filter rules that match every packet, each with the rule's chain.
+    sure_steps: Vec<(String, String)>,
     /// Set before reading, to remember where each nat chain leads, for [`Listing::set_aside`].
     pub notes_targets: bool,
     targets: BTreeMap<String, Vec<String>>,
@@ -168,6 +170,9 @@ impl Listing {
                 && ["DROP", "REJECT"].contains(&meaning.target)
                 && !rule.starts_with(" -s ")
                 && !rule.contains("INVALID");
+            if table == Table::Filter && rule.starts_with(" -j ") {
+                self.sure_steps.push((chain.into(), meaning.target.into()));
+            }
             listed.pinned.extend(enters_ours.then(|| meaning.target.to_owned()));
             self.note_foreign(&meaning);
         }
@@ -189,7 +194,21 @@ impl Listing {
 
     pub fn traces(&self) -> Traces {
         let forward_is_closed = self.forward_policy_drops && !self.forward_has_plugin_rules;
-        Traces { forward_is_closed, ..self.traces }
+        let turns_away = self.traces.turns_away || self.ends_in_a_drop();
+        let kube_proxy_digest = if self.traces.kube_proxy_rules { self.digest() } else { 0 };
+        Traces { forward_is_closed, turns_away, kube_proxy_digest, ..self.traces }
+    }
+
+    /// Whether INPUT or FORWARD sends every packet on to a chain that drops all that it has not accepted.
+    fn ends_in_a_drop(&self) -> bool {
+        let (mut reached, mut next) = (Vec::from(ENTRIES), 0);
+        while let Some(chain) = reached.get(next).copied() {
+            for (_, target) in self.sure_steps.iter().filter(|(from, _)| from == chain) {
+                reached.extend((!reached.contains(&target.as_str())).then_some(target.as_str()));
+            }
+            next += 1;
+        }
+        reached.contains(&"DROP") || reached.contains(&"REJECT")
     }
 
     pub(super) fn has_rules_in(&self, table: Table, chain: &str) -> bool {

@@ -6,6 +6,7 @@ use std::io;
 
 use super::nft::{extensions, word};
 use crate::dataplane::iptables::fingerprint::Fingerprint;
+use crate::dataplane::iptables::rules::UNREAD;
 use crate::host::netlink::u32_at;
 use crate::host::sys;
 use crate::net::Family;
@@ -163,6 +164,10 @@ struct Entry<'a> {
     length: usize,
     /// The source, the destination and their masks.
     addresses: &'a [u8],
+    /// The interfaces, their masks and the protocol.
+    others: &'a [u8],
+    /// Which of those are turned round.
+    inverted: u8,
     matches: &'a [u8],
     target: Extension<'a>,
 }
@@ -198,6 +203,8 @@ impl<'a> Entry<'a> {
         Some(Entry {
             length,
             addresses: bytes.get(..family.pick(16, 64))?,
+            others: bytes.get(family.pick(16..82, 64..130))?,
+            inverted: *bytes.get(family.pick(83, 132))?,
             matches: bytes.get(family.pick(112, 168)..target_at)?,
             target: Extension::first_of(bytes.get(target_at..length)?)?.0,
         })
@@ -215,11 +222,17 @@ impl<'a> Entry<'a> {
     fn conditions(&self, family: Family) -> String {
         let (mut text, mut rest) = (String::new(), self.matches);
         let parts: Vec<_> = self.addresses.chunks(self.addresses.len() / 4).collect();
-        for (option, value, mask) in [("-s", parts[0], parts[2]), ("-d", parts[1], parts[3])] {
+        for (option, bit, value, mask) in
+            [("-s", 8, parts[0], parts[2]), ("-d", 16, parts[1], parts[3])]
+        {
+            let not = if self.inverted & bit == 0 { "" } else { " !" };
             if mask.iter().any(|byte| *byte != 0) {
                 let _infallible =
-                    write!(text, " {option} {}", extensions::range(family, value, mask));
+                    write!(text, "{not} {option} {}", extensions::range(family, value, mask));
             }
+        }
+        if self.others.iter().any(|byte| *byte != 0) {
+            let _infallible = write!(text, " {UNREAD}");
         }
         while let Some((Extension { name, revision, settings }, more)) = Extension::first_of(rest) {
             let words = extensions::of_match(family, &name, revision, settings).unwrap_or_default();

@@ -43,8 +43,8 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub fn ends_affinity(&self) -> bool {
-        self.chains.iter().any(|(name, chain)| chain.is_none() && name.contains("-sticky"))
+    pub fn touches_affinity(&self) -> bool {
+        self.chains.keys().any(|name| name.contains("-sticky"))
     }
 }
 
@@ -82,9 +82,10 @@ impl<'a> Draft<'a> {
     /// Writes the chain unless it stands right, and counts the elements that come or go.
     fn need(&mut self, name: &ChainName, more_users: isize) {
         let mut chain = self.chain(name).unwrap_or(StandingChain { users: 0, is_right: false });
-        if !chain.is_right && more_users >= 0 {
-            let known = self.ledger.chains.get_key_value(name);
-            self.changes.extend(known.into_iter().flat_map(|(name, known)| known.changes(name)));
+        if let Some((name, known)) =
+            self.ledger.chains.get_key_value(name).filter(|_| !chain.is_right && more_users >= 0)
+        {
+            self.changes.extend(known.changes(name));
             chain.is_right = true;
         } else if more_users == 0 {
             return;

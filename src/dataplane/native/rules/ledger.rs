@@ -50,7 +50,7 @@ pub(super) struct Pending {
 pub(super) struct StandingChain {
     /// How many elements lead to it.
     pub users: usize,
-    /// False if it is known and has other rules.
+    /// False if it has other rules than a wanted chain of its name, or none is wanted.
     pub is_right: bool,
 }
 
@@ -205,7 +205,7 @@ impl Ledger {
         self.standing_chains.clear();
         for (name, listed) in &listing.chains {
             let known = self.chains.get_key_value(name).map(|(known, _)| known);
-            let chain = StandingChain { users: 0, is_right: listed.is_right || known.is_none() };
+            let chain = StandingChain { users: 0, is_right: listed.is_right };
             self.standing_chains.insert(known.unwrap_or(name).clone(), chain);
         }
         for name in listing.elements.iter().filter_map(|(_, part)| part.chain()) {
@@ -216,7 +216,12 @@ impl Ledger {
                 (listing.chains[name], chain.users > 0 || self.skeleton.contains(name));
             match is_used {
                 true if listed.length == 0 => Damage::Gone,
-                true if !chain.is_right && self.has_settled_chains => Damage::Altered,
+                true if !chain.is_right
+                    && self.chains.contains_key(name)
+                    && self.has_settled_chains =>
+                {
+                    Damage::Altered
+                }
                 true => Damage::None,
                 false if listed.hook.is_some() && self.has_settled_chains => Damage::Altered,
                 // It may be left from a commit of ours that failed midway.
