@@ -10,6 +10,7 @@ mod situation;
 mod terminal;
 
 use std::os::unix::process::CommandExt;
+use std::pin::Pin;
 use std::process::ExitCode;
 
 use crate::config::{self, Command, Invocation, Settings, Values};
@@ -67,14 +68,27 @@ fn run() -> Result<(), Error> {
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Error::Failed(format!("cannot start: {error}")))?;
-    tokio::task::LocalSet::new().block_on(&runtime, async {
+    let tasks = tokio::task::LocalSet::new();
+    match command {
+        Command::Run => tasks.block_on(&runtime, proxy(settings, flags)),
+        _ => tasks.block_on(&runtime, command_once(command, &settings, &flags)),
+    }
+}
+
+/// Boxed, so that its code is not inlined into the proxy's, whose pages stay in memory.
+#[inline(never)]
+fn command_once<'a>(
+    command: Command,
+    settings: &'a Settings,
+    flags: &'a Values,
+) -> Pin<Box<dyn Future<Output = Result<(), Error>> + 'a>> {
+    Box::pin(async move {
         match command {
-            Command::Probe => probe::run(&settings).await,
-            Command::Doctor(service) => doctor::run(service, &flags).await,
-            Command::Explain(target) => explain::run(&target, &flags).await,
-            Command::Render => render::run(&settings),
-            Command::Cleanup => cleanup::run(&settings).await,
-            _ => proxy(settings, flags).await,
+            Command::Probe => probe::run(settings).await,
+            Command::Doctor(service) => doctor::run(service, flags).await,
+            Command::Explain(target) => explain::run(&target, flags).await,
+            Command::Cleanup => cleanup::run(settings).await,
+            _ => render::run(settings),
         }
     })
 }

@@ -220,8 +220,7 @@ impl Control {
         if self.engine().is_some() {
             let routed = PerFamily::new(|family| {
                 let lane = &self.lanes[family];
-                let is_settled = lane.writing.has_written()
-                    || (self.probe(family).is_some() && !lane.can_serve());
+                let is_settled = lane.writing.has_written() || self.is_unservable(family);
                 is_settled.then_some(self.settings.service_routes && lane.can_serve())
             });
             self.upkeep.advance(routed, step);
@@ -275,6 +274,10 @@ impl Control {
             self.choice().into_iter().for_each(|choice| choice.outfit_changed(step.now));
             self.lanes.0.iter_mut().for_each(|lane| lane.probing.outfit_changed(step.now));
         }
+    }
+
+    fn is_unservable(&self, family: Family) -> bool {
+        self.probe(family).is_some() && !self.lanes[family].can_serve()
     }
 
     fn choice(&mut self) -> Option<&mut choice::Choice> {
@@ -359,8 +362,9 @@ impl Control {
     }
 
     fn probed(&mut self, store: Store, outcome: Result<Probe, Fault>, step: &mut Step) {
-        let serves_ipv6 =
-            self.lanes[Family::V6].writing.has_written() && self.services[Family::V6] > 0;
+        let serves_ipv6 = self.lanes[Family::V6].writing.has_written()
+            && self.services[Family::V6] > 0
+            && !self.is_unservable(Family::V6);
         match self.selection.as_mut().filter(|selection| selection.awaits(store)) {
             Some(selection) => {
                 match selection.probed(store, outcome, serves_ipv6, &self.surveys, step) {
@@ -483,8 +487,7 @@ impl Control {
         let (mut stale, is_alone) = (Vec::new(), self.roles.duty == Duty::Active);
         for family in Family::BOTH {
             // Rules for a family that we cannot serve would only grow stale.
-            let is_unservable = self.probe(family).is_some() && !self.lanes[family].can_serve();
-            let lane = &self.lanes[if is_unservable { Family::V4 } else { family }];
+            let lane = &self.lanes[if self.is_unservable(family) { Family::V4 } else { family }];
             let others = Engine::ALL.into_iter().filter(|engine| *engine != ours);
             let table =
                 (is_alone && self.clears_nftables_mode()).then_some(Stale::NftablesMode(family));
