@@ -4,13 +4,21 @@ SECTIONS {
   /DISCARD/ : { *(EXCLUDE_FILE(*crtbegin*.o *crtend*.o) .eh_frame) *(.gcc_except_table .gcc_except_table.*) }
 
   /* The kernel maps code 64 KiB at a time, so what a running proxy never calls costs it no memory
-     only if it stands apart. These match parts of mangled paths, also in the types of generic code. */
-  .text.backtrace : { *(.text.*5gimli* .text.*9addr2line* .text.*14rustc_demangle* .text.*12backtrace_rs*) }
-  .text.commands : {
+     only if it stands together. Each data plane stands at one end of that. The patterns are parts of
+     mangled paths, and also match generic code by its types. */
+  .text.shared : { *(.text.*9netfilter* .text.*6native*6System3new* .text.*6native*9is_hooked* .text.*6native*12disturbances*) }
+  .text.native : { *(.text.*9dataplane6native*) }
+  .text.cold : {
+    *(.text.*6rustls*5tls12*)
     *(.text.*6doctor* .text.*3cli7explain* .text.*3cli5probe* .text.*3cli6render* .text.*3cli7cleanup*)
     *(.text.*3cli10inspection* .text.*3cli9situation* .text.*3cli8terminal* .text.*12command_once*)
+    *(.text.*5gimli* .text.*9addr2line* .text.*14rustc_demangle* .text.*12backtrace_rs*)
   }
-  .text.shared : { *(.text.*9netfilter* .text.*7listing* .text.*8spelling* .text.*6legacy* .text.*11fingerprint*) }
-  .text.native : { *(.text.*6native*) }
-  .text.iptables : { *(.text.*8iptables* .text.*5tokio7process* .text.*4host7process*) }
+  .text.iptables : {
+    *(.text.*8iptables*7planner* .text.*8iptables*4tree* .text.*8iptables*7service* .text.*8iptables*7ruleset*)
+    *(.text.*8iptables*4edit* .text.*8iptables*9reconcile* .text.*8iptables*7balance* .text.*8iptables*8skeleton*)
+    *(.text.*8iptables*5trial* .text.*8iptables*4rule4* .text.*8iptables*5Chain* .text.*8iptables*5plane*)
+    *(.text.*8iptables*8refusals* .text.*8iptables*9unsettled* .text.*8iptables*5probe* .text.*8iptables*4tool*)
+    *(.text.*8iptables*7toolbox* .text.*8iptables*9complaint* .text.*4host7process3Job*)
+  }
 } INSERT AFTER .text;

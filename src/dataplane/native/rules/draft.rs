@@ -70,6 +70,10 @@ impl<'a> Draft<'a> {
             if draft.weight > room && weight > 0 && !ends_a_large_one {
                 return (Draft::of(ledger, &tasks[..count]), count);
             }
+            // Stopping in good time spares a second draft.
+            if (room - room / 8..=room).contains(&draft.weight) && count + 2 < tasks.len() {
+                return (draft, count + 1);
+            }
         }
         (draft, tasks.len())
     }

@@ -22,6 +22,8 @@ pub struct Ledger {
     /// Sorted, and the first holds.
     claims: BTreeMap<Key, Vec<Claim>>,
     elements: usize,
+    /// Shared, since each empty list would be allocated too.
+    nothing: Parts,
 
     pub(super) pending: BTreeMap<Key, Pending>,
     pub(super) standing_chains: BTreeMap<ChainName, StandingChain>,
@@ -81,45 +83,47 @@ impl Ledger {
 
     /// Without ports the Service is removed.
     pub fn set(&mut self, context: &Context, owner: &Name, ports: &[PortPlan]) {
-        let claims = service::claims(context, ports, &mut self.chains);
-        let mut keys: Vec<Key> = claims.iter().map(|(key, ..)| *key).collect();
-        keys.sort();
-        keys.dedup();
-        let old_keys = self.keys_of.remove(owner).unwrap_or_default();
-        for key in old_keys.iter().chain(&keys) {
-            let standing = self.wanted(key);
-            self.pending.entry(*key).or_insert(Pending { standing, cause: Some(owner.clone()) });
-        }
-        for key in &old_keys {
-            self.edit(*key, &mut |rivals| rivals.retain(|claim| claim.owner != *owner));
+        let mut claims = service::claims(context, ports, &mut self.chains);
+        // Of its own claims to one key, only the first can ever hold.
+        claims.sort_unstable();
+        claims.dedup_by_key(|(key, ..)| *key);
+        let keys: Box<[Key]> = claims.iter().map(|(key, ..)| *key).collect();
+        let old_keys = match keys.is_empty() {
+            true => self.keys_of.remove(owner),
+            false => self.keys_of.insert(owner.clone(), keys),
+        };
+        let is_given_up = |old: &&Key| claims.binary_search_by_key(*old, |(key, ..)| *key).is_err();
+        for key in old_keys.iter().flatten().filter(is_given_up) {
+            self.claim(*key, owner, None);
         }
         for (key, precedence, parts) in claims {
-            self.edit(key, &mut |rivals| {
-                let claim = Claim { precedence, owner: owner.clone(), parts: parts.clone() };
-                if let Err(at) = rivals.binary_search(&claim) {
-                    rivals.reserve_exact(1);
-                    rivals.insert(at, claim);
-                }
-            });
-        }
-        for key in old_keys.iter().chain(&keys) {
-            if self.pending.get(key).is_some_and(|it| it.standing == self.wanted(key)) {
-                self.pending.remove(key);
-            }
-        }
-        if !keys.is_empty() {
-            self.keys_of.insert(owner.clone(), keys.into());
+            self.claim(key, owner, Some(Claim { precedence, owner: owner.clone(), parts }));
         }
     }
 
-    fn edit(&mut self, key: Key, change: &mut dyn FnMut(&mut Vec<Claim>)) {
-        let size = |rivals: &[Claim]| rivals.first().map_or(0, |claim| claim.parts.len());
+    /// Replaces a Service's claim to one key.
+    fn claim(&mut self, key: Key, owner: &Name, claim: Option<Claim>) {
+        let held = |rivals: &[Claim]| rivals.first().map(|it| it.parts.clone());
         let rivals = self.claims.entry(key).or_default();
-        self.elements -= size(rivals);
-        change(rivals);
-        self.elements += size(rivals);
+        let before = held(rivals).unwrap_or_else(|| self.nothing.clone());
+        rivals.retain(|rival| rival.owner != *owner);
+        if let Some(claim) = claim {
+            rivals.reserve_exact(1);
+            rivals.insert(rivals.partition_point(|rival| *rival < claim), claim);
+        }
+        let after = held(rivals).unwrap_or_else(|| self.nothing.clone());
         if rivals.is_empty() {
             self.claims.remove(&key);
+        }
+        self.elements = self.elements + after.len() - before.len();
+        if before != after {
+            let pending = self
+                .pending
+                .entry(key)
+                .or_insert(Pending { standing: before, cause: Some(owner.clone()) });
+            if pending.standing == after {
+                self.pending.remove(&key);
+            }
         }
     }
 
@@ -129,10 +133,6 @@ impl Ledger {
 
     pub(super) fn wanted_parts(&self, key: &Key) -> &[Part] {
         self.winner(key).map_or(&[], |claim| &claim.parts)
-    }
-
-    fn wanted(&self, key: &Key) -> Parts {
-        self.winner(key).map(|claim| claim.parts.clone()).unwrap_or_default()
     }
 
     pub(super) fn keys(&self) -> impl Iterator<Item = &Key> {
@@ -242,36 +242,39 @@ impl Ledger {
     }
 
     fn learn_elements(&mut self, mut elements: Vec<(Key, Part)>) -> Damage {
-        elements.sort();
+        elements.sort_unstable();
         // A long listing can repeat an element.
         elements.dedup();
-        let (mut expected, mut damage) = (std::mem::take(&mut self.pending), Damage::None);
-        let parts_of = |key: &Key| {
+        let (Ledger { claims, pending, nothing, .. }, mut damage) = (self, Damage::None);
+        let listed_at = |key: &Key| {
             let rest = &elements[elements.partition_point(|(other, _)| other < key)..];
-            rest.iter()
-                .take_while(|(other, _)| other == key)
-                .map(|(_, part)| part)
-                .collect::<Vec<_>>()
+            &rest[..rest.iter().take_while(|(other, _)| other == key).count()]
         };
+        pending.retain(|key, _| claims.contains_key(key) || !listed_at(key).is_empty());
         let listed = elements.chunk_by(|a, b| a.0 == b.0).map(|same| &same[0].0);
-        for key in self.claims.keys().chain(listed.filter(|key| !self.claims.contains_key(key))) {
-            let (found, wanted) = (parts_of(key), self.wanted_parts(key));
-            if found.iter().copied().eq(wanted) {
+        let unwanted = listed.filter(|key| !claims.contains_key(key)).map(|key| (key, &[][..]));
+        for (key, wanted) in
+            claims.iter().map(|(key, rivals)| (key, &*rivals[0].parts)).chain(unwanted)
+        {
+            let found = listed_at(key).iter().map(|(_, part)| part);
+            if found.clone().eq(wanted) {
+                pending.remove(key);
                 continue;
             }
-            // Where a change of ours is on its way, any state may be our own doing.
-            let cause = expected.remove(key).and_then(|pending| pending.cause);
             let is_lost = wanted.iter().any(|it| it.chain().is_some())
-                && found.iter().all(|it| it.chain().is_none());
-            damage = damage.max(match (&cause, key) {
+                && found.clone().all(|it| it.chain().is_none());
+            let entry =
+                pending.entry(*key).or_insert(Pending { standing: nothing.clone(), cause: None });
+            entry.standing =
+                if found.len() == 0 { nothing.clone() } else { found.cloned().collect() };
+            damage = damage.max(match (&entry.cause, key) {
+                // Where a change of ours is on its way, any state may be our own doing.
                 (Some(_), _) => Damage::None,
                 // A spared one, which must not be taken for damage at each listing.
                 (None, Key::Hairpin(..)) if wanted.is_empty() => Damage::Litter,
                 _ if is_lost => Damage::Gone,
                 _ => Damage::Altered,
             });
-            self.pending
-                .insert(*key, Pending { standing: found.into_iter().cloned().collect(), cause });
         }
         damage
     }
@@ -310,7 +313,7 @@ impl Ledger {
         let mut ids: Vec<u32> = terms
             .filter_map(|term| if let Term::Stuck(id) = term { Some(*id) } else { None })
             .collect();
-        ids.sort();
+        ids.sort_unstable();
         ids
     }
 }

@@ -266,7 +266,7 @@ fn all_but(family: Family, mut allowed: Vec<IpNet>) -> Vec<Term> {
             Term::SourceBetween(first, last)
         }
     };
-    allowed.sort();
+    allowed.sort_unstable();
     // The lowest address that is not yet accounted for.
     let (mut next, mut terms, highest) = (Some(0), Vec::new(), u128::MAX >> (128 - family.bits()));
     for range in allowed {

@@ -1,7 +1,5 @@
 //! The chains that exist whatever the Services.
 
-use std::collections::BTreeSet;
-
 use super::{Chain, ChainName, Flow, Rule, Set, Term};
 use crate::dataplane::{Context, Disguise, Here};
 use crate::host::nftables::Hook;
@@ -111,9 +109,10 @@ fn masquerading(context: &Context) -> Vec<Rule> {
         Disguise::Snat(to) => Term::Snat(to),
     });
     let bridges = site.unfiltered_bridges.iter().map(|subnet| subnet.prefix_len());
-    let lengths: BTreeSet<u8> = bridges.chain([site.family.bits()]).collect();
-    let hairpins =
-        lengths.into_iter().map(|bits| [Term::Flow(Flow::Translated), Term::Hairpin(bits)]);
+    let is_used = |bits: &u8| *bits == site.family.bits() || bridges.clone().any(|it| it == *bits);
+    let hairpins = (0..=u8::MAX)
+        .filter(is_used)
+        .map(|bits| [Term::Flow(Flow::Translated), Term::Hairpin(bits)]);
     // The mark is cleared first, or a VXLAN packet wrapped around this one would be masqueraded too.
     let starts = [[Term::Marked(mark), Term::FlipMark(mark)]].into_iter().chain(hairpins);
     starts.map(|start| start.into_iter().chain(disguise.clone()).collect()).collect()
