@@ -27,7 +27,7 @@ pub(super) const COMMANDS: [(&str, &str); 5] = [
     ("explain", "Show where connections to NAMESPACE/NAME, IP:PORT or a chain go."),
     (
         "render",
-        "Print the rules, for iptables-restore or, in nftables mode, for nft. Needs no root.",
+        "Print the rules as text for iptables-restore or nft. Needs no root.",
     ),
     ("cleanup", "Remove the proxy's rules and routes."),
 ];
