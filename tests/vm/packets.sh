@@ -98,7 +98,9 @@ check_packets() {
     expect "a Service without endpoints: $outcome" is_turned_away "$outcome"
     { lacks ip6table_nat && [ "$backend" != native ]; } || ! has_ipv6 || expect "IPv6 works" eventually answers b a fd00:96::10
     set_policy DROP
-    expect "a node port works from outside, on iptables under a DROP policy" spreads outside 192.0.2.1 30010
+    under=" under a DROP policy"
+    [ "$backend" != native ] || under=""
+    expect "a node port works from outside$under" spreads outside 192.0.2.1 30010
     if lacks xt_sctp || lacks sctp; then
         echo "  SCTP is not tried: it takes xt_sctp, and the sctp module for the pods"
     else
