@@ -25,10 +25,7 @@ pub(super) const COMMANDS: [(&str, &str); 5] = [
     ("probe", "Show what this kernel lacks, and the fallback for each gap."),
     ("doctor", "Find out why Services fail on this node, or test one NAMESPACE/NAME."),
     ("explain", "Show where connections to NAMESPACE/NAME, IP:PORT or a chain go."),
-    (
-        "render",
-        "Print the rules as text for iptables-restore or nft. Needs no root.",
-    ),
+    ("render", "Print the rules as text for iptables-restore or nft. Needs no root."),
     ("cleanup", "Remove the proxy's rules and routes."),
 ];
 

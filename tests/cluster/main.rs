@@ -206,8 +206,12 @@ impl Run {
             manual.follow(node, "image-nftables.tar");
         }
         manual.follow(node1, "0.1.0-nftables");
-        [node1, node2].into_iter().for_each(comes_to_be_native);
+        // These nodes use legacy, whose rules that image can only overrule.
+        for node in [node1, node2] {
+            node.comes_to_pass(&format!("{IS_NATIVE} && edge-kube-proxy doctor | grep 'cannot remove the old IPv. rules from the legacy'"));
+        }
         self.checked("the bare image: switched");
+        self.replace_pods("the bare image");
         self.roll_native_rules_back(&self.cluster.nodes[..1], "rollout undo");
         self.checked("the bare image: rolled back");
     }
@@ -216,6 +220,9 @@ impl Run {
         from.iter().for_each(|node| drop(self.manual.follow(node, command)));
         self.comes_to_run_kube_proxy();
         for node in &self.cluster.nodes {
+            node.comes_to_pass(
+                "busybox wget -qO- http://127.0.0.1:10256/healthz | grep -v 0001-01-01",
+            );
             let report = self.manual.follow(node, "edge-kube-proxy cleanup");
             assert!(report.contains("IPv4 chains from the native backend"), "{report}");
         }

@@ -37,6 +37,13 @@ fn comes_to_be_native_alone() {
 
 fn between_our_iptables_and_native_rules(lab: &Lab) {
     let mut proxy = lab.start(Kind::Ours, &[]);
+    let sticky = lab.deploy(Service::new("sticky", 11).sticky(600).on([B, X, Y]));
+    let homes = || {
+        Vec::from_iter((0..20).map(|n| {
+            Way::ALL.map(|way| lab.from(OUTSIDE.alias(n)).to(sticky.cluster_ip()).once(way))
+        }))
+    };
+    let first_homes = homes();
     under_load(lab, || {
         proxy.stop();
         // The rules of iptables-nft can be removed without it.
@@ -44,7 +51,7 @@ fn between_our_iptables_and_native_rules(lab: &Lab) {
         proxy = lab.start(Kind::Ours, &[flags]);
         comes_to_be_native_alone();
         eventually("iptables to be empty", || lab.backend.rules().is_empty());
-        assert_eq!(proxy.mode(), "nftables");
+        assert_eq!((proxy.mode(), homes()), ("nftables".into(), first_homes));
         sh(&format!(
             "nft list ruleset | sed -n '/^table ip6* edge-kube-proxy/,/^}}/p' >{DIR}/saved"
         ));

@@ -292,6 +292,27 @@ fn a_load_larger_than_the_socket_takes_needs_no_privilege() {
 }
 
 #[test]
+fn a_snapshot_leaves_newer_rules_alone_until_they_are_damaged() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft).in_mode(Mode::Nftables);
+    let mut proxy = lab.start(Kind::Ours, &[]);
+    let web = lab.deploy(Service::new("web", 10).on([X]));
+    proxy.stop();
+    let forgetful = lab.start(Kind::Ours, &["--state-dir="]);
+    let trip = lab.from(A).to(lab.deploy(web.on([Y])).cluster_ip());
+    drop(forgetful);
+
+    sh("ip link set api0 down");
+    let proxy = lab.launch(Kind::Ours, &[]);
+    proxy.comes_to_log("serving from a snapshot");
+    proxy.comes_to_answer(200);
+    trip.reaches([Y]);
+    lab.flush();
+    trip.comes_to_reach(X);
+    sh("ip link set api0 up");
+    trip.comes_to_reach(Y);
+}
+
+#[test]
 fn each_update_is_one_transaction() {
     let lab = lab();
     let web = Service::new("web", 10).families(&[false]).with_node_port().on([B, X]);

@@ -4,8 +4,8 @@
 use std::rc::Rc;
 use std::task::Poll;
 
-use edge_kube_proxy::dataplane::native::Kernel;
 use edge_kube_proxy::dataplane::native::rules::*;
+use edge_kube_proxy::dataplane::native::{Kernel, StickyClient};
 use edge_kube_proxy::dataplane::{Fault, Rejection};
 use edge_kube_proxy::host::{Absence, Feature, Gap};
 use edge_kube_proxy::net::Family;
@@ -84,6 +84,14 @@ impl Kernel for FakeNative {
 
     fn is_hooked(&self, family: Family) -> Result<bool, Fault> {
         Ok(self.0.netfilter.borrow().native[family].chains.contains_key(NAT_PREROUTING))
+    }
+
+    fn recent_list(&self, _: &str) -> String {
+        String::new()
+    }
+
+    fn stick(&self, _: Family, _: &[StickyClient]) -> Result<(), Fault> {
+        unreachable!("there are no lists to inherit from")
     }
 
     fn unstick(&self, _: Family, _: &[u32]) -> Result<(), Fault> {

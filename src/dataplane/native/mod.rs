@@ -4,6 +4,7 @@
 //! is pure. The files beside it reach the host only through [`Kernel`], which `system` implements
 //! and the simulator fakes.
 
+mod inheritance;
 mod plane;
 mod probe;
 pub mod rules;
@@ -14,6 +15,7 @@ use std::rc::Rc;
 use super::{Fault, ProbeScope, Removal};
 use crate::host::{Feature, Gap, Probe};
 use crate::net::Family;
+pub use inheritance::StickyClient;
 pub use plane::Plane;
 use rules::{Chains, Change, Listing};
 pub use system::{System, read::Reader};
@@ -40,6 +42,12 @@ pub trait Kernel {
 
     /// Whether our table translates packets.
     fn is_hooked(&self, family: Family) -> Result<bool, Fault>;
+
+    /// The text of one of iptables' lists of recent clients; empty if there is none.
+    fn recent_list(&self, name: &str) -> String;
+
+    /// Makes the table and its set of sticky clients if need be, and adds these.
+    fn stick(&self, family: Family, clients: &[StickyClient]) -> Result<(), Fault>;
 
     /// Forgets the clients that stick to any endpoint but those with these sorted ids.
     fn unstick(&self, family: Family, remaining: &[u32]) -> Result<(), Fault>;

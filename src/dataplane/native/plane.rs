@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
+use super::inheritance::Inheritance;
 use super::rules::{Change, Draft, Ledger, Listing, Task, pieces};
 use super::{Kernel, TABLE};
 use crate::api::Name;
@@ -39,6 +40,8 @@ struct State {
     /// As of the last commit that touched a chain with affinity, and whether one has since.
     sticky_ids: Option<Vec<u32>>,
     has_touched_affinity: bool,
+    /// Until the first write.
+    inheritances: Vec<Inheritance>,
 }
 
 /// Whose rules the table holds.
@@ -95,6 +98,12 @@ impl<K: Kernel> Plane<K> {
             return Ok(());
         }
         self.state.borrow_mut().standing = Standing::Ours;
+        let inheritances = std::mem::take(&mut self.state.borrow_mut().inheritances);
+        let clients: Vec<_> =
+            inheritances.iter().flat_map(|port| port.clients(&*self.kernel)).collect();
+        if !clients.is_empty() {
+            let _else_they_pick_anew = self.kernel.stick(self.family, &clients);
+        }
         self.write_pending(order, commit).await
     }
 
@@ -232,6 +241,9 @@ impl<K: Kernel> DataPlane for Plane<K> {
         let state = &mut *self.state.borrow_mut();
         state.set_context(context);
         state.ledger.set(context, service, ports);
+        if state.standing == Standing::Foreign {
+            state.inheritances.extend(ports.iter().filter_map(Inheritance::of));
+        }
         state.effects.insert(service.clone(), Effects::of(ports));
     }
 
@@ -255,6 +267,7 @@ impl<K: Kernel> DataPlane for Plane<K> {
         let mut effects = std::mem::take(&mut state.effects);
         state.is_committing = false;
         if let Err(fault) = outcome {
+            state.inheritances.clear();
             return Err(Setback {
                 fault,
                 audit: commit.audit,

@@ -172,7 +172,12 @@ impl Trip {
         if chooses_port || !source.is_unspecified() {
             // A child that another test is starting holds a copy of our last socket until it execs.
             let pause = || std::thread::sleep(Duration::from_millis(10));
-            let bind = |_| socket.bind(&SocketAddr::new(source, next_port()).into()).inspect_err(|_| pause()).is_ok();
+            let bind = |_| {
+                socket
+                    .bind(&SocketAddr::new(source, next_port()).into())
+                    .inspect_err(|_| pause())
+                    .is_ok()
+            };
             let bound = (0..100).any(bind);
             assert!(bound, "cannot bind to {source}");
         }

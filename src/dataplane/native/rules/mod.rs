@@ -16,7 +16,7 @@ pub use draft::{Draft, Task, pieces};
 pub use element::{Datum, Element, Field, Key, Part, Parts, Set};
 pub use ledger::Ledger;
 pub use rule::{Flow, Pick, Rule, Term};
-pub use service::chain_at;
+pub use service::{chain_at, sticky_id};
 pub use skeleton::{NAT_PREROUTING, localnet_guard};
 pub use text::{Spelled, render};
 

@@ -228,12 +228,8 @@ impl<'a> Front<'a> {
         let (protocol, count) =
             (|| Term::Protocol(self.plan.port.protocol), pool.endpoints.len() as u32);
         if let Some(seconds) = self.plan.service.affinity_seconds {
-            // A client's entry keeps its first timeout, so another timeout takes another id.
-            let id = |to| {
-                hash(&format!("{} {} {seconds} {to}", self.plan.name(), self.plan.port.protocol))
-                    as u32
-            };
-            let ids: Vec<u32> = pool.endpoints.iter().map(id).collect();
+            let ids: Vec<u32> =
+                pool.endpoints.iter().map(|to| sticky_id(self.plan, seconds, *to)).collect();
             for (to, id) in pool.endpoints.iter().zip(&ids) {
                 add(&[protocol(), Term::Stuck(*id), Term::Stick(*id, seconds), Term::Dnat(*to)]);
             }
@@ -248,6 +244,11 @@ impl<'a> Front<'a> {
             Term::Pick(Pick { first: pool.first_index, count, is_node_port, has_one_port }),
         ]);
     }
+}
+
+/// A client's entry keeps its first timeout, so another timeout takes another id.
+pub fn sticky_id(plan: &PortPlan, seconds: u32, endpoint: SocketAddr) -> u32 {
+    hash(&format!("{} {} {seconds} {endpoint}", plan.name(), plan.port.protocol)) as u32
 }
 
 /// The same in every release, since names and ids outlive the process.

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use tokio::io::Interest;
 
-use super::rules::{Chains, Change, Listing, NAT_PREROUTING, Spelled};
-use super::{Kernel, TABLE};
+use super::rules::{Chains, Change, Listing, NAT_PREROUTING, Set, Spelled};
+use super::{Kernel, StickyClient, TABLE};
 use crate::dataplane::{Fault, KUBE_PROXY_TABLE, Notices, Rejection};
 use crate::host::kconfig::{self, KernelConfig, NATIVE_SINCE, Version};
 use crate::host::netlink::Netlink;
@@ -131,6 +131,21 @@ impl Kernel for System {
         // A proxy on iptables asks this too, and should not be left with the socket.
         Ok(self.has_nf_tables()?
             && Table::new(family, TABLE).has_chain(&mut Netlink::netfilter()?, NAT_PREROUTING)?)
+    }
+
+    fn recent_list(&self, name: &str) -> String {
+        std::fs::read_to_string(format!("/proc/thread-self/net/xt_recent/{name}"))
+            .unwrap_or_default()
+    }
+
+    fn stick(&self, family: Family, clients: &[StickyClient]) -> Result<(), Fault> {
+        self.commit(family, &[Change::Table, Change::Set(Set::Sticky)])?;
+        let mut batches = clients
+            .chunks(CLIENTS_PER_BATCH)
+            .map(|some| write::stick(Table::new(family, TABLE), some));
+        self.with(|link| {
+            batches.try_for_each(|batch| batch.commit(&mut link.netlink)?.map_err(|it| it.error))
+        })
     }
 
     fn unstick(&self, family: Family, remaining: &[u32]) -> Result<(), Fault> {

@@ -2,6 +2,7 @@
 
 use ipnet::IpNet;
 
+use crate::dataplane::native::StickyClient;
 use crate::dataplane::native::rules::{Change, Datum, Element, Field, Flow, Pick, Rule, Set, Term};
 use crate::host::netlink::{self, octets, push_nested, push_number, push_text};
 use crate::host::nftables::*;
@@ -15,6 +16,7 @@ const SET_ID: u16 = 10;
 pub(super) const ELEMENTS: u16 = 3;
 pub(super) const ELEMENT_KEY: u16 = 1;
 pub(super) const ELEMENT_VALUE: u16 = 2;
+const ELEMENT_TIMEOUT: u16 = 4;
 const RANDOM_FULLY: u32 = 16;
 
 /// Each message is labelled with the index of its change.
@@ -33,8 +35,12 @@ fn add(batch: &mut Batch, table: Table, family: Family, change: &Change) {
     let mut add = |kind, fill: &dyn Fn(&mut Vec<u8>)| batch.add(kind, table, fill);
     let mut add_element = |kind, element: Element| {
         let key: Vec<u8> = element.key().flat_map(padded).collect();
-        let value = element.value().filter(|_| kind == NEW_ELEMENT);
-        add(kind, &|message| push_element(message, element.set(), &key, value));
+        let value = |message: &mut Vec<u8>| match element.value().filter(|_| kind == NEW_ELEMENT) {
+            Some(Datum::Goto(chain)) => Verdict::Goto(chain).write(message, ELEMENT_VALUE),
+            Some(value) => Program::push_value(message, ELEMENT_VALUE, &bytes(value)),
+            None => {}
+        };
+        add(kind, &|message| push_element(message, element.set(), &key, &value));
     };
     match *change {
         Change::Add(element) => add_element(NEW_ELEMENT, element),
@@ -69,25 +75,36 @@ fn add(batch: &mut Batch, table: Table, family: Family, change: &Change) {
     }
 }
 
-/// Each is added first, so that one that has timed out meanwhile does not fail the transaction.
-pub(super) fn unstick(table: Table, keys: &[Vec<u8>]) -> Batch {
+pub(super) fn stick(table: Table, clients: &[StickyClient]) -> Batch {
     let mut batch = Batch::default();
-    for (key, kind) in keys.iter().flat_map(|key| [(key, NEW_ELEMENT), (key, DELETE_ELEMENT)]) {
-        batch.add(kind, table, &|message| push_element(message, Set::Sticky, key, None));
+    for (client, id, seconds) in clients {
+        let key = [octets(*client), id.to_ne_bytes().into()].concat();
+        let timeout = |element: &mut Vec<u8>| push_seconds(element, ELEMENT_TIMEOUT, *seconds);
+        batch
+            .add(NEW_ELEMENT, table, &|message| push_element(message, Set::Sticky, &key, &timeout));
     }
     batch
 }
 
-fn push_element(message: &mut Vec<u8>, set: Set, key: &[u8], value: Option<Datum>) {
+fn push_seconds(message: &mut Vec<u8>, kind: u16, seconds: u32) {
+    netlink::push_attribute(message, kind, &(u64::from(seconds) * 1000).to_be_bytes());
+}
+
+/// Each is added first, so that one that has timed out meanwhile does not fail the transaction.
+pub(super) fn unstick(table: Table, keys: &[Vec<u8>]) -> Batch {
+    let mut batch = Batch::default();
+    for (key, kind) in keys.iter().flat_map(|key| [(key, NEW_ELEMENT), (key, DELETE_ELEMENT)]) {
+        batch.add(kind, table, &|message| push_element(message, Set::Sticky, key, &|_| {}));
+    }
+    batch
+}
+
+fn push_element(message: &mut Vec<u8>, set: Set, key: &[u8], more: &dyn Fn(&mut Vec<u8>)) {
     push_text(message, SET_NAME, set.name());
     push_nested(message, ELEMENTS, &|list| {
         push_nested(list, 1, &|element| {
             Program::push_value(element, ELEMENT_KEY, key);
-            match value {
-                Some(Datum::Goto(chain)) => Verdict::Goto(chain).write(element, ELEMENT_VALUE),
-                Some(value) => Program::push_value(element, ELEMENT_VALUE, &bytes(value)),
-                None => {}
-            }
+            more(element);
         });
     });
 }
@@ -235,11 +252,7 @@ impl Writer {
                 let update = [(3, libc::NFT_DYNSET_OP_UPDATE as u32), (4, key)];
                 self.program.step_with("dynset", &update, &|settings| {
                     push_text(settings, 1, Set::Sticky.name());
-                    netlink::push_attribute(
-                        settings,
-                        6,
-                        &(u64::from(seconds) * 1000).to_be_bytes(),
-                    );
+                    push_seconds(settings, 6, seconds);
                 });
             }
             Term::SetMark(mark) | Term::FlipMark(mark) => {

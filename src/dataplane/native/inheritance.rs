@@ -1,0 +1,50 @@
+//! Carries sticky clients over from iptables rules, ours or kube-proxy's, when native ones replace them.
+
+use std::net::IpAddr;
+
+use super::Kernel;
+use super::rules::sticky_id;
+use crate::api::Policy;
+use crate::dataplane::iptables::rules::chains_of;
+use crate::model::PortPlan;
+
+/// One port with affinity.
+pub(super) struct Inheritance {
+    seconds: u32,
+    /// For each endpoint, the name of its list in xt_recent, and its id.
+    lists: Vec<(String, u32)>,
+}
+
+/// A client, the id of its endpoint, and for how many seconds it is to stay there.
+pub type StickyClient = (IpAddr, u32, u32);
+
+impl Inheritance {
+    pub fn of(plan: &PortPlan) -> Option<Inheritance> {
+        let (seconds, (_, list_of)) =
+            (plan.service.affinity_seconds?, chains_of(plan, Policy::Cluster));
+        let endpoints = plan.candidates.iter().map(|candidate| candidate.address);
+        let lists = endpoints.map(|to| (list_of(to).to_string(), sticky_id(plan, seconds, to)));
+        Some(Inheritance { seconds, lists: lists.collect() })
+    }
+
+    /// A list keeps a client that has timed out for a while, so the latest sighting counts.
+    pub fn clients(&self, kernel: &impl Kernel) -> Vec<StickyClient> {
+        let mut sightings = Vec::new();
+        for (list, id) in &self.lists {
+            let text = kernel.recent_list(list);
+            sightings.extend(
+                text.lines().filter_map(sighting).map(|(client, at)| (client, u64::MAX - at, *id)),
+            );
+        }
+        sightings.sort_unstable();
+        sightings.dedup_by_key(|(client, ..)| *client);
+        sightings.into_iter().map(|(client, _, id)| (client, id, self.seconds)).collect()
+    }
+}
+
+/// Reads `src=192.0.2.1 ttl: 64 last_seen: 4295 …`.
+fn sighting(line: &str) -> Option<(IpAddr, u64)> {
+    let mut words = line.split(' ');
+    let client = words.next()?.strip_prefix("src=")?.parse().ok()?;
+    Some((client, words.skip_while(|word| *word != "last_seen:").nth(1)?.parse().ok()?))
+}
