@@ -188,7 +188,7 @@ impl Results {
         let mut groups: Vec<_> = self.0.chunk_by(|a, b| a.0 == b.0).collect();
         // The sizes come first, in the order in which they were measured.
         groups.sort_by_key(|group| {
-            !group[0].0.strip_suffix(" Services").is_some_and(|it| !it.contains(' '))
+            group[0].0.strip_suffix(" Services").is_none_or(|it| it.contains(' '))
         });
         for group in groups {
             let row = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));

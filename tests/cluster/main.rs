@@ -206,10 +206,9 @@ impl Run {
             manual.follow(node, "image-nftables.tar");
         }
         manual.follow(node1, "0.1.0-nftables");
-        // These nodes use legacy, whose rules that image can only overrule.
-        for node in [node1, node2] {
-            node.comes_to_pass(&format!("{IS_NATIVE} && edge-kube-proxy doctor | grep 'cannot remove the old IPv. rules from the legacy'"));
-        }
+        // node1 uses legacy, whose rules that image can only overrule.
+        node1.comes_to_pass(&format!("{IS_NATIVE} && edge-kube-proxy doctor | grep 'cannot remove the old IPv. rules from the legacy'"));
+        comes_to_be_native(node2);
         self.checked("the bare image: switched");
         self.replace_pods("the bare image");
         self.roll_native_rules_back(&self.cluster.nodes[..1], "rollout undo");
