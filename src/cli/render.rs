@@ -1,7 +1,7 @@
 //! `render`: the rules that a fresh node would get, as text for `iptables-restore` or `nft`.
 
 use super::{Error, situation, terminal};
-use crate::config::{self, Settings, Values};
+use crate::config::{self, Backend, Settings, Values};
 use crate::dataplane::Context;
 use crate::dataplane::iptables::rules::{Listing, Planner, restore_text};
 use crate::dataplane::native::rules::{self, Ledger};
@@ -11,7 +11,7 @@ use crate::model::{Host, Site};
 use crate::net::{Family, PerFamily};
 
 pub fn run(settings: &Settings) -> Result<(), Error> {
-    let capabilities = previewed(&settings.values)?;
+    let capabilities = previewed(&settings.values, settings.prefers_native)?;
     if !capabilities.can_serve() {
         return Err(Error::Failed(
             "without a nat table, DNAT or xt_conntrack there are no rules to write".into(),
@@ -68,30 +68,39 @@ pub fn previewed_host(settings: &Settings, capabilities: Capabilities) -> Host {
     }
 }
 
-/// The kernel that `--without` describes. It takes the names of modules, symbols and features.
-pub fn previewed(values: &Values) -> Result<Capabilities, Error> {
+/// The kernel that `--without` describes. It takes the names of modules, symbols and features, and
+/// passes over those that only the other kind of rules would miss.
+pub fn previewed(values: &Values, is_native: bool) -> Result<Capabilities, Error> {
     let config = KernelConfig::default();
-    let names_of = |feature: Feature| {
-        let symbols =
-            Family::BOTH.into_iter().map(|family| kconfig::symbol_for(feature, family, &config));
-        let symbols =
-            symbols.chain(kconfig::needs(feature, Family::V4, crate::config::Backend::Legacy));
-        let symbols = symbols.chain(kconfig::native_needs(feature, Family::V4));
-        let names = symbols
-            .flat_map(|symbol| [symbol.module.to_owned(), format!("CONFIG_{}", symbol.name)]);
-        names.chain([feature.name().to_owned()]).collect::<Vec<_>>()
+    let names_of = |feature: Feature, is_native: bool| {
+        let mut symbols = Vec::new();
+        for family in Family::BOTH {
+            match is_native {
+                true => symbols.extend(kconfig::native_needs(feature, family)),
+                false => symbols.push(kconfig::symbol_for(feature, family, &config)),
+            }
+        }
+        symbols.extend(kconfig::needs(feature, Family::V4, Backend::Legacy).filter(|_| !is_native));
+        let is_built_in =
+            is_native && feature != Feature::NatTable && symbols[0].name == "NF_TABLES";
+        let names =
+            symbols.iter().flat_map(|it| [it.module.to_owned(), format!("CONFIG_{}", it.name)]);
+        names.chain([feature.name().to_owned()]).filter(|_| !is_built_in).collect::<Vec<_>>()
     };
     let find = |word: &str| {
         let word = word.trim_start_matches('-');
-        let matches = |feature: &Feature| {
-            names_of(*feature).iter().any(|name| name.eq_ignore_ascii_case(word))
+        let named = |is_native| {
+            let matches = |it: &Feature| {
+                names_of(*it, is_native).iter().any(|name| name.eq_ignore_ascii_case(word))
+            };
+            Feature::ALL.into_iter().find(matches)
         };
-        Feature::ALL.into_iter().find(matches).ok_or_else(|| {
+        named(is_native).map(Some).or(named(!is_native).map(|_| None)).ok_or_else(|| {
             let short = |feature: Feature| {
                 if feature == Feature::RandomFully {
                     feature.name().into()
                 } else {
-                    names_of(feature).remove(0)
+                    names_of(feature, false).remove(0)
                 }
             };
             values.error(
@@ -103,5 +112,6 @@ pub fn previewed(values: &Values) -> Result<Capabilities, Error> {
             )
         })
     };
-    Ok(Capabilities::without(values.list("without").map(find).collect::<Result<Vec<_>, _>>()?))
+    let missing = values.list("without").map(find).collect::<Result<Vec<_>, _>>()?;
+    Ok(Capabilities::without(missing.into_iter().flatten()))
 }

@@ -227,6 +227,11 @@ fn a_config_is_judged_for_native_nftables_too() {
     assert_eq!(judge(&mended, &nftables), ["full", "nftables", ""]);
     assert_eq!(judge(&mended, &[]), ["full", "iptables", ""]);
 
+    let fragment =
+        |version| probe("some.config", blank(version), &["--fragment", nftables[0]]).stdout;
+    assert!(fragment("6.17.0").contains("NFT_NUMGEN") && !fragment("6.17.0").contains("IP_NF_"));
+    assert!(fragment("4.9.0").contains("IP_NF_NAT") && !fragment("4.9.0").contains("NFT_"));
+
     for (name, config) in vendor_configs() {
         let report = probe(&name, &config, &["--json", nftables[0]]).json();
         println!("{name}: {} {}", report["mode"], report["mode_fallback"]);

@@ -349,6 +349,35 @@ fn each_update_is_one_transaction() {
 }
 
 #[test]
+fn a_preview_misses_only_the_modules_of_its_own_rules() {
+    let render = |flags: &[&str]| {
+        crate::run(&[&["render", "--from-file=tests/data/cluster.yaml"], flags].concat()).ok()
+    };
+    let native = |without: &str| render(&["--proxy-mode=nftables", "--without", without]);
+    assert_eq!(render(&["--without=nf_tables,nft_fib_ipv6"]), render(&[]));
+    assert_eq!(native("xt_recent,statistic,ipt_REJECT"), native(""));
+    assert!(native("").contains("\treject") && !native("nft_reject").contains("\treject"));
+}
+
+/// A kernel without fib, masq or reject runs these forms of the rules.
+#[test]
+fn the_fallbacks_serve() {
+    let lab = lab();
+    let web = write_every_shape(&lab);
+    assert!(
+        lab.fresh_rules(&[
+            "--without=nft_fib_ipv4,nft_masq,nft_reject",
+            "--nodeport-addresses=all"
+        ])
+        .iter()
+        .any(|it| it.contains("snat to"))
+    );
+    sh(&format!("nft -f {DIR}/ipv4.rules; nft -f {DIR}/ipv6.rules"));
+    lab.from(OUTSIDE).to(web.node_port()).reaches([A, B, X]).is_masqueraded();
+    lab.from(A).to(Service::new("empty", 13).cluster_ip()).gets_no_answer();
+}
+
+#[test]
 fn the_commands_know_the_native_rules() {
     let lab = lab();
     let web = write_every_shape(&lab);

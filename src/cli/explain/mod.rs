@@ -29,7 +29,10 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
     let (settings, running) =
         (&situation.settings, situation.running.as_ref().filter(|_| !is_preview));
 
-    let previewed = render::previewed(flags)?;
+    let is_native = running
+        .and_then(|report| report.engine())
+        .map_or(settings.prefers_native, |it| it == Engine::Native);
+    let previewed = render::previewed(flags, is_native)?;
     let host = if is_preview {
         render::previewed_host(settings, previewed)
     } else {
@@ -39,9 +42,6 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
         site: Site::new(family, settings, cluster.node(), &host),
         capabilities: running.map_or(previewed, |report| report.capabilities[family]),
     });
-    let is_native = running
-        .and_then(|report| report.engine())
-        .map_or(settings.prefers_native, |it| it == Engine::Native);
     // Services share the native rules, so those count nothing.
     let counters = match is_preview || is_native {
         true => None,

@@ -17,6 +17,8 @@ struct Report {
     backend: Option<(Engine, String)>,
     /// Whether the rows are those of native nftables.
     is_native: bool,
+    /// Whether the fragment is for those.
+    wants_native: bool,
     /// Why they are not, though the mode asks for it.
     objection: Option<String>,
     /// Why a running kernel could not be asked.
@@ -74,7 +76,13 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     };
     // The mode falls back to iptables, so say what would end that.
     let names = values.list("for").any(|name| name == "nftables");
-    let native = kconfig::plugin_needs("nftables").filter(|_| report.objection.is_some() && !names);
+    let is_too_old = report.config.is_too_old_for_native();
+    if is_too_old && names {
+        log::warn!("{}, whatever options this kernel is built with", Gap::too_old_for_native().why);
+    }
+    report.wants_native = report.is_native || (settings.prefers_native && !is_too_old);
+    let native = kconfig::plugin_needs("nftables")
+        .filter(|_| report.wants_native && !report.is_native && !names);
     plugins.extend(
         native.into_iter().flatten().map(|symbol| (Need::Plugin("nftables".into()), symbol)),
     );
@@ -176,6 +184,7 @@ fn of_config(config: KernelConfig, name: &str, prefers_native: bool) -> Report {
         kernel: format!("{} ({name})", config.describe_version()),
         backend: None,
         is_native,
+        wants_native: is_native,
         objection,
         obstacle: None,
         rows: rows.collect(),
@@ -209,6 +218,7 @@ async fn of_running_kernel(settings: &Settings) -> Report {
         rows: rows.collect(),
         backend,
         is_native,
+        wants_native: is_native,
         objection: choice.as_ref().ok().and_then(|choice| choice.objection.clone()),
         obstacle: choice.err().map(|error| error.to_string()),
         config,
@@ -248,13 +258,16 @@ impl Report {
                 wanted.extend(others.filter(|symbol| self.config.state(symbol) != State::Present));
             }
             match (&row.need, row.state) {
-                (_, State::Present) | (Need::Proxy(Feature::RandomFully, _), _) => {}
-                (_, State::Unknown) if is_in_config => {}
-                (Need::Proxy(feature, family), _) if self.is_native => {
-                    let needs = kconfig::native_needs(*feature, *family);
+                (Need::Proxy(feature, family), state) if self.wants_native => {
+                    // A feature that a running kernel has needs nothing, whatever its config shows.
+                    let is_lacking =
+                        state != State::Present || (!self.is_native && !self.config.is_empty());
+                    let needs = kconfig::native_needs(*feature, *family).filter(|_| is_lacking);
                     wanted
                         .extend(needs.filter(|symbol| self.config.state(symbol) != State::Present));
                 }
+                (_, State::Present) | (Need::Proxy(Feature::RandomFully, _), _) => {}
+                (_, State::Unknown) if is_in_config => {}
                 (Need::Proxy(feature, family), _)
                     if for_nft && (feature.is_essential() || *feature == Feature::FilterTable) =>
                 {

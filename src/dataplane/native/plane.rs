@@ -87,6 +87,9 @@ impl<K: Kernel> Plane<K> {
         }
         let (damage, digest) = self.compare()?;
         commit.audit = Some(Audit { damage, ..Audit::default() });
+        // Native rules that stand know their clients better than old lists do.
+        let mut inheritances = std::mem::take(&mut self.state.borrow_mut().inheritances);
+        inheritances.retain(|_| digest.is_none());
         let standing = self.state.borrow().standing;
         // Once rules are adopted, only a new context stages every Service again.
         let may_adopt = order.adopt
@@ -98,7 +101,6 @@ impl<K: Kernel> Plane<K> {
             return Ok(());
         }
         self.state.borrow_mut().standing = Standing::Ours;
-        let inheritances = std::mem::take(&mut self.state.borrow_mut().inheritances);
         let clients: Vec<_> =
             inheritances.iter().flat_map(|port| port.clients(&*self.kernel)).collect();
         if !clients.is_empty() {
