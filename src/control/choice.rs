@@ -114,7 +114,7 @@ impl Choice {
             (Stage::Waiting(until), Some(_)) if !step.is_due(Timer::Choose, *until) => {}
             // The evidence has been confirmed already; it is only the probe that keeps failing.
             (Stage::Waiting(_), Some((backend, why)))
-                if self.chosen.is_some() && self.patience.is_some() =>
+                if (self.chosen.is_some() || self.is_covered) && self.patience.is_some() =>
             {
                 self.began = step.now;
                 self.probe(backend, Family::V4, Probing::Wanted(why), step);

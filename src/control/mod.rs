@@ -264,7 +264,10 @@ impl Control {
         // A saved ruleset may bring a native table of ours back.
         let is_restored = glance.native_writes != last.native_writes
             && self.engine().is_some_and(|it| it != Engine::Native);
-        if (is_known && is_removed) || (!is_known && is_written) || is_restored {
+        if (is_known && is_removed)
+            || (is_written && self.surveys.evidence.nftables_mode.0.contains(&false))
+            || is_restored
+        {
             self.surveys.request(Backend::Nft);
         }
         for family in Family::BOTH {

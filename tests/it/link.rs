@@ -71,18 +71,19 @@ fn a_silent_link_is_noticed_and_a_compacted_history_relisted() {
 }
 
 #[test]
-#[ignore = "it takes five minutes, so `make soak` runs it"]
+#[ignore = "it takes six minutes, so `make soak` runs it"]
 fn a_server_that_acknowledges_packets_but_has_stalled_is_noticed() {
     let lab = with_private_server();
     let proxy = lab.start(Kind::Ours, &[]);
     let web = lab.deploy(Service::new("web", 10).on([X]));
     lab.api().stall(true);
-    let is_noticed = (0..300).any(|_| {
+    // The watch's length and overtime, an eighth more for the kernel's timer, and one unanswered request.
+    let noticed_after = (1..360).find(|_| {
         std::thread::sleep(std::time::Duration::from_secs(1));
         proxy.metric(AGE) > 0.0
     });
     lab.api().stall(false);
-    assert!(is_noticed);
+    println!("noticed after {} s", noticed_after.expect("the stall to be noticed"));
     lab.write(&web.clone().on([Y]));
     lab.from(A).to(web.cluster_ip()).comes_to_reach(Y);
 }

@@ -34,6 +34,8 @@ pub struct Checker {
     is_native: bool,
     /// The refused Services that the proxy has said have no rules.
     without_rules: PerFamily<Vec<Name>>,
+    /// All that are refused.
+    refused: PerFamily<Vec<Name>>,
     /// Since when commits have been tried without success.
     waiting_since: PerFamily<Option<Instant>>,
     commit_began: PerFamily<Option<Instant>>,
@@ -70,6 +72,13 @@ impl Checker {
         self.hidden_damage_at = is_hidden.then_some(now).or(self.hidden_damage_at);
     }
 
+    /// Native rules that are kept for a refused Service cannot be repaired, if others have damaged them.
+    fn has_no_rules(&self, family: Family, service: &Name) -> bool {
+        let may_be_damaged = self.is_native && self.is_damaged && self.removal_began.is_some();
+        self.without_rules[family].contains(service)
+            || (may_be_damaged && self.refused[family].contains(service))
+    }
+
     /// Whether our own rules were damaged after the last moment at which the proxy could look.
     fn races_a_removal(&self) -> bool {
         self.removal_began.is_some() && self.damaged_at >= self.removal_began
@@ -96,6 +105,7 @@ impl Checker {
         self.removal_began.take_if(|_| matches!(event, Event::Removed(..)));
         if let Event::Committed(family, Ok(commit)) = event {
             self.last_took = self.commit_began[*family].map_or(Duration::ZERO, |at| now - at);
+            self.refused[*family] = commit.refused.iter().map(|it| it.service.clone()).collect();
             let refused = commit.refused.iter().filter(|refusal| !refusal.keeps_old_rules);
             self.without_rules[*family] = refused.map(|refusal| refusal.service.clone()).collect();
             (self.has_committed[*family], self.waiting_since[*family]) = (true, None);
@@ -123,7 +133,7 @@ impl World {
         let rival_serves = self.netfilter.borrow().nftables_mode[family] && checker.is_on_standby;
         // A Service that is already refused and has no rules may lose stale ones of someone else's.
         let is_broken = |index: usize| {
-            let is_refused = checker.without_rules[family].contains(&name(STEADY[index]));
+            let is_refused = checker.has_no_rules(family, &name(STEADY[index]));
             served[index] && !is_served[index] && !is_refused
         };
         // Rules of a family that iptables cannot serve would only grow stale.
@@ -143,7 +153,7 @@ impl World {
     pub fn has_excuse(&self, family: Family) -> bool {
         let checker = self.checker.borrow();
         checker.races_a_removal()
-            || !checker.without_rules[family].is_empty()
+            || STEADY.iter().any(|it| checker.has_no_rules(family, &name(*it)))
             || self.forward_drops.get()
             || (!checker.is_native && !self.can_serve(family))
     }

@@ -169,7 +169,7 @@ impl<K: Kernel> Plane<K> {
                 return (count, Err(fault));
             }
             // Some of it may have been written.
-            state.compared_at = None;
+            (state.compared_at, state.ledger.is_in_doubt) = (None, true);
             drop(state);
             return (count, self.compare().and(Err(fault)));
         }
@@ -269,7 +269,8 @@ impl<K: Kernel> DataPlane for Plane<K> {
         let mut effects = std::mem::take(&mut state.effects);
         state.is_committing = false;
         if let Err(fault) = outcome {
-            state.inheritances.clear();
+            // The next attempt starts from a listing, and so reports whatever it repairs.
+            (state.inheritances, state.compared_at) = (Vec::new(), None);
             return Err(Setback {
                 fault,
                 audit: commit.audit,

@@ -29,6 +29,8 @@ pub struct Ledger {
     pub(super) standing_chains: BTreeMap<ChainName, StandingChain>,
     pub(super) missing_sets: Vec<Set>,
     pub(super) is_spoilt: bool,
+    /// Until the next listing, the pending keys may hold anything that we have tried to write.
+    pub is_in_doubt: bool,
     /// Whether the kernel has held what was wanted, so that a difference is someone's doing; and
     /// whether that was under this context, which the chains depend on.
     has_settled: bool,
@@ -121,7 +123,7 @@ impl Ledger {
                 .pending
                 .entry(key)
                 .or_insert(Pending { standing: before, cause: Some(owner.clone()) });
-            if pending.standing == after {
+            if pending.standing == after && !self.is_in_doubt {
                 self.pending.remove(&key);
             }
         }
@@ -192,6 +194,7 @@ impl Ledger {
             self.chains.get(name).is_some_and(|known| known.hook != listed.hook)
         };
         self.is_spoilt = listing.is_spoilt || listing.chains.iter().any(has_wrong_hook);
+        self.is_in_doubt = false;
         if self.is_spoilt {
             listing = Listing::default();
         }
