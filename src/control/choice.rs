@@ -229,6 +229,11 @@ impl Choice {
         self.idle_hint_is_stale =
             surveys.fault().is_none() && Backend::BOTH.into_iter().all(has_hint);
         (self.chosen, self.kubelet_was_here, self.patience) = (Some((backend, why)), false, None);
+        if why == Grounds::OtherFails {
+            // The wanted backend has only just failed, so no move is near that old rules should wait for.
+            (self.stage, self.patience) =
+                (Stage::Waiting(step.now + timers::CONFIRMATION), Some(Patience::new(step.now)));
+        }
         Some(Decision::Use(backend, why, PerFamily(probes.map(|probe| probe.map(Rc::new)))))
     }
 
