@@ -23,9 +23,9 @@ const MAX_LIST_BYTES: u64 = 512 * MIB;
 const MAX_PAGES: usize = 2_000;
 const LIST_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 /// A server need send nothing during a watch, but must end it when asked to. One that is silent for
-/// longer has stalled. Each renewal costs a kilobyte, so only the sentry's come often.
+/// longer has stalled. Each renewal costs over a kilobyte, so only the sentry's come often.
 const SENTRY_WATCH_SECONDS: Range<f64> = 260.0..285.0;
-const OTHER_WATCH_SECONDS: Range<f64> = 540.0..600.0;
+const OTHER_WATCH_SECONDS: Range<f64> = 1500.0..1780.0;
 const OVERTIME: Duration = Duration::from_secs(10);
 /// Its changes matter most, and are the likeliest to make keepalives needless.
 const SENTRY: Kind = Kind::Slice;

@@ -23,6 +23,7 @@ pub const IDLE_CPU: &str = "idle CPU with children, % of a core";
 pub const IDLE_FORKS: &str = "children in an idle minute";
 pub const IDLE_WRITES: &str = "files written in an idle minute";
 pub const IDLE_BYTES: &str = "idle for ten minutes, KiB an hour";
+pub const LONG_IDLE_BYTES: &str = "idle for half an hour, KiB an hour";
 pub const FIRST_REFUSED_BYTES: &str = "a start with refused credentials, KiB in the first minute";
 pub const REFUSED_BYTES: &str = "credentials refused, KiB a minute";
 pub const OUTAGE_BYTES: &str = "the link is down for 25 s, KiB";
@@ -35,8 +36,9 @@ pub const WIDE: &str = "One Service of 5,000 endpoints";
 pub const AT_DEFAULTS: &str = "1,000 Services, default settings";
 
 /// The scenario, the measure, and ours over kube-proxy's at most, on legacy.
-const THRIFT_TARGETS: [(&str, &str, f64); 5] = [
+const THRIFT_TARGETS: [(&str, &str, f64); 6] = [
     (METERED, IDLE_BYTES, 1.5),
+    (METERED, LONG_IDLE_BYTES, 1.5),
     (METERED, REFUSED_BYTES, 1.0),
     (METERED, OUTAGE_BYTES, 0.25),
     (AT_DEFAULTS, CHURN_CPU, 1.0),
@@ -64,6 +66,10 @@ impl Samples {
     pub fn add(&mut self, measure: &'static str, value: Option<f64>) -> Option<()> {
         self.0.push((measure, value));
         value.map(drop)
+    }
+
+    pub fn append(&mut self, others: Samples) {
+        self.0.extend(others.0);
     }
 
     fn sorted(&self, measure: &str) -> Option<Vec<f64>> {
