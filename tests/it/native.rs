@@ -276,14 +276,22 @@ fn a_load_larger_than_the_socket_takes_needs_no_privilege() {
     let mut largest = objects::bulk(1500, huge);
     largest[0]["spec"]["externalIPs"] = json!(["198.51.100.1"]);
     lab.put_all((0..1500).flat_map(|index| objects::bulk(index, 3)).chain(largest));
-    let script = format!(
-        "ip link set lo up; \"$@\" --oom-score-adj=1000 & until nft list chain ip edge-kube-proxy nat-prerouting >/dev/null 2>&1; do sleep 0.1; done
-         kill $!; wait $!; nft list table ip edge-kube-proxy >{DIR}/loaded"
-    );
-    let mut proxy =
-        lab.launch_under(&["unshare", "--map-root-user", "--net", "sh", "-ec", &script, "sh"], &[]);
-    eventually("the load", || proxy.exit_code().is_some());
-    let loaded = native::in_order(&std::fs::read_to_string(format!("{DIR}/loaded")).unwrap());
+    let script = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-ec",
+        "ip link set lo up; exec \"$@\"",
+        "sh",
+    ];
+    let proxy = lab.launch_under(&script, &[]);
+    proxy.comes_to_log("IPv4 rules are in force");
+    let listing = sh(&format!(
+        "nsenter --net=/proc/{}/ns/net nft list table ip edge-kube-proxy",
+        proxy.pid()
+    ));
+    let loaded = native::in_order(&listing);
     let count = |map: &str| {
         loaded.iter().filter(|line| line.contains(map) && line.contains(" . tcp . 80 ")).count()
     };

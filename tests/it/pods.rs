@@ -81,7 +81,11 @@ fn what_drops_the_packets_is_named_and_the_fix_works(lab: &Lab) {
             &["raw table", "-i cni0 -j DROP"],
             &clear_other,
         ),
-        ("ip6tables -w -I FORWARD -p udp -j DROP".into(), &["fd00:96::10", "ip6tables"], ""),
+        (
+            "ip6tables -w -I FORWARD -p udp -j DROP".into(),
+            &["cluster DNS at [fd00:", "ip6tables"],
+            "",
+        ),
         (
             native("inet wall", "forward", "policy drop;"),
             &["drop policy of the chain forward", "inet wall"],

@@ -31,13 +31,13 @@ pub async fn check(patient: &Patient, cluster: &Cluster, pods: &[Guest], finding
             let is_excused = check == "api-service" && patient.is_api_server_away;
             let worst = if is_excused { Severity::Warning } else { Severity::Error };
             if let Some(trip) = from_the_node(check, what, worst, &plan, findings) {
-                reached.push((what.to_owned(), trip, true));
                 if check == "dns" {
                     places.extend(plan.chosen(plan.service.internal_policy).map(|it| it.place));
                     let remote = to_remote_endpoint(&plan);
                     reached
                         .extend(remote.map(|trip| (format!("an endpoint of {what}"), trip, true)));
                 }
+                reached.push((what.to_owned(), trip, true));
             }
         }
         // With the API server or cluster DNS on this very node, those say little of the way out.
@@ -75,7 +75,7 @@ fn to_cluster_ip(plan: &PortPlan) -> Option<Trip<'static>> {
     Some(Trip { question: Question::for_port(plan.port)?, from: None, to })
 }
 
-/// A ClusterIP picks its endpoint by chance, so one on another node is also asked directly.
+/// A ClusterIP picks its endpoint by chance, so one on another node is first asked directly.
 fn to_remote_endpoint(plan: &PortPlan) -> Option<Trip<'static>> {
     let mut endpoints = plan.chosen(plan.service.internal_policy).take(MAX_ENDPOINTS_TRIED);
     Some(Trip {
