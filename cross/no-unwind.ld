@@ -6,7 +6,15 @@ SECTIONS {
   /* The kernel maps code 64 KiB at a time, so what a running proxy never calls costs it no memory
      only if it stands together. Each data plane stands at one end of that. The patterns are parts of
      mangled paths, and also match generic code by its types. */
-  .text.shared : { *(.text.*9netfilter* .text.*6native*6System3new* .text.*6native*9is_hooked* .text.*6native*12disturbances*) }
+  .text.shared : {
+    /* Small generic functions are merged with their equals, so their names say nothing of who calls them. */
+    *(.text.*7raw_vec* .text.*13drop_in_place* .text.*4cell* .text.*5alloc5boxed* .text.*4core3ops4drop*)
+    *(.text.*5btree4node*slice_* .text.*5btree8navigate* .text.*5alloc3vec*4push* .text.*4core3cmp* .text.*4core5clone*)
+    *(.text.*3Vec*16into_boxed_slice*)
+    /* A name that ends in a crate is of generic code that this crate was only the first to use. */
+    *(.text.*5gimli .text.*9addr2line .text.*14rustc_demangle)
+    *(.text.*9netfilter* .text.*6native*6System3new* .text.*6native*9is_hooked* .text.*6native*12disturbances*)
+  }
   .text.native : { *(.text.*9dataplane6native*) }
   .text.cold : {
     *(.text.*6rustls*5tls12*)
@@ -17,7 +25,7 @@ SECTIONS {
   .text.iptables : {
     *(.text.*8iptables*7planner* .text.*8iptables*4tree* .text.*8iptables*7service* .text.*8iptables*7ruleset*)
     *(.text.*8iptables*4edit* .text.*8iptables*9reconcile* .text.*8iptables*7balance* .text.*8iptables*8skeleton*)
-    *(.text.*8iptables*5trial* .text.*8iptables*4rule4* .text.*8iptables*5Chain* .text.*8iptables*5plane*)
+    *(.text.*8iptables*5trial* .text.*8iptables*4rule4* .text.*8iptables5rules5chain* .text.*8iptables*5plane*)
     *(.text.*8iptables*8refusals* .text.*8iptables*9unsettled* .text.*8iptables*5probe* .text.*8iptables*4tool*)
     *(.text.*8iptables*7toolbox* .text.*8iptables*9complaint* .text.*4host7process3Job*)
   }
