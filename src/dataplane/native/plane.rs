@@ -136,7 +136,15 @@ impl<K: Kernel> Plane<K> {
                 self.kernel.pause().await;
             }
         }
-        // Each on its own, so that it cannot fail the others' transaction again.
+        self.retry_refused(retries, commit).await
+    }
+
+    /// Each on its own, so that it cannot fail the others' transaction again.
+    async fn retry_refused(
+        &self,
+        retries: Vec<(Name, Task)>,
+        commit: &mut Commit,
+    ) -> Result<(), Fault> {
         for (name, task) in retries {
             self.kernel.pause().await;
             let mut tasks = &[task, Task::Finish][..];
