@@ -88,12 +88,15 @@ impl Snapshot {
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         let mut checksum = digest::Context::new(&digest::SHA256);
-        let header = serde_json::to_vec(&self.header);
-        for line in [header].into_iter().chain(self.objects.iter().map(serde_json::to_vec)) {
-            let mut line = line?;
+        let mut line = serde_json::to_vec(&self.header)?;
+        let mut objects = self.objects.iter();
+        loop {
             line.push(b'\n');
             checksum.update(&line);
             out.write_all(&line)?;
+            line.clear();
+            let Some(object) = objects.next() else { break };
+            serde_json::to_writer(&mut line, object)?;
         }
         out.write_all(trailer(checksum).as_bytes())?;
         out.flush()

@@ -195,14 +195,19 @@ pub fn elements(array: &[u8]) -> Option<impl Iterator<Item = &[u8]>> {
 
 /// The text of one field of an object, as far as it goes: `json` may be cut short.
 pub fn field<'a>(json: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    Some(split(from_field(json, name)?).0)
+}
+
+/// The same with all that follows it, which spares the search for its end.
+pub fn from_field<'a>(json: &'a [u8], name: &str) -> Option<&'a [u8]> {
     let mut rest = json.trim_ascii_start().strip_prefix(b"{")?;
     loop {
         let (key, after_key) = split(rest);
-        let (value, after_value) = split(after_key.strip_prefix(b":")?);
+        let from_value = after_key.strip_prefix(b":")?;
         if key.strip_prefix(b"\"")?.strip_suffix(b"\"")? == name.as_bytes() {
-            return Some(value);
+            return Some(from_value);
         }
-        rest = after_value.strip_prefix(b",")?;
+        rest = split(from_value).1.strip_prefix(b",")?;
     }
 }
 

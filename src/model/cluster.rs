@@ -103,6 +103,8 @@ impl Cluster {
         }
         if let Some(slice) = slice {
             let siblings = self.slices_by_service.entry(slice.service.clone()).or_default();
+            // Most Services have one slice.
+            siblings.reserve_exact(1);
             // In name order, so that nothing depends on the order of arrival.
             siblings.insert(siblings.partition_point(|sibling| sibling.name < name), slice.clone());
             self.changes.services.insert(slice.service.clone());

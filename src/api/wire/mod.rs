@@ -111,7 +111,8 @@ pub fn unreadable(resource: Resource, json: &[u8], cause: &str) -> Item {
 
 /// One field of an object's metadata, without parsing the rest. Empty if it cannot be found.
 pub fn metadata_field(json: &[u8], name: &str) -> String {
-    let value = stream::field(json, "metadata").and_then(|metadata| stream::field(metadata, name));
+    let value =
+        stream::from_field(json, "metadata").and_then(|metadata| stream::field(metadata, name));
     serde_json::from_slice::<Text>(value.unwrap_or_default()).unwrap_or_default().to_owned()
 }
 
