@@ -12,7 +12,7 @@ use socket2::{SockFilter, Socket};
 use super::iptables::fingerprint::Transactions;
 use super::iptables::system::nft::Reach;
 use super::{Fault, KUBE_PROXY_TABLE, native};
-use crate::host::netlink::{self, Attributes, Message};
+use crate::host::netlink::{self, Attributes, Message, Netlink};
 use crate::host::nftables::{self, *};
 use crate::host::sys;
 use crate::net::{Family, PerFamily};
@@ -64,6 +64,10 @@ fn has_module() -> bool {
     Path::new("/sys/module/nf_tables").exists()
 }
 
+fn fresh_generation() -> io::Result<u32> {
+    generation(&mut Netlink::netfilter()?)
+}
+
 impl Notices {
     /// Whether the kernel has nf_tables.
     pub fn is_available(&mut self) -> Result<bool, Fault> {
@@ -78,7 +82,7 @@ impl Notices {
         if matches!(self.link, Link::Open(_)) {
             return Ok(true);
         }
-        match generation().and_then(|_| self.subscribe()) {
+        match fresh_generation().and_then(|_| self.subscribe()) {
             Ok(socket) => self.link = Link::Open(socket),
             Err(error) if netlink::means_absent(&error) => {
                 self.link = Link::Absent { has_module: has_module() };
@@ -121,16 +125,49 @@ impl Notices {
         self.foreign_commits.get(CROWD - 1).is_some_and(|at| at.elapsed() < CROWD_WITHIN)
     }
 
-    /// Stops listening during a large write of ours, which would be echoed rule by rule. It is to
-    /// make `commits` of them in `family`; if there were others, everything is in doubt.
+    /// Stops listening during a large restore of ours, which would be echoed rule by rule. It is to
+    /// make `commits` of them in `family`.
     pub fn mute(notices: &RefCell<Notices>, family: Family, commits: usize) -> Muted<'_> {
-        let (before, mut this) = (generation().ok(), notices.borrow_mut());
-        this.muted += 1;
-        this.set_membership(false);
-        this.drain();
-        // A commit between the two readings may have been missed, or counted.
-        let before = before.filter(|before| generation().ok() == Some(*before));
+        let before = notices.borrow_mut().stop_listening(&mut fresh_generation);
         Muted { notices, family, commits: commits as u32, before }
+    }
+
+    /// The same around one native transaction. While anyone listens, the kernel makes a notice of
+    /// each element, which takes a third of its time even if our filter then drops it.
+    pub fn commit_unheard(
+        &mut self,
+        batch: Batch,
+        netlink: &mut Netlink,
+    ) -> io::Result<Result<(), Objection>> {
+        let before = self.stop_listening(&mut || generation(netlink));
+        let outcome = batch.commit(netlink);
+        let commits = matches!(outcome, Ok(Ok(()))).into();
+        self.listen_again(before, commits, &mut || generation(netlink));
+        outcome
+    }
+
+    /// Returns the generation up to which everything has been heard, if that is known.
+    fn stop_listening(&mut self, generation: &mut dyn FnMut() -> io::Result<u32>) -> Option<u32> {
+        let before = generation().ok();
+        self.muted += 1;
+        self.set_membership(false);
+        self.drain();
+        // A commit between the two readings may have been missed, or counted.
+        before.filter(|before| generation().ok() == Some(*before))
+    }
+
+    /// If there have been more commits than our own, everything is in doubt.
+    fn listen_again(
+        &mut self,
+        before: Option<u32>,
+        commits: u32,
+        generation: &mut dyn FnMut() -> io::Result<u32>,
+    ) {
+        self.muted -= 1;
+        self.set_membership(self.muted == 0);
+        if before.is_none_or(|before| generation().ok() != Some(before.wrapping_add(commits))) {
+            self.suspect_everyone();
+        }
     }
 
     fn set_membership(&mut self, is_member: bool) {
@@ -178,8 +215,12 @@ impl Notices {
     fn overflowed(&mut self) {
         self.link = self.subscribe().map_or(Link::Unopened, Link::Open);
         self.closest = PerFamily::default();
+        self.suspect_everyone();
+    }
+
+    fn suspect_everyone(&mut self) {
         self.lose_track();
-        // The first write of kube-proxy's nftables mode is one that overflows.
+        // What was missed may have been the first write of kube-proxy's nftables mode.
         let has_its_table =
             |all: Vec<(Family, String)>| all.iter().any(|(_, name)| name == KUBE_PROXY_TABLE);
         let is_suspect = nftables::tables().is_ok_and(has_its_table);
@@ -253,14 +294,8 @@ pub struct Muted<'a> {
 impl Drop for Muted<'_> {
     fn drop(&mut self) {
         let mut notices = self.notices.borrow_mut();
-        notices.muted -= 1;
-        let is_last = notices.muted == 0;
-        notices.set_membership(is_last);
-        let made = self.before.zip(generation().ok()).map(|(before, now)| now.wrapping_sub(before));
         let counts = &mut notices.counts.tables[self.family];
         counts.in_our_chains = counts.in_our_chains.wrapping_add(self.commits);
-        if made != Some(self.commits) {
-            notices.lose_track();
-        }
+        notices.listen_again(self.before, self.commits, &mut fresh_generation);
     }
 }

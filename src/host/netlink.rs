@@ -236,12 +236,24 @@ pub fn ask_for_acknowledgement(message: &mut [u8]) {
     message[6..8].copy_from_slice(&flags.to_ne_bytes());
 }
 
-pub fn push_nested(message: &mut Vec<u8>, kind: u16, fill: &dyn Fn(&mut Vec<u8>)) {
-    let start = message.len();
-    push_attribute(message, kind | NESTED, &[]);
+/// Appends an attribute, whose value `fill` writes.
+pub fn push_filled(message: &mut Vec<u8>, kind: u16, fill: &dyn Fn(&mut Vec<u8>)) {
+    let (start, [first, second]) = (message.len(), kind.to_ne_bytes());
+    message.extend_from_slice(&[0, 0, first, second]);
     fill(message);
-    let length = (message.len() - start) as u16;
-    message[start..start + 2].copy_from_slice(&length.to_ne_bytes());
+    [message[start], message[start + 1]] = ((message.len() - start) as u16).to_ne_bytes();
+    pad(message);
+}
+
+/// To whole words of four bytes.
+pub fn pad(message: &mut Vec<u8>) {
+    while !message.len().is_multiple_of(4) {
+        message.push(0);
+    }
+}
+
+pub fn push_nested(message: &mut Vec<u8>, kind: u16, fill: &dyn Fn(&mut Vec<u8>)) {
+    push_filled(message, kind | NESTED, fill);
 }
 
 pub fn push_number(message: &mut Vec<u8>, kind: u16, number: u32) {
@@ -249,14 +261,14 @@ pub fn push_number(message: &mut Vec<u8>, kind: u16, number: u32) {
 }
 
 pub fn push_attribute(message: &mut Vec<u8>, kind: u16, value: &[u8]) {
-    message.extend((4 + value.len() as u16).to_ne_bytes());
-    message.extend(kind.to_ne_bytes());
-    message.extend(value);
-    message.resize(message.len().next_multiple_of(4), 0);
+    push_filled(message, kind, &|message| message.extend_from_slice(value));
 }
 
 pub fn push_text(message: &mut Vec<u8>, kind: u16, text: &str) {
-    push_attribute(message, kind, &[text.as_bytes(), &[0]].concat());
+    push_filled(message, kind, &|message| {
+        message.extend_from_slice(text.as_bytes());
+        message.push(0);
+    });
 }
 
 pub fn push_ip(message: &mut Vec<u8>, kind: u16, ip: IpAddr) {

@@ -131,9 +131,9 @@ pub fn family_of(payload: &[u8]) -> Option<Family> {
 }
 
 /// Counts every commit, in any table.
-pub fn generation() -> io::Result<u32> {
+pub fn generation(netlink: &mut Netlink) -> io::Result<u32> {
     let mut generation = None;
-    Netlink::netfilter()?.request(GET_GENERATION, 0, &[0; HEADER], &mut |payload| {
+    netlink.request(GET_GENERATION, 0, &[0; HEADER], &mut |payload| {
         generation = Attributes::after(HEADER, payload).number(1);
     })?;
     generation.ok_or(io::ErrorKind::InvalidData.into())

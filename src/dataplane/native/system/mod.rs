@@ -24,6 +24,8 @@ const TRIAL_TABLE: &str = "edge-kube-proxy-trial";
 const MARK_BYTES: usize = 40;
 /// So many take less than the smallest usual buffer.
 const CLIENTS_PER_BATCH: usize = 500;
+/// From this size on, a transaction is worth not listening to.
+const LARGE_BATCH_BYTES: usize = 16 * 1024;
 /// Beside a busy neighbour, the notices are read no more often than this.
 const STIR_PAUSE: Duration = Duration::from_millis(100);
 
@@ -39,6 +41,13 @@ struct Link {
     netlink: Netlink,
     /// For changes, as last found.
     room: usize,
+}
+
+impl Link {
+    /// Where it does not matter which message the kernel objects to.
+    fn commit(&mut self, batch: Batch) -> io::Result<()> {
+        batch.commit(&mut self.netlink)?.map_err(|objection| objection.error)
+    }
 }
 
 impl System {
@@ -77,8 +86,17 @@ impl System {
         ends: bool,
     ) -> Result<(), Fault> {
         let batch = write::batch(Table::new(family, table), family, changes);
-        let send = if ends { Batch::commit } else { Batch::try_out };
-        let verdict = self.with(|link| send(batch, &mut link.netlink))?;
+        let verdict = self.with(|Link { netlink, .. }| {
+            let mut notices = self.notices.borrow_mut();
+            match ends {
+                false => batch.try_out(netlink),
+                // A neighbour's commit that goes unheard costs a listing.
+                true if batch.bytes() < LARGE_BATCH_BYTES || notices.is_crowded() => {
+                    batch.commit(netlink)
+                }
+                true => notices.commit_unheard(batch, netlink),
+            }
+        })?;
         verdict.map_err(|Objection { to, error }| {
             let change = to.and_then(|label| changes.get(label as usize));
             match (error.kind(), change) {
@@ -140,24 +158,19 @@ impl Kernel for System {
 
     fn stick(&self, family: Family, clients: &[StickyClient]) -> Result<(), Fault> {
         self.commit(family, &[Change::Table, Change::Set(Set::Sticky)])?;
-        let mut batches = clients
-            .chunks(CLIENTS_PER_BATCH)
-            .map(|some| write::stick(Table::new(family, TABLE), some));
-        self.with(|link| {
-            batches.try_for_each(|batch| batch.commit(&mut link.netlink)?.map_err(|it| it.error))
-        })
+        let table = Table::new(family, TABLE);
+        let mut batches = clients.chunks(CLIENTS_PER_BATCH).map(|some| write::stick(table, some));
+        self.with(|link| batches.try_for_each(|batch| link.commit(batch)))
     }
 
     fn unstick(&self, family: Family, remaining: &[u32]) -> Result<(), Fault> {
-        self.with(|Link { netlink, .. }| {
-            let stale =
-                read::sticky_keys(netlink, family, &|id| remaining.binary_search(&id).is_err())?;
-            for keys in stale.chunks(CLIENTS_PER_BATCH) {
-                write::unstick(Table::new(family, TABLE), keys)
-                    .commit(netlink)?
-                    .map_err(|it| it.error)?;
-            }
-            Ok(())
+        let (table, is_stale) =
+            (Table::new(family, TABLE), |id| remaining.binary_search(&id).is_err());
+        self.with(|link| {
+            let stale = read::sticky_keys(&mut link.netlink, family, &is_stale)?;
+            stale
+                .chunks(CLIENTS_PER_BATCH)
+                .try_for_each(|keys| link.commit(write::unstick(table, keys)))
         })
     }
 

@@ -1,5 +1,7 @@
 //! Changes and rules, as netlink messages.
 
+use std::net::IpAddr;
+
 use ipnet::IpNet;
 
 use crate::dataplane::native::StickyClient;
@@ -32,12 +34,18 @@ pub(super) fn batch(table: Table, family: Family, changes: &[Change]) -> Batch {
 }
 
 fn add(batch: &mut Batch, table: Table, family: Family, change: &Change) {
-    let mut add = |kind, fill: &dyn Fn(&mut Vec<u8>)| batch.add(kind, table, fill);
+    let mut add = |kind, fill: Fill| batch.add(kind, table, fill);
     let mut add_element = |kind, element: Element| {
-        let key: Vec<u8> = element.key().flat_map(padded).collect();
+        // Each field of a key fills whole registers.
+        let key = |message: &mut Vec<u8>| {
+            for field in element.key() {
+                push_datum(message, field);
+                netlink::pad(message);
+            }
+        };
         let value = |message: &mut Vec<u8>| match element.value().filter(|_| kind == NEW_ELEMENT) {
             Some(Datum::Goto(chain)) => Verdict::Goto(chain).write(message, ELEMENT_VALUE),
-            Some(value) => Program::push_value(message, ELEMENT_VALUE, &bytes(value)),
+            Some(value) => push_data(message, ELEMENT_VALUE, &|it| push_datum(it, value)),
             None => {}
         };
         add(kind, &|message| push_element(message, element.set(), &key, &value));
@@ -78,7 +86,8 @@ fn add(batch: &mut Batch, table: Table, family: Family, change: &Change) {
 pub(super) fn stick(table: Table, clients: &[StickyClient]) -> Batch {
     let mut batch = Batch::default();
     for (client, id, seconds) in clients {
-        let key = [octets(*client), id.to_ne_bytes().into()].concat();
+        let key =
+            |message: &mut Vec<u8>| message.extend(octets(*client).iter().chain(&id.to_ne_bytes()));
         let timeout = |element: &mut Vec<u8>| push_seconds(element, ELEMENT_TIMEOUT, *seconds);
         batch
             .add(NEW_ELEMENT, table, &|message| push_element(message, Set::Sticky, &key, &timeout));
@@ -94,36 +103,37 @@ fn push_seconds(message: &mut Vec<u8>, kind: u16, seconds: u32) {
 pub(super) fn unstick(table: Table, keys: &[Vec<u8>]) -> Batch {
     let mut batch = Batch::default();
     for (key, kind) in keys.iter().flat_map(|key| [(key, NEW_ELEMENT), (key, DELETE_ELEMENT)]) {
-        batch.add(kind, table, &|message| push_element(message, Set::Sticky, key, &|_| {}));
+        let key = |message: &mut Vec<u8>| message.extend(key);
+        batch.add(kind, table, &|message| push_element(message, Set::Sticky, &key, &|_| {}));
     }
     batch
 }
 
-fn push_element(message: &mut Vec<u8>, set: Set, key: &[u8], more: &dyn Fn(&mut Vec<u8>)) {
+type Fill<'a> = &'a dyn Fn(&mut Vec<u8>);
+
+fn push_element(message: &mut Vec<u8>, set: Set, key: Fill, more: Fill) {
     push_text(message, SET_NAME, set.name());
     push_nested(message, ELEMENTS, &|list| {
         push_nested(list, 1, &|element| {
-            Program::push_value(element, ELEMENT_KEY, key);
+            push_data(element, ELEMENT_KEY, key);
             more(element);
         });
     });
 }
 
-fn bytes(datum: Datum) -> Vec<u8> {
-    match datum {
-        Datum::Address(ip) => octets(ip),
-        Datum::Protocol(protocol) => vec![protocol.number()],
-        Datum::Port(port) => port.to_be_bytes().into(),
-        Datum::Index(index) => index.to_ne_bytes().into(),
-        Datum::Goto(_) => Vec::new(),
-    }
+fn push_data(message: &mut Vec<u8>, kind: u16, fill: Fill) {
+    push_nested(message, kind, &|data| netlink::push_filled(data, 1, fill));
 }
 
-/// Each field of a key fills whole registers.
-fn padded(datum: Datum) -> Vec<u8> {
-    let mut bytes = bytes(datum);
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes
+fn push_datum(message: &mut Vec<u8>, datum: Datum) {
+    match datum {
+        Datum::Address(IpAddr::V4(ip)) => message.extend_from_slice(&ip.octets()),
+        Datum::Address(IpAddr::V6(ip)) => message.extend_from_slice(&ip.octets()),
+        Datum::Protocol(protocol) => message.push(protocol.number()),
+        Datum::Port(port) => message.extend_from_slice(&port.to_be_bytes()),
+        Datum::Index(index) => message.extend_from_slice(&index.to_ne_bytes()),
+        Datum::Goto(_) => {}
+    }
 }
 
 /// The number by which `nft` knows the field's type, and its bytes.
