@@ -146,11 +146,19 @@ impl<'a> Draft<'a> {
     fn finish(&mut self) {
         let ledger = self.ledger;
         ledger.skeleton.iter().for_each(|name| self.need(name, 0));
+        // There may be thousands, so only those that could be unused are looked up.
+        let changed = self
+            .outcome
+            .chains
+            .keys()
+            .filter_map(|name| ledger.standing_chains.get_key_value(name));
+        let were_unused = ledger.standing_chains.iter().filter(|(_, chain)| chain.users == 0);
+        let suspects = were_unused.chain(changed.filter(|(_, chain)| chain.users > 0));
         let is_unused = |name: &&ChainName| {
             self.chain(name).is_some_and(|chain| chain.users == 0)
                 && !ledger.skeleton.contains(name)
         };
-        let unused: Vec<&ChainName> = ledger.standing_chains.keys().filter(is_unused).collect();
+        let unused: Vec<&ChainName> = suspects.map(|(name, _)| name).filter(is_unused).collect();
         // Someone else's chains may jump to each other.
         self.changes.extend(unused.iter().map(|name| Change::Flush(name)));
         for name in unused {
