@@ -15,6 +15,7 @@ mod usage;
 
 use lab::api_server::ApiServer;
 use lab::objects;
+use serde_json::Value;
 
 use contender::{Contender, Stage};
 use report::Results;
@@ -87,6 +88,14 @@ fn main() {
             measure::run(&stage, contender, &services, results.scenario(&title, contender));
             results.publish(folder.as_ref());
         }
+        if size == HEADLINE {
+            set_affinity(&stage, &services, "ClientIP");
+            for contender in contenders().filter(|it| !it.writes_iptables()) {
+                let samples = results.scenario("1,000 Services, all with affinity", contender);
+                measure::with_affinity(&stage, contender, &services, samples);
+            }
+            set_affinity(&stage, &services, "None");
+        }
         if size == HEADLINE && is_full {
             for contender in Contender::ALL.into_iter().take(5).map(Contender::with_defaults) {
                 measure::at_defaults(
@@ -117,4 +126,12 @@ fn main() {
         }
     }
     println!("{}", results.publish(folder.as_ref()));
+}
+
+fn set_affinity(stage: &Stage, services: &[Vec<Value>], affinity: &str) {
+    for objects in services {
+        let mut service = objects[0].clone();
+        service["spec"]["sessionAffinity"] = affinity.into();
+        stage.api.put(&service);
+    }
 }

@@ -16,7 +16,7 @@ pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples
     let is_large = services.len() > HEADLINE || services[0].len() > 2;
     // kube-proxy needs minutes for a large start, and those minutes vary little.
     let starts = if !is_large {
-        5
+        9
     } else if contender.is_ours() {
         3
     } else {
@@ -130,6 +130,24 @@ pub fn at_defaults(
             samples.add(report::UPDATE, time_update(lab, &services[0], round % 2 == 0))?;
         }
         churn(lab, &proxy, services, samples)?;
+        samples.add(report::MEMORY, Some(proxy.status("VmHWM") as f64 / 1024.0))
+    });
+}
+
+/// Affinity gives each port a chain of its own, which the kernel checks again at each update.
+pub fn with_affinity(
+    stage: &Stage,
+    contender: Contender,
+    services: &[Vec<Value>],
+    samples: &mut Samples,
+) {
+    contender.on_fresh_node(stage, |lab| {
+        let (started, proxy) = (Instant::now(), contender.launch(lab));
+        samples.add(report::START, time_until_served(lab, services, started))?;
+        std::thread::sleep(Duration::from_secs(3));
+        for round in 0..10 {
+            samples.add(report::UPDATE, time_update(lab, &services[round / 2], round % 2 == 0))?;
+        }
         samples.add(report::MEMORY, Some(proxy.status("VmHWM") as f64 / 1024.0))
     });
 }
