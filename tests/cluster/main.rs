@@ -219,9 +219,6 @@ impl Run {
         from.iter().for_each(|node| drop(self.manual.follow(node, command)));
         self.comes_to_run_kube_proxy();
         for node in &self.cluster.nodes {
-            node.comes_to_pass(
-                "busybox wget -qO- http://127.0.0.1:10256/healthz | grep -v 0001-01-01",
-            );
             let report = self.manual.follow(node, "edge-kube-proxy cleanup");
             assert!(report.contains("IPv4 chains from the native backend"), "{report}");
         }
@@ -286,6 +283,10 @@ impl Run {
         for node in &self.cluster.nodes {
             node.comes_to_pass(
                 "iptables-save | grep 'cluster IP' && ! grep -x edge-kube-proxy /proc/*/comm",
+            );
+            // If ours still held its port, kube-proxy tries again only after 5 s.
+            node.comes_to_pass(
+                "busybox wget -qO- http://127.0.0.1:10256/healthz | grep -v 0001-01-01",
             );
         }
     }
