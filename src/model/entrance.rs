@@ -64,6 +64,13 @@ impl PortPlan<'_> {
         matches!(entrance, Entrance::LoadBalancer(_)).then(|| self.allowed_sources())?
     }
 
+    /// Whether the node's own connections leave it untouched while there is no endpoint. In iptables
+    /// mode an external address is closed only to what enters the node or passes through it.
+    pub fn lets_this_node_out_at(&self, entrance: Entrance) -> bool {
+        matches!(entrance, Entrance::ExternalIp(_) | Entrance::LoadBalancer(_))
+            && !self.site.is_in_nftables_mode
+    }
+
     pub fn precedence_at(&self, entrance: Entrance) -> Precedence {
         let is_refusal = match self.verdict(self.policy_at(entrance)) {
             Verdict::Serve => false,

@@ -73,6 +73,17 @@ fn a_service_without_endpoints_refuses(lab: &Lab, proxy: Kind) {
         lab.from(A).to(front).is_refused();
         lab.from(OUTSIDE).to(front).is_refused();
     }
+    for front in [web.external_ip(), web.load_balancer()] {
+        match lab.mode {
+            Mode::Nftables => lab.from(NODE1).to(front).is_refused(),
+            _ => lab.from(NODE1).to(front).gets_no_answer(),
+        }
+    }
+    // An external address of its own is closed to the node too.
+    let own = web.external_ip().address(Way::TCP4);
+    sh(&format!("ip address add {} dev lo", own.ip()));
+    let _squatter = std::net::TcpListener::bind(own).unwrap();
+    lab.from(NODE1).to(web.external_ip()).by([Way::TCP4]).is_refused();
     let web = lab.deploy(web.on([X]));
     lab.from(OUTSIDE).to(web.node_port()).reaches([X]);
 }

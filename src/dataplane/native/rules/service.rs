@@ -133,6 +133,10 @@ impl<'a> Front<'a> {
         self.plan.sources_at(self.entrance).filter(|_| is_guarded)
     }
 
+    fn lets_this_node_out(&self) -> bool {
+        self.pools.is_empty() && self.plan.lets_this_node_out_at(self.entrance)
+    }
+
     fn name(&self) -> String {
         let (plan, counts) = (self.plan, |index: usize| {
             self.pools.get(index).map_or(0, |pool| pool.endpoints.len())
@@ -152,6 +156,9 @@ impl<'a> Front<'a> {
         };
         if self.target_port.is_none() && !self.pools.is_empty() {
             name += "-ports";
+        }
+        if self.lets_this_node_out() {
+            name += "-external";
         }
         let mut own = String::new();
         if let Some(seconds) = plan.service.affinity_seconds.filter(|_| !self.pools.is_empty()) {
@@ -197,8 +204,18 @@ impl<'a> Front<'a> {
                 self.choose_in(pool, &mut |terms| rules.push(rule(terms)));
             }
         }
+        let refusal = skeleton::refusal(self.context, self.verdict());
+        if self.lets_this_node_out() {
+            let to_node = self.context.local_addresses(false).into_iter().map(|here| match here {
+                Here::Any { .. } => Term::LocalDestination,
+                Here::Range(range) => Term::Destination(range, true),
+            });
+            rules.extend(to_node.map(|to| [to, refusal.clone()].into()));
+            let from_node = self.sources(Clients::ThisNode).into_iter().flatten();
+            rules.extend(from_node.map(|from| [from, Term::Accept].into()));
+        }
         // The chain's last rule also takes what the maps have no element for.
-        rules.push([skeleton::refusal(self.context, self.verdict())].into());
+        rules.push([refusal].into());
         rules
     }
 
