@@ -60,11 +60,20 @@ impl Contender {
 
     /// Runs `work` on a node with empty tables, where every endpoint's address answers.
     pub fn on_fresh_node<T: Send>(self, stage: &Stage, work: impl FnOnce(&Lab) -> T + Send) -> T {
+        self.keeping_fresh_node(stage, work).0
+    }
+
+    /// The same, and the node stays as `work` leaves it.
+    pub fn keeping_fresh_node<T: Send>(
+        self,
+        stage: &Stage,
+        work: impl FnOnce(&Lab) -> T + Send,
+    ) -> (T, Lab) {
         let on_own_thread = || {
             let lab =
                 Lab::build(&stage.binary, self.backend, Some(stage.api.share())).in_mode(self.mode);
             lab.serve_bulk_endpoints();
-            work(&lab)
+            (work(&lab), lab)
         };
         std::thread::scope(|scope| scope.spawn(on_own_thread).join().expect("a measurement failed"))
     }

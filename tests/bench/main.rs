@@ -6,6 +6,7 @@
 
 mod chart;
 mod contender;
+mod first_packet;
 mod measure;
 mod metered;
 mod neighbours;
@@ -39,6 +40,11 @@ fn main() {
             .into_iter()
             .filter(|it| only.as_ref().is_none_or(|only| it.name.contains(only)))
     };
+    let pairs = || {
+        Contender::ALL
+            .chunks(2)
+            .map(|pair| contenders().filter(|it| pair.contains(it)).collect::<Vec<_>>())
+    };
     if is_full {
         let pair = [0, 1].map(|index| Contender::ALL[index].with_defaults());
         let measured = std::thread::scope(|scope| {
@@ -56,13 +62,8 @@ fn main() {
     let wide = objects::bulk(60_000, WIDE_ENDPOINTS);
     if sizes == ALL_SIZES {
         wide.iter().for_each(|object| stage.api.create(object));
-        for contender in contenders() {
-            measure::run(
-                &stage,
-                contender,
-                std::slice::from_ref(&wide),
-                results.scenario(report::WIDE, contender),
-            );
+        for pair in pairs() {
+            measure::run(&stage, &pair, std::slice::from_ref(&wide), report::WIDE, &mut results);
         }
         wide.iter().for_each(|object| stage.api.remove(object));
     }
@@ -84,8 +85,8 @@ fn main() {
         });
         created = size;
         let title = report::services(size);
-        for contender in contenders() {
-            measure::run(&stage, contender, &services, results.scenario(&title, contender));
+        for pair in pairs() {
+            measure::run(&stage, &pair, &services, &title, &mut results);
             results.publish(folder.as_ref());
         }
         if size == HEADLINE {

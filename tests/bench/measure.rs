@@ -1,18 +1,42 @@
-//! The measurements of one contender in one scenario.
+//! The measurements of the contenders in one scenario.
 
 use std::time::{Duration, Instant};
 
 use lab::api_server::wire_bytes;
-use lab::random::Random;
 use lab::*;
 use serde_json::Value;
 
-use crate::HEADLINE;
 use crate::contender::{self, Contender, Stage, time_until_served, time_update, write_update};
-use crate::report::{self, Samples};
+use crate::report::{self, Results, Samples};
 use crate::usage::{Cpu, with_children_watched};
+use crate::{HEADLINE, first_packet};
 
-pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples: &mut Samples) {
+/// One after the other, but for the first packet, which is timed on their nodes in turn.
+pub fn run(
+    stage: &Stage,
+    rivals: &[Contender],
+    services: &[Vec<Value>],
+    title: &str,
+    results: &mut Results,
+) {
+    let mut samples: Vec<Samples> = rivals.iter().map(|_| Samples::default()).collect();
+    let mut nodes: Vec<(Lab, &mut Samples)> = (rivals.iter().zip(&mut samples))
+        .filter_map(|(rival, samples)| Some((alone(stage, *rival, services, samples)?, samples)))
+        .collect();
+    first_packet::compare(&mut nodes, services);
+    drop(nodes);
+    for (rival, samples) in rivals.iter().zip(samples) {
+        *results.scenario(title, *rival) = samples;
+    }
+}
+
+/// Returns the last start's node, where the proxy has ended and its rules stand.
+fn alone(
+    stage: &Stage,
+    contender: Contender,
+    services: &[Vec<Value>],
+    samples: &mut Samples,
+) -> Option<Lab> {
     let is_large = services.len() > HEADLINE || services[0].len() > 2;
     // kube-proxy needs minutes for a large start, and those minutes vary little.
     let starts = if !is_large {
@@ -22,8 +46,8 @@ pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples
     } else {
         1
     };
-    for round in 1..=starts {
-        let finished = contender.on_fresh_node(stage, |lab| {
+    let mut start = |is_last: bool| {
+        let (finished, node) = contender.keeping_fresh_node(stage, |lab| {
             let (wire, started) = (wire_bytes(), Instant::now());
             let proxy = contender.launch(lab);
             let (start, children) =
@@ -31,21 +55,22 @@ pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples
             samples.add(report::START, start)?;
             samples.add(report::START_BYTES, Some((wire_bytes() - wire) / 1024.0));
             samples.add(report::CHILD_MEMORY, Some(children.peak_mib));
-            if round == starts {
+            if is_last {
                 steady_state(lab, contender, &proxy, services, samples)?;
             }
             samples.add(report::MEMORY, Some(proxy.status("VmHWM") as f64 / 1024.0))
         });
-        if finished.is_none() {
-            return;
-        }
-    }
+        finished.map(|()| node)
+    };
+    (1..starts).try_for_each(|_| start(false).map(drop))?;
+    let node = start(true)?;
     if contender.is_ours() && services.len() > HEADLINE {
         samples.add(
             report::LIMITED_START,
             contender.on_fresh_node(stage, |lab| start_with_data_limit(lab, services)),
         );
     }
+    Some(node)
 }
 
 fn steady_state(
@@ -57,7 +82,6 @@ fn steady_state(
 ) -> Option<()> {
     // The other family's first sync, and our snapshot.
     std::thread::sleep(Duration::from_millis(1500));
-    first_packet(lab, services, samples);
     if contender.writes_iptables() {
         samples.add(report::RULES, sh("iptables-save | grep -c '^-A'").trim().parse().ok());
     }
@@ -254,28 +278,4 @@ fn start_with_data_limit(lab: &Lab, services: &[Vec<Value>]) -> Option<f64> {
     let (started, _proxy) =
         (Instant::now(), Proxy::spawn(command.args(lab.proxy_command(Kind::Ours).get_args())));
     time_until_served(lab, services, started)
-}
-
-/// How much longer `connect` takes than on a node without rules, in microseconds. Between
-/// namespaces that call carries the first packet all the way to the server and its answer back.
-/// The two nodes take short turns, since the machine's speed drifts by more than the difference.
-fn first_packet(lab: &Lab, services: &[Vec<Value>], samples: &mut Samples) {
-    let (bare, mut random) = (contender::bare_node(), Random::new(1));
-    let median = |mut times: Vec<f64>| {
-        times.sort_by(f64::total_cmp);
-        times[times.len() / 2]
-    };
-    // A connection that finds the server's queue full counts as the slowest.
-    let time =
-        |to| traffic::time_connect(to).map_or(f64::INFINITY, |time| time.as_secs_f64() * 1e6);
-    let mut turn = || {
-        let mut through_service =
-            || time(contender::address(&services[random.below(services.len())]));
-        let direct = || time(([10, 244, 3, 1], 8080).into());
-        median(lab.on(A, || (0..30).map(|_| through_service()).collect()))
-            - median(bare.on(A, || (0..30).map(|_| direct()).collect()))
-    };
-    for _ in 0..7 {
-        samples.add(report::FIRST_PACKET, Some(median((0..41).map(|_| turn()).collect())));
-    }
 }
