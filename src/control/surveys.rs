@@ -22,6 +22,8 @@ pub(super) struct Surveys {
 #[derive(Default)]
 struct Surveying {
     phase: Listing,
+    /// Asked for while a survey ran, which may have been past the change already.
+    request: Option<Means>,
     /// The activity that the evidence accounts for. `None` until a survey has succeeded.
     activity: Option<Activity>,
     /// When the last survey ended, and how long it took.
@@ -52,9 +54,10 @@ impl Surveys {
     }
 
     fn request_by(&mut self, backend: Backend, means: Means) {
-        let phase = &mut self.backends[backend as usize].phase;
-        if !matches!(phase, Listing::Running(..)) {
-            *phase = Listing::Requested(means);
+        let surveying = &mut self.backends[backend as usize];
+        match surveying.phase {
+            Listing::Running(..) => surveying.request = Some(means),
+            _ => surveying.phase = Listing::Requested(means),
         }
     }
 
@@ -109,7 +112,7 @@ impl Surveys {
                 Listing::Due(at) if is_active && step.is_due(Timer::Survey, at) => self.means,
                 _ => continue,
             };
-            surveying.phase = Listing::Running(step.now, means);
+            (surveying.phase, surveying.request) = (Listing::Running(step.now, means), None);
             step.act(FirewallAction::Survey(backend, means));
         }
     }
@@ -133,7 +136,8 @@ impl Surveys {
                     now.kube_proxy_rules && (!then.kube_proxy_rules || has_changed)
                 });
                 let was_known = surveying.activity.replace(survey.activity).is_some();
-                (surveying.phase, surveying.failure) = (Listing::Current, None);
+                surveying.phase = surveying.request.map_or(Listing::Current, Listing::Requested);
+                surveying.failure = None;
                 surveying.last = Some((now, now - since));
                 let had_hint = self.evidence.has(backend, |traces| traces.kubelet);
                 self.evidence.learn(backend, &survey);
