@@ -144,7 +144,8 @@ impl Withdrawal {
             Sighting::IdleBackend => self
                 .ours
                 .idle_backends()
-                .any(|backend| evidence.of(Tables { backend, family }).kube_proxy_rules),
+                .map(|backend| evidence.of(Tables { backend, family }))
+                .any(|theirs| theirs.kube_proxy_rules && theirs.is_hooked),
             Sighting::NftablesMode => evidence.nftables_mode[family],
             Sighting::IpvsMode => ipvs_footprint > 1,
             Sighting::OurTables => false,

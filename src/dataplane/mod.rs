@@ -265,6 +265,8 @@ pub struct Traces {
     pub turns_away: bool,
     pub guards_localnet: bool,
     pub proxy_rules: bool,
+    /// Whether the jumps stand that lead packets into those rules.
+    pub is_hooked: bool,
     /// kube-proxy has written here since we last did, or its rules have been restored.
     pub kube_proxy_rules: bool,
     /// Changes when those do, if they are read by the same means.

@@ -276,7 +276,13 @@ fn legacy_tables_show_the_same_traces_without_their_tool() {
             let [sketched, saved] = [sketched, Listing::parse(&sh(tool))].map(|listing| {
                 let traces = listing.traces();
                 let owners = [traces.kubelet, traces.proxy_rules, traces.kube_proxy_rules];
-                (owners, traces.turns_away, traces.guards_localnet, traces.foreign_rules)
+                (
+                    owners,
+                    traces.turns_away,
+                    traces.guards_localnet,
+                    traces.foreign_rules,
+                    traces.is_hooked,
+                )
             });
             assert_eq!(sketched, saved, "{}", sh(tool));
             seen.extend((family == Family::V4).then_some(saved.1));

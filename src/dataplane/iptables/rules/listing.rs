@@ -196,7 +196,13 @@ impl Listing {
         let forward_is_closed = self.forward_policy_drops && !self.forward_has_plugin_rules;
         let turns_away = self.traces.turns_away || self.ends_in_a_drop();
         let kube_proxy_digest = if self.traces.kube_proxy_rules { self.digest() } else { 0 };
-        Traces { forward_is_closed, turns_away, kube_proxy_digest, ..self.traces }
+        let is_hooked = self.enters_services("PREROUTING") && self.enters_services("OUTPUT");
+        Traces { forward_is_closed, turns_away, kube_proxy_digest, is_hooked, ..self.traces }
+    }
+
+    fn enters_services(&self, from: &str) -> bool {
+        let mut rules = self.table(Table::Nat).shared.iter().filter(|rule| rule.chain == from);
+        rules.any(|rule| Meaning::of(&rule.text).target == "KUBE-SERVICES")
     }
 
     /// Whether INPUT or FORWARD sends every packet on to a chain that drops all that it has not accepted.
