@@ -40,7 +40,8 @@ impl Trial {
 
     pub fn of<'a>(rules: impl Iterator<Item = (Table, Chain, &'a Rule)> + Clone) -> Trial {
         let mut trial = Trial::default();
-        for table in Table::BOTH {
+        // A family without nat is never audited, so a killed trial must leave nothing in its filter.
+        for table in [Table::Nat, Table::Filter] {
             let (mut chains, mut lines) = (BTreeSet::new(), String::new());
             for (_, chain, rule) in rules.clone().filter(|(of, ..)| *of == table) {
                 let [holder, landing] = stand_ins(chain);
