@@ -16,6 +16,8 @@ use crate::net::{Family, PerFamily};
 #[derive(Default)]
 pub(super) struct Clearing {
     pub running_since: Option<Instant>,
+    /// Whether only a survey has kept a removal back, whose end then calls for a fresh look.
+    pub is_held_up: bool,
     /// After a failure: when to try again.
     retry: Option<(Instant, Patience)>,
     /// What could not be removed, the latest last. It must not hold up the rest.

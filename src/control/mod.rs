@@ -147,6 +147,9 @@ impl Control {
                         step,
                     );
                 }
+                if std::mem::take(&mut self.clearing.is_held_up) {
+                    self.look_at = step.now;
+                }
                 self.clearing.keep_stuck(&self.surveys.evidence, step);
                 self.report_neighbours(step);
             }
@@ -484,7 +487,7 @@ impl Control {
         }
         let Some(ours) = self.engine() else { return };
         let is_moving = self.selection.as_ref().is_some_and(Selection::is_moving);
-        if is_moving || self.surveys.is_busy() || self.roles.holds_writes {
+        if is_moving || self.roles.holds_writes {
             return;
         }
         let (mut stale, is_alone) = (Vec::new(), self.roles.duty == Duty::Active);
@@ -500,7 +503,11 @@ impl Control {
                 |it: &Stale| self.surveys.evidence.shows(*it) && lane.is_known_to_serve(step.now);
             stale.extend(all.filter(is_replaced).map(|it| (it, is_guarded)));
         }
-        self.clearing.advance(&stale, step);
+        if self.surveys.is_busy() {
+            self.clearing.is_held_up |= !stale.is_empty();
+        } else {
+            self.clearing.advance(&stale, step);
+        }
     }
 
     fn want_health_checks(&mut self) {
