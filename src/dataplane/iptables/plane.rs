@@ -275,10 +275,13 @@ impl State {
             return Vec::new();
         }
         let repairs = self.planner.as_ref().map_or(Vec::new(), |p| p.repairs(&listing));
+        let traces = listing.traces();
+        // After a change of capabilities any rule may differ, and only lost jumps prove damage.
+        let evident = if traces.is_hooked { Damage::None } else { Damage::Gone };
         let mut judge = |unsettled: &Unsettled| {
             undo.unsettled = unsettled.clone();
             undo.unsettled.add(&own_edits);
-            if has_same_hooks { undo.unsettled.judge(&repairs) } else { Damage::None }
+            if has_same_hooks { undo.unsettled.judge(&repairs) } else { evident }
         };
         let damage = match &self.baseline {
             Baseline::Foreign => Damage::None,
@@ -286,7 +289,7 @@ impl State {
             Baseline::Uncertain(unsettled) => judge(unsettled),
             Baseline::Adopted(_) => damage_to_adopted.unwrap_or_default(),
         };
-        commit.audit = Some(Audit { damage, traces: listing.traces() });
+        commit.audit = Some(Audit { damage, traces });
         repairs
     }
 
@@ -312,7 +315,6 @@ impl State {
         undo.unsettled.add(&planner.retire().unwrap_or_default());
         self.baseline = match self.baseline {
             Baseline::InStep | Baseline::Uncertain(_) => Baseline::Uncertain(undo.unsettled),
-
             _ => Baseline::Uncertain(Unsettled::Any),
         };
     }
