@@ -375,8 +375,14 @@ impl Control {
             Some(selection) => {
                 match selection.probed(store, outcome, serves_ipv6, &self.surveys, step) {
                     Some(Selected::Use(engine, grounds, probes)) => {
+                        // Only a survey finds native tables, and no glance prompts one of nft once it is ours.
+                        let is_nft_unknown = engine == Engine::Iptables(Backend::Nft)
+                            && !self.surveys.is_current(Backend::Nft);
                         self.cancel_all(step);
                         self.surveys.means = engine.means();
+                        if is_nft_unknown {
+                            self.surveys.request(Backend::Nft);
+                        }
                         for (lane, probe) in self.lanes.0.iter_mut().zip(probes.0) {
                             lane.open(engine, probe, step);
                         }

@@ -67,6 +67,11 @@ impl Surveys {
             .any(|one| matches!(one.phase, Listing::Requested(_) | Listing::Running(..)))
     }
 
+    /// Whether the last survey of it succeeded, and no other is called for.
+    pub fn is_current(&self, backend: Backend) -> bool {
+        matches!(self.backends[backend as usize].phase, Listing::Current)
+    }
+
     /// Why the evidence is incomplete, if it is.
     pub fn fault(&self) -> Option<&Fault> {
         self.backends.iter().find_map(|one| one.failure.as_ref().map(|(fault, _)| fault))
