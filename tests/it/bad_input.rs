@@ -93,11 +93,9 @@ fn the_watch_follows_pages_bookmarks_and_expiry() {
     let page = json!({"metadata": {"continue": "a/b"}, "items": [web.object]}).to_string();
     mock.answer(LIST, OK, &page);
     let second_page = mock.answer("limit=500&continue=a%2Fb ", "410 Gone", "");
-    assert_eq!(
-        (proxy.health(), lab.backend.rules().len()),
-        (503, 0),
-        "programmed from a partial list"
-    );
+    // The lists are asked for before the health port opens.
+    proxy.comes_to_answer(503);
+    assert_eq!(lab.backend.rules().len(), 0, "programmed from a partial list");
     drop(second_page);
     mock.answer("service-proxy-name HTTP", OK, &list("5", std::slice::from_ref(&web.object)));
     lab.from(A).to(web.cluster_ip()).by(Way::IPV4).comes_to_reach(X);

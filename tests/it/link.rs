@@ -286,7 +286,8 @@ fn a_damaged_foreign_or_unwritable_snapshot_is_a_warning() {
     let is_refused = |complaint: &str| {
         let proxy = lab.launch(Kind::Ours, &[]);
         proxy.comes_to_log(&format!("snapshot {SNAPSHOT}: {complaint}"));
-        assert!(proxy.health() == 503 && lab.backend.rules().is_empty());
+        proxy.comes_to_answer(503);
+        assert!(lab.backend.rules().is_empty());
     };
     edit_snapshot(|snapshot| snapshot.header.cluster = "another".into());
     is_refused("it belongs to another cluster");
