@@ -68,7 +68,7 @@ fn walk(nat: &Table, chain: &str, to: SocketAddr, found: &mut BTreeSet<SocketAdd
 }
 
 fn value<'a>(rule: &'a str, option: &str) -> Option<&'a str> {
-    rule.split(' ').skip_while(|word| *word != option).nth(1)
+    rule.split_ascii_whitespace().skip_while(|word| *word != option).nth(1)
 }
 
 /// `Some(true)` if it matches every such packet, and `Some(false)` if some.

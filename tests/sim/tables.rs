@@ -21,7 +21,9 @@ pub fn is_built_in(chain: &str) -> bool {
 }
 
 pub fn target(rule: &str) -> &str {
-    rule.rsplit_once(" -j ").and_then(|(_, rest)| rest.split(' ').next()).unwrap_or_default()
+    // The searcher of `rsplit_once` takes longer to set up than this takes to run.
+    let jump = rule.as_bytes().windows(4).rposition(|bytes| bytes == b" -j ");
+    jump.and_then(|at| rule[at..].split_ascii_whitespace().nth(1)).unwrap_or_default()
 }
 
 /// The parts of a restore text that are committed one by one.
