@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use socket2::{Domain, Socket, Type};
 
@@ -293,10 +293,16 @@ impl Trip {
         let thread = std::thread::spawn(move || {
             let (mut count, mut lost) = (0, Vec::new());
             while !stopped.load(Ordering::Relaxed) {
-                let fresh = trip.ways.iter().filter(|way| !way.udp).map(|way| trip.once(*way));
-                for answer in fresh.chain([lasting.ask()]) {
+                let mut note = |way: Way, which: &str, answer: Answer| {
                     count += 1;
-                    lost.extend(answer.pod().is_none().then_some(answer));
+                    if answer.pod().is_none() {
+                        let (at, trip) = (time_of_day(), trip.describe(way));
+                        lost.push(format!("{at} {answer:?} on {which} connection of {trip}"));
+                    }
+                };
+                note(Way::TCP4, "the lasting", lasting.ask());
+                for way in trip.ways.iter().filter(|way| !way.udp) {
+                    note(*way, "a new", trip.once(*way));
                 }
                 std::thread::sleep(Duration::from_millis(2));
             }
@@ -304,6 +310,14 @@ impl Trip {
         });
         Load { stop, thread: Some(thread) }
     }
+}
+
+/// In UTC, to be found in the proxies' logs.
+fn time_of_day() -> String {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let [hours, minutes, seconds] =
+        [now.as_secs() / 3600 % 24, now.as_secs() / 60 % 60, now.as_secs() % 60];
+    format!("{hours:02}:{minutes:02}:{seconds:02}.{:03}", now.subsec_millis())
 }
 
 /// How long one blocking `connect` takes from the calling thread's namespace, if it succeeds.
@@ -342,7 +356,7 @@ impl Connection {
 
 pub struct Load {
     stop: Arc<AtomicBool>,
-    thread: Option<JoinHandle<(usize, Vec<Answer>)>>,
+    thread: Option<JoinHandle<(usize, Vec<String>)>>,
 }
 
 impl Load {
@@ -354,7 +368,7 @@ impl Load {
             self.thread.take().expect("a thread").join().expect("the client's thread");
         assert!(
             count > 0 && lost.is_empty(),
-            "lost {} of {count}: {:?}",
+            "lost {} of {count}: {:#?}",
             lost.len(),
             &lost[..lost.len().min(5)]
         );
