@@ -3,15 +3,16 @@
 use super::inspection::{self, Inspection};
 use super::{Error, terminal};
 use crate::config::{Backend, Settings};
+use crate::control::{Evidence, is_replaced};
 use crate::dataplane::iptables::rules::reconcile;
 use crate::dataplane::iptables::system::Loading;
 use crate::dataplane::native::Kernel;
 use crate::dataplane::{
-    Engine, Fault, Firewall, HostFirewall, Means, Removal, Stale, Store, Tables,
+    Engine, Fault, Firewall, HostFirewall, Means, Removal, Stale, Store, Tables, Traces,
 };
 use crate::host::routes::Routes;
 use crate::host::sysctl;
-use crate::net::Family;
+use crate::net::{Family, PerFamily};
 use crate::status::{rival, socket};
 
 const LOCK_ATTEMPTS: usize = 10;
@@ -36,16 +37,16 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     let (firewall, mut tally) = (inspection::open(settings, Loading::Never), Tally::default());
     if let Some(rival) = by_port.map(|rival| rival.to_string()).or_else(by_process) {
         // kube-proxy takes our iptables rules over, but knows nothing of a native table.
-        if has_kube_proxy_rules(&firewall).await {
-            remove_native(&firewall, false, &mut tally).await;
-        }
+        let evidence = Inspection::of(&firewall, Means::Bare).await.evidence;
+        let replaced = replaced_families(&firewall, &evidence, &mut tally);
+        remove_native(&firewall, &replaced, false, &mut tally).await;
         if tally.report.is_empty() && tally.failures.is_empty() {
             return Err(refusal(&rival));
         }
         tally.report += "kube-proxy is running, so nothing else was removed\n";
     } else if firewall.iptables.0.is_privileged() {
         remove_iptables(&firewall, &mut tally).await;
-        remove_native(&firewall, true, &mut tally).await;
+        remove_native(&firewall, &Family::BOTH, true, &mut tally).await;
         remove_routes(&mut tally);
     } else {
         return Err(Error::Failed(Fault::NoPermission.to_string()));
@@ -72,11 +73,33 @@ impl Tally {
     }
 }
 
-async fn has_kube_proxy_rules(firewall: &HostFirewall) -> bool {
-    let evidence = Inspection::of(firewall, Means::Bare).await.evidence;
-    let has_written =
-        |backend| evidence.of(Tables { backend, family: Family::V4 }).kube_proxy_rules;
-    evidence.nftables_mode.0.contains(&true) || Backend::BOTH.into_iter().any(has_written)
+/// The families in which a running kube-proxy has made our native table needless.
+fn replaced_families(
+    firewall: &HostFirewall,
+    evidence: &Evidence,
+    tally: &mut Tally,
+) -> Vec<Family> {
+    let shows = |sign: fn(Traces) -> bool| {
+        PerFamily::new(|family| {
+            let is_in = |backend| sign(evidence.of(Tables { backend, family }));
+            evidence.nftables_mode[family] || Backend::BOTH.into_iter().any(is_in)
+        })
+    };
+    if !shows(|traces| traces.kube_proxy_rules).0.contains(&true) {
+        return Vec::new();
+    }
+    let may_go = |family: &Family| {
+        let ours = firewall.native.0.list(*family, &Default::default());
+        let has_services = !ours.is_ok_and(|listing| listing.elements.is_empty());
+        let may_go = is_replaced(*family, has_services, shows(Traces::kube_proxy_serves));
+        if !may_go && evidence.native[*family] {
+            tally.failures.push(format!(
+                "kube-proxy has not written its {family} rules yet, so ours stay; try again when it has"
+            ));
+        }
+        may_go
+    };
+    Family::BOTH.into_iter().filter(may_go).collect()
 }
 
 async fn remove_iptables(firewall: &HostFirewall, tally: &mut Tally) {
@@ -119,7 +142,12 @@ async fn clean(firewall: &HostFirewall, tables: Tables) -> Result<usize, Fault> 
     }
 }
 
-async fn remove_native(firewall: &HostFirewall, may_shut_localhost: bool, tally: &mut Tally) {
+async fn remove_native(
+    firewall: &HostFirewall,
+    families: &[Family],
+    may_shut_localhost: bool,
+    tally: &mut Tally,
+) {
     let takes_localnet_guard =
         Inspection::of(firewall, Means::Bare).await.evidence.guards_localnet();
     let has_guard =
@@ -127,7 +155,7 @@ async fn remove_native(firewall: &HostFirewall, may_shut_localhost: bool, tally:
     if has_guard && !takes_localnet_guard && may_shut_localhost {
         let _else_the_guard_stays = sysctl::set(sysctl::ROUTE_LOCALNET, 0);
     }
-    for store in Family::BOTH.map(|family| Store { engine: Engine::Native, family }) {
+    for store in families.iter().map(|&family| Store { engine: Engine::Native, family }) {
         let removal = Removal { takes_localnet_guard, spares_forwarding: false };
         tally.add(store, firewall.remove(Stale::In(store), removal).await);
     }

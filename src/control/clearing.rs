@@ -9,7 +9,7 @@ use super::role::Sighting;
 use super::step::Step;
 use super::surveys::Surveys;
 use super::timers::{self, Patience};
-use super::{Evidence, FirewallAction, Reason, Timer};
+use super::{Evidence, FirewallAction, Reason, Timer, is_replaced};
 use crate::dataplane::{Engine, Fault, Removal, Stale, Store, Tables};
 use crate::net::{Family, PerFamily};
 
@@ -117,10 +117,14 @@ enum Withdrawing {
 
 impl Withdrawal {
     pub fn new(ours: Engine, sighting: Sighting, now: Instant) -> Option<Withdrawal> {
-        // kube-proxy writes one family after the other.
         let phase = Withdrawing::Waiting(now + timers::VACANCY);
         let withdrawal = Withdrawal { ours, sighting, phase, patience: Patience::new(now) };
         (sighting != Sighting::OurTables).then_some(withdrawal)
+    }
+
+    /// The rival is still at work on its rules.
+    pub fn postpone(&mut self, now: Instant) {
+        self.phase = Withdrawing::Waiting(now + timers::VACANCY);
     }
 
     /// The rival's rules are to be looked at again before any more of ours go.
@@ -142,21 +146,18 @@ impl Withdrawal {
         };
         let stores = Family::BOTH.map(|family| Store { engine: self.ours, family });
         let standing: Vec<Store> = stores.into_iter().filter(is_ours).collect();
-        let rival_serves = |family| match self.sighting {
+        let rival_serves = PerFamily::new(|family| match self.sighting {
             Sighting::IdleBackend => self
                 .ours
                 .idle_backends()
-                .map(|backend| evidence.of(Tables { backend, family }))
-                .any(|theirs| theirs.kube_proxy_rules && theirs.is_hooked),
+                .any(|backend| evidence.of(Tables { backend, family }).kube_proxy_serves()),
             Sighting::NftablesMode => evidence.nftables_mode[family],
             Sighting::IpvsMode => ipvs_footprint > 1,
             Sighting::OurTables => false,
-        };
-        let is_replaced = |store: &Store| {
-            rival_serves(store.family)
-                || (services[store.family] == 0 && Family::BOTH.into_iter().any(rival_serves))
-        };
-        let replaced: Vec<Store> = standing.iter().copied().filter(is_replaced).collect();
+        });
+        let may_go =
+            |store: &Store| is_replaced(store.family, services[store.family] > 0, rival_serves);
+        let replaced: Vec<Store> = standing.iter().copied().filter(may_go).collect();
         match self.phase {
             Withdrawing::Waiting(at) if !standing.is_empty() && step.is_due(Timer::Clear, at) => {
                 surveys.request_both(self.ours.means());

@@ -172,6 +172,12 @@ impl Evidence {
     }
 }
 
+/// Whether our rules for a family may go. kube-proxy writes one family after the other, and may
+/// never write one that has no Services.
+pub fn is_replaced(family: Family, has_services: bool, rival_serves: PerFamily<bool>) -> bool {
+    rival_serves[family] || (!has_services && rival_serves.0.contains(&true))
+}
+
 /// Why the mode's native rules are not to be used, given the probe of a family.
 pub fn objection_to_native(family: Family, outcome: &Result<Probe, Fault>) -> Option<String> {
     match outcome {

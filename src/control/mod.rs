@@ -26,7 +26,9 @@ pub mod watch;
 use std::rc::Rc;
 use std::time::Instant;
 
-pub use evidence::{Evidence, Grounds, SPLIT_FIX, objection_to_native, other_is_easier_to_mend};
+pub use evidence::{
+    Evidence, Grounds, SPLIT_FIX, is_replaced, objection_to_native, other_is_easier_to_mend,
+};
 pub use notes::{Measurement, Milestone, Note, Reason};
 pub use protocol::*;
 pub use role::Rival;
@@ -324,6 +326,8 @@ impl Control {
         if self.upkeep.read(outcome, step) {
             if footprint.is_some_and(|before| self.ipvs_footprint() > before) {
                 self.roles.sight(Sighting::IpvsMode, step);
+                // That mode adds one Service after another, and is done only when it stops.
+                self.withdrawal.iter_mut().for_each(|withdrawal| withdrawal.postpone(step.now));
             }
             self.resite(step);
             self.report_neighbours(step);
@@ -505,9 +509,9 @@ impl Control {
                 (is_alone && self.clears_nftables_mode()).then_some(Stale::NftablesMode(family));
             let all = others.map(|engine| Stale::In(Store { engine, family })).chain(table);
             let is_guarded = lane.writing.serves_localhost() || ours == Engine::Native;
-            let is_replaced =
+            let may_go =
                 |it: &Stale| self.surveys.evidence.shows(*it) && lane.is_known_to_serve(step.now);
-            stale.extend(all.filter(is_replaced).map(|it| (it, is_guarded)));
+            stale.extend(all.filter(may_go).map(|it| (it, is_guarded)));
         }
         if self.surveys.is_busy() {
             self.clearing.is_held_up |= !stale.is_empty();

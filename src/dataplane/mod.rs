@@ -267,11 +267,20 @@ pub struct Traces {
     pub proxy_rules: bool,
     /// Whether the jumps stand that lead packets into those rules.
     pub is_hooked: bool,
+    /// Whether the chain that they lead to holds anything.
+    pub is_filled: bool,
     /// kube-proxy has written here since we last did, or its rules have been restored.
     pub kube_proxy_rules: bool,
     /// Changes when those do, if they are read by the same means.
     pub kube_proxy_digest: u64,
     pub ipvs_chains: bool,
+}
+
+impl Traces {
+    /// kube-proxy makes its canary, chains and jumps first. Its rules may take minutes more.
+    pub fn kube_proxy_serves(self) -> bool {
+        self.kube_proxy_rules && self.is_hooked && self.is_filled
+    }
 }
 
 /// What speaks for and against one backend.

@@ -87,6 +87,7 @@ mod status;
 mod stress;
 mod swap;
 mod upgrade;
+mod withdrawal;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_edge-kube-proxy");
 

@@ -281,7 +281,7 @@ fn legacy_tables_show_the_same_traces_without_their_tool() {
                     traces.turns_away,
                     traces.guards_localnet,
                     traces.foreign_rules,
-                    traces.is_hooked,
+                    [traces.is_hooked, traces.is_filled],
                 )
             });
             assert_eq!(sketched, saved, "{}", sh(tool));

@@ -120,6 +120,7 @@ fn the_interface_of_ipvs_mode_starts_an_inquiry() {
         listener = std::net::TcpListener::bind("127.0.0.1:10249").ok();
         listener.is_some()
     });
+    let (mut added_at, mut has_stalled) = (Instant::now(), false);
     std::thread::spawn(move || {
         for mut client in listener.unwrap().incoming().flatten().take(1000) {
             let _request = std::io::Read::read(&mut client, &mut [0; 512]);
@@ -128,6 +129,16 @@ fn the_interface_of_ipvs_mode_starts_an_inquiry() {
         }
     });
     ours.comes_to_log("standby: another proxy answers on 127.0.0.1:10249");
+    // It adds its Services one after another. A machine that stalls here proves nothing.
+    for service in 2..30 {
+        let has_rules = lab.backend.has_proxy_rules();
+        let now = Instant::now();
+        sh(&format!("ip addr add 10.96.0.{service}/32 dev kube-ipvs0"));
+        has_stalled |= added_at.elapsed() > Duration::from_millis(1900);
+        assert!(has_rules || has_stalled, "our rules went while Services were being added");
+        added_at = now;
+        std::thread::sleep(Duration::from_millis(150));
+    }
     eventually("our rules to go", || !lab.backend.has_proxy_rules());
 }
 

@@ -2,6 +2,7 @@
 //! hand over to the real tools; `wrapper.sh` says when they do not.
 
 use std::fs;
+use std::process::Command;
 
 use crate::{Backend, DIR, sh, tools};
 
@@ -58,6 +59,11 @@ impl Wrappers {
                 .map(String::as_str)
                 .collect::<Vec<_>>(),
         );
+    }
+
+    /// Makes a program that knows no [`FLAG`], such as kube-proxy, use the wrappers.
+    pub fn put_before<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command.env("PATH", format!("{DIR}/wrappers:{}", crate::proxy::path()))
     }
 
     /// Writes one of the control files that `wrapper.sh` reads.

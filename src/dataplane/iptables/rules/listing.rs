@@ -197,7 +197,15 @@ impl Listing {
         let turns_away = self.traces.turns_away || self.ends_in_a_drop();
         let kube_proxy_digest = if self.traces.kube_proxy_rules { self.digest() } else { 0 };
         let is_hooked = self.enters_services("PREROUTING") && self.enters_services("OUTPUT");
-        Traces { forward_is_closed, turns_away, kube_proxy_digest, is_hooked, ..self.traces }
+        let is_filled = self.has_rules_in(Table::Nat, "KUBE-SERVICES");
+        Traces {
+            forward_is_closed,
+            turns_away,
+            kube_proxy_digest,
+            is_hooked,
+            is_filled,
+            ..self.traces
+        }
     }
 
     fn enters_services(&self, from: &str) -> bool {
