@@ -1,12 +1,13 @@
 //! kube-proxy, as far as we can tell it from outside: it tries for its two ports every five
-//! seconds, and writes its rules and tries for the health-check ports at each sync.
+//! seconds, and writes its rules and tries for the health-check ports at each sync. Its first
+//! sync takes time: for one family after the other, the jumps and then the rules.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
 
 use edge_kube_proxy::config::Backend;
 use edge_kube_proxy::host::Capabilities;
-use edge_kube_proxy::net::{Family, PerFamily};
+use edge_kube_proxy::net::Family;
 
 use crate::World;
 use crate::api::CHECK_PORT;
@@ -14,7 +15,7 @@ use crate::checker::fresh_rules;
 use crate::faults::Trouble;
 use crate::kernel::Place;
 use crate::tables::{self, is_built_in, target};
-use crate::time::seconds;
+use crate::time::{millis, seconds};
 
 pub const HEALTH_PORT: u16 = 10256;
 pub const METRICS_PORT: u16 = 10249;
@@ -26,8 +27,16 @@ pub struct KubeProxy {
     pub ports: BTreeSet<u16>,
     bind_at: Instant,
     synced_version: Option<usize>,
+    /// What is left of the first sync, the next step last, and when that is due.
+    first_sync: (Vec<(Family, Part)>, Instant),
     /// When it last wrote rules.
     pub wrote_at: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Part {
+    Jumps,
+    Rules,
 }
 
 impl KubeProxy {
@@ -37,7 +46,11 @@ impl KubeProxy {
             .clock
             .tell("rival", || format!("nftables mode: {in_nftables_mode}, visible: {is_visible}"));
         let now = world.clock.now();
+        let steps = [Family::V6, Family::V4].map(|it| [(it, Part::Rules), (it, Part::Jumps)]);
+        let mut steps = steps.concat();
+        steps.retain(|(_, part)| !in_nftables_mode || *part == Part::Rules);
         KubeProxy {
+            first_sync: (steps, now),
             in_nftables_mode,
             is_visible,
             ports: BTreeSet::new(),
@@ -54,19 +67,35 @@ impl KubeProxy {
             world.clock.has_come(self.bind_at);
         }
         let version = Some(world.server.borrow().version());
-        if version != self.synced_version
-            && (self.synced_version.is_none() || !world.has(Trouble::ServerAway))
-        {
-            (self.synced_version, self.wrote_at) = (version, world.clock.now());
-            self.bind(&[CHECK_PORT], world);
-            if self.in_nftables_mode {
-                let mut netfilter = world.netfilter.borrow_mut();
-                netfilter.nftables_mode = PerFamily([true; 2]);
-                netfilter.nftables_mode_writes += 1;
-            } else {
-                write_rules(world, world.right_backend());
+        while let Some(&(family, part)) = self.first_sync.0.last() {
+            if !world.clock.has_come(self.first_sync.1) {
+                return;
             }
+            self.first_sync.0.pop();
+            self.first_sync.1 = world.clock.now() + millis(world.below(2) * world.below(5000));
+            self.synced_version.get_or_insert(world.server.borrow().version());
+            self.write(family, part, world);
         }
+        if version != self.synced_version && !world.has(Trouble::ServerAway) {
+            self.synced_version = version;
+            Family::BOTH.into_iter().for_each(|family| self.write(family, Part::Rules, world));
+        }
+    }
+
+    fn write(&mut self, family: Family, part: Part, world: &World) {
+        world.clock.tell("rival", || format!("writes its {family} {part:?}"));
+        if part == Part::Rules {
+            self.bind(&[CHECK_PORT], world);
+        }
+        let place = Place { backend: world.right_backend(), family };
+        if self.in_nftables_mode {
+            let mut netfilter = world.netfilter.borrow_mut();
+            netfilter.nftables_mode[family] = true;
+            netfilter.nftables_mode_writes += 1;
+        } else if !write_part(world, place, part) {
+            return;
+        }
+        self.wrote_at = world.clock.now();
     }
 
     fn bind(&mut self, ports: &[u16], world: &World) {
@@ -76,32 +105,46 @@ impl KubeProxy {
     }
 }
 
-/// Rules that serve, and that bear kube-proxy's marks. Jumps that stand are left where they are.
+/// Rules that serve, and that bear kube-proxy's marks.
 pub fn write_rules(world: &World, backend: Backend) {
-    const MARKS: &str = "*nat\n:KUBE-PROXY-CANARY - [0:0]\n-A KUBE-SERVICES -p udp -m comment --comment \"a/b cluster IP\"\nCOMMIT\n";
+    for family in Family::BOTH {
+        write_part(world, Place { backend, family }, Part::Rules);
+    }
+}
+
+/// Jumps that stand are left where they are. False if the place cannot be written.
+fn write_part(world: &World, place: Place, part: Part) -> bool {
+    const MARK: &str = "-A KUBE-SERVICES -p udp -m comment --comment \"a/b cluster IP\"\n";
     world.checker.borrow_mut().damaged(false, world.clock.now());
     world.checker.borrow_mut().may_fork = true;
-    for place in Family::BOTH.map(|family| Place { backend, family }) {
-        if world.netfilter.borrow().without_nat.contains(&place) {
-            continue;
-        }
-        let capabilities = Capabilities::without(world.board.missing.iter().copied());
-        let text = fresh_rules(world, place.family, capabilities)
-            .replace("-N KUBE-FIREWALL", ":KUBE-FIREWALL - [0:0]");
-        let mut netfilter = world.netfilter.borrow_mut();
-        for block in tables::blocks(&text) {
-            let table = block.lines().next().and_then(|name| netfilter.at(place).0.get(&name[1..]));
-            let stands = |line: &str| {
-                let chain = line.strip_prefix("-I ").and_then(|rest| rest.split(' ').next());
-                let rules = chain
-                    .filter(|chain| is_built_in(chain))
-                    .and_then(|chain| table?.chains.get(chain));
-                rules.is_some_and(|rules| rules.iter().any(|rule| target(rule) == target(line)))
-            };
-            let block: String =
-                block.split_inclusive('\n').filter(|line| !stands(line.trim_end())).collect();
-            netfilter.commit(place, &block).expect("kube-proxy's rules");
-        }
-        netfilter.commit(place, MARKS).expect("kube-proxy's marks");
+    if world.netfilter.borrow().without_nat.contains(&place) {
+        return false;
     }
+    let capabilities = Capabilities::without(world.board.missing.iter().copied());
+    let text = fresh_rules(world, place.family, capabilities)
+        .replace("-N KUBE-FIREWALL", ":KUBE-FIREWALL - [0:0]");
+    let mut netfilter = world.netfilter.borrow_mut();
+    for block in tables::blocks(&text) {
+        let table = block.lines().next().and_then(|name| netfilter.at(place).0.get(&name[1..]));
+        let rules_of = |chain: &str| table?.chains.get(chain);
+        let is_due = |line: &str| {
+            let mut words = line.split(' ');
+            match (words.next().unwrap_or_default(), words.next().unwrap_or_default()) {
+                ("-I", chain) if is_built_in(chain) => rules_of(chain)
+                    .is_none_or(|rules| rules.iter().all(|rule| target(rule) != target(line))),
+                _ if part == Part::Rules => true,
+                (first, _) => match first.strip_prefix(':') {
+                    Some(chain) => rules_of(chain).is_none() && !chain.starts_with("KUBE-SVC-"),
+                    None => !first.starts_with('-'),
+                },
+            }
+        };
+        let block: String =
+            block.split_inclusive('\n').filter(|line| is_due(line.trim_end())).collect();
+        netfilter.commit(place, &block).expect("kube-proxy's rules");
+    }
+    let mark = if part == Part::Rules { MARK } else { "" };
+    let marks = format!("*nat\n:KUBE-PROXY-CANARY - [0:0]\n{mark}COMMIT\n");
+    netfilter.commit(place, &marks).expect("kube-proxy's marks");
+    true
 }
