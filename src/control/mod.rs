@@ -502,8 +502,10 @@ impl Control {
         }
         let (mut stale, is_alone) = (Vec::new(), self.roles.duty == Duty::Active);
         for family in Family::BOTH {
-            // Rules for a family that we cannot serve would only grow stale.
-            let lane = &self.lanes[if self.is_unservable(family) { Family::V4 } else { family }];
+            // Rules for a family that we cannot serve would only grow stale. But a refusal may pass.
+            let is_given_up = self.is_unservable(family)
+                && !self.probe(family).is_some_and(Probe::is_in_doubt_of_rules);
+            let lane = &self.lanes[if is_given_up { Family::V4 } else { family }];
             let others = Engine::ALL.into_iter().filter(|engine| *engine != ours);
             let table =
                 (is_alone && self.clears_nftables_mode()).then_some(Stale::NftablesMode(family));
