@@ -36,6 +36,8 @@ struct State {
     /// The count of disturbances before the listing that the ledger goes by. `None` if it may be wrong.
     compared_at: Option<u32>,
     standing: Standing,
+    /// From an adoption until a write has succeeded, the ledger cannot tell damage from change.
+    relies_on_adopted: bool,
     is_committing: bool,
     /// As of the last commit that touched a chain with affinity, and whether one has since.
     sticky_ids: Option<Vec<u32>>,
@@ -63,12 +65,12 @@ impl<K: Kernel> Plane<K> {
     fn compare(&self) -> Result<(Damage, Option<u64>), Fault> {
         let (state, count) = (&mut *self.state.borrow_mut(), self.kernel.disturbances(self.family));
         let listing = self.kernel.list(self.family, state.ledger.chains())?;
-        let digest =
-            (state.standing != Standing::Ours && listing.looks_intact()).then(|| digest(&listing));
+        let looks_intact = listing.looks_intact();
+        let digest = (state.standing != Standing::Ours && looks_intact).then(|| digest(&listing));
         let damage = state.ledger.learn(listing);
         state.compared_at = Some(count);
         let damage = match (state.standing, digest) {
-            (Standing::Adopted(_), None) => Damage::Gone,
+            _ if state.relies_on_adopted && !looks_intact => Damage::Gone,
             (Standing::Adopted(then), Some(now)) if then != now => Damage::Altered,
             _ => damage,
         };
@@ -285,6 +287,7 @@ impl<K: Kernel> DataPlane for Plane<K> {
                 partial_failed: commit.partial_failed,
             });
         }
+        state.relies_on_adopted = commit.is_adopted;
         // A refused Service may still use endpoints that are no longer wanted.
         if state.refused.is_empty() && std::mem::take(&mut state.has_touched_affinity) {
             self.unstick(state);
