@@ -33,6 +33,10 @@ use proxy::Proxy;
 use time::{millis, seconds};
 use world::World;
 
+/// Played in every simulation, for coincidences that take thousands of hours to draw: IPv6 is refused
+/// for a moment during a move, and adopted native rules are lost while commits fail.
+const RARE_SEEDS: [u64; 5] = [9624, 10109, 13144, 12981, 14191];
+
 struct Run {
     world: Rc<World>,
     proxy: Proxy,
@@ -173,8 +177,10 @@ fn main() -> ExitCode {
         tally.next_seed += 1;
         (tally.hours < goal).then_some(tally.next_seed - 1)
     };
+    let rare_seeds = Mutex::new(Vec::from(RARE_SEEDS));
+    let next_rare_seed = || rare_seeds.lock().expect("the seeds").pop();
     let work = || {
-        for seed in std::iter::from_fn(next_seed) {
+        for seed in std::iter::from_fn(|| next_rare_seed().or_else(next_seed)) {
             let (Run { world, mishaps, .. }, mut tally) =
                 (Run::play(seed, false), tally.lock().expect("the tally"));
             tally.runs += 1;
