@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::io;
 
-use super::{Cause, Failure};
+use model::source::{Cause, Failure};
+
 use crate::document;
 
 #[derive(Debug, thiserror::Error)]

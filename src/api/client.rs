@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use model::source::{Cause, Failure};
 use rustls::pki_types::ServerName;
 use serde_json::Value;
 use ureq::http::{Request, Response, Uri};
@@ -16,7 +17,7 @@ use super::peer::Peer;
 use super::proxy::{Proxy, Scheme};
 use super::transport::{Dialer, Tls};
 use super::wire::shorten;
-use super::{AccessError, Cause, Failure, tls};
+use super::{AccessError, tls};
 use crate::clock;
 
 const MAX_ERROR_BODY: u64 = 16 * 1024;

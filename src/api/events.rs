@@ -3,11 +3,11 @@
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
+use model::source::{Cause, Failure};
 use serde_json::json;
 
 use super::client::Client;
 use super::wire::shorten;
-use super::{Cause, Failure};
 use crate::{clock, threads};
 
 /// Events beyond this many are dropped while the server is away; the log still has them.

@@ -5,10 +5,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use model::objects::{Kind, Name, Object};
+use model::source::{Cause, Content, Failure, Item, Update};
+
 use super::resource::BadKind;
-use super::stream;
 use super::wire::{self, Parser};
-use super::{Cause, Content, Failure, Item, Kind, Name, Object, Resource, Update};
+use super::{Resource, stream};
 use crate::document::{self, MIB};
 
 const MAX_INPUT_BYTES: u64 = 256 * MIB;

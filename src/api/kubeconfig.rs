@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use model::settings::Settings;
+use model::source::{Cause, Failure};
 use serde_json::Value;
 use ureq::http::Uri;
 
-use super::{AccessError, Cause, Failure};
-use crate::config::Settings;
+use super::AccessError;
 use crate::document::{self, MIB};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";

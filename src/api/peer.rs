@@ -19,7 +19,7 @@ impl Peer {
 
     pub fn is_loopback(&self) -> bool {
         self.host == "localhost"
-            || crate::net::parse_ip(&self.host).is_some_and(|ip| ip.is_loopback())
+            || model::net::parse_ip(&self.host).is_some_and(|ip| ip.is_loopback())
     }
 }
 

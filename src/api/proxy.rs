@@ -5,11 +5,11 @@ use std::net::IpAddr;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use model::net;
 use ureq::http::Uri;
 
 use super::AccessError;
 use super::peer::Peer;
-use crate::net;
 
 const MAX_REPLY_HEAD: usize = 8192;
 

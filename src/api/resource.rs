@@ -2,7 +2,8 @@
 
 use std::fmt::{self, Write};
 
-use super::Kind;
+use model::objects::Kind;
+
 use crate::config::edit_distance;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

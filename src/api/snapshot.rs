@@ -8,10 +8,10 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use model::objects::Object;
 use ring::digest;
 use serde::{Deserialize, Serialize};
 
-use super::Object;
 use super::stream::MAX_OBJECT_BYTES;
 use crate::document::MIB;
 
@@ -51,7 +51,7 @@ pub enum Unsaved {
     Disk { path: PathBuf, cause: io::Error },
     /// A snapshot must say which cluster it is of.
     #[error("cannot write the snapshot: {0}; {NEED}")]
-    NoCluster(#[from] super::Failure),
+    NoCluster(#[from] model::source::Failure),
 }
 
 pub fn path_in(state_dir: &Path) -> PathBuf {

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use model::source::{Cause, Failure};
 use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{PrivateKeyDer, UnixTime};
@@ -11,7 +12,7 @@ use rustls::{CertificateError, ClientConfig, Error};
 
 use super::kubeconfig::{self, Access, Pem};
 use super::verifier::{Trust, Verifier};
-use super::{AccessError, Cause, Failure, certificates};
+use super::{AccessError, certificates};
 use crate::clock;
 
 const SUPPORTED_KEYS: &str = "RSA of at least 2048 bits, P-256, P-384 or Ed25519";

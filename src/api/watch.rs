@@ -5,15 +5,17 @@ use std::io::Read;
 use std::ops::Range;
 use std::time::Duration;
 
+use model::objects::Kind;
+use model::source::{Cause, Content, Failure, Item, Outcome, Request, Update};
 use serde_json::Value;
 
+use super::Resource;
 use super::client::{Channel, Client, Session};
 use super::link::Post;
 use super::resource::escape;
 use super::stream::{self, ListMetadata, RawJson, Splitter};
 use super::wire::{self, Parser};
 use super::witness::Witness;
-use super::{Cause, Failure, Item, Kind, Resource, Update};
 use crate::document::MIB;
 
 const PAGE_SIZE: usize = 500;
@@ -41,25 +43,6 @@ pub struct Watcher<S> {
     /// has said that the server is away.
     full_handshakes: Option<u32>,
     send: S,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Request {
-    List,
-    /// From this version.
-    Watch(String),
-    /// After a failure: whether the server still has all that we know, up to this version.
-    Verify(String),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
-    /// All is known up to this version, and a watch can go on from it.
-    At(String),
-    /// The connection broke after this version.
-    Broken(String),
-    /// The server cannot go on from our version.
-    Expired,
 }
 
 impl<S: FnMut(Update)> Watcher<S> {
@@ -183,7 +166,7 @@ impl<S: FnMut(Update)> Watcher<S> {
             return Ok(wire::unreadable(self.resource, raw.json, limit));
         }
         let item = self.parser.parse(self.resource, raw.json);
-        if item.content == super::Content::Unreadable {
+        if item.content == Content::Unreadable {
             serde_json::from_slice::<serde::de::IgnoredAny>(raw.json)
                 .map_err(|error| stream::Error::Garbled(format!("not valid JSON: {error}")))?;
         }

@@ -1,18 +1,18 @@
 //! `cleanup`: removes a proxy's rules from both backends, our native tables, and our routes.
 
+use control::{Evidence, is_replaced};
+use model::firewall::{Engine, Fault, Means, Removal, Stale, Store, Tables, Traces};
+use model::net::{Family, PerFamily};
+use model::settings::{Backend, Settings};
+use rules::iptables::reconcile;
+
 use super::inspection::{self, Inspection};
 use super::{Error, terminal};
-use crate::config::{Backend, Settings};
-use crate::control::{Evidence, is_replaced};
-use crate::dataplane::iptables::rules::reconcile;
 use crate::dataplane::iptables::system::Loading;
 use crate::dataplane::native::Kernel;
-use crate::dataplane::{
-    Engine, Fault, Firewall, HostFirewall, Means, Removal, Stale, Store, Tables, Traces,
-};
+use crate::dataplane::{Firewall, HostFirewall};
 use crate::host::routes::Routes;
 use crate::host::sysctl;
-use crate::net::{Family, PerFamily};
 use crate::status::{rival, socket};
 
 const LOCK_ATTEMPTS: usize = 10;

@@ -1,11 +1,14 @@
 //! This host's firewall, as the one-shot commands see it. They ask once, where the daemon retries.
 
-use crate::config::{Backend, Settings};
-use crate::control::{self, Evidence, Grounds};
+use control::{Evidence, Grounds};
+use model::firewall::{Engine, Fault, Means, ProbeScope, Store};
+use model::kernel::{Absence, Probe};
+use model::net::{Family, PerFamily};
+use model::settings::{Backend, Settings};
+
 use crate::dataplane::iptables::system::Loading;
-use crate::dataplane::{Engine, Fault, Firewall, HostFirewall, Means, ProbeScope, Store};
-use crate::host::{Absence, Gap, Probe};
-use crate::net::{Family, PerFamily};
+use crate::dataplane::{Firewall, HostFirewall};
+use crate::host::gap;
 
 pub struct Inspection<'a> {
     pub firewall: &'a HostFirewall,
@@ -113,13 +116,13 @@ impl Inspection<'_> {
         let ipv6 = match self.probe(engine, Family::V6).await {
             Err(fault) if fault.is_circumstantial() => return Err(fault),
             Err(fault) => {
-                let gap = Gap::of_nat(
+                let gap = gap::of_nat(
                     Family::V6,
                     Absence::NoTool,
                     &fault.to_string(),
                     "install the iptables package",
                 );
-                Probe::without_nat(Family::V6, gap)
+                gap::without_nat(Family::V6, gap)
             }
             Ok(probe) => probe,
         };

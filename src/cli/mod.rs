@@ -13,7 +13,7 @@ use std::os::unix::process::CommandExt;
 use std::pin::Pin;
 use std::process::ExitCode;
 
-use crate::config::{self, Command, Invocation, Settings, Values};
+use crate::config::{self, Command, Config, Invocation, Values};
 use crate::daemon::{self, Ending};
 use crate::host::sysctl;
 use crate::logging::{self, Style};
@@ -79,7 +79,7 @@ fn run() -> Result<(), Error> {
 #[inline(never)]
 fn command_once<'a>(
     command: Command,
-    settings: &'a Settings,
+    settings: &'a Config,
     flags: &'a Values,
 ) -> Pin<Box<dyn Future<Output = Result<(), Error>> + 'a>> {
     Box::pin(async move {
@@ -93,7 +93,7 @@ fn command_once<'a>(
     })
 }
 
-async fn proxy(settings: Settings, flags: Values) -> Result<(), Error> {
+async fn proxy(settings: Config, flags: Values) -> Result<(), Error> {
     if let Some(path) = settings.values.path("write-config-to") {
         let written = std::fs::write(&path, settings.to_yaml());
         return written.map_err(|error| {

@@ -1,16 +1,19 @@
 //! `render`: the rules that a fresh node would get, as text for `iptables-restore` or `nft`.
 
-use super::{Error, situation, terminal};
-use crate::config::{self, Backend, Settings, Values};
-use crate::dataplane::Context;
-use crate::dataplane::iptables::rules::{Listing, Planner, restore_text};
-use crate::dataplane::native::rules::{self, Ledger};
-use crate::host::kconfig::{self, KernelConfig};
-use crate::host::{Capabilities, Feature, addresses};
-use crate::model::{Host, Site};
-use crate::net::{Family, PerFamily};
+use model::firewall::Context;
+use model::kernel::{Capabilities, Feature};
+use model::net::{Family, PerFamily};
+use model::settings::Backend;
+use model::{Host, Site};
+use rules::iptables::{Listing, Planner, restore_text};
+use rules::nftables::{self, Ledger};
 
-pub fn run(settings: &Settings) -> Result<(), Error> {
+use super::{Error, situation, terminal};
+use crate::config::{self, Config, Values};
+use crate::host::addresses;
+use crate::host::kconfig::{self, KernelConfig};
+
+pub fn run(settings: &Config) -> Result<(), Error> {
     let capabilities = previewed(&settings.values, settings.prefers_native)?;
     if !capabilities.can_serve() {
         return Err(Error::Failed(
@@ -44,7 +47,7 @@ pub fn run(settings: &Settings) -> Result<(), Error> {
         if settings.prefers_native {
             text += &format!(
                 "# {family}, for nft -f\n{}",
-                rules::render(family, &Ledger::of(&context, &cluster))
+                nftables::render(family, &Ledger::of(&context, &cluster))
             );
             continue;
         }
@@ -59,7 +62,7 @@ pub fn run(settings: &Settings) -> Result<(), Error> {
 
 /// This host's addresses, with switches that follow the flags and not this host's sysctls, so
 /// that the same input gives the same text.
-pub fn previewed_host(settings: &Settings, capabilities: Capabilities) -> Host {
+pub fn previewed_host(settings: &Config, capabilities: Capabilities) -> Host {
     Host {
         addresses: addresses::read().unwrap_or_default().addresses,
         bridges_filtered: PerFamily([capabilities.has(Feature::BridgeNetfilter); 2]),

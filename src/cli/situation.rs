@@ -3,23 +3,26 @@
 
 use std::path::Path;
 
+use control::Origin;
+use model::objects::{Kind, Object};
+use model::source::{Cause, Failure, ROLE_FIX};
+use model::{Cluster, Intake};
+
 use super::Error;
 use crate::api::client::Client;
+use crate::api::file;
 use crate::api::kubeconfig::Location;
 use crate::api::snapshot::Snapshot;
 use crate::api::watch::Watcher;
-use crate::api::{Cause, Failure, Kind, Object, ROLE_FIX, file};
-use crate::config::{self, Invocation, Settings, Values};
-use crate::control::Origin;
-use crate::model::{Cluster, Intake};
+use crate::config::{self, Config, Invocation, Values};
+use crate::document;
 use crate::status::socket::{self, ProxyState};
-use crate::{clock, document};
 
 const ENVIRONMENT_FILE: &str = "/etc/default/edge-kube-proxy";
 const ARGUMENTS_VARIABLE: &str = "EDGE_KUBE_PROXY_ARGS";
 
 pub struct Situation {
-    pub settings: Settings,
+    pub settings: Config,
     /// Where the settings came from, in words.
     pub settings_from: String,
     pub running: Option<ProxyState>,
@@ -46,9 +49,9 @@ impl Situation {
         };
         let (settings, settings_from) = match (&running, installed_flags()) {
             (Some(report), _) if !names_source => {
-                let mut settings = Settings::new(over(report.values.clone()), &mut Vec::new())?;
+                let mut settings = Config::new(over(report.values.clone()), &mut Vec::new())?;
                 if report.is_elsewhere {
-                    (settings.iptables_dir, settings.state_dir) =
+                    (settings.settings.iptables_dir, settings.settings.state_dir) =
                         (flags.path("iptables-dir"), None);
                 } else {
                     let _paths_may_be_absolute = std::env::set_current_dir(&report.directory);
@@ -75,7 +78,7 @@ impl Situation {
         let cluster = Cluster::of(self.objects.take()?.into_iter().map(Object::into_item));
         let age = match self.running.as_ref()?.data_age {
             0.0 => "current".into(),
-            age => format!("{} old", clock::roughly(age)),
+            age => format!("{} old", model::roughly(age)),
         };
         Some((cluster, format!("the running proxy, {age}")))
     }
@@ -86,7 +89,7 @@ impl Situation {
             Location::of(&self.settings).read().ok().map(|access| access.cluster_identity());
         let loaded = Snapshot::load_for(dir, cluster.as_deref(), &self.settings.node_name);
         let snapshot = loaded.inspect_err(|cause| log::warn!("{cause}")).ok()??;
-        let from = format!("the snapshot, {} old", clock::roughly(snapshot.age()));
+        let from = format!("the snapshot, {} old", model::roughly(snapshot.age()));
         Some((Cluster::of(snapshot.objects.into_iter().map(Object::into_item)), from))
     }
 
@@ -100,7 +103,7 @@ impl Situation {
     }
 }
 
-pub fn read_source(settings: &Settings) -> Result<Cluster, Error> {
+pub fn read_source(settings: &Config) -> Result<Cluster, Error> {
     Ok(list_once(settings)?)
 }
 
@@ -116,7 +119,7 @@ impl From<Failure> for Error {
     }
 }
 
-fn list_once(settings: &Settings) -> Result<Cluster, Failure> {
+fn list_once(settings: &Config) -> Result<Cluster, Failure> {
     if let Some(path) = &settings.from_file {
         return file::read(path, &settings.node_name).map(Cluster::of);
     }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde_json::{Map, Value, json};
 
-use super::Settings;
+use super::Config;
 use super::file::{API_VERSION, KIND};
 use super::flags::COMMANDS;
 use super::table::{Role, SETTINGS, Setting, ValueType};
@@ -107,7 +107,7 @@ pub fn reference() -> String {
     )
 }
 
-impl Settings {
+impl Config {
     /// The configuration in effect, as a KubeProxyConfiguration without its type fields.
     pub fn configuration(&self) -> Value {
         let mut root = json!({});

@@ -1,4 +1,4 @@
-//! Flags and a KubeProxyConfiguration file become one [`Settings`].
+//! Flags and a KubeProxyConfiguration file become one [`Config`].
 //!
 //! [`table`] describes each setting once. The flag parser, the file reader, the help text,
 //! `/configz` and the manual's reference all work from it.
@@ -15,11 +15,11 @@ mod values;
 pub use describe::{help, reference};
 pub use error::Error;
 pub use flags::{Command, Invocation, edit_distance};
-pub use settings::{Backend, ConntrackTuning, NodePortAddresses, PodDetection, Settings, Traffic};
+pub use settings::Config;
 pub use values::Values;
 
 /// Applies the `--config` file, if there is one, to the flags. Also returns what to warn about.
-pub fn load(flags: &Values) -> Result<(Settings, Vec<String>), Error> {
+pub fn load(flags: &Values) -> Result<(Config, Vec<String>), Error> {
     match flags.text("config") {
         "" => combine(flags, None),
         path => {
@@ -31,13 +31,13 @@ pub fn load(flags: &Values) -> Result<(Settings, Vec<String>), Error> {
 }
 
 /// [`load`], given the file's text.
-pub fn combine(flags: &Values, file: Option<&str>) -> Result<(Settings, Vec<String>), Error> {
+pub fn combine(flags: &Values, file: Option<&str>) -> Result<(Config, Vec<String>), Error> {
     let mut warnings = flags.ignored_flags().into_iter().collect();
     let values = match file {
         Some(text) => file::apply(flags, text, &mut warnings)?,
         None => flags.clone(),
     };
-    Ok((Settings::new(values, &mut warnings)?, warnings))
+    Ok((Config::new(values, &mut warnings)?, warnings))
 }
 
 #[cfg(test)]

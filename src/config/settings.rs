@@ -1,107 +1,33 @@
-//! The settings in effect, typed and checked.
+//! Checks the values of flags and fields, and makes [`Settings`] of them.
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Duration;
+use std::ops::Deref;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use model::net::{self, Family};
+use model::settings::{
+    Backend, ConntrackTuning, NodePortAddresses, PodDetection, Settings, Traffic,
+};
 
 use super::{Error, Values};
-use crate::net::{self, Family};
 
+/// The settings in effect, with the flags and fields that they were made from.
 #[derive(Clone, Debug)]
-pub struct Settings {
-    /// What the fields below were made from.
+pub struct Config {
     pub values: Values,
-    pub node_name: String,
-    pub from_file: Option<PathBuf>,
-    pub kubeconfig: Option<PathBuf>,
-    pub master: Option<String>,
-    pub traffic: Traffic,
-    pub min_sync_period: Duration,
-    pub sync_period: Duration,
-    pub healthz_address: Option<SocketAddr>,
-    pub metrics_address: Option<SocketAddr>,
-    pub bind_hard_fail: bool,
-    pub conntrack: ConntrackTuning,
-    pub oom_score_adj: i32,
-    pub verbosity: u32,
-    pub json_logs: bool,
-    /// The mode is nftables, so iptables is only the fallback.
-    pub prefers_native: bool,
-    /// `None` lets the host's evidence decide.
-    pub backend: Option<Backend>,
-    pub iptables_dir: Option<PathBuf>,
-    pub state_dir: Option<PathBuf>,
-    pub service_routes: bool,
+    pub settings: Settings,
 }
 
-/// The settings that shape the rules.
-#[derive(Clone, Debug)]
-pub struct Traffic {
-    pub node_address: Option<IpAddr>,
-    pub cluster_cidrs: Vec<IpNet>,
-    pub pod_detection: PodDetection,
-    pub masquerade_all: bool,
-    pub masquerade_mark: u32,
-    pub node_port_addresses: NodePortAddresses,
-    pub localhost_node_ports: bool,
-}
+impl Deref for Config {
+    type Target = Settings;
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum PodDetection {
-    ClusterCidr,
-    NodeCidr,
-    /// An interface name as iptables takes it, where a final `+` matches any ending.
-    Interface(Arc<str>),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct NodePortAddresses {
-    /// A family without a range here uses all its addresses, unless `primary` is set.
-    pub ranges: Vec<IpNet>,
-    /// The Node's own address counts too.
-    pub primary: bool,
-}
-
-/// Zero and `false` leave the kernel's value alone.
-#[derive(Clone, Debug)]
-pub struct ConntrackTuning {
-    pub max_per_core: u64,
-    pub min: u64,
-    pub tcp_established: Duration,
-    pub tcp_close_wait: Duration,
-    pub tcp_be_liberal: bool,
-    pub udp: Duration,
-    pub udp_stream: Duration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Backend {
-    Legacy,
-    Nft,
-}
-
-impl Backend {
-    pub const BOTH: [Backend; 2] = [Backend::Legacy, Backend::Nft];
-
-    pub fn other(self) -> Backend {
-        Backend::BOTH[1 - self as usize]
+    fn deref(&self) -> &Settings {
+        &self.settings
     }
 }
 
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(["legacy", "nft"][*self as usize])
-    }
-}
-
-impl Settings {
-    pub fn new(values: Values, warnings: &mut Vec<String>) -> Result<Settings, Error> {
+impl Config {
+    pub fn new(values: Values, warnings: &mut Vec<String>) -> Result<Config, Error> {
         let v = &values;
         let bind_address = net::parse_ip(v.text("bind-address"))
             .ok_or_else(|| not(v, "bind-address", "an IP address"))?;
@@ -118,7 +44,7 @@ impl Settings {
         if v.duration("iptables-sync-period").is_zero() {
             return Err(v.error("iptables-sync-period", Error::Zero));
         }
-        Ok(Settings {
+        let settings = Settings {
             node_name: node_name(v)?,
             from_file: v.path("from-file"),
             kubeconfig: v.path("kubeconfig"),
@@ -155,8 +81,8 @@ impl Settings {
             iptables_dir: v.path("iptables-dir"),
             state_dir: v.path("state-dir"),
             service_routes: v.switch("service-routes"),
-            values,
-        })
+        };
+        Ok(Config { values, settings })
     }
 }
 

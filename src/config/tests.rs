@@ -1,10 +1,12 @@
 use std::time::Duration;
 
+use model::settings::NodePortAddresses;
+
 use super::*;
 
 const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 
-fn read(flags: &str, file: Option<&str>) -> Result<(Settings, Vec<String>), Error> {
+fn read(flags: &str, file: Option<&str>) -> Result<(Config, Vec<String>), Error> {
     let config = file.map(|_| "--config=proxy.yaml");
     let flags = Invocation::parse(flags.split_whitespace().chain(config))?.flags;
     combine(&flags, file.map(|body| format!("{HEAD}{body}")).as_deref())
@@ -67,7 +69,7 @@ fn the_file_replaces_flags_except_the_name_the_kubeconfig_and_logging() {
     assert!(settings.traffic.cluster_cidrs.is_empty() && !settings.traffic.masquerade_all);
     assert_eq!(settings.node_name, "jetson-01");
     assert_eq!(settings.kubeconfig, Some("mine".into()));
-    assert_eq!((settings.verbosity, settings.state_dir), (3, Some("/s".into())));
+    assert_eq!((settings.verbosity, settings.state_dir.clone()), (3, Some("/s".into())));
     assert_eq!(
         warnings[0],
         "ignoring these flags, because the config file proxy.yaml takes precedence: --cluster-cidr, --masquerade-all"

@@ -5,16 +5,16 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use log::Level;
+use model::firewall::{Fault, Means, ProbeScope, Tables};
+use model::kernel::Probe;
+use model::net::{Family, PerFamily};
+use model::settings::Backend;
 
 use super::evidence::{self, Evidence, Grounds};
 use super::step::Step;
 use super::surveys::Surveys;
 use super::timers::{self, Patience};
 use super::{FirewallAction, Reason, Timer};
-use crate::config::Backend;
-use crate::dataplane::{Fault, Means, ProbeScope, Tables};
-use crate::host::Probe;
-use crate::net::{Family, PerFamily};
 
 pub(super) const SUBJECT: &str = "probing the kernel";
 

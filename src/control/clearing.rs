@@ -4,14 +4,14 @@
 use std::time::Instant;
 
 use log::Level;
+use model::firewall::{Engine, Fault, Removal, Stale, Store, Tables};
+use model::net::{Family, PerFamily};
 
 use super::role::Sighting;
 use super::step::Step;
 use super::surveys::Surveys;
 use super::timers::{self, Patience};
 use super::{Evidence, FirewallAction, Reason, Timer, is_replaced};
-use crate::dataplane::{Engine, Fault, Removal, Stale, Store, Tables};
-use crate::net::{Family, PerFamily};
 
 #[derive(Default)]
 pub(super) struct Clearing {

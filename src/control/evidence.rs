@@ -3,10 +3,10 @@
 
 use std::fmt;
 
-use crate::config::Backend;
-use crate::dataplane::{Fault, Stale, Store, Survey, Tables, Traces};
-use crate::host::{Absence, Feature, Gap, Probe};
-use crate::net::{Family, PerFamily};
+use model::firewall::{Fault, Stale, Store, Survey, Tables, Traces};
+use model::kernel::{Absence, Feature, Gap, Probe};
+use model::net::{Family, PerFamily};
+use model::settings::Backend;
 
 pub const SPLIT_FIX: &str =
     "point every program at one backend (update-alternatives --config iptables), then reboot";

@@ -1,13 +1,13 @@
 //! The standing problems that follow from control's state, each worked out anew when that changes.
 
 use log::Level;
+use model::firewall::Engine;
+use model::kernel::Feature;
+use model::net::Family;
+use model::{CLUSTER_CIDR_FIX, NODE_NAME_FIX};
 
 use super::step::Step;
 use super::{Control, Duty, Reason, SPLIT_FIX};
-use crate::dataplane::Engine;
-use crate::host::{Feature, sysctl};
-use crate::model::{self, CLUSTER_CIDR_FIX, NODE_NAME_FIX};
-use crate::net::Family;
 
 const BARRED_FIX: &str = "Otherwise, install iptables, or accept the traffic in that chain; `edge-kube-proxy doctor` prints the commands";
 
@@ -133,7 +133,8 @@ impl Control {
                 .probe(family)
                 .is_some_and(|it| it.capabilities().has(Feature::BridgeNetfilter));
             if has_module && !site.unfiltered_bridges.is_empty() {
-                let name = sysctl::dotted(sysctl::bridge_filter(family));
+                let name =
+                    format!("net.bridge.bridge-nf-call-{}", family.pick("iptables", "ip6tables"));
                 let effect =
                     "so their Service traffic is masqueraded and loses the client's address";
                 let message =

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use model::firewall::Store;
+use model::net::Family;
 use serde::{Deserialize, Serialize};
 
 use super::Grounds;
-use crate::dataplane::Store;
-use crate::net::Family;
 
 #[derive(Debug)]
 pub enum Note {

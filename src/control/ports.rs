@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Instant;
 
+use model::HealthCheck;
+use model::settings::Settings;
+
 use super::role::Duty;
 use super::step::Step;
 use super::{Action, Fatal, HostAction, Listeners, Listening, Reason, Rival, Timer, timers};
-use crate::config::Settings;
-use crate::model::HealthCheck;
 
 #[derive(Default)]
 pub(super) struct Ports {

@@ -6,17 +6,18 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Note, Rival};
-use crate::api::{Failure, Name, Object, Update, snapshot};
-use crate::config::Backend;
-use crate::dataplane::{
+use model::firewall::{
     Audit, Commit, Drift, Engine, Fault, Glance, Means, Order, ProbeScope, Removal, Setback, Stale,
     Store, Survey,
 };
-use crate::host::routes::RouteSource;
-use crate::host::{Probe, sysctl};
-use crate::model::{HealthCheck, Host, Sweep};
-use crate::net::{Family, PerFamily};
+use model::kernel::{Probe, SysctlError};
+use model::net::{Family, PerFamily};
+use model::objects::{Name, Object};
+use model::settings::Backend;
+use model::source::{Failure, Update};
+use model::{HealthCheck, Host, RouteSource, Sweep};
+
+use super::{Note, Rival};
 
 #[derive(Debug)]
 pub enum Event {
@@ -35,15 +36,15 @@ pub enum Event {
 
     /// `None` if no link, address, route or switch has changed since the last reading.
     HostRead(io::Result<Option<Host>>),
-    Tuned(Vec<sysctl::Refusal>),
-    LocalhostOpened(Result<(), sysctl::Refusal>),
+    Tuned(Vec<SysctlError>),
+    LocalhostOpened(Result<(), SysctlError>),
     /// How many routes were ours before, and how many are now.
     Routed(Family, io::Result<(usize, usize)>),
     Swept(Family, io::Result<u64>),
     Sought(io::Result<Option<Rival>>),
     Listening(Listening),
-    SnapshotRead(Result<Option<Recalled>, snapshot::Unusable>),
-    SnapshotSaved(Result<(), snapshot::Unsaved>),
+    SnapshotRead(Result<Option<Recalled>, String>),
+    SnapshotSaved(Result<(), String>),
 }
 
 #[derive(Debug)]

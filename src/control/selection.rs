@@ -6,16 +6,17 @@
 use std::rc::Rc;
 use std::time::Instant;
 
+use model::firewall::{Engine, Fault, Means, ProbeScope, Store};
+use model::kernel::Probe;
+use model::net::{Family, PerFamily};
+use model::settings::{Backend, Settings};
+
 use super::choice::{Choice, Decision};
 use super::evidence::{self, Evidence, Grounds};
 use super::step::Step;
 use super::surveys::Surveys;
 use super::timers::{self, Patience};
 use super::{FirewallAction, Reason, Timer};
-use crate::config::{Backend, Settings};
-use crate::dataplane::{Engine, Fault, Means, ProbeScope, Store};
-use crate::host::Probe;
-use crate::net::{Family, PerFamily};
 
 pub(super) struct Selection {
     forced: Option<Backend>,

@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use log::Level;
+use model::objects::Object;
+use model::settings::Settings;
+use model::source::{Cause, ROLE_FIX, ROLES_LOAD_WITHIN, Update};
+use model::{Cluster, Intake, roughly};
 use serde::{Deserialize, Serialize};
 
 use super::step::Step;
 use super::{Action, Fatal, HostAction, Reason, Recalled, Timer, timers};
-use crate::api::{Cause, Object, ROLE_FIX, ROLES_LOAD_WITHIN, Update, snapshot};
-use crate::clock::roughly;
-use crate::config::Settings;
-use crate::model::{Cluster, Intake};
 
 const SNAPSHOT: &str = "the snapshot";
 
@@ -164,7 +164,7 @@ impl Source {
         (self.is_unsaved() || self.checkpoint.is_saving).then(|| self.cluster.objects())
     }
 
-    pub fn saved(&mut self, outcome: Result<(), snapshot::Unsaved>, step: &mut Step) {
+    pub fn saved(&mut self, outcome: Result<(), String>, step: &mut Step) {
         self.checkpoint.is_saving = false;
         match outcome {
             Ok(()) => {
@@ -178,11 +178,7 @@ impl Source {
         }
     }
 
-    pub fn recalled(
-        &mut self,
-        outcome: Result<Option<Recalled>, snapshot::Unusable>,
-        step: &mut Step,
-    ) {
+    pub fn recalled(&mut self, outcome: Result<Option<Recalled>, String>, step: &mut Step) {
         let Recalled { objects, age, is_from_this_boot, trusts_rules } = match outcome {
             // The server has answered while the disk was being read.
             _ if self.origin == Origin::Live => return,

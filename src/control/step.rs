@@ -2,8 +2,9 @@
 
 use std::time::Instant;
 
+use model::net::Family;
+
 use super::{Action, Measurement, Note, Reason, Timer};
-use crate::net::Family;
 
 pub(super) struct Step {
     pub now: Instant,

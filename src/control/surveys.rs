@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use log::Level;
+use model::firewall::{Activity, Fault, Means, Survey, Tables};
+use model::settings::Backend;
 
 use super::step::Step;
 use super::timers::{self, Patience};
 use super::{Evidence, FirewallAction, Timer};
-use crate::config::Backend;
-use crate::dataplane::{Activity, Fault, Means, Survey, Tables};
 
 #[derive(Default)]
 pub(super) struct Surveys {

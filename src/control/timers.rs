@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::host::Probe;
+use model::kernel::Probe;
 
 /// Why control wants to be woken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

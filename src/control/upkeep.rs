@@ -4,15 +4,14 @@ use std::io;
 use std::time::Instant;
 
 use log::Level;
+use model::kernel::SysctlError;
+use model::net::{Family, PerFamily};
+use model::objects::Node;
+use model::settings::Settings;
+use model::{Host, RouteSource, Site};
 
 use super::step::Step;
 use super::{HostAction, Reason, Timer, timers};
-use crate::api::Node;
-use crate::config::Settings;
-use crate::host::routes::RouteSource;
-use crate::host::sysctl;
-use crate::model::{Host, Site};
-use crate::net::{Family, PerFamily};
 
 const READING: &str = "reading the host's addresses";
 
@@ -109,9 +108,9 @@ impl Upkeep {
         }
     }
 
-    pub fn tuned(&mut self, refusals: Vec<sysctl::Refusal>, step: &mut Step) {
+    pub fn tuned(&mut self, refusals: Vec<SysctlError>, step: &mut Step) {
         self.tune_at = (!refusals.is_empty()).then(|| step.now + timers::TUNE_RETRY);
-        let describe = |refusal: sysctl::Refusal| {
+        let describe = |refusal: SysctlError| {
             let message =
                 format!("{refusal}; continuing without this setting. Set the sysctl on the host");
             (refusal.name, message)
@@ -143,7 +142,7 @@ impl Upkeep {
     }
 }
 
-pub(super) fn localhost_opened(outcome: Result<(), sysctl::Refusal>, step: &mut Step) {
+pub(super) fn localhost_opened(outcome: Result<(), SysctlError>, step: &mut Step) {
     let subject = "route_localnet";
     match outcome {
         Ok(()) => step.recover(Reason::LocalhostClosed, subject),

@@ -2,13 +2,14 @@
 
 use std::time::{Duration, Instant};
 
+use model::Cluster;
+use model::firewall::Engine;
+use model::kernel::Probe;
+use model::net::Family;
+use model::objects::Object;
+use model::settings::Settings;
+
 use super::{Control, Duty, Origin, Rival, timers};
-use crate::api::Object;
-use crate::config::Settings;
-use crate::dataplane::Engine;
-use crate::host::Probe;
-use crate::model::Cluster;
-use crate::net::Family;
 
 /// One family's figures.
 pub struct FamilyView {

@@ -3,8 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::api::watch::{Outcome, Request};
-use crate::api::{Cause, Failure, ROLES_LOAD_WITHIN};
+use model::source::{Cause, Failure, Outcome, ROLES_LOAD_WITHIN, Request};
 
 /// A watch that lasted this long was healthy, whatever ended it.
 const SETTLED: Duration = Duration::from_secs(1);

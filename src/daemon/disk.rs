@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::api::Object;
+use control::Recalled;
+use model::objects::Object;
+use model::settings::Settings;
+
 use crate::api::client::Client;
 use crate::api::snapshot::{self, Snapshot, Unsaved, Unusable};
-use crate::config::Settings;
-use crate::control::Recalled;
 use crate::threads::Worker;
 
 /// Holds the id of a boot that has had fresh data, which a snapshot on a read-only disk cannot say.

@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use crate::control::Event;
+use control::Event;
 
 #[derive(Default)]
 pub struct Jobs(Vec<Pin<Box<dyn Future<Output = Event>>>>);

@@ -6,9 +6,10 @@ use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
-use crate::control::{ListenError, Listeners, Listening, Rival, Search};
+use control::{ListenError, Listeners, Listening, Rival, Search};
+use model::HealthCheck;
+
 use crate::host::sys;
-use crate::model::HealthCheck;
 use crate::status::http::{self, Handler, Listener, Server};
 use crate::status::socket::{self, ProxyState};
 use crate::status::{Shared, health, rival};

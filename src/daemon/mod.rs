@@ -15,16 +15,13 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use control::{Action, Event, Fatal, HostAction, Milestone, Note, Reason};
+use model::source::{Failure, Update};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::Receiver;
 
-pub use jobs::Jobs;
-pub use planes::Planes;
-
 use crate::api::events::{Recorder, Tone};
-use crate::api::{Failure, Update};
-use crate::config::{Settings, Values};
-use crate::control::{Action, Control, Event, Fatal, HostAction, Milestone, Note, Reason};
+use crate::config::{Config, Values};
 use crate::dataplane::HostFirewall;
 use crate::dataplane::iptables::system::Loading;
 use crate::host::{conntrack, sysctl};
@@ -33,6 +30,9 @@ use crate::threads::Worker;
 use disk::Disk;
 use listeners::Sockets;
 use network::Network;
+
+pub use jobs::Jobs;
+pub use planes::Planes;
 
 /// A disk that hangs must not hold up a shutdown.
 const EXIT_WAIT: Duration = Duration::from_secs(3);
@@ -59,7 +59,7 @@ pub enum Ending {
 }
 
 /// Runs until a signal. `flags` are those of the command line, for judging a changed config file.
-pub async fn run(settings: Settings, flags: Values) -> Result<Ending, Error> {
+pub async fn run(settings: Config, flags: Values) -> Result<Ending, Error> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let version = env!("CARGO_PKG_VERSION");
@@ -101,10 +101,9 @@ struct Daemon {
 }
 
 impl Daemon {
-    fn start(settings: Settings, flags: Values) -> Result<Daemon, Error> {
+    fn start(settings: Config, flags: Values) -> Result<Daemon, Error> {
         let (updates, client) = source::start(&settings)?;
-        let settings = Rc::new(settings);
-        let shared = Rc::new(Shared::new(Control::new(settings.clone(), Instant::now())));
+        let shared = Rc::new(Shared::new(settings.clone()));
         let firewall = HostFirewall::new(settings.iptables_dir.as_deref(), Loading::Modprobe);
         Ok(Daemon {
             updates,
@@ -202,11 +201,13 @@ impl Daemon {
                     .add_as(self.sweeper.run(delete), move |count| Event::Swept(family, count));
             }
             HostAction::Seek(search) => self.jobs.add_as(self.sockets.seek(search), Event::Sought),
-            HostAction::ReadSnapshot => {
-                self.jobs.add_as(self.disk.as_ref()?.read(), Event::SnapshotRead)
-            }
+            HostAction::ReadSnapshot => self.jobs.add_as(self.disk.as_ref()?.read(), |read| {
+                Event::SnapshotRead(read.map_err(|error| error.to_string()))
+            }),
             HostAction::SaveSnapshot(objects, age) => {
-                self.jobs.add_as(self.disk.as_ref()?.save(objects, age), Event::SnapshotSaved);
+                self.jobs.add_as(self.disk.as_ref()?.save(objects, age), |saved| {
+                    Event::SnapshotSaved(saved.map_err(|error| error.to_string()))
+                });
             }
         }
         None

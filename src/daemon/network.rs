@@ -2,10 +2,11 @@
 
 use std::io;
 
+use model::net::Family;
+use model::{Cluster, Host, RouteSource};
+
 use crate::host::addresses::{self, Monitor};
-use crate::host::routes::{RouteSource, Routes};
-use crate::model::{Cluster, Host};
-use crate::net::Family;
+use crate::host::routes::Routes;
 
 pub struct Network {
     monitor: Monitor,

@@ -2,11 +2,13 @@
 
 use std::rc::Rc;
 
+use control::{Event, FirewallAction};
+use model::firewall::{Description, Drift};
+use model::net::{Family, PerFamily};
+use model::{Cluster, PortPlan};
+
 use super::Jobs;
-use crate::control::{Event, FirewallAction};
-use crate::dataplane::{DataPlane, Description, Drift, Firewall};
-use crate::model::{Cluster, PortPlan};
-use crate::net::{Family, PerFamily};
+use crate::dataplane::{DataPlane, Firewall};
 
 pub struct Planes<F: Firewall> {
     firewall: Rc<F>,

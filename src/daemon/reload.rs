@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use model::source::{Cause, Failure};
 use tokio::sync::mpsc::{self, Receiver};
 
 use crate::api::client::Client;
 use crate::api::file::{self, Stamp};
 use crate::api::kubeconfig::Location;
-use crate::api::{Cause, Failure};
-use crate::config::{self, Settings, Values};
+use crate::config::{self, Config, Values};
 use crate::threads;
 
 /// A changed file is judged once it has rested for this long.
@@ -27,7 +27,7 @@ pub enum Rejection {
 pub type Judgement = Result<Option<PathBuf>, Rejection>;
 
 /// `flags` are those of the command line.
-pub fn follow(flags: Values, settings: &Settings) -> std::io::Result<Receiver<Judgement>> {
+pub fn follow(flags: Values, settings: &Config) -> std::io::Result<Receiver<Judgement>> {
     let (sender, judgements) = mpsc::channel(1);
     // A pipe, as from `<(...)`, cannot be read twice.
     let Some(path) = flags.path("config").filter(|path| path.is_file()) else {

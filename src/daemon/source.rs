@@ -2,19 +2,21 @@
 
 use std::time::{Duration, Instant};
 
+use control::watch::Reconnects;
+use model::net::Family;
+use model::objects::Kind;
+use model::settings::Settings;
+use model::source::{Cause, Update};
 use tokio::sync::mpsc::{self, Receiver};
 
 use super::Error;
 use crate::api::client::Client;
+use crate::api::file;
 use crate::api::kubeconfig::Location;
 use crate::api::watch::{self, Watcher};
-use crate::api::{Cause, Kind, Update, file};
-use crate::config::Settings;
-use crate::control::watch::Reconnects;
 use crate::host::addresses::{self, Monitor};
 use crate::host::routes::Routes;
 use crate::host::sys;
-use crate::net::Family;
 use crate::{clock, threads};
 
 pub const CHANNEL_LENGTH: usize = 128;

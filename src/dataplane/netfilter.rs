@@ -6,7 +6,13 @@ use std::rc::Rc;
 use super::iptables::system::Loading;
 use super::iptables::{self, Iptables};
 use super::native::{self, Native};
-use super::*;
+use super::{DataPlane, Firewall};
+use model::PortPlan;
+use model::firewall::*;
+use model::kernel::Probe;
+use model::net::Family;
+use model::objects::Name;
+use model::settings::Backend;
 
 pub struct Netfilter<I, N> {
     pub iptables: Iptables<I>,

@@ -7,15 +7,16 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use model::firewall::{Fault, KUBE_PROXY_TABLE};
+use model::net::{Family, PerFamily};
+use rules::nftables::TABLE as OUR_TABLE;
 use socket2::{SockFilter, Socket};
 
 use super::iptables::fingerprint::Transactions;
 use super::iptables::system::nft::Reach;
-use super::{Fault, KUBE_PROXY_TABLE, native};
 use crate::host::netlink::{self, Attributes, Message, Netlink};
-use crate::host::nftables::{self, *};
-use crate::host::sys;
-use crate::net::{Family, PerFamily};
+use crate::host::nftables::*;
+use crate::host::{nftables, sys};
 
 /// Added to a count when messages were lost, so that no write of ours can explain it.
 const UNKNOWN: u32 = 1 << 16;
@@ -248,7 +249,7 @@ impl Notices {
             (KUBE_PROXY_TABLE, DELETE_TABLE | DESTROY_TABLE) => {
                 &mut self.counts.kube_proxy_removals
             }
-            (native::TABLE, _) => &mut self.counts.native[family],
+            (OUR_TABLE, _) => &mut self.counts.native[family],
             _ if self.closest[family] == Some(Reach::Ours) => return,
             _ => {
                 let reach = Reach::of(kind, family, table, object);

@@ -4,12 +4,12 @@ use std::io::{self, Read};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use model::net::{Family, PerFamily};
+use model::{Host, HostAddress};
 
 use super::links::{self, Link};
 use super::netlink::{self, Attributes, DUMP, Netlink, u32_at};
 use super::{sys, sysctl};
-use crate::model::{Host, HostAddress};
-use crate::net::{Family, PerFamily};
 
 /// kube-proxy's IPVS mode puts every Service address on this interface.
 const IPVS_LINK: &str = "kube-ipvs0";

@@ -3,9 +3,10 @@
 use std::io;
 use std::net::SocketAddr;
 
+use model::Flow;
+use model::net::{Family, Protocol};
+
 use super::netlink::{self, Attributes, DUMP, NESTED, Netlink};
-use crate::model::Flow;
-use crate::net::{Family, Protocol};
 
 // From linux/netfilter/nfnetlink_conntrack.h.
 const GET: u16 = 0x101;

@@ -3,8 +3,7 @@
 
 pub mod addresses;
 pub mod conntrack;
-mod features;
-mod gap;
+pub mod gap;
 pub mod guests;
 pub mod kconfig;
 pub mod links;
@@ -16,8 +15,8 @@ pub mod routes;
 pub mod sys;
 pub mod sysctl;
 
-pub use features::{Capabilities, Feature};
-pub use gap::{Absence, Gap, Probe};
+use model::kernel::Feature;
+use model::net::Family;
 
 /// kubelet sets this variable in every container.
 pub fn is_in_pod() -> bool {
@@ -33,7 +32,7 @@ pub fn may_configure_network() -> bool {
 }
 
 /// For the features that are no matter of rules.
-pub fn offers(family: crate::net::Family, feature: Feature) -> std::io::Result<bool> {
+pub fn offers(family: Family, feature: Feature) -> std::io::Result<bool> {
     match feature {
         Feature::ConntrackNetlink => conntrack::is_available(),
         _ => Ok(std::path::Path::new(sysctl::bridge_filter(family)).exists()),

@@ -288,6 +288,6 @@ pub fn octets(ip: IpAddr) -> Vec<u8> {
     }
 }
 
-pub fn family_code(family: crate::net::Family) -> u8 {
+pub fn family_code(family: model::net::Family) -> u8 {
     family.pick(libc::AF_INET, libc::AF_INET6) as u8
 }

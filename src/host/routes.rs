@@ -6,9 +6,10 @@ use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use model::RouteSource;
+use model::net::Family;
 
 use super::netlink::{self, Attributes, DUMP, Netlink};
-use crate::net::Family;
 
 /// Marks our routes: `ip route show proto 201`.
 pub const PROTOCOL: u8 = 201;
@@ -22,13 +23,6 @@ pub struct Routes {
     foreign: Vec<IpNet>,
     /// Destination and source of each of ours.
     ours: Vec<(IpAddr, Option<IpAddr>)>,
-}
-
-/// The address that our routes speak from, and its interface.
-#[derive(Clone, Copy, Debug)]
-pub struct RouteSource {
-    pub source: IpAddr,
-    pub interface: u32,
 }
 
 impl Routes {

@@ -4,9 +4,8 @@
 use std::io;
 use std::os::fd::AsRawFd;
 
+use model::net::Family;
 use socket2::Socket;
-
-use crate::net::Family;
 
 fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }

@@ -3,8 +3,9 @@
 use std::fs;
 use std::io::{ErrorKind, Write};
 
-use crate::config::ConntrackTuning;
-use crate::net::Family;
+use model::kernel::SysctlError;
+use model::net::Family;
+use model::settings::ConntrackTuning;
 
 pub const ROUTE_LOCALNET: &str = "/proc/sys/net/ipv4/conf/all/route_localnet";
 pub const TCP_BE_LIBERAL: &str = "/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal";
@@ -37,16 +38,8 @@ pub fn read(path: &str) -> Option<i64> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("cannot set {name} to {value}: {cause}")]
-pub struct Refusal {
-    pub name: String,
-    value: i64,
-    cause: std::io::Error,
-}
-
 /// Writes only a value that differs, so that a read-only file that is right is no failure.
-pub fn set(path: &str, value: i64) -> Result<(), Refusal> {
+pub fn set(path: &str, value: i64) -> Result<(), SysctlError> {
     if read(path) == Some(value) {
         return Ok(());
     }
@@ -56,7 +49,7 @@ pub fn set(path: &str, value: i64) -> Result<(), Refusal> {
         _ => Err(error),
     });
     file.and_then(|mut file| file.write_all(format!("{value}\n").as_bytes()))
-        .map_err(|cause| Refusal { name: dotted(path), value, cause })?;
+        .map_err(|cause| SysctlError { name: dotted(path), value, cause })?;
     log::debug!("set {} to {value}", dotted(path));
     Ok(())
 }
@@ -95,7 +88,7 @@ pub fn conntrack_changes(tuning: &ConntrackTuning) -> Vec<(String, i64)> {
     changes
 }
 
-pub fn tune_conntrack(tuning: &ConntrackTuning) -> Vec<Refusal> {
+pub fn tune_conntrack(tuning: &ConntrackTuning) -> Vec<SysctlError> {
     let mut refusals = Vec::new();
     for (path, value) in conntrack_changes(tuning) {
         // A container may be unable to raise the limit, yet able to resize the whole host's table.

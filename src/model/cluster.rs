@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::api::{Content, Item, Kind, Name, Node, Object, Service, Slice};
 use crate::net::Family;
+use crate::objects::{Kind, Name, Node, Object, Service, Slice};
+use crate::source::{Content, Item};
 
 #[derive(Default)]
 pub struct Cluster {

@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use super::{Cluster, Pods, Site};
-use crate::api::Endpoint;
 use crate::net::PerFamily;
+use crate::objects::Endpoint;
 
 pub const CLUSTER_CIDR_FIX: &str =
     "set --cluster-cidr (clusterCIDR in a config file) to the range of all pods in the cluster";

@@ -6,8 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::flows::{self, Front, UdpFronts};
 use super::{Cluster, NodePortsOn, PortPlan, Site, Verdict};
-use crate::api::{Name, Policy};
 use crate::net::Protocol;
+use crate::objects::{Name, Policy};
 
 /// Most Services have none, and a first sync holds those of all at once, so they are boxed.
 /// The default is that of a Service that is gone.

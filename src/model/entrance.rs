@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::{PortPlan, Verdict};
-use crate::api::Policy;
+use crate::objects::Policy;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Entrance {

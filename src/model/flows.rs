@@ -9,8 +9,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::{Cluster, PortPlan, Site};
-use crate::api::{Name, Policy};
 use crate::net::Protocol;
+use crate::objects::{Name, Policy};
 
 /// An address and port that clients send to. Without an address it is a node port.
 type Destination = (Option<IpAddr>, u16);

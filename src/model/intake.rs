@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::Cluster;
-use crate::api::{Content, Item, Kind, Name, Update};
+use crate::objects::{Kind, Name};
+use crate::source::{Content, Item, Update};
 
 #[derive(Default)]
 pub struct Intake {

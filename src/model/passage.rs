@@ -1,7 +1,7 @@
 //! Who gets which endpoints at each of a port's addresses, and who is masqueraded.
 
 use super::{Entrance, PortPlan};
-use crate::api::Policy;
+use crate::objects::Policy;
 
 /// Where a connection comes from.
 #[derive(Clone, Copy, Debug, PartialEq)]

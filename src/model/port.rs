@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 
 use super::{Cluster, Site};
-use crate::api::{Endpoint, Hints, Name, Policy, Service, ServicePort, SlicePort};
 use crate::net::Protocol;
+use crate::objects::{Endpoint, Hints, Name, Policy, Service, ServicePort, SlicePort};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::api::{Name, Node};
-use crate::config::{NodePortAddresses, PodDetection, Settings};
 use crate::net::{Family, PerFamily};
+use crate::objects::{Name, Node};
+use crate::settings::{NodePortAddresses, PodDetection, Settings};
 
 /// What the kernel says of this machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -175,4 +175,11 @@ fn node_ports_on(
         NodePortsOn::Only(local_ips.iter().copied().filter(covered).collect()),
         covered(&family.loopback()),
     )
+}
+
+/// The address that our routes speak from, and its interface.
+#[derive(Clone, Copy, Debug)]
+pub struct RouteSource {
+    pub source: IpAddr,
+    pub interface: u32,
 }

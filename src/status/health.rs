@@ -1,14 +1,14 @@
 //! The routes of the health, metrics and health-check ports, with kube-proxy's bodies.
 
+use model::HealthCheck;
+use model::firewall::Engine;
+use model::net::Family;
+use model::objects::split_name;
 use serde_json::{Value, json};
 
 use super::http::Response;
 use super::{Shared, metrics};
-use crate::api::split_name;
 use crate::clock;
-use crate::dataplane::Engine;
-use crate::model::HealthCheck;
-use crate::net::Family;
 
 pub fn on_health_port(path: &str, shared: &Shared) -> Response {
     let status = shared.status();
@@ -60,8 +60,7 @@ pub fn on_metrics_port(path: &str, shared: &Shared) -> Response {
         }
         "/configz" => Response::json(
             true,
-            json!({"kubeproxy.config.k8s.io": status.control.settings().configuration()})
-                .to_string(),
+            json!({"kubeproxy.config.k8s.io": status.config.configuration()}).to_string(),
         ),
         _ => Response::not_found(),
     }

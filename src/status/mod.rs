@@ -9,12 +9,15 @@ pub mod rival;
 pub mod socket;
 
 use std::cell::{Ref, RefCell};
+use std::rc::Rc;
 use std::time::Instant;
 
+use control::{Control, FamilyView, Milestone, Note, Origin, Reason};
+use model::firewall::{Description, Engine};
+use model::net::Family;
+
 use crate::clock;
-use crate::control::{Control, FamilyView, Milestone, Note, Origin, Reason};
-use crate::dataplane::{Description, Engine};
-use crate::net::Family;
+use crate::config::Config;
 use metrics::Counters;
 use problems::Problems;
 
@@ -22,6 +25,7 @@ const EXPIRY_WARNING_SECONDS: f64 = 30.0 * 86_400.0;
 
 /// What the daemon writes and the listeners read. No borrow lasts across an `await`.
 pub struct Shared {
+    pub config: Config,
     pub control: RefCell<Control>,
     pub records: RefCell<Records>,
 }
@@ -37,18 +41,21 @@ pub struct Records {
 
 /// The proxy at one moment.
 pub struct Status<'a> {
+    pub config: &'a Config,
     pub control: Ref<'a, Control>,
     pub records: Ref<'a, Records>,
     pub now: Instant,
 }
 
 impl Shared {
-    pub fn new(control: Control) -> Shared {
-        Shared { control: control.into(), records: RefCell::default() }
+    pub fn new(config: Config) -> Shared {
+        let control = Control::new(Rc::new(config.settings.clone()), Instant::now());
+        Shared { config, control: control.into(), records: RefCell::default() }
     }
 
     pub fn status(&self) -> Status<'_> {
         Status {
+            config: &self.config,
             control: self.control.borrow(),
             records: self.records.borrow(),
             now: Instant::now(),

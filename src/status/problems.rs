@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::control::Reason;
+use control::Reason;
 
 const FIRST_REMINDER: Duration = Duration::from_secs(30);
 const LONGEST_SILENCE: Duration = Duration::from_secs(3600);

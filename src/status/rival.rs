@@ -5,13 +5,12 @@ use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
+use control::Rival;
+use model::net::Family;
+use model::settings::Settings;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-
-use crate::config::Settings;
-use crate::control::Rival;
-use crate::net::Family;
 
 const KUBE_PROXY: &str = "kube-proxy";
 const DEADLINE: Duration = Duration::from_secs(1);

@@ -7,19 +7,20 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use control::{Origin, Reason};
+use model::firewall::Engine;
+use model::kernel::Capabilities;
+use model::net::PerFamily;
+use model::objects::Object;
+use model::settings::Backend;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixListener;
 
 use super::http::Task;
 use super::{Status, rival};
-use crate::api::Object;
 use crate::api::snapshot::Snapshot;
-use crate::config::{Backend, Values};
-use crate::control::{Origin, Reason};
-use crate::dataplane::Engine;
-use crate::host::Capabilities;
-use crate::net::PerFamily;
+use crate::config::Values;
 
 const DIRECTORY: &str = "/run/edge-kube-proxy";
 /// Exactly as long as the kernel allows.
@@ -56,7 +57,7 @@ impl ProxyState {
         ProxyState {
             pid: std::process::id(),
             directory: std::env::current_dir().unwrap_or_default(),
-            values: control.settings().values.clone(),
+            values: status.config.values.clone(),
             standby: control.rival().map(|rival| rival.to_string()),
             backend: control.engine().and_then(Engine::backend),
             is_native: control.engine() == Some(Engine::Native),

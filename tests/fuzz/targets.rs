@@ -5,17 +5,19 @@ use edge_kube_proxy::api::snapshot::Snapshot;
 use edge_kube_proxy::api::stream::{self, Splitter};
 use edge_kube_proxy::api::{Resource, certificates, file, kubeconfig, wire};
 use edge_kube_proxy::config::{self, Invocation};
-use edge_kube_proxy::dataplane::Context;
-use edge_kube_proxy::dataplane::iptables::rules::{Listing, Planner, reconcile, restore_text};
-use edge_kube_proxy::dataplane::iptables::system::{legacy, nft::Decoded};
+use edge_kube_proxy::dataplane::iptables::system::legacy;
+use edge_kube_proxy::dataplane::iptables::system::nft::Decoded;
 use edge_kube_proxy::dataplane::native::Reader;
-use edge_kube_proxy::dataplane::native::rules::{Draft, Ledger, Set};
 use edge_kube_proxy::host::kconfig::KernelConfig;
-use edge_kube_proxy::host::{Capabilities, Feature, netlink, nftables};
-use edge_kube_proxy::model::{Cluster, Host, Site};
-use edge_kube_proxy::net::Family;
+use edge_kube_proxy::host::{netlink, nftables};
 use edge_kube_proxy::status::http;
 use edge_kube_proxy::{clock, document};
+use model::firewall::Context;
+use model::kernel::{Capabilities, Feature};
+use model::net::Family;
+use model::{Cluster, Host, Site};
+use rules::iptables::{Listing, Planner, reconcile, restore_text};
+use rules::nftables::{Draft, Ledger, Set};
 
 /// A name, a sample of good input, and the target.
 pub type Target = (&'static str, &'static [u8], fn(&[u8]));
@@ -45,7 +47,7 @@ pub const ALL: [Target; 13] = [
     ("snapshot", include_bytes!("../data/snapshot-v1"), |mut data| drop(Snapshot::read(&mut data))),
     ("listing", include_bytes!("../data/full.rules"), |data| {
         let listing = Listing::parse(&String::from_utf8_lossy(data));
-        restore_text(&reconcile::removal(&listing, edge_kube_proxy::dataplane::Removal { takes_localnet_guard: true, spares_forwarding: true }));
+        restore_text(&reconcile::removal(&listing, model::firewall::Removal { takes_localnet_guard: true, spares_forwarding: true }));
         Planner::new(context(Family::V4, &Cluster::default(), &[])).edits_from(&listing);
     }),
     ("netlink", include_bytes!("../data/nft-rules.netlink"), |data| {

@@ -40,7 +40,7 @@ fn the_man_page_is_in_step_with_the_help() {
 #[test]
 fn troubleshooting_covers_every_reason() {
     let page = std::fs::read_to_string(checkout("docs/troubleshooting.md")).unwrap();
-    for reason in edge_kube_proxy::control::Reason::ALL {
+    for reason in control::Reason::ALL {
         assert!(page.contains(reason.name()), "{reason:?}");
     }
 }

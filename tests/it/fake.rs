@@ -5,15 +5,14 @@ mod table;
 #[path = "../sim/tables.rs"]
 mod tables;
 
-use edge_kube_proxy::dataplane::iptables::rules::Meaning;
 use edge_kube_proxy::dataplane::iptables::system::legacy;
-use edge_kube_proxy::dataplane::native::rules::{
-    Chain, Chains, Change, Element, Key, Listing, Part, Rule, Set, Term,
-};
 use edge_kube_proxy::dataplane::native::{Kernel, System};
-use edge_kube_proxy::net::{Family, Protocol};
 use lab::random::Random;
 use lab::*;
+use model::net::{Family, Protocol};
+use rules::iptables::Meaning;
+use rules::nftables::{Chain, Chains, Change, Element, Key, Listing, Part, Rule, Set, Term};
+
 use tables::{Tables, blocks};
 
 on_both_backends!(Lab::with_file: the_fake_accepts_refuses_and_holds_what_iptables_does);
@@ -144,16 +143,4 @@ fn the_fake_accepts_refuses_and_holds_what_nf_tables_does() {
         accepted += usize::from(is_accepted);
     }
     assert!((60..340).contains(&accepted), "{accepted} were accepted");
-}
-
-/// What the simulator proves holds for the daemon only while this does.
-#[test]
-fn control_reads_no_clock_and_does_no_io() {
-    let impure = r"Instant::now|\.elapsed\(|clock::now|SystemTime|std::(fs|env|process|thread)|tokio|log::\w+!|random\(";
-    let grep = |folder| {
-        let mut command = std::process::Command::new("grep");
-        process::run(command.args(["-rnE", impure]).arg(crate::checkout(folder))).stdout
-    };
-    assert_eq!(grep("src/control"), "");
-    assert_ne!(grep("src/daemon"), "");
 }

@@ -1,9 +1,10 @@
 //! A real API server that dies, forgets, goes silent or changes its keys; and the snapshot.
 
+use edge_kube_proxy::api::file;
 use edge_kube_proxy::api::snapshot::Snapshot;
-use edge_kube_proxy::api::{Object, file};
 use lab::api_server::{ApiServer, CLUSTER, POWERLESS_TOKEN, PROXY_TOKEN, wire_bytes};
 use lab::*;
+use model::objects::Object;
 
 const AGE: &str = "edge_kube_proxy_data_age_seconds";
 const SNAPSHOT: &str = "/run/lab/state/snapshot";

@@ -73,6 +73,7 @@ mod host;
 mod install;
 mod kernel_configs;
 mod link;
+mod model;
 mod moves;
 mod native;
 mod neighbours;

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::process::Command;
 
 use edge_kube_proxy::dataplane::Notices;
-use edge_kube_proxy::net::Family;
 use lab::*;
+use model::net::Family;
 use serde_json::json;
 
 fn lab() -> Lab {

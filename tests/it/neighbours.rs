@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use edge_kube_proxy::dataplane::Tables;
-use edge_kube_proxy::dataplane::iptables::rules::{Listing, Meaning};
 use edge_kube_proxy::dataplane::iptables::system::{Loading, System, legacy};
-use edge_kube_proxy::net::Family;
 use lab::wrappers::{FLAG, Wrappers};
 use lab::*;
+use model::firewall::Tables;
+use model::net::Family;
+use rules::iptables::{Listing, Meaning};
 
 on_both_backends!(Lab::with_file:
     a_policy_before_our_jumps_stays_before_them,
@@ -252,7 +252,7 @@ fn every_form_of_rule_reads_back_over_netlink_as_it_was_written() {
             sh(&format!("{tool}-restore </run/lab/rules"));
             let (system, mut read) =
                 (System::new(None, Loading::Never, Default::default()), String::new());
-            let tables = Tables { backend: edge_kube_proxy::config::Backend::Nft, family };
+            let tables = Tables { backend: model::settings::Backend::Nft, family };
             runtime
                 .block_on(system.print(tables, false, &mut |line| read.extend([line, "\n"])))
                 .unwrap();

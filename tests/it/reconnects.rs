@@ -2,9 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use edge_kube_proxy::api::Cause;
-use edge_kube_proxy::api::watch::{Outcome, Request};
-use edge_kube_proxy::control::watch::Reconnects;
+use control::watch::Reconnects;
+use model::source::{Cause, Outcome, Request};
 
 /// The requests of ten minutes, where `answer` takes 50 ms to say what becomes of each.
 fn play(answer: impl Fn(&Request) -> Result<Outcome, Cause>) -> Vec<(Duration, Request)> {

@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 
 use edge_kube_proxy::api::file::Reader;
-use edge_kube_proxy::api::{Content, Item};
 use edge_kube_proxy::config::{self, Invocation};
-use edge_kube_proxy::dataplane::Context;
-use edge_kube_proxy::dataplane::iptables::rules::{Listing, Planner, ServiceRules, restore_text};
-use edge_kube_proxy::host::{Capabilities, Feature};
-use edge_kube_proxy::model::{Cluster, Host, PortPlan, Site};
-use edge_kube_proxy::net::Family;
 use lab::random::Random;
 use lab::wrappers::{self, Wrappers};
 use lab::*;
+use model::firewall::Context;
+use model::kernel::{Capabilities, Feature};
+use model::net::Family;
+use model::source::{Content, Item};
+use model::{Cluster, Host, PortPlan, Site};
+use rules::iptables::{Listing, Planner, ServiceRules, restore_text};
 use serde_json::{Value, json};
 
 on_both_backends!(Lab::with_file:

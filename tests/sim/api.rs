@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
-use edge_kube_proxy::api::watch::{Outcome, Request};
-use edge_kube_proxy::api::*;
-use edge_kube_proxy::control::watch::Reconnects;
-use edge_kube_proxy::model::Cluster;
-use edge_kube_proxy::net::{Family, Protocol};
+use control::watch::Reconnects;
+use model::Cluster;
+use model::net::{Family, Protocol};
+use model::objects::*;
+use model::source::*;
+use model::source::{Outcome, Request};
 
 use crate::World;
 use crate::faults::Trouble;

@@ -4,25 +4,24 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use edge_kube_proxy::api::Name;
-use edge_kube_proxy::config::Backend;
-use edge_kube_proxy::control::{Action, Control, Event, FirewallAction, HostAction, Origin};
-use edge_kube_proxy::dataplane::iptables::rules::{Listing, Planner, restore_text};
-use edge_kube_proxy::dataplane::native::rules::{Draft, Ledger, NAT_PREROUTING};
-use edge_kube_proxy::dataplane::{Context, Engine};
-use edge_kube_proxy::host::Capabilities;
-use edge_kube_proxy::model::Site;
-use edge_kube_proxy::net::{Family, PerFamily};
+use control::{Action, Control, Event, FirewallAction, HostAction, Origin};
 use lab::Mode;
+use model::Site;
+use model::firewall::{Context, Engine};
+use model::kernel::Capabilities;
+use model::net::{Family, PerFamily};
+use model::objects::Name;
+use model::settings::Backend;
+use rules::iptables::{Listing, Planner, restore_text};
+use rules::nftables::{Draft, Ledger, NAT_PREROUTING};
 
-use crate::World;
 use crate::api::{CHECK_PORT, STEADY, cluster_ip, name};
 use crate::faults::Trouble;
 use crate::kernel::Place;
-use crate::packets;
 use crate::table::NativeTable;
 use crate::tables::{self, Tables, is_built_in, target};
 use crate::time::seconds;
+use crate::{World, packets};
 
 pub const CONVERGENCE: Duration = Duration::from_secs(5);
 

@@ -3,11 +3,11 @@
 use std::rc::Rc;
 use std::time::Instant;
 
-use edge_kube_proxy::config::Backend;
-use edge_kube_proxy::dataplane::native::rules::{NAT_PREROUTING, Part};
-use edge_kube_proxy::host::Feature;
-use edge_kube_proxy::net::Family;
 use lab::Mode;
+use model::kernel::Feature;
+use model::net::Family;
+use model::settings::Backend;
+use rules::nftables::{NAT_PREROUTING, Part};
 
 use crate::World;
 use crate::kernel::Place;

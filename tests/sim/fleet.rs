@@ -2,10 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use edge_kube_proxy::api::Cause;
-use edge_kube_proxy::api::watch::Outcome;
-use edge_kube_proxy::control::watch::Reconnects;
+use control::watch::Reconnects;
 use lab::random::Random;
+use model::source::{Cause, Outcome};
 
 use crate::time::{millis, seconds};
 

@@ -4,15 +4,15 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use edge_kube_proxy::config::Backend;
 use edge_kube_proxy::dataplane::iptables::Kernel;
 use edge_kube_proxy::dataplane::iptables::fingerprint::{Fingerprint, Transactions};
-use edge_kube_proxy::dataplane::iptables::rules::trial::Trial;
-use edge_kube_proxy::dataplane::iptables::rules::{Edit, restore_text};
-use edge_kube_proxy::dataplane::{self, Description, Fault, Glance, Means, Rejection, Survey};
-use edge_kube_proxy::host::{Absence, Feature, Gap};
-use edge_kube_proxy::net::{Family, PerFamily};
 use lab::Mode;
+use model::firewall::{Description, Fault, Glance, Means, Rejection, Survey};
+use model::kernel::{Absence, Feature, Gap};
+use model::net::{Family, PerFamily};
+use model::settings::Backend;
+use rules::iptables::trial::Trial;
+use rules::iptables::{Edit, restore_text};
 
 use crate::World;
 use crate::faults::Trouble;
@@ -20,7 +20,7 @@ use crate::table::NativeTable;
 use crate::tables::{self, Tables};
 use crate::time::{millis, seconds};
 
-pub type Place = dataplane::Tables;
+pub type Place = model::firewall::Tables;
 
 /// One family's tables in one backend, and what can be seen of them from outside.
 pub struct Shelf {

@@ -4,11 +4,11 @@
 use std::rc::Rc;
 use std::task::Poll;
 
-use edge_kube_proxy::dataplane::native::rules::*;
 use edge_kube_proxy::dataplane::native::{Kernel, StickyClient};
-use edge_kube_proxy::dataplane::{Fault, Rejection};
-use edge_kube_proxy::host::{Absence, Feature, Gap};
-use edge_kube_proxy::net::Family;
+use model::firewall::{Fault, Rejection};
+use model::kernel::{Absence, Feature, Gap};
+use model::net::Family;
+use rules::nftables::*;
 
 use crate::World;
 use crate::faults::Trouble;

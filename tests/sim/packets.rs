@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
-use edge_kube_proxy::dataplane::native::rules::{Key, NAT_PREROUTING, Part, Term};
-use edge_kube_proxy::net::Protocol;
 use ipnet::IpNet;
+use model::net::Protocol;
+use rules::nftables::{Key, NAT_PREROUTING, Part, Term};
 
 use crate::table::NativeTable;
 use crate::tables::{Table, Tables, target};

@@ -6,13 +6,13 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use edge_kube_proxy::api::Kind;
-use edge_kube_proxy::control::*;
+use control::*;
 use edge_kube_proxy::daemon::{Jobs, Planes};
 use edge_kube_proxy::dataplane::Netfilter;
 use edge_kube_proxy::dataplane::iptables::Iptables;
 use edge_kube_proxy::dataplane::native::Native;
-use edge_kube_proxy::model::Host;
+use model::Host;
+use model::objects::Kind;
 
 use crate::World;
 use crate::api::FakeWatcher;

@@ -5,9 +5,9 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use edge_kube_proxy::config::Backend;
-use edge_kube_proxy::host::Capabilities;
-use edge_kube_proxy::net::Family;
+use model::kernel::Capabilities;
+use model::net::Family;
+use model::settings::Backend;
 
 use crate::World;
 use crate::api::CHECK_PORT;

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use edge_kube_proxy::dataplane::native::rules::*;
+use rules::nftables::*;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NativeTable {

@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Instant;
 
-use edge_kube_proxy::api::Object;
-use edge_kube_proxy::config::{self, Backend, Invocation, Settings};
-use edge_kube_proxy::host::Feature;
-use edge_kube_proxy::model::{Host, HostAddress};
-use edge_kube_proxy::net::{Family, PerFamily};
+use edge_kube_proxy::config::{self, Invocation};
 use lab::Mode;
 use lab::random::Random;
+use model::kernel::Feature;
+use model::net::{Family, PerFamily};
+use model::objects::Object;
+use model::settings::{Backend, Settings};
+use model::{Host, HostAddress};
 
 use crate::api::Server;
 use crate::checker::Checker;
@@ -141,7 +142,7 @@ impl World {
             clock,
             random: random.into(),
             board,
-            settings: config::load(&flags).expect("good settings").0.into(),
+            settings: config::load(&flags).expect("good settings").0.settings.into(),
             netfilter: netfilter.into(),
             server: RefCell::default(),
             backup: RefCell::default(),

@@ -4,12 +4,12 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::Deref;
 
+use model::net::Protocol;
 use serde::de::{self, IgnoredAny, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::Defect;
 use crate::document::{parse_integer, parse_switch};
-use crate::net::Protocol;
 
 /// Any scalar as text, since YAML turns an unquoted `8080` into a number, and people quote numbers.
 #[derive(Default)]

@@ -13,9 +13,11 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use model::net;
+use model::objects::{Name, Object};
+use model::source::{Content, Item};
 
-use super::{Content, Item, Name, Object, Resource, stream};
-use crate::net;
+use super::{Resource, stream};
 use defect::Defect;
 use fields::{Metadata, Text};
 

@@ -1,10 +1,11 @@
 //! Nodes.
 
+use model::objects::{Node, Object};
 use serde::Deserialize;
 
 use super::fields::{List, Metadata, Nullable, Text};
 use super::{Parsed, Parser, full_name};
-use crate::api::{Node, Object, Resource};
+use crate::api::Resource;
 
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 

@@ -2,13 +2,14 @@
 
 use std::net::IpAddr;
 
+use model::net::{self, Family};
+use model::objects::{Object, Policy, Service, ServicePort};
 use serde::Deserialize;
 
 use super::fields::{List, Metadata, Nullable, Text};
 use super::{Defect, Parsed, Parser, full_name, shorten};
-use crate::api::{Object, Policy, Resource, Service, ServicePort};
+use crate::api::Resource;
 use crate::document::parse_integer;
-use crate::net::{self, Family};
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 

@@ -1,12 +1,13 @@
 //! EndpointSlices, and the Endpoints objects of old clusters.
 
+use model::net::Family;
+use model::objects::{Endpoint, Group, Hints, Object, Slice, SlicePort};
 use serde::Deserialize;
 
 use super::fields::{List, Metadata, Nullable, Text};
 use super::{Defect, Parsed, Parser, full_name, shorten};
-use crate::api::{Endpoint, Group, Hints, Object, Resource, Slice, SlicePort};
+use crate::api::Resource;
 use crate::clock;
-use crate::net::Family;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"), expecting = "a slice")]

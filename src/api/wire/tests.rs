@@ -1,7 +1,7 @@
+use model::objects::{Policy, Service};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::api::{Policy, Service};
 
 fn parse(resource: Resource, object: Value) -> Item {
     Parser::default().parse(resource, object.to_string().as_bytes())
@@ -26,7 +26,7 @@ fn omitted_and_null_fields_take_the_api_defaults() {
     }));
     let service = served(&item);
     assert_eq!((&*service.name, &item.complaint), ("default/web", &None));
-    assert_eq!(service.ports[0].protocol, crate::net::Protocol::Tcp);
+    assert_eq!(service.ports[0].protocol, model::net::Protocol::Tcp);
     assert_eq!(service.affinity_seconds, Some(10_800));
     assert_eq!(service.external_policy, Policy::Cluster, "it has no external address");
 }

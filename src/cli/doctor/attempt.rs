@@ -4,11 +4,11 @@ use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use model::net::{Family, Protocol};
+use model::objects::ServicePort;
 use socket2::{Domain, Socket, Type};
 
-use crate::api::ServicePort;
 use crate::host::guests::Guest;
-use crate::net::{Family, Protocol};
 
 pub const TIMEOUT: Duration = Duration::from_secs(1);
 /// Asks for the A record of `kubernetes.default.svc.cluster.local`. Any answer will do.

@@ -2,14 +2,16 @@
 
 use std::time::{Duration, Instant};
 
+use control::{Origin, Reason};
+use model::objects::Policy;
+use model::source::{Cause, Failure, ROLE_FIX, ROLES_LOAD_WITHIN};
+use model::{CLUSTER_CIDR_FIX, NODE_NAME_FIX};
+
 use super::{Findings, Patient, Severity};
 use crate::api::client::Client;
 use crate::api::kubeconfig::Location;
-use crate::api::{Cause, Failure, Policy, ROLE_FIX, ROLES_LOAD_WITHIN};
 use crate::cli::situation::{Situation, Sourced};
 use crate::clock;
-use crate::control::{Origin, Reason};
-use crate::model::{self, CLUSTER_CIDR_FIX, NODE_NAME_FIX};
 
 /// 2025-01-01. A board without a battery boots long before that.
 const EARLIEST_PLAUSIBLE_TIME: f64 = 1_735_689_600.0;
@@ -88,7 +90,7 @@ fn compare_clocks(situation: &Situation, findings: &mut Findings) {
     {
         findings.warning(
             "clock",
-            format!("the clock is {} away from the API server's", clock::roughly(skew)),
+            format!("the clock is {} away from the API server's", model::roughly(skew)),
             SET_CLOCK,
         );
     }

@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use crate::dataplane::iptables::rules::Table;
-use crate::dataplane::native;
+use rules::iptables::Table;
 
 /// How the tables and chains start in which network plugins enforce NetworkPolicies.
 const NETWORK_POLICIES: [&str; 10] = [
@@ -78,7 +77,7 @@ impl Culprit {
     }
 
     pub fn is_ours(&self) -> bool {
-        Table::Filter.owns(&self.chain) || self.table == native::TABLE
+        Table::Filter.owns(&self.chain) || self.table == rules::nftables::TABLE
     }
 
     /// A shell command. A policy, a last rule or one that guards the node's own ports keeps out all

@@ -2,21 +2,22 @@
 
 use std::time::Duration;
 
+use control::{Origin, Reason, SPLIT_FIX};
+use model::firewall::{Context, Engine, Fault, Store, Tables};
+use model::kernel::Feature;
+use model::net::{Family, Protocol};
+use model::settings::Backend;
+use model::{Cluster, Site};
+use rules::iptables::Planner;
+use rules::nftables::{Ledger, NAT_PREROUTING};
+
 use super::culprit::Culprit;
 use super::{Findings, Patient, Severity};
 use crate::cli::inspection::{Chosen, Inspection};
 use crate::cli::situation::Situation;
-use crate::config::Backend;
-use crate::control::SPLIT_FIX;
-use crate::control::{Origin, Reason};
-use crate::dataplane::iptables::rules::Planner;
+use crate::dataplane::HostFirewall;
 use crate::dataplane::native::Kernel;
-use crate::dataplane::native::rules::{Ledger, NAT_PREROUTING};
-use crate::dataplane::{Context, Engine, Fault, HostFirewall, Store, Tables};
-use crate::host::Feature;
 use crate::host::addresses;
-use crate::model::{Cluster, Site};
-use crate::net::{Family, Protocol};
 use crate::status::rival;
 use crate::status::socket::ProxyState;
 

@@ -13,20 +13,19 @@ mod traffic;
 
 use std::time::{Duration, Instant};
 
+use control::Rival;
 use ipnet::IpNet;
+use model::net::{Family, PerFamily};
+use model::{Cluster, Site};
 
 use super::situation::Situation;
 use super::{Error, inspection, terminal};
 use crate::config::Values;
-use crate::control::Rival;
 use crate::dataplane::HostFirewall;
 use crate::dataplane::iptables::system::Loading;
 use crate::host::addresses;
 use crate::host::guests::Guest;
-use crate::model::{Cluster, Site};
-use crate::net::{Family, PerFamily};
 use crate::status::rival;
-
 use report::{Findings, Severity, Tried};
 
 /// What the checks look at.

@@ -4,13 +4,12 @@ use std::io;
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
+use model::net::Family;
 
 use super::attempt::{self, Pod, Question, Trip};
 use super::culprit::quoted;
 use super::{Findings, Patient, Severity, tracing};
 use crate::host::guests::{self, Guest};
-use crate::model;
-use crate::net::Family;
 
 /// Any one of them may be cut off by a NetworkPolicy.
 const MAX_PODS_TRIED: usize = 4;

@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 
+use model::net::Protocol;
+use model::objects::{Policy, split_name};
+use model::{Candidate, Cluster, NodePortsOn, PortPlan, Verdict};
+
 use super::attempt::{Question, Trip, in_words};
 use super::{Findings, Patient, Tried, pods, traffic};
-use crate::api::{Policy, split_name};
 use crate::host::guests::Guest;
-use crate::model::{Candidate, Cluster, NodePortsOn, PortPlan, Verdict};
-use crate::net::Protocol;
 
 const CHECK: &str = "service";
 const MAX_ENDPOINTS_TRIED: usize = 100;

@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use model::firewall::Tables;
+use model::net::Family;
+use model::settings::Backend;
+use rules::iptables::{BUILT_IN, Meaning, UNREAD};
+
 use super::attempt::Trip;
 use super::culprit::{Culprit, Dialect, Rule};
-use crate::config::Backend;
-use crate::dataplane::Tables;
-use crate::dataplane::iptables::rules::{BUILT_IN, Meaning, UNREAD};
 use crate::dataplane::iptables::system::System;
 use crate::dataplane::iptables::system::nft::IPTABLES_TABLES;
 use crate::dataplane::iptables::system::nft::trace::{self, Dropped};
 use crate::host::process::{self, Job};
-use crate::net::Family;
 
 /// Long enough for a reply to come back from another node, and be dropped here.
 const WATCH: Duration = Duration::from_millis(400);

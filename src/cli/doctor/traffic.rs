@@ -4,11 +4,12 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
+use model::net::Protocol;
+use model::{Candidate, Cluster, Place, PortPlan, Site};
+
 use super::attempt::{Question, Trip, in_words};
 use super::{Findings, Patient, Severity, pods};
 use crate::host::guests::Guest;
-use crate::model::{Candidate, Cluster, Place, PortPlan, Site};
-use crate::net::Protocol;
 
 const MAX_ENDPOINTS_TRIED: usize = 5;
 const MAX_STAND_INS: usize = 3;

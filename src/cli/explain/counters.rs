@@ -3,11 +3,12 @@
 
 use std::collections::BTreeMap;
 
+use model::firewall::{Fault, Means, Tables};
+use model::net::Family;
+use model::settings::{Backend, Settings};
+
 use crate::cli::inspection::{self, Inspection};
-use crate::config::{Backend, Settings};
 use crate::dataplane::iptables::system::Loading;
-use crate::dataplane::{Fault, Means, Tables};
-use crate::net::Family;
 
 /// Packets by family, chain, and the last word of the rule: its target or its DNAT address.
 pub struct PacketCounts(BTreeMap<(Family, String, String), u64>);

@@ -6,16 +6,17 @@ mod story;
 
 use std::net::SocketAddr;
 
+use model::firewall::{Context, Engine};
+use model::net::{Family, PerFamily};
+use model::{Cluster, NodePortsOn, PortPlan, Site};
+use rules::iptables::{Planner, ServiceRules, Table};
+use rules::nftables::{Ledger, Spelled};
+
 use super::situation::Situation;
 use super::terminal::{self, Colour, Outline, paint};
 use super::{Error, render};
 use crate::config::Values;
-use crate::dataplane::iptables::rules::{Planner, ServiceRules, Table};
-use crate::dataplane::native::rules::{Ledger, Spelled};
-use crate::dataplane::{Context, Engine};
 use crate::host::addresses;
-use crate::model::{Cluster, NodePortsOn, PortPlan, Site};
-use crate::net::{Family, PerFamily};
 use counters::PacketCounts;
 use story::Story;
 
@@ -92,12 +93,11 @@ fn is_meant(target: &str, context: &Context, plan: &PortPlan) -> bool {
             site.family.holds(ip) && has_node_ports && plan.port.node_port == Some(address.port());
         return is_node_port || (plan.port.port == address.port() && has_ip(plan, ip));
     }
-    if let Some(ip) = crate::net::parse_ip(target) {
+    if let Some(ip) = model::net::parse_ip(target) {
         return has_ip(plan, ip);
     }
     if target.starts_with("KUBE-") {
-        let picker =
-            crate::dataplane::iptables::rules::chains_of(plan, crate::api::Policy::Cluster).0;
+        let picker = rules::iptables::chains_of(plan, model::objects::Policy::Cluster).0;
         let piece = ServiceRules::new(context, std::slice::from_ref(plan));
         return picker.to_string() == target
             || piece.own_chains().any(|chain| chain.to_string() == target);
@@ -133,7 +133,7 @@ fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster)
     {
         let mut planner = Planner::of(context.clone(), cluster);
         planner.take_edits();
-        let owner = |wanted: &crate::dataplane::iptables::rules::Rule| {
+        let owner = |wanted: &rules::iptables::Rule| {
             let mut pieces = planner.services().iter();
             pieces
                 .find(|(_, piece)| piece.rules().any(|(_, _, rule)| rule == wanted))

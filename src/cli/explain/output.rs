@@ -1,7 +1,8 @@
 //! A story as a small tree.
 
+use model::objects::Policy;
+
 use super::story::{Address, Member, Pool, Story};
-use crate::api::Policy;
 use crate::cli::terminal::{Colour, Outline, paint};
 
 pub fn tree(story: &Story) -> Outline {

@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
+use model::firewall::Context;
+use model::kernel::Feature;
+use model::net::{Family, Protocol};
+use model::objects::Policy;
+use model::{Clients, Entrance, Place, Pods, PortPlan, Verdict};
+use rules::{iptables, nftables};
 use serde::Serialize;
 
 use super::counters::PacketCounts;
-use crate::api::Policy;
-use crate::dataplane::iptables::rules;
-use crate::dataplane::{Context, native};
-use crate::host::Feature;
-use crate::model::{Clients, Entrance, Place, Pods, PortPlan, Verdict};
-use crate::net::{Family, Protocol};
 
 #[derive(Serialize)]
 pub struct Story {
@@ -76,7 +76,7 @@ impl Story {
             let chains = plan
                 .entrances()
                 .filter(leads_there)
-                .map(|at| native::rules::chain_at(context, plan, at));
+                .map(|at| nftables::chain_at(context, plan, at));
             pool.chain = Vec::from_iter(BTreeSet::from_iter(chains)).join(", ");
         }
         let matters = |feature: &Feature| match feature {
@@ -163,9 +163,9 @@ fn pool(
     counters: Option<&PacketCounts>,
 ) -> Pool {
     let chosen: Vec<SocketAddr> = plan.chosen(policy).map(|candidate| candidate.address).collect();
-    let shares = rules::shares(context, plan, &chosen);
-    let (chain, endpoint_chain) = rules::chains_of(plan, policy);
-    let holders = rules::holders(context, plan, chain, &chosen);
+    let shares = iptables::shares(context, plan, &chosen);
+    let (chain, endpoint_chain) = iptables::chains_of(plan, policy);
+    let holders = iptables::holders(context, plan, chain, &chosen);
     let endpoints = plan.candidates.iter().map(|candidate| {
         let index = chosen.binary_search(&candidate.address).ok();
         let holder = index.map_or(chain, |index| holders[index]);

@@ -2,14 +2,18 @@
 
 mod output;
 
+use model::firewall::{Engine, Store};
+use model::kernel::{Absence, Feature, Gap, Probe};
+use model::net::Family;
+use model::settings::Backend;
+
 use super::{Error, terminal};
 use crate::cli::inspection::{self, Inspection};
-use crate::config::{self, Backend, Settings};
+use crate::config::{self, Config};
 use crate::dataplane::iptables::system::Loading;
-use crate::dataplane::{DataPlane, Engine, Firewall, Store};
+use crate::dataplane::{DataPlane, Firewall};
 use crate::host::kconfig::{self, KernelConfig, State, Symbol, Version};
-use crate::host::{Absence, Feature, Gap, Probe, modules};
-use crate::net::Family;
+use crate::host::{gap, modules};
 
 struct Report {
     kernel: String,
@@ -40,7 +44,7 @@ enum Need {
     Plugin(String),
 }
 
-pub async fn run(settings: &Settings) -> Result<(), Error> {
+pub async fn run(settings: &Config) -> Result<(), Error> {
     let values = &settings.values;
     let version = match values.text("kernel-version") {
         "" => None,
@@ -78,7 +82,7 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     let names = values.list("for").any(|name| name == "nftables");
     let is_too_old = report.config.is_too_old_for_native();
     if is_too_old && names {
-        log::warn!("{}, whatever options this kernel is built with", Gap::too_old_for_native().why);
+        log::warn!("{}, whatever options this kernel is built with", gap::too_old_for_native().why);
     }
     report.wants_native = report.is_native || (settings.prefers_native && !is_too_old);
     let native = kconfig::plugin_needs("nftables")
@@ -127,11 +131,11 @@ fn row_in_config(need: Need, symbol: &'static Symbol, config: &KernelConfig) -> 
 fn row_of(need: Need, symbol: &'static Symbol, state: State) -> Row {
     let gap = match state {
         State::Present => None,
-        State::Missing => Some(Gap::not_built(
+        State::Missing => Some(gap::not_built(
             symbol,
             "not enabled in this config, or depends on an option that is not enabled",
         )),
-        State::Unknown => Some(Gap::new(
+        State::Unknown => Some(gap::of_symbol(
             symbol,
             Absence::Untried,
             "a defconfig does not show whether this is enabled; give the full .config or --kernel-version",
@@ -142,7 +146,7 @@ fn row_of(need: Need, symbol: &'static Symbol, state: State) -> Row {
 }
 
 fn row_in_kernel(need: Need, symbol: &'static Symbol, config: &KernelConfig) -> Row {
-    let gap = Gap::of_module(symbol, config).filter(|gap| gap.cause != Absence::NotLoaded);
+    let gap = gap::of_module(symbol, config).filter(|gap| gap.cause != Absence::NotLoaded);
     // An option that builds no module leaves no file to look for.
     let absent =
         if symbol.module.is_empty() && config.is_empty() { State::Unknown } else { State::Missing };
@@ -165,7 +169,7 @@ fn of_config(config: KernelConfig, name: &str, prefers_native: bool) -> Report {
     let is_native = is_last_resort || (prefers_native && native_gap.is_none());
     let objection = native_gap.filter(|_| prefers_native && !is_native).map(|(feature, family)| {
         match config.is_too_old_for_native() {
-            true => Gap::too_old_for_native().why,
+            true => gap::too_old_for_native().why,
             false => format!(
                 "this config lacks {}",
                 kconfig::native_symbol(feature, family, &config).line()
@@ -192,7 +196,7 @@ fn of_config(config: KernelConfig, name: &str, prefers_native: bool) -> Report {
     }
 }
 
-async fn of_running_kernel(settings: &Settings) -> Report {
+async fn of_running_kernel(settings: &Config) -> Report {
     let (firewall, config) =
         (inspection::open(settings, Loading::Modprobe), KernelConfig::running());
     let (_, choice) = Inspection::choose(&firewall, settings, None).await;

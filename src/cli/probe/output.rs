@@ -1,12 +1,12 @@
 //! The probe's report as a table and as JSON.
 
+use model::kernel::{Absence, Feature, Gap};
+use model::net::Family;
 use serde_json::{Value, json};
 
 use super::{Need, Report, Row};
 use crate::cli::terminal::{self, Cell, Colour, paint};
 use crate::host::kconfig::State;
-use crate::host::{Absence, Feature, Gap};
-use crate::net::Family;
 
 fn word(state: State) -> &'static str {
     ["missing", "unknown", "present"][state as usize]

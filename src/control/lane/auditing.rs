@@ -3,11 +3,12 @@
 
 use std::time::Instant;
 
-use crate::config::Settings;
-use crate::control::step::Step;
-use crate::control::{FirewallAction, Measurement, Reason, Timer, timers};
-use crate::dataplane::{Audit, Damage, Drift, Fault};
-use crate::net::Family;
+use model::firewall::{Audit, Damage, Drift, Fault};
+use model::net::Family;
+use model::settings::Settings;
+
+use crate::step::Step;
+use crate::{FirewallAction, Measurement, Reason, Timer, timers};
 
 #[derive(Default)]
 pub struct Auditing {

@@ -8,13 +8,14 @@ mod writing;
 use std::rc::Rc;
 use std::time::Instant;
 
+use model::firewall::{Audit, Commit, Context, Engine, Fault, Setback, Store};
+use model::kernel::{Feature, Probe};
+use model::net::Family;
+use model::settings::Settings;
+use model::{Cluster, Served, Site};
+
 use super::step::Step;
 use super::{FirewallAction, HostAction, Origin, Reason};
-use crate::config::Settings;
-use crate::dataplane::{Audit, Commit, Context, Engine, Fault, Setback, Store};
-use crate::host::{Feature, Probe};
-use crate::model::{Cluster, Served, Site};
-use crate::net::Family;
 use auditing::Auditing;
 use probing::Probing;
 use sweeping::Sweeping;

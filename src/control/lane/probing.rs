@@ -3,12 +3,13 @@
 use std::rc::Rc;
 use std::time::Instant;
 
-use crate::control::step::Step;
-use crate::control::timers::Patience;
-use crate::control::{FirewallAction, Reason, Timer};
-use crate::dataplane::{Fault, ProbeScope, Store};
-use crate::host::Probe;
-use crate::net::Family;
+use model::firewall::{Fault, ProbeScope, Store};
+use model::kernel::Probe;
+use model::net::Family;
+
+use crate::step::Step;
+use crate::timers::Patience;
+use crate::{FirewallAction, Reason, Timer};
 
 #[derive(Default)]
 pub struct Probing {

@@ -5,12 +5,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
+use model::net::{Family, Protocol};
+use model::objects::Name;
+use model::{Cluster, Served, Site, Sweep};
+
 use super::writing::Writing;
-use crate::api::Name;
-use crate::control::step::Step;
-use crate::control::{HostAction, Measurement, Reason, Timer, timers};
-use crate::model::{Cluster, Served, Site, Sweep};
-use crate::net::{Family, Protocol};
+use crate::step::Step;
+use crate::{HostAction, Measurement, Reason, Timer, timers};
 
 /// A TCP sweep holds the endpoints of its Services, so after a start they are taken in turns.
 const SERVICES_PER_SWEEP: usize = 256;
@@ -73,7 +74,7 @@ impl Sweeping {
         }
     }
 
-    pub(in crate::control) fn swept(
+    pub fn swept(
         &mut self,
         family: Family,
         outcome: io::Result<u64>,

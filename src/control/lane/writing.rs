@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use log::Level;
+use model::firewall::{Commit, Context, Damage, Fault, Order, Refusal, Setback};
+use model::kernel::Capabilities;
+use model::net::Family;
+use model::objects::Name;
+use model::settings::Settings;
+use model::{Changes, Served, Site};
 
 use super::{Surroundings, subject};
-use crate::api::Name;
-use crate::config::Settings;
-use crate::control::step::Step;
-use crate::control::timers::{self, Patience};
-use crate::control::{FirewallAction, Measurement, Origin, Reason, Timer};
-use crate::dataplane::{Commit, Context, Damage, Fault, Order, Refusal, Setback};
-use crate::host::Capabilities;
-use crate::model::{Changes, Served, Site};
-use crate::net::Family;
+use crate::step::Step;
+use crate::timers::{self, Patience};
+use crate::{FirewallAction, Measurement, Origin, Reason, Timer};
 
 /// While writes fail, no more than so many changes are timed, nor names kept beyond the Services'.
 const MAX_BACKLOG: usize = 1024;

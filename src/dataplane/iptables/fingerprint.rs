@@ -1,7 +1,7 @@
 //! Tells our own writes from someone else's, without a listing.
 
-use super::rules::{Edit, Table};
-use crate::dataplane::Drift;
+use model::firewall::Drift;
+use rules::iptables::{Edit, Table};
 
 /// What can be known of one family's tables at almost no cost.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]

@@ -1,26 +1,30 @@
 //! The data plane that drives `iptables-restore`.
 //!
-//! `rules` is pure. The files beside it reach the host only through [`Kernel`], which `system`
+//! The `rules` crate builds the rules. The files here reach the host only through [`Kernel`], which `system`
 //! implements and the simulator fakes.
 
 pub mod fingerprint;
 mod plane;
 mod probe;
 mod refusals;
-pub mod rules;
 pub mod system;
 mod unsettled;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
-use super::{Activity, Description, Fault, Glance, Means, ProbeScope, Removal, Survey, Tables};
-use crate::config::Backend;
-use crate::host::{Feature, Gap, Probe};
-use crate::net::{Family, PerFamily};
+use model::firewall::{
+    Activity, Description, Fault, Glance, Means, ProbeScope, Removal, Survey, Tables,
+};
+use model::kernel::{Feature, Gap, Probe};
+use model::net::{Family, PerFamily};
+use model::settings::Backend;
+use rules::iptables::trial::Trial;
+use rules::iptables::{Edit, Listing, reconcile};
+
 use fingerprint::Fingerprint;
+
 pub use plane::Plane;
-use rules::{Edit, Listing, trial::Trial};
 
 /// The one port through which this data plane reaches the host.
 #[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
@@ -133,7 +137,7 @@ impl<K: Kernel> Iptables<K> {
 
     /// Removes a proxy's rules, and returns how many chains went.
     pub(super) async fn remove(&self, tables: Tables, removal: Removal) -> Result<usize, Fault> {
-        let edits = rules::reconcile::removal(&self.list(tables).await?, removal);
+        let edits = reconcile::removal(&self.list(tables).await?, removal);
         if !edits.is_empty() {
             self.0.remove(tables, &edits).await?;
         }

@@ -5,17 +5,18 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use model::firewall::{
+    Audit, Commit, Context, Damage, Description, Drift, Fault, Order, Setback, Tables, Traces,
+};
+use model::objects::Name;
+use model::{Effects, PortPlan};
+use rules::iptables::{Checksum, Edit, Listing, Planner, ServiceRules, Table, reconcile};
+
 use super::fingerprint::{Fingerprint, Sentinel};
 use super::refusals::Refusals;
-use super::rules::{Checksum, Edit, Listing, Planner, ServiceRules, Table, reconcile};
 use super::unsettled::Unsettled;
 use super::{Kernel, read_into};
-use crate::api::Name;
-use crate::dataplane::{
-    Audit, Commit, Context, Damage, DataPlane, Description, Drift, Fault, Order, Setback, Tables,
-    Traces,
-};
-use crate::model::{Effects, PortPlan};
+use crate::dataplane::DataPlane;
 
 pub struct Plane<K> {
     kernel: Rc<K>,

@@ -1,11 +1,13 @@
 //! Finds out what the running kernel can do, by writing the real rule forms. A feature is missing
 //! only if its form is turned down before and after a known-good one is accepted.
 
+use model::firewall::{Fault, ProbeScope, Tables};
+use model::kernel::{Feature, Gap, Probe};
+use model::settings::Backend;
+use rules::iptables::trial::Trial;
+
 use super::Kernel;
-use super::rules::trial::Trial;
-use crate::config::Backend;
-use crate::dataplane::{Fault, ProbeScope, Tables};
-use crate::host::{Feature, Gap, Probe};
+use crate::host::gap;
 
 pub(super) async fn run(
     kernel: &impl Kernel,
@@ -13,7 +15,7 @@ pub(super) async fn run(
     scope: ProbeScope,
 ) -> Result<Probe, Fault> {
     if let Some(gap) = kernel.obstacle(tables).await? {
-        return Ok(Probe::without_nat(tables.family, gap));
+        return Ok(gap::without_nat(tables.family, gap));
     }
     let mut prober = Prober { kernel, tables, scope, probe: Probe::default() };
     let mut features = Vec::from(Feature::ALL);
@@ -32,7 +34,7 @@ pub(super) async fn run(
     for feature in features {
         match prober.check(feature).await? {
             Some(gap) if feature == Feature::NatTable => {
-                return Ok(Probe::without_nat(tables.family, gap));
+                return Ok(gap::without_nat(tables.family, gap));
             }
             gap => prober.probe.gaps.extend(gap.map(|gap| (feature, gap))),
         }

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Kernel;
+use model::Effects;
+use model::firewall::{Fault, Refusal, Tables};
+use model::kernel::Feature;
+use model::objects::Name;
+use rules::iptables::trial::Trial;
+use rules::iptables::{Chain, Listing, Rule, ServiceRules, Table};
+
 use super::plane::Batch;
-use super::probe;
-use super::rules::trial::Trial;
-use super::rules::{Chain, Listing, Rule, ServiceRules, Table};
-use crate::api::Name;
-use crate::dataplane::{Fault, Refusal, Tables};
-use crate::host::Feature;
-use crate::model::Effects;
+use super::{Kernel, probe};
 
 #[derive(Clone, Default)]
 pub(super) struct Refusals(BTreeMap<Name, Refused>);

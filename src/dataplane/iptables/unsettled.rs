@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::rules::{Edit, Table, trial};
-use crate::dataplane::Damage;
+use model::firewall::Damage;
+use rules::iptables::{Edit, Table, trial};
 
 /// While restores fail, endpoints go on changing, and each brings new names.
 const MAX_NAMES: usize = 4096;

@@ -2,11 +2,12 @@
 
 use std::net::IpAddr;
 
+use model::PortPlan;
+use model::objects::Policy;
+use rules::iptables::chains_of;
+use rules::nftables::sticky_id;
+
 use super::Kernel;
-use super::rules::sticky_id;
-use crate::api::Policy;
-use crate::dataplane::iptables::rules::chains_of;
-use crate::model::PortPlan;
 
 /// One port with affinity.
 pub(super) struct Inheritance {

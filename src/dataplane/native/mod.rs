@@ -7,20 +7,18 @@
 mod inheritance;
 mod plane;
 mod probe;
-pub mod rules;
 mod system;
 
 use std::rc::Rc;
 
-use super::{Fault, ProbeScope, Removal};
-use crate::host::{Feature, Gap, Probe};
-use crate::net::Family;
+use model::firewall::{Fault, ProbeScope, Removal};
+use model::kernel::{Feature, Gap, Probe};
+use model::net::Family;
+use rules::nftables::{Chains, Change, Listing, localnet_guard};
+
 pub use inheritance::StickyClient;
 pub use plane::Plane;
-use rules::{Chains, Change, Listing};
 pub use system::{System, read::Reader};
-
-pub const TABLE: &str = "edge-kube-proxy";
 
 /// The one port through which this data plane reaches the host. The kernel answers at once.
 #[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
@@ -91,7 +89,7 @@ impl<K: Kernel> Native<K> {
         if !listing.exists {
             return Ok(0);
         }
-        let (name, guard) = rules::localnet_guard();
+        let (name, guard) = localnet_guard();
         let keeps_guard = !removal.takes_localnet_guard
             && listing.chains.contains_key(&name)
             && self.0.routes_localnet();

@@ -5,16 +5,17 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
-use super::inheritance::Inheritance;
-use super::rules::{Change, Draft, Ledger, Listing, Task, pieces};
-use super::{Kernel, TABLE};
-use crate::api::Name;
-use crate::dataplane::{
-    Audit, Commit, Context, Damage, DataPlane, Description, Drift, Fault, Order, Refusal,
-    Rejection, Setback,
+use model::firewall::{
+    Audit, Commit, Context, Damage, Description, Drift, Fault, Order, Refusal, Rejection, Setback,
 };
-use crate::model::{Effects, PortPlan};
-use crate::net::Family;
+use model::net::Family;
+use model::objects::Name;
+use model::{Effects, PortPlan};
+use rules::nftables::{Change, Draft, Ledger, Listing, TABLE, Task, pieces};
+
+use super::Kernel;
+use super::inheritance::Inheritance;
+use crate::dataplane::DataPlane;
 
 /// A transaction of this size holds up the health ports, and other programs' commits, for milliseconds.
 const USUAL_ROOM: usize = 192 * 1024;

@@ -3,12 +3,13 @@
 
 use std::net::SocketAddr;
 
+use model::firewall::{Fault, ProbeScope};
+use model::kernel::{Feature, Probe};
+use model::net::{Family, Protocol};
+use rules::nftables::{Chain, Change, Flow, Hook, Pick, Rule, Set, Term};
+
 use super::Kernel;
-use super::rules::{Chain, Change, Flow, Pick, Rule, Set, Term};
-use crate::dataplane::{Fault, ProbeScope};
-use crate::host::nftables::Hook;
-use crate::host::{Feature, Probe};
-use crate::net::{Family, Protocol};
+use crate::host::gap;
 
 /// The other features of rules are part of nf_tables itself.
 const TRIED: [Feature; 6] = {
@@ -22,7 +23,7 @@ pub(super) async fn run(
     scope: ProbeScope,
 ) -> Result<Probe, Fault> {
     if let Some(gap) = kernel.obstacle(family)? {
-        return Ok(Probe::without_nat(family, gap));
+        return Ok(gap::without_nat(family, gap));
     }
     let mut probe = Probe::default();
     // Each trial takes the kernel some milliseconds to undo, and most kernels take every form at once.
@@ -39,7 +40,7 @@ pub(super) async fn run(
         let Some(said) = refusal(try_out(kernel, family, &[feature]))? else { continue };
         let gap = kernel.explain(family, feature, &said);
         if feature == Feature::NatTable {
-            return Ok(Probe::without_nat(family, gap));
+            return Ok(gap::without_nat(family, gap));
         }
         probe.gaps.insert(feature, gap);
     }

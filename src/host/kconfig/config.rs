@@ -5,12 +5,14 @@ use std::fmt;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use model::kernel::Feature;
+use model::net::Family;
+use model::settings::Backend;
+
 use super::symbols::{self, SYMBOLS, Symbol, Unlisted};
 use super::{NATIVE_SINCE, Version, native_needs, needs, symbol_for};
-use crate::config::Backend;
 use crate::document::{self, MIB};
-use crate::host::{Feature, modules};
-use crate::net::Family;
+use crate::host::modules;
 
 const MAX_BYTES: u64 = 8 * MIB;
 const LEGACY_IS_OPTIONAL: Version = Version(6, 17);

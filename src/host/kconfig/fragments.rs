@@ -1,10 +1,11 @@
 //! The files of `kernel-config/`, made from the table of symbols. A test keeps them in step.
 
+use model::kernel::Feature;
+use model::net::Family;
+use model::settings::Backend;
+
 use super::symbols::{self, Symbol};
 use super::{KernelConfig, NATIVE_SINCE, PLUGINS, Version, needs, symbol_for};
-use crate::config::Backend;
-use crate::host::Feature;
-use crate::net::Family;
 
 /// What owners of a TX2 had to add before a cluster worked, beyond what this proxy needs.
 const TX2_EXTRAS: &str = "NETFILTER_XT_MATCH_RECENT NETFILTER_XT_MATCH_MULTIPORT NETFILTER_XT_MATCH_PHYSDEV \

@@ -1,10 +1,11 @@
 //! Which symbols each feature and each network plugin needs.
 
+use model::kernel::Feature;
+use model::net::Family;
+use model::settings::Backend;
+
 use super::symbols::{self, Symbol};
 use super::{KernelConfig, Version};
-use crate::config::Backend;
-use crate::host::Feature;
-use crate::net::Family;
 
 /// From the plugins' own checks and their users' reports, so a list may be incomplete.
 pub const PLUGINS: [(&str, &str); 4] = [

@@ -5,11 +5,13 @@ mod program;
 
 use std::io;
 
-pub use batch::{Batch, Objection};
-pub use program::{Meta, Program, Verdict, Word};
+use model::net::Family;
+use rules::nftables::Hook;
 
 use super::netlink::{self, Attributes, DUMP, Netlink};
-use crate::net::Family;
+
+pub use batch::{Batch, Objection};
+pub use program::{Meta, Program, Verdict, Word};
 
 /// The bytes before a message's attributes. The first is the table's family.
 pub const HEADER: usize = 4;
@@ -48,36 +50,21 @@ pub const RULE_CHAIN: u16 = 2;
 pub const RULE_HANDLE: u16 = 3;
 pub const RULE_EXPRESSIONS: u16 = 4;
 
-/// Where a chain is attached to the packets' path.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Hook {
-    pub is_nat: bool,
-    /// An `NF_INET_` number.
-    pub point: i32,
-    pub priority: i32,
+pub fn write_hook(hook: Hook, chain: &mut Vec<u8>) {
+    netlink::push_nested(chain, CHAIN_HOOK, &|nested| {
+        netlink::push_number(nested, 1, hook.point as u32);
+        netlink::push_number(nested, 2, hook.priority as u32);
+    });
+    netlink::push_text(chain, CHAIN_TYPE, hook.kind());
 }
 
-impl Hook {
-    pub fn kind(self) -> &'static str {
-        if self.is_nat { "nat" } else { "filter" }
-    }
-
-    pub fn write(self, chain: &mut Vec<u8>) {
-        netlink::push_nested(chain, CHAIN_HOOK, &|hook| {
-            netlink::push_number(hook, 1, self.point as u32);
-            netlink::push_number(hook, 2, self.priority as u32);
-        });
-        netlink::push_text(chain, CHAIN_TYPE, self.kind());
-    }
-
-    pub fn read(chain: Attributes) -> Option<Hook> {
-        let hook = chain.nested(CHAIN_HOOK)?;
-        Some(Hook {
-            is_nat: chain.text(CHAIN_TYPE) == Some("nat"),
-            point: hook.number(1)? as i32,
-            priority: hook.number(2)? as i32,
-        })
-    }
+pub fn read_hook(chain: Attributes) -> Option<Hook> {
+    let hook = chain.nested(CHAIN_HOOK)?;
+    Some(Hook {
+        is_nat: chain.text(CHAIN_TYPE) == Some("nat"),
+        point: hook.number(1)? as i32,
+        priority: hook.number(2)? as i32,
+    })
 }
 
 /// A table, with its family as netlink numbers it.

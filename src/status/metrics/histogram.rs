@@ -1,7 +1,8 @@
 //! Histograms with kube-proxy's two sets of buckets.
 
+use model::net::Family;
+
 use super::Samples;
-use crate::net::Family;
 
 /// `LONG` chooses the buckets for programming latency over those for a sync.
 #[derive(Default)]

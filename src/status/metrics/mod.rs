@@ -6,13 +6,14 @@ mod table;
 
 use std::fmt::{Display, Write};
 
-pub use histogram::Histogram;
+use control::Measurement;
+use model::net::PerFamily;
 
 use super::Status;
 use crate::clock;
-use crate::control::Measurement;
-use crate::net::PerFamily;
 use table::METRICS;
+
+pub use histogram::Histogram;
 
 #[derive(Default)]
 pub struct Counters {

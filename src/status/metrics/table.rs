@@ -2,11 +2,12 @@
 
 use std::fmt::Display;
 
+use control::FamilyView;
+use model::kernel::Feature;
+use model::net::Family;
+use rules::iptables::Table;
+
 use super::{FamilyCounters, Histogram, Samples, process};
-use crate::control::FamilyView;
-use crate::dataplane::iptables::rules::Table;
-use crate::host::Feature;
-use crate::net::Family;
 use crate::status::Status;
 
 type Metric = (&'static str, &'static str, &'static str, fn(&mut Samples, &Status));

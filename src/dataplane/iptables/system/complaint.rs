@@ -4,7 +4,8 @@
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 
-use crate::dataplane::{Fault, Rejection};
+use model::firewall::{Fault, Rejection};
+
 use crate::host::process::Exit;
 
 /// What the C library and iptables say when something has run out.

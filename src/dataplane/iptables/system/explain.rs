@@ -1,10 +1,12 @@
 //! Says why a trial failed on this host, and how to mend that.
 
-use crate::config::Backend;
-use crate::dataplane::Tables;
+use model::firewall::Tables;
+use model::kernel::{Absence, Feature, Gap};
+use model::settings::Backend;
+
+use crate::host::gap;
 use crate::host::kconfig::{self, KernelConfig, Symbol};
 use crate::host::modules::{self, Availability};
-use crate::host::{Absence, Feature, Gap};
 
 /// The one symbol to blame for `feature`.
 pub(super) fn symbol(tables: Tables, feature: Feature, config: &KernelConfig) -> &'static Symbol {
@@ -31,30 +33,35 @@ pub(super) fn gap(tables: Tables, feature: Feature, said: &str, config: &KernelC
         let fix = format!(
             "install {library}, or reinstall the iptables package; the kernel is not at fault"
         );
-        return Gap::new(symbol, Absence::NoExtension, &why, &fix);
+        return gap::of_symbol(symbol, Absence::NoExtension, &why, &fix);
     }
     let extensions =
         [Dnat, Masquerade, Reject, Conntrack, Mark, Comment, AddrType, Statistic, Recent, Sctp];
     if extensions.contains(&feature) && modules::lacks_extension(name) {
         let why = format!("iptables lacks its `{name}` extension");
-        return Gap::new(symbol, Absence::NoExtension, &why, "install the full iptables package");
+        return gap::of_symbol(
+            symbol,
+            Absence::NoExtension,
+            &why,
+            "install the full iptables package",
+        );
     }
     if feature == RandomFully {
         let why = "this iptables has no such option";
-        return Gap::new(
+        return gap::of_symbol(
             symbol,
             Absence::NoExtension,
             why,
             "none is needed; iptables 1.6.2 and later have it",
         );
     }
-    Gap::of_module(symbol, config).unwrap_or_else(|| {
+    gap::of_module(symbol, config).unwrap_or_else(|| {
         let why = format!("the kernel should have it, but a test rule failed: {said}");
         let fix = format!(
             "see `dmesg`, and check that iptables suits this kernel and its {}",
             symbol.line()
         );
-        Gap::new(symbol, Absence::Refused, &why, &fix)
+        gap::of_symbol(symbol, Absence::Refused, &why, &fix)
     })
 }
 

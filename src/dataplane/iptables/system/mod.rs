@@ -14,17 +14,18 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use model::firewall::{Description, Fault, Glance, KUBE_PROXY_TABLE, Means, Survey, Tables};
+use model::kernel::{Absence, Feature, Gap};
+use model::net::{Family, PerFamily};
+use model::settings::Backend;
+use rules::iptables::trial::Trial;
+use rules::iptables::{Edit, Table};
+
 use super::Kernel;
 use super::fingerprint::Fingerprint;
-use super::rules::trial::Trial;
-use super::rules::{Edit, Table};
-use crate::config::Backend;
-use crate::dataplane::{
-    Description, Fault, Glance, KUBE_PROXY_TABLE, Means, Notices, Survey, Tables,
-};
+use crate::dataplane::Notices;
 use crate::host::kconfig::{KernelConfig, Version};
-use crate::host::{Absence, Feature, Gap, modules, nftables, process};
-use crate::net::{Family, PerFamily};
+use crate::host::{gap, modules, nftables, process};
 use tool::Tool;
 use toolbox::Toolbox;
 
@@ -299,7 +300,7 @@ impl Kernel for System {
         if !self.is_privileged() {
             return Err(Fault::NoPermission);
         }
-        if let Some(gap) = Gap::of_family(family) {
+        if let Some(gap) = gap::of_family(family) {
             return Ok(Some(gap));
         }
         self.find_tools().await;
@@ -308,7 +309,7 @@ impl Kernel for System {
                 let stem = family.pick("iptables", "ip6tables");
                 let why = format!("there is no {backend} {stem}-restore in {}", self.searched());
                 let fix = "install the iptables package";
-                return Ok(Some(Gap::of_nat(family, Absence::NoTool, &why, fix)));
+                return Ok(Some(gap::of_nat(family, Absence::NoTool, &why, fix)));
             }
             tool => tool?,
         };

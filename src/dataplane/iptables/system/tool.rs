@@ -5,12 +5,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use model::firewall::{Description, Fault, Tables};
+use model::net::Family;
+use model::settings::Backend;
+use rules::iptables::trial::Trial;
+
 use super::{complaint, lock, nft};
-use crate::config::Backend;
-use crate::dataplane::iptables::rules::trial::Trial;
-use crate::dataplane::{Description, Fault, Tables};
 use crate::host::process::{self, Job};
-use crate::net::Family;
 
 /// How long one attempt waits for the xtables lock. The caller then tries again.
 const LOCK_WAIT_SECONDS: &str = "2";

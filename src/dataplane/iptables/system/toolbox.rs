@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use model::firewall::{Fault, Tables};
+use model::net::Family;
+use model::settings::Backend;
+
 use super::tool::Tool;
-use crate::config::Backend;
-use crate::dataplane::{Fault, Tables};
 use crate::host::process::is_executable;
-use crate::net::Family;
 
 #[derive(Default)]
 pub(super) struct Toolbox {

@@ -8,16 +8,18 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
+use model::firewall::{Fault, KUBE_PROXY_TABLE, Rejection};
+use model::kernel::{Absence, Feature, Gap};
+use model::net::Family;
+use rules::nftables::{Chains, Change, Listing, NAT_PREROUTING, Set, Spelled, TABLE};
 use tokio::io::Interest;
 
-use super::rules::{Chains, Change, Listing, NAT_PREROUTING, Set, Spelled};
-use super::{Kernel, StickyClient, TABLE};
-use crate::dataplane::{Fault, KUBE_PROXY_TABLE, Notices, Rejection};
+use super::{Kernel, StickyClient};
+use crate::dataplane::Notices;
 use crate::host::kconfig::{self, KernelConfig, NATIVE_SINCE, Version};
 use crate::host::netlink::Netlink;
 use crate::host::nftables::{Batch, DELETE_TABLE, GET_CHAIN, Objection, Table};
-use crate::host::{self, Absence, Feature, Gap, modules, sysctl};
-use crate::net::Family;
+use crate::host::{self, gap, modules, sysctl};
 
 const TRIAL_TABLE: &str = "edge-kube-proxy-trial";
 /// The marks at a batch's ends.
@@ -214,7 +216,7 @@ impl Kernel for System {
             return Err(Fault::NoPermission);
         }
         if Version::parse(&modules::release()).is_some_and(|running| running < NATIVE_SINCE) {
-            return Ok(Some(Gap::too_old_for_native()));
+            return Ok(Some(gap::too_old_for_native()));
         }
         if !self.notices.borrow_mut().ask_again()? {
             return Ok(Some(self.explain(
@@ -223,7 +225,7 @@ impl Kernel for System {
                 "the kernel has no nf_tables",
             )));
         }
-        Ok(Gap::of_family(family))
+        Ok(gap::of_family(family))
     }
 
     fn offers(&self, family: Family, feature: Feature) -> Result<bool, Fault> {
@@ -233,11 +235,11 @@ impl Kernel for System {
     fn explain(&self, family: Family, feature: Feature, said: &str) -> Gap {
         let config = self.config.get_or_init(KernelConfig::running);
         let absent = kconfig::native_needs(feature, family)
-            .filter_map(|symbol| Gap::of_module(symbol, config));
+            .filter_map(|symbol| gap::of_module(symbol, config));
         // The kernel loads what is installed by itself, so such a module is the last to blame.
         absent.min_by_key(|gap| gap.cause == Absence::NotLoaded).unwrap_or_else(|| {
             let why = format!("the kernel should have it, but a test rule failed: {said}");
-            Gap::new(
+            gap::of_symbol(
                 kconfig::native_symbol(feature, family, config),
                 Absence::Refused,
                 &why,

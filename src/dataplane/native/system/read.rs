@@ -2,12 +2,14 @@
 
 use std::io;
 
+use model::net::{Family, Protocol};
+use rules::nftables::{
+    Chains, Datum, Element, Field, ListedChain, Listing, Set, TABLE as OUR_TABLE,
+};
+
 use super::write::{self, ELEMENT_KEY, ELEMENT_VALUE, ELEMENTS, SET_FLAGS, SET_NAME};
-use crate::dataplane::native::TABLE as OUR_TABLE;
-use crate::dataplane::native::rules::{Chains, Datum, Element, Field, ListedChain, Listing, Set};
 use crate::host::netlink::{self, Attributes, Netlink};
 use crate::host::nftables::*;
-use crate::net::{Family, Protocol};
 
 // From linux/netfilter/nf_tables.h.
 const CHAIN_FLAGS: u16 = 10;
@@ -89,7 +91,7 @@ impl<'a> Reader<'a> {
                 let is_right = self.known.get(name).is_some_and(|known| known.rules.is_empty());
                 self.listing.chains.insert(
                     name.into(),
-                    ListedChain { hook: Hook::read(chain), length: 0, is_right },
+                    ListedChain { hook: read_hook(chain), length: 0, is_right },
                 );
             }
             None => self.listing.is_spoilt = true,

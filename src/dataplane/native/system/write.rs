@@ -3,12 +3,12 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use model::net::Family;
+use rules::nftables::{Change, Datum, Element, Field, Flow, Pick, Rule, Set, Term};
 
 use crate::dataplane::native::StickyClient;
-use crate::dataplane::native::rules::{Change, Datum, Element, Field, Flow, Pick, Rule, Set, Term};
 use crate::host::netlink::{self, octets, push_nested, push_number, push_text};
 use crate::host::nftables::*;
-use crate::net::Family;
 
 // From linux/netfilter/nf_tables.h.
 pub(super) const SET_NAME: u16 = 2;
@@ -70,7 +70,7 @@ fn add(batch: &mut Batch, table: Table, family: Family, change: &Change) {
         }),
         Change::Chain(name, hook) => add(NEW_CHAIN, &|message| {
             push_text(message, CHAIN_NAME, name);
-            hook.into_iter().for_each(|hook| hook.write(message));
+            hook.into_iter().for_each(|hook| write_hook(hook, message));
         }),
         Change::Flush(name) => add(DELETE_RULE, &|message| push_text(message, RULE_CHAIN, name)),
         Change::DeleteChain(name) => {

@@ -5,11 +5,12 @@
 use std::borrow::Cow;
 use std::fmt::Write;
 
+use model::net::Family;
+use rules::iptables::UNREAD;
+
 use super::extensions;
-use crate::dataplane::iptables::rules::UNREAD;
 use crate::host::netlink::Attributes;
 use crate::host::nftables::RULE_EXPRESSIONS;
-use crate::net::Family;
 
 // From linux/netfilter/nf_tables.h.
 const RULE_USER_DATA: u16 = 7;

@@ -3,8 +3,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use model::net::{self, Family};
+
 use super::decode::word;
-use crate::net::{self, Family};
 
 /// A struct's bytes. Numbers are in the host's order.
 #[derive(Clone, Copy)]

@@ -9,15 +9,17 @@ pub mod trace;
 use std::collections::BTreeSet;
 use std::io;
 
+use model::firewall::Fault;
+use model::net::Family;
+use rules::iptables::{BUILT_IN, Edit, Table};
+
+use crate::host::netlink::{self, Attributes, DUMP, Netlink};
+use crate::host::nftables;
+use crate::host::nftables::*;
+
 pub use decode::Decoded;
 pub(super) use decode::word;
 pub use reach::Reach;
-
-use crate::dataplane::Fault;
-use crate::dataplane::iptables::rules::{BUILT_IN, Edit, Table};
-use crate::host::netlink::{self, Attributes, DUMP, Netlink};
-use crate::host::nftables::{self, *};
-use crate::net::Family;
 
 pub const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
 /// The health ports are answered between so many chains.

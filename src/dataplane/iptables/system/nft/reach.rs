@@ -1,10 +1,11 @@
 //! How close a change that the kernel reports has come to a proxy's iptables rules.
 
+use model::net::Family;
+use rules::iptables::{BUILT_IN, KUBELET_MARKS, Meaning, Table};
+
 use super::{Decoded, IPTABLES_TABLES};
-use crate::dataplane::iptables::rules::{BUILT_IN, KUBELET_MARKS, Meaning, Table};
 use crate::host::netlink::Attributes;
 use crate::host::nftables::*;
-use crate::net::Family;
 
 /// Whose chain a commit has touched.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

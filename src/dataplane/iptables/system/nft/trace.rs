@@ -4,10 +4,12 @@
 use std::io::{self, Read};
 use std::net::SocketAddr;
 
+use model::net::Family;
+use rules::nftables::Hook;
+
 use super::Decoded;
 use crate::host::netlink::{self, Attributes, Netlink};
 use crate::host::nftables::*;
-use crate::net::Family;
 
 // From linux/netfilter/nf_tables.h.
 /// The kernel deletes such a table when its maker's socket closes. Since Linux 5.13.
@@ -121,7 +123,7 @@ impl Marker {
         for (name, point) in HOOKS {
             marker.send(NEW_CHAIN, &|chain| {
                 netlink::push_text(chain, CHAIN_NAME, name);
-                Hook { is_nat: false, point, priority: PRIORITY }.write(chain);
+                write_hook(Hook { is_nat: false, point, priority: PRIORITY }, chain);
             })?;
             for (address_at, port_at) in [(family.pick(12, 8), 0), (family.pick(16, 24), 2)] {
                 let (mut program, word) = (Program::default(), Word(0));

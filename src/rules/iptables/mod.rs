@@ -25,4 +25,4 @@ pub use ruleset::Ruleset;
 pub use service::{ServiceRules, chains_of, holders};
 pub use spelling::{Meaning, UNREAD};
 
-use crate::dataplane::Context;
+use model::firewall::Context;

@@ -5,11 +5,18 @@ mod cluster;
 mod doubts;
 mod effects;
 mod entrance;
+pub mod firewall;
 mod flows;
 mod intake;
+pub mod kernel;
+pub mod net;
+pub mod objects;
 mod passage;
 mod port;
+pub mod settings;
 mod site;
+pub mod source;
+mod wording;
 
 pub use cluster::{Changes, Cluster};
 pub use doubts::{CLUSTER_CIDR_FIX, NODE_NAME_FIX, local_pod_ips, wrong_cluster_cidr, wrong_node};
@@ -19,7 +26,5 @@ pub use flows::{Flow, Sweep};
 pub use intake::Intake;
 pub use passage::{Clients, Passage};
 pub use port::{Candidate, Place, PortPlan, Verdict};
-pub use site::{Host, HostAddress, NodePortsOn, Pods, Site};
-
-#[cfg(test)]
-mod tests;
+pub use site::{Host, HostAddress, NodePortsOn, Pods, RouteSource, Site};
+pub use wording::roughly;

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hasher};
 use std::net::SocketAddr;
 
+use model::firewall::Traces;
+
 use super::spelling::Meaning;
 use super::{Chain, Table};
-use crate::dataplane::Traces;
 
 #[derive(Debug, Default)]
 pub struct Listing {

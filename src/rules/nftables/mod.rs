@@ -20,7 +20,22 @@ pub use service::{chain_at, sticky_id};
 pub use skeleton::{NAT_PREROUTING, localnet_guard};
 pub use text::{Spelled, render};
 
-use crate::host::nftables::Hook;
+pub const TABLE: &str = "edge-kube-proxy";
+
+/// Where a chain is attached to the packets' path.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hook {
+    pub is_nat: bool,
+    /// An `NF_INET_` number.
+    pub point: i32,
+    pub priority: i32,
+}
+
+impl Hook {
+    pub fn kind(self) -> &'static str {
+        if self.is_nat { "nat" } else { "filter" }
+    }
+}
 
 pub type ChainName = Rc<str>;
 pub type Chains = BTreeMap<ChainName, Chain>;

@@ -10,12 +10,12 @@ use std::ops::RangeInclusive;
 use std::rc::Rc;
 
 use ipnet::IpNet;
+use model::Precedence;
+use model::net::{self, Family, Protocol};
+use model::objects::Name;
 
 use super::chain::Hash;
 use super::{Chain, Match, Rule, Ruleset, Table};
-use crate::api::Name;
-use crate::model::Precedence;
-use crate::net::{self, Family, Protocol};
 
 /// A chain with more keys than this is split.
 const LEAF_KEYS: usize = 16;

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::host::{Capabilities, Feature};
-use crate::model::{NodePortsOn, Pods, Site, Verdict};
+use crate::kernel::{Capabilities, Feature};
+use crate::{NodePortsOn, Pods, Site, Verdict};
 
 /// All that shapes the rules of one family, besides the Services themselves.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,10 +1,11 @@
 //! The chains that exist whatever the Services.
 
+use model::Verdict;
+use model::firewall::{Context, Disguise, Here};
+use model::net::{Family, IPV4_LOOPBACK};
+
 use super::{Chain, ChainName, Flow, Rule, Set, Term};
-use crate::dataplane::{Context, Disguise, Here};
-use crate::host::nftables::Hook;
-use crate::model::Verdict;
-use crate::net::{Family, IPV4_LOOPBACK};
+use crate::nftables::Hook;
 
 const SERVICES: &str = "services";
 pub const NAT_PREROUTING: &str = "nat-prerouting";

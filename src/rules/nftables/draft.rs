@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use model::objects::Name;
+
 use super::ledger::StandingChain;
 use super::{ChainName, Change, Element, Key, Ledger, Part};
-use crate::api::Name;
 
 /// Work that is never spread over two transactions, unless it is too large for one.
 #[derive(Clone, Debug)]

@@ -7,13 +7,13 @@ use std::fmt::Write;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
+use model::firewall::{Context, Here};
+use model::net::{self, Family};
+use model::objects::Policy;
+use model::{Clients, Entrance, Passage, Pods, PortPlan, Precedence, Verdict};
 use ring::digest;
 
 use super::{Chain, ChainName, Chains, Key, Part, Parts, Pick, Rule, Term, skeleton};
-use crate::api::Policy;
-use crate::dataplane::{Context, Here};
-use crate::model::{Clients, Entrance, Passage, Pods, PortPlan, Precedence, Verdict};
-use crate::net::{self, Family};
 
 /// Where an address has two pools of endpoints, the indexes of the local one start here.
 const SECOND_POOL: u32 = 1 << 24;

@@ -7,8 +7,9 @@
 use std::net::IpAddr;
 use std::rc::Rc;
 
+use model::net::{Family, Protocol};
+
 use super::ChainName;
-use crate::net::{Family, Protocol};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Set {

@@ -3,11 +3,12 @@
 use std::net::SocketAddr;
 use std::ops::Range;
 
+use model::PortPlan;
+use model::kernel::Feature;
+use model::net::{self, Protocol};
+
 use super::chain::Hash;
 use super::{Context, Match};
-use crate::host::Feature;
-use crate::model::PortPlan;
-use crate::net::{self, Protocol};
 
 /// Linux's ephemeral ports, which most clients use.
 const BUSY_PORTS: Range<usize> = 32_768..61_000;

@@ -1,8 +1,11 @@
-use super::*;
-use crate::api::file::{Reader, as_lists};
-use crate::api::{Cause, Item, Kind, Policy, Update};
-use crate::config::{self, Invocation};
-use crate::net::Family;
+//! What the model makes of objects as users write them.
+
+use edge_kube_proxy::api::file::{Reader, as_lists};
+use edge_kube_proxy::config::{self, Invocation};
+use model::net::Family;
+use model::objects::{Kind, Policy};
+use model::source::{Cause, Item, Update};
+use model::*;
 
 fn items(yaml: &str) -> Vec<Item> {
     let mut reader = Reader::new("me");

@@ -4,14 +4,15 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
+use model::firewall::Removal;
+
 use super::listing::{ListedChain, OLD_TRIAL, SHARED_WITH_KUBELET, SharedRule, TableListing};
 use super::skeleton::{self, Hook};
 use super::spelling::Meaning;
 use super::{Chain, Context, Edit, Listing, Rule, Ruleset, Table};
-use crate::dataplane::Removal;
 
 pub(super) fn repairs(context: &Context, wanted: &Ruleset, listing: &Listing) -> Vec<Edit> {
-    let hooks = context.hooks();
+    let hooks = skeleton::hooks(context);
     let repair = |table: Table| {
         let (listed, mut edit) = (listing.table(table), Edit::new(table));
 
@@ -39,20 +40,20 @@ pub(super) fn repairs(context: &Context, wanted: &Ruleset, listing: &Listing) ->
         remove(stale, listed, &[], &mut edit);
         edit
     };
-    context.tables().map(repair).filter(|edit| !edit.is_empty()).collect()
+    skeleton::tables(context).map(repair).filter(|edit| !edit.is_empty()).collect()
 }
 
 /// Whether rules that we did not write in this run look whole: hooked in, and not emptied.
 pub fn looks_intact(context: &Context, listing: &Listing) -> bool {
     let hooked = |hook: &Hook| {
-        context.tables().all(|table| table != hook.table)
+        skeleton::tables(context).all(|table| table != hook.table)
             || !copies(hook, listing.table(hook.table)).is_empty()
     };
     let may_be_empty = |name: &str| {
         name.starts_with("KUBE-FW-")
             || ["-MASQ", "NODEPORTS", "CANARY"].iter().any(|part| name.contains(part))
     };
-    context.hooks().iter().all(hooked)
+    skeleton::hooks(context).iter().all(hooked)
         && listing
             .table(Table::Nat)
             .owned

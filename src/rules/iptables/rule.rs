@@ -6,10 +6,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use model::net::{Family, Protocol};
 
 use super::Chain;
 use super::chain::Hash;
-use crate::net::{Family, Protocol};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rule {

@@ -4,9 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use model::net::Protocol;
 
 use super::Set;
-use crate::net::Protocol;
 
 pub type Rule = Box<[Term]>;
 

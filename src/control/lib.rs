@@ -26,21 +26,12 @@ pub mod watch;
 use std::rc::Rc;
 use std::time::Instant;
 
-pub use evidence::{
-    Evidence, Grounds, SPLIT_FIX, is_replaced, objection_to_native, other_is_easier_to_mend,
-};
-pub use notes::{Measurement, Milestone, Note, Reason};
-pub use protocol::*;
-pub use role::Rival;
-pub use source::Origin;
-pub use timers::Timer;
-pub use view::{ChangeCounts, FamilyView};
+use model::Host;
+use model::firewall::{Commit, Drift, Engine, Fault, Glance, Setback, Stale, Store, Traces};
+use model::kernel::Probe;
+use model::net::{Family, PerFamily};
+use model::settings::{Backend, Settings};
 
-use crate::config::{Backend, Settings};
-use crate::dataplane::{Commit, Drift, Engine, Fault, Glance, Setback, Stale, Store, Traces};
-use crate::host::Probe;
-use crate::model::{self, Host};
-use crate::net::{Family, PerFamily};
 use clearing::{Clearing, Withdrawal};
 use lane::{Lane, Surroundings};
 use ports::Ports;
@@ -50,6 +41,16 @@ use source::Source;
 use step::Step;
 use surveys::Surveys;
 use upkeep::Upkeep;
+
+pub use evidence::{
+    Evidence, Grounds, SPLIT_FIX, is_replaced, objection_to_native, other_is_easier_to_mend,
+};
+pub use notes::{Measurement, Milestone, Note, Reason};
+pub use protocol::*;
+pub use role::Rival;
+pub use source::Origin;
+pub use timers::Timer;
+pub use view::{ChangeCounts, FamilyView};
 
 pub struct Control {
     settings: Rc<Settings>,

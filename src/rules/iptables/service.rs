@@ -5,14 +5,15 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::rc::Rc;
 
+use model::kernel::Feature;
+use model::net::Protocol;
+use model::objects::Policy;
+use model::{Candidate, Clients, Entrance, Passage, Pods, PortPlan, Precedence, Verdict};
+
 use super::chain::Hash;
 use super::ruleset::Rules;
 use super::tree::{Claim, Key, TreeId};
-use super::{Chain, Context, Listing, Match, Rule, Table, Target, balance};
-use crate::api::Policy;
-use crate::host::Feature;
-use crate::model::{Candidate, Clients, Entrance, Passage, Pods, PortPlan, Precedence, Verdict};
-use crate::net::Protocol;
+use super::{Chain, Context, Listing, Match, Rule, Table, Target, balance, skeleton};
 
 /// All that one Service adds to one family: nat chains of its own, and claims in the trees.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,7 +32,7 @@ impl ServiceRules {
             let hash = port_hash(plan);
             PortRules { context, plan, hash, chains: &mut chains, claims: &mut claims }.write();
         }
-        claims.retain(|claim| context.tables().any(|table| table == claim.tree.0));
+        claims.retain(|claim| skeleton::tables(context).any(|table| table == claim.tree.0));
         claims.sort();
         claims.dedup();
         ServiceRules { chains: chains.into_iter().collect(), claims: claims.into() }
@@ -177,7 +178,7 @@ impl PortRules<'_> {
             Clients::All => return vec![None],
             Clients::Pods => Vec::from_iter(self.context.site.pods.clone().map(from_pods)),
             Clients::NotPods => Vec::from_iter(self.not_from_pods()),
-            Clients::ThisNode => self.context.local_sources(),
+            Clients::ThisNode => skeleton::local_sources(self.context),
         };
         alternatives.into_iter().map(Some).collect()
     }
@@ -394,7 +395,7 @@ impl PortRules<'_> {
 
     /// What would have been marked is both masqueraded and let through FORWARD.
     fn claim_masquerade(&mut self, root: Chain, key: Key, matches: Vec<Match>) {
-        if let Some(masquerade) = self.context.masquerade() {
+        if let Some(masquerade) = skeleton::masquerade(self.context) {
             self.push(
                 (Table::Nat, root),
                 key,

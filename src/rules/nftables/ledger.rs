@@ -6,11 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
+use model::firewall::{Context, Damage};
+use model::objects::Name;
+use model::{Cluster, PortPlan, Precedence};
+
 use super::draft::Outcome;
 use super::{ChainName, Chains, Key, Listing, Part, Parts, Set, Task, Term, service, skeleton};
-use crate::api::Name;
-use crate::dataplane::{Context, Damage};
-use crate::model::{Cluster, PortPlan, Precedence};
 
 #[derive(Default)]
 pub struct Ledger {

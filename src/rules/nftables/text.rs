@@ -2,9 +2,10 @@
 
 use std::fmt::{self, Display, Formatter, Write};
 
+use model::net::Family;
+
 use super::{Chain, Change, Datum, Element, Field, Flow, Ledger, Pick, Rule, Set, Term};
-use crate::dataplane::native::TABLE;
-use crate::net::Family;
+use crate::nftables::TABLE;
 
 /// Something of a table in this family.
 pub struct Spelled<T>(pub Family, pub T);

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use model::objects::Name;
+use model::{Cluster, PortPlan};
+
 use super::tree::{Claim, Tree, TreeId};
-use super::{Context, Edit, Listing, Ruleset, ServiceRules, Table, reconcile};
-use crate::api::Name;
-use crate::model::{Cluster, PortPlan};
+use super::{Context, Edit, Listing, Ruleset, ServiceRules, Table, reconcile, skeleton};
 
 pub struct Planner {
     context: Context,
@@ -88,7 +89,7 @@ impl Planner {
         self.refresh();
         let mut edits = Vec::from(Table::BOTH.map(|table| self.ruleset.take_edit(table)));
         edits.retain(|edit| {
-            !edit.is_empty() && self.context.tables().any(|table| table == edit.table)
+            !edit.is_empty() && skeleton::tables(&self.context).any(|table| table == edit.table)
         });
         edits
     }
@@ -121,7 +122,7 @@ impl Planner {
 
     /// Every fixed chain is the root of a tree, if only of an empty one.
     fn refresh(&mut self) {
-        let fixed: BTreeMap<_, _> = self.context.fixed_chains().into_iter().collect();
+        let fixed: BTreeMap<_, _> = skeleton::fixed_chains(&self.context).into_iter().collect();
         for id in fixed.keys() {
             self.tree(*id);
         }

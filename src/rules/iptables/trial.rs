@@ -4,9 +4,10 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
+use model::kernel::Feature;
+use model::net::{Family, Protocol};
+
 use super::{Chain, Match, Rule, Table, Target};
-use crate::host::Feature;
-use crate::net::{Family, Protocol};
 
 const SHARED_STAND_IN: &str = "KUBE-SVC-TRIAL";
 /// Hashes have no `-`, so no real chain ends like this.

@@ -11,6 +11,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::net::Protocol;
+use crate::source::{Content, Item};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -46,13 +47,13 @@ pub enum Object {
 }
 
 impl Object {
-    pub fn into_item(self) -> super::Item {
+    pub fn into_item(self) -> Item {
         let (kind, name) = match &self {
             Object::Service(service) => (Kind::Service, service.name.clone()),
             Object::Slice(slice) => (Kind::Slice, slice.name.clone()),
             Object::Node(node) => (Kind::Node, node.name.clone()),
         };
-        super::Item { kind, name, content: super::Content::Object(self), complaint: None }
+        Item { kind, name, content: Content::Object(self), complaint: None }
     }
 }
 

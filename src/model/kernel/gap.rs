@@ -1,0 +1,94 @@
+//! What a kernel lacks, why, and how to mend it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Capabilities, Feature};
+use crate::net::Family;
+
+pub const IPV6_IS_OFF: &str = "IPv6 is turned off";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Absence {
+    NotBuilt,
+    NotInstalled,
+    NotLoaded,
+    NoExtension,
+    NoTool,
+    /// The kernel is too old for it.
+    TooOld,
+    /// The kernel seems to have it, yet the rule was turned down.
+    Refused,
+    /// It could not be tried without something else that is missing.
+    Untried,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gap {
+    pub cause: Absence,
+    pub module: String,
+    /// With its `CONFIG_` prefix.
+    pub symbol: String,
+    pub why: String,
+    pub fix: String,
+}
+
+/// The features that one family lacks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Probe {
+    pub gaps: BTreeMap<Feature, Gap>,
+}
+
+impl Probe {
+    pub fn capabilities(&self) -> Capabilities {
+        Capabilities::without(self.gaps.keys().copied())
+    }
+
+    /// Whether something is turned down that the kernel seems to have, and so may pass by itself.
+    pub fn is_in_doubt(&self) -> bool {
+        self.gaps.values().any(|gap| gap.cause == Absence::Refused)
+    }
+
+    pub fn is_in_doubt_of_rules(&self) -> bool {
+        self.gap_in_rules().is_some_and(|(_, gap)| gap.cause == Absence::Refused)
+    }
+
+    /// Whether it cannot serve for want of something that is simply not on this host.
+    pub fn is_unequipped(&self) -> bool {
+        use Absence::*;
+        let is_absent = |(_, gap): (_, &Gap)| matches!(gap.cause, NoTool | NotBuilt | NotInstalled);
+        !self.capabilities().can_serve() && self.reportable().any(is_absent)
+    }
+
+    /// The first gap that the rules of Services would feel. A family that is turned off has none.
+    pub fn gap_in_rules(&self) -> Option<(Feature, &Gap)> {
+        self.reportable().find(|(feature, gap)| feature.is_in_rules() && gap.why != IPV6_IS_OFF)
+    }
+
+    /// The gaps worth a message. Where nothing can be served, only the reason for that is.
+    pub fn reportable(&self) -> impl Iterator<Item = (Feature, &Gap)> {
+        let can_serve = self.capabilities().can_serve();
+        let gaps = self.gaps.iter().filter(|(_, gap)| gap.cause != Absence::Untried);
+        gaps.map(|(feature, gap)| (*feature, gap))
+            .filter(move |(f, _)| can_serve || f.is_essential())
+    }
+}
+
+impl Gap {
+    /// One line that names the module, the symbol, the effect and the fix.
+    pub fn describe(&self, feature: Feature, family: Option<Family>) -> String {
+        format!("{}. Fix: {}", self.problem(feature, family), self.fix)
+    }
+
+    pub fn problem(&self, feature: Feature, family: Option<Family>) -> String {
+        let Gap { module, symbol, why, .. } = self;
+        let effect = match family {
+            Some(Family::V6) if feature.is_essential() => "IPv6 Services are not served".into(),
+            _ => feature.effect(),
+        };
+        let family = family.map_or(String::new(), |family| format!("{family} "));
+        format!("{family}{} is missing ({module}, {symbol}): {why}; {effect}", feature.name())
+    }
+}

@@ -1,0 +1,103 @@
+//! What the API server or a file reports, and what is asked of the server.
+
+use crate::objects::{Kind, Name, Object};
+
+/// What a source tells its consumer.
+#[derive(Debug, PartialEq)]
+pub enum Update {
+    /// Starts a list, and discards an unfinished one of the same kind.
+    ListBegins(Kind),
+    /// Part of a list. It must not take effect before the list ends.
+    Listed(Item),
+    /// The objects of this kind are now exactly those listed.
+    ListEnds(Kind),
+    Changed(Item),
+    Deleted(Kind, Name),
+    /// The watch of this kind is open, so its objects are current.
+    Watching(Kind),
+    Failed(Kind, Failure),
+    /// When the credential in use expires, in seconds since 1970.
+    CredentialExpiry(Option<f64>),
+}
+
+/// One object as it was read.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Item {
+    pub kind: Kind,
+    pub name: Name,
+    pub content: Content,
+    /// What had to be left out, or why the object is unreadable.
+    pub complaint: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Content {
+    Object(Object),
+    /// Not to be proxied, such as a headless Service.
+    Ignored,
+    /// The version known before, if there is one, stays in force.
+    Unreadable,
+}
+
+/// Why a source could not be read. The message names the server or file, and never a secret.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub cause: Cause,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    /// The kubeconfig does not exist yet.
+    NoKubeconfig,
+    /// The kubeconfig, a file that it names, or the `--from-file` input is unusable.
+    BadFile,
+    Unreachable,
+    /// The server's certificate does not verify.
+    Untrusted,
+    /// By this node's clock, the server's certificate is not valid yet, or no longer.
+    OutOfDate,
+    /// The server refuses our credentials.
+    Refused,
+    /// It says that they lack a permission, as it also does while it starts and loads its roles.
+    Forbidden,
+    /// The server answered with this error code, and perhaps a `Retry-After` in seconds.
+    Status(u16, Option<u16>),
+    /// A list broke off midway.
+    CutShort,
+    BadReply,
+}
+
+/// [`Cause::Forbidden`] must last this long before a role is taken to be missing.
+pub const ROLES_LOAD_WITHIN: std::time::Duration = std::time::Duration::from_secs(10);
+pub const ROLE_FIX: &str = "bind this user to the role system:node-proxier";
+
+impl Cause {
+    pub fn is_refusal(self) -> bool {
+        matches!(self, Cause::Refused | Cause::Forbidden)
+    }
+
+    pub fn because(self, message: impl ToString) -> Failure {
+        Failure { cause: self, message: message.to_string() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Request {
+    List,
+    /// From this version.
+    Watch(String),
+    /// After a failure: whether the server still has all that we know, up to this version.
+    Verify(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    /// All is known up to this version, and a watch can go on from it.
+    At(String),
+    /// The connection broke after this version.
+    Broken(String),
+    /// The server cannot go on from our version.
+    Expired,
+}
