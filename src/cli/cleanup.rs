@@ -1,7 +1,7 @@
 //! `cleanup`: removes a proxy's rules from both backends, our native tables, and our routes.
 
 use control::{Evidence, is_replaced};
-use model::firewall::{Engine, Fault, Means, Removal, Stale, Store, Tables, Traces};
+use model::firewall::{Engine, Fault, Removal, ScanMode, ScanResult, Stale, Store, Tables};
 use model::net::{Family, PerFamily};
 use model::settings::{Backend, Settings};
 use rules::iptables::reconcile;
@@ -13,7 +13,7 @@ use crate::dataplane::native::Kernel;
 use crate::dataplane::{Firewall, HostFirewall};
 use crate::host::routes::Routes;
 use crate::host::sysctl;
-use crate::status::{rival, socket};
+use crate::status::{other_proxy, socket};
 
 const LOCK_ATTEMPTS: usize = 10;
 
@@ -32,16 +32,19 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     if socket::is_taken().map_err(unknown)? || socket::ask().is_ok_and(|it| it.is_some()) {
         return Err(refusal("edge-kube-proxy"));
     }
-    let by_port = rival::Addresses::of(settings, &[]).find().await.map_err(unknown)?;
-    let by_process = || rival::kube_proxy_process().map(|pid| format!("kube-proxy, pid {pid}"));
+    let by_port = other_proxy::Addresses::of(settings, &[]).find().await.map_err(unknown)?;
+    let by_process =
+        || other_proxy::kube_proxy_process().map(|pid| format!("kube-proxy, pid {pid}"));
     let (firewall, mut tally) = (inspection::open(settings, Loading::Never), Tally::default());
-    if let Some(rival) = by_port.map(|rival| rival.to_string()).or_else(by_process) {
+    if let Some(other_proxy) =
+        by_port.map(|other_proxy| other_proxy.to_string()).or_else(by_process)
+    {
         // kube-proxy takes our iptables rules over, but knows nothing of a native table.
-        let evidence = Inspection::of(&firewall, Means::Bare).await.evidence;
+        let evidence = Inspection::of(&firewall, ScanMode::Bare).await.evidence;
         let replaced = replaced_families(&firewall, &evidence, &mut tally);
         remove_native(&firewall, &replaced, false, &mut tally).await;
         if tally.report.is_empty() && tally.failures.is_empty() {
-            return Err(refusal(&rival));
+            return Err(refusal(&other_proxy));
         }
         tally.report += "kube-proxy is running, so nothing else was removed\n";
     } else if firewall.iptables.0.is_privileged() {
@@ -79,19 +82,19 @@ fn replaced_families(
     evidence: &Evidence,
     tally: &mut Tally,
 ) -> Vec<Family> {
-    let shows = |sign: fn(Traces) -> bool| {
+    let shows = |sign: fn(ScanResult) -> bool| {
         PerFamily::new(|family| {
             let is_in = |backend| sign(evidence.of(Tables { backend, family }));
             evidence.nftables_mode[family] || Backend::BOTH.into_iter().any(is_in)
         })
     };
-    if !shows(|traces| traces.kube_proxy_rules).0.contains(&true) {
+    if !shows(|scan_result| scan_result.kube_proxy_rules).0.contains(&true) {
         return Vec::new();
     }
     let may_go = |family: &Family| {
         let ours = firewall.native.0.list(*family, &Default::default());
         let has_services = !ours.is_ok_and(|listing| listing.elements.is_empty());
-        let may_go = is_replaced(*family, has_services, shows(Traces::kube_proxy_serves));
+        let may_go = is_replaced(*family, has_services, shows(ScanResult::kube_proxy_serves));
         if !may_go && evidence.native[*family] {
             tally.failures.push(format!(
                 "kube-proxy has not written its {family} rules yet, so ours stay; try again when it has"
@@ -112,7 +115,7 @@ async fn remove_iptables(firewall: &HostFirewall, tally: &mut Tally) {
                         .iptables
                         .sketch(tables)
                         .await
-                        .is_ok_and(|it| it.traces().proxy_rules) =>
+                        .is_ok_and(|it| it.scan_result().proxy_rules) =>
                 {
                     Ok(0)
                 }
@@ -149,7 +152,7 @@ async fn remove_native(
     tally: &mut Tally,
 ) {
     let takes_localnet_guard =
-        Inspection::of(firewall, Means::Bare).await.evidence.guards_localnet();
+        Inspection::of(firewall, ScanMode::Bare).await.evidence.guards_localnet();
     let has_guard =
         firewall.native.0.list(Family::V4, &Default::default()).is_ok_and(|it| it.exists);
     if has_guard && !takes_localnet_guard && may_shut_localhost {

@@ -1,7 +1,7 @@
 //! This host's firewall, as the one-shot commands see it. They ask once, where the daemon retries.
 
-use control::{Evidence, Grounds};
-use model::firewall::{Engine, Fault, Means, ProbeScope, Store};
+use control::{EngineReason, Evidence};
+use model::firewall::{Engine, Fault, ProbeScope, ScanMode, Store};
 use model::kernel::{Absence, Probe};
 use model::net::{Family, PerFamily};
 use model::settings::{Backend, Settings};
@@ -17,7 +17,7 @@ pub struct Inspection<'a> {
 
 pub struct Chosen {
     pub engine: Engine,
-    pub grounds: Grounds,
+    pub grounds: EngineReason,
     pub probes: PerFamily<Probe>,
     /// Why the mode's native rules are not used, if so.
     pub objection: Option<String>,
@@ -32,11 +32,11 @@ fn can_serve(probe: &Probe) -> bool {
 }
 
 impl Inspection<'_> {
-    pub async fn of(firewall: &HostFirewall, means: Means) -> Inspection<'_> {
+    pub async fn of(firewall: &HostFirewall, scan_mode: ScanMode) -> Inspection<'_> {
         let mut evidence = Evidence::default();
         for backend in Backend::BOTH {
-            match firewall.survey(backend, means).await {
-                Ok(survey) => evidence.learn(backend, &survey),
+            match firewall.scan(backend, scan_mode).await {
+                Ok(scan) => evidence.learn(backend, &scan),
                 Err(fault) => log::debug!("cannot list the {backend} backend: {fault}"),
             }
         }
@@ -51,14 +51,14 @@ impl Inspection<'_> {
     ) -> (Inspection<'a>, Result<Chosen, Fault>) {
         let mut objection = None;
         if in_use.map_or(settings.prefers_native, |engine| engine == Engine::Native) {
-            let inspection = Inspection::of(firewall, Means::Bare).await;
+            let inspection = Inspection::of(firewall, ScanMode::Bare).await;
             let ipv4 = inspection.probe(Engine::Native, Family::V4).await;
             let ipv6 = inspection.probe(Engine::Native, Family::V6).await;
             objection = (inspection.evidence.bars_native())
                 .or_else(|| control::objection_to_native(Family::V4, &ipv4))
                 .or_else(|| control::objection_to_native(Family::V6, &ipv6));
             if objection.is_none() || in_use.is_some() {
-                let (engine, grounds) = (Engine::Native, Grounds::Mode);
+                let (engine, grounds) = (Engine::Native, EngineReason::Mode);
                 let chosen = |ipv4| {
                     Ok(Chosen {
                         engine,
@@ -70,7 +70,7 @@ impl Inspection<'_> {
                 return (inspection, ipv4.and_then(chosen));
             }
         }
-        let inspection = Inspection::of(firewall, Means::Tools).await;
+        let inspection = Inspection::of(firewall, ScanMode::Tools).await;
         let chosen = inspection
             .prefer_iptables(in_use.and_then(Engine::backend).or(settings.backend), objection)
             .await;
@@ -102,14 +102,14 @@ impl Inspection<'_> {
                 can_serve(second) || ipv4.as_ref().is_ok_and(is_easier)
             });
             if is_better {
-                (engine, grounds, ipv4) = (other, Grounds::OtherFails, second);
+                (engine, grounds, ipv4) = (other, EngineReason::OtherFails, second);
             }
             if is_absent
                 && let Ok(native) = self.probe(Engine::Native, Family::V4).await
                 && can_serve(&native)
             {
                 (engine, grounds, ipv4, objection) =
-                    (Engine::Native, Grounds::NoIptables, Ok(native), None);
+                    (Engine::Native, EngineReason::NoIptables, Ok(native), None);
             }
         }
         let ipv4 = ipv4?;

@@ -4,7 +4,7 @@ use model::firewall::Context;
 use model::kernel::{Capabilities, Feature};
 use model::net::{Family, PerFamily};
 use model::settings::Backend;
-use model::{Host, Site};
+use model::{Host, NodeConfig};
 use rules::iptables::{Listing, Planner, restore_text};
 use rules::nftables::{self, Ledger};
 
@@ -42,8 +42,10 @@ pub fn run(settings: &Config) -> Result<(), Error> {
         .into_iter()
         .filter(|family| only.map_or(in_use(*family), |only| only == *family))
     {
-        let context =
-            Context { site: Site::new(family, settings, cluster.node(), &host), capabilities };
+        let context = Context {
+            node_config: NodeConfig::new(family, settings, cluster.node(), &host),
+            capabilities,
+        };
         if settings.prefers_native {
             text += &format!(
                 "# {family}, for nft -f\n{}",

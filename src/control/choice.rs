@@ -5,12 +5,12 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use log::Level;
-use model::firewall::{Fault, Means, ProbeScope, Tables};
+use model::firewall::{Fault, ProbeScope, ScanMode, Tables};
 use model::kernel::Probe;
 use model::net::{Family, PerFamily};
 use model::settings::Backend;
 
-use super::evidence::{self, Evidence, Grounds};
+use super::evidence::{self, EngineReason, Evidence};
 use super::step::Step;
 use super::surveys::Surveys;
 use super::timers::{self, Patience};
@@ -22,7 +22,7 @@ pub(super) struct Choice {
     forced: Option<Backend>,
     /// Whether native rules serve meanwhile.
     is_covered: bool,
-    pub chosen: Option<(Backend, Grounds)>,
+    pub chosen: Option<(Backend, EngineReason)>,
     stage: Stage,
     /// Since the backend that we want first failed.
     patience: Option<Patience>,
@@ -45,17 +45,17 @@ enum Stage {
 
 enum Probing {
     /// IPv4 on the backend that we want.
-    Wanted(Grounds),
+    Wanted(EngineReason),
     /// IPv4 on the other, at start, after this became of the wanted one.
-    Fallback(Grounds, Result<Probe, Fault>),
+    Fallback(EngineReason, Result<Probe, Fault>),
     /// The wanted one once more, since whatever kept its probe from running may be over.
-    LastChance(Grounds, Probe),
+    LastChance(EngineReason, Probe),
     /// Before a move, which must not cost us a family that we serve.
-    Ipv6(Grounds, Probe),
+    Ipv6(EngineReason, Probe),
 }
 
 pub(super) enum Decision {
-    Use(Backend, Grounds, PerFamily<Option<Rc<Probe>>>),
+    Use(Backend, EngineReason, PerFamily<Option<Rc<Probe>>>),
     /// Neither backend can serve, and the probe says why. `is_absent` if both lack tools or modules.
     Unservable {
         probe: Rc<Probe>,
@@ -87,7 +87,7 @@ impl Choice {
     }
 
     /// Modules or tools have changed, so what failed may work now.
-    pub fn outfit_changed(&mut self, now: Instant) {
+    pub fn installed_changed(&mut self, now: Instant) {
         if let Some(patience) = &mut self.patience {
             patience.renew(now);
             self.hurry(now);
@@ -107,7 +107,7 @@ impl Choice {
             (Stage::Probing(..), _) => {}
             (_, None) => (self.stage, self.patience) = (Stage::Settled, None),
             (Stage::Settled, Some((backend, why))) => {
-                let since = surveys.steady_since(backend).filter(|_| why == Grounds::Kubelet);
+                let since = surveys.steady_since(backend).filter(|_| why == EngineReason::Kubelet);
                 self.stage = Stage::Waiting(since.unwrap_or(step.now) + timers::CONFIRMATION);
                 self.advance(surveys, step);
             }
@@ -120,7 +120,7 @@ impl Choice {
                 self.probe(backend, Family::V4, Probing::Wanted(why), step);
             }
             (Stage::Waiting(_), Some(_)) => {
-                surveys.request_both(Means::Tools);
+                surveys.request_both(ScanMode::Tools);
                 (self.stage, self.began) = (Stage::Surveying, step.now);
             }
             (Stage::Surveying, Some(_)) if surveys.is_busy() => {}
@@ -138,24 +138,24 @@ impl Choice {
 
     /// The hint may have been seen twice only because it moved between the two surveys.
     pub fn first_listed(&mut self, ours: Backend, evidence: &Evidence) {
-        self.idle_hint_is_stale &= evidence.has(ours, |traces| traces.kubelet);
+        self.idle_hint_is_stale &= evidence.has(ours, |scan_result| scan_result.kubelet);
     }
 
     /// The backend that we should be on and are not.
-    fn wanted(&mut self, evidence: &Evidence) -> Option<(Backend, Grounds)> {
+    fn wanted(&mut self, evidence: &Evidence) -> Option<(Backend, EngineReason)> {
         let (favourite, why) = evidence.favourite(self.forced);
         let Some((ours, our_grounds)) = self.chosen else { return Some((favourite, why)) };
-        let has_hint = |backend| evidence.has(backend, |traces| traces.kubelet);
+        let has_hint = |backend| evidence.has(backend, |scan_result| scan_result.kubelet);
         self.kubelet_was_here |= has_hint(ours);
         self.idle_hint_is_stale &= has_hint(ours.other());
         let is_drawn = match why {
-            Grounds::SoleNat => true,
-            Grounds::Kubelet => !self.idle_hint_is_stale,
-            Grounds::ForeignRules => {
+            EngineReason::SoleNat => true,
+            EngineReason::Kubelet => !self.idle_hint_is_stale,
+            EngineReason::ForeignRules => {
                 // A margin, so that counts that cross back and forth do not toss us about.
                 let is_clear =
                     evidence.foreign_rules(favourite) > 2 * evidence.foreign_rules(ours) + 2;
-                (is_clear || our_grounds == Grounds::OtherFails)
+                (is_clear || our_grounds == EngineReason::OtherFails)
                     && (!self.kubelet_was_here || has_hint(ours))
             }
             _ => false,
@@ -197,10 +197,10 @@ impl Choice {
             (Probing::LastChance(why, _), Ok(ipv4)) if can_serve => (why, [Some(ipv4), None]),
             (Probing::LastChance(_, fallback), _) => {
                 backend = backend.other();
-                (Grounds::OtherFails, [Some(fallback), None])
+                (EngineReason::OtherFails, [Some(fallback), None])
             }
             (Probing::Fallback(..), Ok(ipv4)) if can_serve => {
-                (Grounds::OtherFails, [Some(ipv4), None])
+                (EngineReason::OtherFails, [Some(ipv4), None])
             }
             (Probing::Wanted(why), outcome)
                 if self.may_fall_back(backend, why, &outcome, evidence, step) =>
@@ -225,11 +225,11 @@ impl Choice {
             }
         };
         step.recover(Reason::SyncFailing, SUBJECT);
-        let has_hint = |backend| evidence.has(backend, |traces| traces.kubelet);
+        let has_hint = |backend| evidence.has(backend, |scan_result| scan_result.kubelet);
         self.idle_hint_is_stale =
             surveys.fault().is_none() && Backend::BOTH.into_iter().all(has_hint);
         (self.chosen, self.kubelet_was_here, self.patience) = (Some((backend, why)), false, None);
-        if why == Grounds::OtherFails {
+        if why == EngineReason::OtherFails {
             // The wanted backend has only just failed, so no move is near that old rules should wait for.
             (self.stage, self.patience) =
                 (Stage::Waiting(step.now + timers::CONFIRMATION), Some(Patience::new(step.now)));
@@ -241,13 +241,13 @@ impl Choice {
     fn may_fall_back(
         &self,
         wanted: Backend,
-        why: Grounds,
+        why: EngineReason,
         outcome: &Result<Probe, Fault>,
         evidence: &Evidence,
         step: &Step,
     ) -> bool {
-        let is_serving = evidence.has(wanted, |traces| traces.proxy_rules);
-        let is_weak = matches!(why, Grounds::Plain | Grounds::NoEvidence);
+        let is_serving = evidence.has(wanted, |scan_result| scan_result.proxy_rules);
+        let is_weak = matches!(why, EngineReason::Plain | EngineReason::NoEvidence);
         match outcome {
             _ if self.chosen.is_some() || self.forced.is_some() => false,
             Err(Fault::Locked | Fault::NoPermission) => false,

@@ -146,7 +146,7 @@ impl Withdrawal {
         };
         let stores = Family::BOTH.map(|family| Store { engine: self.ours, family });
         let standing: Vec<Store> = stores.into_iter().filter(is_ours).collect();
-        let rival_serves = PerFamily::new(|family| match self.sighting {
+        let other_proxy_serves = PerFamily::new(|family| match self.sighting {
             Sighting::IdleBackend => self
                 .ours
                 .idle_backends()
@@ -155,12 +155,13 @@ impl Withdrawal {
             Sighting::IpvsMode => ipvs_footprint > 1,
             Sighting::OurTables => false,
         });
-        let may_go =
-            |store: &Store| is_replaced(store.family, services[store.family] > 0, rival_serves);
+        let may_go = |store: &Store| {
+            is_replaced(store.family, services[store.family] > 0, other_proxy_serves)
+        };
         let replaced: Vec<Store> = standing.iter().copied().filter(may_go).collect();
         match self.phase {
             Withdrawing::Waiting(at) if !standing.is_empty() && step.is_due(Timer::Clear, at) => {
-                surveys.request_both(self.ours.means());
+                surveys.request_both(self.ours.scan_mode());
                 self.phase = Withdrawing::Surveying;
             }
             Withdrawing::Surveying if !surveys.is_busy() => {

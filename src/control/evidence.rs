@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use model::firewall::{Fault, Stale, Store, Survey, Tables, Traces};
+use model::firewall::{Fault, Scan, ScanResult, Stale, Store, Tables};
 use model::kernel::{Absence, Feature, Gap, Probe};
 use model::net::{Family, PerFamily};
 use model::settings::Backend;
@@ -14,7 +14,7 @@ pub const SPLIT_FIX: &str =
 #[derive(Clone, Debug, Default)]
 pub struct Evidence {
     /// Indexed by [`Backend`].
-    traces: [PerFamily<Traces>; 2],
+    scan_result: [PerFamily<ScanResult>; 2],
     sole_nat: Option<Backend>,
     plain: Option<Backend>,
     pub nftables_mode: PerFamily<bool>,
@@ -24,7 +24,7 @@ pub struct Evidence {
 
 /// Why a backend is the one to use.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Grounds {
+pub enum EngineReason {
     Flag,
     SoleNat,
     Kubelet,
@@ -37,38 +37,38 @@ pub enum Grounds {
     NoIptables,
 }
 
-impl fmt::Display for Grounds {
+impl fmt::Display for EngineReason {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
-            Grounds::Flag => "--iptables-backend selects it",
-            Grounds::SoleNat => "its nat table was registered first, and before Linux 4.18 only the first one sees packets",
-            Grounds::Kubelet => "kubelet's chains are in this backend",
-            Grounds::ForeignRules => "other programs have more rules in this backend than in the other one",
-            Grounds::ProxyRules => "this backend already holds a proxy's Service rules",
-            Grounds::Plain => "the host's `iptables` command uses this backend",
-            Grounds::NoEvidence => "it is the default when nothing shows which backend the host uses",
-            Grounds::OtherFails => "the other backend failed a test of the iptables features that Services need",
-            Grounds::Mode => "the proxy mode is nftables",
-            Grounds::NoIptables => "this host lacks the tools or the modules of iptables",
+            EngineReason::Flag => "--iptables-backend selects it",
+            EngineReason::SoleNat => "its nat table was registered first, and before Linux 4.18 only the first one sees packets",
+            EngineReason::Kubelet => "kubelet's chains are in this backend",
+            EngineReason::ForeignRules => "other programs have more rules in this backend than in the other one",
+            EngineReason::ProxyRules => "this backend already holds a proxy's Service rules",
+            EngineReason::Plain => "the host's `iptables` command uses this backend",
+            EngineReason::NoEvidence => "it is the default when nothing shows which backend the host uses",
+            EngineReason::OtherFails => "the other backend failed a test of the iptables features that Services need",
+            EngineReason::Mode => "the proxy mode is nftables",
+            EngineReason::NoIptables => "this host lacks the tools or the modules of iptables",
         })
     }
 }
 
 impl Evidence {
-    pub fn learn(&mut self, backend: Backend, survey: &Survey) {
-        self.traces[backend as usize] = survey.traces;
-        (self.sole_nat, self.plain) = (survey.sole_nat.or(self.sole_nat), survey.plain);
+    pub fn learn(&mut self, backend: Backend, scan: &Scan) {
+        self.scan_result[backend as usize] = scan.scan_result;
+        (self.sole_nat, self.plain) = (scan.sole_nat.or(self.sole_nat), scan.plain);
         if backend == Backend::Nft {
-            (self.nftables_mode, self.native) = (survey.nftables_mode, survey.native);
+            (self.nftables_mode, self.native) = (scan.nftables_mode, scan.native);
         }
     }
 
-    pub fn of(&self, tables: Tables) -> Traces {
-        self.traces[tables.backend as usize][tables.family]
+    pub fn of(&self, tables: Tables) -> ScanResult {
+        self.scan_result[tables.backend as usize][tables.family]
     }
 
-    pub(super) fn of_mut(&mut self, tables: Tables) -> &mut Traces {
-        &mut self.traces[tables.backend as usize][tables.family]
+    pub(super) fn of_mut(&mut self, tables: Tables) -> &mut ScanResult {
+        &mut self.scan_result[tables.backend as usize][tables.family]
     }
 
     pub fn has_proxy_rules(&self, store: Store) -> bool {
@@ -89,12 +89,14 @@ impl Evidence {
     /// After a write of ours, or a removal.
     pub(super) fn note_proxy_rules(&mut self, store: Store, are_there: bool) {
         let Some(tables) = store.tables() else { return self.native[store.family] = are_there };
-        let traces = self.of_mut(tables);
-        (traces.proxy_rules, traces.kube_proxy_rules) = (are_there, false);
+        let scan_result = self.of_mut(tables);
+        (scan_result.proxy_rules, scan_result.kube_proxy_rules) = (are_there, false);
     }
 
     pub fn guards_localnet(&self) -> bool {
-        Backend::BOTH.into_iter().any(|backend| self.has(backend, |traces| traces.guards_localnet))
+        Backend::BOTH
+            .into_iter()
+            .any(|backend| self.has(backend, |scan_result| scan_result.guards_localnet))
     }
 
     /// What to say if a firewall in iptables needs our rules beside it. An accept in a table of our
@@ -108,27 +110,37 @@ impl Evidence {
     }
 
     pub(super) fn foreign_rules(&self, backend: Backend) -> usize {
-        self.traces[backend as usize].0.iter().map(|traces| traces.foreign_rules).sum()
+        self.scan_result[backend as usize]
+            .0
+            .iter()
+            .map(|scan_result| scan_result.foreign_rules)
+            .sum()
     }
 
-    pub(super) fn has(&self, backend: Backend, sign: impl Fn(&Traces) -> bool) -> bool {
-        self.traces[backend as usize].0.iter().any(sign)
+    pub(super) fn has(&self, backend: Backend, sign: impl Fn(&ScanResult) -> bool) -> bool {
+        self.scan_result[backend as usize].0.iter().any(sign)
     }
 
-    pub fn favourite(&self, forced: Option<Backend>) -> (Backend, Grounds) {
+    pub fn favourite(&self, forced: Option<Backend>) -> (Backend, EngineReason) {
         let more = |measure: &dyn Fn(Backend) -> usize| {
             Backend::BOTH.into_iter().find(|backend| measure(*backend) > measure(backend.other()))
         };
         let by_rank = [
-            (forced, Grounds::Flag),
-            (self.sole_nat, Grounds::SoleNat),
-            (more(&|backend| self.has(backend, |traces| traces.kubelet).into()), Grounds::Kubelet),
-            (more(&|backend| self.foreign_rules(backend)), Grounds::ForeignRules),
-            (more(&|backend| self.has(backend, |t| t.proxy_rules).into()), Grounds::ProxyRules),
-            (self.plain, Grounds::Plain),
+            (forced, EngineReason::Flag),
+            (self.sole_nat, EngineReason::SoleNat),
+            (
+                more(&|backend| self.has(backend, |scan_result| scan_result.kubelet).into()),
+                EngineReason::Kubelet,
+            ),
+            (more(&|backend| self.foreign_rules(backend)), EngineReason::ForeignRules),
+            (
+                more(&|backend| self.has(backend, |t| t.proxy_rules).into()),
+                EngineReason::ProxyRules,
+            ),
+            (self.plain, EngineReason::Plain),
         ];
         let decisive = by_rank.into_iter().find_map(|(backend, why)| Some((backend?, why)));
-        decisive.unwrap_or((Backend::Legacy, Grounds::NoEvidence))
+        decisive.unwrap_or((Backend::Legacy, EngineReason::NoEvidence))
     }
 
     /// What to say if the backend that we do not use holds something that can affect Services.
@@ -137,7 +149,7 @@ impl Evidence {
         let other = ours.other();
         let what = if self.has(other, |t| t.kubelet) && !self.has(ours, |t| t.kubelet) {
             "kubelet's chains"
-        } else if self.has(other, |traces| traces.has_a_say) {
+        } else if self.has(other, |scan_result| scan_result.has_a_say) {
             "rules or policies of other programs, which act on Service traffic too"
         } else if self.foreign_rules(other) > 0 && self.has(ours, |t| t.forward_is_closed) {
             "ACCEPT rules, which cannot lift the FORWARD policy of DROP in the backend that Services use"
@@ -174,8 +186,12 @@ impl Evidence {
 
 /// Whether our rules for a family may go. kube-proxy writes one family after the other, and may
 /// never write one that has no Services.
-pub fn is_replaced(family: Family, has_services: bool, rival_serves: PerFamily<bool>) -> bool {
-    rival_serves[family] || (!has_services && rival_serves.0.contains(&true))
+pub fn is_replaced(
+    family: Family,
+    has_services: bool,
+    other_proxy_serves: PerFamily<bool>,
+) -> bool {
+    other_proxy_serves[family] || (!has_services && other_proxy_serves.0.contains(&true))
 }
 
 /// Why the mode's native rules are not to be used, given the probe of a family.
@@ -197,8 +213,12 @@ pub(super) fn lacks_tools(probe: &Probe) -> bool {
 
 /// Where neither backend can serve, we report on one that has its tools. If the host shows no
 /// preference that is legacy, which takes fewer modules to mend.
-pub fn other_is_easier_to_mend(favourite: (Backend, Grounds), its: &Probe, others: &Probe) -> bool {
-    !lacks_tools(others) && (lacks_tools(its) || favourite == (Backend::Nft, Grounds::Plain))
+pub fn other_is_easier_to_mend(
+    favourite: (Backend, EngineReason),
+    its: &Probe,
+    others: &Probe,
+) -> bool {
+    !lacks_tools(others) && (lacks_tools(its) || favourite == (Backend::Nft, EngineReason::Plain))
 }
 
 #[cfg(test)]
@@ -211,16 +231,19 @@ mod tests {
     #[test]
     fn stronger_evidence_overrules_weaker() {
         let mut evidence = Evidence { plain: Some(Backend::Nft), ..Evidence::default() };
-        assert_eq!(evidence.favourite(None), (Backend::Nft, Grounds::Plain));
+        assert_eq!(evidence.favourite(None), (Backend::Nft, EngineReason::Plain));
         evidence.of_mut(LEGACY).proxy_rules = true;
-        assert_eq!(evidence.favourite(None), (Backend::Legacy, Grounds::ProxyRules));
+        assert_eq!(evidence.favourite(None), (Backend::Legacy, EngineReason::ProxyRules));
         evidence.of_mut(NFT).foreign_rules = 3;
-        assert_eq!(evidence.favourite(None), (Backend::Nft, Grounds::ForeignRules));
+        assert_eq!(evidence.favourite(None), (Backend::Nft, EngineReason::ForeignRules));
         evidence.of_mut(LEGACY).kubelet = true;
-        assert_eq!(evidence.favourite(None), (Backend::Legacy, Grounds::Kubelet));
+        assert_eq!(evidence.favourite(None), (Backend::Legacy, EngineReason::Kubelet));
         evidence.sole_nat = Some(Backend::Nft);
-        assert_eq!(evidence.favourite(None), (Backend::Nft, Grounds::SoleNat));
-        assert_eq!(evidence.favourite(Some(Backend::Legacy)), (Backend::Legacy, Grounds::Flag));
+        assert_eq!(evidence.favourite(None), (Backend::Nft, EngineReason::SoleNat));
+        assert_eq!(
+            evidence.favourite(Some(Backend::Legacy)),
+            (Backend::Legacy, EngineReason::Flag)
+        );
     }
 
     #[test]

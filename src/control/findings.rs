@@ -102,37 +102,43 @@ impl Control {
     }
 
     pub(super) fn report_doubts(&self, step: &mut Step) {
-        let (cluster, Some(sites)) = (&self.source.cluster, &self.upkeep.sites) else { return };
-        let wrong_node = model::wrong_node(cluster, sites);
+        let (cluster, Some(node_configs)) = (&self.source.cluster, &self.upkeep.node_configs)
+        else {
+            return;
+        };
+        let wrong_node = model::wrong_node(cluster, node_configs);
         // Another node's ranges say nothing of ours.
-        let ranges = sites.iter().filter(|_| wrong_node.is_none()).filter_map(|(family, site)| {
-            let problem = model::wrong_cluster_cidr(cluster, site)?;
-            Some((
-                format!("the {family} --cluster-cidr"),
-                format!("{problem}. Fix: {CLUSTER_CIDR_FIX}"),
-            ))
-        });
+        let ranges = node_configs.iter().filter(|_| wrong_node.is_none()).filter_map(
+            |(family, node_config)| {
+                let problem = model::wrong_cluster_cidr(cluster, node_config)?;
+                Some((
+                    format!("the {family} --cluster-cidr"),
+                    format!("{problem}. Fix: {CLUSTER_CIDR_FIX}"),
+                ))
+            },
+        );
         step.set(Reason::ClusterCidrMismatch, ranges);
         let describe =
             |problem| ("the Node's name".into(), format!("{problem}. Fix: {NODE_NAME_FIX}"));
         step.set(Reason::NodeMismatch, wrong_node.map(describe));
     }
 
-    pub(super) fn report_sites(&self, step: &mut Step) {
+    pub(super) fn report_node_configs(&self, step: &mut Step) {
         let (mut unavailable, mut unfiltered) = (Vec::new(), Vec::new());
-        let sites = self.upkeep.sites.iter().flat_map(|sites| sites.iter());
-        for (family, site) in
-            sites.filter(|(family, _)| self.services[*family] > 0 && self.engine().is_some())
+        let node_configs =
+            self.upkeep.node_configs.iter().flat_map(|node_configs| node_configs.iter());
+        for (family, node_config) in
+            node_configs.filter(|(family, _)| self.services[*family] > 0 && self.engine().is_some())
         {
             let shortcomings =
-                site.shortcomings(&self.settings, self.source.cluster.node()).into_iter();
+                node_config.shortcomings(&self.settings, self.source.cluster.node()).into_iter();
             unavailable
                 .extend(shortcomings.map(|(who, text)| (format!("{family} for the {who}"), text)));
             // Without the module, the probe has said it already.
             let has_module = self
                 .probe(family)
                 .is_some_and(|it| it.capabilities().has(Feature::BridgeNetfilter));
-            if has_module && !site.unfiltered_bridges.is_empty() {
+            if has_module && !node_config.unfiltered_bridges.is_empty() {
                 let name =
                     format!("net.bridge.bridge-nf-call-{}", family.pick("iptables", "ip6tables"));
                 let effect =

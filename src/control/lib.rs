@@ -27,7 +27,9 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use model::Host;
-use model::firewall::{Commit, Drift, Engine, Fault, Glance, Setback, Stale, Store, Traces};
+use model::firewall::{
+    Commit, Drift, Engine, Fault, PollResult, ScanResult, Stale, Store, SyncError,
+};
 use model::kernel::Probe;
 use model::net::{Family, PerFamily};
 use model::settings::{Backend, Settings};
@@ -43,11 +45,11 @@ use surveys::Surveys;
 use upkeep::Upkeep;
 
 pub use evidence::{
-    Evidence, Grounds, SPLIT_FIX, is_replaced, objection_to_native, other_is_easier_to_mend,
+    EngineReason, Evidence, SPLIT_FIX, is_replaced, objection_to_native, other_is_easier_to_mend,
 };
 pub use notes::{Measurement, Milestone, Note, Reason};
 pub use protocol::*;
-pub use role::Rival;
+pub use role::OtherProxy;
 pub use source::Origin;
 pub use timers::Timer;
 pub use view::{ChangeCounts, FamilyView};
@@ -70,7 +72,7 @@ pub struct Control {
     look_at: Instant,
     /// Whether [`FirewallAction::Await`] is under way.
     is_awaiting: bool,
-    last_glance: Option<Glance>,
+    last_poll: Option<PollResult>,
     /// The cluster's revision that the wanted health checks were made from; `None` to redo them.
     checks_made_from: Option<u64>,
     /// The same for the doubts about our settings, and when they were last looked into.
@@ -100,14 +102,14 @@ impl Control {
             withdrawal: None,
             look_at: now,
             is_awaiting: false,
-            last_glance: None,
+            last_poll: None,
             checks_made_from: None,
             doubts_made_from: None,
             services,
             seen,
             pending,
             last_queued: None,
-            deadline: (now, Timer::Look),
+            deadline: (now, Timer::Poll),
         }
     }
 
@@ -116,7 +118,7 @@ impl Control {
         let mut step = Step::new(now);
         self.handle(event, &mut step);
         self.advance(&mut step);
-        self.deadline = step.deadline.unwrap_or((self.look_at, Timer::Look));
+        self.deadline = step.deadline.unwrap_or((self.look_at, Timer::Poll));
         step.actions
     }
 
@@ -139,9 +141,9 @@ impl Control {
                 self.take_changes(origin, step);
             }
             Event::SnapshotSaved(outcome) => self.source.saved(outcome, step),
-            Event::Looked(glance, drift) => self.looked(glance, drift, step),
+            Event::Polled(poll, drift) => self.looked(poll, drift, step),
             Event::Disturbed => (self.is_awaiting, self.look_at) = (false, step.now),
-            Event::Surveyed(backend, outcome) => {
+            Event::Scanned(backend, outcome) => {
                 if self.surveys.surveyed(backend, outcome, step) {
                     let is_idle =
                         self.engine().is_some_and(|ours| ours != Engine::Iptables(backend));
@@ -160,7 +162,7 @@ impl Control {
             Event::Committed(family, outcome) => self.committed(family, outcome, step),
             Event::Audited(family, outcome) => {
                 if let Ok(Some(audit)) = &outcome {
-                    self.note_traces(family, audit.traces, step);
+                    self.note_scan_result(family, audit.scan_result, step);
                 }
                 self.lanes[family].audited(outcome, &self.settings, step);
             }
@@ -199,7 +201,7 @@ impl Control {
 
     fn advance(&mut self, step: &mut Step) {
         self.source.advance(step);
-        if step.is_due(Timer::Look, self.look_at) {
+        if step.is_due(Timer::Poll, self.look_at) {
             self.look(step);
         }
         if self.checks_made_from.is_none() {
@@ -235,10 +237,10 @@ impl Control {
 
     fn look(&mut self, step: &mut Step) {
         self.look_at = step.now + timers::LOOK_EVERY;
-        step.is_due(Timer::Look, self.look_at);
+        step.is_due(Timer::Poll, self.look_at);
         self.upkeep.look(step);
         if self.roles.is_active() {
-            step.act(FirewallAction::Look { ours: self.engine() });
+            step.act(FirewallAction::Poll { ours: self.engine() });
         }
         let revision = self.source.cluster.revision();
         let are_stale = |(made_from, at): (u64, Instant)| {
@@ -253,22 +255,22 @@ impl Control {
         self.checks_made_from.take_if(|made_from| !has_written && *made_from != revision);
     }
 
-    fn looked(&mut self, glance: Glance, drift: PerFamily<Drift>, step: &mut Step) {
-        let last = self.last_glance.replace(glance).unwrap_or(glance);
-        for (idle, activity) in Backend::BOTH.into_iter().zip(glance.activity) {
+    fn looked(&mut self, poll: PollResult, drift: PerFamily<Drift>, step: &mut Step) {
+        let last = self.last_poll.replace(poll).unwrap_or(poll);
+        for (idle, activity) in Backend::BOTH.into_iter().zip(poll.activity) {
             activity
                 .into_iter()
                 .for_each(|activity| self.surveys.glanced(idle, activity, step.now));
         }
-        let is_written = glance.nftables_mode_writes != last.nftables_mode_writes;
+        let is_written = poll.nftables_mode_writes != last.nftables_mode_writes;
         if is_written {
             self.roles.sight(Sighting::NftablesMode, step);
         }
         // The warning of a leftover table must come and go with the table.
-        let is_removed = glance.nftables_mode_removals != last.nftables_mode_removals;
+        let is_removed = poll.nftables_mode_removals != last.nftables_mode_removals;
         let is_known = self.surveys.evidence.nftables_mode.0.contains(&true);
         // A saved ruleset may bring a native table of ours back.
-        let is_restored = glance.native_writes != last.native_writes
+        let is_restored = poll.native_writes != last.native_writes
             && self.engine().is_some_and(|it| it != Engine::Native);
         if (is_known && is_removed)
             || (is_written && self.surveys.evidence.nftables_mode.0.contains(&false))
@@ -279,9 +281,9 @@ impl Control {
         for family in Family::BOTH {
             self.lanes[family].auditing.looked(drift[family], step.now);
         }
-        if glance.outfit != last.outfit {
-            self.choice().into_iter().for_each(|choice| choice.outfit_changed(step.now));
-            self.lanes.0.iter_mut().for_each(|lane| lane.probing.outfit_changed(step.now));
+        if poll.installed != last.installed {
+            self.choice().into_iter().for_each(|choice| choice.installed_changed(step.now));
+            self.lanes.0.iter_mut().for_each(|lane| lane.probing.installed_changed(step.now));
         }
     }
 
@@ -342,14 +344,14 @@ impl Control {
     fn resite(&mut self, step: &mut Step) {
         self.upkeep.resite(&self.settings, self.source.cluster.node());
         (self.checks_made_from, self.doubts_made_from) = (None, None);
-        self.report_sites(step);
+        self.report_node_configs(step);
     }
 
     fn hand_over(&mut self, handover: Handover, step: &mut Step) {
         let engine = self.engine();
         self.cancel_all(step);
         self.lanes.0.iter_mut().for_each(|lane| lane.close(step));
-        (self.unservable, self.last_glance, self.checks_made_from) = (None, None, None);
+        (self.unservable, self.last_poll, self.checks_made_from) = (None, None, None);
         (self.selection, self.withdrawal) = match handover {
             Handover::TookOver => {
                 self.surveys.forget();
@@ -384,7 +386,7 @@ impl Control {
                         let is_nft_unknown = engine == Engine::Iptables(Backend::Nft)
                             && !self.surveys.is_current(Backend::Nft);
                         self.cancel_all(step);
-                        self.surveys.means = engine.means();
+                        self.surveys.scan_mode = engine.scan_mode();
                         if is_nft_unknown {
                             self.surveys.request(Backend::Nft);
                         }
@@ -410,14 +412,16 @@ impl Control {
         self.upkeep.start(step);
         self.checks_made_from = None;
         self.report_gaps(step);
-        self.report_sites(step);
+        self.report_node_configs(step);
     }
 
     fn advance_lanes(&mut self, step: &mut Step) {
         let is_native = self.engine() == Some(Engine::Native);
-        for site in self.upkeep.sites.iter_mut().flat_map(|sites| &mut sites.0) {
-            site.overrules_legacy =
-                is_native && self.surveys.evidence.has_legacy_rules(site.family);
+        for node_config in
+            self.upkeep.node_configs.iter_mut().flat_map(|node_configs| &mut node_configs.0)
+        {
+            node_config.overrules_legacy =
+                is_native && self.surveys.evidence.has_legacy_rules(node_config.family);
         }
         let origin = self.source.origin;
         let may_write =
@@ -426,7 +430,12 @@ impl Control {
             let around = Surroundings {
                 cluster: &self.source.cluster,
                 origin,
-                site: self.upkeep.sites.as_ref().filter(|_| may_write).map(|sites| &sites[family]),
+                node_config: self
+                    .upkeep
+                    .node_configs
+                    .as_ref()
+                    .filter(|_| may_write)
+                    .map(|node_configs| &node_configs[family]),
                 other_writes_since: self.lanes[other].writing.running_since(),
             };
             self.lanes[family].advance(&around, step);
@@ -436,12 +445,12 @@ impl Control {
         }
     }
 
-    fn committed(&mut self, family: Family, outcome: Result<Commit, Setback>, step: &mut Step) {
+    fn committed(&mut self, family: Family, outcome: Result<Commit, SyncError>, step: &mut Step) {
         let (audit, has_written) = match &outcome {
             Ok(commit) => (commit.audit, !commit.is_adopted),
-            Err(setback) => (setback.audit, false),
+            Err(sync_error) => (sync_error.audit, false),
         };
-        audit.into_iter().for_each(|audit| self.note_traces(family, audit.traces, step));
+        audit.into_iter().for_each(|audit| self.note_scan_result(family, audit.scan_result, step));
         if let Some(store) = self.lanes[family].store.filter(|_| has_written) {
             self.surveys.evidence.note_proxy_rules(store, true);
         }
@@ -461,9 +470,9 @@ impl Control {
     }
 
     /// Takes in what a listing of our own tables showed of other programs.
-    fn note_traces(&mut self, family: Family, traces: Traces, step: &mut Step) {
+    fn note_scan_result(&mut self, family: Family, scan_result: ScanResult, step: &mut Step) {
         let Some(tables) = self.lanes[family].store.and_then(Store::tables) else { return };
-        let before = std::mem::replace(self.surveys.evidence.of_mut(tables), traces);
+        let before = std::mem::replace(self.surveys.evidence.of_mut(tables), scan_result);
         if let Some(choice) = self
             .selection
             .as_mut()
@@ -472,10 +481,10 @@ impl Control {
         {
             choice.first_listed(tables.backend, &self.surveys.evidence);
         }
-        if traces.kube_proxy_rules && !before.kube_proxy_rules {
+        if scan_result.kube_proxy_rules && !before.kube_proxy_rules {
             self.roles.sight(Sighting::OurTables, step);
         }
-        if traces != before {
+        if scan_result != before {
             self.report_neighbours(step);
         }
     }
@@ -525,12 +534,12 @@ impl Control {
 
     fn want_health_checks(&mut self) {
         let (cluster, mut checks) = (&self.source.cluster, Vec::new());
-        for (family, site) in self.upkeep.sites.iter().flat_map(PerFamily::iter) {
+        for (family, node_config) in self.upkeep.node_configs.iter().flat_map(PerFamily::iter) {
             let lane = &self.lanes[family];
             if lane.writing.has_written() {
-                checks.extend(lane.served.health_checks(site));
+                checks.extend(lane.served.health_checks(node_config));
             } else if family == Family::V4 || self.probe(family).is_none() || lane.can_serve() {
-                checks.extend(model::wanted_health_checks(cluster, site));
+                checks.extend(model::wanted_health_checks(cluster, node_config));
             }
         }
         self.checks_made_from = Some(cluster.revision());

@@ -6,13 +6,13 @@ use model::firewall::Store;
 use model::net::Family;
 use serde::{Deserialize, Serialize};
 
-use super::Grounds;
+use super::EngineReason;
 
 #[derive(Debug)]
 pub enum Note {
     Log(log::Level, String),
     /// These tables have been opened; the tool that writes them is worth a line.
-    Chosen(Store, Grounds),
+    Chosen(Store, EngineReason),
     /// One more failure of something that is being retried: its subject, and the message.
     Failed(Reason, String, String),
     Recovered(Reason, String),

@@ -10,7 +10,7 @@ use model::settings::Settings;
 
 use super::role::Duty;
 use super::step::Step;
-use super::{Action, Fatal, HostAction, Listeners, Listening, Reason, Rival, Timer, timers};
+use super::{Action, Fatal, HostAction, Listeners, Listening, OtherProxy, Reason, Timer, timers};
 
 #[derive(Default)]
 pub(super) struct Ports {
@@ -37,14 +37,14 @@ impl Ports {
     }
 
     pub fn advance(&mut self, duty: Duty, settings: &Settings, step: &mut Step) {
-        let kind = Some((std::mem::discriminant(&duty), duty == Duty::Standby(Rival::Twin)));
+        let kind = Some((std::mem::discriminant(&duty), duty == Duty::Standby(OtherProxy::Twin)));
         let is_due = self.ask_again_at.is_some_and(|at| step.is_due(Timer::Listen, at));
         if !(is_due || self.is_stale || kind != self.duty) {
             return;
         }
         let mut listeners = Listeners::default();
         match duty {
-            Duty::Starting | Duty::Standby(Rival::Twin) => {}
+            Duty::Starting | Duty::Standby(OtherProxy::Twin) => {}
             Duty::Standby(_) => {
                 let asked = self.asked.checks.iter().map(|check| check.address);
                 let held: BTreeSet<_> = asked.filter(|port| !self.failed.contains(port)).collect();

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use model::firewall::{
-    Audit, Commit, Drift, Engine, Fault, Glance, Means, Order, ProbeScope, Removal, Setback, Stale,
-    Store, Survey,
+    Audit, Commit, Drift, Engine, Fault, PollResult, ProbeScope, Removal, Scan, ScanMode, Stale,
+    Store, SyncError, SyncRequest,
 };
 use model::kernel::{Probe, SysctlError};
 use model::net::{Family, PerFamily};
@@ -17,7 +17,7 @@ use model::settings::Backend;
 use model::source::{Failure, Update};
 use model::{HealthCheck, Host, RouteSource, Sweep};
 
-use super::{Note, Rival};
+use super::{Note, OtherProxy};
 
 #[derive(Debug)]
 pub enum Event {
@@ -25,12 +25,12 @@ pub enum Event {
     Wake,
     Source(Vec<Update>),
 
-    Looked(Glance, PerFamily<Drift>),
+    Polled(PollResult, PerFamily<Drift>),
     /// Another program has changed our native tables.
     Disturbed,
-    Surveyed(Backend, Result<Survey, Fault>),
+    Scanned(Backend, Result<Scan, Fault>),
     Probed(Store, Result<Probe, Fault>),
-    Committed(Family, Result<Commit, Setback>),
+    Committed(Family, Result<Commit, SyncError>),
     Audited(Family, Result<Option<Audit>, Fault>),
     Removed(Stale, Result<usize, Fault>),
 
@@ -41,7 +41,7 @@ pub enum Event {
     /// How many routes were ours before, and how many are now.
     Routed(Family, io::Result<(usize, usize)>),
     Swept(Family, io::Result<u64>),
-    Sought(io::Result<Option<Rival>>),
+    Sought(io::Result<Option<OtherProxy>>),
     Listening(Listening),
     SnapshotRead(Result<Option<Recalled>, String>),
     SnapshotSaved(Result<(), String>),
@@ -58,18 +58,18 @@ pub enum Action {
 
 #[derive(Debug)]
 pub enum FirewallAction {
-    /// [`Event::Looked`], with the activity of the backends that are not `ours`.
-    Look { ours: Option<Engine> },
+    /// [`Event::Polled`], with the activity of the backends that are not `ours`.
+    Poll { ours: Option<Engine> },
     /// [`Event::Disturbed`]
     Await,
-    /// [`Event::Surveyed`]
-    Survey(Backend, Means),
+    /// [`Event::Scanned`]
+    Scan(Backend, ScanMode),
     /// [`Event::Probed`]
     Probe(Store, ProbeScope),
     /// Makes these the tables that their family's commits and audits go to.
     Open(Store),
     /// Stages these Services as the cluster has them, and commits. [`Event::Committed`]
-    Commit(Order, Vec<Name>),
+    Commit(SyncRequest, Vec<Name>),
     /// [`Event::Audited`]
     Audit(Family),
     /// [`Event::Removed`]
@@ -103,7 +103,7 @@ pub enum HostAction {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Search {
     /// If this one is still there, no other need be looked for.
-    pub known: Option<Rival>,
+    pub known: Option<OtherProxy>,
     /// A kube-proxy process counts too, and not only one that answers on its ports.
     pub by_process: bool,
 }

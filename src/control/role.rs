@@ -12,19 +12,19 @@ use super::step::Step;
 use super::{HostAction, Milestone, Note, Search, Timer, timers};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Rival {
+pub enum OtherProxy {
     /// Another edge-kube-proxy holds the socket under `/run`.
     Twin,
     Port(SocketAddr),
     Process(u32),
 }
 
-impl fmt::Display for Rival {
+impl fmt::Display for OtherProxy {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Rival::Twin => f.write_str("another edge-kube-proxy is running"),
-            Rival::Port(address) => write!(f, "another proxy answers on {address}"),
-            Rival::Process(pid) => write!(f, "kube-proxy is running as process {pid}"),
+            OtherProxy::Twin => f.write_str("another edge-kube-proxy is running"),
+            OtherProxy::Port(address) => write!(f, "another proxy answers on {address}"),
+            OtherProxy::Process(pid) => write!(f, "kube-proxy is running as process {pid}"),
         }
     }
 }
@@ -41,7 +41,7 @@ pub(super) enum Sighting {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Duty {
     Starting,
-    Standby(Rival),
+    Standby(OtherProxy),
     Active,
     /// Active, with the metrics port left free until then, for a kube-proxy to show itself on.
     Inquiring {
@@ -101,7 +101,7 @@ impl Roles {
         let (known, interval) = match self.duty {
             Duty::Active if !has_squatter => return,
             Duty::Active => (None, timers::SEEK_SQUATTER_EVERY),
-            Duty::Standby(rival) => (Some(rival), timers::SEEK_EVERY),
+            Duty::Standby(other_proxy) => (Some(other_proxy), timers::SEEK_EVERY),
             Duty::Starting | Duty::Inquiring { .. } => (None, timers::SEEK_EVERY),
         };
         if last.is_none_or(|last| step.is_due(Timer::Seek, last + interval)) {
@@ -113,7 +113,7 @@ impl Roles {
 
     pub fn sought(
         &mut self,
-        found: io::Result<Option<Rival>>,
+        found: io::Result<Option<OtherProxy>>,
         step: &mut Step,
     ) -> Option<Handover> {
         let Seeking::Since(began) = self.seeking else { return None };
@@ -124,11 +124,11 @@ impl Roles {
             })
             .ok()?;
         match (self.duty, found) {
-            (Duty::Standby(known), Some(rival)) if known == rival => None,
-            (was, Some(rival)) => {
-                let message = format!("standby: {rival}; writing nothing until it leaves");
+            (Duty::Standby(known), Some(other_proxy)) if known == other_proxy => None,
+            (was, Some(other_proxy)) => {
+                let message = format!("standby: {other_proxy}; writing nothing until it leaves");
                 step.note(Note::Changed(Milestone::StandingBy, message));
-                self.duty = Duty::Standby(rival);
+                self.duty = Duty::Standby(other_proxy);
                 match was {
                     Duty::Active => Some(Handover::SteppedAside(None)),
                     Duty::Inquiring { sighting, .. } => {

@@ -6,13 +6,13 @@
 use std::rc::Rc;
 use std::time::Instant;
 
-use model::firewall::{Engine, Fault, Means, ProbeScope, Store};
+use model::firewall::{Engine, Fault, ProbeScope, ScanMode, Store};
 use model::kernel::Probe;
 use model::net::{Family, PerFamily};
 use model::settings::{Backend, Settings};
 
 use super::choice::{Choice, Decision};
-use super::evidence::{self, Evidence, Grounds};
+use super::evidence::{self, EngineReason, Evidence};
 use super::step::Step;
 use super::surveys::Surveys;
 use super::timers::{self, Patience};
@@ -40,7 +40,7 @@ enum Stage {
 }
 
 pub(super) enum Selected {
-    Use(Engine, Grounds, PerFamily<Option<Rc<Probe>>>),
+    Use(Engine, EngineReason, PerFamily<Option<Rc<Probe>>>),
     /// Nothing can serve, and this says why.
     Unservable(Rc<Probe>),
 }
@@ -79,7 +79,7 @@ impl Selection {
     pub fn advance(&mut self, surveys: &mut Surveys, step: &mut Step) {
         match self.stage {
             Stage::Waiting(until, patience) if step.is_due(Timer::Choose, until) => {
-                surveys.request_both(Means::Bare);
+                surveys.request_both(ScanMode::Bare);
                 self.stage = Stage::Surveying(patience);
             }
             Stage::Surveying(patience) if !surveys.is_busy() => {
@@ -153,7 +153,7 @@ impl Selection {
         let (grounds, probes) = match (std::mem::replace(&mut self.stage, Stage::Iptables), outcome)
         {
             (Stage::LastResort(_), Ok(ipv4)) if ipv4.capabilities().can_serve() => {
-                (Grounds::NoIptables, [Some(ipv4), None])
+                (EngineReason::NoIptables, [Some(ipv4), None])
             }
             (Stage::LastResort(iptables), outcome) => {
                 if outcome.as_ref().map_or(true, Probe::is_in_doubt) {
@@ -185,7 +185,7 @@ impl Selection {
                         probe_native(Family::V6, step);
                         return None;
                     }
-                    (None, ipv4) => (Grounds::Mode, [ipv4, outcome.ok()]),
+                    (None, ipv4) => (EngineReason::Mode, [ipv4, outcome.ok()]),
                     _ if is_unsure
                         && outcome != Err(Fault::NoPermission)
                         && step.now - patience.since < loyalty =>

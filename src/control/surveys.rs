@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use log::Level;
-use model::firewall::{Activity, Fault, Means, Survey, Tables};
+use model::firewall::{Activity, Fault, Scan, ScanMode, Tables};
 use model::settings::Backend;
 
 use super::step::Step;
@@ -16,19 +16,19 @@ pub(super) struct Surveys {
     /// Indexed by [`Backend`].
     backends: [Surveying; 2],
     /// How to list when nobody has said how.
-    pub means: Means,
+    pub scan_mode: ScanMode,
 }
 
 #[derive(Default)]
 struct Surveying {
     phase: Listing,
     /// Asked for while a survey ran, which may have been past the change already.
-    request: Option<Means>,
+    request: Option<ScanMode>,
     /// The activity that the evidence accounts for. `None` until a survey has succeeded.
     activity: Option<Activity>,
     /// When the last survey ended, and how long it took.
     last: Option<(Instant, Duration)>,
-    last_means: Means,
+    last_means: ScanMode,
     failure: Option<(Fault, Patience)>,
     /// The last glance's telling activity, and since when it has been so.
     telling: Option<(u64, Instant)>,
@@ -39,25 +39,25 @@ enum Listing {
     #[default]
     Current,
     /// Someone waits for it.
-    Requested(Means),
+    Requested(ScanMode),
     Due(Instant),
-    Running(Instant, Means),
+    Running(Instant, ScanMode),
 }
 
 impl Surveys {
-    pub fn request_both(&mut self, means: Means) {
-        Backend::BOTH.into_iter().for_each(|backend| self.request_by(backend, means));
+    pub fn request_both(&mut self, scan_mode: ScanMode) {
+        Backend::BOTH.into_iter().for_each(|backend| self.request_by(backend, scan_mode));
     }
 
     pub fn request(&mut self, backend: Backend) {
-        self.request_by(backend, self.means);
+        self.request_by(backend, self.scan_mode);
     }
 
-    fn request_by(&mut self, backend: Backend, means: Means) {
+    fn request_by(&mut self, backend: Backend, scan_mode: ScanMode) {
         let surveying = &mut self.backends[backend as usize];
         match surveying.phase {
-            Listing::Running(..) => surveying.request = Some(means),
-            _ => surveying.phase = Listing::Requested(means),
+            Listing::Running(..) => surveying.request = Some(scan_mode),
+            _ => surveying.phase = Listing::Requested(scan_mode),
         }
     }
 
@@ -112,13 +112,13 @@ impl Surveys {
 
     pub fn advance(&mut self, is_active: bool, step: &mut Step) {
         for (backend, surveying) in Backend::BOTH.into_iter().zip(&mut self.backends) {
-            let means = match surveying.phase {
-                Listing::Requested(means) => means,
-                Listing::Due(at) if is_active && step.is_due(Timer::Survey, at) => self.means,
+            let scan_mode = match surveying.phase {
+                Listing::Requested(scan_mode) => scan_mode,
+                Listing::Due(at) if is_active && step.is_due(Timer::Scan, at) => self.scan_mode,
                 _ => continue,
             };
-            (surveying.phase, surveying.request) = (Listing::Running(step.now, means), None);
-            step.act(FirewallAction::Survey(backend, means));
+            (surveying.phase, surveying.request) = (Listing::Running(step.now, scan_mode), None);
+            step.act(FirewallAction::Scan(backend, scan_mode));
         }
     }
 
@@ -126,28 +126,32 @@ impl Surveys {
     pub fn surveyed(
         &mut self,
         backend: Backend,
-        outcome: Result<Survey, Fault>,
+        outcome: Result<Scan, Fault>,
         step: &mut Step,
     ) -> bool {
         let (surveying, now) = (&mut self.backends[backend as usize], step.now);
-        let Listing::Running(since, means) = surveying.phase else { return false };
+        let Listing::Running(since, scan_mode) = surveying.phase else { return false };
         match outcome {
-            Ok(survey) => {
-                let is_comparable = std::mem::replace(&mut surveying.last_means, means) == means;
-                let is_written = survey.traces.iter().any(|(family, now)| {
+            Ok(scan) => {
+                let is_comparable =
+                    std::mem::replace(&mut surveying.last_means, scan_mode) == scan_mode;
+                let is_written = scan.scan_result.iter().any(|(family, now)| {
                     let then = self.evidence.of(Tables { backend, family });
                     let has_changed =
                         is_comparable && then.kube_proxy_digest != now.kube_proxy_digest;
                     now.kube_proxy_rules && (!then.kube_proxy_rules || has_changed)
                 });
-                let was_known = surveying.activity.replace(survey.activity).is_some();
+                let was_known = surveying.activity.replace(scan.activity).is_some();
                 surveying.phase = surveying.request.map_or(Listing::Current, Listing::Requested);
                 surveying.failure = None;
                 surveying.last = Some((now, now - since));
-                let had_hint = self.evidence.has(backend, |traces| traces.kubelet);
-                self.evidence.learn(backend, &survey);
+                let had_hint = self.evidence.has(backend, |scan_result| scan_result.kubelet);
+                self.evidence.learn(backend, &scan);
                 // A hint that comes to one backend has likely left the other.
-                if was_known && !had_hint && self.evidence.has(backend, |traces| traces.kubelet) {
+                if was_known
+                    && !had_hint
+                    && self.evidence.has(backend, |scan_result| scan_result.kubelet)
+                {
                     self.request(backend.other());
                 }
                 was_known && is_written

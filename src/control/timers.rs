@@ -8,7 +8,7 @@ use model::kernel::Probe;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Timer {
     /// Look at the fingerprints and the host's addresses.
-    Look,
+    Poll,
     /// Look for another proxy.
     Seek,
     /// Try again for ports that are taken, or that a rival may have left.
@@ -20,7 +20,7 @@ pub enum Timer {
     /// Choose a backend, or move to the other.
     Choose,
     /// List the idle backend.
-    Survey,
+    Scan,
     /// Remove rules that are no longer in use.
     Clear,
     /// Probe again for what is missing.

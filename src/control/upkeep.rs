@@ -8,7 +8,7 @@ use model::kernel::SysctlError;
 use model::net::{Family, PerFamily};
 use model::objects::Node;
 use model::settings::Settings;
-use model::{Host, RouteSource, Site};
+use model::{Host, NodeConfig, RouteSource};
 
 use super::step::Step;
 use super::{HostAction, Reason, Timer, timers};
@@ -19,7 +19,7 @@ const READING: &str = "reading the host's addresses";
 pub(super) struct Upkeep {
     /// Both are `None` until the host has been read.
     pub host: Option<Host>,
-    pub sites: Option<PerFamily<Site>>,
+    pub node_configs: Option<PerFamily<NodeConfig>>,
     /// A probe loads modules, and their switches shape the rules. So these wait for a reading.
     pub awaits_reading: bool,
     is_reading_failing: bool,
@@ -83,8 +83,9 @@ impl Upkeep {
 
     /// Works out what the rules must now be made for.
     pub fn resite(&mut self, settings: &Settings, node: Option<&Node>) {
-        let sites = |host| PerFamily::new(|family| Site::new(family, settings, node, host));
-        self.sites = self.host.as_ref().map(sites);
+        let node_configs =
+            |host| PerFamily::new(|family| NodeConfig::new(family, settings, node, host));
+        self.node_configs = self.host.as_ref().map(node_configs);
         self.reroute();
     }
 
@@ -93,13 +94,13 @@ impl Upkeep {
         if self.tune_at.take_if(|at| step.is_due(Timer::Tune, *at)).is_some() {
             step.act(HostAction::Tune);
         }
-        let (Some(host), Some(sites)) = (&self.host, &self.sites) else { return };
-        for (family, site) in sites.iter() {
+        let (Some(host), Some(node_configs)) = (&self.host, &self.node_configs) else { return };
+        for (family, node_config) in node_configs.iter() {
             let Some(is_wanted) = routed[family].filter(|_| self.routing[family] == Routing::Due)
             else {
                 continue;
             };
-            let from = site.source_ip().filter(|_| is_wanted).and_then(|source| {
+            let from = node_config.source_ip().filter(|_| is_wanted).and_then(|source| {
                 let holder = host.addresses.iter().find(|address| address.net.addr() == source)?;
                 Some(RouteSource { source, interface: holder.interface })
             });

@@ -9,7 +9,7 @@ use model::net::Family;
 use model::objects::Object;
 use model::settings::Settings;
 
-use super::{Control, Duty, Origin, Rival, timers};
+use super::{Control, Duty, Origin, OtherProxy, timers};
 
 /// One family's figures.
 pub struct FamilyView {
@@ -53,7 +53,7 @@ impl Control {
         let is_unwritten = self.lanes.0.iter().any(|lane| !lane.writing.has_written());
         let is_taking_over =
             self.roles.took_over_at.is_some_and(|at| now - at < timers::TAKEOVER_GRACE);
-        self.is_live(now) || self.rival().is_some() || (is_taking_over && is_unwritten)
+        self.is_live(now) || self.other_proxy().is_some() || (is_taking_over && is_unwritten)
     }
 
     /// Whether the start may yet be called off, over a file that cannot be read.
@@ -62,8 +62,8 @@ impl Control {
     }
 
     /// Who else is the proxy here, while we stand by.
-    pub fn rival(&self) -> Option<Rival> {
-        if let Duty::Standby(rival) = self.roles.duty { Some(rival) } else { None }
+    pub fn other_proxy(&self) -> Option<OtherProxy> {
+        if let Duty::Standby(other_proxy) = self.roles.duty { Some(other_proxy) } else { None }
     }
 
     /// `None` until it is chosen, and on standby.

@@ -6,13 +6,13 @@ use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
-use control::{ListenError, Listeners, Listening, Rival, Search};
+use control::{ListenError, Listeners, Listening, OtherProxy, Search};
 use model::HealthCheck;
 
 use crate::host::sys;
 use crate::status::http::{self, Handler, Listener, Server};
 use crate::status::socket::{self, ProxyState};
-use crate::status::{Shared, health, rival};
+use crate::status::{Shared, health, other_proxy};
 
 /// Enough for a health check on every port of both families.
 const WANTED_DESCRIPTORS: usize = 1 << 17;
@@ -81,24 +81,29 @@ impl Sockets {
     pub fn seek(
         &mut self,
         search: Search,
-    ) -> impl Future<Output = io::Result<Option<Rival>>> + use<> {
-        let twin = self.claim_socket().map(|is_ours| (!is_ours).then_some(Rival::Twin));
+    ) -> impl Future<Output = io::Result<Option<OtherProxy>>> + use<> {
+        let twin = self.claim_socket().map(|is_ours| (!is_ours).then_some(OtherProxy::Twin));
         let own_ports: Vec<u16> = self.main.iter().flatten().map(|(at, _)| at.port()).collect();
-        let addresses = rival::Addresses::of(self.shared.control.borrow().settings(), &own_ports);
+        let addresses =
+            other_proxy::Addresses::of(self.shared.control.borrow().settings(), &own_ports);
         async move {
             if let Some(twin) = twin? {
                 return Ok(Some(twin));
             }
             let is_there = match search.known {
-                Some(known) => rival::is_still_there(known).await?,
+                Some(known) => other_proxy::is_still_there(known).await?,
                 None => false,
             };
             match search.known.filter(|_| is_there) {
-                Some(port @ Rival::Port(_)) => Ok(Some(port)),
+                Some(port @ OtherProxy::Port(_)) => Ok(Some(port)),
                 // A port that answers says more than a process does.
                 process => {
-                    let any_process =
-                        || search.by_process.then(rival::kube_proxy_process)?.map(Rival::Process);
+                    let any_process = || {
+                        search
+                            .by_process
+                            .then(other_proxy::kube_proxy_process)?
+                            .map(OtherProxy::Process)
+                    };
                     Ok(addresses.find().await?.or(process).or_else(any_process))
                 }
             }

@@ -29,18 +29,18 @@ impl<F: Firewall + 'static> Planes<F> {
     pub fn perform(&mut self, action: FirewallAction, cluster: &Cluster) -> Option<Event> {
         let firewall = self.firewall.clone();
         match action {
-            FirewallAction::Look { ours } => {
+            FirewallAction::Poll { ours } => {
                 let drift =
                     |family| self.open[family].as_ref().map_or(Drift::None, |it| it.drift());
-                return Some(Event::Looked(firewall.glance(ours), PerFamily::new(drift)));
+                return Some(Event::Polled(firewall.poll(ours), PerFamily::new(drift)));
             }
             FirewallAction::Await => self.jobs.add(async move {
                 firewall.disturbance().await;
                 Event::Disturbed
             }),
-            FirewallAction::Survey(backend, means) => {
+            FirewallAction::Scan(backend, scan_mode) => {
                 self.jobs.add(async move {
-                    Event::Surveyed(backend, firewall.survey(backend, means).await)
+                    Event::Scanned(backend, firewall.scan(backend, scan_mode).await)
                 });
             }
             FirewallAction::Probe(store, scope) => {
@@ -51,10 +51,14 @@ impl<F: Firewall + 'static> Planes<F> {
                 self.open[store.family] = Some(firewall.open(store).into())
             }
             FirewallAction::Commit(order, services) => {
-                let (context, family) = (&order.context, order.context.site.family);
+                let (context, family) = (&order.context, order.context.node_config.family);
                 let plane = self.open[family].clone()?;
                 for name in services {
-                    plane.stage(context, &name, &PortPlan::all(cluster, &name, &context.site));
+                    plane.stage(
+                        context,
+                        &name,
+                        &PortPlan::all(cluster, &name, &context.node_config),
+                    );
                 }
                 self.jobs.add(async move { Event::Committed(family, plane.commit(order).await) });
             }

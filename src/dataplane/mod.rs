@@ -1,18 +1,18 @@
 //! The seam between deciding and writing. Above it a Service is a list of [`PortPlan`]s; below it
 //! are rules, tools and tables. Nothing below it retries or waits: `control` decides when.
 
+mod events;
 pub mod iptables;
 pub mod native;
 mod netfilter;
-mod notices;
 
+pub use events::NetlinkEvents;
 pub use netfilter::{HostFirewall, Netfilter};
-pub use notices::Notices;
 
 use model::PortPlan;
 use model::firewall::{
-    Audit, Commit, Context, Description, Drift, Engine, Fault, Glance, Means, Order, ProbeScope,
-    Removal, Setback, Stale, Store, Survey,
+    Audit, Commit, Context, Description, Drift, Engine, Fault, PollResult, ProbeScope, Removal,
+    Scan, ScanMode, Stale, Store, SyncError, SyncRequest,
 };
 use model::kernel::Probe;
 use model::objects::Name;
@@ -25,7 +25,7 @@ pub trait DataPlane {
     fn stage(&self, context: &Context, service: &Name, ports: &[PortPlan]);
 
     /// Writes what has been staged. After a setback it must be staged again.
-    async fn commit(&self, order: Order) -> Result<Commit, Setback>;
+    async fn commit(&self, request: SyncRequest) -> Result<Commit, SyncError>;
 
     /// Whether someone else may have changed the rules since they were last compared. It is cheap.
     fn drift(&self) -> Drift;
@@ -44,7 +44,7 @@ pub trait Firewall {
 
     fn open(&self, store: Store) -> Self::Plane;
 
-    async fn survey(&self, backend: Backend, means: Means) -> Result<Survey, Fault>;
+    async fn scan(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault>;
 
     async fn probe(&self, store: Store, scope: ProbeScope) -> Result<Probe, Fault>;
 
@@ -52,7 +52,7 @@ pub trait Firewall {
     async fn remove(&self, stale: Stale, removal: Removal) -> Result<usize, Fault>;
 
     /// What can be seen without a listing or a process, for a proxy that writes with `ours`.
-    fn glance(&self, ours: Option<Engine>) -> Glance;
+    fn poll(&self, ours: Option<Engine>) -> PollResult;
 
     /// Waits until another program has changed our native tables.
     async fn disturbance(&self);

@@ -24,11 +24,11 @@ pub type HostFirewall = Netfilter<iptables::system::System, native::System>;
 impl HostFirewall {
     /// `tools_in` is the one folder in which to look for iptables.
     pub fn new(tools_in: Option<&Path>, loading: Loading) -> HostFirewall {
-        let notices = Rc::default();
-        let iptables = iptables::system::System::new(tools_in, loading, Rc::clone(&notices));
+        let events = Rc::default();
+        let iptables = iptables::system::System::new(tools_in, loading, Rc::clone(&events));
         Netfilter {
             iptables: Iptables(iptables.into()),
-            native: Native(native::System::new(notices).into()),
+            native: Native(native::System::new(events).into()),
         }
     }
 }
@@ -53,8 +53,8 @@ impl<I: iptables::Kernel, N: native::Kernel> DataPlane for Plane<I, N> {
         either!(self, plane => plane.stage(context, service, ports));
     }
 
-    async fn commit(&self, order: Order) -> Result<Commit, Setback> {
-        either!(self, plane => plane.commit(order).await)
+    async fn commit(&self, request: SyncRequest) -> Result<Commit, SyncError> {
+        either!(self, plane => plane.commit(request).await)
     }
 
     fn drift(&self) -> Drift {
@@ -80,12 +80,12 @@ impl<I: iptables::Kernel, N: native::Kernel> Firewall for Netfilter<I, N> {
         }
     }
 
-    async fn survey(&self, backend: Backend, means: Means) -> Result<Survey, Fault> {
-        let mut survey = self.iptables.survey(backend, means).await?;
+    async fn scan(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault> {
+        let mut scan = self.iptables.scan(backend, scan_mode).await?;
         for family in Family::BOTH.into_iter().filter(|_| backend == Backend::Nft) {
-            survey.native[family] = self.native.0.is_hooked(family)?;
+            scan.native[family] = self.native.0.is_hooked(family)?;
         }
-        Ok(survey)
+        Ok(scan)
     }
 
     async fn probe(&self, store: Store, scope: ProbeScope) -> Result<Probe, Fault> {
@@ -105,15 +105,15 @@ impl<I: iptables::Kernel, N: native::Kernel> Firewall for Netfilter<I, N> {
         }
     }
 
-    fn glance(&self, ours: Option<Engine>) -> Glance {
-        let mut glance = self.iptables.0.glance();
+    fn poll(&self, ours: Option<Engine>) -> PollResult {
+        let mut poll = self.iptables.0.poll();
         for engine in ours.into_iter() {
             for backend in engine.idle_backends() {
-                glance.activity[backend as usize] =
-                    Some(self.iptables.activity(backend, engine.means()));
+                poll.activity[backend as usize] =
+                    Some(self.iptables.activity(backend, engine.scan_mode()));
             }
         }
-        Glance { native_writes: self.native.disturbances(), ..glance }
+        PollResult { native_writes: self.native.disturbances(), ..poll }
     }
 
     async fn disturbance(&self) {

@@ -4,12 +4,12 @@
 pub mod addresses;
 pub mod conntrack;
 pub mod gap;
-pub mod guests;
 pub mod kconfig;
 pub mod links;
 pub mod modules;
 pub mod netlink;
 pub mod nftables;
+pub mod pod_namespaces;
 pub mod process;
 pub mod routes;
 pub mod sys;

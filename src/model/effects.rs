@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use super::flows::{self, Front, UdpFronts};
-use super::{Cluster, NodePortsOn, PortPlan, Site, Verdict};
+use super::{Cluster, NodeConfig, NodePortsOn, PortPlan, Verdict};
 use crate::net::Protocol;
 use crate::objects::{Name, Policy};
 
@@ -94,9 +94,9 @@ impl Served {
         [0, 1].map(|policy| self.dropping.values().map(|counts| counts[policy] as usize).sum())
     }
 
-    pub fn health_checks(&self, site: &Site) -> Vec<HealthCheck> {
-        let ips = match &site.node_ports_on {
-            NodePortsOn::AnyLocalAddress => &[site.family.unspecified()][..],
+    pub fn health_checks(&self, node_config: &NodeConfig) -> Vec<HealthCheck> {
+        let ips = match &node_config.node_ports_on {
+            NodePortsOn::AnyLocalAddress => &[node_config.family.unspecified()][..],
             NodePortsOn::Only(ips) => ips,
         };
         let mut checks = Vec::new();
@@ -112,10 +112,13 @@ impl Served {
 }
 
 /// The health checks that the objects call for, whoever writes the rules.
-pub fn wanted_health_checks(cluster: &Cluster, site: &Site) -> Vec<HealthCheck> {
+pub fn wanted_health_checks(cluster: &Cluster, node_config: &NodeConfig) -> Vec<HealthCheck> {
     let mut served = Served::default();
     for service in cluster.services().filter(|service| service.health_check_port.is_some()) {
-        served.update(&service.name, Effects::of(&PortPlan::all(cluster, &service.name, site)));
+        served.update(
+            &service.name,
+            Effects::of(&PortPlan::all(cluster, &service.name, node_config)),
+        );
     }
-    served.health_checks(site)
+    served.health_checks(node_config)
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::{Cluster, PortPlan, Site};
+use super::{Cluster, NodeConfig, PortPlan};
 use crate::net::Protocol;
 use crate::objects::{Name, Policy};
 
@@ -43,7 +43,7 @@ pub struct UdpFronts {
 pub struct Sweep {
     pub protocol: Protocol,
     fronts: BTreeMap<Destination, Option<Vec<SocketAddr>>>,
-    site: Site,
+    node_config: NodeConfig,
 }
 
 pub(super) fn fronts_of(ports: &[PortPlan], protocol: Protocol) -> Box<[Front]> {
@@ -53,7 +53,7 @@ pub(super) fn fronts_of(ports: &[PortPlan], protocol: Protocol) -> Box<[Front]> 
             .filter(|candidate| candidate.endpoint.serving || candidate.is_chosen(Policy::Cluster))
             .map(|candidate| candidate.address)
             .collect();
-        fronts.extend(plan.entrances().map(|at| (plan.destination(at), serving.clone())));
+        fronts.extend(plan.frontends().map(|at| (plan.destination(at), serving.clone())));
     }
     fronts.into()
 }
@@ -90,7 +90,7 @@ impl UdpFronts {
         !self.changed.is_empty()
     }
 
-    pub fn take_sweep(&mut self, site: &Site) -> Sweep {
+    pub fn take_sweep(&mut self, node_config: &NodeConfig) -> Sweep {
         let changed = std::mem::take(&mut self.changed);
         let mut fronts: BTreeMap<_, Option<Vec<_>>> =
             changed.into_iter().map(|f| (f, None)).collect();
@@ -99,20 +99,22 @@ impl UdpFronts {
                 known.get_or_insert_default().extend(serving.iter());
             }
         }
-        Sweep { protocol: Protocol::Udp, fronts, site: site.clone() }
+        Sweep { protocol: Protocol::Udp, fronts, node_config: node_config.clone() }
     }
 }
 
 impl Sweep {
     /// For the TCP ports of Services whose rules in the kernel are as `cluster` has them.
-    pub fn of_tcp(cluster: &Cluster, services: &[Name], site: &Site) -> Sweep {
+    pub fn of_tcp(cluster: &Cluster, services: &[Name], node_config: &NodeConfig) -> Sweep {
         let mut fronts = BTreeMap::<_, Option<Vec<_>>>::new();
         for name in services {
-            for (front, serving) in fronts_of(&PortPlan::all(cluster, name, site), Protocol::Tcp) {
+            for (front, serving) in
+                fronts_of(&PortPlan::all(cluster, name, node_config), Protocol::Tcp)
+            {
                 fronts.entry(front).or_default().get_or_insert_default().extend(serving.iter());
             }
         }
-        Sweep { protocol: Protocol::Tcp, fronts, site: site.clone() }
+        Sweep { protocol: Protocol::Tcp, fronts, node_config: node_config.clone() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -126,7 +128,7 @@ impl Sweep {
         }
 
         let (ip, port) = (flow.sent_to.ip(), flow.sent_to.port());
-        let node_port = || self.fronts.get(&(None, port)).filter(|_| self.site.is_local(ip));
+        let node_port = || self.fronts.get(&(None, port)).filter(|_| self.node_config.is_local(ip));
         match self.fronts.get(&(Some(ip), port)).or_else(node_port) {
             Some(Some(serving)) => !serving.contains(&flow.leads_to),
             Some(None) => flow.leads_to != flow.sent_to,

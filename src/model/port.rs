@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use super::{Cluster, Site};
+use super::{Cluster, NodeConfig};
 use crate::net::Protocol;
 use crate::objects::{Endpoint, Hints, Name, Policy, Service, ServicePort, SlicePort};
 
@@ -37,7 +37,7 @@ pub enum Verdict {
 }
 
 pub struct PortPlan<'a> {
-    pub site: &'a Site,
+    pub node_config: &'a NodeConfig,
     pub service: &'a Service,
     pub port: &'a ServicePort,
     pub cluster_ip: IpAddr,
@@ -69,14 +69,16 @@ impl Candidate<'_> {
 
 impl<'a> PortPlan<'a> {
     /// The ports of the named Service; none if it is gone, or has no address in the site's family.
-    pub fn all(cluster: &'a Cluster, name: &str, site: &'a Site) -> Vec<PortPlan<'a>> {
+    pub fn all(cluster: &'a Cluster, name: &str, node_config: &'a NodeConfig) -> Vec<PortPlan<'a>> {
         let Some(service) = cluster.service(name) else { return Vec::new() };
-        let Some(cluster_ip) = site.family.first(&service.cluster_ips) else { return Vec::new() };
+        let Some(cluster_ip) = node_config.family.first(&service.cluster_ips) else {
+            return Vec::new();
+        };
         let offers = Offers::of(cluster, name);
         let plan = |port| {
-            let mut candidates = offers.gather(port, site);
-            choose(&mut candidates, site);
-            PortPlan { site, service, port, cluster_ip, candidates }
+            let mut candidates = offers.gather(port, node_config);
+            choose(&mut candidates, node_config);
+            PortPlan { node_config, service, port, cluster_ip, candidates }
         };
         service.ports.iter().map(plan).collect()
     }
@@ -100,11 +102,15 @@ impl<'a> PortPlan<'a> {
     }
 
     pub fn external_ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.service.external_ips.iter().copied().filter(|ip| self.site.family.holds(*ip))
+        self.service.external_ips.iter().copied().filter(|ip| self.node_config.family.holds(*ip))
     }
 
     pub fn load_balancer_ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.service.load_balancer_ips.iter().copied().filter(|ip| self.site.family.holds(*ip))
+        self.service
+            .load_balancer_ips
+            .iter()
+            .copied()
+            .filter(|ip| self.node_config.family.holds(*ip))
     }
 
     /// The external and load-balancer addresses.
@@ -119,9 +125,14 @@ impl<'a> PortPlan<'a> {
     /// Who may use the load-balancer addresses, or `None` for everyone.
     pub fn allowed_sources(&self) -> Option<Vec<IpNet>> {
         let ranges = self.service.source_ranges.as_ref()?.iter().copied();
-        let mut allowed: Vec<IpNet> = ranges.filter(|r| self.site.family.holds(r.addr())).collect();
+        let mut allowed: Vec<IpNet> =
+            ranges.filter(|r| self.node_config.family.holds(r.addr())).collect();
         // A node that holds the balancer's address also uses it as the source.
-        if self.site.node_ip.is_some_and(|ip| allowed.iter().any(|range| range.contains(&ip))) {
+        if self
+            .node_config
+            .node_ip
+            .is_some_and(|ip| allowed.iter().any(|range| range.contains(&ip)))
+        {
             allowed.extend(self.load_balancer_ips().map(IpNet::from));
         }
         Some(allowed)
@@ -138,7 +149,7 @@ impl<'a> PortPlan<'a> {
     /// through our NAT: itself, or its whole subnet on a bridge that iptables does not see.
     pub fn hairpin_sources(&self, candidate: &Candidate) -> IpNet {
         let ip = candidate.address.ip();
-        let bridge = self.site.unfiltered_bridges.iter().find(|subnet| subnet.contains(&ip));
+        let bridge = self.node_config.unfiltered_bridges.iter().find(|subnet| subnet.contains(&ip));
         bridge.copied().unwrap_or(ip.into())
     }
 
@@ -166,19 +177,20 @@ impl<'a> Offers<'a> {
         (&port.name, port.protocol)
     }
 
-    fn gather(&self, port: &ServicePort, site: &Site) -> Vec<Candidate<'a>> {
+    fn gather(&self, port: &ServicePort, node_config: &NodeConfig) -> Vec<Candidate<'a>> {
         let (mut candidates, key) = (Vec::new(), (&*port.name, port.protocol));
         let first = self.0.partition_point(|(offered, _)| Offers::key(offered) < key);
         for (target, endpoints) in
             self.0[first..].iter().take_while(|(offered, _)| Offers::key(offered) == key)
         {
-            let endpoints = endpoints.iter().filter(|endpoint| site.family.holds(endpoint.ip));
+            let endpoints =
+                endpoints.iter().filter(|endpoint| node_config.family.holds(endpoint.ip));
             candidates.extend(endpoints.map(|endpoint| Candidate {
                 address: SocketAddr::new(endpoint.ip, target.port),
                 endpoint,
                 place: match &endpoint.node {
-                    Some(node) if node.eq_ignore_ascii_case(&site.node_name) => Place::Local,
-                    Some(_) if site.node_known => Place::Remote,
+                    Some(node) if node.eq_ignore_ascii_case(&node_config.node_name) => Place::Local,
+                    Some(_) if node_config.node_known => Place::Remote,
                     _ => Place::Unknown,
                 },
                 in_cluster_set: false,
@@ -192,7 +204,7 @@ impl<'a> Offers<'a> {
     }
 }
 
-fn choose(candidates: &mut [Candidate], site: &Site) {
+fn choose(candidates: &mut [Candidate], node_config: &NodeConfig) {
     type Hint<'a> = (fn(&Hints) -> &[Name], Option<&'a Name>);
     let names_us = |(of, us): Hint, candidate: &Candidate| {
         candidate
@@ -205,7 +217,7 @@ fn choose(candidates: &mut [Candidate], site: &Site) {
     let ready = || candidates.iter().filter(|candidate| candidate.endpoint.ready);
     // A kind of hint counts only if every ready endpoint has it, and one of them names us.
     let kinds: [Hint; 2] =
-        [(|h| &h.nodes, Some(&site.node_name)), (|h| &h.zones, site.zone.as_ref())];
+        [(|h| &h.nodes, Some(&node_config.node_name)), (|h| &h.zones, node_config.zone.as_ref())];
     let hint = kinds.into_iter().find(|hint| {
         ready().all(|candidate| {
             candidate.endpoint.hints.as_deref().is_some_and(|h| !hint.0(h).is_empty())

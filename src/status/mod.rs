@@ -4,8 +4,8 @@
 pub mod health;
 pub mod http;
 pub mod metrics;
+pub mod other_proxy;
 pub mod problems;
-pub mod rival;
 pub mod socket;
 
 use std::cell::{Ref, RefCell};
@@ -116,8 +116,8 @@ impl Status<'_> {
     /// One line for `systemctl status`.
     pub fn summary(&self) -> String {
         let control = &self.control;
-        if let Some(rival) = control.rival() {
-            return format!("standing by: {rival}");
+        if let Some(other_proxy) = control.other_proxy() {
+            return format!("standing by: {other_proxy}");
         }
         let mut line = match control.engine() {
             Some(engine) if control.is_live(self.now) => {

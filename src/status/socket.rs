@@ -18,7 +18,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixListener;
 
 use super::http::Task;
-use super::{Status, rival};
+use super::{Status, other_proxy};
 use crate::api::snapshot::Snapshot;
 use crate::config::Values;
 
@@ -58,14 +58,14 @@ impl ProxyState {
             pid: std::process::id(),
             directory: std::env::current_dir().unwrap_or_default(),
             values: status.config.values.clone(),
-            standby: control.rival().map(|rival| rival.to_string()),
+            standby: control.other_proxy().map(|other_proxy| other_proxy.to_string()),
             backend: control.engine().and_then(Engine::backend),
             is_native: control.engine() == Some(Engine::Native),
             capabilities: PerFamily::new(|family| probed(family).unwrap_or_default()),
             origin: control.origin(),
             data_age: control.data_age(status.now).as_secs_f64(),
             problems: problems.map(|(reason, text)| (reason.name().into(), text.into())).collect(),
-            is_behind: control.rival().is_none() && !control.is_live(status.now),
+            is_behind: control.other_proxy().is_none() && !control.is_live(status.now),
             is_in_pod: crate::host::is_in_pod(),
             is_elsewhere: false,
         }
@@ -97,7 +97,7 @@ pub fn is_taken() -> io::Result<bool> {
     };
     match connect() {
         Ok(()) => Ok(true),
-        Err(error) if rival::is_shortage(&error) => Err(error),
+        Err(error) if other_proxy::is_shortage(&error) => Err(error),
         Err(error) => Ok(error.kind() == io::ErrorKind::WouldBlock),
     }
 }
@@ -143,7 +143,7 @@ pub fn listen(describe: impl Fn() -> (ProxyState, Vec<Object>) + 'static) -> io:
 /// and one in a pod, it is the one at work.
 pub fn ask() -> io::Result<Option<(ProxyState, Vec<Object>)>> {
     let mut found = ask_at(&socket_path())?;
-    for pid in rival::processes_named(PROCESS_NAME) {
+    for pid in other_proxy::processes_named(PROCESS_NAME) {
         if found.as_ref().is_some_and(|(state, _)| state.standby.is_none()) {
             break;
         }

@@ -15,7 +15,7 @@ use edge_kube_proxy::{clock, document};
 use model::firewall::Context;
 use model::kernel::{Capabilities, Feature};
 use model::net::Family;
-use model::{Cluster, Host, Site};
+use model::{Cluster, Host, NodeConfig};
 use rules::iptables::{Listing, Planner, reconcile, restore_text};
 use rules::nftables::{Draft, Ledger, Set};
 
@@ -82,8 +82,8 @@ pub const ALL: [Target; 13] = [
 fn context(family: Family, cluster: &Cluster, lacking: &[Feature]) -> Context {
     let flags = Invocation::parse(["--hostname-override=node1", "--cluster-cidr=10.244.0.0/16"]);
     let settings = config::load(&flags.expect("good flags").flags).expect("good settings").0;
-    let site = Site::new(family, &settings, cluster.node(), &Host::default());
-    Context { site, capabilities: Capabilities::without(lacking.iter().copied()) }
+    let node_config = NodeConfig::new(family, &settings, cluster.node(), &Host::default());
+    Context { node_config, capabilities: Capabilities::without(lacking.iter().copied()) }
 }
 
 /// All the way to rules, in which no text of the input may stand.

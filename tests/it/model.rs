@@ -23,9 +23,9 @@ fn dns(endpoints: &str) -> Cluster {
     )))
 }
 
-fn site(cluster: &Cluster) -> Site {
+fn node_config(cluster: &Cluster) -> NodeConfig {
     let flags = Invocation::parse(["--hostname-override=me"]).unwrap().flags;
-    Site::new(Family::V4, &config::load(&flags).unwrap().0, cluster.node(), &Host::default())
+    NodeConfig::new(Family::V4, &config::load(&flags).unwrap().0, cluster.node(), &Host::default())
 }
 
 #[test]
@@ -50,8 +50,8 @@ fn endpoints_are_chosen_by_readiness_place_and_hints() {
         let cluster = dns(&format!(
             "{{addresses: [10.0.0.1], nodeName: me, {first}}}, {{addresses: [10.0.0.2], nodeName: b, {second}}}"
         ));
-        let site = site(&cluster);
-        let plan = PortPlan::all(&cluster, "default/dns", &site).remove(0);
+        let node_config = node_config(&cluster);
+        let plan = PortPlan::all(&cluster, "default/dns", &node_config).remove(0);
         let last_digits = |policy| {
             plan.chosen(policy).map(|b| b.address.ip().to_string().split_off(7)).collect::<String>()
         };
@@ -63,10 +63,10 @@ fn endpoints_are_chosen_by_readiness_place_and_hints() {
 #[test]
 fn only_flows_that_lead_to_no_serving_endpoint_are_stale() {
     let stale = |served: &mut Served, cluster: &Cluster, flows: &[(&str, &str)]| {
-        let site = site(cluster);
-        let effects = Effects::of(&PortPlan::all(cluster, "default/dns", &site));
+        let node_config = node_config(cluster);
+        let effects = Effects::of(&PortPlan::all(cluster, "default/dns", &node_config));
         served.update(&"default/dns".into(), effects);
-        let sweep = served.udp.take_sweep(&site);
+        let sweep = served.udp.take_sweep(&node_config);
         let flow = |(a, b): &(&str, &str)| Flow {
             is_answered: true,
             sent_to: a.parse().unwrap(),

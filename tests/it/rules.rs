@@ -11,7 +11,7 @@ use model::firewall::Context;
 use model::kernel::{Capabilities, Feature};
 use model::net::Family;
 use model::source::{Content, Item};
-use model::{Cluster, Host, PortPlan, Site};
+use model::{Cluster, Host, NodeConfig, PortPlan};
 use rules::iptables::{Listing, Planner, ServiceRules, restore_text};
 use serde_json::{Value, json};
 
@@ -113,7 +113,7 @@ fn any_sequence_of_changes_leaves_the_rules_of_a_fresh_start() {
             let capabilities =
                 Capabilities::without(optional.filter(|_| random.one_in(5)).collect::<Vec<_>>());
             Context {
-                site: Site::new(family, &settings, cluster.node(), &Host::default()),
+                node_config: NodeConfig::new(family, &settings, cluster.node(), &Host::default()),
                 capabilities,
             }
         };
@@ -140,7 +140,10 @@ fn any_sequence_of_changes_leaves_the_rules_of_a_fresh_start() {
                 let context = planner.context();
                 planner.exchange(
                     name,
-                    &mut ServiceRules::new(context, &PortPlan::all(&cluster, name, &context.site)),
+                    &mut ServiceRules::new(
+                        context,
+                        &PortPlan::all(&cluster, name, &context.node_config),
+                    ),
                 );
             }
             kernel.restore(&restore_text(&planner.take_edits()));

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use control::{Action, Control, Event, FirewallAction, HostAction, Origin};
 use lab::Mode;
-use model::Site;
+use model::NodeConfig;
 use model::firewall::{Context, Engine};
 use model::kernel::Capabilities;
 use model::net::{Family, PerFamily};
@@ -86,8 +86,8 @@ impl Checker {
     pub fn saw_action(&mut self, action: &Action, now: Instant) {
         match action {
             Action::Firewall(FirewallAction::Commit(order, _)) => {
-                self.waiting_since[order.context.site.family].get_or_insert(now);
-                self.commit_began[order.context.site.family] = Some(now);
+                self.waiting_since[order.context.node_config.family].get_or_insert(now);
+                self.commit_began[order.context.node_config.family] = Some(now);
                 self.commits += 1;
             }
             Action::Firewall(FirewallAction::Remove(..)) => self.removal_began = Some(now),
@@ -201,7 +201,7 @@ impl World {
     pub fn check_step(&self, control: &Control) {
         let (now, period) = (self.clock.now(), self.settings.sync_period);
         let (checker, rival) = (&mut *self.checker.borrow_mut(), self.kube_proxy.borrow());
-        checker.is_on_standby = control.rival().is_some();
+        checker.is_on_standby = control.other_proxy().is_some();
         if checker.is_on_standby {
             (checker.has_committed, checker.waiting_since) = Default::default();
         }
@@ -251,8 +251,10 @@ impl World {
             || !checker.has_committed[Family::V4]
             || waited > Some(seconds(1));
         // A rival that has not written since we last did does no harm, and cannot be seen.
-        let has_written =
-            rival.as_ref().filter(|_| !is_blind && control.rival().is_none()).map(|it| it.wrote_at);
+        let has_written = rival
+            .as_ref()
+            .filter(|_| !is_blind && control.other_proxy().is_none())
+            .map(|it| it.wrote_at);
         checker.unnoticed_since =
             has_written.and(checker.unnoticed_since.or(has_written.filter(|at| *at == now)));
         if checker.unnoticed_since.is_some_and(|since| now - since > seconds(15)) {
@@ -260,7 +262,7 @@ impl World {
         }
         if lasting(
             &mut checker.deceived_since,
-            rival.is_none() && control.rival().is_some() && can_look,
+            rival.is_none() && control.other_proxy().is_some() && can_look,
             now,
         ) > seconds(1)
         {
@@ -351,9 +353,11 @@ impl World {
     fn check_native_rules(&self) {
         let (cluster, netfilter) = (self.server.borrow().cluster(), self.netfilter.borrow());
         for family in Family::BOTH {
-            let site = Site::new(family, &self.settings, cluster.node(), &self.host());
-            let mut ledger =
-                Ledger::of(&Context { site, capabilities: Capabilities::default() }, &cluster);
+            let node_config = NodeConfig::new(family, &self.settings, cluster.node(), &self.host());
+            let mut ledger = Ledger::of(
+                &Context { node_config, capabilities: Capabilities::default() },
+                &cluster,
+            );
             let mut fresh = NativeTable::default();
             ledger.learn(fresh.list(ledger.chains()));
             fresh.commit(&Draft::of(&ledger, &ledger.tasks(false)).changes).expect("a fresh start");
@@ -410,9 +414,10 @@ impl World {
 
 pub fn fresh_rules(world: &World, family: Family, capabilities: Capabilities) -> String {
     let cluster = world.server.borrow().cluster();
-    let site = Site::new(family, &world.settings, cluster.node(), &world.host());
+    let node_config = NodeConfig::new(family, &world.settings, cluster.node(), &world.host());
     restore_text(
-        &Planner::of(Context { site, capabilities }, &cluster).edits_from(&Listing::default()),
+        &Planner::of(Context { node_config, capabilities }, &cluster)
+            .edits_from(&Listing::default()),
     )
 }
 

@@ -185,7 +185,7 @@ impl World {
 
     fn set_module(&self, feature: Feature, is_there: bool) {
         let mut netfilter = self.netfilter.borrow_mut();
-        netfilter.outfit += 1;
+        netfilter.installed += 1;
         match is_there && !self.board.missing.contains(&feature) {
             true => netfilter.missing.remove(&feature),
             false => netfilter.missing.insert(feature),

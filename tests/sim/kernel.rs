@@ -7,7 +7,7 @@ use std::rc::Rc;
 use edge_kube_proxy::dataplane::iptables::Kernel;
 use edge_kube_proxy::dataplane::iptables::fingerprint::{Fingerprint, Transactions};
 use lab::Mode;
-use model::firewall::{Description, Fault, Glance, Means, Rejection, Survey};
+use model::firewall::{Description, Fault, PollResult, Rejection, Scan, ScanMode};
 use model::kernel::{Absence, Feature, Gap};
 use model::net::{Family, PerFamily};
 use model::settings::Backend;
@@ -37,7 +37,7 @@ pub struct Netfilter {
     shelves: [PerFamily<Shelf>; 2],
     pub missing: BTreeSet<Feature>,
     pub without_nat: Vec<Place>,
-    pub outfit: u64,
+    pub installed: u64,
     pub native: PerFamily<NativeTable>,
     /// How often another program has changed each of those.
     pub disturbances: PerFamily<u32>,
@@ -69,7 +69,7 @@ impl Netfilter {
             shelves: Backend::BOTH.map(|backend| PerFamily::new(|_| shelf(backend))),
             missing: BTreeSet::new(),
             without_nat: Vec::new(),
-            outfit: 0,
+            installed: 0,
             native: PerFamily::default(),
             disturbances: PerFamily::default(),
             nftables_mode: PerFamily::default(),
@@ -289,14 +289,14 @@ impl Kernel for FakeKernel {
         Gap { cause, module, symbol, why: said.into(), fix }
     }
 
-    async fn surroundings(&self, _: Backend, _: Means) -> Result<Survey, Fault> {
+    async fn surroundings(&self, _: Backend, _: ScanMode) -> Result<Scan, Fault> {
         let nftables_mode = self.0.netfilter.borrow().nftables_mode;
-        Ok(Survey { plain: Some(self.0.board.plain), nftables_mode, ..Survey::default() })
+        Ok(Scan { plain: Some(self.0.board.plain), nftables_mode, ..Scan::default() })
     }
 
-    fn glance(&self) -> Glance {
-        let Netfilter { outfit, nftables_mode_writes, .. } = *self.0.netfilter.borrow();
-        Glance { outfit, nftables_mode_writes, ..Glance::default() }
+    fn poll(&self) -> PollResult {
+        let Netfilter { installed, nftables_mode_writes, .. } = *self.0.netfilter.borrow();
+        PollResult { installed, nftables_mode_writes, ..PollResult::default() }
     }
 
     fn describe(&self, _: Place) -> Description {

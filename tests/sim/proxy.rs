@@ -69,7 +69,7 @@ impl Proxy {
                 .or_else(|| finished(&mut self.jobs))
                 .or_else(|| world.clock.has_come(self.control.deadline().0).then_some(Event::Wake));
             let Some(event) = next else { return };
-            let is_idle_look = matches!(event, Event::Looked(..) | Event::HostRead(Ok(None)));
+            let is_idle_look = matches!(event, Event::Polled(..) | Event::HostRead(Ok(None)));
             tell_event(&world, &event);
             world.checker.borrow_mut().saw_event(&event, world.clock.now());
             for action in self.control.step(world.clock.now(), event) {
@@ -170,14 +170,14 @@ impl Proxy {
         }
     }
 
-    fn seek(&self, search: Search) -> Option<Rival> {
+    fn seek(&self, search: Search) -> Option<OtherProxy> {
         let rival = self.world.kube_proxy.borrow();
         let rival = rival.as_ref()?;
         let port = [HEALTH_PORT, METRICS_PORT].into_iter().find(|port| rival.ports.contains(port));
         let sees_process =
-            rival.is_visible && (search.by_process || search.known == Some(Rival::Process(1)));
-        port.map(|port| Rival::Port(([127, 0, 0, 1], port).into()))
-            .or(sees_process.then_some(Rival::Process(1)))
+            rival.is_visible && (search.by_process || search.known == Some(OtherProxy::Process(1)));
+        port.map(|port| OtherProxy::Port(([127, 0, 0, 1], port).into()))
+            .or(sees_process.then_some(OtherProxy::Process(1)))
     }
 }
 
@@ -192,8 +192,8 @@ fn tell_event(world: &World, event: &Event) {
                 commit.audit.map(|it| it.damage)
             )
         }),
-        Event::Committed(family, Err(setback)) => {
-            tell(&|| format!("{family} commit failed: {}", setback.fault))
+        Event::Committed(family, Err(sync_error)) => {
+            tell(&|| format!("{family} commit failed: {}", sync_error.fault))
         }
         Event::Audited(family, audit) => tell(&|| {
             format!("{family} audited: {:?}", audit.clone().map(|it| it.map(|it| it.damage)))
@@ -215,13 +215,13 @@ fn tell_action(world: &World, action: &Action) {
                 format!(
                     "commits {} {} Services (repair: {}, sift: {})",
                     names.len(),
-                    order.context.site.family,
+                    order.context.node_config.family,
                     order.repair,
-                    order.sift
+                    order.bisect
                 )
             });
         }
-        Action::Firewall(FirewallAction::Survey(backend, _)) => {
+        Action::Firewall(FirewallAction::Scan(backend, _)) => {
             tell(&|| format!("surveys {backend}"))
         }
         Action::Note(Note::Chosen(tables, grounds)) => {

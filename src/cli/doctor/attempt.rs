@@ -8,7 +8,7 @@ use model::net::{Family, Protocol};
 use model::objects::ServicePort;
 use socket2::{Domain, Socket, Type};
 
-use crate::host::guests::Guest;
+use crate::host::pod_namespaces::PodNamespace;
 
 pub const TIMEOUT: Duration = Duration::from_secs(1);
 /// Asks for the A record of `kubernetes.default.svc.cluster.local`. Any answer will do.
@@ -37,7 +37,7 @@ impl Question {
 /// A pod's namespace, and its address in one family.
 #[derive(Clone, Copy)]
 pub struct Pod<'a> {
-    pub guest: &'a Guest,
+    pub pod_namespace: &'a PodNamespace,
     pub ip: IpAddr,
 }
 
@@ -56,7 +56,7 @@ impl<'a> Trip<'a> {
     pub fn prepare(self) -> io::Result<Attempt<'a>> {
         let kind = if self.question == Question::Connect { Type::STREAM } else { Type::DGRAM };
         let open = || Socket::new(Domain::for_address(self.to), kind, None);
-        let socket = self.from.map_or_else(open, |pod| pod.guest.enter(open))?;
+        let socket = self.from.map_or_else(open, |pod| pod.pod_namespace.enter(open))?;
         let source = self.from.map_or(Family::of(self.to.ip()).unspecified(), |pod| pod.ip);
         socket.bind(&SocketAddr::new(source, 0).into())?;
         Ok(Attempt(socket, self))

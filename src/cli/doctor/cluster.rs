@@ -24,7 +24,11 @@ pub struct Reading {
 }
 
 /// Reads the objects afresh, which also proves reach and permissions.
-pub fn read_source(situation: &Situation, has_rival: bool, findings: &mut Findings) -> Reading {
+pub fn read_source(
+    situation: &Situation,
+    has_other_proxy: bool,
+    findings: &mut Findings,
+) -> Reading {
     if clock::now() < EARLIEST_PLAUSIBLE_TIME {
         let now = clock::rfc3339(clock::now());
         findings.danger(
@@ -35,7 +39,8 @@ pub fn read_source(situation: &Situation, has_rival: bool, findings: &mut Findin
     }
     let running = situation.running.as_ref();
     // Rules that stand keep working through an outage, and so does another proxy.
-    let is_served = has_rival || running.is_some_and(|report| report.origin != Origin::Nowhere);
+    let is_served =
+        has_other_proxy || running.is_some_and(|report| report.origin != Origin::Nowhere);
     let read = situation.has_own_source.then(|| read_patiently(situation)).transpose();
     let mut has_failed = read.is_err();
     if let Err(failure) = &read {
@@ -116,11 +121,13 @@ fn fix_for(failure: &Failure) -> &'static str {
 pub fn check(patient: &Patient, findings: &mut Findings) {
     let (Some(cluster), settings) = (&patient.cluster, &patient.situation.settings) else { return };
     let name = &settings.node_name;
-    let wrong_node = model::wrong_node(cluster, &patient.sites);
+    let wrong_node = model::wrong_node(cluster, &patient.node_configs);
     let is_local = |policy| policy == Policy::Local;
     let has_local_services =
         cluster.services().any(|it| is_local(it.internal_policy) || is_local(it.external_policy));
-    let is_here = |ip: &_| patient.sites.0.iter().any(|site| site.local_ips.contains(ip));
+    let is_here = |ip: &_| {
+        patient.node_configs.0.iter().any(|node_config| node_config.local_ips.contains(ip))
+    };
     match (cluster.node(), &wrong_node) {
         (_, Some(problem)) => {
             let severity = if has_local_services { Severity::Error } else { Severity::Danger };
@@ -153,13 +160,13 @@ pub fn check(patient: &Patient, findings: &mut Findings) {
         }
         (Some(_), _) => {}
     }
-    for site in patient.sites.0.iter().filter(|_| wrong_node.is_none()) {
-        if let Some(problem) = model::wrong_cluster_cidr(cluster, site) {
+    for node_config in patient.node_configs.0.iter().filter(|_| wrong_node.is_none()) {
+        if let Some(problem) = model::wrong_cluster_cidr(cluster, node_config) {
             findings.warning("cluster-cidr", problem, CLUSTER_CIDR_FIX);
         }
     }
     for family in patient.families_in_use() {
-        for (who, problem) in patient.sites[family].shortcomings(settings, cluster.node()) {
+        for (who, problem) in patient.node_configs[family].shortcomings(settings, cluster.node()) {
             findings.warning(
                 "family",
                 problem,

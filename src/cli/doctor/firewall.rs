@@ -7,7 +7,7 @@ use model::firewall::{Context, Engine, Fault, Store, Tables};
 use model::kernel::Feature;
 use model::net::{Family, Protocol};
 use model::settings::Backend;
-use model::{Cluster, Site};
+use model::{Cluster, NodeConfig};
 use rules::iptables::Planner;
 use rules::nftables::{Ledger, NAT_PREROUTING};
 
@@ -18,7 +18,7 @@ use crate::cli::situation::Situation;
 use crate::dataplane::HostFirewall;
 use crate::dataplane::native::Kernel;
 use crate::host::addresses;
-use crate::status::rival;
+use crate::status::other_proxy;
 use crate::status::socket::ProxyState;
 
 const START: &str = "systemctl enable --now edge-kube-proxy";
@@ -47,8 +47,8 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
                 read_log(&patient.situation),
             );
         }
-        return match &patient.rival {
-            Some(rival) => stands_by(rival, findings),
+        return match &patient.other_proxy {
+            Some(other_proxy) => stands_by(other_proxy, findings),
             None => own_problems(patient, true, findings),
         };
     }
@@ -82,16 +82,16 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
             }
         }
     }
-    if let Some(rival) = &patient.rival {
+    if let Some(other_proxy) = &patient.other_proxy {
         if evidence.native.0.contains(&true) && running.is_none() {
             let problem = "the native table of edge-kube-proxy is left behind, and may capture traffic that kube-proxy does not serve";
             findings.warning("leftovers", problem, "edge-kube-proxy cleanup");
         }
-        return stands_by(rival, findings);
+        return stands_by(other_proxy, findings);
     }
     let has_ipvs_link = addresses::read().is_ok_and(|host| host.ipvs_footprint > 0);
     for (what, fix) in evidence.leftovers(has_ipvs_link, true) {
-        match rival::kube_proxy_process() {
+        match other_proxy::kube_proxy_process() {
             Some(pid) => {
                 let problem = format!(
                     "kube-proxy is running as process {pid} in another mode, so two proxies serve this node"
@@ -114,11 +114,11 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
     for family in patient.families_in_use() {
         let capabilities = running
             .map_or(choice.probes[family].capabilities(), |report| report.capabilities[family]);
-        let site = Site {
+        let node_config = NodeConfig {
             overrules_legacy: evidence.has_legacy_rules(family),
-            ..patient.sites[family].clone()
+            ..patient.node_configs[family].clone()
         };
-        let context = Context { site, capabilities };
+        let context = Context { node_config, capabilities };
         let store = Store { engine: choice.engine, family };
         if capabilities.can_serve()
             && let Err(fault) = rules(patient, store, context, findings).await
@@ -139,9 +139,13 @@ async fn lacks_its_tools(patient: &Patient, in_use: Option<Engine>) -> bool {
     !backend.map_or(Backend::BOTH.into_iter().any(has_tools), has_tools)
 }
 
-fn stands_by(rival: &str, findings: &mut Findings) {
+fn stands_by(other_proxy: &str, findings: &mut Findings) {
     let fix = "to switch, stop kube-proxy on this node; docs/install.md says how";
-    findings.warning("other-proxy", format!("{rival}, so edge-kube-proxy writes no rules"), fix);
+    findings.warning(
+        "other-proxy",
+        format!("{other_proxy}, so edge-kube-proxy writes no rules"),
+        fix,
+    );
 }
 
 /// What the running proxy itself complains of.
@@ -215,7 +219,9 @@ fn kernel_gaps(patient: &Patient, choice: &Chosen, findings: &mut Findings) {
                 Feature::Sctp => {
                     services().flat_map(|s| &s.ports).any(|port| port.protocol == Protocol::Sctp)
                 }
-                Feature::BridgeNetfilter => !patient.sites[family].unfiltered_bridges.is_empty(),
+                Feature::BridgeNetfilter => {
+                    !patient.node_configs[family].unfiltered_bridges.is_empty()
+                }
                 _ => feature.is_expected(),
             };
             if matters && !said_already {
@@ -248,7 +254,7 @@ async fn are_right(
     };
     let listing = firewall.iptables.list(tables).await?;
     let is_right = |cluster| Planner::of(context.clone(), cluster).edits_from(&listing).is_empty();
-    Ok(listing.traces().proxy_rules.then(|| cluster.is_none_or(is_right)))
+    Ok(listing.scan_result().proxy_rules.then(|| cluster.is_none_or(is_right)))
 }
 
 async fn rules(

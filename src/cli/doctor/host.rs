@@ -12,7 +12,7 @@ pub fn check(patient: &Patient, findings: &mut Findings) {
                 format!("{family} forwarding is off, so pods and outside clients reach no Service");
             findings.error("forwarding", problem, switch_on(sysctl::forwarding(family)));
         }
-        if !patient.sites[family].unfiltered_bridges.is_empty()
+        if !patient.node_configs[family].unfiltered_bridges.is_empty()
             && sysctl::read(sysctl::bridge_filter(family)) == Some(0)
         {
             let problem = format!(
@@ -30,7 +30,7 @@ pub fn check(patient: &Patient, findings: &mut Findings) {
                 "no route covers ClusterIP {ip}, so this node's programs get \"network is unreachable\""
             );
             let by_hand = format!("ip route add {ip} dev INTERFACE");
-            let fix = if patient.sites[family].local_ips.is_empty() {
+            let fix = if patient.node_configs[family].local_ips.is_empty() {
                 format!("give this node an {family} address")
             } else if !settings.service_routes {
                 format!("run the proxy with --service-routes=true, or: {by_hand}")

@@ -13,10 +13,10 @@ mod traffic;
 
 use std::time::{Duration, Instant};
 
-use control::Rival;
+use control::OtherProxy;
 use ipnet::IpNet;
 use model::net::{Family, PerFamily};
-use model::{Cluster, Site};
+use model::{Cluster, NodeConfig};
 
 use super::situation::Situation;
 use super::{Error, inspection, terminal};
@@ -24,8 +24,8 @@ use crate::config::Values;
 use crate::dataplane::HostFirewall;
 use crate::dataplane::iptables::system::Loading;
 use crate::host::addresses;
-use crate::host::guests::Guest;
-use crate::status::rival;
+use crate::host::pod_namespaces::PodNamespace;
+use crate::status::other_proxy;
 use report::{Findings, Severity, Tried};
 
 /// What the checks look at.
@@ -33,10 +33,10 @@ struct Patient {
     situation: Situation,
     /// `None` if no source of objects could be read.
     cluster: Option<Cluster>,
-    sites: PerFamily<Site>,
+    node_configs: PerFamily<NodeConfig>,
     firewall: HostFirewall,
     /// Who else is this node's proxy, in words.
-    rival: Option<String>,
+    other_proxy: Option<String>,
     is_api_server_away: bool,
 }
 
@@ -59,7 +59,7 @@ impl Patient {
 
     /// For a command: the pods' range in this family, and then in the other if that is known. With
     /// a pod they are ranges that hold it, since `--cluster-cidr` may be wrong.
-    fn ranges_to_admit(&self, family: Family, pod: Option<&Guest>) -> Vec<String> {
+    fn ranges_to_admit(&self, family: Family, pod: Option<&PodNamespace>) -> Vec<String> {
         let own_subnets = || pod.iter().flat_map(|pod| &pod.addresses).map(IpNet::trunc);
         let holds_pod =
             |net: &IpNet| pod.is_none_or(|pod| pod.ips().iter().any(|ip| net.contains(ip)));
@@ -94,8 +94,8 @@ pub async fn run(service: Option<String>, flags: &Values) -> Result<(), Error> {
 
 async fn examine(service: Option<&str>, flags: &Values) -> Result<(Findings, String), Error> {
     let (mut findings, mut situation) = (Findings::default(), Situation::find(flags)?);
-    let rival = find_rival(&situation).await;
-    let reading = cluster::read_source(&situation, rival.is_some(), &mut findings);
+    let other_proxy = find_other_proxy(&situation).await;
+    let reading = cluster::read_source(&situation, other_proxy.is_some(), &mut findings);
     let (cluster, from) = situation
         .take_running_cluster()
         .or(reading.objects)
@@ -109,10 +109,12 @@ async fn examine(service: Option<&str>, flags: &Values) -> Result<(Findings, Str
     );
     let host = addresses::read().unwrap_or_default();
     let node = cluster.as_ref().and_then(Cluster::node);
-    let sites = PerFamily::new(|family| Site::new(family, &situation.settings, node, &host));
+    let node_configs =
+        PerFamily::new(|family| NodeConfig::new(family, &situation.settings, node, &host));
     let firewall = inspection::open(&situation.settings, Loading::Never);
     let is_api_server_away = reading.has_failed;
-    let patient = Patient { situation, cluster, sites, firewall, rival, is_api_server_away };
+    let patient =
+        Patient { situation, cluster, node_configs, firewall, other_proxy, is_api_server_away };
 
     // Causes go before their symptoms.
     firewall::check(&patient, &mut findings).await;
@@ -135,11 +137,13 @@ async fn examine(service: Option<&str>, flags: &Values) -> Result<(Findings, Str
     Ok((findings, provenance))
 }
 
-async fn find_rival(situation: &Situation) -> Option<String> {
+async fn find_other_proxy(situation: &Situation) -> Option<String> {
     let Some(report) = &situation.running else {
-        let by_port = rival::Addresses::of(&situation.settings, &[]).find().await.ok().flatten();
-        let rival = by_port.or_else(|| rival::kube_proxy_process().map(Rival::Process));
-        return rival.map(|rival| rival.to_string());
+        let by_port =
+            other_proxy::Addresses::of(&situation.settings, &[]).find().await.ok().flatten();
+        let other_proxy =
+            by_port.or_else(|| other_proxy::kube_proxy_process().map(OtherProxy::Process));
+        return other_proxy.map(|other_proxy| other_proxy.to_string());
     };
     report.standby.clone()
 }

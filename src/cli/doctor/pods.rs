@@ -9,23 +9,31 @@ use model::net::Family;
 use super::attempt::{self, Pod, Question, Trip};
 use super::culprit::quoted;
 use super::{Findings, Patient, Severity, tracing};
-use crate::host::guests::{self, Guest};
+use crate::host::pod_namespaces::{self, PodNamespace};
 
 /// Any one of them may be cut off by a NetworkPolicy.
 const MAX_PODS_TRIED: usize = 4;
 const CHECK: &str = "pod-path";
 
 /// Other containers hang on the node too, so a pod is known by its address, or its runtime's naming.
-pub fn find(patient: &Patient, findings: &mut Findings) -> Vec<Guest> {
+pub fn find(patient: &Patient, findings: &mut Findings) -> Vec<PodNamespace> {
     let endpoints = patient.cluster.iter().flat_map(|cluster| {
-        patient.sites.0.iter().flat_map(|site| model::local_pod_ips(cluster, site))
+        patient
+            .node_configs
+            .0
+            .iter()
+            .flat_map(|node_config| model::local_pod_ips(cluster, node_config))
     });
     let ranges: Vec<IpNet> = patient.pod_ranges().chain(endpoints.map(IpNet::from)).collect();
-    let is_pod = |guest: &Guest| {
-        guest.path.to_string_lossy().starts_with("/run/netns/cni-")
-            || guest.addresses.iter().any(|net| ranges.iter().any(|it| it.contains(&net.addr())))
+    let is_pod = |pod_namespace: &PodNamespace| {
+        pod_namespace.path.to_string_lossy().starts_with("/run/netns/cni-")
+            || pod_namespace
+                .addresses
+                .iter()
+                .any(|net| ranges.iter().any(|it| it.contains(&net.addr())))
     };
-    let pods = guests::find().map(|guests| guests.into_iter().filter(is_pod).collect::<Vec<_>>());
+    let pods = pod_namespaces::find()
+        .map(|pod_namespaces| pod_namespaces.into_iter().filter(is_pod).collect::<Vec<_>>());
     let why = match pods {
         Ok(pods) if !pods.is_empty() => return pods,
         _ if crate::host::is_in_pod() => {
@@ -39,7 +47,7 @@ pub fn find(patient: &Patient, findings: &mut Findings) -> Vec<Guest> {
 }
 
 /// A link that is down needs no packet to show it.
-pub fn check_links(pods: &[Guest], findings: &mut Findings) {
+pub fn check_links(pods: &[PodNamespace], findings: &mut Findings) {
     let mut bridges: Vec<_> =
         pods.iter().flat_map(|pod| &pod.bridge).filter(|it| !it.is_up).collect();
     bridges.sort_by_key(|bridge| bridge.index);
@@ -69,17 +77,17 @@ pub fn check_links(pods: &[Guest], findings: &mut Findings) {
     }
 }
 
-fn is_linked(pod: &Guest) -> bool {
+fn is_linked(pod: &PodNamespace) -> bool {
     pod.port.is_up && pod.inner_link.is_up && pod.bridge.as_ref().is_none_or(|bridge| bridge.is_up)
 }
 
 /// What several pods got from one address.
 pub struct Outcomes<'a>(pub Vec<(Trip<'a>, io::Result<()>)>);
 
-pub fn try_from_some(pods: &[Guest], question: Question, to: SocketAddr) -> Outcomes<'_> {
-    let trip = |guest| {
-        let ip = Family::of(to.ip()).first(&Guest::ips(guest))?;
-        Some(Trip { question, from: Some(Pod { guest, ip }), to })
+pub fn try_from_some(pods: &[PodNamespace], question: Question, to: SocketAddr) -> Outcomes<'_> {
+    let trip = |pod_namespace| {
+        let ip = Family::of(to.ip()).first(&PodNamespace::ips(pod_namespace))?;
+        Some(Trip { question, from: Some(Pod { pod_namespace, ip }), to })
     };
     let trips: Vec<_> =
         pods.iter().filter(|pod| is_linked(pod)).filter_map(trip).take(MAX_PODS_TRIED).collect();
@@ -99,7 +107,9 @@ impl Outcomes<'_> {
         let is_reached = self.0.iter().any(|(_, outcome)| outcome.is_ok());
         let (mut unexplained, mut denied) = (None, Vec::new());
         for (trip, outcome) in &self.0 {
-            let (Err(error), Some(Pod { ip, guest })) = (outcome, trip.from) else { continue };
+            let (Err(error), Some(Pod { ip, pod_namespace })) = (outcome, trip.from) else {
+                continue;
+            };
             let failure = format!("the pod at {ip} cannot reach {what} at {}", trip.to);
             match tracing::find_culprit(&patient.firewall.iptables.0, *trip).await {
                 Some(culprit) if culprit.is_network_policy() => denied.push(culprit),
@@ -110,7 +120,8 @@ impl Outcomes<'_> {
                             "check --cluster-cidr, and see: edge-kube-proxy explain {}",
                             trip.to
                         ),
-                        false => culprit.fix(&patient.ranges_to_admit(Family::of(ip), Some(guest))),
+                        false => culprit
+                            .fix(&patient.ranges_to_admit(Family::of(ip), Some(pod_namespace))),
                     };
                     findings.add(
                         severity,

@@ -10,7 +10,7 @@ use model::{Candidate, Cluster, NodePortsOn, PortPlan, Verdict};
 
 use super::attempt::{Question, Trip, in_words};
 use super::{Findings, Patient, Tried, pods, traffic};
-use crate::host::guests::Guest;
+use crate::host::pod_namespaces::PodNamespace;
 
 const CHECK: &str = "service";
 const MAX_ENDPOINTS_TRIED: usize = 100;
@@ -19,11 +19,15 @@ pub async fn check(
     name: &str,
     patient: &Patient,
     cluster: &Cluster,
-    pods: &[Guest],
+    pods: &[PodNamespace],
     findings: &mut Findings,
 ) {
-    let plans: Vec<_> =
-        patient.sites.0.iter().flat_map(|site| PortPlan::all(cluster, name, site)).collect();
+    let plans: Vec<_> = patient
+        .node_configs
+        .0
+        .iter()
+        .flat_map(|node_config| PortPlan::all(cluster, name, node_config))
+        .collect();
     if plans.is_empty() {
         let problem =
             format!("there is no Service {name} with a ClusterIP for this proxy to serve");
@@ -54,7 +58,7 @@ struct Port<'a> {
     plan: &'a PortPlan<'a>,
     what: String,
     question: Question,
-    pods: &'a [Guest],
+    pods: &'a [PodNamespace],
 }
 
 impl Port<'_> {
@@ -182,7 +186,7 @@ impl Port<'_> {
             }
             // Pods that cannot be told from outside clients get only this node's endpoints.
             let is_for_outsiders = to.ip() != plan.cluster_ip
-                && plan.site.pods.is_none()
+                && plan.node_config.pods.is_none()
                 && plan.verdict(plan.service.external_policy) == Verdict::Drop;
             if !is_for_outsiders {
                 let outcomes = pods::try_from_some(self.pods, *question, to);
@@ -195,11 +199,11 @@ impl Port<'_> {
     }
 
     fn addresses(&self, findings: &mut Findings) -> Vec<(&'static str, SocketAddr)> {
-        let (plan, site) = (self.plan, self.plan.site);
+        let (plan, node_config) = (self.plan, self.plan.node_config);
         let at = |kind, ip| (kind, SocketAddr::new(ip, plan.port.port));
         let mut addresses = vec![at("ClusterIP", plan.cluster_ip)];
-        let node_ip = match &site.node_ports_on {
-            NodePortsOn::AnyLocalAddress => site.source_ip(),
+        let node_ip = match &node_config.node_ports_on {
+            NodePortsOn::AnyLocalAddress => node_config.source_ip(),
             NodePortsOn::Only(ips) => ips.first().copied(),
         };
         addresses

@@ -5,11 +5,11 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
 use model::net::Protocol;
-use model::{Candidate, Cluster, Place, PortPlan, Site};
+use model::{Candidate, Cluster, NodeConfig, Place, PortPlan};
 
 use super::attempt::{Question, Trip, in_words};
 use super::{Findings, Patient, Severity, pods};
-use crate::host::guests::Guest;
+use crate::host::pod_namespaces::PodNamespace;
 
 const MAX_ENDPOINTS_TRIED: usize = 5;
 const MAX_STAND_INS: usize = 3;
@@ -17,10 +17,16 @@ const API_SERVICE: &str = "default/kubernetes";
 const DNS_SERVICES: [&str; 3] =
     ["kube-system/kube-dns", "kube-system/coredns", "kube-system/rke2-coredns-rke2-coredns"];
 
-pub async fn check(patient: &Patient, cluster: &Cluster, pods: &[Guest], findings: &mut Findings) {
-    for site in &patient.sites.0 {
-        let api = PortPlan::all(cluster, API_SERVICE, site).into_iter().next();
-        let mut dns_ports = DNS_SERVICES.iter().flat_map(|name| PortPlan::all(cluster, name, site));
+pub async fn check(
+    patient: &Patient,
+    cluster: &Cluster,
+    pods: &[PodNamespace],
+    findings: &mut Findings,
+) {
+    for node_config in &patient.node_configs.0 {
+        let api = PortPlan::all(cluster, API_SERVICE, node_config).into_iter().next();
+        let mut dns_ports =
+            DNS_SERVICES.iter().flat_map(|name| PortPlan::all(cluster, name, node_config));
         let dns =
             dns_ports.find(|plan| plan.port.protocol == Protocol::Udp && plan.port.port == 53);
         let (mut reached, mut places) = (Vec::new(), Vec::new());
@@ -43,24 +49,25 @@ pub async fn check(patient: &Patient, cluster: &Cluster, pods: &[Guest], finding
         }
         // With the API server or cluster DNS on this very node, those say little of the way out.
         if !pods.is_empty() && places.is_empty() {
-            reached.extend(stand_in(cluster, site, "the Service", to_cluster_ip));
+            reached.extend(stand_in(cluster, node_config, "the Service", to_cluster_ip));
         }
         if !pods.is_empty() && !places.contains(&Place::Remote) {
             reached.extend(stand_in(
                 cluster,
-                site,
+                node_config,
                 "an endpoint of the Service",
                 to_remote_endpoint,
             ));
         }
         if reached.is_empty()
             && !pods.is_empty()
-            && cluster.cluster_ips(site.family).next().is_some()
+            && cluster.cluster_ips(node_config.family).next().is_some()
         {
             let why = "the node itself reached none to compare with";
-            findings
-                .untested
-                .push(format!("the way from pods to {} Services, because {why}", site.family));
+            findings.untested.push(format!(
+                "the way from pods to {} Services, because {why}",
+                node_config.family
+            ));
         }
         for (what, Trip { question, to, .. }, is_open_to_all) in reached {
             let outcomes = pods::try_from_some(pods, question, to);
@@ -88,16 +95,17 @@ fn to_remote_endpoint(plan: &PortPlan) -> Option<Trip<'static>> {
 /// Some other TCP Service that this node reaches, and that is not served by the node itself.
 fn stand_in(
     cluster: &Cluster,
-    site: &Site,
+    node_config: &NodeConfig,
     what: &str,
     trip: fn(&PortPlan) -> Option<Trip<'static>>,
 ) -> Option<(String, Trip<'static>, bool)> {
     let others = cluster.services().filter(|service| &*service.name != API_SERVICE);
-    let plans =
-        others.flat_map(|service| PortPlan::all(cluster, &service.name, site)).filter(|plan| {
+    let plans = others
+        .flat_map(|service| PortPlan::all(cluster, &service.name, node_config))
+        .filter(|plan| {
             let mut endpoints = plan.chosen(plan.service.internal_policy);
             plan.port.protocol == Protocol::Tcp
-                && endpoints.any(|it| !site.is_local(it.address.ip()))
+                && endpoints.any(|it| !node_config.is_local(it.address.ip()))
         });
     let trips = plans
         .filter_map(|plan| Some((format!("{what} {}", plan.service.name), trip(&plan)?, false)));

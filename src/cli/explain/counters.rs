@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use model::firewall::{Fault, Means, Tables};
+use model::firewall::{Fault, ScanMode, Tables};
 use model::net::Family;
 use model::settings::{Backend, Settings};
 
@@ -20,7 +20,7 @@ impl PacketCounts {
         system.is_privileged().then_some(())?;
         let backend = match backend.or(settings.backend) {
             Some(backend) => backend,
-            None => Inspection::of(&firewall, Means::Tools).await.evidence.favourite(None).0,
+            None => Inspection::of(&firewall, ScanMode::Tools).await.evidence.favourite(None).0,
         };
         let mut counts = BTreeMap::new();
         for family in Family::BOTH {

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 
 use model::firewall::{Context, Engine};
 use model::net::{Family, PerFamily};
-use model::{Cluster, NodePortsOn, PortPlan, Site};
+use model::{Cluster, NodeConfig, NodePortsOn, PortPlan};
 use rules::iptables::{Planner, ServiceRules, Table};
 use rules::nftables::{Ledger, Spelled};
 
@@ -40,7 +40,7 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
         addresses::read().unwrap_or_default()
     };
     let contexts = PerFamily::new(|family| Context {
-        site: Site::new(family, settings, cluster.node(), &host),
+        node_config: NodeConfig::new(family, settings, cluster.node(), &host),
         capabilities: running.map_or(previewed, |report| report.capabilities[family]),
     });
     // Services share the native rules, so those count nothing.
@@ -53,7 +53,7 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
     for context in &contexts.0 {
         for plan in cluster
             .services()
-            .flat_map(|service| PortPlan::all(&cluster, &service.name, &context.site))
+            .flat_map(|service| PortPlan::all(&cluster, &service.name, &context.node_config))
         {
             if is_meant(target, context, &plan) {
                 stories.push(Story::new(context, &plan, is_native, counters.as_ref()));
@@ -83,14 +83,17 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
 
 fn is_meant(target: &str, context: &Context, plan: &PortPlan) -> bool {
     if let Ok(address) = target.parse::<SocketAddr>() {
-        let (ip, site) = (address.ip(), &context.site);
-        let has_node_ports = match &site.node_ports_on {
+        let (ip, node_config) = (address.ip(), &context.node_config);
+        let has_node_ports = match &node_config.node_ports_on {
             _ if ip.is_loopback() => context.serves_localhost(),
-            NodePortsOn::AnyLocalAddress => site.is_local(ip) || site.node_ip == Some(ip),
+            NodePortsOn::AnyLocalAddress => {
+                node_config.is_local(ip) || node_config.node_ip == Some(ip)
+            }
             NodePortsOn::Only(ips) => ips.contains(&ip),
         };
-        let is_node_port =
-            site.family.holds(ip) && has_node_ports && plan.port.node_port == Some(address.port());
+        let is_node_port = node_config.family.holds(ip)
+            && has_node_ports
+            && plan.port.node_port == Some(address.port());
         return is_node_port || (plan.port.port == address.port() && has_ip(plan, ip));
     }
     if let Some(ip) = model::net::parse_ip(target) {

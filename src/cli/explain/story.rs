@@ -7,7 +7,7 @@ use model::firewall::Context;
 use model::kernel::Feature;
 use model::net::{Family, Protocol};
 use model::objects::Policy;
-use model::{Clients, Entrance, Place, Pods, PortPlan, Verdict};
+use model::{Clients, Frontend, Place, Pods, PortPlan, Verdict};
 use rules::{iptables, nftables};
 use serde::Serialize;
 
@@ -63,18 +63,21 @@ impl Story {
         counters: Option<&PacketCounts>,
     ) -> Story {
         let service = plan.service;
-        let passages = if plan.is_external() { plan.external_passages() } else { Vec::new() };
+        let policy_rules =
+            if plan.is_external() { plan.external_policy_rules() } else { Vec::new() };
         let in_use = |policy: &Policy| {
-            service.internal_policy == *policy || passages.iter().any(|one| one.policy == *policy)
+            service.internal_policy == *policy
+                || policy_rules.iter().any(|one| one.policy == *policy)
         };
         let policies = [Policy::Cluster, Policy::Local].into_iter().filter(in_use);
         let mut pools: Vec<Pool> =
             policies.map(|policy| pool(context, plan, policy, counters)).collect();
         for pool in pools.iter_mut().filter(|_| is_native) {
-            let leads_there =
-                |at: &Entrance| plan.passages_at(*at).iter().any(|one| one.policy == pool.policy);
+            let leads_there = |at: &Frontend| {
+                plan.policy_rules_at(*at).iter().any(|one| one.policy == pool.policy)
+            };
             let chains = plan
-                .entrances()
+                .frontends()
                 .filter(leads_there)
                 .map(|at| nftables::chain_at(context, plan, at));
             pool.chain = Vec::from_iter(BTreeSet::from_iter(chains)).join(", ");
@@ -93,7 +96,7 @@ impl Story {
             Feature::Sctp => plan.port.protocol == Protocol::Sctp,
             Feature::AddrType => plan.is_external(),
             Feature::ConntrackNetlink => plan.port.protocol == Protocol::Udp,
-            Feature::BridgeNetfilter => !context.site.unfiltered_bridges.is_empty(),
+            Feature::BridgeNetfilter => !context.node_config.unfiltered_bridges.is_empty(),
             Feature::Comment | Feature::RandomFully => false,
             _ => true,
         };
@@ -102,7 +105,7 @@ impl Story {
             service: service.name.to_string(),
             port: plan.port.name.to_string(),
             protocol: plan.port.protocol,
-            family: context.site.family,
+            family: context.node_config.family,
             addresses: addresses(context, plan),
             pools,
             affinity_seconds: service.affinity_seconds,
@@ -130,12 +133,13 @@ fn addresses(context: &Context, plan: &PortPlan) -> Vec<Address> {
         }
         (Some(Clients::NotPods), None) | (None, _) => "only from an endpoint to itself".into(),
     };
-    let masqueraded = plan.external_passages().into_iter().find(|passage| passage.is_masqueraded);
+    let masqueraded =
+        plan.external_policy_rules().into_iter().find(|policy_rule| policy_rule.is_masqueraded);
     let external = |kind, address| Address {
         kind,
         address,
         policy: plan.service.external_policy,
-        masquerade: describe(masqueraded.map(|passage| passage.clients)),
+        masquerade: describe(masqueraded.map(|policy_rule| policy_rule.clients)),
         allowed_sources: None,
     };
     let at = |ip| SocketAddr::new(ip, plan.port.port).to_string();
@@ -177,7 +181,7 @@ fn pool(
             share: index.map_or(0.0, |index| shares[index]),
             left_out: candidate.left_out_because(policy),
             packets: counters.and_then(|counters| {
-                counters.packets(context.site.family, holder.to_string(), ways)
+                counters.packets(context.node_config.family, holder.to_string(), ways)
             }),
         }
     });

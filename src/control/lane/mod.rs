@@ -8,11 +8,11 @@ mod writing;
 use std::rc::Rc;
 use std::time::Instant;
 
-use model::firewall::{Audit, Commit, Context, Engine, Fault, Setback, Store};
+use model::firewall::{Audit, Commit, Context, Engine, Fault, Store, SyncError};
 use model::kernel::{Feature, Probe};
 use model::net::Family;
 use model::settings::Settings;
-use model::{Cluster, Served, Site};
+use model::{Cluster, NodeConfig, Served};
 
 use super::step::Step;
 use super::{FirewallAction, HostAction, Origin, Reason};
@@ -38,7 +38,7 @@ pub(super) struct Surroundings<'a> {
     pub cluster: &'a Cluster,
     pub origin: Origin,
     /// `None` while something is awaited that the rules depend on.
-    pub site: Option<&'a Site>,
+    pub node_config: Option<&'a NodeConfig>,
     /// When the other family began the commit that it is making.
     pub other_writes_since: Option<Instant>,
 }
@@ -94,13 +94,14 @@ impl Lane {
         let Some(store) = self.store else { return };
         self.probing.advance(store, step);
         let capabilities = self.probing.probe.as_ref().map(|probe| probe.capabilities());
-        let (Some(capabilities), Some(site)) =
-            (capabilities.filter(|c| c.can_serve()), around.site)
+        let (Some(capabilities), Some(node_config)) =
+            (capabilities.filter(|c| c.can_serve()), around.node_config)
         else {
             return;
         };
-        if !self.writing.is_made_for(site, capabilities) {
-            self.writing.replan(Context { site: site.clone(), capabilities }, step.now);
+        if !self.writing.is_made_for(node_config, capabilities) {
+            self.writing
+                .replan(Context { node_config: node_config.clone(), capabilities }, step.now);
         }
         // The audit goes first, or constant churn would leave it no moment to begin.
         if self.writing.is_at_rest() {
@@ -110,7 +111,7 @@ impl Lane {
         if !self.writing.is_adopted {
             let is_possible = capabilities.has(Feature::ConntrackNetlink);
             let written = (around.cluster, &self.writing);
-            self.sweeping.advance(&mut self.served, written, site, is_possible, step);
+            self.sweeping.advance(&mut self.served, written, node_config, is_possible, step);
         }
     }
 
@@ -125,16 +126,16 @@ impl Lane {
 
     pub fn committed(
         &mut self,
-        outcome: Result<Commit, Setback>,
+        outcome: Result<Commit, SyncError>,
         settings: &Settings,
         lanes_at_work: u32,
         step: &mut Step,
     ) {
         let mut commit = match outcome {
             Ok(commit) => commit,
-            Err(setback) => {
-                self.auditing.note_damage(setback.audit);
-                if self.writing.failed(setback, self.auditing.damage, step) {
+            Err(sync_error) => {
+                self.auditing.note_damage(sync_error.audit);
+                if self.writing.failed(sync_error, self.auditing.damage, step) {
                     self.probing.recheck(step.now);
                 }
                 return;

@@ -39,7 +39,7 @@ impl Probing {
         (self.wants_recheck, self.due_at) = (true, Some(now));
     }
 
-    pub fn outfit_changed(&mut self, now: Instant) {
+    pub fn installed_changed(&mut self, now: Instant) {
         if self.patience.take().is_some() {
             self.due_at = Some(now);
         }

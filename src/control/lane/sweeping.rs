@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use model::net::{Family, Protocol};
 use model::objects::Name;
-use model::{Cluster, Served, Site, Sweep};
+use model::{Cluster, NodeConfig, Served, Sweep};
 
 use super::writing::Writing;
 use crate::step::Step;
@@ -41,7 +41,7 @@ impl Sweeping {
         &mut self,
         served: &mut Served,
         (cluster, writing): (&Cluster, &Writing),
-        site: &Site,
+        node_config: &NodeConfig,
         is_possible: bool,
         step: &mut Step,
     ) {
@@ -60,15 +60,15 @@ impl Sweeping {
                 let written = next.filter(|name| writing.has_settled(name));
                 tcp_services.extend(written.take(SERVICES_PER_SWEEP));
                 self.tcp_at = self.tcp_waiting.first().map(|_| step.now + timers::FIRST_RETRY);
-                Sweep::of_tcp(cluster, &tcp_services, site)
+                Sweep::of_tcp(cluster, &tcp_services, node_config)
             } else if served.udp.has_changed() {
-                served.udp.take_sweep(site)
+                served.udp.take_sweep(node_config)
             } else {
                 return;
             };
             if is_possible && !sweep.is_empty() {
                 let sweep = Arc::new(sweep);
-                step.act(HostAction::Sweep(site.family, sweep.clone()));
+                step.act(HostAction::Sweep(node_config.family, sweep.clone()));
                 self.running = Some(Running { since: step.now, sweep, tcp_services });
             }
         }

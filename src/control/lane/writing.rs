@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use log::Level;
-use model::firewall::{Commit, Context, Damage, Fault, Order, Refusal, Setback};
+use model::firewall::{Commit, Context, Damage, Fault, Refusal, SyncError, SyncRequest};
 use model::kernel::Capabilities;
 use model::net::Family;
 use model::objects::Name;
 use model::settings::Settings;
-use model::{Changes, Served, Site};
+use model::{Changes, NodeConfig, Served};
 
 use super::{Surroundings, subject};
 use crate::step::Step;
@@ -169,8 +169,10 @@ impl Writing {
             && !running.or(self.backlog.since).is_some_and(is_overdue)
     }
 
-    pub(super) fn is_made_for(&self, site: &Site, capabilities: Capabilities) -> bool {
-        self.context.as_ref().is_some_and(|it| it.capabilities == capabilities && it.site == *site)
+    pub(super) fn is_made_for(&self, node_config: &NodeConfig, capabilities: Capabilities) -> bool {
+        self.context
+            .as_ref()
+            .is_some_and(|it| it.capabilities == capabilities && it.node_config == *node_config)
     }
 
     pub(super) fn replan(&mut self, context: Context, now: Instant) {
@@ -244,7 +246,7 @@ impl Writing {
         };
         let Backlog { is_whole, repair, .. } = batch;
         step.act(FirewallAction::Commit(
-            Order { context, is_whole, repair, sift: self.sifts, adopt },
+            SyncRequest { context, is_whole, repair, bisect: self.sifts, adopt },
             names,
         ));
         self.phase = Phase::Running(step.now, batch);
@@ -331,9 +333,14 @@ impl Writing {
     }
 
     /// True if the kernel should be probed again.
-    pub(super) fn failed(&mut self, setback: Setback, damage: Damage, step: &mut Step) -> bool {
+    pub(super) fn failed(
+        &mut self,
+        sync_error: SyncError,
+        damage: Damage,
+        step: &mut Step,
+    ) -> bool {
         let Some((began, batch)) = self.finish() else { return false };
-        let (Setback { fault, partial_failed, .. }, family) = (setback, self.family);
+        let (SyncError { fault, partial_failed, .. }, family) = (sync_error, self.family);
         self.backlog.put_back(batch);
         self.backlog.since.get_or_insert(began);
         (self.failures, self.last_took) = (self.failures + 1, Duration::ZERO);

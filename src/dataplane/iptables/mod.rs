@@ -14,7 +14,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
 use model::firewall::{
-    Activity, Description, Fault, Glance, Means, ProbeScope, Removal, Survey, Tables,
+    Activity, Description, Fault, PollResult, ProbeScope, Removal, Scan, ScanMode, Tables,
 };
 use model::kernel::{Feature, Gap, Probe};
 use model::net::{Family, PerFamily};
@@ -61,10 +61,10 @@ pub trait Kernel {
     fn explain(&self, tables: Tables, feature: Feature, said: &str) -> Gap;
 
     /// All of a survey but its traces and activity.
-    async fn surroundings(&self, backend: Backend, means: Means) -> Result<Survey, Fault>;
+    async fn surroundings(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault>;
 
     /// All of a glance but its activity.
-    fn glance(&self) -> Glance;
+    fn poll(&self) -> PollResult;
 
     fn describe(&self, tables: Tables) -> Description;
 }
@@ -82,15 +82,15 @@ impl<K: Kernel> Iptables<K> {
         Ok(listing)
     }
 
-    pub(super) fn activity(&self, backend: Backend, means: Means) -> Activity {
+    pub(super) fn activity(&self, backend: Backend, scan_mode: ScanMode) -> Activity {
         let fingerprints =
             Family::BOTH.map(|family| self.0.fingerprint(Tables { backend, family }));
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
         // The native plane cares whether iptables turns packets away, and not for its neighbours' chains.
-        let policies = (backend == Backend::Legacy && means == Means::Bare)
+        let policies = (backend == Backend::Legacy && scan_mode == ScanMode::Bare)
             .then(|| Family::BOTH.map(|family| self.0.legacy_policies(family)));
         let any = fingerprints
-            .map(|it| if means == Means::Bare { it.without_other_chains() } else { it });
+            .map(|it| if scan_mode == ScanMode::Bare { it.without_other_chains() } else { it });
         Activity {
             any: hasher.hash_one((any, policies)),
             telling: hasher.hash_one(fingerprints.map(Fingerprint::telling_part)),
@@ -101,21 +101,21 @@ impl<K: Kernel> Iptables<K> {
         Plane::new(self.0.clone(), tables)
     }
 
-    pub(super) async fn survey(&self, backend: Backend, means: Means) -> Result<Survey, Fault> {
-        let activity = self.activity(backend, means);
-        let (surroundings, mut traces) =
-            (self.0.surroundings(backend, means).await?, PerFamily::default());
+    pub(super) async fn scan(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault> {
+        let activity = self.activity(backend, scan_mode);
+        let (surroundings, mut scan_result) =
+            (self.0.surroundings(backend, scan_mode).await?, PerFamily::default());
         for family in Family::BOTH {
             let tables = Tables { backend, family };
-            let listed = if means == Means::Tools {
+            let listed = if scan_mode == ScanMode::Tools {
                 self.list(tables).await
             } else {
                 Err(Fault::NoTool(tables))
             };
             let listing =
                 if let Err(Fault::NoTool(_)) = listed { self.sketch(tables).await } else { listed };
-            traces[family] = match listing {
-                Ok(listing) => listing.traces(),
+            scan_result[family] = match listing {
+                Ok(listing) => listing.scan_result(),
                 // A broken ip6tables must not cost IPv4.
                 Err(Fault::Failed { .. }) if family == Family::V6 => continue,
                 Err(fault) => return Err(fault),
@@ -123,12 +123,12 @@ impl<K: Kernel> Iptables<K> {
         }
         // The listing may show a change that is later undone, so then no glance must match.
         let (after, steady) =
-            (self.activity(backend, means), |a: u64, b| if a == b { a } else { !a });
+            (self.activity(backend, scan_mode), |a: u64, b| if a == b { a } else { !a });
         let activity = Activity {
             any: steady(activity.any, after.any),
             telling: steady(activity.telling, after.telling),
         };
-        Ok(Survey { traces, activity, ..surroundings })
+        Ok(Scan { scan_result, activity, ..surroundings })
     }
 
     pub(super) async fn probe(&self, tables: Tables, scope: ProbeScope) -> Result<Probe, Fault> {

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use model::firewall::{
-    Audit, Commit, Context, Damage, Description, Drift, Fault, Order, Setback, Tables, Traces,
+    Audit, Commit, Context, Damage, Description, Drift, Fault, ScanResult, SyncError, SyncRequest,
+    Tables,
 };
 use model::objects::Name;
 use model::{Effects, PortPlan};
@@ -44,7 +45,7 @@ struct State {
 #[derive(Clone, Copy)]
 struct FoundRight {
     checksum: u64,
-    traces: Traces,
+    scan_result: ScanResult,
     /// From before the listing.
     fingerprint: Fingerprint,
     /// How many more audits may take an exact fingerprint's word for it.
@@ -100,13 +101,13 @@ impl<K: Kernel> Plane<K> {
     /// One attempt, from a listing if there is one. After a failure `batch` is as it was.
     async fn attempt(
         &self,
-        order: &Order,
+        request: &SyncRequest,
         batch: &mut Batch,
         listing: Option<Listing>,
         commit: &mut Commit,
     ) -> Result<(), Fault> {
         let mut undo = Undo::default();
-        let mut edits = self.state.borrow_mut().begin(order, batch, listing, &mut undo, commit);
+        let mut edits = self.state.borrow_mut().begin(request, batch, listing, &mut undo, commit);
         loop {
             if let Err(fault) = self.restore(&edits).await {
                 self.state.borrow_mut().roll_back(batch, undo);
@@ -141,11 +142,11 @@ impl<K: Kernel> Plane<K> {
         outcome
     }
 
-    async fn write(&self, order: &Order, commit: &mut Commit) -> Result<(), Fault> {
-        let mut batch = self.state.borrow_mut().take_batch(order);
+    async fn write(&self, request: &SyncRequest, commit: &mut Commit) -> Result<(), Fault> {
+        let mut batch = self.state.borrow_mut().take_batch(request);
 
         let earlier = self.state.borrow().refusals.clone();
-        let outcome = self.write_batch(order, &mut batch, commit).await;
+        let outcome = self.write_batch(request, &mut batch, commit).await;
         let mut state = self.state.borrow_mut();
         state.epoch += 1;
         if outcome.is_err() {
@@ -163,7 +164,7 @@ impl<K: Kernel> Plane<K> {
 
     async fn write_batch(
         &self,
-        order: &Order,
+        request: &SyncRequest,
         batch: &mut Batch,
         commit: &mut Commit,
     ) -> Result<(), Fault> {
@@ -171,7 +172,7 @@ impl<K: Kernel> Plane<K> {
             let state = self.state.borrow();
             let planned =
                 || state.planner.as_ref().map(Planner::services).cloned().unwrap_or_default();
-            (state.refusals.clone(), order.sift.then(planned))
+            (state.refusals.clone(), request.bisect.then(planned))
         };
         let reviewed = refusals.review(&*self.kernel, self.tables, batch, planned).await;
         if reviewed.is_err() {
@@ -180,8 +181,8 @@ impl<K: Kernel> Plane<K> {
         }
         let needs_listing = reviewed?;
         self.state.borrow_mut().refusals = refusals;
-        if !needs_listing && self.state.borrow().is_in_step(order) {
-            let outcome = self.attempt(order, batch, None, commit).await;
+        if !needs_listing && self.state.borrow().is_in_step(request) {
+            let outcome = self.attempt(request, batch, None, commit).await;
             commit.partial_failed = outcome.is_err();
             // A rejection most likely means that the tables are not as we thought.
             if !matches!(outcome, Err(Fault::Rejected(_))) {
@@ -190,7 +191,7 @@ impl<K: Kernel> Plane<K> {
         }
         self.state.borrow_mut().beside_audit = None;
         let listing = self.list().await?;
-        self.attempt(order, batch, Some(listing), commit).await
+        self.attempt(request, batch, Some(listing), commit).await
     }
 }
 
@@ -218,10 +219,10 @@ impl State {
         self.sentinel.drift
     }
 
-    fn take_batch(&mut self, order: &Order) -> Batch {
+    fn take_batch(&mut self, request: &SyncRequest) -> Batch {
         let mut batch = std::mem::take(&mut self.staged);
         (self.epoch, self.found_right) = (self.epoch + 1, None);
-        if order.is_whole {
+        if request.is_whole {
             let planned = self.planner.iter().flat_map(|planner| planner.services().keys());
             for name in planned.chain(self.refusals.names()) {
                 if !batch.effects.contains_key(name) {
@@ -234,10 +235,10 @@ impl State {
     }
 
     /// Whether the change alone may be written.
-    fn is_in_step(&self, order: &Order) -> bool {
+    fn is_in_step(&self, request: &SyncRequest) -> bool {
         matches!(self.baseline, Baseline::InStep)
-            && !order.repair
-            && self.has_hooks_of(&order.context)
+            && !request.repair
+            && self.has_hooks_of(&request.context)
     }
 
     /// Other hooks or tables can be settled only from a listing.
@@ -251,34 +252,34 @@ impl State {
     /// Puts the batch into the planner, and returns the first edits.
     fn begin(
         &mut self,
-        order: &Order,
+        request: &SyncRequest,
         batch: &mut Batch,
         mut listing: Option<Listing>,
         undo: &mut Undo,
         commit: &mut Commit,
     ) -> Vec<Edit> {
-        let has_same_hooks = self.has_hooks_of(&order.context);
+        let has_same_hooks = self.has_hooks_of(&request.context);
         undo.old_context = self.planner.as_ref().map(|planner| planner.context().clone());
-        let planner = self.planner.get_or_insert_with(|| Planner::new(order.context.clone()));
+        let planner = self.planner.get_or_insert_with(|| Planner::new(request.context.clone()));
         if let Some(listing) = &mut listing {
             self.refusals.inherit(listing, batch);
         }
-        planner.set_context(order.context.clone());
+        planner.set_context(request.context.clone());
         batch.rules.retain(|name, rules| planner.exchange(name, rules));
         let own_edits = planner.take_edits();
         let Some(listing) = listing else { return own_edits };
 
-        let is_unchanged = undo.old_context.as_ref().is_none_or(|old| *old == order.context);
-        let damage_to_adopted = self.damage_to_adopted(&order.context, &listing);
-        if order.adopt && is_unchanged && damage_to_adopted == Some(Damage::None) {
+        let is_unchanged = undo.old_context.as_ref().is_none_or(|old| *old == request.context);
+        let damage_to_adopted = self.damage_to_adopted(&request.context, &listing);
+        if request.adopt && is_unchanged && damage_to_adopted == Some(Damage::None) {
             (self.baseline, commit.is_adopted) = (Baseline::Adopted(listing.digest()), true);
-            commit.audit = Some(Audit { damage: Damage::None, traces: listing.traces() });
+            commit.audit = Some(Audit { damage: Damage::None, scan_result: listing.scan_result() });
             return Vec::new();
         }
         let repairs = self.planner.as_ref().map_or(Vec::new(), |p| p.repairs(&listing));
-        let traces = listing.traces();
+        let scan_result = listing.scan_result();
         // After a change of capabilities any rule may differ, and only lost jumps prove damage.
-        let evident = if traces.is_hooked { Damage::None } else { Damage::Gone };
+        let evident = if scan_result.is_hooked { Damage::None } else { Damage::Gone };
         let mut judge = |unsettled: &Unsettled| {
             undo.unsettled = unsettled.clone();
             undo.unsettled.add(&own_edits);
@@ -290,7 +291,7 @@ impl State {
             Baseline::Uncertain(unsettled) => judge(unsettled),
             Baseline::Adopted(_) => damage_to_adopted.unwrap_or_default(),
         };
-        commit.audit = Some(Audit { damage, traces });
+        commit.audit = Some(Audit { damage, scan_result });
         repairs
     }
 
@@ -334,12 +335,12 @@ impl<K: Kernel> DataPlane for Plane<K> {
         state.staged.effects.insert(service.clone(), Effects::of(ports));
     }
 
-    async fn commit(&self, order: Order) -> Result<Commit, Setback> {
+    async fn commit(&self, request: SyncRequest) -> Result<Commit, SyncError> {
         let mut commit = Commit::default();
-        match self.write(&order, &mut commit).await {
+        match self.write(&request, &mut commit).await {
             Ok(()) => Ok(commit),
             Err(fault) => {
-                Err(Setback { fault, audit: commit.audit, partial_failed: commit.partial_failed })
+                Err(SyncError { fault, audit: commit.audit, partial_failed: commit.partial_failed })
             }
         }
     }
@@ -364,7 +365,7 @@ impl<K: Kernel> DataPlane for Plane<K> {
                     (kept.fingerprint, kept.credit) =
                         (fingerprint, if is_vouched_for { last.credit - 1 } else { credit });
                 }
-                return Ok(Some(Audit { damage: Damage::None, traces: last.traces }));
+                return Ok(Some(Audit { damage: Damage::None, scan_result: last.scan_result }));
             }
         }
         let epoch = {
@@ -398,12 +399,12 @@ impl<K: Kernel> DataPlane for Plane<K> {
         if damage == Damage::None && epoch == state.epoch && epoch % 2 == 0 {
             state.found_right = Some(FoundRight {
                 checksum: listing.checksum(),
-                traces: listing.traces(),
+                scan_result: listing.scan_result(),
                 fingerprint,
                 credit,
             });
         }
-        Ok(Some(Audit { damage, traces: listing.traces() }))
+        Ok(Some(Audit { damage, scan_result: listing.scan_result() }))
     }
 
     fn describe(&self) -> Description {

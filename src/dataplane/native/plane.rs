@@ -6,7 +6,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
 use model::firewall::{
-    Audit, Commit, Context, Damage, Description, Drift, Fault, Order, Refusal, Rejection, Setback,
+    Audit, Commit, Context, Damage, Description, Drift, Fault, Refusal, Rejection, SyncError,
+    SyncRequest,
 };
 use model::net::Family;
 use model::objects::Name;
@@ -78,10 +79,10 @@ impl<K: Kernel> Plane<K> {
         Ok((damage, digest))
     }
 
-    async fn write(&self, order: &Order, commit: &mut Commit) -> Result<(), Fault> {
+    async fn write(&self, request: &SyncRequest, commit: &mut Commit) -> Result<(), Fault> {
         let is_ours = self.state.borrow().standing == Standing::Ours;
-        if is_ours && !order.repair && !order.sift && self.drift() == Drift::None {
-            let outcome = self.write_pending(order, commit).await;
+        if is_ours && !request.repair && !request.bisect && self.drift() == Drift::None {
+            let outcome = self.write_pending(request, commit).await;
             commit.partial_failed = outcome.is_err();
             // A rejection most likely means that the table is not as we thought.
             if !matches!(outcome, Err(Fault::Rejected(_))) {
@@ -95,9 +96,9 @@ impl<K: Kernel> Plane<K> {
         inheritances.retain(|_| digest.is_none());
         let standing = self.state.borrow().standing;
         // Once rules are adopted, only a new context stages every Service again.
-        let may_adopt = order.adopt
+        let may_adopt = request.adopt
             && damage == Damage::None
-            && (standing == Standing::Foreign || !order.is_whole);
+            && (standing == Standing::Foreign || !request.is_whole);
         if let Some(digest) = digest.filter(|_| may_adopt) {
             (self.state.borrow_mut().standing, commit.is_adopted) =
                 (Standing::Adopted(digest), true);
@@ -109,11 +110,11 @@ impl<K: Kernel> Plane<K> {
         if !clients.is_empty() {
             let _else_they_pick_anew = self.kernel.stick(self.family, &clients);
         }
-        self.write_pending(order, commit).await
+        self.write_pending(request, commit).await
     }
 
-    async fn write_pending(&self, order: &Order, commit: &mut Commit) -> Result<(), Fault> {
-        let (tasks, retries) = self.state.borrow_mut().take_tasks(order);
+    async fn write_pending(&self, request: &SyncRequest, commit: &mut Commit) -> Result<(), Fault> {
+        let (tasks, retries) = self.state.borrow_mut().take_tasks(request);
         let (mut rest, mut most, mut is_second_try) = (&tasks[..], usize::MAX, false);
         while !rest.is_empty() {
             let (count, outcome) = self.transact(&rest[..most.min(rest.len())], commit);
@@ -121,9 +122,9 @@ impl<K: Kernel> Plane<K> {
                 (Ok(()), _) => {
                     (rest, most, is_second_try) = (&rest[count..], most.saturating_mul(2), false)
                 }
-                (Err(Fault::Rejected(_)), _) if order.sift && count > 1 => most = count / 2,
+                (Err(Fault::Rejected(_)), _) if request.bisect && count > 1 => most = count / 2,
                 (Err(Fault::Rejected(rejection)), Task::Service(name, _))
-                    if order.sift && self.drift() == Drift::None =>
+                    if request.bisect && self.drift() == Drift::None =>
                 {
                     if is_second_try {
                         self.state.borrow_mut().refused.insert(name.clone(), describe(rejection));
@@ -214,9 +215,9 @@ impl State {
     }
 
     /// The tasks to do, and apart from them those of the refused Services that are to be tried again.
-    fn take_tasks(&mut self, order: &Order) -> (Vec<Task>, Vec<(Name, Task)>) {
+    fn take_tasks(&mut self, request: &SyncRequest) -> (Vec<Task>, Vec<(Name, Task)>) {
         // While sifting, any Service may turn out to be refused.
-        let mut tasks = self.ledger.tasks(order.sift || !self.refused.is_empty());
+        let mut tasks = self.ledger.tasks(request.bisect || !self.refused.is_empty());
         let (earlier, mut retries) = (std::mem::take(&mut self.refused), Vec::new());
         tasks.retain(|task| {
             let Task::Service(name, _) = task else { return true };
@@ -260,21 +261,22 @@ impl<K: Kernel> DataPlane for Plane<K> {
         state.effects.insert(service.clone(), Effects::of(ports));
     }
 
-    async fn commit(&self, order: Order) -> Result<Commit, Setback> {
+    async fn commit(&self, request: SyncRequest) -> Result<Commit, SyncError> {
         let mut commit = Commit::default();
         {
             let state = &mut *self.state.borrow_mut();
-            state.set_context(&order.context);
+            state.set_context(&request.context);
             state.is_committing = true;
-            if order.is_whole {
-                state.remove_unstaged(&order.context);
+            if request.is_whole {
+                state.remove_unstaged(&request.context);
             }
         }
-        let had_refusals = order.sift || !self.state.borrow().refused.is_empty();
-        let mut outcome = self.write(&order, &mut commit).await;
+        let had_refusals = request.bisect || !self.state.borrow().refused.is_empty();
+        let mut outcome = self.write(&request, &mut commit).await;
         if outcome.is_ok() && had_refusals && self.state.borrow().refused.is_empty() {
             // The hairpins that were spared can go now.
-            outcome = self.write_pending(&Order { sift: false, ..order }, &mut commit).await;
+            outcome =
+                self.write_pending(&SyncRequest { bisect: false, ..request }, &mut commit).await;
         }
         let state = &mut *self.state.borrow_mut();
         let mut effects = std::mem::take(&mut state.effects);
@@ -282,7 +284,7 @@ impl<K: Kernel> DataPlane for Plane<K> {
         if let Err(fault) = outcome {
             // The next attempt starts from a listing, and so reports whatever it repairs.
             (state.inheritances, state.compared_at) = (Vec::new(), None);
-            return Err(Setback {
+            return Err(SyncError {
                 fault,
                 audit: commit.audit,
                 partial_failed: commit.partial_failed,

@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::kernel::{Capabilities, Feature};
-use crate::{NodePortsOn, Pods, Site, Verdict};
+use crate::{NodeConfig, NodePortsOn, Pods, Verdict};
 
 /// All that shapes the rules of one family, besides the Services themselves.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Context {
-    pub site: Site,
+    pub node_config: NodeConfig,
     pub capabilities: Capabilities,
 }
 
@@ -26,7 +26,7 @@ pub enum Here {
 
 /// How the source of a masqueraded connection is chosen.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Disguise {
+pub enum SnatMode {
     Masquerade,
     Snat(IpAddr),
 }
@@ -39,9 +39,9 @@ impl Context {
     /// How pods are told apart for masquerading. Without a mark that is decided in POSTROUTING,
     /// which cannot see the incoming interface.
     pub fn masquerading_pods(&self) -> Option<Pods> {
-        match &self.site.pods {
+        match &self.node_config.pods {
             Some(Pods::Interface(_)) if !self.has(Feature::Mark) => {
-                self.site.cluster_cidr.map(Pods::Source)
+                self.node_config.cluster_cidr.map(Pods::Source)
             }
             pods => pods.clone(),
         }
@@ -49,13 +49,13 @@ impl Context {
 
     /// Localhost node ports are safe only behind their guard, which is a filter rule.
     pub fn serves_localhost(&self) -> bool {
-        self.site.localhost_node_ports && self.has(Feature::FilterTable)
+        self.node_config.localhost_node_ports && self.has(Feature::FilterTable)
     }
 
     /// Alternatives that together cover this host's addresses.
     pub fn local_addresses(&self, except_loopback: bool) -> Vec<Here> {
-        let except = except_loopback.then(|| self.site.family.loopback_range());
-        let listed = self.site.local_ranges().filter(|range| except != Some(*range));
+        let except = except_loopback.then(|| self.node_config.family.loopback_range());
+        let listed = self.node_config.local_ranges().filter(|range| except != Some(*range));
         match self.has(Feature::AddrType) {
             true => vec![Here::Any { except }],
             false => listed.map(Here::Range).collect(),
@@ -63,20 +63,20 @@ impl Context {
     }
 
     pub fn node_port_addresses(&self) -> Vec<Here> {
-        match &self.site.node_ports_on {
+        match &self.node_config.node_ports_on {
             NodePortsOn::AnyLocalAddress => self.local_addresses(!self.serves_localhost()),
             NodePortsOn::Only(ips) => (ips.iter().copied())
-                .chain(self.serves_localhost().then(|| self.site.family.loopback()))
+                .chain(self.serves_localhost().then(|| self.node_config.family.loopback()))
                 .map(|ip| Here::Range(ip.into()))
                 .collect(),
         }
     }
 
     /// `None` if the kernel cannot masquerade and there is, as yet, no address to use.
-    pub fn disguise(&self) -> Option<Disguise> {
+    pub fn snat_mode(&self) -> Option<SnatMode> {
         match self.has(Feature::Masquerade) {
-            true => Some(Disguise::Masquerade),
-            false => self.site.source_ip().map(Disguise::Snat),
+            true => Some(SnatMode::Masquerade),
+            false => self.node_config.source_ip().map(SnatMode::Snat),
         }
     }
 

@@ -6,7 +6,7 @@ mod fault;
 
 use std::fmt;
 
-pub use context::{Context, Disguise, Here};
+pub use context::{Context, Here, SnatMode};
 pub use fault::{Fault, Rejection};
 
 use crate::Effects;
@@ -40,8 +40,8 @@ impl Engine {
     }
 
     /// How its proxy looks at those.
-    pub fn means(self) -> Means {
-        if self == Engine::Native { Means::Bare } else { Means::Tools }
+    pub fn scan_mode(self) -> ScanMode {
+        if self == Engine::Native { ScanMode::Bare } else { ScanMode::Tools }
     }
 
     /// Of kube-proxy's modes, the one that it corresponds to.
@@ -62,7 +62,7 @@ impl fmt::Display for Engine {
 
 /// How iptables' tables are read.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Means {
+pub enum ScanMode {
     #[default]
     Tools,
     /// Without any process.
@@ -117,14 +117,14 @@ impl fmt::Display for Tables {
 
 /// How to commit.
 #[derive(Clone, Debug)]
-pub struct Order {
+pub struct SyncRequest {
     pub context: Context,
     /// Every Service has been staged, so any other is gone.
     pub is_whole: bool,
     /// Start from what the kernel holds, not from what was last written.
     pub repair: bool,
     /// First find the Services that the kernel refuses, and set them aside.
-    pub sift: bool,
+    pub bisect: bool,
     /// The objects may be older than the rules that stand. Leave those alone while they are whole.
     pub adopt: bool,
 }
@@ -168,7 +168,7 @@ pub struct Refusal {
 
 /// A commit that failed. Some of its tables may have been written.
 #[derive(Debug)]
-pub struct Setback {
+pub struct SyncError {
     pub fault: Fault,
     /// What the comparison found, if it got that far.
     pub audit: Option<Audit>,
@@ -188,7 +188,7 @@ pub enum Drift {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Audit {
     pub damage: Damage,
-    pub traces: Traces,
+    pub scan_result: ScanResult,
 }
 
 /// How the kernel differs from what was committed.
@@ -205,7 +205,7 @@ pub enum Damage {
 
 /// Who has written to one family's tables in one backend.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Traces {
+pub struct ScanResult {
     /// kubelet has marked this backend as the one that it uses.
     pub kubelet: bool,
     /// How many rules belong to other programs.
@@ -230,7 +230,7 @@ pub struct Traces {
     pub ipvs_chains: bool,
 }
 
-impl Traces {
+impl ScanResult {
     /// kube-proxy makes its canary, chains and jumps first. Its rules may take minutes more.
     pub fn kube_proxy_serves(self) -> bool {
         self.kube_proxy_rules && self.is_hooked && self.is_filled
@@ -239,9 +239,9 @@ impl Traces {
 
 /// What speaks for and against one backend.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Survey {
-    pub traces: PerFamily<Traces>,
-    /// [`Glance::activity`] throughout the listing, or a value that no glance has.
+pub struct Scan {
+    pub scan_result: PerFamily<ScanResult>,
+    /// [`PollResult::activity`] throughout the listing, or a value that no glance has.
     pub activity: Activity,
     /// On an old kernel, the backend whose nat table is the one that works.
     pub sole_nat: Option<Backend>,
@@ -255,11 +255,11 @@ pub struct Survey {
 
 /// Numbers that mean nothing but that they change when something has happened.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Glance {
+pub struct PollResult {
     /// Of each backend that is idle.
     pub activity: [Option<Activity>; 2],
     /// Modules or tools were installed, loaded or removed.
-    pub outfit: u64,
+    pub installed: u64,
     /// A write to the tables of kube-proxy's nftables mode.
     pub nftables_mode_writes: u32,
     /// Those tables may have been deleted.

@@ -95,7 +95,7 @@ fn by_source_address(context: &Context, endpoints: &[SocketAddr]) -> Vec<Pick> {
         let weight = |index: &usize| scramble(seeds[*index] ^ scramble(bucket.into()));
         (0..endpoints.len()).max_by_key(weight).unwrap_or_default()
     };
-    let family = context.site.family;
+    let family = context.node_config.family;
     let picks =
         (0..=mask).map(|bits| (vec![Match::SourceBits { family, bits, mask }], owner(bits)));
     with_default(picks, owner(0))

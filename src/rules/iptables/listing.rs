@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hasher};
 use std::net::SocketAddr;
 
-use model::firewall::Traces;
+use model::firewall::ScanResult;
 
 use super::spelling::Meaning;
 use super::{Chain, Table};
@@ -14,7 +14,7 @@ pub struct Listing {
     tables: [TableListing; 2],
     /// `Some(None)` inside a table that we do not write, such as mangle.
     current: Option<Option<Table>>,
-    traces: Traces,
+    scan_result: ScanResult,
     checksum: Checksum,
     pub(super) forward_policy_drops: bool,
     /// Whether FORWARD has a rule of another's that may let connections through to pods.
@@ -118,17 +118,17 @@ impl Listing {
 
     fn read_chain(&mut self, declaration: &str) {
         let (name, policy) = declaration.split_once(' ').unwrap_or((declaration, ""));
-        let traces = &mut self.traces;
-        traces.kubelet |= KUBELET_MARKS.contains(&name);
-        traces.ipvs_chains |= name == "KUBE-LOAD-BALANCER" || name == "KUBE-IPVS-FILTER";
-        traces.has_a_say |= policy.starts_with("DROP");
+        let scan_result = &mut self.scan_result;
+        scan_result.kubelet |= KUBELET_MARKS.contains(&name);
+        scan_result.ipvs_chains |= name == "KUBE-LOAD-BALANCER" || name == "KUBE-IPVS-FILTER";
+        scan_result.has_a_say |= policy.starts_with("DROP");
         let Some(Some(table)) = self.current else { return };
         // We delete the canary from the tables that we write, and kube-proxy makes it at start.
-        traces.kube_proxy_rules |= name == "KUBE-PROXY-CANARY";
+        scan_result.kube_proxy_rules |= name == "KUBE-PROXY-CANARY";
         // Old kubelets make some of our chains, but not this one.
-        traces.proxy_rules |= name == "KUBE-SERVICES";
+        scan_result.proxy_rules |= name == "KUBE-SERVICES";
         self.forward_policy_drops |= name == "FORWARD" && policy.starts_with("DROP");
-        traces.turns_away |= ENTRIES.contains(&name) && policy.starts_with("DROP");
+        scan_result.turns_away |= ENTRIES.contains(&name) && policy.starts_with("DROP");
         let listed = &mut self.tables[table as usize];
         listed.has_firewall_chain |= name == "KUBE-FIREWALL";
         if table.owns(name) {
@@ -148,7 +148,8 @@ impl Listing {
         let is_old_trial = table == Table::Nat && (chain, rule) == OLD_TRIAL;
         let is_shared =
             SHARED_WITH_KUBELET.contains(&chain) || (enters_ours && position > 0) || is_old_trial;
-        self.traces.guards_localnet |= chain == "KUBE-FIREWALL" && rule.contains("-d 127.0.0.0/8");
+        self.scan_result.guards_localnet |=
+            chain == "KUBE-FIREWALL" && rule.contains("-d 127.0.0.0/8");
         if is_shared {
             listed.shared.push(SharedRule { chain: chain.into(), position, text: rule.into() });
         }
@@ -157,7 +158,7 @@ impl Listing {
             owned.has_unread_rule |= meaning.has_unread_part;
             owned.digest = meaning.extend(owned.digest);
             // Its iptables mode names each Service, and its IPVS mode speaks of them all.
-            self.traces.kube_proxy_rules |= chain == "KUBE-SERVICES"
+            self.scan_result.kube_proxy_rules |= chain == "KUBE-SERVICES"
                 && (meaning.comment.ends_with(" cluster IP")
                     || meaning.comment.starts_with("Kubernetes service "));
             if self.notes_targets && table == Table::Nat {
@@ -167,7 +168,7 @@ impl Listing {
         } else if !is_shared {
             self.forward_has_plugin_rules |= chain == "FORWARD" && may_admit_outsiders(rule);
             // A ban on some source, or on broken packets, is meant for Services too.
-            self.traces.turns_away |= ENTRIES.contains(&chain)
+            self.scan_result.turns_away |= ENTRIES.contains(&chain)
                 && ["DROP", "REJECT"].contains(&meaning.target)
                 && !rule.starts_with(" -s ")
                 && !rule.contains("INVALID");
@@ -180,9 +181,9 @@ impl Listing {
     }
 
     fn note_foreign(&mut self, rule: &Meaning) {
-        self.traces.foreign_rules += 1;
+        self.scan_result.foreign_rules += 1;
         let only_counts = rule.target.is_empty() && !rule.has_unread_part;
-        self.traces.has_a_say |= !only_counts && !["ACCEPT", "RETURN"].contains(&rule.target);
+        self.scan_result.has_a_say |= !only_counts && !["ACCEPT", "RETURN"].contains(&rule.target);
     }
 
     pub(super) fn table(&self, table: Table) -> &TableListing {
@@ -193,19 +194,19 @@ impl Listing {
         self.checksum.value()
     }
 
-    pub fn traces(&self) -> Traces {
+    pub fn scan_result(&self) -> ScanResult {
         let forward_is_closed = self.forward_policy_drops && !self.forward_has_plugin_rules;
-        let turns_away = self.traces.turns_away || self.ends_in_a_drop();
-        let kube_proxy_digest = if self.traces.kube_proxy_rules { self.digest() } else { 0 };
+        let turns_away = self.scan_result.turns_away || self.ends_in_a_drop();
+        let kube_proxy_digest = if self.scan_result.kube_proxy_rules { self.digest() } else { 0 };
         let is_hooked = self.enters_services("PREROUTING") && self.enters_services("OUTPUT");
         let is_filled = self.has_rules_in(Table::Nat, "KUBE-SERVICES");
-        Traces {
+        ScanResult {
             forward_is_closed,
             turns_away,
             kube_proxy_digest,
             is_hooked,
             is_filled,
-            ..self.traces
+            ..self.scan_result
         }
     }
 

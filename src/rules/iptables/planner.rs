@@ -28,7 +28,7 @@ impl Planner {
     pub fn of(context: Context, cluster: &Cluster) -> Planner {
         let mut planner = Planner::new(context);
         for service in cluster.services() {
-            let ports = PortPlan::all(cluster, &service.name, &planner.context.site);
+            let ports = PortPlan::all(cluster, &service.name, &planner.context.node_config);
             planner.exchange(&service.name, &mut ServiceRules::new(&planner.context, &ports));
         }
         planner
@@ -117,7 +117,7 @@ impl Planner {
     }
 
     fn tree(&mut self, id: TreeId) -> &mut Tree {
-        self.trees.entry(id).or_insert_with(|| Tree::new(id, self.context.site.family))
+        self.trees.entry(id).or_insert_with(|| Tree::new(id, self.context.node_config.family))
     }
 
     /// Every fixed chain is the root of a tree, if only of an empty one.

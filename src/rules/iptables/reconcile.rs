@@ -106,7 +106,7 @@ pub fn guard_is_ours_alone(listing: &Listing) -> bool {
     !copies(&guard, listed).is_empty()
         && listed.shared.iter().filter(involved).count() == ours
         && !listed.pinned.contains(guard.chain)
-        && !listing.traces().kubelet
+        && !listing.scan_result().kubelet
 }
 
 fn holds(listed: &TableListing, name: &str, found: ListedChain, rules: &[Rule]) -> bool {

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use model::kernel::Feature;
 use model::net::Protocol;
 use model::objects::Policy;
-use model::{Candidate, Clients, Entrance, Passage, Pods, PortPlan, Precedence, Verdict};
+use model::{Candidate, Clients, Frontend, Pods, PolicyRule, PortPlan, Precedence, Verdict};
 
 use super::chain::Hash;
 use super::ruleset::Rules;
@@ -146,7 +146,7 @@ impl PortRules<'_> {
 
     fn cluster_ip(&mut self) {
         let (front, policy) =
-            (Entrance::ClusterIp(self.plan.cluster_ip), self.plan.service.internal_policy);
+            (Frontend::ClusterIp(self.plan.cluster_ip), self.plan.service.internal_policy);
         if let Some(refusal) = self.refusal(policy) {
             return self.claim((Table::Filter, Chain::Services), front, refusal);
         }
@@ -176,7 +176,7 @@ impl PortRules<'_> {
         };
         let alternatives = match clients {
             Clients::All => return vec![None],
-            Clients::Pods => Vec::from_iter(self.context.site.pods.clone().map(from_pods)),
+            Clients::Pods => Vec::from_iter(self.context.node_config.pods.clone().map(from_pods)),
             Clients::NotPods => Vec::from_iter(self.not_from_pods()),
             Clients::ThisNode => skeleton::local_sources(self.context),
         };
@@ -192,10 +192,10 @@ impl PortRules<'_> {
 
     fn external_addresses(&mut self) {
         let (plan, policy) = (self.plan, self.plan.service.external_policy);
-        let fronts = || plan.entrances().filter(|front| front.is_external());
+        let fronts = || plan.frontends().filter(|front| front.is_external());
         if let Some(refusal) = self.refusal(policy) {
             for front in fronts() {
-                let is_node_port = matches!(front, Entrance::NodePort(_));
+                let is_node_port = matches!(front, Frontend::NodePort(_));
                 let root =
                     if is_node_port { Chain::ClosedNodePorts } else { Chain::ExternalServices };
                 self.claim((Table::Filter, root), front, refusal);
@@ -208,14 +208,14 @@ impl PortRules<'_> {
         for ip in plan.external_ips() {
             self.claim(
                 (Table::Nat, Chain::Services),
-                Entrance::ExternalIp(ip),
+                Frontend::ExternalIp(ip),
                 Target::Jump(external),
             );
         }
         if let Some(port) = plan.port.node_port {
             self.claim(
                 (Table::Nat, Chain::NodePorts),
-                Entrance::NodePort(port),
+                Frontend::NodePort(port),
                 Target::Jump(external),
             );
         }
@@ -230,7 +230,7 @@ impl PortRules<'_> {
     /// Without a mark, each match must stand alone: no rule before it has taken the pods away.
     fn masqueraded_outside(&self) -> Vec<Vec<Match>> {
         let (mut alternatives, mut not_pods) = (Vec::new(), None);
-        for Passage { clients, is_masqueraded, .. } in self.plan.external_passages() {
+        for PolicyRule { clients, is_masqueraded, .. } in self.plan.external_policy_rules() {
             if clients == Clients::Pods {
                 not_pods = self.not_from_pods();
             }
@@ -249,7 +249,7 @@ impl PortRules<'_> {
 
     fn external_chain(&mut self) -> Chain {
         let mut rules = Vec::new();
-        for Passage { clients, policy, is_masqueraded } in self.plan.external_passages() {
+        for PolicyRule { clients, policy, is_masqueraded } in self.plan.external_policy_rules() {
             if self.plan.verdict(policy) != Verdict::Serve {
                 continue;
             }
@@ -272,7 +272,7 @@ impl PortRules<'_> {
         for ip in plan.load_balancer_ips() {
             self.claim(
                 (Table::Nat, Chain::Services),
-                Entrance::LoadBalancer(ip),
+                Frontend::LoadBalancer(ip),
                 Target::Jump(entry),
             );
             if let Some(allowed) = &allowed {
@@ -281,7 +281,7 @@ impl PortRules<'_> {
                 // Whatever was not admitted still has this address when it reaches the filter.
                 self.claim(
                     (Table::Filter, Chain::ProxyFirewall),
-                    Entrance::LoadBalancer(ip),
+                    Frontend::LoadBalancer(ip),
                     Target::Drop,
                 );
             }
@@ -373,7 +373,7 @@ impl PortRules<'_> {
     }
 
     /// Sends what is addressed to `front` to `target`.
-    fn claim(&mut self, tree: TreeId, front: Entrance, target: Target) {
+    fn claim(&mut self, tree: TreeId, front: Frontend, target: Target) {
         let ((ip, port), protocol) = (self.plan.destination(front), self.plan.port.protocol);
         let matches = ip
             .map(|ip| Match::Destination(ip.into()))
@@ -384,7 +384,7 @@ impl PortRules<'_> {
     }
 
     /// Masquerades what `sources` had addressed to `front`, judging after DNAT.
-    fn masquerade_without_mark(&mut self, front: Entrance, sources: &[Match]) {
+    fn masquerade_without_mark(&mut self, front: Frontend, sources: &[Match]) {
         let ((ip, port), protocol) = (self.plan.destination(front), self.plan.port.protocol);
         let mut matches = [sources, &[Match::Protocol(protocol), Match::State("DNAT")]].concat();
         matches.extend(ip.map(|ip| Match::OriginalDestination(ip.into())));

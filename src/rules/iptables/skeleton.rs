@@ -2,7 +2,7 @@
 //!
 //! Names and comments are kube-proxy's to the letter, because it and kubelet look for that text.
 
-use model::firewall::{Disguise, Here};
+use model::firewall::{Here, SnatMode};
 use model::kernel::Feature;
 use model::net::IPV4_LOOPBACK;
 
@@ -127,14 +127,14 @@ fn to_node_ports(context: &Context) -> Vec<Rule> {
 
 pub(super) fn masquerade(context: &Context) -> Option<Target> {
     let random_fully = context.has(Feature::RandomFully);
-    context.disguise().map(|disguise| match disguise {
-        Disguise::Masquerade => Target::Masquerade { random_fully },
-        Disguise::Snat(to) => Target::Snat { to, random_fully },
+    context.snat_mode().map(|snat_mode| match snat_mode {
+        SnatMode::Masquerade => Target::Masquerade { random_fully },
+        SnatMode::Snat(to) => Target::Snat { to, random_fully },
     })
 }
 
 fn mark_masq(context: &Context) -> Vec<Rule> {
-    let set_mark = || Rule::new([], Target::SetMark(context.site.masquerade_mark));
+    let set_mark = || Rule::new([], Target::SetMark(context.node_config.masquerade_mark));
     context.has(Feature::Mark).then(set_mark).into_iter().collect()
 }
 
@@ -142,7 +142,7 @@ fn postrouting(context: &Context) -> Vec<Rule> {
     if !context.has(Feature::Mark) {
         return to_masquerade_trees(context);
     }
-    let mark = context.site.masquerade_mark;
+    let mark = context.node_config.masquerade_mark;
     let note = comment(context, "kubernetes service traffic requiring SNAT");
     // The mark is cleared first, or a VXLAN packet wrapped around this one would be
     // masqueraded too.
@@ -154,7 +154,7 @@ fn postrouting(context: &Context) -> Vec<Rule> {
 
 fn forward(context: &Context) -> Vec<Rule> {
     let mut rules = Vec::new();
-    if context.site.drop_invalid {
+    if context.node_config.drop_invalid {
         // Such a packet would miss the reverse translation and reset the connection.
         rules.push(Rule::new([Match::State("INVALID")], Target::Drop));
     }
@@ -163,7 +163,7 @@ fn forward(context: &Context) -> Vec<Rule> {
     if context.has(Feature::Mark) {
         rules.push(accept(
             "kubernetes forwarding rules",
-            Match::Marked(context.site.masquerade_mark),
+            Match::Marked(context.node_config.masquerade_mark),
         ));
     }
     rules.push(accept("kubernetes forwarding conntrack rule", Match::State("RELATED,ESTABLISHED")));
@@ -176,7 +176,7 @@ fn forward(context: &Context) -> Vec<Rule> {
 /// Without a mark to carry the decision, it is made again from the original destination.
 fn to_masquerade_trees(context: &Context) -> Vec<Rule> {
     let translated = || Match::State("DNAT");
-    let node_ports = (context.site.local_ranges()).map(|range| {
+    let node_ports = (context.node_config.local_ranges()).map(|range| {
         Rule::jump([translated(), Match::OriginalDestination(range)], Chain::MasqNodePorts)
     });
     let others =

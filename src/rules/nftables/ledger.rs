@@ -64,7 +64,7 @@ impl Ledger {
         let mut ledger = Ledger::default();
         ledger.set_context(context);
         for name in cluster.services().map(|service| &service.name) {
-            ledger.set(context, name, &PortPlan::all(cluster, name, &context.site));
+            ledger.set(context, name, &PortPlan::all(cluster, name, &context.node_config));
         }
         ledger
     }

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use model::firewall::{Context, Here};
 use model::net::{self, Family};
 use model::objects::Policy;
-use model::{Clients, Entrance, Passage, Pods, PortPlan, Precedence, Verdict};
+use model::{Clients, Frontend, Pods, PolicyRule, PortPlan, Precedence, Verdict};
 use ring::digest;
 
 use super::{Chain, ChainName, Chains, Key, Part, Parts, Pick, Rule, Term, skeleton};
@@ -26,25 +26,29 @@ pub(super) fn claims(
 ) -> Vec<(Key, Precedence, Parts)> {
     let (mut claims, member) = (Vec::new(), Parts::from([Part::Member]));
     for plan in ports {
-        for entrance in plan.entrances() {
-            let (ip, port) = plan.destination(entrance);
+        for frontend in plan.frontends() {
+            let (ip, port) = plan.destination(frontend);
             // No packet has that address, and here it stands for the node ports.
             if ip.is_some_and(|ip| ip.is_unspecified()) {
                 continue;
             }
-            let front = Front::new(context, plan, entrance);
+            let front = Front::new(context, plan, frontend);
             let key = Key::Front(
-                ip.unwrap_or(context.site.family.unspecified()),
+                ip.unwrap_or(context.node_config.family.unspecified()),
                 plan.port.protocol,
                 port,
             );
-            claims.push((key, plan.precedence_at(entrance), front.parts(chains)));
+            claims.push((key, plan.precedence_at(frontend), front.parts(chains)));
             if ip.is_none()
                 && front.verdict() != Verdict::Serve
-                && !context.site.is_in_nftables_mode
+                && !context.node_config.is_in_nftables_mode
             {
-                let closed =
-                    Front { passages: Vec::new(), pools: Vec::new(), target_port: None, ..front };
+                let closed = Front {
+                    policy_rules: Vec::new(),
+                    pools: Vec::new(),
+                    target_port: None,
+                    ..front
+                };
                 claims.push((
                     Key::ClosedPort(plan.port.protocol, port),
                     Precedence::FIRST,
@@ -59,23 +63,23 @@ pub(super) fn claims(
             }
         }
     }
-    let closed = ports.first().filter(|_| context.site.is_in_nftables_mode);
+    let closed = ports.first().filter(|_| context.node_config.is_in_nftables_mode);
     claims.extend(closed.map(|plan| (Key::ClusterIp(plan.cluster_ip), Precedence::FIRST, member)));
     claims
 }
 
 /// The name of the chain that serves an entrance.
-pub fn chain_at(context: &Context, plan: &PortPlan, entrance: Entrance) -> String {
-    Front::new(context, plan, entrance).name()
+pub fn chain_at(context: &Context, plan: &PortPlan, frontend: Frontend) -> String {
+    Front::new(context, plan, frontend).name()
 }
 
 /// One entrance to a port.
 struct Front<'a> {
     context: &'a Context,
     plan: &'a PortPlan<'a>,
-    entrance: Entrance,
+    frontend: Frontend,
     /// Only those that have endpoints.
-    passages: Vec<Passage>,
+    policy_rules: Vec<PolicyRule>,
     pools: Vec<Pool>,
     /// The port of every endpoint, unless they differ.
     target_port: Option<u16>,
@@ -88,10 +92,11 @@ struct Pool {
 }
 
 impl<'a> Front<'a> {
-    fn new(context: &'a Context, plan: &'a PortPlan<'a>, entrance: Entrance) -> Front<'a> {
-        let mut passages = plan.passages_at(entrance);
-        passages.retain(|passage| plan.verdict(passage.policy) == Verdict::Serve);
-        let is_used = |policy: &Policy| passages.iter().any(|passage| passage.policy == *policy);
+    fn new(context: &'a Context, plan: &'a PortPlan<'a>, frontend: Frontend) -> Front<'a> {
+        let mut policy_rules = plan.policy_rules_at(frontend);
+        policy_rules.retain(|policy_rule| plan.verdict(policy_rule.policy) == Verdict::Serve);
+        let is_used =
+            |policy: &Policy| policy_rules.iter().any(|policy_rule| policy_rule.policy == *policy);
         let pool = |(policy, first_index)| {
             let endpoints = plan.chosen(policy).map(|candidate| candidate.address).collect();
             Pool { policy, first_index, endpoints }
@@ -100,7 +105,7 @@ impl<'a> Front<'a> {
         let pools: Vec<Pool> = policies.zip([0, SECOND_POOL]).map(pool).collect();
         let mut ports = pools.iter().flat_map(|pool| &pool.endpoints).map(SocketAddr::port);
         let target_port = ports.next().filter(|first| ports.all(|port| port == *first));
-        Front { context, plan, entrance, passages, pools, target_port }
+        Front { context, plan, frontend, policy_rules, pools, target_port }
     }
 
     fn parts(&self, chains: &mut Chains) -> Parts {
@@ -124,32 +129,32 @@ impl<'a> Front<'a> {
     }
 
     fn verdict(&self) -> Verdict {
-        self.plan.verdict(self.plan.policy_at(self.entrance))
+        self.plan.verdict(self.plan.policy_at(self.frontend))
     }
 
     /// Without endpoints, iptables mode rejects strangers like anyone else.
     fn allowed_sources(&self) -> Option<Vec<IpNet>> {
-        let is_guarded = !self.pools.is_empty() || self.context.site.is_in_nftables_mode;
-        self.plan.sources_at(self.entrance).filter(|_| is_guarded)
+        let is_guarded = !self.pools.is_empty() || self.context.node_config.is_in_nftables_mode;
+        self.plan.sources_at(self.frontend).filter(|_| is_guarded)
     }
 
     fn lets_this_node_out(&self) -> bool {
-        self.pools.is_empty() && self.plan.lets_this_node_out_at(self.entrance)
+        self.pools.is_empty() && self.plan.lets_this_node_out_at(self.frontend)
     }
 
     fn name(&self) -> String {
         let (plan, counts) = (self.plan, |index: usize| {
             self.pools.get(index).map_or(0, |pool| pool.endpoints.len())
         });
-        let kind = match self.entrance {
-            Entrance::ClusterIp(_) => "cluster-ip",
-            Entrance::NodePort(_) => "node-port",
+        let kind = match self.frontend {
+            Frontend::ClusterIp(_) => "cluster-ip",
+            Frontend::NodePort(_) => "node-port",
             _ => "external",
         };
         let mut name = match self.verdict() {
             Verdict::Reject => "no-endpoints".into(),
             _ if self.pools.is_empty() => "no-local-endpoints".into(),
-            _ if self.entrance.is_external() && plan.policy_at(self.entrance) == Policy::Local => {
+            _ if self.frontend.is_external() && plan.policy_at(self.frontend) == Policy::Local => {
                 format!("{}-{kind}-{}-local-{}", plan.port.protocol, counts(0), counts(1))
             }
             _ => format!("{}-{kind}-{}", plan.port.protocol, counts(0)),
@@ -183,21 +188,26 @@ impl<'a> Front<'a> {
     fn rules(&self) -> Vec<Rule> {
         let mut rules: Vec<Rule> = Vec::new();
         let allowed = self.allowed_sources();
-        for strangers in allowed.map_or(Vec::new(), |it| all_but(self.context.site.family, it)) {
+        for strangers in
+            allowed.map_or(Vec::new(), |it| all_but(self.context.node_config.family, it))
+        {
             rules.push([strangers, Term::Drop].into());
         }
-        for passage in &self.passages {
-            let Some(pool) = self.pools.iter().find(|pool| pool.policy == passage.policy) else {
+        for policy_rule in &self.policy_rules {
+            let Some(pool) = self.pools.iter().find(|pool| pool.policy == policy_rule.policy)
+            else {
                 continue;
             };
-            for source in self.sources(passage.clients) {
+            for source in self.sources(policy_rule.clients) {
                 let rule = |terms: &[Term]| source.iter().chain(terms).cloned().collect();
-                if passage.is_masqueraded {
-                    rules.push(rule(&[Term::SetMark(self.context.site.masquerade_mark)]));
+                if policy_rule.is_masqueraded {
+                    rules.push(rule(&[Term::SetMark(self.context.node_config.masquerade_mark)]));
                 }
                 // A later passage of the same pool takes these clients too.
-                if self.passages.last().is_some_and(|last| {
-                    last != passage && last.policy == passage.policy && last.clients == Clients::All
+                if self.policy_rules.last().is_some_and(|last| {
+                    last != policy_rule
+                        && last.policy == policy_rule.policy
+                        && last.clients == Clients::All
                 }) {
                     continue;
                 }
@@ -233,7 +243,7 @@ impl<'a> Front<'a> {
         match clients {
             Clients::All => vec![None],
             Clients::Pods | Clients::NotPods => {
-                self.context.site.pods.iter().map(of_pods).collect()
+                self.context.node_config.pods.iter().map(of_pods).collect()
             }
             Clients::ThisNode => {
                 self.context.local_addresses(false).into_iter().map(of_node).collect()
@@ -255,7 +265,7 @@ impl<'a> Front<'a> {
             }
         }
         let (is_node_port, has_one_port) =
-            (matches!(self.entrance, Entrance::NodePort(_)), self.target_port.is_some());
+            (matches!(self.frontend, Frontend::NodePort(_)), self.target_port.is_some());
         add(&[
             protocol(),
             Term::Pick(Pick { first: pool.first_index, count, is_node_port, has_one_port }),

@@ -1,7 +1,7 @@
 //! The chains that exist whatever the Services.
 
 use model::Verdict;
-use model::firewall::{Context, Disguise, Here};
+use model::firewall::{Context, Here, SnatMode};
 use model::net::{Family, IPV4_LOOPBACK};
 
 use super::{Chain, ChainName, Flow, Rule, Set, Term};
@@ -66,7 +66,7 @@ pub(super) fn chains(context: &Context) -> Vec<(ChainName, Chain)> {
         hooked(NAT_OUTPUT, true, libc::NF_INET_LOCAL_OUT, DNAT_PRIORITY, to_services()),
         hooked(NAT_PREROUTING, true, libc::NF_INET_PRE_ROUTING, DNAT_PRIORITY, to_services()),
     ];
-    if context.site.overrules_legacy {
+    if context.node_config.overrules_legacy {
         for (name, point) in [
             ("early-output", libc::NF_INET_LOCAL_OUT),
             ("early-prerouting", libc::NF_INET_PRE_ROUTING),
@@ -74,16 +74,16 @@ pub(super) fn chains(context: &Context) -> Vec<(ChainName, Chain)> {
             chains.push(hooked(name, true, point, EARLY_DNAT_PRIORITY, to_services()));
         }
     }
-    if context.site.drop_invalid {
+    if context.node_config.drop_invalid {
         // Such a packet would miss the reverse translation and reset the connection.
         let rules = vec![[Term::Flow(Flow::Invalid), Term::Drop].into()];
         chains.push(hooked("filter-forward", false, libc::NF_INET_FORWARD, 0, rules));
     }
-    if !context.site.is_in_nftables_mode {
+    if !context.node_config.is_in_nftables_mode {
         let rules = vec![[Term::Flow(Flow::New), Term::ToPort(Set::ClosedPorts)].into()];
         chains.push(hooked("filter-input", false, libc::NF_INET_LOCAL_IN, 0, rules));
     }
-    chains.extend((context.site.family == Family::V4).then(localnet_guard));
+    chains.extend((context.node_config.family == Family::V4).then(localnet_guard));
     chains
 }
 
@@ -97,24 +97,25 @@ fn services(context: &Context) -> Vec<Rule> {
         let except = except.map(|range| Term::Destination(range, false));
         rules.push(except.into_iter().chain([to, Term::ToPort(Set::NodePorts)]).collect());
     }
-    if context.site.is_in_nftables_mode {
+    if context.node_config.is_in_nftables_mode {
         rules.push([Term::ToClusterIp, refusal(context, Verdict::Reject)].into());
     }
     rules
 }
 
 fn masquerading(context: &Context) -> Vec<Rule> {
-    let (site, mark) = (&context.site, context.site.masquerade_mark);
-    let disguise = context.disguise().map(|disguise| match disguise {
-        Disguise::Masquerade => Term::Masquerade,
-        Disguise::Snat(to) => Term::Snat(to),
+    let (node_config, mark) = (&context.node_config, context.node_config.masquerade_mark);
+    let snat_mode = context.snat_mode().map(|snat_mode| match snat_mode {
+        SnatMode::Masquerade => Term::Masquerade,
+        SnatMode::Snat(to) => Term::Snat(to),
     });
-    let bridges = site.unfiltered_bridges.iter().map(|subnet| subnet.prefix_len());
-    let is_used = |bits: &u8| *bits == site.family.bits() || bridges.clone().any(|it| it == *bits);
+    let bridges = node_config.unfiltered_bridges.iter().map(|subnet| subnet.prefix_len());
+    let is_used =
+        |bits: &u8| *bits == node_config.family.bits() || bridges.clone().any(|it| it == *bits);
     let hairpins = (0..=u8::MAX)
         .filter(is_used)
         .map(|bits| [Term::Flow(Flow::Translated), Term::Hairpin(bits)]);
     // The mark is cleared first, or a VXLAN packet wrapped around this one would be masqueraded too.
     let starts = [[Term::Marked(mark), Term::FlipMark(mark)]].into_iter().chain(hairpins);
-    starts.map(|start| start.into_iter().chain(disguise.clone()).collect()).collect()
+    starts.map(|start| start.into_iter().chain(snat_mode.clone()).collect()).collect()
 }

@@ -14,7 +14,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use model::firewall::{Description, Fault, Glance, KUBE_PROXY_TABLE, Means, Survey, Tables};
+use model::firewall::{Description, Fault, KUBE_PROXY_TABLE, PollResult, Scan, ScanMode, Tables};
 use model::kernel::{Absence, Feature, Gap};
 use model::net::{Family, PerFamily};
 use model::settings::Backend;
@@ -23,7 +23,7 @@ use rules::iptables::{Edit, Table};
 
 use super::Kernel;
 use super::fingerprint::Fingerprint;
-use crate::dataplane::Notices;
+use crate::dataplane::NetlinkEvents;
 use crate::host::kconfig::{KernelConfig, Version};
 use crate::host::{gap, modules, nftables, process};
 use tool::Tool;
@@ -59,14 +59,18 @@ pub struct System {
     is_listable: RefCell<PerFamily<bool>>,
     /// Whether the last large restore had `-S` and failed. We decode rules that some versions do not.
     listing_has_failed: RefCell<PerFamily<bool>>,
-    nft: Rc<RefCell<Notices>>,
+    nft: Rc<RefCell<NetlinkEvents>>,
     sole_nat: Cell<Option<Backend>>,
     config: OnceCell<KernelConfig>,
 }
 
 impl System {
     /// `only_in` is the one folder in which to look for the tools.
-    pub fn new(only_in: Option<&Path>, loading: Loading, notices: Rc<RefCell<Notices>>) -> System {
+    pub fn new(
+        only_in: Option<&Path>,
+        loading: Loading,
+        events: Rc<RefCell<NetlinkEvents>>,
+    ) -> System {
         System {
             only_in: only_in.map(Path::to_owned),
             loading,
@@ -76,7 +80,7 @@ impl System {
             has_hung: Default::default(),
             is_listable: Default::default(),
             listing_has_failed: Default::default(),
-            nft: notices,
+            nft: events,
             sole_nat: None.into(),
             config: OnceCell::new(),
         }
@@ -169,7 +173,7 @@ impl System {
             edits.iter().filter(|edit| edit.adds_hooks() || edit.chain_count() > 0).collect();
         let is_large = edits.iter().any(Edit::is_large);
         let is_crowded = self.nft.borrow_mut().is_crowded();
-        let _muted = is_large.then(|| Notices::mute(&self.nft, family, written.len()));
+        let _muted = is_large.then(|| NetlinkEvents::mute(&self.nft, family, written.len()));
         if is_crowded
             && written.iter().any(|edit| edit.chain_count() + edit.rules_written() > PIECE_LINES)
         {
@@ -337,32 +341,32 @@ impl Kernel for System {
         explain::gap(tables, feature, said, self.config())
     }
 
-    async fn surroundings(&self, backend: Backend, means: Means) -> Result<Survey, Fault> {
-        if means == Means::Tools {
+    async fn surroundings(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault> {
+        if scan_mode == ScanMode::Tools {
             self.find_tools().await;
         }
         let has_nft = backend == Backend::Nft && self.nft.borrow_mut().is_available()?;
         let tables = if has_nft { nftables::tables()? } else { Vec::new() };
-        Ok(Survey {
+        Ok(Scan {
             sole_nat: self.sole_nat(tables.iter().any(|(_, name)| name == "nat")),
             plain: self.toolbox.borrow().as_ref().and_then(|(_, toolbox)| toolbox.plain),
             nftables_mode: PerFamily::new(|family| {
                 tables.contains(&(family, KUBE_PROXY_TABLE.into()))
             }),
-            ..Survey::default()
+            ..Scan::default()
         })
     }
 
-    fn glance(&self) -> Glance {
+    fn poll(&self) -> PollResult {
         // sysfs counts a folder's subfolders in its links, and each loaded module has one.
         let modules = ["/sys/module".into(), modules::directory().join("modules.dep")];
         let extensions = modules::EXTENSION_DIRS.map(PathBuf::from);
         let counts = self.nft.borrow_mut().counts();
-        Glance {
-            outfit: self.tools_stamp() ^ stamp(modules.into_iter().chain(extensions)),
+        PollResult {
+            installed: self.tools_stamp() ^ stamp(modules.into_iter().chain(extensions)),
             nftables_mode_writes: counts.kube_proxy,
             nftables_mode_removals: counts.kube_proxy_removals,
-            ..Glance::default()
+            ..PollResult::default()
         }
     }
 

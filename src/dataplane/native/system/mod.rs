@@ -15,7 +15,7 @@ use rules::nftables::{Chains, Change, Listing, NAT_PREROUTING, Set, Spelled, TAB
 use tokio::io::Interest;
 
 use super::{Kernel, StickyClient};
-use crate::dataplane::Notices;
+use crate::dataplane::NetlinkEvents;
 use crate::host::kconfig::{self, KernelConfig, NATIVE_SINCE, Version};
 use crate::host::netlink::Netlink;
 use crate::host::nftables::{Batch, DELETE_TABLE, GET_CHAIN, Objection, Table};
@@ -34,7 +34,7 @@ const STIR_PAUSE: Duration = Duration::from_millis(100);
 pub struct System {
     /// It is kept, because closing one after a commit waits for the kernel to tidy up.
     link: RefCell<Option<Link>>,
-    notices: Rc<RefCell<Notices>>,
+    events: Rc<RefCell<NetlinkEvents>>,
     config: OnceCell<KernelConfig>,
     has_just_stirred: Cell<bool>,
 }
@@ -53,10 +53,10 @@ impl Link {
 }
 
 impl System {
-    pub fn new(notices: Rc<RefCell<Notices>>) -> System {
+    pub fn new(events: Rc<RefCell<NetlinkEvents>>) -> System {
         System {
             link: None.into(),
-            notices,
+            events,
             config: OnceCell::new(),
             has_just_stirred: false.into(),
         }
@@ -72,12 +72,12 @@ impl System {
 
     fn connect(&self) -> io::Result<Link> {
         let netlink = Netlink::netfilter()?;
-        self.notices.borrow_mut().ignore(netlink.identify()?)?;
+        self.events.borrow_mut().ignore(netlink.identify()?)?;
         Ok(Link { netlink, room: 0 })
     }
 
     fn has_nf_tables(&self) -> Result<bool, Fault> {
-        self.notices.borrow_mut().is_available()
+        self.events.borrow_mut().is_available()
     }
 
     fn send(
@@ -89,14 +89,14 @@ impl System {
     ) -> Result<(), Fault> {
         let batch = write::batch(Table::new(family, table), family, changes);
         let verdict = self.with(|Link { netlink, .. }| {
-            let mut notices = self.notices.borrow_mut();
+            let mut events = self.events.borrow_mut();
             match ends {
                 false => batch.try_out(netlink),
                 // A neighbour's commit that goes unheard costs a listing.
-                true if batch.bytes() < LARGE_BATCH_BYTES || notices.is_crowded() => {
+                true if batch.bytes() < LARGE_BATCH_BYTES || events.is_crowded() => {
                     batch.commit(netlink)
                 }
-                true => notices.commit_unheard(batch, netlink),
+                true => events.commit_unheard(batch, netlink),
             }
         })?;
         verdict.map_err(|Objection { to, error }| {
@@ -177,7 +177,7 @@ impl Kernel for System {
     }
 
     fn disturbances(&self, family: Family) -> u32 {
-        self.notices.borrow_mut().counts().native[family]
+        self.events.borrow_mut().counts().native[family]
     }
 
     async fn stir(&self) {
@@ -185,7 +185,7 @@ impl Kernel for System {
             return tokio::time::sleep(STIR_PAUSE).await;
         }
         // Of tokio's safe wrappers, this one takes any datagram socket.
-        let doorbell = self.notices.borrow().doorbell();
+        let doorbell = self.events.borrow().doorbell();
         match doorbell.map(|socket| tokio::net::UdpSocket::from_std(socket.into())) {
             Some(Ok(doorbell)) => drop(doorbell.ready(Interest::READABLE | Interest::ERROR).await),
             _ => tokio::time::sleep(STIR_PAUSE * 10).await,
@@ -218,7 +218,7 @@ impl Kernel for System {
         if Version::parse(&modules::release()).is_some_and(|running| running < NATIVE_SINCE) {
             return Ok(Some(gap::too_old_for_native()));
         }
-        if !self.notices.borrow_mut().ask_again()? {
+        if !self.events.borrow_mut().ask_again()? {
             return Ok(Some(self.explain(
                 family,
                 Feature::NatTable,

@@ -1,6 +1,6 @@
 //! Who gets which endpoints at each of a port's addresses, and who is masqueraded.
 
-use super::{Entrance, PortPlan};
+use super::{Frontend, PortPlan};
 use crate::objects::Policy;
 
 /// Where a connection comes from.
@@ -15,7 +15,7 @@ pub enum Clients {
 
 /// How the connections of some clients to an address are treated.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Passage {
+pub struct PolicyRule {
     pub clients: Clients,
     /// Which endpoints they get.
     pub policy: Policy,
@@ -25,36 +25,41 @@ pub struct Passage {
 impl PortPlan<'_> {
     /// Replies to a pod return through this node anyway. Replies to others might not.
     pub fn masqueraded_at_cluster_ip(&self) -> Option<Clients> {
-        match self.site.masquerade_all {
+        match self.node_config.masquerade_all {
             true => Some(Clients::All),
-            false => self.site.pods.as_ref().map(|_| Clients::NotPods),
+            false => self.node_config.pods.as_ref().map(|_| Clients::NotPods),
         }
     }
 
     /// For any of its addresses. The first that matches a client holds, and the last matches all.
-    pub fn passages_at(&self, entrance: Entrance) -> Vec<Passage> {
-        if entrance.is_external() {
-            return self.external_passages();
+    pub fn policy_rules_at(&self, frontend: Frontend) -> Vec<PolicyRule> {
+        if frontend.is_external() {
+            return self.external_policy_rules();
         }
         let (masqueraded, policy) =
             (self.masqueraded_at_cluster_ip(), self.service.internal_policy);
-        let first = masqueraded.map(|clients| Passage { clients, policy, is_masqueraded: true });
-        let others = Passage { clients: Clients::All, policy, is_masqueraded: false };
+        let first = masqueraded.map(|clients| PolicyRule { clients, policy, is_masqueraded: true });
+        let others = PolicyRule { clients: Clients::All, policy, is_masqueraded: false };
         first.into_iter().chain((masqueraded != Some(Clients::All)).then_some(others)).collect()
     }
 
     /// For the node port and the external and load-balancer addresses. The first that matches a
     /// client holds, and the last matches all.
-    pub fn external_passages(&self) -> Vec<Passage> {
-        let passage = |clients, policy, is_masqueraded| Passage { clients, policy, is_masqueraded };
+    pub fn external_policy_rules(&self) -> Vec<PolicyRule> {
+        let policy_rule =
+            |clients, policy, is_masqueraded| PolicyRule { clients, policy, is_masqueraded };
         if self.service.external_policy == Policy::Cluster {
-            return vec![passage(Clients::All, Policy::Cluster, true)];
+            return vec![policy_rule(Clients::All, Policy::Cluster, true)];
         }
         // Pods and the node itself are served as if they had gone out to the balancer.
-        let pods = self.site.pods.as_ref().map(|_| passage(Clients::Pods, Policy::Cluster, false));
+        let pods = self
+            .node_config
+            .pods
+            .as_ref()
+            .map(|_| policy_rule(Clients::Pods, Policy::Cluster, false));
         let others = [
-            passage(Clients::ThisNode, Policy::Cluster, true),
-            passage(Clients::All, Policy::Local, false),
+            policy_rule(Clients::ThisNode, Policy::Cluster, true),
+            policy_rule(Clients::All, Policy::Local, false),
         ];
         pods.into_iter().chain(others).collect()
     }

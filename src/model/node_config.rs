@@ -44,7 +44,7 @@ pub enum NodePortsOn {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Site {
+pub struct NodeConfig {
     pub family: Family,
     pub node_name: Name,
     /// Without our Node our name may be wrong, so no endpoint is known to be elsewhere.
@@ -69,8 +69,13 @@ pub struct Site {
     pub overrules_legacy: bool,
 }
 
-impl Site {
-    pub fn new(family: Family, settings: &Settings, node: Option<&Node>, host: &Host) -> Site {
+impl NodeConfig {
+    pub fn new(
+        family: Family,
+        settings: &Settings,
+        node: Option<&Node>,
+        host: &Host,
+    ) -> NodeConfig {
         let traffic = &settings.traffic;
         let in_family = |nets: &[IpNet]| nets.iter().copied().find(|net| family.holds(net.addr()));
         let addresses = || host.addresses.iter().filter(|address| family.holds(address.net.addr()));
@@ -84,7 +89,7 @@ impl Site {
             .or_else(|| family.first(&node?.addresses));
         let (node_ports_on, covers_loopback) =
             node_ports_on(family, &traffic.node_port_addresses, node_ip, &local_ips);
-        Site {
+        NodeConfig {
             family,
             node_name: settings.node_name.as_str().into(),
             node_known: node.is_some(),

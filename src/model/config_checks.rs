@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::{Cluster, Pods, Site};
+use super::{Cluster, NodeConfig, Pods};
 use crate::net::PerFamily;
 use crate::objects::Endpoint;
 
@@ -12,39 +12,44 @@ pub const NODE_NAME_FIX: &str =
     "set --hostname-override to this node's name in `kubectl get nodes`";
 
 /// The endpoints of the site's family.
-fn endpoints<'a>(cluster: &'a Cluster, site: &Site) -> impl Iterator<Item = &'a Endpoint> {
+fn endpoints<'a>(
+    cluster: &'a Cluster,
+    node_config: &NodeConfig,
+) -> impl Iterator<Item = &'a Endpoint> {
     let slices = cluster.services().flat_map(|service| cluster.slices_of(&service.name));
     let all = slices.flat_map(|slice| &slice.groups).flat_map(|group| &group.endpoints);
-    all.filter(move |endpoint| site.family.holds(endpoint.ip))
+    all.filter(move |endpoint| node_config.family.holds(endpoint.ip))
 }
 
 /// The endpoints on this node that have an address of their own.
-pub fn local_pod_ips(cluster: &Cluster, site: &Site) -> impl Iterator<Item = IpAddr> {
-    let is_here = |node: &str| node.eq_ignore_ascii_case(&site.node_name);
-    let here = endpoints(cluster, site).filter(move |it| it.node.as_deref().is_some_and(is_here));
+pub fn local_pod_ips(cluster: &Cluster, node_config: &NodeConfig) -> impl Iterator<Item = IpAddr> {
+    let is_here = |node: &str| node.eq_ignore_ascii_case(&node_config.node_name);
+    let here =
+        endpoints(cluster, node_config).filter(move |it| it.node.as_deref().is_some_and(is_here));
     let is_nodes = |ip: &IpAddr| cluster.node().is_some_and(|node| node.addresses.contains(ip));
-    here.map(|endpoint| endpoint.ip).filter(move |ip| !site.is_local(*ip) && !is_nodes(ip))
+    here.map(|endpoint| endpoint.ip).filter(move |ip| !node_config.is_local(*ip) && !is_nodes(ip))
 }
 
 /// What shows that this node's pods lie outside `--cluster-cidr`, if anything does. Their own
 /// addresses count for more than the Node's podCIDR, which Calico does not use.
-pub fn wrong_cluster_cidr(cluster: &Cluster, site: &Site) -> Option<String> {
-    let range = site.cluster_cidr.filter(|range| site.pods == Some(Pods::Source(*range)))?;
-    let mut local = local_pod_ips(cluster, site).peekable();
+pub fn wrong_cluster_cidr(cluster: &Cluster, node_config: &NodeConfig) -> Option<String> {
+    let range =
+        node_config.cluster_cidr.filter(|range| node_config.pods == Some(Pods::Source(*range)))?;
+    let mut local = local_pod_ips(cluster, node_config).peekable();
     let example = local.peek().copied();
     if local.any(|ip| range.contains(&ip)) {
         return None;
     }
     let mut pod_cidrs = cluster.node().into_iter().flat_map(|node| &node.pod_cidrs);
-    let pod_cidr = pod_cidrs.find(|net| site.family.holds(net.addr()));
+    let pod_cidr = pod_cidrs.find(|net| node_config.family.holds(net.addr()));
     let evidence = match (example, pod_cidr) {
         (Some(ip), None) => format!("this node's pods have addresses such as {ip}"),
         (Some(ip), Some(net)) if !net.contains(&ip) => {
             format!("this node's pods have addresses such as {ip} (its podCIDR is {net})")
         }
         (None, Some(net))
-            if !site.local_ips.iter().any(|ip| net.contains(ip))
-                && endpoints(cluster, site).any(|endpoint| range.contains(&endpoint.ip)) =>
+            if !node_config.local_ips.iter().any(|ip| net.contains(ip))
+                && endpoints(cluster, node_config).any(|endpoint| range.contains(&endpoint.ip)) =>
         {
             return None;
         }
@@ -58,9 +63,9 @@ pub fn wrong_cluster_cidr(cluster: &Cluster, site: &Site) -> Option<String> {
 }
 
 /// What shows that the Node which we are named after is another machine, if anything does.
-pub fn wrong_node(cluster: &Cluster, sites: &PerFamily<Site>) -> Option<String> {
+pub fn wrong_node(cluster: &Cluster, node_configs: &PerFamily<NodeConfig>) -> Option<String> {
     let node = cluster.node()?;
-    let local_ips = || sites.0.iter().flat_map(|site| &site.local_ips);
+    let local_ips = || node_configs.0.iter().flat_map(|node_config| &node_config.local_ips);
     // After a new lease, kubelet has yet to report the address, but the pods' gateway is still here.
     let is_nodes = |ip: &IpAddr| {
         node.addresses.contains(ip) || node.pod_cidrs.iter().any(|net| net.contains(ip))

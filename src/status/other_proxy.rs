@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use control::Rival;
+use control::OtherProxy;
 use model::net::Family;
 use model::settings::Settings;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -40,13 +40,13 @@ impl Addresses {
     }
 
     /// Some other program that merely holds a port is no rival.
-    pub async fn find(&self) -> io::Result<Option<Rival>> {
+    pub async fn find(&self) -> io::Result<Option<OtherProxy>> {
         for (address, (path, is_proxy)) in &self.0 {
             match timeout(DEADLINE, get(*address, path)).await {
                 Ok(Ok(reply))
                     if reply.split_once("\r\n\r\n").is_some_and(|(_, body)| is_proxy(body)) =>
                 {
-                    return Ok(Some(Rival::Port(*address)));
+                    return Ok(Some(OtherProxy::Port(*address)));
                 }
                 Ok(Err(error)) if is_shortage(&error) => return Err(error),
                 _ => {}
@@ -57,12 +57,12 @@ impl Addresses {
 }
 
 /// A proxy that is too busy to answer is still there; only a closed port says that it left.
-pub async fn is_still_there(rival: Rival) -> io::Result<bool> {
-    match rival {
-        Rival::Twin => Ok(false),
-        Rival::Process(pid) => is_here(pid, KUBE_PROXY)
+pub async fn is_still_there(other_proxy: OtherProxy) -> io::Result<bool> {
+    match other_proxy {
+        OtherProxy::Twin => Ok(false),
+        OtherProxy::Process(pid) => is_here(pid, KUBE_PROXY)
             .or_else(|error| if is_shortage(&error) { Err(error) } else { Ok(false) }),
-        Rival::Port(address) => match timeout(DEADLINE, TcpStream::connect(address)).await {
+        OtherProxy::Port(address) => match timeout(DEADLINE, TcpStream::connect(address)).await {
             Ok(Err(error)) if is_shortage(&error) => Err(error),
             connected => Ok(!matches!(connected, Ok(Err(_)))),
         },

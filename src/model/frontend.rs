@@ -8,7 +8,7 @@ use super::{PortPlan, Verdict};
 use crate::objects::Policy;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Entrance {
+pub enum Frontend {
     ClusterIp(IpAddr),
     ExternalIp(IpAddr),
     LoadBalancer(IpAddr),
@@ -27,57 +27,57 @@ impl Precedence {
     pub const FIRST: Precedence = Precedence { is_refusal: false, is_external: false };
 }
 
-impl Entrance {
+impl Frontend {
     pub fn is_external(self) -> bool {
-        !matches!(self, Entrance::ClusterIp(_))
+        !matches!(self, Frontend::ClusterIp(_))
     }
 }
 
 impl PortPlan<'_> {
-    pub fn entrances(&self) -> impl Iterator<Item = Entrance> {
-        [Entrance::ClusterIp(self.cluster_ip)]
+    pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
+        [Frontend::ClusterIp(self.cluster_ip)]
             .into_iter()
-            .chain(self.external_ips().map(Entrance::ExternalIp))
-            .chain(self.load_balancer_ips().map(Entrance::LoadBalancer))
-            .chain(self.port.node_port.map(Entrance::NodePort))
+            .chain(self.external_ips().map(Frontend::ExternalIp))
+            .chain(self.load_balancer_ips().map(Frontend::LoadBalancer))
+            .chain(self.port.node_port.map(Frontend::NodePort))
     }
 
     /// A node port has no address of its own.
-    pub fn destination(&self, entrance: Entrance) -> (Option<IpAddr>, u16) {
-        match entrance {
-            Entrance::ClusterIp(ip) | Entrance::ExternalIp(ip) | Entrance::LoadBalancer(ip) => {
+    pub fn destination(&self, frontend: Frontend) -> (Option<IpAddr>, u16) {
+        match frontend {
+            Frontend::ClusterIp(ip) | Frontend::ExternalIp(ip) | Frontend::LoadBalancer(ip) => {
                 (Some(ip), self.port.port)
             }
-            Entrance::NodePort(port) => (None, port),
+            Frontend::NodePort(port) => (None, port),
         }
     }
 
-    pub fn policy_at(&self, entrance: Entrance) -> Policy {
-        match entrance.is_external() {
+    pub fn policy_at(&self, frontend: Frontend) -> Policy {
+        match frontend.is_external() {
             true => self.service.external_policy,
             false => self.service.internal_policy,
         }
     }
 
     /// Who may use it, or `None` for everyone.
-    pub fn sources_at(&self, entrance: Entrance) -> Option<Vec<IpNet>> {
-        matches!(entrance, Entrance::LoadBalancer(_)).then(|| self.allowed_sources())?
+    pub fn sources_at(&self, frontend: Frontend) -> Option<Vec<IpNet>> {
+        matches!(frontend, Frontend::LoadBalancer(_)).then(|| self.allowed_sources())?
     }
 
     /// Whether the node's own connections leave it untouched while there is no endpoint. In iptables
     /// mode an external address is closed only to what enters the node or passes through it.
-    pub fn lets_this_node_out_at(&self, entrance: Entrance) -> bool {
-        matches!(entrance, Entrance::ExternalIp(_) | Entrance::LoadBalancer(_))
-            && !self.site.is_in_nftables_mode
+    pub fn lets_this_node_out_at(&self, frontend: Frontend) -> bool {
+        matches!(frontend, Frontend::ExternalIp(_) | Frontend::LoadBalancer(_))
+            && !self.node_config.is_in_nftables_mode
     }
 
-    pub fn precedence_at(&self, entrance: Entrance) -> Precedence {
-        let is_refusal = match self.verdict(self.policy_at(entrance)) {
+    pub fn precedence_at(&self, frontend: Frontend) -> Precedence {
+        let is_refusal = match self.verdict(self.policy_at(frontend)) {
             Verdict::Serve => false,
             // Pods and the node itself are still served at an external address.
-            Verdict::Drop => !entrance.is_external(),
+            Verdict::Drop => !frontend.is_external(),
             Verdict::Reject => true,
         };
-        Precedence { is_refusal, is_external: entrance.is_external() }
+        Precedence { is_refusal, is_external: frontend.is_external() }
     }
 }

@@ -38,7 +38,7 @@ pub struct Counts {
 }
 
 #[derive(Default)]
-pub struct Notices {
+pub struct NetlinkEvents {
     link: Link,
     counts: Counts,
     /// How close the commit that is being read has come.
@@ -69,7 +69,7 @@ fn fresh_generation() -> io::Result<u32> {
     generation(&mut Netlink::netfilter()?)
 }
 
-impl Notices {
+impl NetlinkEvents {
     /// Whether the kernel has nf_tables.
     pub fn is_available(&mut self) -> Result<bool, Fault> {
         match self.link {
@@ -128,9 +128,9 @@ impl Notices {
 
     /// Stops listening during a large restore of ours, which would be echoed rule by rule. It is to
     /// make `commits` of them in `family`.
-    pub fn mute(notices: &RefCell<Notices>, family: Family, commits: usize) -> Muted<'_> {
-        let before = notices.borrow_mut().stop_listening(&mut fresh_generation);
-        Muted { notices, family, commits: commits as u32, before }
+    pub fn mute(events: &RefCell<NetlinkEvents>, family: Family, commits: usize) -> Muted<'_> {
+        let before = events.borrow_mut().stop_listening(&mut fresh_generation);
+        Muted { events, family, commits: commits as u32, before }
     }
 
     /// The same around one native transaction. While anyone listens, the kernel makes a notice of
@@ -286,7 +286,7 @@ fn filter_out(socket: &Socket, port: u32) -> io::Result<()> {
 }
 
 pub struct Muted<'a> {
-    notices: &'a RefCell<Notices>,
+    events: &'a RefCell<NetlinkEvents>,
     family: Family,
     commits: u32,
     before: Option<u32>,
@@ -294,9 +294,9 @@ pub struct Muted<'a> {
 
 impl Drop for Muted<'_> {
     fn drop(&mut self) {
-        let mut notices = self.notices.borrow_mut();
-        let counts = &mut notices.counts.tables[self.family];
+        let mut events = self.events.borrow_mut();
+        let counts = &mut events.counts.tables[self.family];
         counts.in_our_chains = counts.in_our_chains.wrapping_add(self.commits);
-        notices.listen_again(self.before, self.commits, &mut fresh_generation);
+        events.listen_again(self.before, self.commits, &mut fresh_generation);
     }
 }

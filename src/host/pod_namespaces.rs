@@ -20,7 +20,7 @@ const NAMESPACE_ID: u16 = 1;
 const NAMESPACE_FILE: u16 = 3;
 const HEADER: usize = 4;
 
-pub struct Guest {
+pub struct PodNamespace {
     /// Under `/run/netns`, or that of a process in it.
     pub path: PathBuf,
     namespace: File,
@@ -33,12 +33,12 @@ pub struct Guest {
 }
 
 /// An error means that there are some, but that we may not enter them.
-pub fn find() -> io::Result<Vec<Guest>> {
+pub fn find() -> io::Result<Vec<PodNamespace>> {
     let (links, mut netlink) = (links::read()?, Netlink::routing()?);
     let entries = |dir: &str| std::fs::read_dir(dir).into_iter().flatten().flatten();
     let named = entries("/run/netns").map(|entry| entry.path());
     let of_processes = entries("/proc").map(|entry| entry.path().join("ns/net"));
-    let (mut seen, mut guests) = (BTreeSet::new(), Vec::new());
+    let (mut seen, mut pod_namespaces) = (BTreeSet::new(), Vec::new());
     for path in named.chain(of_processes) {
         // A namespace shows as a plain file, and opening anything else might block.
         let is_new =
@@ -53,7 +53,7 @@ pub fn find() -> io::Result<Vec<Guest>> {
             continue;
         };
         let addresses = host.addresses.iter().filter(|address| is_peer(address.interface));
-        guests.push(Guest {
+        pod_namespaces.push(PodNamespace {
             path,
             namespace,
             addresses: addresses.map(|address| address.net).collect(),
@@ -62,7 +62,7 @@ pub fn find() -> io::Result<Vec<Guest>> {
             inner_link,
         });
     }
-    Ok(guests)
+    Ok(pod_namespaces)
 }
 
 fn id_of(netlink: &mut Netlink, namespace: &File) -> Option<u32> {
@@ -74,7 +74,7 @@ fn id_of(netlink: &mut Netlink, namespace: &File) -> Option<u32> {
     netlink.request(GET_NAMESPACE_ID, 0, &message, &mut note).ok().and(id)
 }
 
-impl Guest {
+impl PodNamespace {
     pub fn ips(&self) -> Vec<IpAddr> {
         self.addresses.iter().map(IpNet::addr).collect()
     }
