@@ -1,7 +1,6 @@
 //! Hears from nf_tables which table and chain each commit has changed, so that a neighbour's
 //! writes to chains of its own cost us no listing. Both data planes share it.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::path::Path;
@@ -16,7 +15,7 @@ use super::iptables::fingerprint::Transactions;
 use super::iptables::system::nft::Reach;
 use crate::host::netlink::{self, Attributes, Message, Netlink};
 use crate::host::nftables::*;
-use crate::host::{nftables, sys};
+use crate::host::nftables;
 
 /// Added to a count when messages were lost, so that no write of ours can explain it.
 const UNKNOWN: u32 = 1 << 16;
@@ -43,7 +42,6 @@ pub struct NetlinkEvents {
     counts: Counts,
     /// How close the commit that is being read has come.
     closest: PerFamily<Option<Reach>>,
-    muted: usize,
     /// The netlink port from which the native plane writes.
     own_port: Option<u32>,
     /// When the last few commits were read that touched no chain of ours.
@@ -65,10 +63,6 @@ fn has_module() -> bool {
     Path::new("/sys/module/nf_tables").exists()
 }
 
-fn fresh_generation() -> io::Result<u32> {
-    generation(&mut Netlink::netfilter()?)
-}
-
 impl NetlinkEvents {
     /// Whether the kernel has nf_tables.
     pub fn is_available(&mut self) -> Result<bool, Fault> {
@@ -83,7 +77,7 @@ impl NetlinkEvents {
         if matches!(self.link, Link::Open(_)) {
             return Ok(true);
         }
-        match fresh_generation().and_then(|_| self.subscribe()) {
+        match nftables::ping().and_then(|()| self.subscribe()) {
             Ok(socket) => self.link = Link::Open(socket),
             Err(error) if netlink::means_absent(&error) => {
                 self.link = Link::Absent { has_module: has_module() };
@@ -126,59 +120,6 @@ impl NetlinkEvents {
         self.foreign_commits.get(CROWD - 1).is_some_and(|at| at.elapsed() < CROWD_WITHIN)
     }
 
-    /// Stops listening during a large restore of ours, which would be echoed rule by rule. It is to
-    /// make `commits` of them in `family`.
-    pub fn mute(events: &RefCell<NetlinkEvents>, family: Family, commits: usize) -> Muted<'_> {
-        let before = events.borrow_mut().stop_listening(&mut fresh_generation);
-        Muted { events, family, commits: commits as u32, before }
-    }
-
-    /// The same around one native transaction. While anyone listens, the kernel makes a notice of
-    /// each element, which takes a third of its time even if our filter then drops it.
-    pub fn commit_unheard(
-        &mut self,
-        batch: Batch,
-        netlink: &mut Netlink,
-    ) -> io::Result<Result<(), Objection>> {
-        let before = self.stop_listening(&mut || generation(netlink));
-        let outcome = batch.commit(netlink);
-        let commits = matches!(outcome, Ok(Ok(()))).into();
-        self.listen_again(before, commits, &mut || generation(netlink));
-        outcome
-    }
-
-    /// Returns the generation up to which everything has been heard, if that is known.
-    fn stop_listening(&mut self, generation: &mut dyn FnMut() -> io::Result<u32>) -> Option<u32> {
-        let before = generation().ok();
-        self.muted += 1;
-        self.set_membership(false);
-        self.drain();
-        // A commit between the two readings may have been missed, or counted.
-        before.filter(|before| generation().ok() == Some(*before))
-    }
-
-    /// If there have been more commits than our own, everything is in doubt.
-    fn listen_again(
-        &mut self,
-        before: Option<u32>,
-        commits: u32,
-        generation: &mut dyn FnMut() -> io::Result<u32>,
-    ) {
-        self.muted -= 1;
-        self.set_membership(self.muted == 0);
-        if before.is_none_or(|before| generation().ok() != Some(before.wrapping_add(commits))) {
-            self.suspect_everyone();
-        }
-    }
-
-    fn set_membership(&mut self, is_member: bool) {
-        if let Link::Open(socket) = &self.link
-            && sys::set_netlink_membership(socket, libc::NFNLGRP_NFTABLES, is_member).is_err()
-        {
-            self.link = Link::Unopened;
-        }
-    }
-
     fn lose_track(&mut self) {
         for counts in &mut self.counts.tables.0 {
             counts.in_our_chains = counts.in_our_chains.wrapping_add(UNKNOWN);
@@ -216,10 +157,6 @@ impl NetlinkEvents {
     fn overflowed(&mut self) {
         self.link = self.subscribe().map_or(Link::Unopened, Link::Open);
         self.closest = PerFamily::default();
-        self.suspect_everyone();
-    }
-
-    fn suspect_everyone(&mut self) {
         self.lose_track();
         // What was missed may have been the first write of kube-proxy's nftables mode.
         let has_its_table =
@@ -283,20 +220,4 @@ fn filter_out(socket: &Socket, port: u32) -> io::Result<()> {
         step(BPF_RET, 0, 0),
         step(BPF_RET, 0, u32::MAX),
     ])
-}
-
-pub struct Muted<'a> {
-    events: &'a RefCell<NetlinkEvents>,
-    family: Family,
-    commits: u32,
-    before: Option<u32>,
-}
-
-impl Drop for Muted<'_> {
-    fn drop(&mut self) {
-        let mut events = self.events.borrow_mut();
-        let counts = &mut events.counts.tables[self.family];
-        counts.in_our_chains = counts.in_our_chains.wrapping_add(self.commits);
-        events.listen_again(self.before, self.commits, &mut fresh_generation);
-    }
 }

@@ -55,12 +55,6 @@ pub fn join_netlink_groups(socket: &Socket, groups: u32) -> io::Result<()> {
     check(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) })
 }
 
-/// Joins or leaves one multicast group.
-pub fn set_netlink_membership(socket: &Socket, group: i32, is_member: bool) -> io::Result<()> {
-    let name = if is_member { libc::NETLINK_ADD_MEMBERSHIP } else { libc::NETLINK_DROP_MEMBERSHIP };
-    set_option(socket, libc::SOL_NETLINK, name, group)
-}
-
 /// Past the system's limit, where we have the privilege for that.
 pub fn enlarge_receive_buffer(socket: &Socket, bytes: i32) -> io::Result<()> {
     set_option(socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, bytes)

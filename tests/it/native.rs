@@ -1,11 +1,8 @@
 //! What only the native plane has to show. The packet tests cover what it does to packets.
 
-use std::cell::RefCell;
 use std::process::Command;
 
-use edge_kube_proxy::dataplane::Notices;
 use lab::*;
-use model::net::Family;
 use serde_json::json;
 
 fn lab() -> Lab {
@@ -269,7 +266,7 @@ fn a_refused_service_costs_only_itself_and_keeps_its_rules_across_a_restart() {
     eventually("the refusal to end", || proxy.metric("edge_kube_proxy_refused_services") == 0.0);
 }
 
-/// The proxy does not listen to the kernel during a large write.
+/// The events of a large write would overflow the queue, but for the filter on our own port.
 #[test]
 fn damage_after_a_large_load_is_heard_and_the_load_itself_causes_no_listing() {
     let lab = lab();
@@ -282,18 +279,6 @@ fn damage_after_a_large_load_is_heard_and_the_load_itself_causes_no_listing() {
     assert_eq!(full_syncs(&proxy), syncs);
     sh("nft flush map ip edge-kube-proxy endpoints");
     eventually("the repair", || native::rules() == larger);
-}
-
-#[test]
-fn a_commit_that_goes_unheard_puts_our_table_in_doubt() {
-    let (_lab, notices) = (lab(), RefCell::new(Notices::default()));
-    let count = || notices.borrow_mut().counts().native[Family::V4];
-    for (command, is_doubted) in [("true", false), ("nft add table ip other", true)] {
-        let (before, muted) = (count(), Notices::mute(&notices, Family::V4, 0));
-        sh(command);
-        drop(muted);
-        assert_eq!(count() != before, is_doubted, "{command}");
-    }
 }
 
 /// In a user namespace no socket's buffer can be forced past the machine's limit.

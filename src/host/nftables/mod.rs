@@ -117,13 +117,9 @@ pub fn family_of(payload: &[u8]) -> Option<Family> {
     Family::BOTH.into_iter().find(|family| payload.first() == Some(&netlink::family_code(*family)))
 }
 
-/// Counts every commit, in any table.
-pub fn generation(netlink: &mut Netlink) -> io::Result<u32> {
-    let mut generation = None;
-    netlink.request(GET_GENERATION, 0, &[0; HEADER], &mut |payload| {
-        generation = Attributes::after(HEADER, payload).number(1);
-    })?;
-    generation.ok_or(io::ErrorKind::InvalidData.into())
+/// Asks for the count of commits, which any kernel with nf_tables can tell.
+pub fn ping() -> io::Result<()> {
+    Netlink::netfilter()?.request(GET_GENERATION, 0, &[0; HEADER], &mut |_| {})
 }
 
 /// The tables of the `ip` and `ip6` families.

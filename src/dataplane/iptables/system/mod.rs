@@ -171,9 +171,7 @@ impl System {
         remove_rules(false)?;
         let written: Vec<_> =
             edits.iter().filter(|edit| edit.adds_hooks() || edit.chain_count() > 0).collect();
-        let is_large = edits.iter().any(Edit::is_large);
         let is_crowded = self.nft.borrow_mut().is_crowded();
-        let _muted = is_large.then(|| NetlinkEvents::mute(&self.nft, family, written.len()));
         if is_crowded
             && written.iter().any(|edit| edit.chain_count() + edit.rules_written() > PIECE_LINES)
         {

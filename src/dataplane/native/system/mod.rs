@@ -26,8 +26,6 @@ const TRIAL_TABLE: &str = "edge-kube-proxy-trial";
 const MARK_BYTES: usize = 40;
 /// So many take less than the smallest usual buffer.
 const CLIENTS_PER_BATCH: usize = 500;
-/// From this size on, a transaction is worth not listening to.
-const LARGE_BATCH_BYTES: usize = 16 * 1024;
 /// Beside a busy neighbour, the notices are read no more often than this.
 const STIR_PAUSE: Duration = Duration::from_millis(100);
 
@@ -88,16 +86,9 @@ impl System {
         ends: bool,
     ) -> Result<(), Fault> {
         let batch = write::batch(Table::new(family, table), family, changes);
-        let verdict = self.with(|Link { netlink, .. }| {
-            let mut events = self.events.borrow_mut();
-            match ends {
-                false => batch.try_out(netlink),
-                // A neighbour's commit that goes unheard costs a listing.
-                true if batch.bytes() < LARGE_BATCH_BYTES || events.is_crowded() => {
-                    batch.commit(netlink)
-                }
-                true => events.commit_unheard(batch, netlink),
-            }
+        let verdict = self.with(|Link { netlink, .. }| match ends {
+            true => batch.commit(netlink),
+            false => batch.try_out(netlink),
         })?;
         verdict.map_err(|Objection { to, error }| {
             let change = to.and_then(|label| changes.get(label as usize));
