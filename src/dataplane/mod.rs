@@ -6,7 +6,7 @@ pub mod iptables;
 pub mod native;
 mod netfilter;
 
-pub use events::NetlinkEvents;
+pub use events::{NetlinkEvents, Transactions};
 pub use netfilter::{HostFirewall, Netfilter};
 
 use model::PortPlan;

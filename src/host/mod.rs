@@ -14,6 +14,7 @@ pub mod process;
 pub mod routes;
 pub mod sys;
 pub mod sysctl;
+pub mod xtables;
 
 use model::kernel::Feature;
 use model::net::Family;

@@ -4,8 +4,9 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use edge_kube_proxy::dataplane::Transactions;
 use edge_kube_proxy::dataplane::iptables::Kernel;
-use edge_kube_proxy::dataplane::iptables::fingerprint::{Fingerprint, Transactions};
+use edge_kube_proxy::dataplane::iptables::fingerprint::Fingerprint;
 use lab::Mode;
 use model::firewall::{Description, Fault, PollResult, Rejection, Scan, ScanMode};
 use model::kernel::{Absence, Feature, Gap};

@@ -11,9 +11,9 @@ use rules::iptables::{BUILT_IN, Meaning, UNREAD};
 use super::attempt::Trip;
 use super::culprit::{Culprit, Dialect, Rule};
 use crate::dataplane::iptables::system::System;
-use crate::dataplane::iptables::system::nft::IPTABLES_TABLES;
 use crate::dataplane::iptables::system::nft::trace::{self, Dropped};
 use crate::host::process::{self, Job};
+use crate::host::xtables::IPTABLES_TABLES;
 
 /// Long enough for a reply to come back from another node, and be dropped here.
 const WATCH: Duration = Duration::from_millis(400);

@@ -3,22 +3,14 @@
 use model::firewall::Drift;
 use rules::iptables::{Edit, Table};
 
+use crate::dataplane::Transactions;
+
 /// What can be known of one family's tables at almost no cost.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum Fingerprint {
     /// Entries and bytes of the filter, nat and mangle tables; kubelet's hint is in the last.
     Legacy([(u32, u32); 3]),
     Nft(Transactions),
-}
-
-/// How many transactions there have been, each counted by the closest that it came to our rules.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
-pub struct Transactions {
-    /// In a proxy's chains or jumps, or to kubelet's hint.
-    pub in_our_chains: u32,
-    /// In built-in chains.
-    pub in_shared_chains: u32,
-    pub in_other_chains: u32,
 }
 
 impl Fingerprint {

@@ -7,10 +7,10 @@ use std::io;
 use model::net::Family;
 use rules::iptables::UNREAD;
 
-use super::nft::{extensions, word};
 use crate::dataplane::iptables::fingerprint::Fingerprint;
 use crate::host::netlink::u32_at;
 use crate::host::sys;
+use crate::host::xtables::{extensions, word};
 
 /// The tables of a [`Fingerprint`], with their entries when empty.
 const WATCHED: [(&str, u32); 3] = [("filter", 4), ("nat", 5), ("mangle", 6)];

@@ -1,9 +1,6 @@
 //! Reads the tables of iptables-nft over netlink. `iptables-nft-save` gives up on a table in which
 //! another program has native rules, and starts over whenever anyone commits to any table.
 
-mod decode;
-pub(super) mod extensions;
-mod reach;
 pub mod trace;
 
 use std::collections::BTreeSet;
@@ -16,12 +13,8 @@ use rules::iptables::{BUILT_IN, Edit, Table};
 use crate::host::netlink::{self, Attributes, DUMP, Netlink};
 use crate::host::nftables;
 use crate::host::nftables::*;
+use crate::host::xtables::{Decoded, IPTABLES_TABLES, word};
 
-pub use decode::Decoded;
-pub(super) use decode::word;
-pub use reach::Reach;
-
-pub const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
 /// The health ports are answered between so many chains.
 const CHAINS_PER_TURN: usize = 256;
 
@@ -52,11 +45,11 @@ pub(super) async fn list(
         each_line(&format!("*{table}"));
         for (name, policy) in &chains {
             has_native |= is_written && policy.is_some() != BUILT_IN.contains(&&**name);
-            each_line(&format!(":{} {} [0:0]", decode::word(name), policy.unwrap_or("-")));
+            each_line(&format!(":{} {} [0:0]", word(name), policy.unwrap_or("-")));
         }
         let others = chains.iter().map(|(name, _)| &**name).filter(|name| !BUILT_IN.contains(name));
         for (index, chain) in BUILT_IN.into_iter().chain(others).enumerate() {
-            let name = decode::word(chain);
+            let name = word(chain);
             let mut print = |rule: Attributes| {
                 let Decoded { text, packets, is_native } = Decoded::of(family, rule);
                 has_native |= is_written && is_native;

@@ -7,9 +7,9 @@ use std::net::SocketAddr;
 use model::net::Family;
 use rules::nftables::Hook;
 
-use super::Decoded;
 use crate::host::netlink::{self, Attributes, Netlink};
 use crate::host::nftables::*;
+use crate::host::xtables::Decoded;
 
 // From linux/netfilter/nf_tables.h.
 /// The kernel deletes such a table when its maker's socket closes. Since Linux 5.13.

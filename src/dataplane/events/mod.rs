@@ -1,6 +1,8 @@
 //! Hears from nf_tables which table and chain each commit has changed, so that a neighbour's
 //! writes to chains of its own cost us no listing. Both data planes share it.
 
+mod reach;
+
 use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::path::Path;
@@ -11,11 +13,12 @@ use model::net::{Family, PerFamily};
 use rules::nftables::TABLE as OUR_TABLE;
 use socket2::{SockFilter, Socket};
 
-use super::iptables::fingerprint::Transactions;
-use super::iptables::system::nft::Reach;
-use crate::host::netlink::{self, Attributes, Message, Netlink};
-use crate::host::nftables::*;
+use crate::host::netlink::{self, Attributes, Message};
 use crate::host::nftables;
+use crate::host::nftables::*;
+
+use reach::Reach;
+pub use reach::Transactions;
 
 /// Added to a count when messages were lost, so that no write of ours can explain it.
 const UNKNOWN: u32 = 1 << 16;

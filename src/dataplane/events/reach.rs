@@ -3,9 +3,19 @@
 use model::net::Family;
 use rules::iptables::{BUILT_IN, KUBELET_MARKS, Meaning, Table};
 
-use super::{Decoded, IPTABLES_TABLES};
 use crate::host::netlink::Attributes;
 use crate::host::nftables::*;
+use crate::host::xtables::{Decoded, IPTABLES_TABLES};
+
+/// How many transactions there have been, each counted by the closest that it came to our rules.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
+pub struct Transactions {
+    /// In a proxy's chains or jumps, or to kubelet's hint.
+    pub in_our_chains: u32,
+    /// In built-in chains.
+    pub in_shared_chains: u32,
+    pub in_other_chains: u32,
+}
 
 /// Whose chain a commit has touched.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
