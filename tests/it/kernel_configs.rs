@@ -118,14 +118,54 @@ fn a_fragment_adds_conntrack_for_sctp_wherever_that_is_off() {
     }
 }
 
-/// The configs are their vendors' and lie beside the checkout, or wherever `KERNEL_CONFIGS` says.
+/// Symbols that every one of [`OWN_CONFIGS`] has.
+const COMMON: &str = "NET INET IPV6 NETFILTER NETFILTER_ADVANCED NETFILTER_XTABLES NF_CONNTRACK \
+    NF_CONNTRACK_IPV4 NF_CONNTRACK_IPV6 IP_NF_IPTABLES IP_NF_FILTER IP6_NF_IPTABLES IP6_NF_FILTER \
+    IP6_NF_TARGET_REJECT XT_MATCH_CONNTRACK BRIDGE";
+const NAT4: &str = "NF_NAT IP_NF_NAT IP_NF_TARGET_MASQUERADE XT_NAT XT_TARGET_MASQUERADE";
+const NAT6: &str = "IP6_NF_NAT IP6_NF_TARGET_MASQUERADE";
+const DOCKER: &str = "XT_MATCH_ADDRTYPE BRIDGE_NETFILTER";
+const ANDROID: &str =
+    "XT_MARK XT_MATCH_COMMENT XT_MATCH_STATISTIC IP_NF_TARGET_REJECT NF_CT_NETLINK";
+const NFTABLES: &str = "NF_TABLES NF_TABLES_IPV4 NF_TABLES_IPV6 NFT_NAT NFT_NUMGEN NFT_CT NFT_MASQ \
+    NFT_REJECT NFT_FIB_IPV4 NFT_FIB_IPV6";
+
+/// Small kernels written by hand: a board in `tests/vm/boards`, a version, and the symbols that are
+/// on. `XT_` is short for `NETFILTER_XT_`.
+const OWN_CONFIGS: [(&str, &str, &[&str]); 10] = [
+    ("tx2", "4.4.38", &[NAT4, DOCKER, ANDROID]),
+    ("tx2-l4t28.1", "4.4.38", &[NAT4, ANDROID, "BRIDGE_NETFILTER"]),
+    ("nano", "4.9.253", &[NAT4, NAT6, DOCKER, ANDROID]),
+    ("jetson", "5.10.104", &[NAT4, NAT6, DOCKER, ANDROID, "XT_MATCH_RECENT"]),
+    ("pi", "6.6.20", &[NAT4, NAT6, DOCKER, ANDROID, NFTABLES, "XT_MATCH_RECENT"]),
+    ("rk3588", "5.10.110", &[NAT4, DOCKER, "XT_MARK"]),
+    ("imx8", "5.15.71", &[NAT4, NAT6, "XT_MATCH_ADDRTYPE IP_NF_TARGET_REJECT"]),
+    ("coral", "4.14.98", &[NAT4, NAT6, DOCKER, "IP_NF_TARGET_REJECT"]),
+    ("mainline", "6.1.0", &[NAT4, NAT6, DOCKER, "XT_MARK IP_NF_TARGET_REJECT"]),
+    ("no-nat", "4.19.111", &[DOCKER, ANDROID]),
+];
+
+fn own_config(board: &str) -> String {
+    let (_, version, groups) = OWN_CONFIGS.iter().find(|(name, ..)| *name == board).unwrap();
+    let symbols = groups.iter().chain([&COMMON]).flat_map(|group| group.split(' '));
+    let lines =
+        symbols.map(|name| format!("CONFIG_{name}=y\n").replace("G_XT_", "G_NETFILTER_XT_"));
+    format!("# Linux/arm64 {version} Kernel Configuration\n{}", String::from_iter(lines))
+}
+
+/// The vendors' own configs, from `KERNEL_CONFIGS` or from beside the checkout. They are not ours
+/// to ship, so no test may depend on them alone.
 fn vendor_configs() -> Vec<(String, Vec<u8>)> {
-    let folder =
-        std::env::var_os("KERNEL_CONFIGS").map_or(checkout("../shared/kernel-configs"), Into::into);
-    (folder.read_dir().into_iter().flatten().flatten())
+    let beside = Some(checkout("../shared/kernel-configs")).filter(|folder| folder.exists());
+    let Some(folder) = std::env::var_os("KERNEL_CONFIGS").map(Into::into).or(beside) else {
+        return Vec::new();
+    };
+    let configs: Vec<_> = (folder.read_dir().unwrap().flatten())
         .map(|file| (file.file_name().into_string().unwrap(), std::fs::read(file.path()).unwrap()))
         .filter(|(name, _)| name.ends_with("config"))
-        .collect()
+        .collect();
+    assert!(!configs.is_empty(), "{} holds no config", folder.display());
+    configs
 }
 
 /// Each fragment is held against some symbols that its boards build in, and against their vendors'
@@ -153,54 +193,57 @@ fn a_board_fragment_takes_nothing_out_of_the_kernel_image() {
     }
 }
 
-/// Without the vendors' configs, the same is checked on configs made to match each board's line.
-#[test]
-fn every_vendor_kernel_is_one_of_the_boards_in_the_vm() {
+/// A verdict, and the modules that are lacking.
+type Judgement = (String, BTreeSet<String>);
+
+fn boards() -> BTreeMap<String, Judgement> {
     let list = std::fs::read_to_string(checkout("tests/vm/boards")).unwrap();
     let board = |line: &str| {
-        let mut words = line.split_whitespace().skip(1).map(String::from);
-        (
-            words.next().unwrap(),
-            words.filter(|module| module != "nf_tables").collect::<BTreeSet<_>>(),
-        )
+        let mut words = line.split_whitespace().map(String::from);
+        let (name, verdict) = (words.next().unwrap(), words.next().unwrap());
+        (name, (verdict, words.filter(|module| module != "nf_tables").collect()))
     };
-    let boards: BTreeSet<_> = list
-        .lines()
-        .filter(|line| !line.starts_with('#') && !line.contains("nft_compat"))
-        .map(board)
-        .collect();
-    let mut configs = vendor_configs();
-    if configs.is_empty() {
-        configs = boards
-            .iter()
-            .map(|(_, lacking)| ("made.config".into(), config_without(lacking).into_bytes()))
-            .collect();
-    }
+    let lines = list.lines().filter(|line| !line.starts_with('#') && !line.contains("nft_compat"));
+    lines.map(board).collect()
+}
 
-    let mut seen = BTreeSet::new();
-    for (name, config) in &configs {
-        let output = probe(name, config, &["--json"]);
-        let (report, verdict) =
-            (output.json(), output.json()["verdict"].as_str().unwrap().to_owned());
-        let mut lacking = in_state(&report, "IPv4", "missing");
-        lacking.retain(|module| {
-            module != "xt_sctp" && (verdict != "unusable" || module == "iptable_nat")
-        });
-        lacking.extend(in_state(&report, "IPv6", "missing").take("ip6table_nat"));
-        println!("{name}: {verdict} {lacking:?}");
-        assert_eq!(output.code, i32::from(verdict == "unusable"));
-        assert_eq!(
-            probe("defconfig", config, &["--json"]).json()["verdict"],
-            *verdict,
-            "{name}, renamed"
-        );
-        seen.insert((verdict, lacking));
+/// Judges a config in the terms of `tests/vm/boards`, and checks that its fragment mends it.
+fn judge_as_board(name: &str, config: &[u8]) -> Judgement {
+    let output = probe(name, config, &["--json"]);
+    let report = output.json();
+    let verdict = report["verdict"].as_str().unwrap().to_owned();
+    let mut lacking = in_state(&report, "IPv4", "missing");
+    lacking
+        .retain(|module| module != "xt_sctp" && (verdict != "unusable" || module == "iptable_nat"));
+    lacking.extend(in_state(&report, "IPv6", "missing").take("ip6table_nat"));
+    assert_eq!(output.code, i32::from(verdict == "unusable"), "{name}");
+    assert_eq!(
+        probe("defconfig", config, &["--json"]).json()["verdict"],
+        *verdict,
+        "{name}, renamed"
+    );
 
-        let mended =
-            [config, &b"\n"[..], probe(name, config, &["--fragment"]).stdout.as_bytes()].concat();
-        assert_eq!(probe(name, mended, &["--json"]).json()["verdict"], "full", "{name}");
+    let mended = [config, b"\n", probe(name, config, &["--fragment"]).stdout.as_bytes()].concat();
+    assert_eq!(probe(name, mended, &["--json"]).json()["verdict"], "full", "{name}");
+    (verdict, lacking)
+}
+
+#[test]
+fn every_kernel_is_one_of_the_boards_in_the_vm() {
+    let (boards, mut seen) = (boards(), BTreeSet::new());
+    for (board, ..) in OWN_CONFIGS {
+        let judgement = judge_as_board("own.config", own_config(board).as_bytes());
+        assert_eq!(judgement, boards[board], "{board}");
+        seen.insert(judgement);
     }
-    assert_eq!(seen, boards);
+    let expected = BTreeSet::from_iter(boards.into_values());
+    assert_eq!(seen, expected, "a board has no config of ours");
+
+    let vendors = vendor_configs();
+    if !vendors.is_empty() {
+        let seen = vendors.iter().map(|(name, config)| judge_as_board(name, config));
+        assert_eq!(BTreeSet::from_iter(seen), expected);
+    }
 }
 
 #[test]
@@ -217,7 +260,7 @@ fn a_config_is_judged_for_native_nftables_too() {
     assert_eq!(judge(&(blank("6.17.0") + native), &[]), ["full", "nftables", ""]);
     assert_eq!(judge(&(blank("5.4.0") + native), &[])[0], "unusable");
 
-    let iptables = config_without(&BTreeSet::new());
+    let iptables = own_config("jetson");
     assert_eq!(
         judge(&iptables, &nftables),
         ["full", "iptables", "this config lacks CONFIG_NF_TABLES=m"]
@@ -232,21 +275,12 @@ fn a_config_is_judged_for_native_nftables_too() {
     assert!(fragment("6.17.0").contains("NFT_NUMGEN") && !fragment("6.17.0").contains("IP_NF_"));
     assert!(fragment("4.9.0").contains("IP_NF_NAT") && !fragment("4.9.0").contains("NFT_"));
 
-    for (name, config) in vendor_configs() {
-        let report = probe(&name, &config, &["--json", nftables[0]]).json();
-        println!("{name}: {} {}", report["mode"], report["mode_fallback"]);
-        assert!(report["mode"] == "iptables" || !name.starts_with("jetson"), "{name}");
+    for (board, ..) in OWN_CONFIGS.iter().filter(|(board, ..)| *board != "no-nat") {
+        let expected = if *board == "pi" { "nftables" } else { "iptables" };
+        assert_eq!(judge(&own_config(board), &nftables)[1], expected, "{board}");
     }
-}
-
-fn config_without(modules: &BTreeSet<String>) -> String {
-    let title = "# Linux/arm64 5.10.0 Kernel Configuration\n";
-    let mut config = format!("{title}{}", probe("empty.config", title, &["--fragment"]).stdout);
-    for feature in probe("full.config", &config, &["--json"]).json()["features"].as_array().unwrap()
-    {
-        if modules.contains(feature["module"].as_str().unwrap()) {
-            config += &format!("# {} is not set\n", feature["symbol"].as_str().unwrap());
-        }
+    for (name, config) in vendor_configs().iter().filter(|(name, _)| name.starts_with("jetson")) {
+        let report = probe(&format!("native-{name}"), config, &["--json", nftables[0]]).json();
+        assert_eq!(report["mode"], "iptables", "{name}");
     }
-    config
 }
