@@ -1,4 +1,4 @@
-//! Seeded churn with random faults. `make soak` runs it for longer.
+//! Seeded churn with random faults, for enough rounds to show a leak. `make soak` runs it for longer.
 
 use std::time::{Duration, Instant};
 
@@ -36,7 +36,7 @@ fn on_native() {
 
 fn soak(backend: Backend, mode: Mode) {
     let name = if mode == Mode::Iptables { backend.name() } else { "native" };
-    let (seed, duration) = (setting("SEED", 0), Duration::from_secs(setting("SOAK_SECONDS", 10)));
+    let (seed, duration) = (setting("SEED", 0), Duration::from_secs(setting("SOAK_SECONDS", 0)));
     let binary = std::env::var("SOAK_BINARY").unwrap_or(crate::BINARY.into());
     let lab = Lab::build(&binary, backend, Some(ApiServer::private())).in_mode(mode);
     let (tools, mut random) = (Wrappers::install(backend), Random::new(2 * seed + backend as u64));
@@ -46,7 +46,7 @@ fn soak(backend: Backend, mode: Mode) {
 
     let (started, mut load, mut requests, mut usage) = (Instant::now(), keep_busy(), 0, Vec::new());
     let mut services = vec![None; 60];
-    while started.elapsed() < duration {
+    while usage.len() < ROUNDS_FOR_A_TREND || started.elapsed() < duration {
         let mut churn =
             |random: &mut Random| (0..20).for_each(|_| change_one(&lab, &mut services, random));
         match random.below(20) {
@@ -104,8 +104,7 @@ fn soak(backend: Backend, mode: Mode) {
     // The second quarter is past the warm-up. Medians ignore a child or a listener that comes and goes.
     let median = |quarter: usize, column: usize| {
         let (from, to) = (usage.len() * quarter / 4, usage.len() * (quarter + 1) / 4);
-        let mut values: Vec<u64> =
-            usage[from..to.max(from + 1)].iter().map(|row| row[column]).collect();
+        let mut values: Vec<u64> = usage[from..to].iter().map(|row| row[column]).collect();
         values.sort();
         values[values.len() / 2]
     };
@@ -115,13 +114,9 @@ fn soak(backend: Backend, mode: Mode) {
         "{name}: {} rounds, {requests} requests; KiB, descriptors, threads went from {early:?} to {late:?}",
         usage.len()
     );
-    if usage.len() < ROUNDS_FOR_A_TREND {
-        println!("{name}: growth was not judged, which takes {ROUNDS_FOR_A_TREND} rounds");
-    } else {
-        assert!(late[0] <= early[0] + 256, "memory grew from {} to {} KiB", early[0], late[0]);
-        assert!(late[1] <= early[1] + 10, "descriptors grew from {} to {}", early[1], late[1]);
-        assert!(late[2] <= early[2] + 1, "threads grew from {} to {}", early[2], late[2]);
-    }
+    assert!(late[0] <= early[0] + 256, "memory grew from {} to {} KiB", early[0], late[0]);
+    assert!(late[1] <= early[1] + 10, "descriptors grew from {} to {}", early[1], late[1]);
+    assert!(late[2] <= early[2] + 1, "threads grew from {} to {}", early[2], late[2]);
     assert_eq!(tools.calls().is_empty(), mode == Mode::Nftables, "only iptables takes processes");
     assert_eq!(proxy.stop(), 0);
 }
