@@ -57,8 +57,7 @@ pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples
         lab.api().kill();
         lab.api().revive();
         samples.add("API server back after SIGKILL, ms (target 5,000)", catches_up(&|| {}))?;
-        let is_stale = |proxy: &Proxy| proxy.metric("edge_kube_proxy_data_age_seconds") > 0.0;
-        time_until(Instant::now(), || !is_stale(&proxy))?;
+        time_until(Instant::now(), || proxy.metric("edge_kube_proxy_data_age_seconds") == 0.0)?;
 
         // Only the connections that are open die, as when a NAT box forgets them.
         let ports = "$(ss -Htn dport = 6443 | awk '{sub(/.*:/, \"\", $4); print $4}')";

@@ -58,6 +58,7 @@ fn compare_clusters(setup: usize) {
          ours was sampled again {ours} times, and kube-proxy {theirs} times",
         backend.name()
     );
+    assert!(compared >= clusters, "nothing was compared");
     // Both counts are of rare accidents, so they differ by chance, but not by this much.
     assert!(ours <= 2 * theirs + 5, "ours loses connections that kube-proxy does not");
 }

@@ -84,7 +84,7 @@ fn serves_without(lab: &Lab, lacking: &[&str]) {
         "{}",
         proxy.log()
     );
-    assert_eq!(proxy.metric("edge_kube_proxy_kernel_feature_missing"), 2.0 * lacking.len() as f64);
+    assert_eq!(proxy.series("edge_kube_proxy_kernel_feature_missing"), 2 * lacking.len());
     assert_eq!(lab.backend.save().contains("-p sctp"), !lacking.contains(&"xt_sctp"));
     let rendered = lab.fresh_rules(&[&format!("--without={}", lacking.join(","))]);
     eventually("the rendered rules", || lab.backend.rules() == rendered);
@@ -139,7 +139,7 @@ fn a_module_installed_later_is_taken_up(lab: &Lab) {
     let load = lab.from(OUTSIDE).to(web.node_port()).keep_busy();
     kernel.lack(&[]);
     lab.comes_to_hold_fresh_rules();
-    assert_eq!(proxy.metric("edge_kube_proxy_kernel_feature_missing"), 0.0);
+    assert_eq!(proxy.series("edge_kube_proxy_kernel_feature_missing"), 0);
     load.lost_nothing();
 
     // And one that goes missing is found when a batch is refused.

@@ -147,15 +147,15 @@ fn a_lasting_refusal_names_the_role_and_a_new_file_ends_its_wait() {
     with_token(POWERLESS_TOKEN);
     let proxy = lab.launch(Kind::Ours, &[]);
     proxy.comes_to_log("an API server also says this for a moment while it starts");
-    let failures = || proxy.metric("edge_kube_proxy_source_failures_total");
+    let failures = || proxy.try_metric("edge_kube_proxy_source_failures_total");
     // The fifth failure of each of the three watchers begins a wait of at least 30 s.
-    eventually("the long wait", || failures() == 15.0);
+    eventually("the long wait", || failures() == Some(15.0));
     assert!(proxy.log().contains("system:node-proxier"), "{}", proxy.log());
     let closed = sh("ss -Htn state time-wait dport = 6443");
     assert!(closed.lines().count() <= 1, "only the event's connection may have closed: {closed}");
     with_token(PROXY_TOKEN);
     lab.settle();
-    assert_eq!(failures(), 15.0);
+    assert_eq!(failures(), Some(15.0));
 }
 
 #[test]

@@ -140,12 +140,12 @@ fn legacy_rules_that_no_tool_can_remove_are_overruled_and_hold_nothing_up() {
     eventually("the rules in nft to go", || !Backend::Nft.has_proxy_rules());
 
     sh("iptables -w -P FORWARD DROP");
-    let is_standing =
-        |reason| proxy.metric(&format!("edge_kube_proxy_problems{{reason=\"{reason}\"}}")) == 1.0;
-    eventually("the warning", || is_standing("FirewallInTheWay"));
+    let problems =
+        |reason| proxy.try_metric(&format!("edge_kube_proxy_problems{{reason=\"{reason}\"}}"));
+    eventually("the warning", || problems("FirewallInTheWay") == Some(1.0));
     std::thread::sleep(std::time::Duration::from_secs(3));
     assert!(
-        is_standing("FirewallInTheWay") && !proxy.log().contains("recovered"),
+        problems("FirewallInTheWay") == Some(1.0) && !proxy.log().contains("recovered"),
         "{}",
         proxy.log()
     );
@@ -153,7 +153,7 @@ fn legacy_rules_that_no_tool_can_remove_are_overruled_and_hold_nothing_up() {
     sh("iptables -w -P FORWARD ACCEPT");
     Backend::Legacy.flush();
     eventually("all to be well", || {
-        !is_standing("SyncFailing") && !native::list().contains("early")
+        problems("SyncFailing") == Some(0.0) && !native::list().contains("early")
     });
 }
 

@@ -148,11 +148,15 @@ fn any_damage_is_repaired_and_other_tables_cost_nothing() {
     let web = write_every_shape(&lab);
     let proxy = lab.start(Kind::Ours, &["--iptables-sync-period=1h"]);
     let fresh = lab.comes_to_hold_fresh_rules();
-    let syncs = full_syncs(&proxy);
+    let ipv4_syncs = || {
+        proxy.metric("kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family=\"IPv4\"}")
+    };
+    let syncs = ipv4_syncs();
     sh(
-        "for round in $(seq 50); do nft add table ip other; nft add chain ip other one; nft delete table ip other; done; sleep 2",
+        "for round in $(seq 50); do nft add table ip other; nft add chain ip other one; nft delete table ip other; done",
     );
-    assert_eq!(full_syncs(&proxy), syncs);
+    lab.wait_for_two_polls(&proxy);
+    assert_eq!(ipv4_syncs(), syncs);
 
     let ours = "ip edge-kube-proxy";
     for damage in [
@@ -177,7 +181,9 @@ fn any_damage_is_repaired_and_other_tables_cost_nothing() {
         let repairs = proxy.metric("edge_kube_proxy_repairs_total");
         sh(&format!("nft '{damage}'"));
         eventually(&format!("the repair of `{damage}`"), || {
-            proxy.metric("edge_kube_proxy_repairs_total") > repairs && native::rules() == fresh
+            // Some of this damage blocks the metrics port too.
+            proxy.try_metric("edge_kube_proxy_repairs_total") > Some(repairs)
+                && native::rules() == fresh
         });
         lab.from(A).to(web.cluster_ip()).reaches([A, B, X]);
     }

@@ -1,7 +1,5 @@
 //! Other programs that write the firewall, with iptables or natively with nft.
 
-use std::time::Duration;
-
 use edge_kube_proxy::dataplane::iptables::system::{Loading, System, legacy};
 use lab::wrappers::{FLAG, Wrappers};
 use lab::*;
@@ -16,11 +14,6 @@ on_both_backends!(Lab::with_file:
 
 const REPAIRS: &str = "edge_kube_proxy_repairs_total";
 const LISTINGS: &str = "kubeproxy_sync_full_proxy_rules_duration_seconds_count";
-
-/// A lab on nft, if the `nft` command is there.
-fn nft_lab() -> Option<Lab> {
-    tools::optional("nft", tools::find("nft")).map(|_| Lab::with_file(crate::BINARY, Backend::Nft))
-}
 
 fn nft(commands: &str) -> String {
     sh(&format!("nft '{commands}'"))
@@ -44,7 +37,7 @@ fn add_native_rules() {
 
 #[test]
 fn native_rules_in_our_tables_cost_nothing_whenever_they_come() {
-    let Some(lab) = nft_lab() else { return };
+    let lab = Lab::with_file(crate::BINARY, Backend::Nft);
     let web = Service::new("web", 10).with_node_port().sticky(600);
     let mut proxy = lab.start(Kind::Ours, &["--iptables-sync-period=300ms"]);
     add_native_rules();
@@ -78,7 +71,7 @@ fn native_rules_in_our_tables_cost_nothing_whenever_they_come() {
 
 #[test]
 fn a_large_load_goes_into_tables_that_hold_native_rules() {
-    let Some(lab) = nft_lab() else { return };
+    let lab = Lab::with_file(crate::BINARY, Backend::Nft);
     add_native_rules();
     lab.put_all((0..1100).flat_map(|index| objects::bulk(index, 1)));
     let proxy = lab.start(Kind::Ours, &[]);
@@ -106,7 +99,7 @@ fn a_policy_before_our_jumps_stays_before_them(lab: &Lab) {
             "{rules}"
         );
     };
-    if lab.backend == Backend::Nft && tools::optional("nft", tools::find("nft")).is_some() {
+    if lab.backend == Backend::Nft {
         nft("insert rule ip filter INPUT ct state established accept");
     }
     holds();
@@ -120,12 +113,13 @@ fn a_policy_before_our_jumps_stays_before_them(lab: &Lab) {
 
 #[test]
 fn a_neighbours_writes_to_its_own_tables_and_chains_cost_no_listing() {
-    let Some(lab) = nft_lab() else { return };
+    let lab = Lab::with_file(crate::BINARY, Backend::Nft);
     nft(
         "add table inet other; add set inet other banned { type ipv4_addr; }; add table ip filter; add chain ip filter f2b",
     );
     let proxy = lab.start(Kind::Ours, &["--iptables-sync-period=1h"]);
     let web = lab.deploy(Service::new("web", 10).on([X]));
+    let listings = || proxy.metric(&format!("{LISTINGS}{{ip_family=\"IPv4\"}}"));
     let before = proxy.metric(LISTINGS);
     let mut neighbour = std::process::Command::new("sh");
     let writes = "nft 'flush set inet other banned; add element inet other banned { 192.0.2.9 }'
@@ -137,9 +131,12 @@ fn a_neighbours_writes_to_its_own_tables_and_chains_cost_no_listing() {
     );
     for host in [Y, B, C] {
         lab.from(A).to(lab.deploy(web.clone().on([host])).cluster_ip()).reaches([host]);
-        std::thread::sleep(Duration::from_millis(500));
     }
-    assert_eq!((proxy.metric(LISTINGS), proxy.health()), (before, 200));
+    assert_eq!(proxy.metric(LISTINGS), before);
+    let before = listings();
+    lab.wait_for_two_polls(&proxy);
+    assert_eq!(listings(), before);
+    proxy.comes_to_answer(200);
     sh("iptables -t nat -F PREROUTING");
     lab.from(A).to(web.cluster_ip()).comes_to_reach(C);
 }
@@ -171,7 +168,7 @@ fn rules_that_only_accept_in_the_other_backend_are_no_split(lab: &Lab) {
 /// We can read this rule, but `iptables -S`, which speeds up a large restore, cannot.
 #[test]
 fn a_native_rule_that_only_we_understand_does_not_stop_a_large_write() {
-    let Some(lab) = nft_lab() else { return };
+    let lab = Lab::with_file(crate::BINARY, Backend::Nft);
     nft("add table ip nat; add chain ip nat dns; add rule ip nat dns th dport 53 return");
     let wide = Service::new("wide", 10).families(&[false]).with_ports(1200).on([X]);
     lab.write(&wide);
@@ -186,7 +183,7 @@ fn a_native_rule_that_only_we_understand_does_not_stop_a_large_write() {
 
 #[test]
 fn the_warning_of_a_leftover_table_comes_and_goes_with_the_table() {
-    let Some(lab) = nft_lab() else { return };
+    let lab = Lab::with_file(crate::BINARY, Backend::Nft);
     let proxy = lab.start(Kind::Ours, &[]);
     nft("add table ip kube-proxy");
     proxy.comes_to_log("nft delete table ip kube-proxy");
@@ -196,7 +193,7 @@ fn the_warning_of_a_leftover_table_comes_and_goes_with_the_table() {
 
 #[test]
 fn large_writes_get_through_between_a_neighbours_commits() {
-    let Some(lab) = nft_lab() else { return };
+    let lab = Lab::with_file(crate::BINARY, Backend::Nft);
     nft("add table inet other; add set inet other banned { type ipv4_addr; }");
     let writes = "echo 'add element inet other banned { 192.0.2.9 }'; sleep 0.005
         echo 'flush set inet other banned'; sleep 0.005";

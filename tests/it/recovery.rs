@@ -90,7 +90,7 @@ fn a_failing_restore_is_named_counted_and_retried(lab: &Lab) {
     kernel.refuse(&["^iptables.*-A KUBE-POSTROUTING"]);
     let proxy = lab.launch(Kind::Ours, &[FLAG]);
     eventually("retries", || {
-        proxy.metric("kubeproxy_sync_proxy_rules_iptables_restore_failures_total") >= 3.0
+        proxy.try_metric("kubeproxy_sync_proxy_rules_iptables_restore_failures_total") >= Some(3.0)
     });
     assert_eq!((proxy.health(), proxy.times_logged("cannot write the IPv4 rules")), (503, 1));
     // Legacy names only the COMMIT. A Service's rule is then found by halving; this is none.
@@ -124,11 +124,11 @@ fn a_hung_child_is_killed_and_blocks_no_port(lab: &Lab) {
     assert!(proxy.log().contains("and was killed"));
 
     hang_on(B);
-    let child = sh(&format!("cat /proc/{0}/task/{0}/children", proxy.pid()));
+    let children = sh(&format!("cat /proc/{0}/task/{0}/children", proxy.pid()));
+    let is_running = |pid| std::fs::read_link(format!("/proc/{pid}/exe")).is_ok();
+    assert!(children.split_whitespace().any(is_running), "no child hangs");
     assert_eq!(proxy.stop(), 0);
-    eventually("the child to go", || {
-        std::fs::read_link(format!("/proc/{}/exe", child.trim())).is_err()
-    });
+    eventually("the child to go", || !children.split_whitespace().any(is_running));
     load.lost_nothing();
 }
 

@@ -68,7 +68,6 @@ fn a_health_check_port_that_kube_proxy_could_not_get_is_taken_up() {
 
 #[test]
 fn kube_proxy_in_nftables_mode_gets_the_node_and_our_rules_go() {
-    let Some(_) = tools::optional("nft", tools::find("nft")) else { return };
     let lab = Lab::new(crate::BINARY, Backend::Nft);
     // kube-proxy clears only the backend of plain iptables, which is not ours.
     let ours = lab.start(Kind::Ours, &["--iptables-backend=legacy"]);
@@ -112,6 +111,13 @@ fn an_embedded_kube_proxy_is_found_by_its_port_and_one_on_other_ports_as_a_proce
 /// This kernel may lack IPVS, so the interface and the port stand for that mode.
 #[test]
 fn the_interface_of_ipvs_mode_starts_an_inquiry() {
+    // Each attempt builds a lab, which takes a thread of its own.
+    let attempt = || std::thread::spawn(our_rules_outlast_ipvs_modes_first_sync).join().unwrap();
+    assert!((0..3).any(|_| attempt()), "this machine stalled in every attempt");
+}
+
+/// Returns false if this machine stalled for so long that the first sync seemed to be over.
+fn our_rules_outlast_ipvs_modes_first_sync() -> bool {
     let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
     let ours = lab.start(Kind::Ours, &[]);
     sh("ip link add kube-ipvs0 type bridge; ip addr add 10.96.0.1/32 dev kube-ipvs0");
@@ -120,7 +126,7 @@ fn the_interface_of_ipvs_mode_starts_an_inquiry() {
         listener = std::net::TcpListener::bind("127.0.0.1:10249").ok();
         listener.is_some()
     });
-    let (mut added_at, mut has_stalled) = (Instant::now(), false);
+    let (mut added_at, mut longest_pause) = (Instant::now(), Duration::ZERO);
     std::thread::spawn(move || {
         for mut client in listener.unwrap().incoming().flatten().take(1000) {
             let _request = std::io::Read::read(&mut client, &mut [0; 512]);
@@ -129,17 +135,21 @@ fn the_interface_of_ipvs_mode_starts_an_inquiry() {
         }
     });
     ours.comes_to_log("standby: another proxy answers on 127.0.0.1:10249");
-    // It adds its Services one after another. A machine that stalls here proves nothing.
+    // It adds its Services one after another.
     for service in 2..30 {
         let has_rules = lab.backend.has_proxy_rules();
         let now = Instant::now();
         sh(&format!("ip addr add 10.96.0.{service}/32 dev kube-ipvs0"));
-        has_stalled |= added_at.elapsed() > Duration::from_millis(1900);
-        assert!(has_rules || has_stalled, "our rules went while Services were being added");
+        longest_pause = longest_pause.max(added_at.elapsed());
+        if !has_rules && longest_pause > Duration::from_millis(1900) {
+            return false;
+        }
+        assert!(has_rules, "our rules went while Services were being added");
         added_at = now;
         std::thread::sleep(Duration::from_millis(150));
     }
     eventually("our rules to go", || !lab.backend.has_proxy_rules());
+    true
 }
 
 fn saved_rules_of_kube_proxy_are_repaired_and_are_no_rival(lab: &Lab) {
@@ -155,7 +165,7 @@ fn saved_rules_of_kube_proxy_are_repaired_and_are_no_rival(lab: &Lab) {
         assert_ne!(ours.health(), 0, "the health port was closed");
     }
     eventually("the metrics port to return", || {
-        ours.metric("edge_kube_proxy_repairs_total") >= 3.0
+        ours.try_metric("edge_kube_proxy_repairs_total") >= Some(3.0)
     });
     assert_eq!((ours.times_logged(STANDBY), ours.health()), (0, 200));
 }

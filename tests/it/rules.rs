@@ -192,10 +192,11 @@ fn a_sync_writes_only_what_changed(lab: &Lab) {
     let calls = tools.calls().len();
     lab.put(&web.clone().on([Y]).slice(false));
     lab.from(A).to(web.cluster_ip()).by([Way::TCP4]).comes_to_reach(Y);
-    // Long enough for a needless listing to show.
-    std::thread::sleep(std::time::Duration::from_millis(1500));
     assert_eq!(tools.calls().len(), calls + 1, "{:?}", &tools.calls()[calls..]);
     assert_eq!(tools.last_restore().lines().count(), 5, "{}", tools.last_restore());
+    lab.wait_for_two_polls(&proxy);
+    let later = &tools.calls()[calls + 1..];
+    assert!(later.iter().all(|call| call.starts_with("ip6tables")), "a needless call: {later:?}");
 
     proxy.stop();
     let restarted = lab.launch(Kind::Ours, &[wrappers::FLAG]);

@@ -145,5 +145,5 @@ fn a_port_that_another_program_holds_costs_only_that_port() {
     let proxy = lab.start(Kind::Ours, &[]);
     proxy.comes_to_log("cannot listen on 127.0.0.1:10249");
     drop(squatter);
-    eventually("the metrics", || proxy.metric("edge_kube_proxy_build_info") == 1.0);
+    eventually("the metrics", || proxy.try_metric("edge_kube_proxy_build_info") == Some(1.0));
 }

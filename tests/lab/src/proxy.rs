@@ -221,6 +221,21 @@ impl Lab {
         }
     }
 
+    /// Waits until our proxy has twice found and repaired damage to its IPv6 rules. By then it has
+    /// acted on all that happened before, so a test can check that it left IPv4 alone.
+    #[track_caller]
+    pub fn wait_for_two_polls(&self, proxy: &Proxy) {
+        let repairs = || proxy.metric("edge_kube_proxy_repairs_total{ip_family=\"IPv6\"}");
+        for _ in 0..2 {
+            let before = repairs();
+            match self.mode {
+                Mode::Iptables => sh("ip6tables -w -t nat -F PREROUTING"),
+                _ => sh(&format!("nft flush chain ip6 {} nat-prerouting", native::TABLE)),
+            };
+            eventually("the repair of the IPv6 rules", || repairs() > before);
+        }
+    }
+
     /// Waits for the kernel to hold exactly the rules of a fresh start, and returns them. Packets
     /// may flow a moment earlier, before needless filter rules are gone.
     #[track_caller]
@@ -270,14 +285,35 @@ impl Proxy {
         local_get(10249, "/proxyMode").2
     }
 
+    /// The body of `/metrics`. Fails the test if the port does not answer.
+    #[track_caller]
     pub fn metrics(&self) -> String {
-        local_get(10249, "/metrics").2
+        let (code, _, body) = local_get(10249, "/metrics");
+        assert_eq!(code, 200, "the metrics port does not answer");
+        body
     }
 
-    /// The sum of the samples whose line starts with `prefix`.
+    /// The sum of the samples whose line starts with `prefix`. Fails the test if there is none.
+    #[track_caller]
     pub fn metric(&self, prefix: &str) -> f64 {
-        let value = |line: &str| line.strip_prefix(prefix)?.rsplit(' ').next()?.parse::<f64>().ok();
-        self.metrics().lines().filter_map(value).sum()
+        let Some(sum) = sum_of_samples(&self.metrics(), prefix) else {
+            panic!("no metric starts with {prefix}")
+        };
+        sum
+    }
+
+    /// The same for a wait during which the port may be closed. `None` compares as less than any
+    /// `Some`, so wait for `==`, `>` or `>=`.
+    pub fn try_metric(&self, prefix: &str) -> Option<f64> {
+        sum_of_samples(&local_get(10249, "/metrics").2, prefix)
+    }
+
+    /// How many series a metric has. Fails the test if the proxy declares no such metric.
+    #[track_caller]
+    pub fn series(&self, name: &str) -> usize {
+        let metrics = self.metrics();
+        assert!(metrics.contains(&format!("# TYPE {name} ")), "there is no metric {name}");
+        metrics.lines().filter(|line| line.starts_with(name)).count()
     }
 
     pub fn times_logged(&self, text: &str) -> usize {
@@ -307,8 +343,13 @@ impl Proxy {
     }
 
     pub fn descriptors(&self) -> usize {
-        std::fs::read_dir(format!("/proc/{}/fd", self.pid())).map_or(0, Iterator::count)
+        std::fs::read_dir(format!("/proc/{}/fd", self.pid())).expect("a running proxy").count()
     }
+}
+
+fn sum_of_samples(metrics: &str, prefix: &str) -> Option<f64> {
+    let value = |line: &str| line.strip_prefix(prefix)?.rsplit(' ').next()?.parse::<f64>().ok();
+    metrics.lines().filter_map(value).reduce(|sum, value| sum + value)
 }
 
 impl Deref for Proxy {
@@ -347,4 +388,11 @@ pub fn try_http_get(address: SocketAddr, path: &str) -> io::Result<(u16, String,
     };
     let status = head.split(' ').nth(1).and_then(|code| code.parse().ok());
     Ok((status.unwrap_or(0), head.into(), body.into()))
+}
+
+#[test]
+fn a_missing_metric_is_not_zero() {
+    let metrics = "# TYPE syncs counter\nsyncs{family=\"4\"} 2\nsyncs{family=\"6\"} 3\nrepairs 0\n";
+    let sums = ["syncs", "repairs", "failures"].map(|prefix| sum_of_samples(metrics, prefix));
+    assert_eq!(sums, [Some(5.0), Some(0.0), None]);
 }
