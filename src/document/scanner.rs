@@ -16,7 +16,7 @@ impl Scanner {
             if std::mem::take(&mut self.escaped) {
                 at += 1;
             } else if self.in_string {
-                at += find_quote_or_escape(&chunk[at..])? + 1;
+                at += chunk[at..].iter().position(|byte| matches!(byte, b'"' | b'\\'))? + 1;
                 self.escaped = chunk[at - 1] == b'\\';
                 self.in_string = self.escaped;
                 if !self.in_string && self.depth == 0 {
@@ -40,39 +40,5 @@ impl Scanner {
             }
         }
         None
-    }
-}
-
-/// Most of a list's bytes are in strings, so this looks at eight of them at a time.
-fn find_quote_or_escape(text: &[u8]) -> Option<usize> {
-    const ONES: u64 = u64::MAX / 255;
-    let mut at = 0;
-    while let Some(bytes) = text[at..].first_chunk() {
-        let word = u64::from_le_bytes(*bytes);
-        let (quotes, escapes) = (word ^ (ONES * b'"' as u64), word ^ (ONES * b'\\' as u64));
-        // The lowest bit that is left is in the first byte that is zero.
-        let zeros = (quotes.wrapping_sub(ONES) & !quotes) | (escapes.wrapping_sub(ONES) & !escapes);
-        match zeros & (ONES << 7) {
-            0 => at += 8,
-            found => return Some(at + found.trailing_zeros() as usize / 8),
-        }
-    }
-    Some(at + text[at..].iter().position(|byte| matches!(byte, b'"' | b'\\'))?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_first_quote_or_escape_is_found_among_any_other_bytes() {
-        for filler in (0..=255).filter(|byte| !b"\"\\".contains(byte)) {
-            assert_eq!(find_quote_or_escape(&[filler; 20]), None);
-            for (at, wanted) in (0..19).flat_map(|at| [(at, b'"'), (at, b'\\')]) {
-                let mut text = [filler; 20];
-                (text[at], text[19]) = (wanted, b'"');
-                assert_eq!(find_quote_or_escape(&text), Some(at), "{text:?}");
-            }
-        }
     }
 }
