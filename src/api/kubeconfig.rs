@@ -191,7 +191,7 @@ impl Section<'_> {
                 let packed: String = data.split_whitespace().collect();
                 let bytes = BASE64.decode(packed).map_err(|_| AccessError::NotBase64(field))?;
                 let origin = format!("{}: {field}-data", self.path.display());
-                Ok(Some(Pem { origin, bytes: document::decode(bytes).into_bytes() }))
+                Ok(Some(Pem { origin, bytes: document::decode(&bytes).into_bytes() }))
             }
             (None, None) => Ok(None),
         }

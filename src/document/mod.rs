@@ -3,7 +3,6 @@
 mod scanner;
 mod yaml;
 
-use std::borrow::Cow;
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -25,7 +24,7 @@ pub enum Error {
     ManyDocuments(usize),
     #[error("expected a YAML or JSON mapping of `key: value` lines")]
     NotAMapping,
-    #[error("not valid JSON: {0}")]
+    #[error("not valid JSON: {0}; if this is YAML, put a `---` line before its first bracket")]
     Json(String),
     #[error("not valid YAML: {0}")]
     Yaml(String),
@@ -54,26 +53,13 @@ pub fn read_bytes(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 }
 
 pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
-    read_bytes(path, limit).map(decode)
+    read_bytes(path, limit).map(|bytes| decode(&bytes))
 }
 
-/// Decodes UTF-8 or, after its byte order mark, UTF-16, as PowerShell's `>` writes it.
-/// Other bytes, such as Latin-1 in a comment, are replaced.
-pub fn decode(bytes: Vec<u8>) -> String {
-    let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&units.as_chunks().0.iter().map(|u| unit(*u)).collect::<Vec<_>>())
-    };
-    let mut text = match bytes.as_slice() {
-        [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes),
-        [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes),
-        _ => String::from_utf8(bytes)
-            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()),
-    };
-    // Files joined with `cat` carry a mark in the middle too.
-    if text.contains('\u{feff}') {
-        text = text.replace('\u{feff}', "");
-    }
-    text
+/// Decodes UTF-8, or UTF-16 with a byte order mark, which is what PowerShell's `>` writes.
+/// An invalid byte, such as Latin-1 in a comment, becomes U+FFFD.
+pub fn decode(bytes: &[u8]) -> String {
+    encoding_rs::UTF_8.decode(bytes).0.into_owned()
 }
 
 /// A switch as Go's flags or YAML 1.1 spell it.
@@ -136,31 +122,14 @@ fn without_nulls(mut value: Value) -> Value {
     value
 }
 
+/// As in Kubernetes' own decoder, a text that opens with a bracket is JSON, and any other is YAML.
 fn documents(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Vec<u8>>, Error> {
-    let text = &*without_paste_marks(text);
-    let as_json = text.trim_start().starts_with(['{', '[']).then(|| split_json(text));
-    let mut documents = match as_json {
-        Some(Ok(documents)) => documents,
-        // It may be YAML's flow style, or JSON with comments or trailing commas.
-        Some(Err(error)) => {
-            yaml::to_json(text, repeated_key).map_err(|_| Error::Json(error.to_string()))?
-        }
-        None => yaml::to_json(text, repeated_key)?,
+    let mut documents = match text.trim_start().starts_with(['{', '[']) {
+        true => split_json(text).map_err(|error| Error::Json(error.to_string()))?,
+        false => yaml::to_json(text, repeated_key)?,
     };
     documents.retain(|json| json != b"null");
-
     Ok(documents)
-}
-
-/// Undoes what copying from a web page adds: no-break spaces, a Markdown fence, and `//` comments
-/// at the start of a line. None has a meaning in these files, and line numbers stay.
-fn without_paste_marks(text: &str) -> Cow<'_, str> {
-    let is_mark = |line: &str| line.starts_with("```") || line.trim_start().starts_with("// ");
-    if !text.contains('\u{a0}') && !text.lines().any(is_mark) {
-        return text.into();
-    }
-    let lines = text.split_inclusive('\n').map(|line| if is_mark(line) { "\n" } else { line });
-    lines.collect::<String>().replace('\u{a0}', " ").into()
 }
 
 fn split_json(text: &str) -> serde_json::Result<Vec<Vec<u8>>> {
@@ -192,18 +161,37 @@ mod tests {
             .chain(clean.encode_utf16())
             .flat_map(u16::to_le_bytes)
             .collect();
+        let utf16_big_endian: Vec<u8> = utf16.chunks(2).flat_map(|it| [it[1], it[0]]).collect();
         for bytes in [
             clean.as_bytes(),
             &utf16,
-            "```yaml\na:\u{a0}1\nb: [x, true]\n```".as_bytes(),
-            b"{\n  // a note\n  \"a\": 1, \"b\": [\"x\", true],\n}",
+            &utf16_big_endian,
+            b"---\n{a: 1, b: [x, true],}",
             b"\xef\xbb\xbfa: 1\r\nb:\r\n- x\r\n- True\r\n",
             b"# caf\xe9\n---\n<<: {a: 5, b: &b [x]}\na: 1\nb: [x, true]\nc: null\n---\n",
             b"{\n\t\"a\": 1, \"b\": [\"x\", true], \"c\": null\n}",
             b"a: 0\na: 1\nb: [x, true]",
         ] {
-            let read = to_mapping(&decode(bytes.to_vec()));
+            let read = to_mapping(&decode(bytes));
             assert_eq!(read, Ok(json!({"a": 1, "b": ["x", true]})), "{}", bytes.escape_ascii());
+        }
+    }
+
+    #[test]
+    fn files_joined_with_cat_may_each_have_a_byte_order_mark() {
+        for joined in
+            ["\u{feff}a: 1\n---\n\u{feff}b: 2\n", "\u{feff}---\na: 1\n\u{feff}---\nb: 2\n"]
+        {
+            let read = to_mappings(&decode(joined.as_bytes()));
+            assert_eq!(read, Ok(vec![json!({"a": 1}), json!({"b": 2})]), "{joined:?}");
+        }
+    }
+
+    #[test]
+    fn broken_json_is_refused_with_its_line() {
+        for text in ["{\n// a note\n\"a\": 1}", "{\"a\": 1,\n}", "{\na: 1}"] {
+            let error = to_mapping(text).unwrap_err().to_string();
+            assert!(error.starts_with("not valid JSON") && error.contains("line 2"), "{error}");
         }
     }
 

@@ -33,7 +33,7 @@ pub const ALL: [Target; 13] = [
     ("replies", LIST, replies),
     ("config", include_bytes!("../data/kubeadm-config.conf"), |data| {
         let flags = Invocation::parse(["--config=f"]).expect("good flags").flags;
-        let _ = config::combine(&flags, Some(&document::decode(data.into()))).map(|(settings, _)| settings.to_yaml());
+        let _ = config::combine(&flags, Some(&document::decode(data))).map(|(settings, _)| settings.to_yaml());
     }),
     ("flags", b"explain a/b -v2 --iptables-sync-period 1h2.5m --cluster-cidr=010.0.0.0/8 --healthz-bind-address=[::]:1", |data| {
         let text = String::from_utf8_lossy(data);
@@ -41,7 +41,7 @@ pub const ALL: [Target; 13] = [
     }),
     ("kubeconfig", KUBECONFIG, |data| {
         // The fuzzer must not make us read files of its choosing.
-        let text = document::decode(data.into()).replace('/', "_").replace(":__", "://").replace('\\', "");
+        let text = document::decode(data).replace('/', "_").replace(":__", "://").replace('\\', "");
         let _ = kubeconfig::parse(&text, "/nonexistent/kubeconfig".as_ref(), None);
     }),
     ("snapshot", include_bytes!("../data/snapshot-v1"), |mut data| drop(Snapshot::read(&mut data))),
@@ -89,7 +89,7 @@ fn context(family: Family, cluster: &Cluster, lacking: &[Feature]) -> Context {
 /// All the way to rules, in which no text of the input may stand.
 fn objects(data: &[u8]) {
     let mut reader = file::Reader::new("node1");
-    if reader.add(&document::decode(data.into())).is_err() {
+    if reader.add(&document::decode(data)).is_err() {
         return;
     }
     let cluster = Cluster::of(reader.finish());

@@ -125,7 +125,8 @@ impl KernelConfig {
         }
         let (mut config, mut stated) = (KernelConfig::default(), None);
         let mut is_bootloader = false;
-        for line in document::decode(bytes).split(['\n', '\r']).map(str::trim) {
+        // Fragments that were joined with `cat` may have a byte order mark at the start of any line.
+        for line in document::decode(&bytes).split(['\n', '\r', '\u{feff}']).map(str::trim) {
             if let Some(title) = line.strip_suffix(" Kernel Configuration") {
                 stated = title.rsplit(' ').next().and_then(Version::parse);
                 config.is_complete = true;
