@@ -120,6 +120,7 @@ fn time(element: Element) -> Option<f64> {
         UTC_TIME_TAG => (number(0, 2).map(|year| year + if year < 50 { 2000 } else { 1900 })?, 2),
         _ => (number(0, 4)?, 4),
     };
-    let [month, day, hour, minute, second] = [0, 2, 4, 6, 8].map(|offset| number(at + offset, 2));
-    clock::from_civil([year, month?, day?, hour?, minute?, second?])
+    let [month, day, hour, minute, second] =
+        [0, 2, 4, 6, 8].map(|offset| u8::try_from(number(at + offset, 2)?).ok());
+    clock::from_utc(year, [month?, day?, hour?, minute?, second?])
 }

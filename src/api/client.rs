@@ -202,7 +202,7 @@ impl Session {
     /// The server's clock, in seconds since 1970.
     pub fn server_time(&self) -> Option<f64> {
         let response = self.send("GET", "/version", ()).ok()?;
-        parse_http_date(response.headers().get("date")?.to_str().ok()?)
+        clock::parse_http_date(response.headers().get("date")?.to_str().ok()?)
     }
 
     fn send(
@@ -255,7 +255,8 @@ impl Session {
         let header = response.headers().get("retry-after");
         let retry_after = header.and_then(|value| {
             let text = value.to_str().ok()?;
-            let seconds = text.parse().ok().or_else(|| Some(parse_http_date(text)? - clock::now()));
+            let seconds =
+                text.parse().ok().or_else(|| Some(clock::parse_http_date(text)? - clock::now()));
             seconds.map(|seconds: f64| seconds.ceil() as u16)
         });
         let mut body = Vec::new();
@@ -286,13 +287,4 @@ impl Session {
             }
         }
     }
-}
-
-/// `Fri, 02 Jan 2026 03:04:05 GMT`
-fn parse_http_date(text: &str) -> Option<f64> {
-    let [_, day, month, year, time, _] = text.split(' ').collect::<Vec<_>>()[..] else {
-        return None;
-    };
-    let month = "JanFebMarAprMayJunJulAugSepOctNovDec".find(month)? / 3 + 1;
-    clock::parse_rfc3339(&format!("{year}-{month:02}-{day}T{time}Z"))
 }
