@@ -29,7 +29,7 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     };
     let unknown = |error| Error::Failed(format!("cannot tell whether a proxy is running: {error}"));
     // One in a pod shows only by its process.
-    if socket::is_taken().map_err(unknown)? || socket::ask().is_ok_and(|it| it.is_some()) {
+    if socket::is_taken().map_err(unknown)? || !matches!(socket::ask(), Ok(None)) {
         return Err(refusal("edge-kube-proxy"));
     }
     let by_port = other_proxy::Addresses::of(settings, &[]).find().await.map_err(unknown)?;

@@ -12,7 +12,6 @@ use model::firewall::Engine;
 use model::kernel::Capabilities;
 use model::net::PerFamily;
 use model::objects::Object;
-use model::settings::Backend;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixListener;
@@ -27,21 +26,20 @@ const DIRECTORY: &str = "/run/edge-kube-proxy";
 pub const PROCESS_NAME: &str = "edge-kube-proxy";
 const DEADLINE: Duration = Duration::from_secs(10);
 
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+/// Only the same release can read this. Another release's answer is refused rather than misread.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct ProxyState {
     pub pid: u32,
     /// What relative paths in `values` start from.
     pub directory: PathBuf,
     pub values: Values,
     pub standby: Option<String>,
-    pub backend: Option<Backend>,
-    pub is_native: bool,
+    pub engine: Option<Engine>,
     pub capabilities: PerFamily<Capabilities>,
     pub origin: Origin,
     pub data_age: f64,
-    /// By name, since a proxy in a pod may be newer than the program that asks.
-    problems: Vec<(String, String)>,
+    problems: Vec<(Reason, String)>,
     /// It is the node's proxy, yet its rules are not in force.
     pub is_behind: bool,
     pub is_in_pod: bool,
@@ -59,25 +57,19 @@ impl ProxyState {
             directory: std::env::current_dir().unwrap_or_default(),
             values: status.config.values.clone(),
             standby: control.other_proxy().map(|other_proxy| other_proxy.to_string()),
-            backend: control.engine().and_then(Engine::backend),
-            is_native: control.engine() == Some(Engine::Native),
+            engine: control.engine(),
             capabilities: PerFamily::new(|family| probed(family).unwrap_or_default()),
             origin: control.origin(),
             data_age: control.data_age(status.now).as_secs_f64(),
-            problems: problems.map(|(reason, text)| (reason.name().into(), text.into())).collect(),
+            problems: problems.map(|(reason, text)| (reason, text.into())).collect(),
             is_behind: control.other_proxy().is_none() && !control.is_live(status.now),
             is_in_pod: crate::host::is_in_pod(),
             is_elsewhere: false,
         }
     }
 
-    pub fn engine(&self) -> Option<Engine> {
-        self.backend.map(Engine::Iptables).or(self.is_native.then_some(Engine::Native))
-    }
-
     pub fn problems(&self) -> impl Iterator<Item = (Reason, &str)> {
-        let known = |name: &str| Reason::ALL.iter().copied().find(|reason| reason.name() == name);
-        self.problems.iter().filter_map(move |(name, text)| Some((known(name)?, text.as_str())))
+        self.problems.iter().map(|(reason, text)| (*reason, text.as_str()))
     }
 }
 
@@ -167,5 +159,26 @@ fn ask_at(path: &Path) -> io::Result<Option<(ProxyState, Vec<Object>)>> {
     stream.set_read_timeout(Some(DEADLINE))?;
     let (mut reader, mut line) = (BufReader::new(stream), String::new());
     reader.read_line(&mut line)?;
-    Ok(Some((serde_json::from_str(&line)?, Snapshot::read(&mut reader)?.objects)))
+    Ok(Some((parse_state(&line)?, Snapshot::read(&mut reader)?.objects)))
+}
+
+fn parse_state(line: &str) -> io::Result<ProxyState> {
+    serde_json::from_str(line).map_err(|error| match error.is_data() {
+        true => io::Error::other(
+            "it is another release than this program; restart it, or use its own binary",
+        ),
+        false => error.into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_answer_in_another_format_is_blamed_on_the_release() {
+        let is_blamed = |line| parse_state(line).err().unwrap().to_string().contains("release");
+        assert!(is_blamed(r#" {"pid": 1, "backend": null, "is_native": true}"#));
+        assert!(!is_blamed(r#" {"pid": 1, "#));
+    }
 }

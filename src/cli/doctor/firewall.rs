@@ -35,7 +35,7 @@ pub fn read_log(situation: &Situation) -> &'static str {
 
 pub async fn check(patient: &Patient, findings: &mut Findings) {
     let (settings, running) = (&patient.situation.settings, patient.situation.running.as_ref());
-    let (firewall, in_use) = (&patient.firewall, running.and_then(ProxyState::engine));
+    let (firewall, in_use) = (&patient.firewall, running.and_then(|report| report.engine));
     let system = &firewall.iptables.0;
     if running.is_some_and(|report| report.is_elsewhere) && lacks_its_tools(patient, in_use).await {
         let why = "that takes the iptables tools of the proxy's pod; run doctor there too";

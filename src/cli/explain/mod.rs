@@ -31,7 +31,7 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
         (&situation.settings, situation.running.as_ref().filter(|_| !is_preview));
 
     let is_native = running
-        .and_then(|report| report.engine())
+        .and_then(|report| report.engine)
         .map_or(settings.prefers_native, |it| it == Engine::Native);
     let previewed = render::previewed(flags, is_native)?;
     let host = if is_preview {
@@ -46,7 +46,9 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
     // Services share the native rules, so those count nothing.
     let counters = match is_preview || is_native {
         true => None,
-        false => PacketCounts::read(settings, running.and_then(|report| report.backend)).await,
+        false => {
+            PacketCounts::read(settings, running.and_then(|report| report.engine?.backend())).await
+        }
     };
 
     let mut stories = Vec::new();

@@ -19,7 +19,9 @@ use crate::settings::Backend;
 pub const KUBE_PROXY_TABLE: &str = "kube-proxy";
 
 /// What writes the rules.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub enum Engine {
     Iptables(Backend),
     /// nftables, straight over netlink.
