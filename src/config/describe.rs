@@ -1,4 +1,4 @@
-//! What is derived from the table of settings: help, the reference, `/configz` and YAML.
+//! What is derived from the table of settings: the help, `/configz` and YAML.
 
 use std::fmt::Write;
 
@@ -38,13 +38,15 @@ pub fn help(command: &str) -> String {
     out += "Flags of the commands (see COMMAND --help):\n";
     list_flags(&mut out, |role| matches!(role, Role::For(_)));
     out += "Flags of kube-proxy that are accepted, but ignored with a warning:\n ";
-    wrap(&mut out, 1, &ignored_flags(""));
+    let ignored = SETTINGS.iter().filter(|it| it.is_ignored() && !it.flag.is_empty());
+    let ignored: Vec<_> = ignored.map(|setting| format!("--{}", setting.flag)).collect();
+    wrap(&mut out, 1, &ignored.join(", "));
     out + "\nExit codes: 0 success, even with kernel fallbacks; 1 failure; 2 bad usage or configuration.\n"
 }
 
 fn list_flags(out: &mut String, wanted: impl Fn(Role) -> bool) {
     for setting in SETTINGS.iter().filter(|setting| wanted(setting.role)) {
-        let usage = format!("  {}", usage(setting));
+        let usage = format!("  {}", setting.usage());
         *out += &usage;
         let gap = HELP_INDENT.checked_sub(usage.len() + 1);
         *out += &gap.map_or(format!("\n{:HELP_INDENT$}", ""), |gap| " ".repeat(gap + 1));
@@ -67,44 +69,6 @@ fn wrap(out: &mut String, indent: usize, text: &str) {
         column += word.len() + 1;
     }
     out.push('\n');
-}
-
-fn usage(setting: &Setting) -> String {
-    let value = match setting.kind {
-        ValueType::Switch => return format!("--{}", setting.flag),
-        ValueType::Integer | ValueType::Number => "N",
-        ValueType::Duration => "TIME",
-        ValueType::Gates => "GATES",
-        ValueType::Text(word) | ValueType::List(word) => word,
-    };
-    format!("--{} {value}", setting.flag)
-}
-
-fn ignored_flags(quote: &str) -> String {
-    let ignored =
-        SETTINGS.iter().filter(|setting| setting.is_ignored() && !setting.flag.is_empty());
-    ignored
-        .map(|setting| format!("{quote}--{}{quote}", setting.flag))
-        .collect::<Vec<_>>()
-        .join(", ")
-}
-
-/// The flags as Markdown, for `docs/reference.md`.
-pub fn reference() -> String {
-    let code = |text: &str| if text.is_empty() { String::new() } else { format!("`{text}`") };
-    let mut out = String::from("| Flag | Field | Default | Meaning |\n|---|---|---|---|\n");
-    for setting in SETTINGS.iter().filter(|setting| !setting.is_ignored()) {
-        let scope = match setting.role {
-            Role::For(commands) => format!("For `{}`. ", commands.join("`, `")),
-            _ => String::new(),
-        };
-        let (field, default, help) = (code(setting.field), code(setting.default), setting.help);
-        let _ = writeln!(out, "| `{}` | {field} | {default} | {scope}{help} |", usage(setting));
-    }
-    format!(
-        "{out}\nThese flags of kube-proxy are accepted, but ignored with one warning: {}.\n",
-        ignored_flags("`")
-    )
 }
 
 impl Config {

@@ -12,7 +12,7 @@ mod settings;
 pub mod table;
 mod values;
 
-pub use describe::{help, reference};
+pub use describe::help;
 pub use error::Error;
 pub use flags::{Command, Invocation, edit_distance};
 pub use settings::Config;

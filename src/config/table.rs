@@ -54,6 +54,18 @@ impl Setting {
         matches!(self.role, Role::Ignored | Role::Removed)
     }
 
+    /// The flag with a placeholder for its value, such as `--config FILE`.
+    pub fn usage(&self) -> String {
+        let value = match self.kind {
+            Switch => return format!("--{}", self.flag),
+            Integer | Number => "N",
+            Duration => "TIME",
+            Gates => "GATES",
+            Text(word) | List(word) => word,
+        };
+        format!("--{} {value}", self.flag)
+    }
+
     const fn zero_counts(self) -> Self {
         Setting { zero_counts: true, ..self }
     }

@@ -1,7 +1,8 @@
 //! The parts of the manual that are made from the source.
 
 use edge_kube_proxy::config;
-use edge_kube_proxy::status::metrics;
+use edge_kube_proxy::config::table::{Role, SETTINGS};
+use edge_kube_proxy::status::metrics::METRICS;
 
 use crate::{assert_matches_file, checkout};
 
@@ -16,11 +17,36 @@ fn refilled(path: &str, parts: &[(&str, &str, String)]) -> String {
     )
 }
 
+fn flags_table() -> String {
+    let code = |text: &str| if text.is_empty() { String::new() } else { format!("`{text}`") };
+    let mut table = String::from("| Flag | Field | Default | Meaning |\n|---|---|---|---|\n");
+    for setting in SETTINGS.iter().filter(|setting| !setting.is_ignored()) {
+        let scope = match setting.role {
+            Role::For(commands) => format!("For `{}`. ", commands.join("`, `")),
+            _ => String::new(),
+        };
+        let (field, default, help) = (code(setting.field), code(setting.default), setting.help);
+        table += &format!("| `{}` | {field} | {default} | {scope}{help} |\n", setting.usage());
+    }
+    let ignored = SETTINGS.iter().filter(|it| it.is_ignored() && !it.flag.is_empty());
+    let ignored: Vec<_> = ignored.map(|setting| format!("`--{}`", setting.flag)).collect();
+    format!(
+        "{table}\nThese flags of kube-proxy are accepted, but ignored with one warning: {}.\n",
+        ignored.join(", ")
+    )
+}
+
+fn metrics_table() -> String {
+    let rows =
+        METRICS.iter().map(|(name, kind, help, _)| format!("| `{name}` | {kind} | {help} |\n"));
+    rows.fold("| Metric | Type | Meaning |\n|---|---|---|\n".into(), |table, row| table + &row)
+}
+
 #[test]
 fn the_reference_is_in_step_with_the_tables() {
     let parts = [
-        ("<!-- flags -->\n", "<!-- end -->", config::reference()),
-        ("<!-- metrics -->\n", "<!-- end -->", metrics::reference()),
+        ("<!-- flags -->\n", "<!-- end -->", flags_table()),
+        ("<!-- metrics -->\n", "<!-- end -->", metrics_table()),
     ];
     assert_matches_file("docs/reference.md", &refilled("docs/reference.md", &parts));
 }

@@ -11,9 +11,9 @@ use model::net::PerFamily;
 
 use super::Status;
 use crate::clock;
-use table::METRICS;
 
 pub use histogram::Histogram;
+pub use table::METRICS;
 
 #[derive(Default)]
 pub struct Counters {
@@ -69,7 +69,7 @@ impl FamilyCounters {
 }
 
 /// Writes the samples of one metric.
-struct Samples<'a> {
+pub struct Samples<'a> {
     out: &'a mut String,
     name: &'static str,
 }
@@ -101,11 +101,4 @@ pub fn exposition(status: &Status) -> String {
         write(&mut Samples { out: &mut out, name }, status);
     }
     out
-}
-
-/// The metrics as Markdown, for `docs/reference.md`.
-pub fn reference() -> String {
-    let rows =
-        METRICS.iter().map(|(name, kind, help, _)| format!("| `{name}` | {kind} | {help} |\n"));
-    rows.fold("| Metric | Type | Meaning |\n|---|---|---|\n".into(), |table, row| table + &row)
 }

@@ -13,7 +13,7 @@ use crate::status::Status;
 type Metric = (&'static str, &'static str, &'static str, fn(&mut Samples, &Status));
 
 #[rustfmt::skip]
-pub(super) static METRICS: &[Metric] = &[
+pub static METRICS: &[Metric] = &[
     ("kubeproxy_sync_proxy_rules_duration_seconds", "histogram", "How long syncs take.",
         |out, s| histogram(out, s, |f| &f.syncs)),
     ("kubeproxy_sync_full_proxy_rules_duration_seconds", "histogram", "Duration of full syncs, which first list the rules in the kernel.",
