@@ -24,7 +24,9 @@ pub enum Error {
     ManyDocuments(usize),
     #[error("expected a YAML or JSON mapping of `key: value` lines")]
     NotAMapping,
-    #[error("not valid JSON: {0}; if this is YAML, put a `---` line before its first bracket")]
+    #[error(
+        "not valid JSON: {0}; for comments, trailing commas or YAML, start the file with `---`"
+    )]
     Json(String),
     #[error("not valid YAML: {0}")]
     Yaml(String),
@@ -34,6 +36,8 @@ pub enum Error {
     AliasesTooLarge,
     #[error("the key {key} is repeated at line {line}; is a `---` missing between two objects?")]
     RepeatedKey { key: String, line: usize },
+    #[error("line {0} has a no-break space (U+00A0); replace it with a plain space")]
+    NoBreakSpace(usize),
 }
 
 /// Reads a whole file, refusing one larger than `limit` bytes.
@@ -59,7 +63,8 @@ pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
 /// Decodes UTF-8, or UTF-16 with a byte order mark, which is what PowerShell's `>` writes.
 /// An invalid byte, such as Latin-1 in a comment, becomes U+FFFD.
 pub fn decode(bytes: &[u8]) -> String {
-    encoding_rs::UTF_8.decode(bytes).0.into_owned()
+    // Files that were joined with `cat` have byte order marks in the middle too.
+    encoding_rs::UTF_8.decode(bytes).0.replace('\u{feff}', "")
 }
 
 /// A switch as Go's flags or YAML 1.1 spell it.
@@ -193,6 +198,17 @@ mod tests {
             let error = to_mapping(text).unwrap_err().to_string();
             assert!(error.starts_with("not valid JSON") && error.contains("line 2"), "{error}");
         }
+    }
+
+    #[test]
+    fn a_no_break_space_is_refused_where_it_would_hide_a_field() {
+        for text in
+            ["spec:\n\u{a0}\u{a0}a: 1\n", "b: 1\nspec: {a:\u{a0}1}", "b: 1\na:\u{a0}1\nc: 2"]
+        {
+            let error = to_json(text).unwrap_err().to_string();
+            assert!(error.contains("line 2 has a no-break space"), "{text:?}: {error}");
+        }
+        assert_eq!(to_mapping("# a\u{a0}b\na: 1\u{a0}m"), Ok(json!({"a": "1\u{a0}m"})));
     }
 
     #[test]

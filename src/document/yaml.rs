@@ -11,6 +11,7 @@ use super::{Error, MAX_NESTING, MIB};
 
 /// How much text aliases may add. Unbounded, a few lines could stand for gigabytes.
 const ALIAS_ALLOWANCE: usize = 16 * MIB as usize;
+const NO_BREAK_SPACE: char = '\u{a0}';
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum RepeatedKey {
@@ -25,6 +26,7 @@ type Fields = BTreeMap<Json, Json>;
 
 struct Converter<'a> {
     events: Parser<'a, StrInput<'a>>,
+    text: &'a str,
     line: usize,
     repeated_key: RepeatedKey,
     anchors: BTreeMap<usize, Json>,
@@ -35,6 +37,7 @@ pub fn to_json(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Json>, Error
     let events = Parser::new_from_str(text);
     let mut reader = Converter {
         events,
+        text,
         line: 0,
         repeated_key,
         anchors: BTreeMap::new(),
@@ -53,9 +56,17 @@ pub fn to_json(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Json>, Error
 impl<'a> Converter<'a> {
     fn next(&mut self) -> Result<Event<'a>, Error> {
         let event = self.events.next().ok_or_else(|| Error::Yaml("it ends too soon".into()))?;
-        let (event, span) = event.map_err(|error| Error::Yaml(error.to_string()))?;
+        let (event, span) = event.map_err(|error| self.syntax_error(&error))?;
         self.line = span.start.line();
         Ok(event)
+    }
+
+    /// Text from a web page often has no-break spaces. Nobody can see them, so the error names one.
+    fn syntax_error(&self, error: &dyn std::error::Error) -> Error {
+        Error::Yaml(match self.text.lines().position(|line| line.contains(NO_BREAK_SPACE)) {
+            Some(index) => format!("{error}; {}", Error::NoBreakSpace(index + 1)),
+            None => error.to_string(),
+        })
     }
 
     /// The next value, or `None` at the end of the sequence or mapping that holds it.
@@ -116,6 +127,10 @@ impl<'a> Converter<'a> {
             // YAML's keys may be of any type; JSON's may not.
             let key =
                 if key.starts_with(b"\"") { key } else { quoted(&String::from_utf8_lossy(&key)) };
+            // As indentation, a no-break space becomes part of the key, and the field would be lost.
+            if str::from_utf8(&key).is_ok_and(|key| key.contains(NO_BREAK_SPACE)) {
+                return Err(Error::NoBreakSpace(self.line));
+            }
             if self.repeated_key == RepeatedKey::Refuse && own.contains_key(&key) {
                 let key = String::from_utf8_lossy(&key[..key.len().min(64)]).into();
                 return Err(Error::RepeatedKey { key, line: self.line });

@@ -125,8 +125,7 @@ impl KernelConfig {
         }
         let (mut config, mut stated) = (KernelConfig::default(), None);
         let mut is_bootloader = false;
-        // Fragments that were joined with `cat` may have a byte order mark at the start of any line.
-        for line in document::decode(&bytes).split(['\n', '\r', '\u{feff}']).map(str::trim) {
+        for line in document::decode(&bytes).split(['\n', '\r']).map(str::trim) {
             if let Some(title) = line.strip_suffix(" Kernel Configuration") {
                 stated = title.rsplit(' ').next().and_then(Version::parse);
                 config.is_complete = true;
