@@ -218,6 +218,7 @@ impl<'a> Reader<'a> {
             .retain(|item| service_of(item).is_none_or(|name| !sliced.contains(&name)));
         self.items.append(&mut self.from_endpoints);
         note_unmatched_ports(&mut self.items);
+        note_missing_services(&mut self.items);
         let mut seen = BTreeSet::new();
         for item in
             self.items.iter_mut().filter(|item| !seen.insert((item.kind, item.name.clone())))
@@ -255,6 +256,21 @@ fn note_unmatched_ports(items: &mut [Item]) {
                 format!("none of its endpoints has a {} port named {:?}", port.protocol, port.name)
             };
             item.complaint.get_or_insert_with(complaint);
+        }
+    }
+}
+
+/// Warns of each slice whose Service is not in the input. That most likely means a typo in a name
+/// or a namespace, which leaves the intended Service without endpoints.
+fn note_missing_services(items: &mut [Item]) {
+    let services = items.iter().filter(|item| item.kind == Kind::Service);
+    let services: BTreeSet<Name> = services.map(|item| item.name.clone()).collect();
+    for item in items {
+        if let Content::Object(Object::Slice(slice)) = &item.content
+            && !services.contains(&slice.service)
+        {
+            item.complaint
+                .get_or_insert(format!("not used: there is no Service {}", slice.service));
         }
     }
 }
@@ -352,6 +368,22 @@ mod tests {
             reader.finish()[0].complaint.as_deref(),
             Some("none of its endpoints has a tcp port named \"Http\"")
         );
+    }
+
+    #[test]
+    fn endpoints_without_their_service_are_pointed_out() {
+        for (namespace, expected) in
+            [("shop", None), ("SHOP", Some("not used: there is no Service shop/a"))]
+        {
+            let mut reader = Reader::new("me");
+            reader
+                .add("kind: Endpoints\nmetadata: {name: a, namespace: shop}\nsubsets: [{}]")
+                .unwrap();
+            reader
+                .add(&format!("kind: Service\nmetadata: {{name: a, namespace: {namespace}}}"))
+                .unwrap();
+            assert_eq!(reader.finish()[1].complaint.as_deref(), expected);
+        }
     }
 
     #[test]
