@@ -19,7 +19,7 @@ const ANY_PURPOSE: &[u8] = &[0x55, 0x1d, 37, 0];
 /// No extension has the number 2.5.29.127.
 const UNASSIGNED: u8 = 127;
 
-pub struct Facts<'a> {
+pub struct CertificateInfo<'a> {
     pub not_before: f64,
     pub not_after: f64,
     /// The DER of the SubjectPublicKeyInfo.
@@ -29,7 +29,7 @@ pub struct Facts<'a> {
     extensions: &'a [u8],
 }
 
-impl<'a> Facts<'a> {
+impl<'a> CertificateInfo<'a> {
     pub fn has_extensions(&self) -> bool {
         !self.extensions.is_empty()
     }
@@ -50,7 +50,7 @@ pub fn without_harmless_extensions(der: &[u8]) -> Vec<u8> {
             copy[std::ptr::from_ref(last).addr() - der.as_ptr().addr()] = byte;
         }
     };
-    for extension in elements(inspect(der).map_or(&[][..], |facts| facts.extensions)) {
+    for extension in elements(inspect(der).map_or(&[][..], |info| info.extensions)) {
         let parts: Vec<_> = elements(extension.content).collect();
         let [name, flags @ .., value] = &parts[..] else { continue };
         let mut purposes = elements(value.content).flat_map(|list| elements(list.content));
@@ -74,7 +74,7 @@ pub fn read_all(pem: &Pem) -> Result<Vec<CertificateDer<'static>>, AccessError> 
     }
 }
 
-pub fn inspect(mut der: &[u8]) -> Option<Facts<'_>> {
+pub fn inspect(mut der: &[u8]) -> Option<CertificateInfo<'_>> {
     let mut certificate = take(&mut der)?.content;
     let Element { whole: signed_part, content: mut fields } = take(&mut certificate)?;
     if fields.first() == Some(&VERSION_TAG) {
@@ -87,7 +87,7 @@ pub fn inspect(mut der: &[u8]) -> Option<Facts<'_>> {
     let extensions = elements(fields).find(|element| element.whole[0] == EXTENSIONS_TAG);
     let extensions =
         extensions.and_then(|it| elements(it.content).next()).map_or(&[][..], |it| it.content);
-    Some(Facts { not_before, not_after, public_key: key?.whole, signed_part, extensions })
+    Some(CertificateInfo { not_before, not_after, public_key: key?.whole, signed_part, extensions })
 }
 
 struct Element<'a> {

@@ -10,9 +10,9 @@ use rustls::pki_types::ServerName;
 use serde_json::Value;
 use ureq::http::{Request, Response, Uri};
 
-use super::credentials::{self, Issued};
+use super::credentials::{self, ExecCredential};
 use super::kubeconfig::{Access, Credential, Exec, Location};
-use super::link::{Link, Post};
+use super::link::{Link, Role};
 use super::peer::Peer;
 use super::proxy::{Proxy, Scheme};
 use super::transport::{Dialer, Tls};
@@ -26,7 +26,7 @@ const MAX_ERROR_BODY: u64 = 16 * 1024;
 #[derive(Clone)]
 pub struct Client {
     location: Location,
-    issued: Arc<Mutex<Option<Issued>>>,
+    issued: Arc<Mutex<Option<ExecCredential>>>,
     /// With the settings that it was made from.
     dialer: Arc<Mutex<Option<(Access, Dialer)>>>,
     link: Link,
@@ -35,7 +35,7 @@ pub struct Client {
 /// One thread's requests, over one connection for as long as the TLS settings stay the same.
 pub struct Channel {
     client: Client,
-    post: Post,
+    role: Role,
     agent: Option<(Access, ureq::Agent)>,
     idle_seconds: Arc<AtomicU32>,
 }
@@ -71,13 +71,13 @@ impl Client {
         self.location.read()
     }
 
-    pub fn channel(&self, post: Post) -> Channel {
-        Channel { client: self.clone(), post, agent: None, idle_seconds: Arc::default() }
+    pub fn channel(&self, role: Role) -> Channel {
+        Channel { client: self.clone(), role, agent: None, idle_seconds: Arc::default() }
     }
 
     /// For a request or two, on a connection that then closes.
     pub fn session(&self, idle_timeout: Duration) -> Result<Session, Failure> {
-        self.channel(Post::Other).session(idle_timeout)
+        self.channel(Role::Secondary).session(idle_timeout)
     }
 
     fn run_plugin(&self, exec: &Exec) -> Result<Credential, Failure> {
@@ -118,8 +118,8 @@ impl Channel {
         self.idle_seconds.store(idle_timeout.as_secs() as u32, Ordering::Relaxed);
         self.agent.take_if(|(made_from, _)| *made_from != access);
         let (_, agent) = self.agent.get_or_insert_with(|| {
-            let (post, idle_seconds) = (self.post, self.idle_seconds.clone());
-            (access.clone(), Dialer { post, idle_seconds, ..dialer }.into_agent())
+            let (role, idle_seconds) = (self.role, self.idle_seconds.clone());
+            (access.clone(), Dialer { role, idle_seconds, ..dialer }.into_agent())
         });
         Ok(Session {
             client: self.client.clone(),
@@ -138,7 +138,7 @@ impl Channel {
     }
 
     /// After a failed handshake. It forgets the TLS sessions, and reads the host's authorities again.
-    pub fn start_afresh(&mut self) {
+    pub fn reset_tls(&mut self) {
         self.agent = None;
         *self.client.dialer.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
@@ -169,7 +169,7 @@ fn dialer(access: &Access, link: &Link) -> Result<Dialer, AccessError> {
         server,
         proxy,
         link: link.clone(),
-        post: Post::Other,
+        role: Role::Secondary,
         idle_seconds: Arc::default(),
     })
 }
@@ -221,12 +221,12 @@ impl Session {
             request = request.header("accept-encoding", "gzip");
         }
         let result = match request.body(body) {
-            Ok(request) => self.agent.run(request).map_err(|error| self.unanswered(error)),
+            Ok(request) => self.agent.run(request).map_err(|error| self.transport_failure(error)),
             Err(error) => Err(Cause::BadReply.because(error)),
         };
         let result = result.and_then(|response| match response.status().is_success() {
             true => Ok(response),
-            false => Err(self.refusal(response)),
+            false => Err(self.status_failure(response)),
         });
         result.map_err(|failure| self.named(failure))
     }
@@ -236,7 +236,7 @@ impl Session {
         failure.cause.because(format!("{}: {failure}", self.server))
     }
 
-    fn unanswered(&self, error: ureq::Error) -> Failure {
+    fn transport_failure(&self, error: ureq::Error) -> Failure {
         let ureq::Error::Io(error) = error else {
             return Cause::BadReply.because(format!("the reply is not valid HTTP: {error}"));
         };
@@ -250,7 +250,7 @@ impl Session {
         }
     }
 
-    fn refusal(&self, response: Response<ureq::Body>) -> Failure {
+    fn status_failure(&self, response: Response<ureq::Body>) -> Failure {
         let status = response.status();
         let header = response.headers().get("retry-after");
         let retry_after = header.and_then(|value| {

@@ -19,13 +19,13 @@ const EXEC_DEADLINE: Duration = Duration::from_secs(30);
 
 /// What an `exec` plugin printed.
 #[derive(Clone)]
-pub struct Issued {
+pub struct ExecCredential {
     pub by: Exec,
     pub credential: Credential,
     pub expires_at: Option<f64>,
 }
 
-pub fn issue(exec: &Exec) -> Result<Issued, AccessError> {
+pub fn issue(exec: &Exec) -> Result<ExecCredential, AccessError> {
     let origin = format!("exec plugin {}", exec.command.display());
     let named = |cause: AccessError| cause.within(&origin);
     let output = run(exec).map_err(|error| named(error.into()))?;
@@ -42,7 +42,7 @@ pub fn issue(exec: &Exec) -> Result<Issued, AccessError> {
         return Err(named(AccessError::NoExecCredential));
     }
     let expires_at = field("expirationTimestamp").and_then(clock::parse_rfc3339);
-    Ok(Issued { by: exec.clone(), credential, expires_at })
+    Ok(ExecCredential { by: exec.clone(), credential, expires_at })
 }
 
 fn run(exec: &Exec) -> std::io::Result<Vec<u8>> {

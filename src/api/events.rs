@@ -15,13 +15,13 @@ const QUEUE_LENGTH: usize = 32;
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug)]
-pub enum Tone {
+pub enum EventType {
     Normal,
     Warning,
 }
 
 struct Event {
-    tone: Tone,
+    event_type: EventType,
     reason: String,
     message: String,
 }
@@ -38,7 +38,7 @@ impl Recorder {
         Recorder { client, node_name: node_name.to_owned(), queue: None }
     }
 
-    pub fn post(&mut self, tone: Tone, reason: String, message: &str) {
+    pub fn post(&mut self, event_type: EventType, reason: String, message: &str) {
         if self.queue.is_none() {
             let (queue, events) = mpsc::sync_channel(QUEUE_LENGTH);
             let (client, node_name) = (self.client.clone(), self.node_name.clone());
@@ -50,7 +50,7 @@ impl Recorder {
                 .ok()
                 .map(|()| queue);
         }
-        let event = Event { tone, reason, message: shorten(message, 1000).into() };
+        let event = Event { event_type, reason, message: shorten(message, 1000).into() };
         let _dropped_if_full = self.queue.as_ref().map(|queue| queue.try_send(event));
     }
 }
@@ -74,7 +74,7 @@ fn post(client: &Client, node_name: &str, event: &Event) -> Result<(), Failure> 
         // kubectl finds a Node's events under a uid equal to its name, as kubelet writes them.
         "involvedObject": {"kind": "Node", "name": node_name, "uid": node_name},
         "source": {"component": "edge-kube-proxy", "host": node_name},
-        "type": format!("{:?}", event.tone),
+        "type": format!("{:?}", event.event_type),
         "reason": event.reason,
         "message": event.message,
         "firstTimestamp": now,

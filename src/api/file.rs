@@ -43,15 +43,15 @@ pub enum Error {
 
 /// Changes whenever a file's contents may have.
 #[derive(PartialEq)]
-pub struct Stamp(Vec<(PathBuf, Option<[i64; 4]>)>);
+pub struct FileStamp(Vec<(PathBuf, Option<[i64; 4]>)>);
 
-impl Stamp {
-    pub fn of(path: &Path) -> Stamp {
+impl FileStamp {
+    pub fn of(path: &Path) -> FileStamp {
         let stamp = |file: PathBuf| {
-            let facts = file.metadata().ok();
-            (file, facts.map(|m| [m.ino() as i64, m.len() as i64, m.ctime(), m.ctime_nsec()]))
+            let metadata = file.metadata().ok();
+            (file, metadata.map(|m| [m.ino() as i64, m.len() as i64, m.ctime(), m.ctime_nsec()]))
         };
-        Stamp(files_at(path).unwrap_or_default().into_iter().map(stamp).collect())
+        FileStamp(files_at(path).unwrap_or_default().into_iter().map(stamp).collect())
     }
 }
 
@@ -61,17 +61,17 @@ pub fn follow(path: &Path, node_name: &str, mut send: impl FnMut(Update)) -> ! {
         Ok(items) => as_lists(items).for_each(&mut send),
         Err(failure) => send(Update::Failed(Kind::Service, failure)),
     };
-    let mut stamp = Stamp::of(path);
+    let mut stamp = FileStamp::of(path);
     send_all(read(path, node_name));
     loop {
         std::thread::sleep(POLL_EVERY);
-        let seen = Stamp::of(path);
+        let seen = FileStamp::of(path);
         if seen == stamp {
             continue;
         }
         std::thread::sleep(SETTLE_FOR);
         let items = read(path, node_name);
-        if Stamp::of(path) != seen {
+        if FileStamp::of(path) != seen {
             continue;
         }
         stamp = seen;
@@ -195,7 +195,7 @@ impl<'a> Reader<'a> {
         let Some(resource) = Resource::named(kind)? else {
             return Ok(());
         };
-        let item = match stream::broken_limit(json.len(), document::nesting(json)) {
+        let item = match stream::exceeded_limit(json.len(), document::nesting(json)) {
             Some(limit) => wire::unreadable(resource, json, limit),
             None => self.parser.parse(resource, json),
         };
@@ -344,13 +344,13 @@ mod tests {
 
     #[test]
     fn a_misspelt_kind_is_refused_and_a_foreign_one_skipped() {
-        for (slip, meant) in [
+        for (typo, meant) in [
             ("service", "Service"),
             ("Serivce", "Service"),
             ("Endpoint", "Endpoints"),
             ("EndpointSlices", "EndpointSlice"),
         ] {
-            let error = names(&format!("kind: {slip}")).unwrap_err();
+            let error = names(&format!("kind: {typo}")).unwrap_err();
             assert!(error.ends_with(&format!("did you mean {meant}?")), "{error}");
         }
         for foreign in ["Pod", "Role", "ServiceAccount", "Secret", "CSINode"] {

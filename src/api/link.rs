@@ -10,15 +10,15 @@ use std::time::Duration;
 use socket2::{SockRef, TcpKeepalive};
 
 /// After this much silence a connection sends a keepalive each second, and gives up after
-/// [`PROBING`]. The longer time only keeps NAT boxes from forgetting the connection.
-const SENTRY_SILENCE: Duration = Duration::from_secs(14);
-const OTHERS_SILENCE: Duration = Duration::from_secs(200);
-const PROBING: Duration = Duration::from_secs(4);
+/// [`KEEPALIVE_TIMEOUT`]. The longer time only keeps NAT boxes from forgetting the connection.
+const PRIMARY_KEEPALIVE_AFTER: Duration = Duration::from_secs(14);
+const SECONDARY_KEEPALIVE_AFTER: Duration = Duration::from_secs(200);
+const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Post {
-    Sentry,
-    Other,
+pub enum Role {
+    Primary,
+    Secondary,
 }
 
 #[derive(Clone, Default)]
@@ -28,12 +28,13 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn join(&self, socket: &Arc<TcpStream>, post: Post) -> io::Result<()> {
-        let silence = if post == Post::Sentry { SENTRY_SILENCE } else { OTHERS_SILENCE };
+    pub fn register(&self, socket: &Arc<TcpStream>, role: Role) -> io::Result<()> {
+        let silence =
+            if role == Role::Primary { PRIMARY_KEEPALIVE_AFTER } else { SECONDARY_KEEPALIVE_AFTER };
         let keepalive =
             TcpKeepalive::new().with_time(silence).with_interval(Duration::from_secs(1));
         SockRef::from(&**socket).set_tcp_keepalive(&keepalive)?;
-        SockRef::from(&**socket).set_tcp_user_timeout(Some(silence + PROBING))?;
+        SockRef::from(&**socket).set_tcp_user_timeout(Some(silence + KEEPALIVE_TIMEOUT))?;
         let mut sockets = self.sockets.lock().unwrap_or_else(PoisonError::into_inner);
         sockets.retain(|socket| socket.strong_count() > 0);
         sockets.push(Arc::downgrade(socket));
@@ -51,7 +52,7 @@ impl Link {
     }
 
     /// Ends every connection, so that each watcher notices and connects again.
-    pub fn give_up(&self) {
+    pub fn close_all(&self) {
         let sockets =
             std::mem::take(&mut *self.sockets.lock().unwrap_or_else(PoisonError::into_inner));
         for socket in sockets.iter().filter_map(Weak::upgrade) {

@@ -7,6 +7,7 @@ mod credentials;
 pub mod events;
 pub mod file;
 pub mod kubeconfig;
+mod last_change;
 mod link;
 mod peer;
 mod proxy;
@@ -18,7 +19,6 @@ mod transport;
 mod verifier;
 pub mod watch;
 pub mod wire;
-mod witness;
 
 pub use access_error::AccessError;
 pub use resource::Resource;

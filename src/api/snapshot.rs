@@ -38,7 +38,7 @@ pub struct Snapshot {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Unusable {
+pub enum LoadError {
     #[error("snapshot {}: {cause}", path.display())]
     Unreadable { path: PathBuf, cause: io::Error },
     #[error("snapshot {}: it belongs to another cluster or node", .0.display())]
@@ -46,7 +46,7 @@ pub enum Unusable {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Unsaved {
+pub enum SaveError {
     #[error("cannot write the snapshot: {}: {cause}; {NEED}", path.display())]
     Disk { path: PathBuf, cause: io::Error },
     /// A snapshot must say which cluster it is of.
@@ -74,14 +74,14 @@ impl Snapshot {
     /// Replaces the file in one step, so that a crash or a full disk leaves the old one whole.
     pub fn save(&self, state_dir: &Path) -> io::Result<()> {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
-        let draft = state_dir.join("snapshot.new");
-        let _left_by_a_crash = fs::remove_file(&draft);
-        let file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+        let temporary = state_dir.join("snapshot.new");
+        let _left_by_a_crash = fs::remove_file(&temporary);
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
         let saved = (self.write(&mut BufWriter::new(&file)))
             .and_then(|()| file.sync_all())
-            .and_then(|()| fs::rename(&draft, path_in(state_dir)));
+            .and_then(|()| fs::rename(&temporary, path_in(state_dir)));
         if saved.is_err() {
-            let _best_effort = fs::remove_file(&draft);
+            let _best_effort = fs::remove_file(&temporary);
         }
         saved.and_then(|()| File::open(state_dir)?.sync_all())
     }
@@ -116,18 +116,18 @@ impl Snapshot {
         state_dir: &Path,
         cluster: Option<&str>,
         node: &str,
-    ) -> Result<Option<Snapshot>, Unusable> {
+    ) -> Result<Option<Snapshot>, LoadError> {
         let path = path_in(state_dir);
         let read = match File::open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             file => file.and_then(|file| Snapshot::read(&mut BufReader::new(file.take(MAX_BYTES)))),
         };
         let mut snapshot =
-            read.map_err(|cause| Unusable::Unreadable { path: path.clone(), cause })?;
+            read.map_err(|cause| LoadError::Unreadable { path: path.clone(), cause })?;
         if cluster.is_some_and(|cluster| cluster != snapshot.header.cluster)
             || node != snapshot.header.node
         {
-            return Err(Unusable::Foreign(path));
+            return Err(LoadError::Foreign(path));
         }
         if !snapshot.is_from_this_boot() {
             snapshot.drop_local_pods();

@@ -19,15 +19,15 @@ pub enum Error {
     #[error("{0}")]
     Io(#[from] io::Error),
     #[error("the reply is cut short")]
-    Cut,
+    Truncated,
     #[error("{0}")]
-    Garbled(String),
+    Malformed(String),
 }
 
-/// One JSON value. If it breaks a limit, `refusal` says which, and `json` may be only its start.
+/// One JSON value. If it breaks a limit, `exceeded_limit` says which, and `json` may be only its start.
 pub struct RawJson<'a> {
     pub json: &'a [u8],
-    pub refusal: Option<&'static str>,
+    pub exceeded_limit: Option<&'static str>,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
@@ -55,7 +55,7 @@ impl<R: BufRead> Splitter<R> {
         match self.peek() {
             Ok(b'{') => self.value().map(Some),
             Ok(other) => Err(unexpected(other, "a JSON object")),
-            Err(Error::Cut) => Ok(None),
+            Err(Error::Truncated) => Ok(None),
             Err(error) => Err(error),
         }
     }
@@ -81,11 +81,12 @@ impl<R: BufRead> Splitter<R> {
             } else {
                 let json = self.value()?.json;
                 if is_items && json != b"null" {
-                    return Err(Error::Garbled("`items` is not a list".into()));
+                    return Err(Error::Malformed("`items` is not a list".into()));
                 }
                 if is_metadata {
-                    metadata = serde_json::from_slice(json)
-                        .map_err(|error| Error::Garbled(format!("the list's metadata: {error}")))?;
+                    metadata = serde_json::from_slice(json).map_err(|error| {
+                        Error::Malformed(format!("the list's metadata: {error}"))
+                    })?;
                 }
             }
             has_items |= is_items;
@@ -93,7 +94,7 @@ impl<R: BufRead> Splitter<R> {
         }
         // Taking any other JSON for an empty list would remove every rule.
         if !has_items {
-            return Err(Error::Garbled("not a list: it has no `items`".into()));
+            return Err(Error::Malformed("not a list: it has no `items`".into()));
         }
         Ok(metadata)
     }
@@ -103,7 +104,7 @@ impl<R: BufRead> Splitter<R> {
         while blank < MAX_OBJECT_BYTES {
             let chunk = self.input.fill_buf()?;
             if chunk.is_empty() {
-                return Err(Error::Cut);
+                return Err(Error::Truncated);
             }
             let rest = chunk.trim_ascii_start();
             let (skipped, next) = (chunk.len() - rest.len(), rest.first().copied());
@@ -113,7 +114,7 @@ impl<R: BufRead> Splitter<R> {
             }
             blank += skipped;
         }
-        Err(Error::Garbled("endless white space".into()))
+        Err(Error::Malformed("endless white space".into()))
     }
 
     fn accept(&mut self, wanted: u8) -> Result<bool, Error> {
@@ -138,7 +139,7 @@ impl<R: BufRead> Splitter<R> {
         loop {
             let chunk = self.input.fill_buf()?;
             if chunk.is_empty() {
-                return Err(Error::Cut);
+                return Err(Error::Truncated);
             }
             let end = scanner.find_end(chunk);
             let taken = end.unwrap_or(chunk.len());
@@ -154,7 +155,7 @@ impl<R: BufRead> Splitter<R> {
                 break;
             }
             if size > MAX_SKIPPED_BYTES {
-                return Err(Error::Garbled(
+                return Err(Error::Malformed(
                     "an object does not end within the limit of 16 MiB".into(),
                 ));
             }
@@ -162,18 +163,18 @@ impl<R: BufRead> Splitter<R> {
         if size == 0 {
             return Err(unexpected(first, "a JSON value"));
         }
-        let refusal = broken_limit(size, scanner.deepest);
-        Ok(RawJson { json: &self.buffer, refusal })
+        let exceeded_limit = exceeded_limit(size, scanner.deepest);
+        Ok(RawJson { json: &self.buffer, exceeded_limit })
     }
 }
 
-pub fn broken_limit(bytes: usize, nesting: usize) -> Option<&'static str> {
+pub fn exceeded_limit(bytes: usize, nesting: usize) -> Option<&'static str> {
     let too_large = (bytes > MAX_OBJECT_BYTES).then_some("larger than the limit of 16 MiB");
     too_large.or((nesting > MAX_NESTING).then_some("nested deeper than 64 levels"))
 }
 
 fn unexpected(byte: u8, expected: &str) -> Error {
-    Error::Garbled(format!("expected {expected}, found `{}`", byte.escape_ascii()))
+    Error::Malformed(format!("expected {expected}, found `{}`", byte.escape_ascii()))
 }
 
 /// The first value of `text`, and what follows it.
@@ -219,7 +220,9 @@ mod tests {
     fn items(input: impl Read, chunk: usize) -> Result<Vec<String>, String> {
         let mut items = Vec::new();
         let result = Splitter::new(BufReader::with_capacity(chunk, input)).list(&mut |raw| {
-            items.push(raw.refusal.map_or(String::from_utf8_lossy(raw.json).into(), String::from));
+            items.push(
+                raw.exceeded_limit.map_or(String::from_utf8_lossy(raw.json).into(), String::from),
+            );
             Ok(())
         });
         result.map(|_| items).map_err(|error| error.to_string())

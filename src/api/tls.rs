@@ -68,9 +68,9 @@ fn identity(
         .key_provider
         .load_private_key(der)
         .map_err(|_| AccessError::BadKey.within(&key.origin))?;
-    let facts = certificates::inspect(&chain[0])
+    let info = certificates::inspect(&chain[0])
         .ok_or_else(|| AccessError::DamagedCertificate.within(&certificate.origin))?;
-    if signer.public_key().is_some_and(|public| public.as_ref() != facts.public_key) {
+    if signer.public_key().is_some_and(|public| public.as_ref() != info.public_key) {
         return Err(AccessError::WrongKey(certificate.origin.clone()).within(&key.origin));
     }
     // The checked constructor would refuse X.509 v1.

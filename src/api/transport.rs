@@ -17,7 +17,7 @@ use ureq::unversioned::transport::{
     Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport,
 };
 
-use super::link::{Link, Post};
+use super::link::{Link, Role};
 use super::peer::Peer;
 use super::proxy::{Proxy, Scheme};
 use super::verifier;
@@ -47,7 +47,7 @@ pub struct Dialer {
     pub proxy: Option<Proxy>,
     pub proxy_tls: Option<Tls>,
     pub link: Link,
-    pub post: Post,
+    pub role: Role,
     /// For how many seconds a reply that has begun may stay silent. It differs by request.
     pub idle_seconds: Arc<AtomicU32>,
 }
@@ -72,7 +72,7 @@ impl Dialer {
     fn dial(&self) -> io::Result<Connection> {
         let socket =
             Arc::new(connect(self.proxy.as_ref().map_or(&self.server, |proxy| &proxy.peer))?);
-        self.link.join(&socket, self.post)?;
+        self.link.register(&socket, self.role)?;
         let mut stream: Box<dyn Stream> = Box::new(socket.try_clone()?);
         if let Some(proxy) = &self.proxy {
             if proxy.scheme == Scheme::Https {
@@ -85,7 +85,7 @@ impl Dialer {
             socket,
             buffers: LazyBuffers::new(BUFFER_BYTES, BUFFER_BYTES),
             idle_seconds: self.idle_seconds.clone(),
-            guards: (self.post == Post::Sentry).then(|| self.link.clone()),
+            primary_of: (self.role == Role::Primary).then(|| self.link.clone()),
             awaiting_answer: false,
             is_tls: self.tls.is_some(),
         })
@@ -134,7 +134,7 @@ impl Connector for Dialer {
         _: &ConnectionDetails,
         _: Option<()>,
     ) -> Result<Option<Connection>, ureq::Error> {
-        Ok(Some(self.dial().map_err(name_timeout)?))
+        Ok(Some(self.dial().map_err(describe_timeout)?))
     }
 }
 
@@ -144,7 +144,7 @@ pub struct Connection {
     buffers: LazyBuffers,
     idle_seconds: Arc<AtomicU32>,
     /// The link, if this connection is its sentry.
-    guards: Option<Link>,
+    primary_of: Option<Link>,
     awaiting_answer: bool,
     is_tls: bool,
 }
@@ -157,8 +157,8 @@ impl Transport for Connection {
     fn transmit_output(&mut self, amount: usize, _: NextTimeout) -> Result<(), ureq::Error> {
         self.socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
         self.awaiting_answer = true;
-        self.stream.write_all(&self.buffers.output()[..amount]).map_err(name_timeout)?;
-        Ok(self.stream.flush().map_err(name_timeout)?)
+        self.stream.write_all(&self.buffers.output()[..amount]).map_err(describe_timeout)?;
+        Ok(self.stream.flush().map_err(describe_timeout)?)
     }
 
     fn await_input(&mut self, _: NextTimeout) -> Result<bool, ureq::Error> {
@@ -166,7 +166,7 @@ impl Transport for Connection {
             match self.stream.read(self.buffers.input_append_buf()) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => {
-                    let is_of_the_link = match error.kind() {
+                    let is_link_down = match error.kind() {
                         // A server that closes this connection will close the others itself.
                         io::ErrorKind::UnexpectedEof => false,
                         // A slow list says nothing of the others; a watch that does not end does.
@@ -176,8 +176,8 @@ impl Transport for Connection {
                         }
                         _ => true,
                     };
-                    self.guards.iter().filter(|_| is_of_the_link).for_each(Link::give_up);
-                    return Err(name_timeout(error).into());
+                    self.primary_of.iter().filter(|_| is_link_down).for_each(Link::close_all);
+                    return Err(describe_timeout(error).into());
                 }
                 Ok(amount) => break amount,
             }
@@ -203,7 +203,7 @@ impl Transport for Connection {
 }
 
 /// A socket's timeout reads "Resource temporarily unavailable".
-fn name_timeout(error: io::Error) -> io::Error {
+fn describe_timeout(error: io::Error) -> io::Error {
     match error.kind() {
         io::ErrorKind::WouldBlock => {
             io::Error::new(io::ErrorKind::TimedOut, "the server went silent")

@@ -70,7 +70,7 @@ impl SignatureVerificationAlgorithm for OnOriginal<'_> {
     }
 }
 
-fn facts<'a>(certificate: &'a [u8]) -> Result<certificates::Facts<'a>, Error> {
+fn info<'a>(certificate: &'a [u8]) -> Result<certificates::CertificateInfo<'a>, Error> {
     Ok(certificates::inspect(certificate).ok_or(CertificateError::BadEncoding)?)
 }
 
@@ -88,8 +88,8 @@ impl ServerCertVerifier for Verifier {
         if leaf.windows(INTERNAL_NAME.len()).any(|part| part == INTERNAL_NAME) {
             return Err(CertificateError::ApplicationVerificationFailure.into());
         }
-        let facts = facts(leaf)?;
-        if !facts.has_extensions() {
+        let info = info(leaf)?;
+        if !info.has_extensions() {
             let (expected, presented) = (name.to_owned(), Vec::new());
             return Err(CertificateError::NotValidForNameContext { expected, presented }.into());
         }
@@ -100,7 +100,7 @@ impl ServerCertVerifier for Verifier {
         if trust.certificates.contains(leaf) {
             verify_dates(leaf, now)?;
         } else {
-            let (stand_in, original) = (self::facts(&stand_in)?.signed_part, facts.signed_part);
+            let (stand_in, original) = (self::info(&stand_in)?.signed_part, info.signed_part);
             let all = self.provider.signature_verification_algorithms.all.iter();
             let all: Vec<_> =
                 all.map(|it| OnOriginal { algorithm: *it, stand_in, original }).collect();
@@ -124,7 +124,7 @@ impl ServerCertVerifier for Verifier {
         leaf: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let (kind, key) = facts(leaf)?.bare_key().ok_or(CertificateError::BadEncoding)?;
+        let (kind, key) = info(leaf)?.bare_key().ok_or(CertificateError::BadEncoding)?;
         let schemes = self.provider.signature_verification_algorithms.mapping.iter();
         let mut algorithms =
             schemes.filter(|(scheme, _)| *scheme == signed.scheme).flat_map(|it| it.1);
@@ -142,7 +142,7 @@ impl ServerCertVerifier for Verifier {
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
         let (key, algorithms) =
-            (facts(leaf)?.public_key, &self.provider.signature_verification_algorithms);
+            (info(leaf)?.public_key, &self.provider.signature_verification_algorithms);
         crypto::verify_tls13_signature_with_raw_key(message, &key.into(), signed, algorithms)
     }
 
@@ -152,10 +152,10 @@ impl ServerCertVerifier for Verifier {
 }
 
 pub fn verify_dates(certificate: &[u8], time: UnixTime) -> Result<(), Error> {
-    let facts = facts(certificate)?;
+    let info = info(certificate)?;
     let at =
         |seconds: f64| UnixTime::since_unix_epoch(std::time::Duration::from_secs(seconds as u64));
-    let (not_before, not_after) = (at(facts.not_before), at(facts.not_after));
+    let (not_before, not_after) = (at(info.not_before), at(info.not_after));
     if time < not_before {
         return Err(CertificateError::NotValidYetContext { time, not_before }.into());
     }

@@ -11,11 +11,11 @@ use serde_json::Value;
 
 use super::Resource;
 use super::client::{Channel, Client, Session};
-use super::link::Post;
+use super::last_change::LastChange;
+use super::link::Role;
 use super::resource::escape;
 use super::stream::{self, ListMetadata, RawJson, Splitter};
 use super::wire::{self, Parser};
-use super::witness::Witness;
 use crate::document::MIB;
 
 const PAGE_SIZE: usize = 500;
@@ -26,11 +26,11 @@ const MAX_PAGES: usize = 2_000;
 const LIST_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 /// A server need send nothing during a watch, but must end it when asked to. One that is silent for
 /// longer has stalled. Each renewal costs over a kilobyte, so only the sentry's come often.
-const SENTRY_WATCH_SECONDS: Range<f64> = 260.0..285.0;
-const OTHER_WATCH_SECONDS: Range<f64> = 1500.0..1780.0;
-const OVERTIME: Duration = Duration::from_secs(10);
+const PRIMARY_WATCH_SECONDS: Range<f64> = 260.0..285.0;
+const SECONDARY_WATCH_SECONDS: Range<f64> = 1500.0..1780.0;
+const WATCH_GRACE: Duration = Duration::from_secs(10);
 /// Its changes matter most, and are the likeliest to make keepalives needless.
-const SENTRY: Kind = Kind::Slice;
+const PRIMARY_KIND: Kind = Kind::Slice;
 
 pub struct Watcher<S> {
     channel: Channel,
@@ -38,7 +38,7 @@ pub struct Watcher<S> {
     node_name: String,
     resource: Resource,
     parser: Parser,
-    witness: Option<Witness>,
+    last_change: Option<LastChange>,
     /// The link's count of them when the server last told us anything. `None` once a load balancer
     /// has said that the server is away.
     full_handshakes: Option<u32>,
@@ -48,14 +48,15 @@ pub struct Watcher<S> {
 impl<S: FnMut(Update)> Watcher<S> {
     pub fn new(client: Client, kind: Kind, node_name: &str, send: S) -> Self {
         let (node_name, resource) = (node_name.to_owned(), Resource::of(kind));
-        let channel = client.channel(if kind == SENTRY { Post::Sentry } else { Post::Other });
+        let channel =
+            client.channel(if kind == PRIMARY_KIND { Role::Primary } else { Role::Secondary });
         Watcher {
             channel,
             kind,
             node_name,
             resource,
             parser: Parser::default(),
-            witness: None,
+            last_change: None,
             full_handshakes: None,
             send,
         }
@@ -69,7 +70,7 @@ impl<S: FnMut(Update)> Watcher<S> {
         };
         outcome.inspect_err(|failure| {
             match failure.cause {
-                Cause::Untrusted | Cause::OutOfDate => self.channel.start_afresh(),
+                Cause::Untrusted | Cause::OutOfDate => self.channel.reset_tls(),
                 Cause::Status(500.., _) => self.full_handshakes = None,
                 _ => {}
             }
@@ -111,7 +112,7 @@ impl<S: FnMut(Update)> Watcher<S> {
         let limit = page_size.map_or(String::new(), |size| format!("&limit={size}"));
         let first_page = self.resource.url(&self.node_name) + &limit;
         let resource = self.resource;
-        let garbled = |cause: &dyn std::fmt::Display| {
+        let malformed = |cause: &dyn std::fmt::Display| {
             session.named(Cause::BadReply.because(format!("listing {resource}: {cause}")))
         };
         let (mut url, mut objects, mut bytes_left) = (first_page.clone(), 0, MAX_LIST_BYTES);
@@ -125,16 +126,18 @@ impl<S: FnMut(Update)> Watcher<S> {
             };
             let mut body = session.get(&url).map_err(wasted)?.take(bytes_left);
             if page == 0 {
-                self.witness = None;
+                self.last_change = None;
                 (self.send)(Update::ListBegins(self.kind));
             }
             let metadata = Splitter::new(&mut body).list(&mut |raw| {
                 objects += 1;
                 if objects > MAX_LIST_OBJECTS {
-                    return Err(stream::Error::Garbled(format!("over {MAX_LIST_OBJECTS} objects")));
+                    return Err(stream::Error::Malformed(format!(
+                        "over {MAX_LIST_OBJECTS} objects"
+                    )));
                 }
                 let item = self.read_object(&raw)?;
-                Witness::consider(&mut self.witness, raw.json, false);
+                LastChange::record(&mut self.last_change, raw.json, false);
                 (self.send)(Update::Listed(item));
                 Ok(())
             });
@@ -147,28 +150,29 @@ impl<S: FnMut(Update)> Watcher<S> {
                     url = format!("{first_page}&continue={}", escape(&token));
                 }
                 Ok(ListMetadata { resource_version, .. }) => {
-                    let version = resource_version.ok_or_else(|| garbled(&"no resourceVersion"))?;
+                    let version =
+                        resource_version.ok_or_else(|| malformed(&"no resourceVersion"))?;
                     (self.send)(Update::ListEnds(self.kind));
                     return Ok(version);
                 }
-                Err(_) if bytes_left == 0 => return Err(garbled(&"larger than 512 MiB")),
-                Err(error @ stream::Error::Garbled(_)) => return Err(garbled(&error)),
-                Err(cut) => return Err(Failure { cause: Cause::CutShort, ..garbled(&cut) }),
+                Err(_) if bytes_left == 0 => return Err(malformed(&"larger than 512 MiB")),
+                Err(error @ stream::Error::Malformed(_)) => return Err(malformed(&error)),
+                Err(cut) => return Err(Failure { cause: Cause::CutShort, ..malformed(&cut) }),
             }
         }
-        Err(garbled(&format!("over {MAX_PAGES} pages")))
+        Err(malformed(&format!("over {MAX_PAGES} pages")))
     }
 
     /// An object that is odd costs only itself. One that is not even JSON may hide which object
     /// it was, so the whole reply is refused.
     fn read_object(&mut self, raw: &RawJson) -> Result<Item, stream::Error> {
-        if let Some(limit) = raw.refusal {
+        if let Some(limit) = raw.exceeded_limit {
             return Ok(wire::unreadable(self.resource, raw.json, limit));
         }
         let item = self.parser.parse(self.resource, raw.json);
         if item.content == Content::Unreadable {
             serde_json::from_slice::<serde::de::IgnoredAny>(raw.json)
-                .map_err(|error| stream::Error::Garbled(format!("not valid JSON: {error}")))?;
+                .map_err(|error| stream::Error::Malformed(format!("not valid JSON: {error}")))?;
         }
         Ok(item)
     }
@@ -176,40 +180,40 @@ impl<S: FnMut(Update)> Watcher<S> {
     fn verify(&mut self, version: &str) -> Result<Outcome, Failure> {
         let session = self.channel.session(LIST_IDLE_TIMEOUT)?;
         // With the list's own selector, YurtHub would take this answer for the whole list.
-        let selector = Witness::selector(self.witness.as_ref());
+        let selector = LastChange::selector(self.last_change.as_ref());
         let url = format!("{}?fieldSelector={selector}&limit=1", self.resource.path());
         let (mut body, mut found) = (session.get(&url)?.take(MAX_LIST_BYTES), None);
         let list = Splitter::new(&mut body).list(&mut |raw| {
-            found = found.or_else(|| self.witness.as_ref()?.recognise(raw.json));
+            found = found.or_else(|| self.last_change.as_ref()?.version_in(raw.json));
             Ok(())
         });
         let current = match list {
             Ok(list) => list.resource_version.and_then(|text| text.parse::<u64>().ok()),
-            Err(stream::Error::Garbled(_)) => return Ok(Outcome::Expired),
+            Err(stream::Error::Malformed(_)) => return Ok(Outcome::Expired),
             Err(cut) => return Err(session.named(Cause::Unreachable.because(cut))),
         };
         finish(&mut body);
         let has_kept_running = self.full_handshakes == Some(self.channel.link().full_handshakes());
-        let has_our_past =
+        let has_our_history =
             current.zip(version.parse().ok()).is_some_and(|(theirs, ours)| theirs >= ours)
                 && self
-                    .witness
+                    .last_change
                     .as_ref()
-                    .is_none_or(|witness| witness.is_borne_out(found, has_kept_running));
-        if !has_our_past {
+                    .is_none_or(|last_change| last_change.is_confirmed(found, has_kept_running));
+        if !has_our_history {
             log::info!(
                 "the API server may have been restored from a backup; listing {} again",
                 self.resource
             );
         }
-        Ok(if has_our_past { Outcome::At(version.to_owned()) } else { Outcome::Expired })
+        Ok(if has_our_history { Outcome::At(version.to_owned()) } else { Outcome::Expired })
     }
 
     fn watch(&mut self, from: &str) -> Result<Outcome, Failure> {
         let Range { start, end } =
-            if self.kind == SENTRY { SENTRY_WATCH_SECONDS } else { OTHER_WATCH_SECONDS };
+            if self.kind == PRIMARY_KIND { PRIMARY_WATCH_SECONDS } else { SECONDARY_WATCH_SECONDS };
         let length = Duration::from_secs_f64(start + (end - start) * random());
-        let session = self.channel.session(length + OVERTIME)?;
+        let session = self.channel.session(length + WATCH_GRACE)?;
         (self.send)(Update::CredentialExpiry(session.credential_expiry));
         let url = format!(
             "{}&watch=true&allowWatchBookmarks=true&resourceVersion={}&timeoutSeconds={}",
@@ -234,7 +238,7 @@ impl<S: FnMut(Update)> Watcher<S> {
                 Ok(None) => {}
                 Ok(Some(status)) if is_expired(&status) => return Ok(Outcome::Expired),
                 Ok(Some(status)) => break format!("error {} {}", status["code"], status["reason"]),
-                Err(stream::Error::Garbled(cause)) => break cause,
+                Err(stream::Error::Malformed(cause)) => break cause,
                 Err(cut) => {
                     log::debug!("the watch of {} broke: {cut}", self.resource);
                     return Ok(Outcome::Broken(version));
@@ -252,9 +256,9 @@ impl<S: FnMut(Update)> Watcher<S> {
     ) -> Result<Option<Value>, stream::Error> {
         let field = |name| {
             stream::field(event.json, name)
-                .ok_or_else(|| stream::Error::Garbled(format!("an event has no `{name}`")))
+                .ok_or_else(|| stream::Error::Malformed(format!("an event has no `{name}`")))
         };
-        let object = RawJson { json: field("object")?, refusal: event.refusal };
+        let object = RawJson { json: field("object")?, exceeded_limit: event.exceeded_limit };
         let update = match field("type")? {
             b"\"ADDED\"" | b"\"MODIFIED\"" => Some(Update::Changed(self.read_object(&object)?)),
             b"\"DELETED\"" => Some(Update::Deleted(self.kind, self.read_object(&object)?.name)),
@@ -265,8 +269,8 @@ impl<S: FnMut(Update)> Watcher<S> {
             _ => None,
         };
         if let Some(update) = update {
-            Witness::consider(
-                &mut self.witness,
+            LastChange::record(
+                &mut self.last_change,
                 object.json,
                 matches!(update, Update::Deleted(..)),
             );

@@ -50,13 +50,14 @@ impl Situation {
         let (settings, settings_from) = match (&running, installed_flags()) {
             (Some(report), _) if !names_source => {
                 let mut settings = Config::new(over(report.values.clone()), &mut Vec::new())?;
-                if report.is_elsewhere {
+                if report.is_in_other_mount_ns {
                     (settings.settings.iptables_dir, settings.settings.state_dir) =
                         (flags.path("iptables-dir"), None);
                 } else {
                     let _paths_may_be_absolute = std::env::set_current_dir(&report.directory);
                 }
-                let place = if report.is_in_pod || report.is_elsewhere { ", in a pod" } else { "" };
+                let place =
+                    if report.is_in_pod || report.is_in_other_mount_ns { ", in a pod" } else { "" };
                 (settings, format!("the running proxy (pid {}{place})", report.pid))
             }
             (None, Some(installed)) if !names_source => {
@@ -66,7 +67,8 @@ impl Situation {
         };
         let has_objects = running.as_ref().is_some_and(|report| report.origin != Origin::Nowhere);
         Ok(Situation {
-            has_own_source: names_source || running.as_ref().is_none_or(|it| !it.is_elsewhere),
+            has_own_source: names_source
+                || running.as_ref().is_none_or(|it| !it.is_in_other_mount_ns),
             settings,
             settings_from,
             running,

@@ -10,7 +10,7 @@ use crate::document;
 pub(super) const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
 pub(super) const KIND: &str = "KubeProxyConfiguration";
 
-const NFTABLES_TWINS: [(&str, &str); 4] = [
+const NFTABLES_EQUIVALENTS: [(&str, &str); 4] = [
     ("nftables.masqueradeAll", "masquerade-all"),
     ("nftables.masqueradeBit", "iptables-masquerade-bit"),
     ("nftables.minSyncPeriod", "iptables-min-sync-period"),
@@ -29,7 +29,7 @@ pub(super) fn apply(
     let mut values = flags.clone();
     let mut dropped = Vec::new();
     let with_port = |setting: &Setting| setting.flag.ends_with("-port");
-    for setting in SETTINGS.iter().filter(|s| !s.beats_file && flags.is_given(s.key())) {
+    for setting in SETTINGS.iter().filter(|s| !s.overrides_file && flags.is_given(s.key())) {
         if !setting.field.is_empty() || with_port(setting) {
             values.remove(setting.key());
             dropped.extend((!setting.is_ignored()).then(|| format!("--{}", setting.flag)));
@@ -47,11 +47,11 @@ pub(super) fn apply(
     })
     .map_err(in_file)?;
     if values.text("proxy-mode") == "nftables" {
-        for (field, flag) in NFTABLES_TWINS {
+        for (field, flag) in NFTABLES_EQUIVALENTS {
             values.remove(flag);
-            if let Some(twin) = table::find(flag).filter(|_| values.is_given(field)) {
+            if let Some(equivalent) = table::find(flag).filter(|_| values.is_given(field)) {
                 let text = values.text(field).to_owned();
-                values.set(twin, &text).map_err(in_file)?;
+                values.set(equivalent, &text).map_err(in_file)?;
                 values.note_from_file(flag);
             }
         }
@@ -131,7 +131,7 @@ fn read_field(setting: &Setting, value: &Value, values: &mut Values) -> Result<(
         ValueType::Integer | ValueType::Number => document::parse_integer(&text) == Some(0),
         _ => false,
     };
-    let means_default = text.is_empty() || (is_zero && !setting.zero_counts);
+    let means_default = text.is_empty() || (is_zero && !setting.keeps_zero);
     let flag_wins = values.is_given(setting.key()) && !values.text(setting.key()).is_empty();
     if !means_default && !flag_wins {
         values.set(setting, &text)?;

@@ -39,9 +39,9 @@ pub struct Setting {
     pub help: &'static str,
     pub role: Role,
     /// In a file, zero and `false` are values. For other settings they mean the default.
-    pub zero_counts: bool,
+    pub keeps_zero: bool,
     /// The flag beats the file. Other flags that have a field are dropped beside `--config`.
-    pub beats_file: bool,
+    pub overrides_file: bool,
 }
 
 impl Setting {
@@ -66,12 +66,12 @@ impl Setting {
         format!("--{} {value}", self.flag)
     }
 
-    const fn zero_counts(self) -> Self {
-        Setting { zero_counts: true, ..self }
+    const fn keeps_zero(self) -> Self {
+        Setting { keeps_zero: true, ..self }
     }
 
-    const fn beats_file(self) -> Self {
-        Setting { beats_file: true, ..self }
+    const fn overrides_file(self) -> Self {
+        Setting { overrides_file: true, ..self }
     }
 }
 
@@ -83,7 +83,7 @@ type Str = &'static str;
 
 const fn upstream(flag: Str, field: Str, kind: ValueType, default: Str, help: Str) -> Setting {
     let role = Role::Upstream;
-    Setting { flag, field, kind, default, help, role, zero_counts: false, beats_file: false }
+    Setting { flag, field, kind, default, help, role, keeps_zero: false, overrides_file: false }
 }
 
 const fn own(flag: Str, kind: ValueType, default: Str, help: Str) -> Setting {
@@ -121,11 +121,11 @@ pub static SETTINGS: &[Setting] = &[
     upstream("config", "", Text("FILE"), "",
         "A KubeProxyConfiguration file. Most flags that it has a field for are then ignored. The proxy restarts itself when the file changes."),
     upstream("kubeconfig", "clientConnection.kubeconfig", Text("FILE"), "",
-        "How to reach the API server. Without this and --master, the pod's service account is used.").beats_file(),
+        "How to reach the API server. Without this and --master, the pod's service account is used.").overrides_file(),
     upstream("master", "", Text("URL"), "",
         "The API server's address, in place of the kubeconfig's."),
     upstream("hostname-override", "hostnameOverride", Text("NAME"), "",
-        "The name of this Node, if it is not the host name.").beats_file(),
+        "The name of this Node, if it is not the host name.").overrides_file(),
     upstream("bind-address", "bindAddress", Text("IP"), "0.0.0.0",
         "The node's primary IP address, overriding the one in the Node object. Despite the name, nothing listens on it."),
     upstream("cluster-cidr", "clusterCIDR", Text("CIDRS"), "",
@@ -139,11 +139,11 @@ pub static SETTINGS: &[Setting] = &[
     upstream("masquerade-all", "iptables.masqueradeAll", Switch, "false",
         "Masquerade all ClusterIP traffic."),
     upstream("iptables-masquerade-bit", "iptables.masqueradeBit", Integer, "14",
-        "The packet mark bit that asks for masquerading, 0 to 31.").zero_counts(),
+        "The packet mark bit that asks for masquerading, 0 to 31.").keeps_zero(),
     upstream("nodeport-addresses", "nodePortAddresses", List("CIDRS"), "",
         "Serve node ports only on addresses in these ranges. Any of them may be `primary` (the Node's own addresses), `localhost` or `all`."),
     upstream("iptables-localhost-nodeports", "iptables.localhostNodePorts", Switch, "true",
-        "Serve IPv4 node ports on 127.0.0.1 too.").zero_counts(),
+        "Serve IPv4 node ports on 127.0.0.1 too.").keeps_zero(),
     upstream("iptables-min-sync-period", "iptables.minSyncPeriod", Duration, "0s",
         "The least time between two writes of the rules."),
     upstream("iptables-sync-period", "iptables.syncPeriod", Duration, "30s",
@@ -161,13 +161,13 @@ pub static SETTINGS: &[Setting] = &[
     upstream("bind-address-hard-fail", "bindAddressHardFail", Switch, "false",
         "Exit if the health or metrics port cannot be bound, rather than retry."),
     upstream("conntrack-max-per-core", "conntrack.maxPerCore", Integer, "32768",
-        "Connections to track per CPU, which sets nf_conntrack_max. 0 leaves that limit alone; it is never lowered.").zero_counts(),
+        "Connections to track per CPU, which sets nf_conntrack_max. 0 leaves that limit alone; it is never lowered.").keeps_zero(),
     upstream("conntrack-min", "conntrack.min", Integer, "131072",
-        "The lowest value to set nf_conntrack_max to, however few CPUs there are.").zero_counts(),
+        "The lowest value to set nf_conntrack_max to, however few CPUs there are.").keeps_zero(),
     upstream("conntrack-tcp-timeout-established", "conntrack.tcpEstablishedTimeout", Duration, "24h0m0s",
-        "How long an idle TCP connection is tracked. 0 leaves it alone.").zero_counts(),
+        "How long an idle TCP connection is tracked. 0 leaves it alone.").keeps_zero(),
     upstream("conntrack-tcp-timeout-close-wait", "conntrack.tcpCloseWaitTimeout", Duration, "1h0m0s",
-        "How long a half-closed TCP connection is tracked. 0 leaves it alone.").zero_counts(),
+        "How long a half-closed TCP connection is tracked. 0 leaves it alone.").keeps_zero(),
     upstream("conntrack-tcp-be-liberal", "conntrack.tcpBeLiberal", Switch, "false",
         "Stop conntrack from marking out-of-window TCP packets as INVALID."),
     upstream("conntrack-udp-timeout", "conntrack.udpTimeout", Duration, "0s",
@@ -175,11 +175,11 @@ pub static SETTINGS: &[Setting] = &[
     upstream("conntrack-udp-timeout-stream", "conntrack.udpStreamTimeout", Duration, "0s",
         "How long an answered UDP flow is tracked. 0 leaves it alone."),
     upstream("oom-score-adj", "oomScoreAdj", Integer, "-999",
-        "This process's OOM score adjustment, -1000 to 1000.").zero_counts(),
+        "This process's OOM score adjustment, -1000 to 1000.").keeps_zero(),
     upstream("v", "logging.verbosity", Integer, "0",
-        "Log verbosity: 2 also logs each sync, and 5 the input of each iptables-restore.").beats_file(),
+        "Log verbosity: 2 also logs each sync, and 5 the input of each iptables-restore.").overrides_file(),
     upstream("logging-format", "logging.format", Text("FORMAT"), "text",
-        "The log format: text or json.").beats_file(),
+        "The log format: text or json.").overrides_file(),
     upstream("init-only", "", Switch, "false",
         "Set the sysctls and exit."),
     upstream("write-config-to", "", Text("FILE"), "",
@@ -230,7 +230,7 @@ pub static SETTINGS: &[Setting] = &[
     ignored("ipvs-udp-timeout", "ipvs.udpTimeout", Duration, "0s"),
     // With `mode: nftables` these four stand in for their iptables twins.
     ignored("", "nftables.masqueradeAll", Switch, "false"),
-    ignored("", "nftables.masqueradeBit", Integer, "14").zero_counts(),
+    ignored("", "nftables.masqueradeBit", Integer, "14").keeps_zero(),
     ignored("", "nftables.minSyncPeriod", Duration, "0s"),
     ignored("", "nftables.syncPeriod", Duration, "0s"),
     ignored("", "winkernel.enableDSR", Switch, "false"),

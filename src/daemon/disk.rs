@@ -8,7 +8,7 @@ use model::objects::Object;
 use model::settings::Settings;
 
 use crate::api::client::Client;
-use crate::api::snapshot::{self, Snapshot, Unsaved, Unusable};
+use crate::api::snapshot::{self, LoadError, SaveError, Snapshot};
 use crate::threads::Worker;
 
 /// Holds the id of a boot that has had fresh data, which a snapshot on a read-only disk cannot say.
@@ -35,7 +35,7 @@ impl Disk {
         Ok(Some(Disk { worker: Worker::start("disk")?, place }))
     }
 
-    pub fn read(&self) -> impl Future<Output = Result<Option<Recalled>, Unusable>> + use<> {
+    pub fn read(&self) -> impl Future<Output = Result<Option<Recalled>, LoadError>> + use<> {
         let Place { dir, client, node_name } = self.place.clone();
         self.worker.run(move || {
             // A kubeconfig that is not there yet names no other cluster.
@@ -59,7 +59,7 @@ impl Disk {
         &self,
         objects: Vec<Object>,
         age: Duration,
-    ) -> impl Future<Output = Result<(), Unsaved>> + use<> {
+    ) -> impl Future<Output = Result<(), SaveError>> + use<> {
         let Place { dir, client, node_name } = self.place.clone();
         self.worker.run(move || {
             let _best_effort = std::fs::write(FRESH_BOOT, snapshot::boot_id());
@@ -68,7 +68,7 @@ impl Disk {
             snapshot.header.written_at = snapshot.header.written_at.saturating_sub(age.as_secs());
             snapshot
                 .save(&dir)
-                .map_err(|cause| Unsaved::Disk { path: snapshot::path_in(&dir), cause })
+                .map_err(|cause| SaveError::Disk { path: snapshot::path_in(&dir), cause })
         })
     }
 }

@@ -20,7 +20,7 @@ use model::source::{Failure, Update};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::Receiver;
 
-use crate::api::events::{Recorder, Tone};
+use crate::api::events::{EventType, Recorder};
 use crate::config::{Config, Values};
 use crate::dataplane::HostFirewall;
 use crate::dataplane::iptables::system::Loading;
@@ -227,12 +227,12 @@ impl Daemon {
         let milestones = records
             .unposted
             .drain(..)
-            .map(|(what, text)| (Tone::Normal, format!("{what:?}"), text));
+            .map(|(what, text)| (EventType::Normal, format!("{what:?}"), text));
         let problems = records
             .problems
             .unposted
             .drain(..)
-            .map(|(why, text)| (Tone::Warning, why.name().into(), text));
+            .map(|(why, text)| (EventType::Warning, why.name().into(), text));
         for (tone, reason, message) in milestones.chain(problems) {
             if let Some(recorder) = &mut self.recorder {
                 recorder.post(tone, reason, &message);

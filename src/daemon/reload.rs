@@ -7,7 +7,7 @@ use model::source::{Cause, Failure};
 use tokio::sync::mpsc::{self, Receiver};
 
 use crate::api::client::Client;
-use crate::api::file::{self, Stamp};
+use crate::api::file::{self, FileStamp};
 use crate::api::kubeconfig::Location;
 use crate::config::{self, Config, Values};
 use crate::threads;
@@ -35,10 +35,10 @@ pub fn follow(flags: Values, settings: &Config) -> std::io::Result<Receiver<Judg
     };
     let in_effect = settings.values.clone();
     threads::spawn("config", move || {
-        let (mut last_seen, mut is_unjudged) = (Stamp::of(&path), true);
+        let (mut last_seen, mut is_unjudged) = (FileStamp::of(&path), true);
         loop {
             std::thread::sleep(POLL_EVERY);
-            let seen = Stamp::of(&path);
+            let seen = FileStamp::of(&path);
             if seen != last_seen {
                 (last_seen, is_unjudged) = (seen, true);
             } else if std::mem::take(&mut is_unjudged) {

@@ -10,7 +10,7 @@ use granit_parser::{Event, Parser, ScalarStyle, StrInput};
 use super::{Error, MAX_NESTING, MIB};
 
 /// How much text aliases may add. Unbounded, a few lines could stand for gigabytes.
-const ALIAS_ALLOWANCE: usize = 16 * MIB as usize;
+const MAX_ALIAS_BYTES: usize = 16 * MIB as usize;
 const NO_BREAK_SPACE: char = '\u{a0}';
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,7 +30,7 @@ struct Converter<'a> {
     line: usize,
     repeated_key: RepeatedKey,
     anchors: BTreeMap<usize, Json>,
-    allowance: usize,
+    alias_bytes_left: usize,
 }
 
 pub fn to_json(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Json>, Error> {
@@ -41,7 +41,7 @@ pub fn to_json(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Json>, Error
         line: 0,
         repeated_key,
         anchors: BTreeMap::new(),
-        allowance: ALIAS_ALLOWANCE,
+        alias_bytes_left: MAX_ALIAS_BYTES,
     };
     let mut documents = Vec::new();
     loop {
@@ -88,8 +88,8 @@ impl<'a> Converter<'a> {
                     .anchors
                     .get(&anchor_id)
                     .ok_or_else(|| Error::Yaml("an alias refers to itself".into()))?;
-                self.allowance =
-                    self.allowance.checked_sub(json.len()).ok_or(Error::AliasesTooLarge)?;
+                self.alias_bytes_left =
+                    self.alias_bytes_left.checked_sub(json.len()).ok_or(Error::AliasesTooLarge)?;
                 (json.clone(), 0)
             }
             _ => return Ok(None),

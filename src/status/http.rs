@@ -115,15 +115,15 @@ impl Server {
             };
             let handler = handler.clone();
             let task = Task(spawn_local(async move {
-                let _client_left = timeout(2 * DEADLINE, converse(stream, handler)).await;
+                let _client_left = timeout(2 * DEADLINE, serve_connection(stream, handler)).await;
             }));
-            self.admit(task);
+            self.track(task);
             // Lets the new connection be answered before a flood can push it out.
             tokio::task::yield_now().await;
         }
     }
 
-    fn admit(&self, task: Task) {
+    fn track(&self, task: Task) {
         let mut connections = self.connections.borrow_mut();
         connections.retain(|task| !task.0.is_finished());
         if connections.len() == MAX_CONNECTIONS {
@@ -154,12 +154,12 @@ fn bind(address: SocketAddr, one_family: bool) -> io::Result<Socket> {
     socket.bind(&address.into()).map(|()| socket)
 }
 
-async fn converse(mut stream: TcpStream, handler: Handler) -> io::Result<()> {
+async fn serve_connection(mut stream: TcpStream, handler: Handler) -> io::Result<()> {
     let (response, with_body) = match timeout(DEADLINE, read_head(&mut stream)).await {
         Err(_) => (Response::text(408, "the request took longer than 5 s\n"), true),
         Ok(head) => match head? {
             Head::Complete { path, wants_body } => (handler(&path), wants_body),
-            Head::Refused(code, why) => (Response::text(code, why), true),
+            Head::Rejected(code, why) => (Response::text(code, why), true),
             Head::Partial => return Ok(()),
         },
     };
@@ -175,7 +175,7 @@ async fn converse(mut stream: TcpStream, handler: Handler) -> io::Result<()> {
 #[derive(Debug, PartialEq)]
 pub enum Head {
     Complete { path: String, wants_body: bool },
-    Refused(u16, &'static str),
+    Rejected(u16, &'static str),
     Partial,
 }
 
@@ -192,7 +192,7 @@ async fn read_head(stream: &mut TcpStream) -> io::Result<Head> {
 }
 
 pub fn parse_head(bytes: &[u8]) -> Head {
-    let too_large = Head::Refused(431, "the request head is larger than 8 KiB\n");
+    let too_large = Head::Rejected(431, "the request head is larger than 8 KiB\n");
     let mut headers = [httparse::EMPTY_HEADER; 100];
     let mut request = httparse::Request::new(&mut headers);
     match request.parse(bytes) {
@@ -206,6 +206,6 @@ pub fn parse_head(bytes: &[u8]) -> Head {
         },
         Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD_BYTES => Head::Partial,
         Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => too_large,
-        Err(_) => Head::Refused(400, "not an HTTP request\n"),
+        Err(_) => Head::Rejected(400, "not an HTTP request\n"),
     }
 }

@@ -41,11 +41,11 @@ pub struct ProxyState {
     pub data_age: f64,
     problems: Vec<(Reason, String)>,
     /// It is the node's proxy, yet its rules are not in force.
-    pub is_behind: bool,
+    pub is_unhealthy: bool,
     pub is_in_pod: bool,
     /// It has files of its own, so the paths in `values` mean nothing to the one who asked.
     #[serde(skip)]
-    pub is_elsewhere: bool,
+    pub is_in_other_mount_ns: bool,
 }
 
 impl ProxyState {
@@ -62,9 +62,9 @@ impl ProxyState {
             origin: control.origin(),
             data_age: control.data_age(status.now).as_secs_f64(),
             problems: problems.map(|(reason, text)| (reason, text.into())).collect(),
-            is_behind: control.other_proxy().is_none() && !control.is_live(status.now),
+            is_unhealthy: control.other_proxy().is_none() && !control.is_live(status.now),
             is_in_pod: crate::host::is_in_pod(),
-            is_elsewhere: false,
+            is_in_other_mount_ns: false,
         }
     }
 
@@ -75,7 +75,7 @@ impl ProxyState {
 
 /// One socket for each network namespace, since that is what a proxy serves.
 fn socket_path() -> PathBuf {
-    let namespace = fs::metadata("/proc/self/ns/net").map_or(0, |facts| facts.ino());
+    let namespace = fs::metadata("/proc/self/ns/net").map_or(0, |metadata| metadata.ino());
     Path::new(DIRECTORY).join(format!("{namespace}.sock"))
 }
 
@@ -140,13 +140,16 @@ pub fn ask() -> io::Result<Option<(ProxyState, Vec<Object>)>> {
             break;
         }
         // Any user can give a process that name, and we take our settings from the answer.
-        let is_roots = fs::metadata(format!("/proc/{pid}")).is_ok_and(|facts| facts.uid() == 0);
+        let is_owned_by_root =
+            fs::metadata(format!("/proc/{pid}")).is_ok_and(|metadata| metadata.uid() == 0);
         let path = PathBuf::from(format!("/proc/{pid}/root{}", socket_path().display()));
-        let is_roots = is_roots && fs::symlink_metadata(&path).is_ok_and(|facts| facts.uid() == 0);
-        if let Some((state, objects)) = is_roots.then(|| ask_at(&path)).transpose()?.flatten()
+        let is_owned_by_root = is_owned_by_root
+            && fs::symlink_metadata(&path).is_ok_and(|metadata| metadata.uid() == 0);
+        if let Some((state, objects)) =
+            is_owned_by_root.then(|| ask_at(&path)).transpose()?.flatten()
             && (found.is_none() || state.standby.is_none())
         {
-            found = Some((ProxyState { pid, is_elsewhere: true, ..state }, objects));
+            found = Some((ProxyState { pid, is_in_other_mount_ns: true, ..state }, objects));
         }
     }
     Ok(found)

@@ -8,7 +8,7 @@ use model::net::Protocol;
 use serde::de::{self, IgnoredAny, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::Defect;
+use super::ValidationError;
 use crate::document::{parse_integer, parse_switch};
 
 /// Any scalar as text, since YAML turns an unquoted `8080` into a number, and people quote numbers.
@@ -61,27 +61,27 @@ impl<'de> Visitor<'de> for TextVisitor {
 
 impl Text<'_> {
     /// A port number, where absent and zero mean none.
-    pub fn port(&self, field: &'static str) -> Result<Option<u16>, Defect> {
+    pub fn port(&self, field: &'static str) -> Result<Option<u16>, ValidationError> {
         match self.trim() {
             "" | "0" => Ok(None),
             text => parse_integer(text)
                 .and_then(|port| port.try_into().ok())
                 .filter(|port| *port != 0)
                 .map(Some)
-                .ok_or_else(|| Defect::value(field, text, "between 1 and 65535")),
+                .ok_or_else(|| ValidationError::value(field, text, "between 1 and 65535")),
         }
     }
 
-    pub fn protocol(&self) -> Result<Protocol, Defect> {
+    pub fn protocol(&self) -> Result<Protocol, ValidationError> {
         let text = if self.is_empty() { "tcp" } else { self.trim() };
         let known = Protocol::ALL.into_iter().find(|p| p.name().eq_ignore_ascii_case(text));
-        known.ok_or_else(|| Defect::UnknownProtocol(text.into()))
+        known.ok_or_else(|| ValidationError::UnknownProtocol(text.into()))
     }
 
     /// A condition, which is `default` when absent.
-    pub fn condition(&self, default: bool) -> Result<bool, Defect> {
+    pub fn condition(&self, default: bool) -> Result<bool, ValidationError> {
         let value = if self.is_empty() { Some(default) } else { parse_switch(self) };
-        value.ok_or_else(|| Defect::value("condition", self, "true or false"))
+        value.ok_or_else(|| ValidationError::value("condition", self, "true or false"))
     }
 }
 

@@ -3,7 +3,7 @@
 //! Only the fields in use are read. A bad item in a list costs that item, and a bad object
 //! costs that object.
 
-mod defect;
+mod error;
 mod fields;
 mod node;
 mod service;
@@ -18,21 +18,21 @@ use model::objects::{Name, Object};
 use model::source::{Content, Item};
 
 use super::{Resource, stream};
-use defect::Defect;
+use error::ValidationError;
 use fields::{Metadata, Text};
 
 /// Names of nodes and zones repeat in every slice, so they are shared, up to this many.
-const MAX_SHARED_NAMES: usize = 8192;
+const MAX_INTERNED_NAMES: usize = 8192;
 const MAX_NAME_BYTES: usize = 253;
 
 #[derive(Default)]
 pub struct Parser {
-    shared_names: BTreeSet<Name>,
-    complaint: Option<String>,
+    interned_names: BTreeSet<Name>,
+    warning: Option<String>,
 }
 
 /// A parsed object's metadata, and what it became: nothing if it is not to be proxied.
-type Parsed<'a> = serde_json::Result<(Metadata<'a>, Result<Option<Object>, Defect>)>;
+type Parsed<'a> = serde_json::Result<(Metadata<'a>, Result<Option<Object>, ValidationError>)>;
 
 impl Parser {
     pub fn parse(&mut self, resource: Resource, json: &[u8]) -> Item {
@@ -42,7 +42,7 @@ impl Parser {
             Resource::Endpoints => slice::parse_endpoints(self, json),
             Resource::Nodes => node::parse(self, json),
         };
-        let complaint = self.complaint.take();
+        let complaint = self.warning.take();
         let (metadata, object) = match parsed {
             Ok(parsed) => parsed,
             Err(error) => return unreadable(resource, json, &without_position(&error)),
@@ -58,22 +58,22 @@ impl Parser {
     }
 
     /// Notes something left out of the object being parsed. The first note is kept.
-    fn complain(&mut self, complaint: impl FnOnce() -> String) {
-        self.complaint.get_or_insert_with(complaint);
+    fn warn(&mut self, warning: impl FnOnce() -> String) {
+        self.warning.get_or_insert_with(warning);
     }
 
-    fn share(&mut self, name: &str) -> Option<Name> {
+    fn intern(&mut self, name: &str) -> Option<Name> {
         if name.is_empty() {
             return None;
         }
-        if let Some(shared) = self.shared_names.get(name) {
+        if let Some(shared) = self.interned_names.get(name) {
             return Some(shared.clone());
         }
-        if self.shared_names.len() == MAX_SHARED_NAMES {
-            self.shared_names.clear();
+        if self.interned_names.len() == MAX_INTERNED_NAMES {
+            self.interned_names.clear();
         }
         let name = Name::from(shorten(name, MAX_NAME_BYTES));
-        self.shared_names.insert(name.clone());
+        self.interned_names.insert(name.clone());
         Some(name)
     }
 
@@ -93,7 +93,7 @@ impl Parser {
         value: Option<T>,
     ) -> Option<T> {
         if value.is_none() {
-            self.complain(|| format!("skipping {field} {:?}: not {expected}", shorten(text, 64)));
+            self.warn(|| format!("skipping {field} {:?}: not {expected}", shorten(text, 64)));
         }
         value
     }
@@ -130,13 +130,13 @@ fn full_name(resource: Resource, namespace: &str, name: &str) -> Name {
 }
 
 /// Chain names are hashes of `namespace/name:port`, which must not be ambiguous.
-fn check_name(metadata: &Metadata) -> Result<(), Defect> {
+fn check_name(metadata: &Metadata) -> Result<(), ValidationError> {
     if metadata.name.is_empty() {
-        return Err(Defect::NoName);
+        return Err(ValidationError::NoName);
     }
     for part in [&metadata.namespace, &metadata.name] {
         if part.contains(['/', ':']) || part.len() > MAX_NAME_BYTES {
-            return Err(Defect::AmbiguousName);
+            return Err(ValidationError::AmbiguousName);
         }
     }
     Ok(())

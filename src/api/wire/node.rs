@@ -59,7 +59,7 @@ pub(super) fn parse<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
             .filter_map(|entry| parser.address("address", &entry.address))
             .collect(),
         pod_cidrs: pod_cidrs.iter().filter_map(|text| parser.range("podCIDR", text)).collect(),
-        zone: parser.share(&metadata.labels.zone),
+        zone: parser.intern(&metadata.labels.zone),
         leaving: !metadata.deletion_timestamp.is_empty()
             || spec.taints.iter().any(|taint| &*taint.key == AUTOSCALER_TAINT),
     };

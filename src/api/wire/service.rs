@@ -7,7 +7,7 @@ use model::objects::{Object, Policy, Service, ServicePort};
 use serde::Deserialize;
 
 use super::fields::{List, Metadata, Nullable, Text};
-use super::{Defect, Parsed, Parser, full_name, shorten};
+use super::{Parsed, Parser, ValidationError, full_name, shorten};
 use crate::api::Resource;
 use crate::document::parse_integer;
 
@@ -87,7 +87,7 @@ pub(super) fn parse<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
     Ok((wire.metadata.0, service))
 }
 
-fn convert(parser: &mut Parser, wire: &Wire) -> Result<Option<Service>, Defect> {
+fn convert(parser: &mut Parser, wire: &Wire) -> Result<Option<Service>, ValidationError> {
     let (metadata, spec) = (&wire.metadata, &wire.spec);
     let opted_out = metadata.labels.proxy_name.0;
     if opted_out || spec.r#type.trim() == "ExternalName" {
@@ -130,7 +130,7 @@ fn convert(parser: &mut Parser, wire: &Wire) -> Result<Option<Service>, Defect> 
 }
 
 /// `None` for a headless Service.
-fn cluster_ips(parser: &mut Parser, spec: &Spec) -> Result<Option<Box<[IpAddr]>>, Defect> {
+fn cluster_ips(parser: &mut Parser, spec: &Spec) -> Result<Option<Box<[IpAddr]>>, ValidationError> {
     let mut ips: Vec<IpAddr> = Vec::new();
     for text in spec.cluster_ips.iter().chain([&spec.cluster_ip]).map(|text| text.trim()) {
         match (text, net::parse_ip(text)) {
@@ -139,12 +139,12 @@ fn cluster_ips(parser: &mut Parser, spec: &Spec) -> Result<Option<Box<[IpAddr]>>
             (_, Some(ip)) if Family::of(ip).first(&ips).is_some() => {}
             (_, Some(ip)) => ips.push(ip),
             (_, None) => {
-                return Err(Defect::value("clusterIP", text, "an IP address"));
+                return Err(ValidationError::value("clusterIP", text, "an IP address"));
             }
         }
     }
     if ips.is_empty() {
-        parser.complain(|| "not served: it has no clusterIP".into());
+        parser.warn(|| "not served: it has no clusterIP".into());
         return Ok(None);
     }
     Ok(Some(ips.into()))
@@ -157,24 +157,24 @@ fn ports(parser: &mut Parser, spec: &Spec) -> Box<[ServicePort]> {
         let port = convert_port(wire).and_then(|port| {
             match seen.insert((wire.name.trim(), port.protocol)) {
                 true => Ok(port),
-                false => Err(Defect::RepeatedPort),
+                false => Err(ValidationError::RepeatedPort),
             }
         });
         match port {
             Ok(port) => ports.push(port),
             Err(why) => {
-                parser.complain(|| format!("skipping port {:?}: {why}", shorten(&wire.name, 64)))
+                parser.warn(|| format!("skipping port {:?}: {why}", shorten(&wire.name, 64)))
             }
         }
     }
     ports.into()
 }
 
-fn convert_port(wire: &Port) -> Result<ServicePort, Defect> {
+fn convert_port(wire: &Port) -> Result<ServicePort, ValidationError> {
     Ok(ServicePort {
         name: wire.name.trim().into(),
         protocol: wire.protocol.protocol()?,
-        port: wire.port.port("port")?.ok_or(Defect::NoPortNumber)?,
+        port: wire.port.port("port")?.ok_or(ValidationError::NoPortNumber)?,
         node_port: wire.node_port.port("nodePort")?,
     })
 }
@@ -188,7 +188,7 @@ fn policy(parser: &mut Parser, field: &str, text: &str) -> Policy {
     parser.or_skip(field, text, "Cluster or Local", known).unwrap_or_default()
 }
 
-fn affinity_seconds(parser: &mut Parser, spec: &Spec) -> Result<Option<u32>, Defect> {
+fn affinity_seconds(parser: &mut Parser, spec: &Spec) -> Result<Option<u32>, ValidationError> {
     match spec.session_affinity.trim() {
         "" | "None" => return Ok(None),
         "ClientIP" => {}
@@ -198,6 +198,6 @@ fn affinity_seconds(parser: &mut Parser, spec: &Spec) -> Result<Option<u32>, Def
     match if text.is_empty() { Some(0) } else { parse_integer(text) } {
         Some(0) => Ok(Some(DEFAULT_AFFINITY_SECONDS)),
         Some(seconds @ 1..=86_400) => Ok(Some(seconds as u32)),
-        _ => Err(Defect::value("timeoutSeconds", text, "between 1 and 86400")),
+        _ => Err(ValidationError::value("timeoutSeconds", text, "between 1 and 86400")),
     }
 }

@@ -5,7 +5,7 @@ use model::objects::{Endpoint, Group, Hints, Object, Slice, SlicePort};
 use serde::Deserialize;
 
 use super::fields::{List, Metadata, Nullable, Text};
-use super::{Defect, Parsed, Parser, full_name, shorten};
+use super::{Parsed, Parser, ValidationError, full_name, shorten};
 use crate::api::Resource;
 use crate::clock;
 
@@ -94,7 +94,7 @@ pub(super) fn parse<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
     Ok((wire.metadata.0, slice))
 }
 
-fn convert(parser: &mut Parser, wire: &WireSlice) -> Result<Option<Object>, Defect> {
+fn convert(parser: &mut Parser, wire: &WireSlice) -> Result<Option<Object>, ValidationError> {
     let labels = &wire.metadata.labels;
     if labels.service_name.is_empty() || labels.headless.0 {
         return Ok(None);
@@ -112,7 +112,7 @@ fn convert(parser: &mut Parser, wire: &WireSlice) -> Result<Option<Object>, Defe
         let Some(text) = endpoint.addresses.first() else { continue };
         let Some(ip) = parser.address("endpoint", text) else { continue };
         if family.is_some_and(|family| !family.holds(ip)) {
-            parser.complain(|| format!("skipping endpoint {ip}: not of the slice's addressType"));
+            parser.warn(|| format!("skipping endpoint {ip}: not of the slice's addressType"));
             continue;
         }
         endpoints.push(Endpoint {
@@ -120,10 +120,10 @@ fn convert(parser: &mut Parser, wire: &WireSlice) -> Result<Option<Object>, Defe
             ready: endpoint.conditions.ready.condition(true)?,
             serving: endpoint.conditions.serving.condition(true)?,
             terminating: endpoint.conditions.terminating.condition(false)?,
-            node: parser.share(&endpoint.node_name),
+            node: parser.intern(&endpoint.node_name),
             hints: endpoint.hints.as_ref().map(|hints| {
                 let mut names = |list: &[Nullable<Named>]| {
-                    list.iter().filter_map(|hint| parser.share(&hint.name)).collect()
+                    list.iter().filter_map(|hint| parser.intern(&hint.name)).collect()
                 };
                 Box::new(Hints { nodes: names(&hints.for_nodes), zones: names(&hints.for_zones) })
             }),
@@ -140,7 +140,7 @@ pub(super) fn parse_endpoints<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed
         let unready = subset.not_ready_addresses.iter().map(|address| (address, false));
         let endpoints = ready.chain(unready).filter_map(|(address, ready)| {
             let (ip, node) =
-                (parser.address("endpoint", &address.ip)?, parser.share(&address.node_name));
+                (parser.address("endpoint", &address.ip)?, parser.intern(&address.node_name));
             Some(Endpoint { ip, ready, serving: ready, terminating: false, node, hints: None })
         });
         Group { endpoints: endpoints.collect(), ports: ports(parser, &subset.ports) }
@@ -162,13 +162,13 @@ fn slice(resource: Resource, metadata: &Metadata, service: &str, groups: Box<[Gr
 }
 
 fn ports(parser: &mut Parser, ports: &[Nullable<Port>]) -> Box<[SlicePort]> {
-    let convert = |wire: &Port| -> Result<Option<SlicePort>, Defect> {
+    let convert = |wire: &Port| -> Result<Option<SlicePort>, ValidationError> {
         let (name, protocol) = (wire.name.trim().into(), wire.protocol.protocol()?);
         Ok(wire.port.port("port")?.map(|port| SlicePort { name, protocol, port }))
     };
     let usable = ports.iter().filter_map(|wire| {
         convert(wire).unwrap_or_else(|why| {
-            parser.complain(|| format!("skipping port {:?}: {why}", shorten(&wire.name, 64)));
+            parser.warn(|| format!("skipping port {:?}: {why}", shorten(&wire.name, 64)));
             None
         })
     });

@@ -26,7 +26,7 @@ const START: &str = "systemctl enable --now edge-kube-proxy";
 /// The command that shows the running proxy's log.
 pub fn read_log(situation: &Situation) -> &'static str {
     match &situation.running {
-        Some(report) if report.is_in_pod || report.is_elsewhere => {
+        Some(report) if report.is_in_pod || report.is_in_other_mount_ns => {
             "read the log of the proxy's pod with `kubectl -n kube-system logs`"
         }
         _ => "journalctl -u edge-kube-proxy -n 50",
@@ -37,10 +37,12 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
     let (settings, running) = (&patient.situation.settings, patient.situation.running.as_ref());
     let (firewall, in_use) = (&patient.firewall, running.and_then(|report| report.engine));
     let system = &firewall.iptables.0;
-    if running.is_some_and(|report| report.is_elsewhere) && lacks_its_tools(patient, in_use).await {
+    if running.is_some_and(|report| report.is_in_other_mount_ns)
+        && lacks_its_tools(patient, in_use).await
+    {
         let why = "that takes the iptables tools of the proxy's pod; run doctor there too";
         findings.untested.push(format!("the kernel's features and the rules, because {why}"));
-        if running.is_some_and(|report| report.is_behind) {
+        if running.is_some_and(|report| report.is_unhealthy) {
             findings.danger(
                 "rules",
                 "the proxy's rules are not in force",

@@ -93,7 +93,7 @@ pub async fn run(settings: &Config) -> Result<(), Error> {
     let row = if values.path("kernel-config").is_some() { row_in_config } else { row_in_kernel };
     let config = &report.config;
     report.rows.extend(plugins.into_iter().map(|(need, symbol)| row(need, symbol, config)));
-    if report.config.hinges_on_version() {
+    if report.config.depends_on_version() {
         log::warn!(
             "this defconfig states no version, and on Linux 6.17 or later it would build a kernel without a nat table. Give --kernel-version"
         );

@@ -9,7 +9,7 @@ use model::kernel::Feature;
 use model::net::Family;
 use model::settings::Backend;
 
-use super::symbols::{self, SYMBOLS, Symbol, Unlisted};
+use super::symbols::{self, DefaultValue, SYMBOLS, Symbol};
 use super::{NATIVE_SINCE, Version, native_needs, needs, symbol_for};
 use crate::document::{self, MIB};
 use crate::host::modules;
@@ -18,7 +18,7 @@ const MAX_BYTES: u64 = 8 * MIB;
 const LEGACY_IS_OPTIONAL: Version = Version(6, 17);
 
 /// A defconfig states no version, but these symbols exist only from one version to another.
-const DATING: [(&str, Version, Version); 7] = [
+const VERSION_MARKERS: [(&str, Version, Version); 7] = [
     ("NF_CONNTRACK_IPV4", Version::FIRST, Version(4, 18)),
     ("INET_LRO", Version::FIRST, Version(4, 5)),
     ("CC_STACKPROTECTOR_STRONG", Version::FIRST, Version(4, 17)),
@@ -36,20 +36,20 @@ pub enum State {
 }
 
 #[derive(Debug)]
-pub enum Unreadable {
+pub enum ReadError {
     File(io::Error),
     Gzip(io::Error),
     TooLarge,
     NotAConfig,
 }
 
-impl fmt::Display for Unreadable {
+impl fmt::Display for ReadError {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Unreadable::File(error) => error.fmt(out),
-            Unreadable::Gzip(error) => write!(out, "damaged gzip: {error}"),
-            Unreadable::TooLarge => out.write_str("unpacks to more than the limit of 8 MiB"),
-            Unreadable::NotAConfig => {
+            ReadError::File(error) => error.fmt(out),
+            ReadError::Gzip(error) => write!(out, "damaged gzip: {error}"),
+            ReadError::TooLarge => out.write_str("unpacks to more than the limit of 8 MiB"),
+            ReadError::NotAConfig => {
                 out.write_str("not a Linux kernel config: it has no line such as CONFIG_NET=y")
             }
         }
@@ -64,7 +64,7 @@ pub struct KernelConfig {
     is_complete: bool,
     /// The earliest and the latest version that it may be for.
     pub(super) versions: (Version, Version),
-    is_dated_by_name: bool,
+    is_version_from_file_name: bool,
 }
 
 impl Default for KernelConfig {
@@ -73,7 +73,7 @@ impl Default for KernelConfig {
             values: BTreeMap::new(),
             is_complete: false,
             versions: (Version::FIRST, Version::LAST),
-            is_dated_by_name: false,
+            is_version_from_file_name: false,
         }
     }
 }
@@ -94,17 +94,17 @@ impl KernelConfig {
 
     pub fn of_running_version() -> KernelConfig {
         Version::parse(&modules::release())
-            .map_or_else(KernelConfig::default, |v| KernelConfig::blank(v, v))
+            .map_or_else(KernelConfig::default, |v| KernelConfig::all_off(v, v))
     }
 
     /// A config that has nothing, for any version from `first` to `last`.
-    pub(super) fn blank(first: Version, last: Version) -> KernelConfig {
+    pub(super) fn all_off(first: Version, last: Version) -> KernelConfig {
         KernelConfig { is_complete: true, versions: (first, last), ..KernelConfig::default() }
     }
 
-    pub fn read(path: &Path, version: Option<Version>) -> Result<KernelConfig, Unreadable> {
+    pub fn read(path: &Path, version: Option<Version>) -> Result<KernelConfig, ReadError> {
         let file_name = path.file_name().unwrap_or_default().to_string_lossy();
-        let bytes = document::read_bytes(path, MAX_BYTES).map_err(Unreadable::File)?;
+        let bytes = document::read_bytes(path, MAX_BYTES).map_err(ReadError::File)?;
         KernelConfig::parse(bytes, &file_name, version)
     }
 
@@ -112,14 +112,14 @@ impl KernelConfig {
         mut bytes: Vec<u8>,
         file_name: &str,
         version: Option<Version>,
-    ) -> Result<KernelConfig, Unreadable> {
+    ) -> Result<KernelConfig, ReadError> {
         if bytes.starts_with(&[0x1f, 0x8b]) {
             let mut plain = Vec::new();
             let read = flate2::read::MultiGzDecoder::new(&bytes[..])
                 .take(MAX_BYTES)
                 .read_to_end(&mut plain);
-            if read.map_err(Unreadable::Gzip)? as u64 == MAX_BYTES {
-                return Err(Unreadable::TooLarge);
+            if read.map_err(ReadError::Gzip)? as u64 == MAX_BYTES {
+                return Err(ReadError::TooLarge);
             }
             bytes = plain;
         }
@@ -137,15 +137,17 @@ impl KernelConfig {
             }
         }
         if !config.is_complete && (config.values.is_empty() || is_bootloader) {
-            return Err(Unreadable::NotAConfig);
+            return Err(ReadError::NotAConfig);
         }
-        config.date(version.or(stated), file_name);
+        config.infer_version(version.or(stated), file_name);
         Ok(config)
     }
 
-    fn date(&mut self, stated: Option<Version>, file_name: &str) {
+    fn infer_version(&mut self, stated: Option<Version>, file_name: &str) {
         let (mut first, mut last) = self.versions;
-        for (_, from, to) in DATING.iter().filter(|(name, ..)| self.values.contains_key(*name)) {
+        for (_, from, to) in
+            VERSION_MARKERS.iter().filter(|(name, ..)| self.values.contains_key(*name))
+        {
             (first, last) = (first.max(*from), last.min(*to));
         }
         let in_name = file_name.split(['-', '_']).filter_map(Version::parse);
@@ -155,7 +157,7 @@ impl KernelConfig {
         // JetPack's own version looks just like a kernel's.
         let guess =
             guess.filter(|_| stated.is_none() && !file_name.to_lowercase().contains("jetpack"));
-        self.is_dated_by_name = guess.is_some();
+        self.is_version_from_file_name = guess.is_some();
         self.versions =
             stated.or(guess).map_or((first.min(last), last), |version| (version, version));
     }
@@ -163,7 +165,9 @@ impl KernelConfig {
     /// The version, as far as it is known.
     pub fn describe_version(&self) -> String {
         match self.versions {
-            (version, _) if self.is_dated_by_name => format!("{version}, going by the file's name"),
+            (version, _) if self.is_version_from_file_name => {
+                format!("{version}, going by the file's name")
+            }
             (Version::FIRST, Version::LAST) => "of unknown version".into(),
             (Version::FIRST, last) => format!("{last} or older"),
             (first, Version::LAST) => format!("{first} or newer"),
@@ -173,7 +177,7 @@ impl KernelConfig {
     }
 
     /// Whether the verdict would be another if this undated config were for 6.17 or later.
-    pub fn hinges_on_version(&self) -> bool {
+    pub fn depends_on_version(&self) -> bool {
         let recent = KernelConfig {
             values: self.values.clone(),
             versions: (LEGACY_IS_OPTIONAL, Version::LAST),
@@ -198,11 +202,11 @@ impl KernelConfig {
     }
 
     /// Whether `symbol` exists in some version that this config may be for.
-    pub fn may_know(&self, symbol: &Symbol) -> bool {
+    pub fn may_have_symbol(&self, symbol: &Symbol) -> bool {
         symbol.versions.0 <= self.versions.1 && self.versions.0 < symbol.versions.1
     }
 
-    fn surely_knows(&self, symbol: &Symbol) -> bool {
+    fn surely_has_symbol(&self, symbol: &Symbol) -> bool {
         let (since, before) = symbol.versions;
         since <= self.versions.0 && (before == Version::LAST || self.versions.1 < before)
     }
@@ -230,7 +234,7 @@ impl KernelConfig {
         };
         let is_off = |name: &str| {
             symbols::find(name).is_some_and(|needed| {
-                self.surely_knows(needed) && self.state(needed) == State::Missing
+                self.surely_has_symbol(needed) && self.state(needed) == State::Missing
             })
         };
         let unmet = own != State::Missing
@@ -245,14 +249,14 @@ impl KernelConfig {
         let follows_sctp = symbol.name.ends_with("_SCTP")
             && self.value("IP_SCTP").is_some_and(|value| value != 'n');
         match symbol.default {
-            Unlisted::On => State::Present,
-            Unlisted::Basic if self.value("NETFILTER_ADVANCED") == Some('n') => State::Present,
-            Unlisted::OnBefore(version) if self.versions.1 < version => State::Present,
-            Unlisted::OnBefore(version) if self.versions.0 < version => State::Unknown,
-            Unlisted::OnSince(version) if self.versions.0 >= version => State::Present,
-            Unlisted::Unsure => State::Unknown,
+            DefaultValue::On => State::Present,
+            DefaultValue::Basic if self.value("NETFILTER_ADVANCED") == Some('n') => State::Present,
+            DefaultValue::OnBefore(version) if self.versions.1 < version => State::Present,
+            DefaultValue::OnBefore(version) if self.versions.0 < version => State::Unknown,
+            DefaultValue::OnSince(version) if self.versions.0 >= version => State::Present,
+            DefaultValue::Unsure => State::Unknown,
             _ if follows_sctp => State::Present,
-            Unlisted::OnSince(version) if self.versions.1 >= version => State::Unknown,
+            DefaultValue::OnSince(version) if self.versions.1 >= version => State::Unknown,
             _ if follows_legacy => State::Unknown,
             _ => State::Missing,
         }
@@ -261,7 +265,7 @@ impl KernelConfig {
     /// Whether either backend would have `feature`.
     pub fn feature_state(&self, feature: Feature, family: Family) -> State {
         let through_nft =
-            needs(feature, family, Backend::Nft).filter(|symbol| self.surely_knows(symbol));
+            needs(feature, family, Backend::Nft).filter(|symbol| self.surely_has_symbol(symbol));
         let through_nft =
             through_nft.map(|symbol| self.state(symbol)).min().unwrap_or(State::Missing);
         self.state(symbol_for(feature, family, self)).max(through_nft)
@@ -288,7 +292,7 @@ impl KernelConfig {
     ) -> Vec<&'static Symbol> {
         let mut names: Vec<&str> = wanted.into_iter().map(|symbol| symbol.name).collect();
         // Backwards, since a symbol's dependencies stand before it.
-        for symbol in SYMBOLS.iter().rev().filter(|symbol| self.may_know(symbol)) {
+        for symbol in SYMBOLS.iter().rev().filter(|symbol| self.may_have_symbol(symbol)) {
             if !names.contains(&symbol.name) {
                 continue;
             }
@@ -304,7 +308,7 @@ impl KernelConfig {
         }
         SYMBOLS
             .iter()
-            .filter(|symbol| names.contains(&symbol.name) && self.may_know(symbol))
+            .filter(|symbol| names.contains(&symbol.name) && self.may_have_symbol(symbol))
             .collect()
     }
 }
@@ -327,6 +331,6 @@ fn is_known(name: &str) -> bool {
         |symbol: &Symbol| symbol.selected_by.split(' ').any(|selector| selector == name);
     // The first two bear on others. The rest mark a kernel's defconfig even if it has no networking at all.
     SYMBOLS.iter().any(|symbol| symbol.name == name || is_selector(symbol))
-        || DATING.iter().any(|(marker, ..)| *marker == name)
+        || VERSION_MARKERS.iter().any(|(marker, ..)| *marker == name)
         || ["IP_SCTP", "PREEMPT_RT", "SYSVIPC", "MODULES", "BLK_DEV_INITRD"].contains(&name)
 }

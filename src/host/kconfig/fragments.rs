@@ -47,8 +47,8 @@ pub fn text(title: &str, symbols: &[&Symbol]) -> String {
 
 /// Each file's name and text.
 pub fn files() -> Vec<(String, String)> {
-    let any = KernelConfig::blank(Version::FIRST, Version::LAST);
-    let recent = KernelConfig::blank(Version(6, 17), Version::LAST);
+    let any = KernelConfig::all_off(Version::FIRST, Version::LAST);
+    let recent = KernelConfig::all_off(Version(6, 17), Version::LAST);
     let proxy = |family, config: &KernelConfig| {
         Feature::ALL.map(|feature| symbol_for(feature, family, config))
     };
@@ -84,7 +84,7 @@ pub fn files() -> Vec<(String, String)> {
     add(
         "nftables",
         &title,
-        KernelConfig::blank(NATIVE_SINCE, Version::LAST).with_dependencies(native),
+        KernelConfig::all_off(NATIVE_SINCE, Version::LAST).with_dependencies(native),
     );
     let title = "Linux 6.17 and later, where the legacy tables are off by default: both backends and families.";
     add("linux-6.17", title, recent.with_dependencies(everything));

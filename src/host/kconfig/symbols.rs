@@ -14,12 +14,12 @@ pub struct Symbol {
     /// Space-separated; `A|B` is either. One that a version lacks does not count there.
     pub(super) depends_on: &'static str,
     pub(super) selected_by: &'static str,
-    pub(super) default: Unlisted,
+    pub(super) default: DefaultValue,
 }
 
 /// What a defconfig that does not list a symbol leaves it at.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Unlisted {
+pub(super) enum DefaultValue {
     Off,
     On,
     /// On only without NETFILTER_ADVANCED.
@@ -48,7 +48,7 @@ impl Symbol {
         Symbol { selected_by, ..self }
     }
 
-    const fn default(self, default: Unlisted) -> Symbol {
+    const fn default(self, default: DefaultValue) -> Symbol {
         Symbol { default, ..self }
     }
 }
@@ -62,7 +62,7 @@ const fn module(name: &'static str, module: &'static str, depends_on: &'static s
         versions,
         depends_on,
         selected_by: "",
-        default: Unlisted::Off,
+        default: DefaultValue::Off,
     }
 }
 
@@ -82,7 +82,7 @@ pub(super) fn named(list: &'static str) -> impl Iterator<Item = &'static Symbol>
     })
 }
 
-use Unlisted::{Basic, On, OnBefore, OnSince, Unsure};
+use DefaultValue::{Basic, On, OnBefore, OnSince, Unsure};
 const XT: &str = "NETFILTER_XTABLES";
 const XT_ADVANCED: &str = "NETFILTER_XTABLES NETFILTER_ADVANCED";
 

@@ -29,7 +29,7 @@ pub struct FamilyCounters {
     pub syncs: Histogram,
     pub full_syncs: Histogram,
     pub partial_syncs: Histogram,
-    pub conntrack_sweeps: Histogram,
+    pub conntrack_cleanups: Histogram,
     pub programming: Histogram<true>,
     /// Indexed by `Table`.
     pub rules_last_written: [usize; 2],
@@ -62,7 +62,7 @@ impl FamilyCounters {
             Measurement::Repaired => self.repairs += 1,
             Measurement::Swept { took, flows } => {
                 self.flows_deleted += flows;
-                self.conntrack_sweeps.observe(took.as_secs_f64());
+                self.conntrack_cleanups.observe(took.as_secs_f64());
             }
         }
     }

@@ -21,7 +21,7 @@ pub static METRICS: &[Metric] = &[
     ("kubeproxy_sync_partial_proxy_rules_duration_seconds", "histogram", "Duration of partial syncs, which write only what changed.",
         |out, s| histogram(out, s, |f| &f.partial_syncs)),
     ("kubeproxy_conntrack_reconciler_sync_duration_seconds", "histogram", "How long searches for stale conntrack entries take.",
-        |out, s| histogram(out, s, |f| &f.conntrack_sweeps)),
+        |out, s| histogram(out, s, |f| &f.conntrack_cleanups)),
     ("kubeproxy_network_programming_duration_seconds", "histogram", "Time from a pod or Service change until its rules are in the kernel.",
         |out, s| histogram(out, s, |f| &f.programming)),
     ("kubeproxy_sync_proxy_rules_last_timestamp_seconds", "gauge", "When the rules were last written, or checked and found correct.",

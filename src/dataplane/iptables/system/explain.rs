@@ -11,7 +11,7 @@ use crate::host::modules::{self, Availability};
 /// The one symbol to blame for `feature`.
 pub(super) fn symbol(tables: Tables, feature: Feature, config: &KernelConfig) -> &'static Symbol {
     let Tables { backend, family } = tables;
-    let mut needed = kconfig::needs(feature, family, backend).filter(|s| config.may_know(s));
+    let mut needed = kconfig::needs(feature, family, backend).filter(|s| config.may_have_symbol(s));
     let is_absent = |symbol: &&Symbol| {
         let availability = modules::availability(symbol, config);
         !symbol.module.is_empty()

@@ -5,7 +5,7 @@ use super::resource::escape;
 use super::wire::metadata_field;
 
 /// The latest change that we know of. A server that has it has all that came before.
-pub struct Witness {
+pub struct LastChange {
     namespace: String,
     name: String,
     version: u64,
@@ -16,36 +16,36 @@ fn version_of(object: &[u8]) -> Option<u64> {
     metadata_field(object, "resourceVersion").parse().ok()
 }
 
-impl Witness {
-    /// Makes `object` the witness, if it is later than the present one.
-    pub fn consider(latest: &mut Option<Witness>, object: &[u8], was_deleted: bool) {
+impl LastChange {
+    /// Makes `object` the last_change, if it is later than the present one.
+    pub fn record(latest: &mut Option<LastChange>, object: &[u8], was_deleted: bool) {
         let is_later = |version: &u64| latest.as_ref().is_none_or(|known| *version > known.version);
         if let Some(version) = version_of(object).filter(is_later) {
             let [namespace, name] =
                 ["namespace", "name"].map(|field| metadata_field(object, field));
-            *latest = Some(Witness { namespace, name, version, was_deleted });
+            *latest = Some(LastChange { namespace, name, version, was_deleted });
         }
     }
 
-    /// A field selector for its object or, without a witness, for next to nothing.
-    pub fn selector(witness: Option<&Witness>) -> String {
-        escape(&match witness {
-            Some(Witness { namespace, name, .. }) if !namespace.is_empty() => {
+    /// A field selector for its object or, without a last_change, for next to nothing.
+    pub fn selector(last_change: Option<&LastChange>) -> String {
+        escape(&match last_change {
+            Some(LastChange { namespace, name, .. }) if !namespace.is_empty() => {
                 format!("metadata.name={name},metadata.namespace={namespace}")
             }
-            Some(witness) => format!("metadata.name={}", witness.name),
+            Some(last_change) => format!("metadata.name={}", last_change.name),
             None => "metadata.name=none".into(),
         })
     }
 
-    /// The version of `object`, if it is the witness's.
-    pub fn recognise(&self, object: &[u8]) -> Option<u64> {
+    /// The version of `object`, if it is the last_change's.
+    pub fn version_in(&self, object: &[u8]) -> Option<u64> {
         version_of(object).filter(|_| metadata_field(object, "name") == self.name)
     }
 
     /// `found` is the version that the server has of its object. If that object has changed since,
     /// it proves nothing, and only a server that has been running all along is trusted.
-    pub fn is_borne_out(&self, found: Option<u64>, has_kept_running: bool) -> bool {
+    pub fn is_confirmed(&self, found: Option<u64>, has_kept_running: bool) -> bool {
         match found {
             Some(version) if version <= self.version => version == self.version,
             Some(_) => has_kept_running,

@@ -3,7 +3,7 @@
 use super::{MAX_NAME_BYTES, shorten};
 
 #[derive(Debug, thiserror::Error)]
-pub enum Defect {
+pub enum ValidationError {
     #[error("metadata.name is missing")]
     NoName,
     #[error("a name may not contain `/` or `:`, or be longer than {MAX_NAME_BYTES} bytes")]
@@ -18,8 +18,12 @@ pub enum Defect {
     BadValue { field: &'static str, text: String, expected: &'static str },
 }
 
-impl Defect {
-    pub(super) fn value(field: &'static str, text: &str, expected: &'static str) -> Defect {
-        Defect::BadValue { field, text: text.into(), expected }
+impl ValidationError {
+    pub(super) fn value(
+        field: &'static str,
+        text: &str,
+        expected: &'static str,
+    ) -> ValidationError {
+        ValidationError::BadValue { field, text: text.into(), expected }
     }
 }
