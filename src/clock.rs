@@ -1,4 +1,5 @@
-//! Wall-clock times, for reports only. Timers use `Instant`, which a clock step cannot move.
+//! Wall-clock times, as seconds since 1970. They are for reports and expiry dates. Timers use
+//! `Instant`, which does not jump when the clock is set.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

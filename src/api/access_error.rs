@@ -9,7 +9,7 @@ use crate::document;
 
 #[derive(Debug, thiserror::Error)]
 pub enum AccessError {
-    /// The file, flag or plugin in which the inner error lies.
+    /// An error, with the name of the file, flag or plugin that caused it.
     #[error("{0}: {1}")]
     In(String, Box<AccessError>),
     #[error(transparent)]
@@ -34,7 +34,7 @@ pub enum AccessError {
     BadServer(String),
     #[error("{0:?} is not a valid TLS server name")]
     BadServerName(String),
-    /// Names only the setting, since the URL may hold a password.
+    /// The message names the setting and not its value, because the URL may hold a password.
     #[error("{0} is not an http, https or socks5 URL")]
     BadProxy(&'static str),
     #[error("{0} is neither true nor false")]

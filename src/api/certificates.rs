@@ -1,5 +1,5 @@
-//! Reads the parts of a certificate that rustls does not give out, or not for X.509 v1, which
-//! MicroK8s issues to its proxy. Nothing here verifies a signature.
+//! Reads the fields of a certificate that rustls does not expose. It also reads X.509 v1, which
+//! rustls refuses and which MicroK8s issues to its proxy. Nothing here verifies a signature.
 
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -16,7 +16,7 @@ const UTC_TIME_TAG: u8 = 0x17;
 const BASIC_CONSTRAINTS: &[u8] = &[0x55, 0x1d, 19];
 const KEY_PURPOSES: &[u8] = &[0x55, 0x1d, 37];
 const ANY_PURPOSE: &[u8] = &[0x55, 0x1d, 37, 0];
-/// No extension has the number 2.5.29.127.
+/// The last byte of 2.5.29.127, an object identifier that no extension has.
 const UNASSIGNED: u8 = 127;
 
 pub struct CertificateInfo<'a> {
@@ -24,7 +24,7 @@ pub struct CertificateInfo<'a> {
     pub not_after: f64,
     /// The DER of the SubjectPublicKeyInfo.
     pub public_key: &'a [u8],
-    /// What the authority's signature covers.
+    /// The TBSCertificate, which is the part that the authority signed.
     pub signed_part: &'a [u8],
     extensions: &'a [u8],
 }
@@ -34,15 +34,16 @@ impl<'a> CertificateInfo<'a> {
         !self.extensions.is_empty()
     }
 
-    /// The kind of the public key, and its bits.
+    /// The public key's algorithm identifier, and the key itself.
     pub fn bare_key(&self) -> Option<(&'a [u8], &'a [u8])> {
         let mut parts = elements(elements(self.public_key).next()?.content);
         Some((parts.next()?.content, parts.next()?.content.strip_prefix(&[0])?))
     }
 }
 
-/// A copy in which `CA:TRUE`, and a list of purposes that allows any, are made unknown and optional
-/// extensions. Neither limits what a server may do with its certificate, yet webpki refuses both.
+/// Returns a copy of a certificate in which two extensions are marked unknown and not critical: the
+/// basic constraints, and an extended key usage that allows any purpose. webpki refuses a server
+/// certificate with `CA:TRUE` or that usage, although neither restricts a server.
 pub fn without_harmless_extensions(der: &[u8]) -> Vec<u8> {
     let mut copy = der.to_vec();
     let mut set_last = |part: &[u8], byte: u8| {
@@ -65,7 +66,7 @@ pub fn without_harmless_extensions(der: &[u8]) -> Vec<u8> {
     copy
 }
 
-/// The certificates of a PEM text that holds at least one.
+/// Parses all certificates in a PEM text. A text without any is an error.
 pub fn read_all(pem: &Pem) -> Result<Vec<CertificateDer<'static>>, AccessError> {
     match CertificateDer::pem_slice_iter(&pem.bytes).collect::<Result<Vec<_>, _>>() {
         Ok(all) if !all.is_empty() => Ok(all),

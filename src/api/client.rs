@@ -22,17 +22,19 @@ use crate::clock;
 
 const MAX_ERROR_BODY: u64 = 16 * 1024;
 
-/// The way to the API server. Clones share the link, TLS sessions and what an `exec` plugin printed.
+/// A client of the API server. Its clones share the [`Link`], the TLS sessions and the credential
+/// from an `exec` plugin.
 #[derive(Clone)]
 pub struct Client {
     location: Location,
     issued: Arc<Mutex<Option<ExecCredential>>>,
-    /// With the settings that it was made from.
+    /// The cached dialer, with the settings that it was built from.
     dialer: Arc<Mutex<Option<(Access, Dialer)>>>,
     link: Link,
 }
 
-/// One thread's requests, over one connection for as long as the TLS settings stay the same.
+/// Makes one thread's requests. It reuses one connection for as long as the TLS settings stay the
+/// same.
 pub struct Channel {
     client: Client,
     role: Role,
@@ -40,7 +42,7 @@ pub struct Channel {
     idle_seconds: Arc<AtomicU32>,
 }
 
-/// Requests with the credentials of one moment.
+/// Makes requests with the credentials that the files held when the session was created.
 pub struct Session {
     client: Client,
     agent: ureq::Agent,
@@ -66,7 +68,7 @@ impl Client {
         Ok(access)
     }
 
-    /// What the files hold now, to tell when they change.
+    /// Reads the kubeconfig and the files that it names, so that the caller can notice a change.
     pub fn files(&self) -> Result<Access, Failure> {
         self.location.read()
     }
@@ -75,7 +77,7 @@ impl Client {
         Channel { client: self.clone(), role, agent: None, idle_seconds: Arc::default() }
     }
 
-    /// For a request or two, on a connection that then closes.
+    /// Creates a session on a connection of its own, which closes when the session is dropped.
     pub fn session(&self, idle_timeout: Duration) -> Result<Session, Failure> {
         self.channel(Role::Secondary).session(idle_timeout)
     }
@@ -101,17 +103,19 @@ impl Client {
 }
 
 impl Channel {
-    /// Reads the files again. A reply that has begun may then stay silent for `idle_timeout`.
+    /// Reads the credential files again, and creates a session. Once a reply has begun, it times
+    /// out after `idle_timeout` without data.
     pub fn session(&mut self, idle_timeout: Duration) -> Result<Session, Failure> {
         let mut access = self.client.location.read()?;
-        // A plugin renews its own credential, so its expiry is nothing to warn about.
+        // Take the expiry before running the plugin. A plugin renews its credential itself, so that
+        // expiry needs no warning.
         let credential_expiry = credentials::expiry(&access.credential);
         if let Some(exec) =
             access.exec.as_ref().filter(|_| access.credential == Credential::default())
         {
             access.credential = self.client.run_plugin(exec)?;
         }
-        // A new token needs no new connection.
+        // Leave the token out of the comparison below, because a new token needs no new connection.
         let authorization = access.credential.authorization.take();
         let dialer = self.client.dialer_for(&access)?;
         let (is_secure, is_loopback) = (dialer.tls.is_some(), dialer.server.is_loopback());
@@ -123,7 +127,7 @@ impl Channel {
         });
         Ok(Session {
             client: self.client.clone(),
-            // Credentials never travel in the clear.
+            // Never send the token over plain HTTP.
             authorization: authorization.filter(|_| is_secure),
             compress: !access.disable_compression && !is_loopback,
             agent: agent.clone(),
@@ -137,7 +141,8 @@ impl Channel {
         &self.client.link
     }
 
-    /// After a failed handshake. It forgets the TLS sessions, and reads the host's authorities again.
+    /// Forgets the TLS sessions and the host's CA bundle, so that the next attempt after a failed
+    /// handshake starts clean.
     pub fn reset_tls(&mut self) {
         self.agent = None;
         *self.client.dialer.lock().unwrap_or_else(PoisonError::into_inner) = None;
@@ -174,7 +179,8 @@ fn dialer(access: &Access, link: &Link) -> Result<Dialer, AccessError> {
     })
 }
 
-/// A proxy's certificate may come from the cluster's authority or from one that the host trusts.
+/// The TLS settings for an HTTPS proxy. Its certificate may be signed by the cluster's authority,
+/// or by one that the host trusts.
 fn proxy_trust(access: &Access) -> Access {
     let mut authority = access.authority.clone();
     if let (Some(cluster), Ok(host)) = (&mut authority, tls::system_bundle()) {
@@ -264,7 +270,7 @@ impl Session {
             response.into_body().into_reader().take(MAX_ERROR_BODY).read_to_end(&mut body);
         let body: Value = serde_json::from_slice(&body).unwrap_or_default();
         let mut detail = body["message"].as_str().unwrap_or_default().to_owned();
-        // A server or a proxy before it may echo the request.
+        // The server, or a proxy in front of it, may echo the request with its token.
         if let Some((_, secret)) =
             self.authorization.as_ref().and_then(|value| value.split_once(' '))
         {

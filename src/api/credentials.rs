@@ -1,4 +1,4 @@
-//! Credentials that a program prints, and when a credential expires.
+//! Runs a kubeconfig's `exec` plugin, and finds out when a credential expires.
 
 use std::io::Read;
 use std::os::fd::OwnedFd;
@@ -17,7 +17,7 @@ use crate::document::MIB;
 
 const EXEC_DEADLINE: Duration = Duration::from_secs(30);
 
-/// What an `exec` plugin printed.
+/// The credential that an `exec` plugin printed, and the plugin that it came from.
 #[derive(Clone)]
 pub struct ExecCredential {
     pub by: Exec,
@@ -29,7 +29,7 @@ pub fn issue(exec: &Exec) -> Result<ExecCredential, AccessError> {
     let origin = format!("exec plugin {}", exec.command.display());
     let named = |cause: AccessError| cause.within(&origin);
     let output = run(exec).map_err(|error| named(error.into()))?;
-    // A parser's message could quote the token.
+    // Discard the parser's error, because its message could quote the token.
     let reply: Value = serde_json::from_slice(&output).unwrap_or_default();
     let field = |name: &str| reply["status"][name].as_str().filter(|text| !text.is_empty());
     let pem = |name| field(name).map(|text| Pem { origin: origin.clone(), bytes: text.into() });
@@ -46,7 +46,7 @@ pub fn issue(exec: &Exec) -> Result<ExecCredential, AccessError> {
 }
 
 fn run(exec: &Exec) -> std::io::Result<Vec<u8>> {
-    // A socket rather than a pipe, because only a socket's reads can time out.
+    // Use a socket for the output, because a read from a pipe cannot time out.
     let (ours, theirs) = UnixStream::pair()?;
     ours.set_read_timeout(Some(EXEC_DEADLINE))?;
     let deadline = Instant::now() + EXEC_DEADLINE;
@@ -70,7 +70,8 @@ fn run(exec: &Exec) -> std::io::Result<Vec<u8>> {
     Err(std::io::Error::other(format!("no answer within {EXEC_DEADLINE:?}")))
 }
 
-/// When the client certificate expires, or else the token, if it is a JWT that says so.
+/// When the client certificate expires. Without a certificate, this is the `exp` claim of the
+/// token, if the token is a JWT.
 pub fn expiry(credential: &Credential) -> Option<f64> {
     if let Some(pem) = &credential.certificate {
         let chain = certificates::read_all(pem).ok()?;

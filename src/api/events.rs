@@ -1,4 +1,5 @@
-//! Events on our Node, so that `kubectl get events` shows who serves it and what needs fixing.
+//! Posts Events on this Node, so that `kubectl get events` shows which proxy serves it and what
+//! needs fixing.
 
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
@@ -10,7 +11,8 @@ use super::client::Client;
 use super::wire::shorten;
 use crate::{clock, threads};
 
-/// Events beyond this many are dropped while the server is away; the log still has them.
+/// While the server is unreachable, this many Events are queued. Further ones appear only in the
+/// log.
 const QUEUE_LENGTH: usize = 32;
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
@@ -29,7 +31,7 @@ struct Event {
 pub struct Recorder {
     client: Client,
     node_name: String,
-    /// `None` until the first event, and while no thread can be had.
+    /// The queue of the thread that posts. It is `None` until that thread has been started.
     queue: Option<SyncSender<Event>>,
 }
 

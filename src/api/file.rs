@@ -1,4 +1,4 @@
-//! `--from-file`: objects from a file or a folder of files, followed as they change.
+//! `--from-file`: reads objects from a file or a folder of files, and again whenever they change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
@@ -15,10 +15,11 @@ use crate::document::{self, MIB};
 
 const MAX_INPUT_BYTES: u64 = 256 * MIB;
 const POLL_EVERY: Duration = Duration::from_millis(500);
-/// A changed file must rest this long, or we might read half of it.
+/// A changed file must stay unchanged for this long before it is used, because it may be half
+/// written.
 const SETTLE_FOR: Duration = Duration::from_millis(100);
 
-/// Lists of lists are unusual already.
+/// This bounds the recursion. Real files seldom have even one List inside another.
 const MAX_LIST_NESTING: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
@@ -41,7 +42,8 @@ pub enum Error {
     ServerError(String),
 }
 
-/// Changes whenever a file's contents may have.
+/// The inode, size and change time of each file at a path. It differs whenever their contents may
+/// have changed.
 #[derive(PartialEq)]
 pub struct FileStamp(Vec<(PathBuf, Option<[i64; 4]>)>);
 
@@ -55,7 +57,7 @@ impl FileStamp {
     }
 }
 
-/// Sends the input, and again each time that it has changed.
+/// Sends the objects at `path`, and sends them again after each change.
 pub fn follow(path: &Path, node_name: &str, mut send: impl FnMut(Update)) -> ! {
     let mut send_all = |items: Result<Vec<Item>, Failure>| match items {
         Ok(items) => as_lists(items).for_each(&mut send),
@@ -103,7 +105,8 @@ pub fn read(path: &Path, node_name: &str) -> Result<Vec<Item>, Failure> {
             document::read_text(file, MAX_INPUT_BYTES).map_err(|error| named(file, &error))?;
         reader.add(&text).map_err(|cause| named(file, &cause))?;
     }
-    // Far more often a failed `kubectl get > file` than a wish to drop every Service.
+    // An empty file far more often comes from a failed `kubectl get > file` than from a wish to
+    // remove every Service.
     if let Some(file) = files.first().filter(|_| reader.documents == 0) {
         return Err(named(
             file,
@@ -174,7 +177,8 @@ impl<'a> Reader<'a> {
         if kind.is_empty() {
             return Err(Error::NoKind);
         }
-        // Only lists have `items`, so a slip in a list's kind cannot hide what it holds.
+        // Treat anything with `items` as a list, so that a typo in a list's kind cannot hide its
+        // objects.
         match stream::field(json, "items") {
             Some(_) if depth == MAX_LIST_NESTING => return Err(Error::ListsTooDeep),
             Some(b"null") => return Ok(()),
@@ -207,7 +211,8 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// A dump of a cluster holds each Service's endpoints twice. The slices know more, so they win.
+    /// Returns all objects. A dump of a cluster has both Endpoints and EndpointSlices for each
+    /// Service. Only the slices are then kept, because they hold more detail.
     pub fn finish(mut self) -> Vec<Item> {
         let service_of = |item: &Item| match &item.content {
             Content::Object(Object::Slice(slice)) => Some(slice.service.clone()),
@@ -231,7 +236,8 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// No controller keeps a file's port names in step, and a slip would look like a lack of pods.
+/// Warns of each Service port whose name matches none of its endpoints' ports. No controller keeps
+/// these names in step in a file, and a typo would look like a Service without pods.
 fn note_unmatched_ports(items: &mut [Item]) {
     let mut offered: BTreeMap<Name, BTreeSet<_>> = BTreeMap::new();
     for item in &*items {

@@ -15,21 +15,23 @@ use crate::document::{self, MIB};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-/// Where to look. It is read again for every request, so that rotated files are picked up.
+/// Where the connection settings come from. They are read again for every request, so that rotated
+/// credentials take effect.
 #[derive(Clone)]
 pub struct Location {
     pub kubeconfig: Option<PathBuf>,
     pub master: Option<String>,
 }
 
-/// PEM text, and where it came from, for errors.
+/// PEM text, with the name of its source for error messages.
 #[derive(Clone, PartialEq)]
 pub struct Pem {
     pub origin: String,
     pub bytes: Vec<u8>,
 }
 
-/// What a [`Location`] holds at one moment. It has no `Debug`, because it holds secrets.
+/// The server's address, the TLS settings and the credentials, like client-go's `rest.Config`. It
+/// does not implement `Debug`, because it holds secrets.
 #[derive(Clone, Default, PartialEq)]
 pub struct Access {
     /// Scheme, host, port and any path prefix, without a final slash.
@@ -91,7 +93,7 @@ impl Location {
 }
 
 impl Access {
-    /// Tells this cluster from others, so that a snapshot is not used in the wrong one.
+    /// A text that identifies this cluster, so that its snapshot is never used in another one.
     pub fn cluster_identity(&self) -> String {
         let authority = self.authority.as_ref().map_or(&[][..], |pem| pem.bytes.trim_ascii());
         let digest = ring::digest::digest(&ring::digest::SHA256, authority);
@@ -162,7 +164,7 @@ fn scalar(value: &Value) -> Option<String> {
     }
 }
 
-/// A cluster or user, in the kubeconfig at `path`.
+/// A `cluster` or `user` entry of the kubeconfig at `path`.
 struct Section<'a> {
     fields: &'a Value,
     path: &'a Path,
@@ -182,7 +184,7 @@ impl Section<'_> {
         self.path.parent().unwrap_or(Path::new("")).join(name)
     }
 
-    /// The file that `field` names, or the contents of `field-data`.
+    /// Reads the file that `field` names, or decodes the base64 in `field-data`.
     fn pem(&self, field: &'static str) -> Result<Option<Pem>, AccessError> {
         match (self.text(field), self.text(&format!("{field}-data"))) {
             (Some(_), Some(_)) => Err(AccessError::FileAndData(field)),
@@ -212,7 +214,7 @@ impl Section<'_> {
         }
     }
 
-    /// This cluster as `provideClusterInfo` shows it to a plugin.
+    /// Describes this cluster for an `exec` plugin that sets `provideClusterInfo`.
     fn for_plugin(&self, server: &str, authority: Option<&Pem>) -> Value {
         let extensions = self.fields["extensions"].as_array().into_iter().flatten();
         let mut configs = extensions.filter(|it| it["name"] == "client.authentication.k8s.io/exec");

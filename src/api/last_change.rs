@@ -1,10 +1,13 @@
-//! Tells a server that has merely been out of reach from one whose data has been restored from a
-//! backup. A watch would go on in silence on the second, from a version that now means another time.
+//! Detects that the API server was restored from a backup while it was unreachable.
+//!
+//! After a restore, the server uses the same resourceVersions again for other changes. A resumed
+//! watch would then succeed, and silently miss those changes.
 
 use super::resource::escape;
 use super::wire::metadata_field;
 
-/// The latest change that we know of. A server that has it has all that came before.
+/// The latest change that the proxy has seen. A server that has this change also has all earlier
+/// ones.
 pub struct LastChange {
     namespace: String,
     name: String,
@@ -17,7 +20,7 @@ fn version_of(object: &[u8]) -> Option<u64> {
 }
 
 impl LastChange {
-    /// Makes `object` the last_change, if it is later than the present one.
+    /// Records `object` in `latest`, if its resourceVersion is higher than the recorded one.
     pub fn record(latest: &mut Option<LastChange>, object: &[u8], was_deleted: bool) {
         let is_later = |version: &u64| latest.as_ref().is_none_or(|known| *version > known.version);
         if let Some(version) = version_of(object).filter(is_later) {
@@ -27,7 +30,8 @@ impl LastChange {
         }
     }
 
-    /// A field selector for its object or, without a last_change, for next to nothing.
+    /// A field selector for the object that changed last. If there is none, the selector matches
+    /// next to nothing.
     pub fn selector(last_change: Option<&LastChange>) -> String {
         escape(&match last_change {
             Some(LastChange { namespace, name, .. }) if !namespace.is_empty() => {
@@ -38,13 +42,14 @@ impl LastChange {
         })
     }
 
-    /// The version of `object`, if it is the last_change's.
+    /// The resourceVersion of `object`, if it is the object that changed last.
     pub fn version_in(&self, object: &[u8]) -> Option<u64> {
         version_of(object).filter(|_| metadata_field(object, "name") == self.name)
     }
 
-    /// `found` is the version that the server has of its object. If that object has changed since,
-    /// it proves nothing, and only a server that has been running all along is trusted.
+    /// Whether the server still has this change. `found` is the server's resourceVersion of the
+    /// object. If the object has changed again, that version proves nothing, and the server is
+    /// trusted only if it has not been restarted.
     pub fn is_confirmed(&self, found: Option<u64>, has_kept_running: bool) -> bool {
         match found {
             Some(version) if version <= self.version => version == self.version,

@@ -1,5 +1,7 @@
-//! What the connections to the API server share. Keepalives are most of an idle node's traffic, so
-//! only one connection sends them often, and when that one dies it takes the others along.
+//! State that all connections to the API server share.
+//!
+//! TCP keepalives are most of an idle node's traffic, so only the primary connection sends them
+//! often. When it dies, the other connections are closed too.
 
 use std::io;
 use std::net::{Shutdown, TcpStream};
@@ -9,8 +11,9 @@ use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
 
-/// After this much silence a connection sends a keepalive each second, and gives up after
-/// [`KEEPALIVE_TIMEOUT`]. The longer time only keeps NAT boxes from forgetting the connection.
+/// After this long without data, a connection sends a keepalive each second, and is closed if none
+/// is answered within [`KEEPALIVE_TIMEOUT`]. The secondary connections send theirs only to keep
+/// their entries in NAT routers alive.
 const PRIMARY_KEEPALIVE_AFTER: Duration = Duration::from_secs(14);
 const SECONDARY_KEEPALIVE_AFTER: Duration = Duration::from_secs(200);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(4);
@@ -41,8 +44,8 @@ impl Link {
         Ok(())
     }
 
-    /// A server resumes only the TLS sessions of its own process. While this number stays the same,
-    /// it has therefore not been restarted.
+    /// How many TLS handshakes were not resumptions. A server resumes only the sessions of its own
+    /// process, so it has not been restarted while this number stays the same.
     pub fn full_handshakes(&self) -> u32 {
         self.full_handshakes.load(Ordering::Relaxed)
     }
@@ -56,7 +59,8 @@ impl Link {
         let sockets =
             std::mem::take(&mut *self.sockets.lock().unwrap_or_else(PoisonError::into_inner));
         for socket in sockets.iter().filter_map(Weak::upgrade) {
-            // With a reset, nothing is left to be sent again and again into a dead link.
+            // Close with a reset, so that the kernel does not go on retransmitting over a dead
+            // link.
             let _ = SockRef::from(&*socket).set_linger(Some(Duration::ZERO));
             let _already_gone = socket.shutdown(Shutdown::Read);
         }

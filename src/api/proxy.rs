@@ -1,4 +1,4 @@
-//! HTTP and SOCKS proxies: whether one applies, and the tunnel through it.
+//! Decides whether an HTTP or SOCKS proxy applies, and opens a tunnel through it.
 
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
@@ -28,7 +28,8 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// The kubeconfig's `proxy-url`, else what Go would take from the environment.
+    /// Uses the kubeconfig's `proxy-url` if it is set. Otherwise it reads `HTTPS_PROXY`,
+    /// `HTTP_PROXY` and `NO_PROXY` as Go does.
     pub fn choose(
         configured: Option<&str>,
         server: &Peer,
@@ -83,7 +84,7 @@ impl Proxy {
         let request = format!("CONNECT {server} HTTP/1.1\r\nHost: {server}\r\n{login}\r\n");
         stream.write_all(request.as_bytes())?;
         stream.flush()?;
-        // Byte by byte, since whatever follows the head belongs to the tunnel.
+        // Read one byte at a time, because the bytes after the headers belong to the tunnel.
         let mut head = Vec::new();
         while !head.ends_with(b"\r\n\r\n") && head.len() < MAX_REPLY_HEAD {
             head.extend(read::<1>(stream)?);

@@ -1,4 +1,4 @@
-//! The collections that are read, and their URLs.
+//! The API resources that the proxy reads, and their URLs.
 
 use std::fmt::{self, Write};
 
@@ -35,8 +35,9 @@ impl Resource {
         [Resource::Services, Resource::EndpointSlices, Resource::Nodes][kind as usize]
     }
 
-    /// `None` for a kind that is none of our business. A slip in one of ours is an error, or an
-    /// edit to a file could remove a Service without a word.
+    /// The resource for an object's `kind`, or `None` if the proxy does not read that kind. A near
+    /// miss of a known kind is an error, because a typo in a file would otherwise remove a Service
+    /// silently.
     pub fn named(kind: &str) -> Result<Option<Resource>, BadKind> {
         if let Some((_, resource)) = KINDS.into_iter().find(|(name, _)| *name == kind) {
             return Ok(Some(resource));

@@ -49,7 +49,7 @@ pub enum LoadError {
 pub enum SaveError {
     #[error("cannot write the snapshot: {}: {cause}; {NEED}", path.display())]
     Disk { path: PathBuf, cause: io::Error },
-    /// A snapshot must say which cluster it is of.
+    /// The kubeconfig could not be read, so the snapshot cannot record which cluster it belongs to.
     #[error("cannot write the snapshot: {0}; {NEED}")]
     NoCluster(#[from] model::source::Failure),
 }
@@ -110,8 +110,8 @@ impl Snapshot {
         self.header.boot_id == boot_id()
     }
 
-    /// The snapshot as far as it still holds for this node, or `None` if there is none.
-    /// Without a `cluster` to compare with, any is accepted.
+    /// Loads the snapshot, or returns `None` if there is no file. After a reboot, this node's own
+    /// pods are left out. If `cluster` is `None`, a snapshot of any cluster is accepted.
     pub fn load_for(
         state_dir: &Path,
         cluster: Option<&str>,
@@ -172,8 +172,9 @@ impl Snapshot {
         }
     }
 
-    /// After a reboot this node's pods have new addresses, and another pod may hold an old one.
-    /// Endpoints at the node's own addresses, such as a local API server, are still right.
+    /// Removes the endpoints of this node's pods. After a reboot they have new addresses, and
+    /// another pod may hold an old one. Endpoints at the node's own addresses, such as a local API
+    /// server, are kept.
     fn drop_local_pods(&mut self) {
         let node = self.objects.iter().find_map(|object| match object {
             Object::Node(node) => Some(node.clone()),

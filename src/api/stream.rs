@@ -1,6 +1,6 @@
-//! Cuts a stream of JSON into single objects, so that a reply is never held whole.
+//! Splits a stream of JSON into single objects, so that a whole reply is never held in memory.
 //!
-//! Only strings and brackets are tracked here. `serde_json` checks each object afterwards.
+//! Only strings and brackets are tracked here. `serde_json` validates each object afterwards.
 
 use std::io::{self, BufRead};
 
@@ -9,9 +9,11 @@ use serde::Deserialize;
 use crate::document::{MAX_NESTING, MIB, Scanner};
 
 pub const MAX_OBJECT_BYTES: usize = 16 * MIB as usize;
-/// An oversized object is skipped, but one that runs on past this is taken to be endless.
+/// An oversized object is skipped. If it has not ended after this many bytes, the whole reply is
+/// refused.
 const MAX_SKIPPED_BYTES: usize = 4 * MAX_OBJECT_BYTES;
-/// What is kept of an oversized object, to find its name; also the buffer's resting size.
+/// This much of an oversized object is kept, to find its name. The buffer also shrinks to this size
+/// between two events.
 const KEPT_BYTES: usize = 64 * 1024;
 
 #[derive(Debug, thiserror::Error)]
@@ -24,7 +26,8 @@ pub enum Error {
     Malformed(String),
 }
 
-/// One JSON value. If it breaks a limit, `exceeded_limit` says which, and `json` may be only its start.
+/// One JSON value. If it is too large or too deep, `exceeded_limit` says so, and `json` may hold
+/// only its start.
 pub struct RawJson<'a> {
     pub json: &'a [u8],
     pub exceeded_limit: Option<&'static str>,
@@ -49,7 +52,7 @@ impl<R: BufRead> Splitter<R> {
 
     /// The next top-level object of a watch, or `None` at its clean end.
     pub fn next_object(&mut self) -> Result<Option<RawJson<'_>>, Error> {
-        // Waiting comes next, perhaps for hours.
+        // Free the memory of a large event now, because the next one may be hours away.
         self.buffer.clear();
         self.buffer.shrink_to(KEPT_BYTES);
         match self.peek() {
@@ -92,7 +95,8 @@ impl<R: BufRead> Splitter<R> {
             has_items |= is_items;
             more = self.separator(b'}')?;
         }
-        // Taking any other JSON for an empty list would remove every rule.
+        // Insist on `items`. If any JSON object passed for an empty list, it would remove every
+        // rule.
         if !has_items {
             return Err(Error::Malformed("not a list: it has no `items`".into()));
         }
@@ -127,7 +131,7 @@ impl<R: BufRead> Splitter<R> {
         if self.accept(wanted)? { Ok(()) } else { Err(unexpected(self.peek()?, what)) }
     }
 
-    /// True after a comma, false after `close`.
+    /// Reads a comma and returns true, or reads `close` and returns false.
     fn separator(&mut self, close: u8) -> Result<bool, Error> {
         if self.accept(close)? { Ok(false) } else { self.expect(b',', "`,`").map(|()| true) }
     }
@@ -184,7 +188,7 @@ fn split(text: &[u8]) -> (&[u8], &[u8]) {
     (value, rest.trim_ascii_start())
 }
 
-/// The elements of a valid JSON array that is in memory, each whole; `None` for any other value.
+/// The text of each element of a valid JSON array, or `None` if `array` is another kind of value.
 pub fn elements(array: &[u8]) -> Option<impl Iterator<Item = &[u8]>> {
     let mut rest = Some(array.strip_prefix(b"[")?);
     Some(std::iter::from_fn(move || {
@@ -194,12 +198,13 @@ pub fn elements(array: &[u8]) -> Option<impl Iterator<Item = &[u8]>> {
     }))
 }
 
-/// The text of one field of an object, as far as it goes: `json` may be cut short.
+/// The text of one field's value. `json` may be truncated, and then the result may be too.
 pub fn field<'a>(json: &'a [u8], name: &str) -> Option<&'a [u8]> {
     Some(split(from_field(json, name)?).0)
 }
 
-/// The same with all that follows it, which spares the search for its end.
+/// The text from one field's value to the end of `json`. It is cheaper than [`field`], which must
+/// find where the value ends.
 pub fn from_field<'a>(json: &'a [u8], name: &str) -> Option<&'a [u8]> {
     let mut rest = json.trim_ascii_start().strip_prefix(b"{")?;
     loop {

@@ -1,4 +1,5 @@
-//! TLS settings that accept what Go's client accepts, and explain what they refuse.
+//! TLS settings that accept the same servers as Go's client, and plain messages for failed
+//! handshakes.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -44,7 +45,8 @@ pub fn client_config(access: &Access) -> Result<Arc<ClientConfig>, AccessError> 
         }
         (None, None) => builder.with_no_client_auth(),
     };
-    // Room for the one server. A resumed handshake carries no certificates.
+    // A small session cache is enough for one server. Resuming saves traffic, because no
+    // certificates are sent.
     config.resumption = rustls::client::Resumption::in_memory_sessions(16);
     Ok(Arc::new(config))
 }
@@ -73,11 +75,11 @@ fn identity(
     if signer.public_key().is_some_and(|public| public.as_ref() != info.public_key) {
         return Err(AccessError::WrongKey(certificate.origin.clone()).within(&key.origin));
     }
-    // The checked constructor would refuse X.509 v1.
+    // `CertifiedKey::from_der` would check the key for us, but it refuses X.509 v1 certificates.
     Ok(CertifiedKey::new(chain, signer))
 }
 
-/// A failed handshake in an operator's terms.
+/// Describes a failed handshake, and how an operator can fix it.
 pub fn explain(error: &Error) -> Failure {
     use rustls::AlertDescription::{
         BadCertificate, CertificateExpired, CertificateRequired, HandshakeFailure, ProtocolVersion,

@@ -1,5 +1,5 @@
-//! The connection under ureq. It is our own because ureq's has no TCP keepalive, no server-name
-//! override, and panics on client certificates that Go accepts.
+//! The TCP and TLS transport that ureq sends its requests over. ureq's own has no TCP keepalive,
+//! cannot override the server name, and panics on some client certificates that Go accepts.
 
 use std::fmt;
 use std::io::{self, Read, Write};
@@ -23,13 +23,15 @@ use super::proxy::{Proxy, Scheme};
 use super::verifier;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
-/// For the handshake and the first byte of a reply. A dead link shows before that.
+/// How long to wait for the handshake, and for the first byte of a reply. The primary connection's
+/// keepalives detect a dead link sooner.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
-/// Only a watch may be silent for this long.
+/// Only a watch has an idle timeout above this, so a longer timeout identifies a watch.
 const LONG_SILENCE_SECONDS: u32 = 60;
-/// Longer than any wait between two requests, and shorter than the API server keeps a connection.
+/// How long an unused connection is kept. That is longer than any backoff between two requests, and
+/// shorter than the API server's own idle timeout.
 const KEEP_IDLE: Duration = Duration::from_secs(80);
-/// YurtHub caches and filters for a client only if its first word is kube-proxy's.
+/// YurtHub caches and filters objects for a client only if its user agent starts with `kube-proxy`.
 const USER_AGENT: &str = concat!("kube-proxy/v1.34.3 edge-kube-proxy/", env!("CARGO_PKG_VERSION"));
 const BUFFER_BYTES: usize = 16 * 1024;
 
@@ -48,7 +50,7 @@ pub struct Dialer {
     pub proxy_tls: Option<Tls>,
     pub link: Link,
     pub role: Role,
-    /// For how many seconds a reply that has begun may stay silent. It differs by request.
+    /// The read timeout once a reply has begun, in seconds. Each request sets its own.
     pub idle_seconds: Arc<AtomicU32>,
 }
 
@@ -118,7 +120,8 @@ fn secure(
     session.complete_io(&mut stream)?;
     let was_resumed = session.handshake_kind() == Some(HandshakeKind::Resumed);
     link.count_handshake(was_resumed);
-    // A resumed session is not verified again, though its certificate may have expired since.
+    // rustls does not verify the certificate of a resumed session, but it may have expired since
+    // the first handshake.
     if let Some([leaf, ..]) = session.peer_certificates().filter(|_| was_resumed && tls.is_verified)
     {
         verifier::verify_dates(leaf, UnixTime::now()).map_err(io::Error::other)?;
@@ -143,7 +146,7 @@ pub struct Connection {
     socket: Arc<TcpStream>,
     buffers: LazyBuffers,
     idle_seconds: Arc<AtomicU32>,
-    /// The link, if this connection is its sentry.
+    /// Set only on the primary connection, which closes the link's other connections when it fails.
     primary_of: Option<Link>,
     awaiting_answer: bool,
     is_tls: bool,
@@ -167,9 +170,10 @@ impl Transport for Connection {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => {
                     let is_link_down = match error.kind() {
-                        // A server that closes this connection will close the others itself.
+                        // The server closed this connection on purpose, so the link works.
                         io::ErrorKind::UnexpectedEof => false,
-                        // A slow list says nothing of the others; a watch that does not end does.
+                        // A list that times out may just be slow. A watch that the server failed to
+                        // end on time means that the link has stalled.
                         io::ErrorKind::WouldBlock => {
                             !self.awaiting_answer
                                 && self.idle_seconds.load(Ordering::Relaxed) > LONG_SILENCE_SECONDS
@@ -190,7 +194,8 @@ impl Transport for Connection {
         Ok(amount > 0)
     }
 
-    /// An idle connection that has anything to say is closing.
+    /// Whether an unused connection can be reused. If it has anything to read, the server is
+    /// closing it.
     fn is_open(&mut self) -> bool {
         let quiet = self.socket.set_nonblocking(true).and_then(|()| self.socket.peek(&mut [0]));
         quiet.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
@@ -202,7 +207,7 @@ impl Transport for Connection {
     }
 }
 
-/// A socket's timeout reads "Resource temporarily unavailable".
+/// Rewords a socket's timeout, whose own message is "Resource temporarily unavailable".
 fn describe_timeout(error: io::Error) -> io::Error {
     match error.kind() {
         io::ErrorKind::WouldBlock => {
@@ -212,7 +217,8 @@ fn describe_timeout(error: io::Error) -> io::Error {
     }
 }
 
-/// The dialer resolves names itself, since behind a proxy the server's name may not resolve.
+/// A resolver that returns a dummy address. [`Dialer`] resolves names itself, because behind a
+/// proxy the server's name may not resolve on this node.
 #[derive(Debug)]
 struct ResolveLater;
 

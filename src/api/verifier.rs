@@ -1,5 +1,5 @@
-//! Verifies the server as Go does. webpki does the work, but is stricter about the server's own
-//! certificate than Go is, and than the tools that make such certificates.
+//! Verifies the server's certificate as Go does. webpki does the work, but by itself it refuses
+//! some server certificates that common tools make and that Go accepts.
 
 use std::sync::Arc;
 
@@ -42,7 +42,8 @@ impl Trust {
     }
 }
 
-/// Checks the authority's signature against the real certificate, when asked about its stand-in.
+/// webpki is given an edited copy of the server's certificate, the stand-in. This wrapper checks
+/// the authority's signature against the original, which is what the authority signed.
 #[derive(Debug)]
 struct OnOriginal<'a> {
     algorithm: &'a dyn SignatureVerificationAlgorithm,
@@ -84,7 +85,8 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let Some(trust) = &self.trust else { return Ok(ServerCertVerified::assertion()) };
-        // kube-apiserver shows its internal certificate to a client that cannot use the real one.
+        // kube-apiserver falls back to its loopback certificate when the client supports none of
+        // its real certificates' key types.
         if leaf.windows(INTERNAL_NAME.len()).any(|part| part == INTERNAL_NAME) {
             return Err(CertificateError::ApplicationVerificationFailure.into());
         }
@@ -93,10 +95,11 @@ impl ServerCertVerifier for Verifier {
             let (expected, presented) = (name.to_owned(), Vec::new());
             return Err(CertificateError::NotValidForNameContext { expected, presented }.into());
         }
-        // The chain, the dates, the purpose and the name constraints are all still checked.
+        // webpki still checks the chain, the dates, the purpose and the name constraints of the
+        // edited copy.
         let stand_in = CertificateDer::from(certificates::without_harmless_extensions(leaf));
         let parsed = ParsedCertificate::try_from(&stand_in)?;
-        // Go accepts a server whose very certificate is given as the authority.
+        // Go accepts a server whose own certificate is listed as the authority.
         if trust.certificates.contains(leaf) {
             verify_dates(leaf, now)?;
         } else {
@@ -117,7 +120,8 @@ impl ServerCertVerifier for Verifier {
         rustls::client::verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())
     }
 
-    /// By the bare key, which can be had from an X.509 v1 certificate too.
+    /// Verifies with the raw public key, because rustls' own function refuses X.509 v1
+    /// certificates.
     fn verify_tls12_signature(
         &self,
         message: &[u8],

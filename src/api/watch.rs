@@ -1,4 +1,5 @@
-//! The requests that keep one kind of object current. `control::watch` decides which comes next.
+//! The list and watch requests that keep one kind of object current. The `control` crate decides
+//! which request comes next.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::Read;
@@ -19,17 +20,20 @@ use super::wire::{self, Parser};
 use crate::document::MIB;
 
 const PAGE_SIZE: usize = 500;
-/// A list that passes any of these is taken to be endless.
+/// A list that exceeds any of these limits is refused, because it may never end.
 const MAX_LIST_OBJECTS: usize = 100_000;
 const MAX_LIST_BYTES: u64 = 512 * MIB;
 const MAX_PAGES: usize = 2_000;
 const LIST_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
-/// A server need send nothing during a watch, but must end it when asked to. One that is silent for
-/// longer has stalled. Each renewal costs over a kilobyte, so only the sentry's come often.
+/// The `timeoutSeconds` of a watch is drawn from one of these ranges. A server may send nothing
+/// during a watch, but it must end the watch on time, so a longer silence means that it has
+/// stalled. Each new watch costs over a kilobyte, so only the primary connection's watches are
+/// short.
 const PRIMARY_WATCH_SECONDS: Range<f64> = 260.0..285.0;
 const SECONDARY_WATCH_SECONDS: Range<f64> = 1500.0..1780.0;
 const WATCH_GRACE: Duration = Duration::from_secs(10);
-/// Its changes matter most, and are the likeliest to make keepalives needless.
+/// EndpointSlices use the primary connection. Their changes matter most, and they change most
+/// often, which saves keepalives.
 const PRIMARY_KIND: Kind = Kind::Slice;
 
 pub struct Watcher<S> {
@@ -39,8 +43,8 @@ pub struct Watcher<S> {
     resource: Resource,
     parser: Parser,
     last_change: Option<LastChange>,
-    /// The link's count of them when the server last told us anything. `None` once a load balancer
-    /// has said that the server is away.
+    /// The link's count of full TLS handshakes when the server last answered. It is `None` after a
+    /// 5xx reply, which may be a load balancer's way to say that the server is down.
     full_handshakes: Option<u32>,
     send: S,
 }
@@ -94,7 +98,7 @@ impl<S: FnMut(Update)> Watcher<S> {
                     log::debug!("the server has no EndpointSlice v1; reading Endpoints");
                     self.resource = Resource::Endpoints;
                 }
-                // The history was compacted between two pages.
+                // The `continue` token expired between two pages, so list again without paging.
                 Err(Failure { cause: Cause::Status(410, _), .. }) if page_size.is_some() => {
                     page_size = None;
                 }
@@ -117,7 +121,8 @@ impl<S: FnMut(Update)> Watcher<S> {
         };
         let (mut url, mut objects, mut bytes_left) = (first_page.clone(), 0, MAX_LIST_BYTES);
         for page in 0..MAX_PAGES {
-            // The pages before this one are lost with it.
+            // A failure on a later page wastes the earlier ones, so report it as a truncated list,
+            // which backs off for longer.
             let wasted = |failure: Failure| match failure.cause {
                 Cause::Unreachable | Cause::Status(500.., None) if page > 0 => {
                     Failure { cause: Cause::CutShort, ..failure }
@@ -163,8 +168,9 @@ impl<S: FnMut(Update)> Watcher<S> {
         Err(malformed(&format!("over {MAX_PAGES} pages")))
     }
 
-    /// An object that is odd costs only itself. One that is not even JSON may hide which object
-    /// it was, so the whole reply is refused.
+    /// Parses one object. An invalid object is reported as unreadable, and the others are still
+    /// used. Text that is not JSON fails the whole reply, because it is unknown which object it
+    /// held.
     fn read_object(&mut self, raw: &RawJson) -> Result<Item, stream::Error> {
         if let Some(limit) = raw.exceeded_limit {
             return Ok(wire::unreadable(self.resource, raw.json, limit));
@@ -179,7 +185,8 @@ impl<S: FnMut(Update)> Watcher<S> {
 
     fn verify(&mut self, version: &str) -> Result<Outcome, Failure> {
         let session = self.channel.session(LIST_IDLE_TIMEOUT)?;
-        // With the list's own selector, YurtHub would take this answer for the whole list.
+        // Use only a field selector. With the list's label selector, YurtHub would cache this
+        // answer as the whole list.
         let selector = LastChange::selector(self.last_change.as_ref());
         let url = format!("{}?fieldSelector={selector}&limit=1", self.resource.path());
         let (mut body, mut found) = (session.get(&url)?.take(MAX_LIST_BYTES), None);
@@ -265,7 +272,7 @@ impl<S: FnMut(Update)> Watcher<S> {
             b"\"ERROR\"" => {
                 return Ok(Some(serde_json::from_slice(object.json).unwrap_or_default()));
             }
-            // A bookmark, or a type from the future: only the version counts.
+            // For a bookmark or an unknown event type, only the resourceVersion is used.
             _ => None,
         };
         if let Some(update) = update {
@@ -284,12 +291,13 @@ impl<S: FnMut(Update)> Watcher<S> {
     }
 }
 
-/// Reading a body's very end frees its connection for the next request.
+/// Reads a body to its end, which lets ureq reuse the connection for the next request.
 fn finish(body: &mut impl Read) {
     let _closed_instead = body.read(&mut [0; 64]).and(body.read(&mut [0]));
 }
 
-/// An old server's role does not cover EndpointSlices, so it says "forbidden", not "not found".
+/// Whether a failed list means that the server has no EndpointSlice v1. An old server answers 403
+/// and not 404, because its proxy role does not cover that resource.
 fn lacks_slices(session: &Session, failure: &Failure) -> bool {
     let is_absent = |failure: &Failure| matches!(failure.cause, Cause::Status(404, _));
     is_absent(failure)
@@ -304,7 +312,7 @@ fn is_expired(status: &Value) -> bool {
     status["code"] == 410 || too_large
 }
 
-/// Between 0 and 1.
+/// A random number between 0 and 1.
 pub fn random() -> f64 {
     (RandomState::new().hash_one(()) >> 11) as f64 / (1u64 << 53) as f64
 }

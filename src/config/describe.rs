@@ -1,4 +1,4 @@
-//! What is derived from the table of settings: the help, `/configz` and YAML.
+//! Text that is generated from the table of settings: `--help`, `/configz` and `--write-config-to`.
 
 use std::fmt::Write;
 
@@ -13,7 +13,7 @@ use crate::document::parse_switch;
 const HELP_WIDTH: usize = 96;
 const HELP_INDENT: usize = 34;
 
-/// The help of one command, or of the whole program if `command` is none of them.
+/// The help of one command. If there is no such command, it is the help of the whole program.
 pub fn help(command: &str) -> String {
     let mut out = String::new();
     if let Some((name, purpose)) = COMMANDS.iter().find(|(name, _)| *name == command) {

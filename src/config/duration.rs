@@ -1,4 +1,4 @@
-//! Durations in Go's spelling, such as `1h30m` and `250ms`.
+//! Parses and formats durations as Go does, such as `1h30m` and `250ms`.
 
 use std::time::Duration;
 

@@ -5,7 +5,7 @@ use crate::document;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The flag, file or field in which the inner error lies.
+    /// An error, with the name of the flag, file or field that caused it.
     #[error("{0}: {1}")]
     In(String, Box<Error>),
     #[error(transparent)]
@@ -15,7 +15,7 @@ pub enum Error {
     #[error(transparent)]
     Arguments(#[from] lexopt::Error),
 
-    /// The name as it was written, and a hint.
+    /// Holds the flag as the user wrote it, and a hint.
     #[error("unknown flag {0}; {1}")]
     UnknownFlag(String, String),
     #[error("unknown command {0:?}; {1}")]
@@ -42,7 +42,7 @@ pub enum Error {
 
     #[error("expected {0}")]
     Expected(&'static str),
-    /// The text, and what it should have been.
+    /// Holds the invalid text, and a description of what was expected.
     #[error("{0:?} is not {1}")]
     Not(String, String),
     #[error("{0} is not between {1} and {2}")]

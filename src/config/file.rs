@@ -1,4 +1,4 @@
-//! A KubeProxyConfiguration file, with kube-proxy's precedence over the flags.
+//! Reads a KubeProxyConfiguration file. As in kube-proxy, the file overrides most flags.
 
 use serde_json::Value;
 
@@ -62,7 +62,8 @@ pub(super) fn apply(
     Ok(values)
 }
 
-/// kubeadm's own config file holds the proxy's among other documents.
+/// Finds the KubeProxyConfiguration among the file's documents. A kubeadm config file holds
+/// several.
 fn find_configuration(text: &str) -> Result<Value, Error> {
     let mut documents = document::to_mappings(text)?;
     let at = documents.iter().position(|document| document["kind"] == KIND).ok_or_else(|| {
@@ -120,7 +121,7 @@ fn read_field(setting: &Setting, value: &Value, values: &mut Values) -> Result<(
             .map(|(gate, on)| format!("{gate}={}", scalar(on).unwrap_or_default()))
             .collect::<Vec<_>>()
             .join(","),
-        // The one duration that upstream also takes as nanoseconds.
+        // kube-proxy accepts a bare number of nanoseconds for this duration only.
         (ValueType::Duration, Value::Number(count)) if setting.flag == "log-flush-frequency" => {
             format!("{count}ns")
         }

@@ -11,12 +11,12 @@ use super::{Error, Values};
 pub enum Command {
     Run,
     Probe,
-    /// With the one Service to test.
+    /// Holds the name of the Service to test, if only one is to be tested.
     Doctor(Option<String>),
     Explain(String),
     Render,
     Cleanup,
-    /// For the named command, or for all if empty.
+    /// Holds the command to describe. An empty name asks for the whole program's help.
     Help(String),
     Version,
 }
@@ -46,7 +46,8 @@ impl Invocation {
                 Arg::Value(word) => words.push(word.string()?),
                 Arg::Short('h') | Arg::Long("help") => help = true,
                 Arg::Long("version") => {
-                    // `--version=v1.2.3` only changes what kube-proxy reports, and runs it.
+                    // In kube-proxy, `--version=v1.2.3` overrides the reported version and does not
+                    // exit, so it is ignored here.
                     version = parser.optional_value().is_none_or(|to| to == "true" || to == "raw");
                 }
                 Arg::Short('v') => read_flag("v", &mut parser, &mut flags)?,
@@ -124,7 +125,7 @@ fn unknown_flag(dashes: &str, name: &str) -> Error {
     Error::UnknownFlag(format!("{dashes}{name}"), hint)
 }
 
-/// The candidate that `word` most likely misspells or cuts short.
+/// The candidate that `word` is most likely a typo or an abbreviation of.
 pub(super) fn nearest<'a>(
     word: &str,
     candidates: impl Iterator<Item = &'a str>,
@@ -137,7 +138,7 @@ pub(super) fn nearest<'a>(
     (distance <= word.len() / 2).then_some(candidate)
 }
 
-/// In bytes, whatever their case.
+/// The Levenshtein distance in bytes, ignoring ASCII case.
 pub fn edit_distance(from: &str, to: &str) -> usize {
     let mut row: Vec<usize> = (0..=to.len()).collect();
     for (i, from_byte) in from.bytes().enumerate() {

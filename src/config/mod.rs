@@ -18,7 +18,8 @@ pub use flags::{Command, Invocation, edit_distance};
 pub use settings::Config;
 pub use values::Values;
 
-/// Applies the `--config` file, if there is one, to the flags. Also returns what to warn about.
+/// Combines the flags with the `--config` file, if there is one. It also returns the warnings to
+/// log.
 pub fn load(flags: &Values) -> Result<(Config, Vec<String>), Error> {
     match flags.text("config") {
         "" => combine(flags, None),
@@ -30,7 +31,7 @@ pub fn load(flags: &Values) -> Result<(Config, Vec<String>), Error> {
     }
 }
 
-/// [`load`], given the file's text.
+/// Does the same as [`load`], for a config file that has already been read.
 pub fn combine(flags: &Values, file: Option<&str>) -> Result<(Config, Vec<String>), Error> {
     let mut warnings = flags.ignored_flags().into_iter().collect();
     let values = match file {

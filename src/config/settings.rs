@@ -133,7 +133,8 @@ fn traffic(v: &Values, bind_address: IpAddr) -> Result<Traffic, Error> {
 
 fn node_port_addresses(values: &Values) -> Result<NodePortAddresses, Error> {
     let key = "nodeport-addresses";
-    // That mode's default, which a change of proxy must not widen.
+    // In nftables mode kube-proxy defaults to `primary`. Do the same, so that switching to this
+    // proxy opens no node port on further addresses.
     let primary = values.list(key).next().is_none() && values.text("proxy-mode") == "nftables";
     let mut addresses = NodePortAddresses { ranges: Vec::new(), primary };
     for text in values.list(key) {
@@ -160,7 +161,8 @@ fn cidrs(values: &Values, key: &str) -> Result<Vec<IpNet>, Error> {
     values.list(key).map(|text| net::parse_cidr(text).ok_or_else(|| invalid(text))).collect()
 }
 
-/// This name is the only free text that reaches a rule, so its alphabet is narrow.
+/// Checks an interface name. It is the only free text that is written into a rule, so few
+/// characters are allowed.
 fn interface(values: &Values, key: &str, wildcard: &str) -> Result<PodDetection, Error> {
     let name = format!("{}{wildcard}", values.text(key));
     if name == wildcard {

@@ -1,4 +1,4 @@
-//! Every setting, described once.
+//! The table of all flags and config file fields.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ValueType {
@@ -6,11 +6,11 @@ pub enum ValueType {
     Integer,
     Number,
     Duration,
-    /// Free text; the word stands for the value in the help.
+    /// Free text. The word is the value's placeholder in the help.
     Text(&'static str),
-    /// Comma-separated or repeated as a flag, a sequence in a file.
+    /// A list. A flag takes it with commas or by being repeated, and a file as a sequence.
     List(&'static str),
-    /// `name=true,...` as a flag, a mapping in a file.
+    /// Feature gates. A flag takes them as `name=true,...`, and a file as a mapping.
     Gates,
 }
 
@@ -18,19 +18,19 @@ pub enum ValueType {
 pub enum Role {
     /// Works as in kube-proxy.
     Upstream,
-    /// Exists only here.
+    /// kube-proxy does not have it.
     Own,
     /// An option of the named commands.
     For(&'static [&'static str]),
-    /// kube-proxy has it, but it means nothing here.
+    /// kube-proxy has it. It is accepted here, and has no effect.
     Ignored,
-    /// kube-proxy once had it.
+    /// Only older versions of kube-proxy have it. It is accepted here, and has no effect.
     Removed,
 }
 
 #[derive(Debug)]
 pub struct Setting {
-    /// Without its dashes. Empty if only a file can set it.
+    /// The flag's name without its dashes. It is empty if only a file can set this.
     pub flag: &'static str,
     /// The path in a KubeProxyConfiguration. Empty if only a flag can set it.
     pub field: &'static str,
@@ -38,9 +38,11 @@ pub struct Setting {
     pub default: &'static str,
     pub help: &'static str,
     pub role: Role,
-    /// In a file, zero and `false` are values. For other settings they mean the default.
+    /// Whether a zero in the config file is taken literally. For other settings, zero means the
+    /// default.
     pub keeps_zero: bool,
-    /// The flag beats the file. Other flags that have a field are dropped beside `--config`.
+    /// Whether the flag overrides the config file. With `--config`, every other flag that has a
+    /// field is ignored.
     pub overrides_file: bool,
 }
 
@@ -228,7 +230,8 @@ pub static SETTINGS: &[Setting] = &[
     ignored("ipvs-tcp-timeout", "ipvs.tcpTimeout", Duration, "0s"),
     ignored("ipvs-tcpfin-timeout", "ipvs.tcpFinTimeout", Duration, "0s"),
     ignored("ipvs-udp-timeout", "ipvs.udpTimeout", Duration, "0s"),
-    // With `mode: nftables` these four stand in for their iptables twins.
+    // With `mode: nftables`, these four are used in place of the iptables settings of the same
+    // names.
     ignored("", "nftables.masqueradeAll", Switch, "false"),
     ignored("", "nftables.masqueradeBit", Integer, "14").keeps_zero(),
     ignored("", "nftables.minSyncPeriod", Duration, "0s"),

@@ -1,4 +1,4 @@
-//! The settings that were given, as checked text.
+//! The values that flags and the config file gave, kept as validated text.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -20,7 +20,7 @@ pub struct Values {
 }
 
 impl Values {
-    /// Checks `text` against the setting's kind and keeps it in one spelling.
+    /// Validates `text` for the setting's type, and stores it in a canonical spelling.
     pub(super) fn set(&mut self, setting: &Setting, text: &str) -> Result<(), Error> {
         let text = text.trim();
         let not = |what: &str| Error::not(text, what);
@@ -51,7 +51,7 @@ impl Values {
         self.given.remove(key);
     }
 
-    /// Replaces values by those that `other` was given.
+    /// Copies every value that `other` was given, replacing any that is already here.
     pub fn overlay(&mut self, other: &Values) {
         self.from_file.retain(|key| !other.is_given(key));
         self.given.extend(other.given.clone());
@@ -61,7 +61,7 @@ impl Values {
         self.given.contains_key(key)
     }
 
-    /// The given value, else the default.
+    /// The value that was given for `key`, or its default.
     pub fn text(&self, key: &str) -> &str {
         debug_assert!(table::find(key).is_some(), "{key} is not in the table of settings");
         match self.given.get(key) {

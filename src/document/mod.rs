@@ -1,4 +1,4 @@
-//! Reads the files that people write, YAML or JSON in any common encoding, as plain JSON.
+//! Reads YAML and JSON files, in UTF-8 or UTF-16, and converts them to JSON.
 
 mod scanner;
 mod yaml;
@@ -15,7 +15,7 @@ use yaml::RepeatedKey;
 pub const MIB: u64 = 1 << 20;
 pub const MAX_NESTING: usize = 64;
 
-/// No message quotes a value, which might be a token.
+/// Why a file cannot be parsed. No message quotes a value, because the value might be a token.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("the file is empty")]
@@ -45,7 +45,7 @@ pub fn read_bytes(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let file = std::fs::File::open(path)?;
     let size = file.metadata()?.len();
     let mut bytes = Vec::new();
-    // A device or pipe claims no size, so the read has its own limit.
+    // A device or a pipe reports a size of 0, so the read itself is limited too.
     if size <= limit {
         bytes.reserve_exact(size as usize);
         file.take(limit + 1).read_to_end(&mut bytes)?;
@@ -67,7 +67,7 @@ pub fn decode(bytes: &[u8]) -> String {
     encoding_rs::UTF_8.decode(bytes).0.replace('\u{feff}', "")
 }
 
-/// A switch as Go's flags or YAML 1.1 spell it.
+/// Parses a boolean in any spelling that Go's flags or YAML 1.1 accept.
 pub fn parse_switch(text: &str) -> Option<bool> {
     match text.trim().to_ascii_lowercase().as_str() {
         "true" | "t" | "1" | "yes" | "y" | "on" => Some(true),
@@ -76,19 +76,21 @@ pub fn parse_switch(text: &str) -> Option<bool> {
     }
 }
 
-/// A whole number, also as tools write it that hold every number as a float.
+/// Parses an integer. `80.0` counts too, because some tools write every number as a float.
 pub fn parse_integer(text: &str) -> Option<i64> {
     let text = text.trim();
     text.strip_suffix(".0").unwrap_or(text).replace('_', "").parse().ok()
 }
 
-/// Each non-empty document of `text` as JSON, which may pass [`MAX_NESTING`].
+/// Converts each non-empty document of `text` to JSON. The caller must check each object against
+/// [`MAX_NESTING`].
 pub fn to_json(text: &str) -> Result<Vec<Vec<u8>>, Error> {
-    // A repeated key here is most often a forgotten `---`, which would hide a whole object.
+    // In a file of objects, a repeated key most often means a forgotten `---`. Accepting it would
+    // silently drop a whole object.
     documents(text, RepeatedKey::Refuse)
 }
 
-/// The one mapping that a kubeconfig holds.
+/// Parses a file that must hold exactly one mapping, such as a kubeconfig.
 pub fn to_mapping(text: &str) -> Result<Value, Error> {
     let mut mappings = to_mappings(text)?;
     match (mappings.pop(), mappings.len()) {
@@ -97,8 +99,8 @@ pub fn to_mapping(text: &str) -> Result<Value, Error> {
     }
 }
 
-/// The mappings of a file that has at least one, without their null fields. As in Go, a repeated
-/// key's last value wins.
+/// Parses a file of one or more mappings, and drops their null fields. If a key is repeated, its
+/// last value wins, as it does in Kubernetes' own programs.
 pub fn to_mappings(text: &str) -> Result<Vec<Value>, Error> {
     let documents = documents(text, RepeatedKey::LastWins)?;
     if documents.is_empty() {

@@ -1,6 +1,6 @@
 //! Finds where a JSON value ends, by its strings and brackets alone.
 
-/// The value may arrive in any number of chunks.
+/// Scans one JSON value, which may arrive in any number of chunks. It does not validate the value.
 #[derive(Default)]
 pub struct Scanner {
     depth: usize,

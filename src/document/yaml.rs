@@ -1,7 +1,7 @@
-//! Writes a YAML parser's events out as JSON text, which is far smaller than a tree of values.
+//! Converts a YAML parser's events to JSON text, which takes far less memory than a tree of values.
 //!
-//! Only null, `true`, `false` and plain integers get a type. Other scalars stay as they were
-//! written, so a name such as `no` or `1e3` survives, and each reader decides what it means.
+//! Only null, `true`, `false` and plain integers get a type. Every other scalar becomes a string,
+//! so a name such as `no` or `1e3` is kept as it was written.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use granit_parser::{Event, Parser, ScalarStyle, StrInput};
 
 use super::{Error, MAX_NESTING, MIB};
 
-/// How much text aliases may add. Unbounded, a few lines could stand for gigabytes.
+/// The most text that aliases may add. Without a limit, a few lines could expand to gigabytes.
 const MAX_ALIAS_BYTES: usize = 16 * MIB as usize;
 const NO_BREAK_SPACE: char = '\u{a0}';
 
@@ -72,7 +72,8 @@ impl<'a> Converter<'a> {
     /// The next value, or `None` at the end of the sequence or mapping that holds it.
     fn node(&mut self, depth: usize) -> Result<Option<Json>, Error> {
         let (json, anchor) = match self.next()? {
-            // What is kept is still too deep, so the object that holds it will be refused.
+            // Skip the deeper levels, to bound the recursion. The levels above already exceed
+            // `MAX_NESTING`, so the caller still refuses the object.
             Event::SequenceStart { .. } | Event::MappingStart { .. } if depth > 2 * MAX_NESTING => {
                 (self.skip_to_end().map(|()| plain(""))?, 0)
             }
@@ -124,7 +125,7 @@ impl<'a> Converter<'a> {
     fn mapping(&mut self, depth: usize) -> Result<Json, Error> {
         let (mut own, mut merged) = (Fields::new(), Fields::new());
         while let Some(key) = self.node(depth)? {
-            // YAML's keys may be of any type; JSON's may not.
+            // A YAML key may be of any type, but a JSON key must be a string.
             let key =
                 if key.starts_with(b"\"") { key } else { quoted(&String::from_utf8_lossy(&key)) };
             // As indentation, a no-break space becomes part of the key, and the field would be lost.
@@ -151,7 +152,8 @@ impl<'a> Converter<'a> {
     }
 }
 
-/// Takes in one mapping, or a list of them of which the earliest wins.
+/// Applies a YAML merge key (`<<`). Its value is one mapping, or a list of mappings in which the
+/// earliest wins.
 fn merge(into: &mut Fields, sources: &[u8]) {
     let sources = serde_json::from_slice::<serde_json::Value>(sources).unwrap_or_default();
     let sources = sources.as_array().map_or(std::slice::from_ref(&sources), Vec::as_slice);

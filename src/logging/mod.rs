@@ -1,4 +1,5 @@
-//! One line per message on standard error: plain, JSON, or with journald's priority prefix.
+//! Logs one line per message to standard error, as text or JSON. Under journald, each line starts
+//! with its priority.
 
 mod queue;
 
@@ -15,13 +16,15 @@ use queue::Queue;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Style {
-    /// A one-shot command: warnings only, without times.
+    /// For one-shot commands. Lines have no timestamp, and by default only warnings and errors are
+    /// shown.
     Command,
     Text,
     Json,
 }
 
-/// With `may_stall`, a reader that stops reading stops us too, as suits a one-shot command.
+/// Installs the logger. With `may_stall`, logging blocks while nothing reads standard error, which
+/// suits a one-shot command. Without it, lines are queued.
 pub fn start(style: Style, verbosity: u32, may_stall: bool) {
     let level = match verbosity {
         0 if style == Style::Command => LevelFilter::Warn,
@@ -36,7 +39,7 @@ pub fn start(style: Style, verbosity: u32, may_stall: bool) {
         line(style, journal, Level::Warn, &message) + "\n"
     };
     let queue = (!may_stall).then(|| Queue::start(describe_loss).ok()).flatten();
-    // Only our own messages pass: a library's trace could hold a token.
+    // Log only this project's messages, because a library's trace output could hold a token.
     let _already_started = env_logger::Builder::new()
         .target(queue.map_or(Target::Stderr, |queue| Target::Pipe(Box::new(queue))))
         .filter_module(env!("CARGO_CRATE_NAME"), level)
@@ -81,8 +84,9 @@ pub fn printable(text: &str) -> String {
     out
 }
 
-/// Children inherit `JOURNAL_STREAM`, so it counts only if it names our standard error.
-/// systemd before 231 does not set it; there a service is known by its notify socket.
+/// Whether standard error goes to journald. Child processes inherit `JOURNAL_STREAM`, so it counts
+/// only if it names this very stream. systemd before version 231 does not set it, so there
+/// `NOTIFY_SOCKET` is taken as the sign.
 fn writes_to_journal() -> bool {
     use std::os::unix::fs::FileTypeExt;
     let Ok(stderr) = std::fs::metadata("/proc/self/fd/2") else { return false };

@@ -1,12 +1,14 @@
-//! Hands the log to a thread of its own, so that a reader that stalls cannot stop the proxy.
+//! Writes the log from a thread of its own, so that the proxy never blocks on a reader that has
+//! stopped reading.
 
 use std::io::{self, Write};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// More than this is dropped, and counted, while nobody reads.
+/// While the queue holds this much, further lines are dropped and counted.
 const MAX_QUEUED_BYTES: usize = 64 * 1024;
-/// A line is waited for this long, so that it is normally out before whatever it announces.
+/// The caller waits up to this long for its line to be written, so a line normally appears before
+/// the action that it announces.
 const BRIEF_WAIT: Duration = Duration::from_millis(20);
 const EXIT_WAIT: Duration = Duration::from_secs(1);
 
@@ -14,7 +16,7 @@ struct State {
     queued: Vec<u8>,
     dropped_lines: u64,
     is_writing: bool,
-    /// Nobody waits again until the reader has caught up.
+    /// Set when a wait has timed out. Callers then do not wait until the queue has drained.
     is_stalled: bool,
 }
 
@@ -30,11 +32,11 @@ fn lock() -> MutexGuard<'static, State> {
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Takes one whole line with each write.
+/// The queue's writing end. Each call of `write` must pass one whole line.
 pub(super) struct Queue;
 
 impl Queue {
-    /// `describe_loss` makes the line that says how many were dropped.
+    /// Starts the thread. `describe_loss` formats the line that says how many lines were dropped.
     pub fn start(describe_loss: impl Fn(u64) -> String + Send + 'static) -> io::Result<Queue> {
         let write_for_ever = move || {
             let mut state = lock();
@@ -76,7 +78,7 @@ impl Write for Queue {
     }
 }
 
-/// Gives the last lines a moment to get out before the process ends.
+/// Waits briefly for the queued lines to be written. Call it before the process exits.
 pub fn finish() {
     wait_until_written(lock(), EXIT_WAIT);
 }

@@ -1,4 +1,5 @@
-//! A very small HTTP server: one request per connection, with every resource bounded.
+//! A small HTTP server for the health and metrics ports. It serves one request per connection, and
+//! limits the time, memory and connections that clients can use.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -16,7 +17,8 @@ use tokio::time::timeout;
 
 const MAX_HEAD_BYTES: usize = 8 * 1024;
 const DEADLINE: Duration = Duration::from_secs(5);
-/// Across all listeners. One more drops the oldest, which by then can only be idle or slow.
+/// The limit on open connections, across all listeners. At the limit, a new connection closes the
+/// oldest, which can only be idle or slow.
 pub const MAX_CONNECTIONS: usize = 128;
 
 pub struct Response {
@@ -62,7 +64,7 @@ impl Response {
 /// Answers a request for a path.
 pub type Handler = Rc<dyn Fn(&str) -> Response>;
 
-/// A task that ends when this is dropped.
+/// A spawned task, which is aborted when this handle is dropped.
 pub struct Task(pub JoinHandle<()>);
 
 impl Drop for Task {
@@ -71,7 +73,8 @@ impl Drop for Task {
     }
 }
 
-/// An open port. It closes the moment that this is dropped, so it can be opened again at once.
+/// A listening port. Dropping this closes the socket immediately, so the port can be bound again
+/// right away.
 pub struct Listener {
     _socket: Rc<TcpListener>,
     _task: Task,
@@ -83,7 +86,8 @@ pub struct Server {
 }
 
 impl Server {
-    /// Like Go's listeners, a wildcard address takes both families, unless `one_family`.
+    /// Starts serving on `address`. As in Go, a wildcard address accepts both IP families, unless
+    /// `one_family` is set.
     pub fn listen(
         &self,
         address: SocketAddr,
@@ -108,7 +112,8 @@ impl Server {
                 listener.upgrade().map_or(Poll::Pending, |listener| listener.poll_accept(context))
             });
             let Ok((stream, _)) = next.await else {
-                // Most likely out of descriptors.
+                // The process has most likely run out of file descriptors, so close the oldest
+                // connection.
                 self.connections.borrow_mut().pop_front();
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
@@ -118,7 +123,7 @@ impl Server {
                 let _client_left = timeout(2 * DEADLINE, serve_connection(stream, handler)).await;
             }));
             self.track(task);
-            // Lets the new connection be answered before a flood can push it out.
+            // Yield, so that the new connection is answered before a flood of others can evict it.
             tokio::task::yield_now().await;
         }
     }
@@ -133,7 +138,8 @@ impl Server {
     }
 }
 
-/// Whether nobody listens there. Binding without listening hinders no one else who tries.
+/// Whether nothing listens on `address`. The test binds without listening, so it cannot make
+/// another program's bind fail.
 pub fn is_vacant(address: SocketAddr) -> bool {
     bind(address, true).is_ok()
 }
@@ -167,7 +173,8 @@ async fn serve_connection(mut stream: TcpStream, handler: Handler) -> io::Result
         .write_all((response.head() + if with_body { &response.body } else { "" }).as_bytes())
         .await?;
     stream.shutdown().await?;
-    // Closing with input unread would reset the connection, and lose the answer.
+    // Drain the input first. Closing a socket with unread input resets the connection, and the
+    // client could lose the response.
     let (mut rest, mut sink) = (stream.take(1 << 20), tokio::io::sink());
     timeout(Duration::from_secs(1), tokio::io::copy(&mut rest, &mut sink)).await?.map(drop)
 }

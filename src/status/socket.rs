@@ -22,7 +22,7 @@ use crate::api::snapshot::Snapshot;
 use crate::config::Values;
 
 const DIRECTORY: &str = "/run/edge-kube-proxy";
-/// Exactly as long as the kernel allows.
+/// The name in `/proc/PID/comm`. It has 15 bytes, which is the most that the kernel keeps.
 pub const PROCESS_NAME: &str = "edge-kube-proxy";
 const DEADLINE: Duration = Duration::from_secs(10);
 
@@ -31,7 +31,7 @@ const DEADLINE: Duration = Duration::from_secs(10);
 #[serde(deny_unknown_fields)]
 pub struct ProxyState {
     pub pid: u32,
-    /// What relative paths in `values` start from.
+    /// The proxy's working directory, against which relative paths in `values` are resolved.
     pub directory: PathBuf,
     pub values: Values,
     pub standby: Option<String>,
@@ -40,10 +40,11 @@ pub struct ProxyState {
     pub origin: Origin,
     pub data_age: f64,
     problems: Vec<(Reason, String)>,
-    /// It is the node's proxy, yet its rules are not in force.
+    /// The proxy is active, but its liveness check fails.
     pub is_unhealthy: bool,
     pub is_in_pod: bool,
-    /// It has files of its own, so the paths in `values` mean nothing to the one who asked.
+    /// The proxy runs in another mount namespace than the client, so the paths in `values` are
+    /// useless to the client.
     #[serde(skip)]
     pub is_in_other_mount_ns: bool,
 }
@@ -73,7 +74,7 @@ impl ProxyState {
     }
 }
 
-/// One socket for each network namespace, since that is what a proxy serves.
+/// The path includes the network namespace, because each namespace can have a proxy of its own.
 fn socket_path() -> PathBuf {
     let namespace = fs::metadata("/proc/self/ns/net").map_or(0, |metadata| metadata.ino());
     Path::new(DIRECTORY).join(format!("{namespace}.sock"))
@@ -81,7 +82,8 @@ fn socket_path() -> PathBuf {
 
 /// Whether an edge-kube-proxy listens on the socket.
 pub fn is_taken() -> io::Result<bool> {
-    // Without blocking, which a stopped process with a full backlog would do to us.
+    // Connect without blocking, because a stopped proxy with a full backlog would block the call
+    // for ever.
     let connect = || {
         let socket = socket2::Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None)?;
         socket.set_nonblocking(true)?;
@@ -117,7 +119,8 @@ pub fn listen(describe: impl Fn() -> (ProxyState, Vec<Object>) + 'static) -> io:
                 continue;
             };
             let reply = async {
-                // This fails for a client that only wanted to know whether we run.
+                // Write one byte first. That fails if the client only checked that a proxy runs and
+                // has hung up, which saves building the reply.
                 client.write_all(b" ").await?;
                 let (report, objects) = describe();
                 let mut bytes = serde_json::to_vec(&report)?;
@@ -131,15 +134,16 @@ pub fn listen(describe: impl Fn() -> (ProxyState, Vec<Object>) + 'static) -> io:
     Ok(Opened { _task: Task(tokio::task::spawn_local(serve)) })
 }
 
-/// What the running proxy knows, or `None` if none runs or we may not ask. Of a proxy on the host
-/// and one in a pod, it is the one at work.
+/// Asks the running proxy for its state and objects. It returns `None` if no proxy runs, or if this
+/// user may not connect. If proxies run both on the host and in a pod, the active one is preferred.
 pub fn ask() -> io::Result<Option<(ProxyState, Vec<Object>)>> {
     let mut found = ask_at(&socket_path())?;
     for pid in other_proxy::processes_named(PROCESS_NAME) {
         if found.as_ref().is_some_and(|(state, _)| state.standby.is_none()) {
             break;
         }
-        // Any user can give a process that name, and we take our settings from the answer.
+        // Trust only a process and socket that root owns. Any user can give a process this name,
+        // and the caller takes its settings from the answer.
         let is_owned_by_root =
             fs::metadata(format!("/proc/{pid}")).is_ok_and(|metadata| metadata.uid() == 0);
         let path = PathBuf::from(format!("/proc/{pid}/root{}", socket_path().display()));

@@ -11,7 +11,8 @@ use serde::{Deserialize, Deserializer};
 use super::ValidationError;
 use crate::document::{parse_integer, parse_switch};
 
-/// Any scalar as text, since YAML turns an unquoted `8080` into a number, and people quote numbers.
+/// Any scalar, read as text. An unquoted name such as `8080` arrives as a number, and a quoted port
+/// number arrives as a string.
 #[derive(Default)]
 pub struct Text<'a>(Cow<'a, str>);
 
@@ -60,7 +61,7 @@ impl<'de> Visitor<'de> for TextVisitor {
 }
 
 impl Text<'_> {
-    /// A port number, where absent and zero mean none.
+    /// Parses a port number. An absent value and 0 both give `None`.
     pub fn port(&self, field: &'static str) -> Result<Option<u16>, ValidationError> {
         match self.trim() {
             "" | "0" => Ok(None),
@@ -78,14 +79,14 @@ impl Text<'_> {
         known.ok_or_else(|| ValidationError::UnknownProtocol(text.into()))
     }
 
-    /// A condition, which is `default` when absent.
+    /// Parses an endpoint's condition. An absent value gives `default`.
     pub fn condition(&self, default: bool) -> Result<bool, ValidationError> {
         let value = if self.is_empty() { Some(default) } else { parse_switch(self) };
         value.ok_or_else(|| ValidationError::value("condition", self, "true or false"))
     }
 }
 
-/// A label that counts by being there, whatever its value.
+/// Whether a label is present. Its value does not matter.
 #[derive(Default)]
 pub struct Marker(pub bool);
 

@@ -1,7 +1,7 @@
-//! Turns one object's JSON into our own small type, applying the API's defaults.
+//! Parses one API object's JSON into the model's type, and applies the API's defaults.
 //!
-//! Only the fields in use are read. A bad item in a list costs that item, and a bad object
-//! costs that object.
+//! Only the fields that the proxy uses are read. An invalid port or address is skipped with a
+//! warning. An invalid object is reported as unreadable, and affects no other object.
 
 mod error;
 mod fields;
@@ -21,7 +21,7 @@ use super::{Resource, stream};
 use error::ValidationError;
 use fields::{Metadata, Text};
 
-/// Names of nodes and zones repeat in every slice, so they are shared, up to this many.
+/// Node and zone names repeat in every slice, so up to this many are interned to save memory.
 const MAX_INTERNED_NAMES: usize = 8192;
 const MAX_NAME_BYTES: usize = 253;
 
@@ -31,7 +31,7 @@ pub struct Parser {
     warning: Option<String>,
 }
 
-/// A parsed object's metadata, and what it became: nothing if it is not to be proxied.
+/// An object's metadata, and the parsed object. The object is `None` if the proxy should ignore it.
 type Parsed<'a> = serde_json::Result<(Metadata<'a>, Result<Option<Object>, ValidationError>)>;
 
 impl Parser {
@@ -57,7 +57,7 @@ impl Parser {
         }
     }
 
-    /// Notes something left out of the object being parsed. The first note is kept.
+    /// Records a warning about the object being parsed. Only its first warning is kept.
     fn warn(&mut self, warning: impl FnOnce() -> String) {
         self.warning.get_or_insert_with(warning);
     }
@@ -99,7 +99,7 @@ impl Parser {
     }
 }
 
-/// An object that cannot be used, named as well as the start of its text allows.
+/// The item for an object that cannot be used. `json` may be truncated, so the name may be missing.
 pub fn unreadable(resource: Resource, json: &[u8], cause: &str) -> Item {
     let name = metadata_field(json, "name");
     let name = if name.is_empty() { "(unnamed)" } else { &name };
@@ -129,7 +129,8 @@ fn full_name(resource: Resource, namespace: &str, name: &str) -> Name {
     }
 }
 
-/// Chain names are hashes of `namespace/name:port`, which must not be ambiguous.
+/// Refuses names that would make `namespace/name:port` ambiguous, because chain names are hashes of
+/// that text.
 fn check_name(metadata: &Metadata) -> Result<(), ValidationError> {
     if metadata.name.is_empty() {
         return Err(ValidationError::NoName);
@@ -146,7 +147,8 @@ pub(super) fn shorten(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 
-/// A position would be one in our own copy of the object, not in what the user wrote.
+/// The error's message without its line and column. They refer to the converted JSON, and not to
+/// the user's file.
 fn without_position(error: &serde_json::Error) -> String {
     let message = error.to_string();
     message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause).to_owned()

@@ -1,4 +1,4 @@
-//! Nodes.
+//! Parses Nodes.
 
 use model::objects::{Node, Object};
 use serde::Deserialize;

@@ -1,4 +1,4 @@
-//! Services.
+//! Parses Services.
 
 use std::net::IpAddr;
 
@@ -129,7 +129,7 @@ fn convert(parser: &mut Parser, wire: &Wire) -> Result<Option<Service>, Validati
     }))
 }
 
-/// `None` for a headless Service.
+/// The first cluster IP of each family, or `None` if the Service is headless or has none.
 fn cluster_ips(parser: &mut Parser, spec: &Spec) -> Result<Option<Box<[IpAddr]>>, ValidationError> {
     let mut ips: Vec<IpAddr> = Vec::new();
     for text in spec.cluster_ips.iter().chain([&spec.cluster_ip]).map(|text| text.trim()) {

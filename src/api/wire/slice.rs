@@ -1,4 +1,4 @@
-//! EndpointSlices, and the Endpoints objects of old clusters.
+//! Parses EndpointSlices, and the Endpoints objects of old clusters.
 
 use model::net::Family;
 use model::objects::{Endpoint, Group, Hints, Object, Slice, SlicePort};
@@ -102,7 +102,8 @@ fn convert(parser: &mut Parser, wire: &WireSlice) -> Result<Option<Object>, Vali
     let family = match wire.address_type.trim().to_ascii_lowercase().as_str() {
         "ipv4" => Some(Family::V4),
         "ipv6" => Some(Family::V6),
-        // A hand-written slice; each address then speaks for itself.
+        // A hand-written slice may omit `addressType`. Addresses of both families are then
+        // accepted.
         "" => None,
         "fqdn" => return Ok(None),
         other => return Ok(parser.or_skip("addressType", other, "IPv4 or IPv6", None)),

@@ -1,5 +1,6 @@
-//! Kernel build options: which one gives each feature, whether a config has it, and the lines
-//! that would add it. One table, in [`symbols`], drives the probe, its messages and the fragments.
+//! Kernel build options: which ones each feature needs, whether a config has them, and which lines
+//! would add them. The probe, its messages and the files in `kernel-config/` all come from the
+//! table in `symbols.rs`.
 
 mod config;
 pub mod fragments;
@@ -22,7 +23,7 @@ impl Version {
     const FIRST: Version = Version(0, 0);
     const LAST: Version = Version(u16::MAX, 0);
 
-    /// Reads the start of `4.9.140-tegra`.
+    /// Parses the start of a release name such as `4.9.140-tegra`.
     pub fn parse(text: &str) -> Option<Version> {
         let (major, rest) = text.split_once('.')?;
         let minor = rest.split(|c: char| !c.is_ascii_digit()).next()?;

@@ -7,7 +7,8 @@ use model::settings::Backend;
 use super::symbols::{self, Symbol};
 use super::{KernelConfig, Version};
 
-/// From the plugins' own checks and their users' reports, so a list may be incomplete.
+/// The symbols that each network plugin needs. The lists come from the plugins' own checks and
+/// their users' reports, so they may be incomplete.
 pub const PLUGINS: [(&str, &str); 4] = [
     (
         "flannel",
@@ -36,14 +37,15 @@ pub const PLUGINS: [(&str, &str); 4] = [
 /// All that native nftables needs in both families.
 pub(super) const NATIVE: &str = "NF_TABLES NF_TABLES_IPV4 NF_TABLES_IPV6 NFT_NAT NFT_NUMGEN NFT_CT NFT_MASQ NFT_REJECT NFT_FIB_IPV4 NFT_FIB_IPV6";
 
-/// Of a network plugin, or of `nftables`.
+/// The symbols that a network plugin needs. The name `nftables` gives those of native nftables
+/// rules.
 pub fn plugin_needs(plugin: &str) -> Option<impl Iterator<Item = &'static Symbol> + use<>> {
     let mut all = PLUGINS.into_iter().chain([("nftables", NATIVE)]);
     all.find(|(name, _)| *name == plugin).map(|(_, list)| symbols::named(list))
 }
 
-/// All that `feature` needs from a kernel, its own symbol first. Masquerading stands under the
-/// name that it has had since 5.2.
+/// The symbols that `feature` needs in an iptables backend, with its main symbol first.
+/// Masquerading is listed under the name that it has had since Linux 5.2.
 pub fn needs(
     feature: Feature,
     family: Family,
@@ -79,10 +81,12 @@ pub fn needs(
     })
 }
 
-/// Before it, nf_tables cannot reject a packet ahead of routing.
+/// The first kernel that can run the native rules. In older ones, nf_tables cannot reject a packet
+/// before routing.
 pub const NATIVE_SINCE: Version = Version(5, 10);
 
-/// The same for native nftables. Most features are part of nf_tables itself.
+/// The symbols that `feature` needs for native nftables rules. Most features are part of nf_tables
+/// itself.
 pub fn native_needs(
     feature: Feature,
     family: Family,
@@ -103,17 +107,20 @@ pub fn native_needs(
     })
 }
 
-/// Of those, the one to name: the first that `config` lacks.
+/// The symbol to name in a message about `feature` on native rules: the first needed one that
+/// `config` lacks.
 pub fn native_symbol(feature: Feature, family: Family, config: &KernelConfig) -> &'static Symbol {
     native_needs(feature, family)
         .min_by_key(|symbol| config.state(symbol))
         .unwrap_or(&symbols::SYMBOLS[0])
 }
 
-/// The one symbol to name for `feature`, under the name that `config`'s version knows.
+/// The symbol to name in a message about `feature` on iptables, as `config`'s kernel version spells
+/// it.
 pub fn symbol_for(feature: Feature, family: Family, config: &KernelConfig) -> &'static Symbol {
     let modern = needs(feature, family, Backend::Legacy).next().unwrap_or(&symbols::SYMBOLS[0]);
-    // The old names still select the new one, so they also serve where the version is unknown.
+    // In new kernels the old masquerade symbols select the new one, so the old names are right for
+    // an unknown version too.
     let may_be_old = config.versions.0 < Version(5, 2) && config.value(modern.name).is_none();
     let old = symbols::find(family.pick("IP_NF_TARGET_MASQUERADE", "IP6_NF_TARGET_MASQUERADE"));
     old.filter(|_| may_be_old && matches!(feature, Feature::Masquerade | Feature::RandomFully))

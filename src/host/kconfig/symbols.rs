@@ -4,29 +4,30 @@ use super::Version;
 
 #[derive(Debug)]
 pub struct Symbol {
-    /// Without `CONFIG_`.
+    /// The name without its `CONFIG_` prefix.
     pub name: &'static str,
-    /// Empty if it builds no module of its own.
+    /// The module that the symbol builds. It is empty if the symbol builds none of its own.
     pub module: &'static str,
     pub(super) is_bool: bool,
-    /// It exists from the first version up to, but not in, the second.
+    /// The first version that has the symbol, and the first that no longer has it.
     pub(super) versions: (Version, Version),
-    /// Space-separated; `A|B` is either. One that a version lacks does not count there.
+    /// Dependencies, separated by spaces. `A|B` means either of the two. A dependency is ignored in
+    /// kernel versions that do not have it.
     pub(super) depends_on: &'static str,
     pub(super) selected_by: &'static str,
     pub(super) default: DefaultValue,
 }
 
-/// What a defconfig that does not list a symbol leaves it at.
+/// The value that a symbol gets when a defconfig does not list it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum DefaultValue {
     Off,
     On,
-    /// On only without NETFILTER_ADVANCED.
+    /// The symbol is on only if NETFILTER_ADVANCED is off.
     Basic,
     OnBefore(Version),
     OnSince(Version),
-    /// It depends on more than this table knows.
+    /// The default depends on symbols that are not in this table.
     Unsure,
 }
 
@@ -86,11 +87,11 @@ use DefaultValue::{Basic, On, OnBefore, OnSince, Unsure};
 const XT: &str = "NETFILTER_XTABLES";
 const XT_ADVANCED: &str = "NETFILTER_XTABLES NETFILTER_ADVANCED";
 
-/// Each symbol stands after those that it depends on, and fragments keep this order.
+/// Each symbol is listed after its dependencies. Generated fragments keep this order.
 #[rustfmt::skip]
 pub(super) static SYMBOLS: &[Symbol] = &[
     switch("NET", "").default(Unsure),
-    // Some vendors' defconfigs get it through a select.
+    // Some vendors' defconfigs omit INET, because another symbol selects it.
     switch("INET", "NET").default(On),
     module("IPV6", "ipv6", "INET").default(On),
     switch("NETFILTER", "INET"),
@@ -148,7 +149,7 @@ pub(super) static SYMBOLS: &[Symbol] = &[
     module("BRIDGE", "bridge", "NET"),
     module("BRIDGE_NETFILTER", "br_netfilter", "BRIDGE NETFILTER_ADVANCED").default(OnBefore(Version(5, 10))),
 
-    // What network plugins add.
+    // Only network plugins need the rest.
     switch("NETDEVICES", "NET").default(Unsure),
     module("VETH", "veth", "NETDEVICES"),
     module("VXLAN", "vxlan", "NETDEVICES INET"),

@@ -4,10 +4,12 @@ use model::net::Family;
 
 use super::Samples;
 
-/// `LONG` chooses the buckets for programming latency over those for a sync.
+/// With `LONG`, the buckets are those of network programming latency. Without it, they are those of
+/// sync duration.
 #[derive(Default)]
 pub struct Histogram<const LONG: bool = false> {
-    /// Observations up to each bound; empty until there is one.
+    /// For each bucket, the number of observations up to its bound. It is empty before the first
+    /// observation.
     cumulative: Vec<u64>,
     count: u64,
     sum: f64,

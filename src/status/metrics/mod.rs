@@ -1,4 +1,5 @@
-//! Prometheus metrics: kube-proxy's names and buckets, those of the process, and our own.
+//! Prometheus metrics: kube-proxy's under their own names and buckets, the standard process
+//! metrics, and this proxy's own.
 
 mod histogram;
 mod process;
@@ -20,7 +21,7 @@ pub struct Counters {
     pub families: PerFamily<FamilyCounters>,
     /// For `/healthz` and `/livez`: how often each answered 200 and 503.
     pub health_answers: [[u64; 2]; 2],
-    /// Whether writes count as nftables' or as iptables'.
+    /// Whether a failed write is counted in the nftables metric, and not in the iptables ones.
     pub is_native: bool,
 }
 
@@ -75,7 +76,8 @@ pub struct Samples<'a> {
 }
 
 impl Samples<'_> {
-    /// Label values are our own words, never a user's.
+    /// Writes one sample. Label values are not escaped, so they must never come from a user or an
+    /// API object.
     fn add(&mut self, labels: &[(&str, &dyn Display)], value: impl Display) {
         self.add_with_suffix("", labels, &value);
     }
