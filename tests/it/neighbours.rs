@@ -271,7 +271,7 @@ fn legacy_tables_show_the_same_traces_without_their_tool() {
             let mut sketched = Listing::default();
             legacy::sketch(family, &mut |line| sketched.read_line(line)).unwrap();
             let [sketched, saved] = [sketched, Listing::parse(&sh(tool))].map(|listing| {
-                let traces = listing.traces();
+                let traces = listing.scan_result();
                 let owners = [traces.kubelet, traces.proxy_rules, traces.kube_proxy_rules];
                 (
                     owners,
