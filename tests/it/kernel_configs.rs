@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
-use edge_kube_proxy::host::kconfig::fragments;
 use serde_json::Value;
 
-use crate::{assert_matches_file, checkout, run};
+use crate::{assert_matches_file, checkout, fragments, run};
 
 const BASE: &str = "CONFIG_NET=y\nCONFIG_INET=y\nCONFIG_NETFILTER=y\nCONFIG_NF_CONNTRACK=m\nCONFIG_IP_NF_IPTABLES=m\n\
     CONFIG_IP_NF_FILTER=m\nCONFIG_IP_NF_NAT=m\nCONFIG_NETFILTER_XT_MATCH_CONNTRACK=m\nCONFIG_NETFILTER_XT_TARGET_MARK=m\n";

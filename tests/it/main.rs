@@ -68,6 +68,7 @@ mod doctor;
 mod fake;
 mod fallbacks;
 mod firewalls;
+mod fragments;
 mod fuzz;
 mod host;
 mod install;

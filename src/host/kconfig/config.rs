@@ -100,7 +100,7 @@ impl KernelConfig {
     }
 
     /// A config with every symbol off, for any version from `first` to `last`.
-    pub(super) fn all_off(first: Version, last: Version) -> KernelConfig {
+    pub fn all_off(first: Version, last: Version) -> KernelConfig {
         KernelConfig { is_complete: true, versions: (first, last), ..KernelConfig::default() }
     }
 

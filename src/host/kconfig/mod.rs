@@ -3,9 +3,8 @@
 //! table in `symbols.rs`.
 
 mod config;
-pub mod fragments;
 mod needs;
-mod symbols;
+pub mod symbols;
 
 use std::fmt;
 
@@ -20,8 +19,8 @@ pub use symbols::Symbol;
 pub struct Version(pub u16, pub u16);
 
 impl Version {
-    const FIRST: Version = Version(0, 0);
-    const LAST: Version = Version(u16::MAX, 0);
+    pub const FIRST: Version = Version(0, 0);
+    pub const LAST: Version = Version(u16::MAX, 0);
 
     /// Parses the start of a release name such as `4.9.140-tegra`.
     pub fn parse(text: &str) -> Option<Version> {

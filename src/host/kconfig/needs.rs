@@ -35,7 +35,7 @@ pub const PLUGINS: [(&str, &str); 4] = [
 ];
 
 /// All that native nftables needs in both families.
-pub(super) const NATIVE: &str = "NF_TABLES NF_TABLES_IPV4 NF_TABLES_IPV6 NFT_NAT NFT_NUMGEN NFT_CT NFT_MASQ NFT_REJECT NFT_FIB_IPV4 NFT_FIB_IPV6";
+const NATIVE: &str = "NF_TABLES NF_TABLES_IPV4 NF_TABLES_IPV6 NFT_NAT NFT_NUMGEN NFT_CT NFT_MASQ NFT_REJECT NFT_FIB_IPV4 NFT_FIB_IPV6";
 
 /// The symbols that a network plugin needs. The name `nftables` gives those of native nftables
 /// rules.

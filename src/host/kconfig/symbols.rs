@@ -76,7 +76,7 @@ pub(super) fn find(name: &str) -> Option<&'static Symbol> {
 }
 
 /// The symbols in a space-separated list.
-pub(super) fn named(list: &'static str) -> impl Iterator<Item = &'static Symbol> + Clone {
+pub fn named(list: &'static str) -> impl Iterator<Item = &'static Symbol> + Clone {
     list.split_whitespace().filter_map(|name| {
         debug_assert!(find(name).is_some(), "{name} is not in the table of symbols");
         find(name)

@@ -1,20 +1,21 @@
-//! The files of `kernel-config/`, made from the table of symbols. A test keeps them in step.
+//! Generates the files of `kernel-config/` from the table of symbols. `make update` writes them.
 
+use edge_kube_proxy::host::kconfig::symbols::{self, Symbol};
+use edge_kube_proxy::host::kconfig::{
+    KernelConfig, NATIVE_SINCE, PLUGINS, Version, needs, plugin_needs, symbol_for,
+};
 use model::kernel::Feature;
 use model::net::Family;
 use model::settings::Backend;
-
-use super::symbols::{self, Symbol};
-use super::{KernelConfig, NATIVE_SINCE, PLUGINS, Version, needs, symbol_for};
 
 /// What owners of a TX2 had to add before a cluster worked, beyond what this proxy needs.
 const TX2_EXTRAS: &str = "NETFILTER_XT_MATCH_RECENT NETFILTER_XT_MATCH_MULTIPORT NETFILTER_XT_MATCH_PHYSDEV \
     IP_SET IP_SET_HASH_IP IP_SET_HASH_NET NETFILTER_XT_SET NETFILTER_XT_TARGET_REDIRECT BRIDGE_NETFILTER \
     VETH OPENVSWITCH OPENVSWITCH_VXLAN";
 
-/// A board's name, its title, what its vendor's configs may lack, and which of those the others
-/// build in. What they all have is left out, and the last are written `=y`, because `=m` would take
-/// them out of the kernel image.
+/// For each board: the file's name, its title, the symbols that its vendor's configs may lack, and
+/// those among them that some of the vendor's configs build in. The last are written `=y`, because
+/// `=m` would take them out of the kernel image.
 const BOARDS: [(&str, &str, &[&str], &[&str]); 4] = [
     (
         "jetson-tx2-l4t28",
@@ -41,7 +42,7 @@ const BOARDS: [(&str, &str, &[&str], &[&str]); 4] = [
     ),
 ];
 
-pub fn text(title: &str, symbols: &[&Symbol]) -> String {
+fn text(title: &str, symbols: &[&Symbol]) -> String {
     symbols.iter().fold(format!("# {title}\n"), |text, symbol| text + &symbol.line() + "\n")
 }
 
@@ -61,7 +62,7 @@ pub fn files() -> Vec<(String, String)> {
 
     let mut files = Vec::new();
     let mut add = |name: &str, title: &str, mut symbols: Vec<&Symbol>| {
-        // It is on by default, and changing how it is built would force a new kernel image.
+        // IPV6 is on by default, and changing how it is built would force a new kernel image.
         symbols.retain(|symbol| symbol.name != "IPV6");
         files.push((format!("{name}.config"), text(title, &symbols)));
     };
@@ -77,7 +78,8 @@ pub fn files() -> Vec<(String, String)> {
         ipv6,
     );
     add("nft", "iptables-nft. Merge it together with proxy.config.", any.with_dependencies(nft()));
-    let native = symbols::named(needs::NATIVE)
+    let native = plugin_needs("nftables")
+        .unwrap()
         .chain(symbols::named("NF_CT_NETLINK NF_CT_PROTO_SCTP BRIDGE_NETFILTER"));
     let title =
         format!("Native nftables, on Linux {NATIVE_SINCE} and later. It needs no other fragment.");
