@@ -32,13 +32,9 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     if socket::is_taken().map_err(unknown)? || !matches!(socket::ask(), Ok(None)) {
         return Err(refusal("edge-kube-proxy"));
     }
-    let by_port = other_proxy::Addresses::of(settings, &[]).find().await.map_err(unknown)?;
-    let by_process =
-        || other_proxy::kube_proxy_process().map(|pid| format!("kube-proxy, pid {pid}"));
+    let other_proxy = other_proxy::find(settings).await.map_err(unknown)?;
     let (firewall, mut tally) = (inspection::open(settings, Loading::Never), Tally::default());
-    if let Some(other_proxy) =
-        by_port.map(|other_proxy| other_proxy.to_string()).or_else(by_process)
-    {
+    if let Some(other_proxy) = other_proxy.map(|it| it.to_string()) {
         // kube-proxy takes our iptables rules over, but knows nothing of a native table.
         let evidence = Inspection::of(&firewall, ScanMode::Bare).await.evidence;
         let replaced = replaced_families(&firewall, &evidence, &mut tally);

@@ -30,13 +30,14 @@ pub struct Sockets {
     checks: BTreeMap<SocketAddr, (Rc<RefCell<HealthCheck>>, Listener)>,
     /// `Some(None)` if it could not be opened, which costs only those commands.
     own_socket: Option<Option<socket::Opened>>,
+    last_answer: Rc<other_proxy::LastAnswer>,
 }
 
 impl Sockets {
     pub fn new(shared: Rc<Shared>) -> Sockets {
         let descriptor_limit = sys::raise_descriptor_limit(WANTED_DESCRIPTORS);
-        let (server, main, checks, own_socket) = Default::default();
-        Sockets { shared, server, descriptor_limit, main, checks, own_socket }
+        let (server, main, checks, own_socket, last_answer) = Default::default();
+        Sockets { shared, server, descriptor_limit, main, checks, own_socket, last_answer }
     }
 
     pub fn listen(&mut self, wanted: Listeners) -> Listening {
@@ -83,30 +84,25 @@ impl Sockets {
         search: Search,
     ) -> impl Future<Output = io::Result<Option<OtherProxy>>> + use<> {
         let twin = self.claim_socket().map(|is_ours| (!is_ours).then_some(OtherProxy::Twin));
-        let own_ports: Vec<u16> = self.main.iter().flatten().map(|(at, _)| at.port()).collect();
-        let addresses =
-            other_proxy::Addresses::of(self.shared.control.borrow().settings(), &own_ports);
+        let own: Vec<_> = self.main.iter().flatten().map(|(address, _)| *address).collect();
+        let candidates =
+            other_proxy::Candidates::read(self.shared.control.borrow().settings(), &own);
+        let last_answer = self.last_answer.clone();
         async move {
             if let Some(twin) = twin? {
                 return Ok(Some(twin));
             }
-            let is_there = match search.known {
-                Some(known) => other_proxy::is_still_there(known).await?,
-                None => false,
-            };
-            match search.known.filter(|_| is_there) {
-                Some(port @ OtherProxy::Port(_)) => Ok(Some(port)),
-                // A port that answers says more than a process does.
-                process => {
-                    let any_process = || {
-                        search
-                            .by_process
-                            .then(other_proxy::kube_proxy_process)?
-                            .map(OtherProxy::Process)
-                    };
-                    Ok(addresses.find().await?.or(process).or_else(any_process))
+            // A port that answers says more than a process does.
+            Ok(match (candidates?.find(&last_answer).await?, search.known) {
+                (Some(by_port), _) => Some(by_port),
+                (_, Some(OtherProxy::Process(pid))) if other_proxy::is_still_running(pid)? => {
+                    search.known
                 }
-            }
+                _ if search.by_process => {
+                    other_proxy::kube_proxy_process().map(OtherProxy::Process)
+                }
+                _ => None,
+            })
         }
     }
 

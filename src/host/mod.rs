@@ -11,25 +11,25 @@ pub mod netlink;
 pub mod nftables;
 pub mod pod_namespaces;
 pub mod process;
+mod process_status;
 pub mod routes;
 pub mod sys;
 pub mod sysctl;
+pub mod tcp_listeners;
 pub mod xtables;
 
 use model::kernel::Feature;
 use model::net::Family;
+pub use process_status::ProcessStatus;
 
 /// kubelet sets this variable in every container.
 pub fn is_in_pod() -> bool {
     std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
 }
 
+/// Without `/proc` this is assumed, and the kernel's refusals tell the truth.
 pub fn may_configure_network() -> bool {
-    const CAP_NET_ADMIN: u64 = 1 << 12;
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    let capabilities = effective.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok());
-    capabilities.is_none_or(|bits| bits & CAP_NET_ADMIN != 0)
+    ProcessStatus::read("self").map_or(true, |status| status.has_net_admin())
 }
 
 /// For the features that are no matter of rules.

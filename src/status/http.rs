@@ -20,6 +20,8 @@ const DEADLINE: Duration = Duration::from_secs(5);
 /// The limit on open connections, across all listeners. At the limit, a new connection closes the
 /// oldest, which can only be idle or slow.
 pub const MAX_CONNECTIONS: usize = 128;
+/// By this line of our replies, a second edge-kube-proxy tells us from kube-proxy.
+pub const SERVER_HEADER: &str = "Server: edge-kube-proxy";
 
 pub struct Response {
     pub code: u16,
@@ -55,7 +57,7 @@ impl Response {
         let status = ureq::http::StatusCode::from_u16(*code).unwrap_or_default();
         format!(
             "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nX-Content-Type-Options: nosniff\r\n\
-             {headers}Content-Length: {}\r\nConnection: close\r\n\r\n",
+             {SERVER_HEADER}\r\n{headers}Content-Length: {}\r\nConnection: close\r\n\r\n",
             body.len()
         )
     }

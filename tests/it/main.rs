@@ -62,6 +62,7 @@ mod bad_input;
 mod certificates;
 mod commands;
 mod credentials;
+mod detection;
 mod differential;
 mod docs;
 mod doctor;

@@ -13,7 +13,6 @@ mod traffic;
 
 use std::time::{Duration, Instant};
 
-use control::OtherProxy;
 use ipnet::IpNet;
 use model::net::{Family, PerFamily};
 use model::{Cluster, NodeConfig};
@@ -139,10 +138,7 @@ async fn examine(service: Option<&str>, flags: &Values) -> Result<(Findings, Str
 
 async fn find_other_proxy(situation: &Situation) -> Option<String> {
     let Some(report) = &situation.running else {
-        let by_port =
-            other_proxy::Addresses::of(&situation.settings, &[]).find().await.ok().flatten();
-        let other_proxy =
-            by_port.or_else(|| other_proxy::kube_proxy_process().map(OtherProxy::Process));
+        let other_proxy = other_proxy::find(&situation.settings).await.ok().flatten();
         return other_proxy.map(|other_proxy| other_proxy.to_string());
     };
     report.standby.clone()
