@@ -9,16 +9,13 @@ use model::{Host, HostAddress};
 
 use super::links::{self, Link};
 use super::netlink::{self, Attributes, DUMP, Netlink, u32_at};
-use super::{sys, sysctl};
-
-/// kube-proxy's IPVS mode puts every Service address on this interface.
-const IPVS_LINK: &str = "kube-ipvs0";
+use super::{ipvs, sys, sysctl};
 
 const ADDRESS_HEADER: usize = 8;
 
 pub fn read() -> io::Result<Host> {
     let links = links::read()?;
-    let ipvs = links.iter().find(|link| link.name == IPVS_LINK).map(|link| link.index);
+    let ipvs = links.iter().find(|link| link.name == ipvs::LINK).map(|link| link.index);
     let (mut addresses, mut ipvs_footprint) = (Vec::new(), usize::from(ipvs.is_some()));
     Netlink::routing()?.request(libc::RTM_GETADDR, DUMP, &[0; ADDRESS_HEADER], &mut |payload| {
         match u32_at(payload, 4) == ipvs {
@@ -46,21 +43,29 @@ pub fn read_switches(host: &mut Host) -> io::Result<bool> {
     Ok(have_changed)
 }
 
+/// The addresses on one link.
+pub fn of_link(index: u32) -> io::Result<Vec<IpNet>> {
+    let mut addresses = Vec::new();
+    Netlink::routing()?.request(libc::RTM_GETADDR, DUMP, &[0; ADDRESS_HEADER], &mut |payload| {
+        addresses.extend(parse_net(payload).filter(|_| u32_at(payload, 4) == Some(index)));
+    })?;
+    Ok(addresses)
+}
+
 fn parse_address(payload: &[u8], links: &[Link]) -> Option<HostAddress> {
-    let attributes = Attributes::after(ADDRESS_HEADER, payload);
-    // On a point-to-point link, IFA_ADDRESS is the peer's.
-    let ip = attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))?;
     let interface = u32_at(payload, 4)?;
     let link = links.iter().find(|link| link.index == interface)?;
+    Some(HostAddress { net: parse_net(payload)?, interface, on_bridge: link.is_bridge })
+}
 
-    if matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
-        return None;
+/// `None` for an IPv6 link-local address.
+fn parse_net(payload: &[u8]) -> Option<IpNet> {
+    let attributes = Attributes::after(ADDRESS_HEADER, payload);
+    // On a point-to-point link, IFA_ADDRESS is the peer's.
+    match attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))? {
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => None,
+        ip => IpNet::new(ip, payload[1]).ok(),
     }
-    Some(HostAddress {
-        net: IpNet::new(ip, payload[1]).ok()?,
-        interface,
-        on_bridge: link.is_bridge,
-    })
 }
 
 pub struct Monitor(socket2::Socket);

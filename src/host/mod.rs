@@ -4,6 +4,7 @@
 pub mod addresses;
 pub mod conntrack;
 pub mod gap;
+pub mod ipvs;
 pub mod kconfig;
 pub mod links;
 pub mod modules;

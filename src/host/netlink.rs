@@ -29,6 +29,10 @@ impl Netlink {
         Netlink::open(libc::NETLINK_NETFILTER)
     }
 
+    pub fn generic() -> io::Result<Netlink> {
+        Netlink::open(libc::NETLINK_GENERIC)
+    }
+
     fn open(protocol: libc::c_int) -> io::Result<Netlink> {
         let socket = socket(protocol)?;
         socket.set_read_timeout(Some(Duration::from_secs(5)))?;

@@ -44,7 +44,7 @@ copy_modules() {
 debian() {
     local packages="$PACKAGES" base root dir
     [ "$2" = armv7 ] || packages+=",linux-image-$(debian_arch "$2")"
-    [ "$1" != bookworm ] || [ "$2" = armv7 ] || packages+=,systemd,dpkg
+    [ "$1" != bookworm ] || [ "$2" = armv7 ] || packages+=,systemd,dpkg,ipvsadm,ipset
     base="$CACHE/vm-$1-$2-$(echo "$packages" | cksum | cut -d' ' -f1)"
     root="$base/root"
     echo "$base"
