@@ -33,6 +33,10 @@ impl Netlink {
         Netlink::open(libc::NETLINK_GENERIC)
     }
 
+    pub fn sock_diag() -> io::Result<Netlink> {
+        Netlink::open(libc::NETLINK_SOCK_DIAG)
+    }
+
     fn open(protocol: libc::c_int) -> io::Result<Netlink> {
         let socket = socket(protocol)?;
         socket.set_read_timeout(Some(Duration::from_secs(5)))?;
