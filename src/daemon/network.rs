@@ -28,7 +28,7 @@ impl Network {
             self.host = Some(addresses::read()?);
             return Ok(self.host.clone());
         };
-        Ok(addresses::read_switches(host)?.then(|| host.clone()))
+        Ok(addresses::read_sysctls(host)?.then(|| host.clone()))
     }
 }
 

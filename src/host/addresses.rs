@@ -1,4 +1,4 @@
-//! This host's addresses, and notice of changes to them or to its routes.
+//! Reads this host's addresses, and follows the netlink events about them and its routes.
 
 use std::io::{self, Read};
 use std::net::IpAddr;
@@ -24,22 +24,22 @@ pub fn read() -> io::Result<Host> {
         }
     })?;
     let mut host = Host { addresses, ipvs_footprint, ..Host::default() };
-    read_switches(&mut host)?;
+    read_sysctls(&mut host)?;
     Ok(host)
 }
 
-/// Reads the sysctls that shape rules, of whose changes no netlink message tells. True if any has
-/// changed. One that is absent is off, but one that cannot be read just now is an error.
-pub fn read_switches(host: &mut Host) -> io::Result<bool> {
+/// Reads the sysctls that affect the rules, and returns whether any has changed. They must be polled,
+/// since they cause no netlink event. An absent one counts as off; other read errors are returned.
+pub fn read_sysctls(host: &mut Host) -> io::Result<bool> {
     use io::ErrorKind::{NotFound, PermissionDenied};
     let is_on = |path| match std::fs::read_to_string(path) {
         Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => Ok(false),
         text => text.map(|text| text.trim() != "0"),
     };
     let [ipv4, ipv6] = Family::BOTH.map(|family| is_on(sysctl::bridge_filter(family)));
-    let switches = (PerFamily([ipv4?, ipv6?]), is_on(sysctl::TCP_BE_LIBERAL)?);
-    let have_changed = switches != (host.bridges_filtered, host.tcp_be_liberal);
-    (host.bridges_filtered, host.tcp_be_liberal) = switches;
+    let values = (PerFamily([ipv4?, ipv6?]), is_on(sysctl::TCP_BE_LIBERAL)?);
+    let have_changed = values != (host.bridges_filtered, host.tcp_be_liberal);
+    (host.bridges_filtered, host.tcp_be_liberal) = values;
     Ok(have_changed)
 }
 
@@ -73,7 +73,7 @@ pub struct Monitor(socket2::Socket);
 impl Monitor {
     pub fn open() -> io::Result<Monitor> {
         let socket = netlink::socket(libc::NETLINK_ROUTE)?;
-        // A link that goes down takes its IPv4 routes along without a message about them.
+        // We follow links too, since the IPv4 routes of a link that goes down vanish without an event.
         let groups = libc::RTMGRP_LINK
             | libc::RTMGRP_IPV4_IFADDR
             | libc::RTMGRP_IPV6_IFADDR
@@ -86,7 +86,7 @@ impl Monitor {
 
     /// Whether any link, address or route has changed since the last call.
     pub fn saw_change(&mut self) -> bool {
-        // An overflow is reported as an error, and is a change too.
+        // A read fails if the socket's queue has overflowed, which also means that something changed.
         let mut next =
             || self.0.read(&mut [0; 1]).map_err(|e| e.kind()) != Err(io::ErrorKind::WouldBlock);
         (0..100_000).take_while(|_| next()).count() > 0

@@ -1,4 +1,4 @@
-//! Deletes stale flows over netlink. The table is streamed, so its size costs no memory.
+//! Deletes stale conntrack entries over netlink. The table is streamed, so its size costs no memory.
 
 use std::io;
 use std::net::SocketAddr;
@@ -45,7 +45,7 @@ pub fn delete_flows(
     };
     let mut dump = header.to_vec();
     if protocol == Protocol::Tcp {
-        // Since Linux 5.15 this leaves out the answered flows, which are nearly all.
+        // Since Linux 5.15 this filter keeps answered flows, which are nearly all, out of the dump.
         netlink::push_attribute(&mut dump, STATUS, &0_u32.to_be_bytes());
         netlink::push_attribute(&mut dump, STATUS_MASK, &SEEN_REPLY.to_be_bytes());
     }
@@ -64,7 +64,7 @@ pub fn delete_flows(
         }
         let mut delete = || {
             if protocol == Protocol::Tcp {
-                // Its answer may have come since the dump.
+                // The flow may have been answered since the dump, so read it again.
                 let mut is_still_stale = false;
                 deleter.request(GET, 0, &message, &mut |now| is_still_stale = is_stale(now))?;
                 if !is_still_stale {

@@ -8,6 +8,7 @@ use model::net::Family;
 use super::kconfig::{self, KernelConfig, Symbol};
 use super::modules::{self, Availability};
 
+/// The result of a probe that found no nat table, and so could try no other feature.
 pub fn without_nat(family: Family, gap: Gap) -> Probe {
     let config = KernelConfig::of_running_version();
     let untried = |feature| {
@@ -24,15 +25,15 @@ pub fn of_symbol(symbol: &Symbol, cause: Absence, why: &str, fix: &str) -> Gap {
     Gap { cause, module, symbol, why: why.into(), fix: fix.into() }
 }
 
-/// For a nat table that cannot even be tried.
+/// The gap of a nat table that cannot even be tried.
 pub fn of_nat(family: Family, cause: Absence, why: &str, fix: &str) -> Gap {
     let symbol = kconfig::symbol_for(Feature::NatTable, family, &KernelConfig::default());
     of_symbol(symbol, cause, why, fix)
 }
 
-/// If the running kernel lacks the family altogether.
+/// The gap of a family that the running kernel lacks altogether; `None` if it has the family.
 pub fn of_family(family: Family) -> Option<Gap> {
-    // Without /proc nothing shows whether it does.
+    // If `ipv4` is absent too, /proc is not mounted, and says nothing about IPv6.
     let has = |name: &str| std::path::Path::new("/proc/sys/net").join(name).exists();
     let fix = "load the ipv6 module, or boot without ipv6.disable=1";
     (family == Family::V6 && has("ipv4") && !has("ipv6"))

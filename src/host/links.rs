@@ -11,11 +11,11 @@ pub struct Link {
     pub index: u32,
     pub name: String,
     pub is_bridge: bool,
-    /// As `ip link set` left it, whatever its carrier.
+    /// Whether it is administratively up, with or without a carrier.
     pub is_up: bool,
-    /// The bridge that it is a port of.
+    /// The index of the bridge that it is a port of.
     pub master: Option<u32>,
-    /// If its other end is in another namespace: our number for that, and the end's index there.
+    /// For a veth whose peer is in another namespace: that namespace's ID, and the peer's index.
     pub peer: Option<(u32, u32)>,
 }
 

@@ -28,12 +28,13 @@ pub fn is_in_pod() -> bool {
     std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
 }
 
-/// Without `/proc` this is assumed, and the kernel's refusals tell the truth.
+/// Whether we have CAP_NET_ADMIN. Without `/proc`, we assume that we do.
 pub fn may_configure_network() -> bool {
     ProcessStatus::read("self").map_or(true, |status| status.has_net_admin())
 }
 
-/// For the features that are no matter of rules.
+/// Whether the host has one of the two features that no trial rule can show: conntrack's netlink
+/// interface, or br_netfilter.
 pub fn offers(family: Family, feature: Feature) -> std::io::Result<bool> {
     match feature {
         Feature::ConntrackNetlink => conntrack::is_available(),

@@ -59,7 +59,7 @@ pub fn availability(symbol: &Symbol, config: &KernelConfig) -> Availability {
     }
 }
 
-/// Runs `modprobe`, if there is one. Whether it helped shows in the next trial.
+/// Runs `modprobe`, if that is installed. The next probe shows whether it has helped.
 pub async fn load(module: &str) {
     let Some(program) = find_program("modprobe").filter(|_| !module.is_empty()) else { return };
     let deadline = Duration::from_secs(10);

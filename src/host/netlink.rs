@@ -1,4 +1,4 @@
-//! Just enough netlink: one request at a time, with replies handed over as they stream in.
+//! A small netlink client. It sends one request at a time, and hands over each reply as it arrives.
 
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
@@ -51,7 +51,7 @@ impl Netlink {
         payload: &[u8],
         each: &mut dyn FnMut(&[u8]),
     ) -> io::Result<()> {
-        // A dump ends with DONE; anything else needs an acknowledgement to end on.
+        // A dump ends with NLMSG_DONE. Any other request asks for an acknowledgement, to mark its end.
         let acknowledge = if flags == DUMP { 0 } else { libc::NLM_F_ACK as u16 };
         self.sequence = self.sequence.wrapping_add(1);
         let mut message = Vec::new();
@@ -63,7 +63,7 @@ impl Netlink {
     }
 
     /// Sends several messages at once, and calls `each` with the sequence number and outcome of
-    /// those that the kernel answers. It has done so by the time the call that sends returns.
+    /// those that the kernel answers. The kernel queues all answers before the send returns.
     pub fn exchange(
         &mut self,
         datagram: &[u8],
@@ -73,7 +73,7 @@ impl Netlink {
         loop {
             let received = match sys::read_if_ready(&self.socket, &mut self.buffer) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
-                // More errors than the queue holds. The first ones are still there.
+                // There were more errors than the queue holds. The first ones can still be read.
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => continue,
                 received => received?,
             };
@@ -84,7 +84,7 @@ impl Netlink {
         }
     }
 
-    /// Lets one datagram be as long as `bytes`, as far as we may, and returns how long it can be.
+    /// Tries to enlarge the send buffer for a datagram of `bytes`, and returns the size that fits.
     pub fn make_room(&self, bytes: usize) -> io::Result<usize> {
         /// The kernel keeps this much of the buffer for itself.
         const OVERHEAD: usize = 32;
@@ -94,8 +94,8 @@ impl Netlink {
         Ok(self.socket.send_buffer_size()?.saturating_sub(OVERHEAD))
     }
 
-    /// The number that the kernel's notices of our changes bear. From now on an error does not
-    /// repeat the message that caused it.
+    /// Binds the socket and returns its port ID, which the netlink events of our own changes carry.
+    /// It also tells the kernel not to copy a failed request into its error reply.
     pub fn identify(&self) -> io::Result<u32> {
         sys::shorten_netlink_errors(&self.socket)?;
         sys::join_netlink_groups(&self.socket, 0)?;
@@ -127,7 +127,7 @@ pub struct Message<'a> {
 }
 
 impl Message<'_> {
-    /// `None` unless it ends the answer to a request.
+    /// The request's result if this message ends its answer, and `None` for any other message.
     pub fn outcome(&self) -> Option<io::Result<()>> {
         let is_last = matches!(i32::from(self.kind), libc::NLMSG_ERROR | libc::NLMSG_DONE);
         is_last.then(|| match u32_at(self.payload, 0).unwrap_or(0) as i32 {
@@ -137,7 +137,7 @@ impl Message<'_> {
     }
 }
 
-/// The messages of one datagram. One that is cut short is an error, and the last.
+/// The messages of one datagram. A truncated message yields an error, and ends the iteration.
 pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = io::Result<Message<'_>>> {
     std::iter::from_fn(move || {
         let whole = std::mem::take(&mut datagram);
@@ -151,7 +151,7 @@ pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = io::Result<Message<
     })
 }
 
-/// Whether an error means that the kernel lacks the subsystem that was asked, and no more.
+/// Whether an error means that the kernel lacks the subsystem that was asked.
 pub fn means_absent(error: &io::Error) -> bool {
     let codes = [libc::EINVAL, libc::EPROTONOSUPPORT, libc::EOPNOTSUPP, libc::ENOENT];
     error.raw_os_error().is_some_and(|code| codes.contains(&code))
@@ -174,7 +174,7 @@ impl<'a> Attributes<'a> {
         Attributes(payload.get(skip..).unwrap_or_default())
     }
 
-    /// The type and value of each.
+    /// The type and value of each attribute.
     pub fn iter(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         self.with_flags().map(|(kind, value)| (kind & libc::NLA_TYPE_MASK as u16, value))
     }
@@ -190,7 +190,8 @@ impl<'a> Attributes<'a> {
         })
     }
 
-    /// Whether `others` has each of these with the same value, and so on within nested ones.
+    /// Whether `others` has each of these attributes with the same value. Nested attributes are
+    /// compared in the same way.
     pub fn are_among(self, others: Attributes) -> bool {
         self.with_flags().all(|(kind, value)| match others.get(kind & !NESTED) {
             Some(other) if kind & NESTED != 0 => Attributes(value).are_among(Attributes(other)),
@@ -202,7 +203,7 @@ impl<'a> Attributes<'a> {
         self.iter().find_map(|(kind, value)| (kind == wanted).then_some(value))
     }
 
-    /// Netfilter's numbers are big-endian.
+    /// Reads a 32-bit attribute as big-endian, as netfilter writes them.
     pub fn number(self, wanted: u16) -> Option<u32> {
         self.get(wanted)?.first_chunk().copied().map(u32::from_be_bytes)
     }
@@ -253,7 +254,7 @@ pub fn push_filled(message: &mut Vec<u8>, kind: u16, fill: &dyn Fn(&mut Vec<u8>)
     pad(message);
 }
 
-/// To whole words of four bytes.
+/// Pads the message to a multiple of four bytes.
 pub fn pad(message: &mut Vec<u8>) {
     while !message.len().is_multiple_of(4) {
         message.push(0);

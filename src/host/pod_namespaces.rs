@@ -1,4 +1,4 @@
-//! The network namespaces that hang on this one by a veth pair, as those of pods do.
+//! Finds the network namespaces that a veth pair connects to ours, as those of pods are.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -21,18 +21,18 @@ const NAMESPACE_FILE: u16 = 3;
 const HEADER: usize = 4;
 
 pub struct PodNamespace {
-    /// Under `/run/netns`, or that of a process in it.
+    /// A file under `/run/netns`, or `/proc/PID/ns/net` of a process in the namespace.
     pub path: PathBuf,
     namespace: File,
-    /// Those of its end of the pair.
+    /// The addresses on the pod's end of the veth pair.
     pub addresses: Vec<IpNet>,
-    /// Our end, and the bridge that holds it.
+    /// The node's end of the veth pair, and the bridge that it is a port of.
     pub port: Link,
     pub bridge: Option<Link>,
     pub inner_link: Link,
 }
 
-/// An error means that there are some, but that we may not enter them.
+/// Fails if there is such a namespace, but we may not enter it.
 pub fn find() -> io::Result<Vec<PodNamespace>> {
     let (links, mut netlink) = (links::read()?, Netlink::routing()?);
     let entries = |dir: &str| std::fs::read_dir(dir).into_iter().flatten().flatten();
@@ -79,13 +79,13 @@ impl PodNamespace {
         self.addresses.iter().map(IpNet::addr).collect()
     }
 
-    /// A socket that `work` opens stays in the guest.
+    /// A socket that `work` opens stays in the pod's namespace.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
         enter(&self.namespace, work)
     }
 }
 
-/// On a thread of its own, so that ours can never be left behind in there.
+/// Runs `work` on a new thread, so that the calling thread can never be left in the namespace.
 fn enter<T: Send>(namespace: &File, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     std::thread::scope(|scope| {
         let inside = || sys::join_network(namespace).and_then(|()| work());

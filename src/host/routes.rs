@@ -18,10 +18,10 @@ const HEADER: usize = 12;
 /// The main routing table of one family.
 pub struct Routes {
     family: Family,
-    /// Where others' routes lead. A blackhole counts, as someone's choice; `unreachable default`
-    /// only says that there is no route.
+    /// The destinations of other programs' routes. A blackhole route counts, since someone chose
+    /// it. `unreachable default` does not, since it only says that there is no route.
     foreign: Vec<IpNet>,
-    /// Destination and source of each of ours.
+    /// The destination and source address of each of our routes.
     ours: Vec<(IpAddr, Option<IpAddr>)>,
 }
 
@@ -50,7 +50,7 @@ impl Routes {
         Ok(routes)
     }
 
-    /// True on most nodes, where no Service can need a route.
+    /// Whether there is a default route and no route of ours, as on most nodes.
     pub fn needs_none(&self) -> bool {
         self.ours.is_empty() && self.has_default()
     }
@@ -63,7 +63,7 @@ impl Routes {
         self.ours.len()
     }
 
-    /// Makes our routes those that `cluster_ips` need. Without a `from` there can be none.
+    /// Adds the routes that `cluster_ips` need, and deletes our others. Without `from`, it deletes all.
     pub fn update(
         &mut self,
         cluster_ips: impl Iterator<Item = IpAddr>,

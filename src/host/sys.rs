@@ -55,7 +55,7 @@ pub fn join_netlink_groups(socket: &Socket, groups: u32) -> io::Result<()> {
     check(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) })
 }
 
-/// Past the system's limit, where we have the privilege for that.
+/// Exceeds the system's limit if we have the privilege for that.
 pub fn enlarge_receive_buffer(socket: &Socket, bytes: i32) -> io::Result<()> {
     set_option(socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, bytes)
         .or_else(|_| set_option(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, bytes))
@@ -103,7 +103,7 @@ pub fn kill_group(leader: u32) {
     unsafe { libc::killpg(leader as libc::pid_t, libc::SIGKILL) };
 }
 
-/// False early in a boot, when TLS would block until the kernel has gathered entropy.
+/// Returns false early in a boot, when TLS would block until the kernel has gathered entropy.
 pub fn has_randomness() -> bool {
     let mut byte = 0u8;
     // SAFETY: the kernel writes at most one byte to `byte`.

@@ -1,4 +1,4 @@
-//! Kernel settings. None is worth dying for: a refusal is reported, and the proxy goes on.
+//! Reads and sets sysctls. If the kernel refuses one, that is reported, and the proxy goes on.
 
 use std::fs;
 use std::io::{ErrorKind, Write};
@@ -29,7 +29,7 @@ pub fn forwarding(family: Family) -> &'static str {
     family.pick("/proc/sys/net/ipv4/ip_forward", "/proc/sys/net/ipv6/conf/all/forwarding")
 }
 
-/// As the `sysctl` command spells it.
+/// The name of a path under `/proc/sys`, as the `sysctl` command spells it.
 pub fn dotted(path: &str) -> String {
     path.strip_prefix("/proc/sys/").map_or(path.to_owned(), |name| name.replace('/', "."))
 }
@@ -38,7 +38,7 @@ pub fn read(path: &str) -> Option<i64> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
-/// Writes only a value that differs, so that a read-only file that is right is no failure.
+/// Writes only a value that differs, so a read-only file with the right value is no failure.
 pub fn set(path: &str, value: i64) -> Result<(), SysctlError> {
     if read(path) == Some(value) {
         return Ok(());
@@ -61,12 +61,12 @@ pub fn conntrack_changes(tuning: &ConntrackTuning) -> Vec<(String, i64)> {
         let cpus = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u64);
         let flows = (tuning.max_per_core * cpus).min(MAX_DERIVED_FLOWS).max(tuning.min) as i64;
         for (path, least) in [(CONNTRACK_MAX, flows), (HASH_SIZE, flows / 4)] {
-            // Never lowered: someone raised it for a reason. Only root may read the hash size.
+            // A higher value stays, since someone chose it. Only root may read the hash size.
             if read(path).map_or(path == CONNTRACK_MAX, |now| now < least) {
                 changes.push((path.to_owned(), least));
             }
         }
-        // The table's size is only a matter of speed, and not worth a pod's privilege.
+        // The hash size affects only speed, so a pod that may not set it does not try.
         changes.retain(|(path, _)| {
             path != HASH_SIZE
                 || !super::is_in_pod()
@@ -91,7 +91,7 @@ pub fn conntrack_changes(tuning: &ConntrackTuning) -> Vec<(String, i64)> {
 pub fn tune_conntrack(tuning: &ConntrackTuning) -> Vec<SysctlError> {
     let mut refusals = Vec::new();
     for (path, value) in conntrack_changes(tuning) {
-        // A container may be unable to raise the limit, yet able to resize the whole host's table.
+        // A container that may not raise the limit must not resize the whole host's hash table.
         if path != HASH_SIZE || refusals.is_empty() {
             refusals.extend(set(&path, value).err());
         }

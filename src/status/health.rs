@@ -50,10 +50,10 @@ pub fn on_metrics_port(path: &str, shared: &Shared) -> Response {
             content_type: "text/plain; version=0.0.4; charset=utf-8",
             ..Response::text(200, metrics::exposition(&status))
         },
-        // As upstream, this one says only that the process answers.
+        // As in kube-proxy, `/healthz` on this port says only that the process answers.
         "/healthz" => Response::text(200, "ok"),
         "/proxyMode" => {
-            // Until it is chosen, and on standby, this is the mode that will be tried first.
+            // Until an engine is chosen, and on standby, report the mode that will be tried first.
             let first =
                 if status.control.settings().prefers_native { "nftables" } else { "iptables" };
             Response::text(200, status.control.engine().map_or(first, Engine::mode))
