@@ -25,7 +25,7 @@ pub enum Error {
     #[error("expected a YAML or JSON mapping of `key: value` lines")]
     NotAMapping,
     #[error(
-        "not valid JSON: {0}; for comments, trailing commas or YAML, start the file with `---`"
+        "not valid JSON: {0}; to allow trailing commas or YAML, start the file with `---`"
     )]
     Json(String),
     #[error("not valid YAML: {0}")]
