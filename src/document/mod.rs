@@ -24,9 +24,7 @@ pub enum Error {
     ManyDocuments(usize),
     #[error("expected a YAML or JSON mapping of `key: value` lines")]
     NotAMapping,
-    #[error(
-        "not valid JSON: {0}; to allow trailing commas or YAML, start the file with `---`"
-    )]
+    #[error("not valid JSON: {0}; to allow trailing commas or YAML, start the file with `---`")]
     Json(String),
     #[error("not valid YAML: {0}")]
     Yaml(String),
@@ -38,6 +36,8 @@ pub enum Error {
     RepeatedKey { key: String, line: usize },
     #[error("line {0} has a no-break space (U+00A0); replace it with a plain space")]
     NoBreakSpace(usize),
+    #[error("line {0} has a key that is not valid UTF-8; save the file as UTF-8")]
+    NotUtf8(usize),
 }
 
 /// Reads a whole file, refusing one larger than `limit` bytes.
@@ -211,6 +211,11 @@ mod tests {
             assert!(error.contains("line 2 has a no-break space"), "{text:?}: {error}");
         }
         assert_eq!(to_mapping("# a\u{a0}b\na: 1\u{a0}m"), Ok(json!({"a": "1\u{a0}m"})));
+    }
+
+    #[test]
+    fn an_invalid_byte_is_refused_where_it_would_hide_a_field() {
+        assert_eq!(to_json(&decode(b"spec:\n\xa0\xa0a: 1\n")), Err(Error::NotUtf8(2)));
     }
 
     #[test]

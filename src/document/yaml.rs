@@ -101,6 +101,18 @@ impl<'a> Converter<'a> {
         Ok(Some(json))
     }
 
+    /// A stray character in the indentation becomes part of the key. The field would then count as
+    /// unknown, and be ignored silently.
+    fn check_key(&self, key: &str) -> Result<(), Error> {
+        if key.contains(NO_BREAK_SPACE) {
+            return Err(Error::NoBreakSpace(self.line));
+        }
+        if key.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(Error::NotUtf8(self.line));
+        }
+        Ok(())
+    }
+
     fn skip_to_end(&mut self) -> Result<(), Error> {
         let mut open = 1;
         while open > 0 {
@@ -128,10 +140,7 @@ impl<'a> Converter<'a> {
             // A YAML key may be of any type, but a JSON key must be a string.
             let key =
                 if key.starts_with(b"\"") { key } else { quoted(&String::from_utf8_lossy(&key)) };
-            // As indentation, a no-break space becomes part of the key, and the field would be lost.
-            if str::from_utf8(&key).is_ok_and(|key| key.contains(NO_BREAK_SPACE)) {
-                return Err(Error::NoBreakSpace(self.line));
-            }
+            self.check_key(&String::from_utf8_lossy(&key))?;
             if self.repeated_key == RepeatedKey::Refuse && own.contains_key(&key) {
                 let key = String::from_utf8_lossy(&key[..key.len().min(64)]).into();
                 return Err(Error::RepeatedKey { key, line: self.line });
