@@ -133,7 +133,7 @@ fn files_at(path: &Path) -> std::io::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// Collects the objects of any number of texts.
+/// Collects the objects of one or more files.
 pub struct Reader<'a> {
     node_name: &'a str,
     parser: Parser,
@@ -191,7 +191,7 @@ impl<'a> Reader<'a> {
             None if kind == "Status" => return Err(Error::ServerError(text("message"))),
             None => {}
         }
-        // Other groups have kinds of these names too, such as Knative's Service.
+        // Other API groups have kinds of these names too, such as Knative's Service.
         let version = text("apiVersion");
         if version.contains('/') && !version.starts_with("discovery.k8s.io/") {
             return Ok(());

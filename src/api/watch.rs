@@ -86,7 +86,7 @@ impl<S: FnMut(Update)> Watcher<S> {
     pub fn list(&mut self) -> Result<String, Failure> {
         let session = self.channel.session(LIST_IDLE_TIMEOUT)?;
         (self.send)(Update::CredentialExpiry(session.credential_expiry));
-        // The server may have been upgraded since the last list.
+        // Try EndpointSlices again, because the server may have been upgraded since the last list.
         self.resource = Resource::of(self.kind);
         let mut page_size = Some(PAGE_SIZE);
         loop {

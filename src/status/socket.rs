@@ -26,7 +26,7 @@ const DIRECTORY: &str = "/run/edge-kube-proxy";
 pub const PROCESS_NAME: &str = "edge-kube-proxy";
 const DEADLINE: Duration = Duration::from_secs(10);
 
-/// Only the same release can read this. Another release's answer is refused rather than misread.
+/// The format may change in any release. An answer with other fields is refused, and not misread.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ProxyState {

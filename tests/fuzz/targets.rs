@@ -1,5 +1,5 @@
 //! Every parser of ours, as a function that must not panic. libFuzzer drives these in `make fuzz`,
-//! and seeded mutations of the samples do in `make test`.
+//! and `make test` runs them on seeded mutations of the samples.
 
 use edge_kube_proxy::api::snapshot::Snapshot;
 use edge_kube_proxy::api::stream::{self, Splitter};
@@ -86,7 +86,7 @@ fn context(family: Family, cluster: &Cluster, lacking: &[Feature]) -> Context {
     Context { node_config, capabilities: Capabilities::without(lacking.iter().copied()) }
 }
 
-/// All the way to rules, in which no text of the input may stand.
+/// Parses objects and renders their rules. No text of the input may appear in those rules.
 fn objects(data: &[u8]) {
     let mut reader = file::Reader::new("node1");
     if reader.add(&document::decode(data)).is_err() {
@@ -106,7 +106,7 @@ fn objects(data: &[u8]) {
     }
 }
 
-/// The kernel's replies about our table, all the way to the changes that would repair it.
+/// Parses the kernel's replies about the native table, and plans the changes that would repair it.
 fn native(data: &[u8]) {
     for family in Family::BOTH {
         let mut ledger =

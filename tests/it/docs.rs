@@ -6,7 +6,7 @@ use edge_kube_proxy::status::metrics::METRICS;
 
 use crate::{assert_matches_file, checkout};
 
-/// The file, with what stands between the two markers replaced.
+/// The file's text, with the part between each pair of markers replaced.
 fn refilled(path: &str, parts: &[(&str, &str, String)]) -> String {
     parts.iter().fold(
         std::fs::read_to_string(checkout(path)).unwrap(),

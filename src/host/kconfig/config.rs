@@ -164,7 +164,7 @@ impl KernelConfig {
             stated.or(guess).map_or((first.min(last), last), |version| (version, version));
     }
 
-    /// The version, as far as it is known.
+    /// Describes the kernel version, or the range of versions, that this config is for.
     pub fn describe_version(&self) -> String {
         match self.versions {
             (version, _) if self.is_version_from_file_name => {
