@@ -73,6 +73,7 @@ mod fragments;
 mod fuzz;
 mod host;
 mod install;
+mod iptables;
 mod kernel_configs;
 mod link;
 mod model;

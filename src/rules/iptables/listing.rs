@@ -37,6 +37,10 @@ pub(super) struct TableListing {
     pub shared: Vec<SharedRule>,
     /// How many rules each chain of [`BUILT_IN`] has shown so far.
     built_in_lengths: [usize; 5],
+    /// For each chain of [`BUILT_IN`], the number of its last rule that enforces NetworkPolicies.
+    network_policy_ends: [usize; 5],
+    /// Weave's chain only accepts what is allowed. The next DROP rule in FORWARD denies the rest.
+    awaits_weave_drop: bool,
     pub has_firewall_chain: bool,
     /// Owned chains that a chain of someone else's jumps to.
     pub pinned: BTreeSet<String>,
@@ -66,6 +70,12 @@ pub(super) const SHARED_WITH_KUBELET: [&str; 3] =
 /// Where a proxy's iptables rules let Service traffic and health checks in.
 const ENTRIES: [&str; 2] = ["INPUT", "FORWARD"];
 
+/// How the chains start in which kube-router (as in k3s), Calico, Weave, Antrea and Azure enforce
+/// NetworkPolicies. Only the name tells them from a host firewall's chains, which our accepts must
+/// precede. Cilium and OVN enforce policies outside iptables, where no accept bypasses them.
+const NETWORK_POLICY_CHAINS: [&str; 5] =
+    ["KUBE-ROUTER-", "cali-", "WEAVE-NPC", "ANTREA-", "AZURE-NPM"];
+
 /// The first release's probe leaves this in the nat table on iptables-nft 1.8.4.
 pub(super) const OLD_TRIAL: (&str, &str) = ("OUTPUT", " -p 253");
 
@@ -94,6 +104,29 @@ fn may_admit_outsiders(rule: &str) -> bool {
     let is_for_replies = rule.contains(" RELATED,ESTABLISHED ");
     let accepts_only_those = (is_outbound || is_for_replies) && rule.contains(" -j ACCEPT");
     !accepts_only_those && !rule.to_lowercase().contains("docker")
+}
+
+impl TableListing {
+    /// The number of the last rule in a built-in chain that enforces NetworkPolicies, or else 0.
+    pub fn network_policy_end(&self, chain: &str) -> usize {
+        let index = BUILT_IN.iter().position(|name| *name == chain);
+        index.map_or(0, |index| self.network_policy_ends[index])
+    }
+
+    /// Counts a rule of a built-in chain, and returns its number. Other rules get 0.
+    fn count_rule(&mut self, chain: &str, rule: &str, target: &str) -> usize {
+        let Some(index) = BUILT_IN.iter().position(|name| *name == chain) else { return 0 };
+        self.built_in_lengths[index] += 1;
+        let is_weave_drop = chain == "FORWARD"
+            && target == "DROP"
+            && !rule.starts_with(" -j ")
+            && std::mem::take(&mut self.awaits_weave_drop);
+        self.awaits_weave_drop |= chain == "FORWARD" && target == "WEAVE-NPC";
+        if is_weave_drop || NETWORK_POLICY_CHAINS.iter().any(|start| target.starts_with(start)) {
+            self.network_policy_ends[index] = self.built_in_lengths[index];
+        }
+        self.built_in_lengths[index]
+    }
 }
 
 impl Listing {
@@ -140,10 +173,7 @@ impl Listing {
         let meaning = Meaning::of(rule);
         let Some(Some(table)) = self.current else { return self.note_foreign(&meaning) };
         let listed = &mut self.tables[table as usize];
-        let position = BUILT_IN.iter().position(|name| *name == chain).map_or(0, |index| {
-            listed.built_in_lengths[index] += 1;
-            listed.built_in_lengths[index]
-        });
+        let position = listed.count_rule(chain, rule, meaning.target);
         let enters_ours = table.owns(meaning.target) || meaning.target == "KUBE-FIREWALL";
         let is_old_trial = table == Table::Nat && (chain, rule) == OLD_TRIAL;
         let is_shared =

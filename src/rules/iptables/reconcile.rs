@@ -146,7 +146,8 @@ fn copies<'a>(hook: &Hook, listed: &'a TableListing) -> Vec<&'a SharedRule> {
 }
 
 /// Others may have put their rules before ours on purpose. So a hook takes the place of the copy
-/// that it replaces, or else stands with our other hooks; only the first goes to the top.
+/// that it replaces, or else stands with our other hooks; only the first goes to the top. A new
+/// hook that accepts packets goes below the rules that enforce NetworkPolicies.
 fn keep_one_of_each(hooks: &[&Hook], listed: &TableListing, edit: &mut Edit) {
     let found: Vec<_> = hooks.iter().map(|hook| (*hook, copies(hook, listed))).collect();
     let mut insertions = Vec::new();
@@ -161,7 +162,9 @@ fn keep_one_of_each(hooks: &[&Hook], listed: &TableListing, edit: &mut Edit) {
             let siblings = found.iter().filter(|(other, _)| other.chain == hook.chain);
             let beside = siblings.flat_map(|(_, copies)| copies).map(|copy| copy.position).min();
             // Just behind that rule, so that one more rule at the top meanwhile does no harm.
-            let behind = copies.last().map(|copy| copy.position).or(beside).unwrap_or(0);
+            let policies = if hook.accepts() { listed.network_policy_end(hook.chain) } else { 0 };
+            let behind =
+                copies.last().map_or(beside.unwrap_or(0).max(policies), |copy| copy.position);
             insertions.push((behind + 1, hook));
             edit.lacks_hooks |= copies.is_empty();
         }

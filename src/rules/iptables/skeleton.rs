@@ -17,6 +17,14 @@ pub struct Hook {
     pub rule: Rule,
 }
 
+impl Hook {
+    /// Whether it leads to rules that accept packets, and so hide them from all later rules.
+    pub(super) fn accepts(&self) -> bool {
+        self.table == Table::Filter
+            && matches!(self.rule.jumps_to(), Some(Chain::Forward | Chain::NodePorts))
+    }
+}
+
 const PORTALS: &str = "kubernetes service portals";
 
 /// Table, built-in chains, target, whether only new connections jump, and the comment. Each is
