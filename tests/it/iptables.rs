@@ -1,9 +1,16 @@
 //! The iptables rules beside NetworkPolicies and firewalls, on a slow node, and without the tools.
 
+use edge_kube_proxy::dataplane::HostFirewall;
+use edge_kube_proxy::dataplane::iptables::system::Loading;
 use lab::*;
+use model::firewall::Tables;
+use model::net::Family;
+use rules::iptables::Listing;
 
 on_both_backends!(Lab::with_file:
     network_policies_also_apply_to_node_ports,
+    only_a_catch_all_counts_as_a_firewall,
+    a_drop_for_one_address_leaves_us_on_native_rules,
 );
 
 /// Runs `iptables` with each line's arguments, in both families. `$barred` is a client, `$vip` an
@@ -45,7 +52,8 @@ fn network_policies_also_apply_to_node_ports(lab: &Lab) {
         -A FORWARD -o cni0 -m state --state NEW
         -A FORWARD -o cni0 -j DROP
         -A FORWARD -j DROP";
-    let (web, empty) = (Service::new("web", 10).with_node_port().on([B]), Service::new("empty", 11));
+    let (web, empty) =
+        (Service::new("web", 10).with_node_port().on([B]), Service::new("empty", 11));
     let remote = Service::new("remote", 12).with_node_port().on([X]);
     let balancer = Service::new("lb", 13).with_load_balancer("VIP").externally_local().on([B]);
     [&web, &empty, &remote, &balancer].into_iter().for_each(|service| lab.write(service));
@@ -72,4 +80,59 @@ fn network_policies_also_apply_to_node_ports(lab: &Lab) {
         eventually("the repair", || lab.backend.save().matches("-j KUBE-FORWARD").count() == 2);
         policy_applies();
     }
+}
+
+/// Each rule is read from the text of `iptables-save`, and from the kernel without any tool.
+fn only_a_catch_all_counts_as_a_firewall(lab: &Lab) {
+    let narrow = [
+        "-A INPUT -d $vip -j DROP",
+        "-A INPUT -d $vip -i eth0 -p udp -m comment --comment kube-vip -j DROP",
+        "-A INPUT ! -s $barred -d $vip -j DROP",
+        "-A FORWARD -s $barred -j REJECT",
+        "-A INPUT -p tcp --dport 23 -j REJECT",
+        "-A INPUT -p tcp --syn --dport 23 -j DROP",
+        "-A INPUT -p udp --dport 137:139 -j DROP",
+        "-A INPUT -p udp --sport 19 -j DROP",
+        "-A INPUT -p tcp -m multiport --dports 23,6000:6063 -j DROP",
+        "-A INPUT -p $icmp -j DROP",
+        "-A INPUT -m state --state INVALID -j DROP",
+        "-N WEAVE-NPC\n-A FORWARD -o weave -j WEAVE-NPC\n-A FORWARD -o weave -j DROP",
+    ];
+    let catch_alls = [
+        "-A INPUT -j REJECT",
+        "-A INPUT -i eth0 -j DROP",
+        "-A INPUT ! -d $vip -j DROP",
+        "-A INPUT ! -p $icmp -j DROP",
+        "-A INPUT -p tcp -j REJECT --reject-with tcp-reset",
+        "-A INPUT -p tcp --syn -j DROP",
+        "-A INPUT -p tcp ! --dport 22 -j DROP",
+        "-A INPUT -p tcp --dport 1024:65535 -j DROP",
+        "-A INPUT -p tcp -m multiport ! --dports 22,443 -j DROP",
+        "-A INPUT -p tcp -m multiport --dports 23,1024:65535 -j DROP",
+        "-A FORWARD -m conntrack --ctstate INVALID,NEW -j DROP",
+        "-A FORWARD -m comment --comment 'not only -d or INVALID' -j DROP",
+        "-N ZONE\n-A INPUT -j ZONE\n-A ZONE -j REJECT",
+        "-P FORWARD DROP",
+    ];
+    let firewall = HostFirewall::new(None, Loading::Never);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let backend = model::settings::Backend::BOTH[lab.backend as usize];
+    for rule in narrow.into_iter().chain(catch_alls) {
+        lab.backend.flush();
+        in_both_families(rule);
+        for (family, tool) in [(Family::V4, "iptables-save"), (Family::V6, "ip6tables-save")] {
+            let read = runtime.block_on(firewall.iptables.sketch(Tables { backend, family }));
+            let verdicts =
+                [Listing::parse(&sh(tool)), read.unwrap()].map(|it| it.scan_result().turns_away);
+            assert_eq!(verdicts, [catch_alls.contains(&rule); 2], "{family}: {rule}");
+        }
+    }
+}
+
+fn a_drop_for_one_address_leaves_us_on_native_rules(lab: &Lab) {
+    in_both_families("-A INPUT -d $vip -j DROP");
+    let proxy = lab.start(Kind::Ours, &["--proxy-mode=nftables"]);
+    let web = lab.deploy(Service::new("web", 10).with_node_port().on([X]));
+    lab.from(OUTSIDE).to(web.node_port()).reaches([X]);
+    assert_eq!((proxy.mode().as_str(), lab.backend.has_proxy_rules()), ("nftables", false));
 }

@@ -1,9 +1,10 @@
 //! The settings of the iptables extensions that we use, read from their C structs in
-//! `linux/netfilter/xt_*.h`. Each function gives `None` for a setting that our rules never have.
+//! `linux/netfilter/xt_*.h`. Each function gives `None` for a setting that it does not know.
 
 use std::net::{IpAddr, SocketAddr};
 
 use model::net::{self, Family};
+use rules::iptables::UNREAD;
 
 use super::decode::word;
 
@@ -75,7 +76,11 @@ pub fn of_match(family: Family, name: &str, revision: u32, info: &[u8]) -> Optio
     const LOCAL: u16 = 1 << 2;
     let fields = Fields(info);
     match (name, revision) {
-        ("tcp", 0) => fields.are_zero(8, 4).and(fields.port_ranges(["--sport", "--dport"])),
+        ("tcp", 0) => {
+            let ports = fields.are_zero(11, 1).and(fields.port_ranges(["--sport", "--dport"]))?;
+            // The ports still tell how much a rule with TCP flags or options can match.
+            Some(if fields.are_zero(8, 3).is_some() { ports } else { format!("{ports} {UNREAD}") })
+        }
         ("udp", 0) => fields.are_zero(8, 1).and(fields.port_ranges(["--sport", "--dport"])),
         ("sctp", 0) => {
             // These flags say which of the source and destination ports count.
@@ -86,6 +91,7 @@ pub fn of_match(family: Family, name: &str, revision: u32, info: &[u8]) -> Optio
                 _ => None,
             }
         }
+        ("multiport", 1) => multiport(fields),
         ("comment", 0) => Some(comment(info)),
         ("conntrack", 3) => conntrack(family, fields),
         ("addrtype", 1) => match (fields.u16(0)?, fields.u16(2)?, fields.u32(4)?) {
@@ -106,10 +112,23 @@ pub fn of_match(family: Family, name: &str, revision: u32, info: &[u8]) -> Optio
     }
 }
 
+/// Our rules have no list of ports, but a neighbour's DROP rule is judged by its ports.
+fn multiport(fields: Fields) -> Option<String> {
+    let option = ["--sports", "--dports", "--ports"].get(usize::from(fields.u8(0)?))?;
+    let mut text = format!("{}{option} ", if fields.u8(47)? == 0 { "" } else { "! " });
+    for index in 0..usize::from(fields.u8(1)?) {
+        let starts_range = fields.u8(32 + index)? != 0;
+        text += &format!("{}{}", fields.u16(2 + 2 * index)?, if starts_range { ':' } else { ',' });
+    }
+    Some(text.trim_end_matches(',').into())
+}
+
 fn conntrack(family: Family, fields: Fields) -> Option<String> {
     const STATE: u16 = 1;
     const ORIGINAL_DESTINATION: u16 = 1 << 3;
     const ORIGINAL_PORT: u16 = 1 << 9;
+    /// The rule was written with `-m state`, which means the same.
+    const ALIAS: u16 = 1 << 13;
     const STATES: [(u16, &str); 7] = [
         (1, "INVALID"),
         (1 << 3, "NEW"),
@@ -120,7 +139,8 @@ fn conntrack(family: Family, fields: Fields) -> Option<String> {
         (1 << 7, "DNAT"),
     ];
     let (used, negated, states) = (fields.u16(146)?, fields.u16(148)?, fields.u16(150)?);
-    if used & !(STATE | ORIGINAL_DESTINATION | ORIGINAL_PORT) != 0 || negated & !STATE != 0 {
+    if used & !(STATE | ORIGINAL_DESTINATION | ORIGINAL_PORT | ALIAS) != 0 || negated & !STATE != 0
+    {
         return None;
     }
     let states: Vec<_> = STATES.iter().filter(|(bit, _)| states & bit != 0).map(|s| s.1).collect();

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use model::firewall::ScanResult;
 
-use super::spelling::Meaning;
+use super::spelling::{Meaning, options};
 use super::{Chain, Table};
 
 #[derive(Debug, Default)]
@@ -106,6 +106,25 @@ fn may_admit_outsiders(rule: &str) -> bool {
     !accepts_only_those && !rule.to_lowercase().contains("docker")
 }
 
+/// Whether a rule matches only particular addresses, ports, protocols or broken packets. Such a
+/// DROP bans one thing on purpose, and is no firewall's catch-all. A part that could not be read
+/// may match everything, so it does not narrow a rule.
+fn is_narrow(rule: &str) -> bool {
+    let spans_node_ports = |ports: &str| {
+        let range =
+            ports.split_once(':').map(|(from, to)| (from.parse::<u16>(), to.parse::<u16>()));
+        matches!(range, Some((Ok(..=32767), Ok(30000..))))
+    };
+    options(rule).filter(|(is_negated, ..)| !is_negated).any(|(_, option, value)| match option {
+        "-s" | "-d" => true,
+        "--dport" | "--dports" => !value.split(',').any(spans_node_ports),
+        "--sport" | "--sports" => !value.contains(':'),
+        "-p" => !["tcp", "udp", "sctp", "6", "17", "132"].contains(&value),
+        "--ctstate" | "--state" => value.split(',').all(|it| it == "INVALID" || it == "UNTRACKED"),
+        _ => false,
+    })
+}
+
 impl TableListing {
     /// The number of the last rule in a built-in chain that enforces NetworkPolicies, or else 0.
     pub fn network_policy_end(&self, chain: &str) -> usize {
@@ -197,11 +216,10 @@ impl Listing {
             }
         } else if !is_shared {
             self.forward_has_plugin_rules |= chain == "FORWARD" && may_admit_outsiders(rule);
-            // A ban on some source, or on broken packets, is meant for Services too.
             self.scan_result.turns_away |= ENTRIES.contains(&chain)
                 && ["DROP", "REJECT"].contains(&meaning.target)
-                && !rule.starts_with(" -s ")
-                && !rule.contains("INVALID");
+                && position != listed.network_policy_end(chain)
+                && !is_narrow(rule);
             if table == Table::Filter && rule.starts_with(" -j ") {
                 self.sure_steps.push((chain.into(), meaning.target.into()));
             }

@@ -22,18 +22,9 @@ impl<'a> Meaning<'a> {
     /// Reads the part of a rule after `-A CHAIN`.
     pub fn of(rule: &'a str) -> Meaning<'a> {
         let mut meaning = Meaning::default();
-        let mut words = words(rule).peekable();
-        let mut negated = false;
-        while let Some(option) = words.next() {
-            if option == "!" {
-                negated = true;
-                continue;
-            }
-            let is_text = option == "--comment";
-            let value =
-                words.next_if(|w| is_text || !w.starts_with(['-', '!'])).unwrap_or_default();
+        for (is_negated, option, value) in options(rule) {
             let mut hasher = DefaultHasher::new();
-            (std::mem::take(&mut negated), option).hash(&mut hasher);
+            (is_negated, option).hash(&mut hasher);
             match (option, value) {
                 ("--comment", _) => {
                     meaning.comment = value.trim_matches('"');
@@ -84,6 +75,17 @@ fn hash_range(text: &str, hasher: &mut DefaultHasher) {
             _ => part.hash(hasher),
         }
     }
+}
+
+/// Each option of a rule: whether it is negated, its name, and its first value.
+pub(super) fn options(rule: &str) -> impl Iterator<Item = (bool, &str, &str)> {
+    let mut words = words(rule).peekable();
+    std::iter::from_fn(move || {
+        let is_negated = words.next_if_eq(&"!").is_some();
+        let option = words.next()?;
+        let value = words.next_if(|word| option == "--comment" || !word.starts_with(['-', '!']));
+        Some((is_negated, option, value.unwrap_or_default()))
+    })
 }
 
 /// Splits at spaces outside double quotes.

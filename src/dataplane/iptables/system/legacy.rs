@@ -165,8 +165,9 @@ struct Entry<'a> {
     length: usize,
     /// The source, the destination and their masks.
     addresses: &'a [u8],
-    /// The interfaces, their masks and the protocol.
-    others: &'a [u8],
+    /// The interfaces and their masks.
+    interfaces: &'a [u8],
+    protocol: usize,
     /// Which of those are turned round.
     inverted: u8,
     matches: &'a [u8],
@@ -204,7 +205,8 @@ impl<'a> Entry<'a> {
         Some(Entry {
             length,
             addresses: bytes.get(..family.pick(16, 64))?,
-            others: bytes.get(family.pick(16..82, 64..130))?,
+            interfaces: bytes.get(family.pick(16..80, 64..128))?,
+            protocol: length_at(bytes, family.pick(80, 128))?,
             inverted: *bytes.get(family.pick(83, 132))?,
             matches: bytes.get(family.pick(112, 168)..target_at)?,
             target: Extension::first_of(bytes.get(target_at..length)?)?.0,
@@ -232,12 +234,16 @@ impl<'a> Entry<'a> {
                     write!(text, "{not} {option} {}", extensions::range(family, value, mask));
             }
         }
-        if self.others.iter().any(|byte| *byte != 0) {
+        if self.protocol != 0 {
+            let not = if self.inverted & 64 == 0 { "" } else { " !" };
+            let _infallible = write!(text, "{not} -p {}", self.protocol);
+        }
+        if self.interfaces.iter().any(|byte| *byte != 0) {
             let _infallible = write!(text, " {UNREAD}");
         }
         while let Some((Extension { name, revision, settings }, more)) = Extension::first_of(rest) {
-            let words = extensions::of_match(family, &name, revision, settings).unwrap_or_default();
-            let _infallible = write!(text, " -m {name} {words}");
+            let words = extensions::of_match(family, &name, revision, settings);
+            let _infallible = write!(text, " -m {name} {}", words.as_deref().unwrap_or(UNREAD));
             rest = more;
         }
         text
