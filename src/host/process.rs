@@ -13,7 +13,7 @@ use super::sys;
 
 const MAX_ERROR_BYTES: u64 = 4096;
 const MAX_LINE_BYTES: u64 = 64 * 1024;
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 const FALLBACK_DIRS: [&str; 6] = [
     "/usr/local/sbin",
@@ -53,14 +53,10 @@ pub struct Exit {
     pub status: ExitStatus,
     /// What it wrote to standard error, on one line, or else how it ended.
     pub message: String,
-    /// Its longest sleep, as [`Job::idle_limit`] counts it.
-    pub slept: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0}")]
-    NotStarted(io::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error("the process was idle and made no progress")]
@@ -91,7 +87,7 @@ impl Job<'_> {
         if self.isolated {
             sys::isolate(&mut command);
         }
-        let mut child = Running(command.spawn().map_err(Error::NotStarted)?);
+        let mut child = Running(command.spawn()?);
         let group = child.0.id().unwrap_or_default();
         let (Some(stdin), Some(stdout), Some(mut stderr)) =
             (child.0.stdin.take(), child.0.stdout.take(), child.0.stderr.take())
@@ -128,12 +124,10 @@ impl Job<'_> {
             let ((), (), text) = tokio::try_join!(feed, read, complaints)?;
             io::Result::Ok((text, child.0.wait().await?))
         };
-        let mut slept = Duration::ZERO;
         let (text, status) = tokio::select! {
             biased;
             finished = all => finished?,
-            () = tokio::time::sleep(self.deadline) => return Err(Error::Overdue),
-            () = falls_idle(group, self.idle_limit, &mut slept) => return Err(Error::Idle),
+            error = self.watchdog(group) => return Err(error),
         };
         let text = String::from_utf8_lossy(&text);
         let lines = text
@@ -141,24 +135,21 @@ impl Job<'_> {
             .map(str::trim)
             .filter(|line| !line.is_empty() && !line.starts_with("Try `"));
         let message = lines.collect::<Vec<_>>().join("; ");
-        Ok(Exit {
-            status,
-            slept,
-            message: if message.is_empty() { status.to_string() } else { message },
-        })
+        Ok(Exit { status, message: if message.is_empty() { status.to_string() } else { message } })
     }
-}
 
-/// Ends once no process of `group` has run or waited for the kernel for `limit`. It counts looks
-/// rather than time, since a child also sleeps while we are too busy to feed it.
-async fn falls_idle(group: u32, limit: Duration, longest: &mut Duration) {
-    let (mut idle, mut last_ticks) = (Duration::ZERO, None);
-    while idle < limit {
-        tokio::time::sleep(LOOK_EVERY).await;
-        let ticks = ticks_while_asleep(group);
-        let has_worked = ticks.is_none() || last_ticks.is_some_and(|last| Some(last) != ticks);
-        (idle, last_ticks) = (if has_worked { Duration::ZERO } else { idle + LOOK_EVERY }, ticks);
-        *longest = idle.max(*longest);
+    /// Returns once the child has passed one of its limits. Both are counted in polls and not by
+    /// the clock, because the child waits for its input while this thread is busy with other work.
+    async fn watchdog(&self, group: u32) -> Error {
+        let (mut running, mut idle, mut last_ticks) = (Duration::ZERO, Duration::ZERO, None);
+        while running < self.deadline && idle < self.idle_limit {
+            tokio::time::sleep(POLL_INTERVAL).await;
+            let ticks = ticks_while_asleep(group);
+            let has_worked = ticks.is_none() || (last_ticks.is_some() && last_ticks != ticks);
+            idle = if has_worked { Duration::ZERO } else { idle + POLL_INTERVAL };
+            (running, last_ticks) = (running + POLL_INTERVAL, ticks);
+        }
+        if running < self.deadline { Error::Idle } else { Error::Overdue }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use edge_kube_proxy::dataplane::HostFirewall;
 use edge_kube_proxy::dataplane::iptables::system::Loading;
+use lab::wrappers::{FLAG, Wrappers};
 use lab::*;
 use model::firewall::Tables;
 use model::net::Family;
@@ -135,4 +136,26 @@ fn a_drop_for_one_address_leaves_us_on_native_rules(lab: &Lab) {
     let web = lab.deploy(Service::new("web", 10).with_node_port().on([X]));
     lab.from(OUTSIDE).to(web.node_port()).reaches([X]);
     assert_eq!((proxy.mode().as_str(), lab.backend.has_proxy_rules()), ("nftables", false));
+}
+
+/// The IPv4 restore works under the lock for longer than we wait for the lock, or for an idle child.
+#[test]
+fn one_family_waits_out_the_others_slow_restore() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+    let tools = Wrappers::install(lab.backend);
+    let proxy = lab.start(Kind::Ours, &[FLAG]);
+    tools.set(
+        "always",
+        r#"if [[ $tool == iptables-* ]] && rm "$here/slow" 2>/dev/null; then
+           flock /run/xtables.lock bash -c ': >/run/lab/locked; until ((SECONDS > 5)); do :; done'; fi"#,
+    );
+    tools.set("slow", "");
+    let first = Service::new("first", 10).families(&[false]).on([X]);
+    lab.write(&first);
+    eventually("the slow restore", || std::path::Path::new("/run/lab/locked").exists());
+    let second = lab.deploy(Service::new("second", 11).on([Y]));
+    lab.from(A).to(first.cluster_ip()).by(Way::IPV4).reaches([X]);
+    lab.from(A).to(second.cluster_ip()).reaches([Y]);
+    let failures = proxy.metric("kubeproxy_sync_proxy_rules_iptables_restore_failures_total");
+    assert_eq!((failures, proxy.times_logged("another program")), (0.0, 0));
 }

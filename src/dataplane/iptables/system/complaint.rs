@@ -74,7 +74,7 @@ mod tests {
 
     fn fault(raw_status: i32, message: &str) -> Fault {
         let status = ExitStatusExt::from_raw(raw_status);
-        let exit = Exit { status, message: message.into(), slept: Default::default() };
+        let exit = Exit { status, message: message.into() };
         classify("restore".into(), &exit, || "*nat\n:T - [0:0]\n-A T -m recent\nCOMMIT\n".into())
     }
 

@@ -1,7 +1,6 @@
 //! The restore and save programs of one backend and family.
 
 use std::cell::Cell;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -13,9 +12,6 @@ use rules::iptables::trial::Trial;
 use super::{complaint, lock, nft};
 use crate::host::process::{self, Job};
 
-/// How long one attempt waits for the xtables lock. The caller then tries again.
-const LOCK_WAIT_SECONDS: &str = "2";
-const LOCK_WAIT: Duration = Duration::from_secs(2);
 /// A child is taken to hang once it has slept for the first time or worked for the second, unless
 /// this host has shown that it needs longer.
 const LEAST_IDLE_LIMIT: Duration = Duration::from_secs(3);
@@ -125,24 +121,22 @@ impl Tool {
 
     async fn feed(&self, text: Text<'_>, run: Run<'_>) -> Result<(), Fault> {
         log::trace!("{} <<< {}", self.restore.display(), text().collect::<String>());
-        let mut _lock = None;
+        let wait = lock::WAIT.as_secs().to_string();
+        let (_turn, _lock);
         let arguments: &[&str] = match (self.tables.backend, self.version) {
             (Backend::Nft, _) => &["--noflush"],
-            (Backend::Legacy, Some(version)) if version >= [1, 8, 8] => {
-                &["-w", LOCK_WAIT_SECONDS, "--noflush"]
-            }
-            // These look at the lock only once a second, unless told otherwise.
             (Backend::Legacy, Some(version)) if version >= [1, 6, 2] => {
-                &["-w", LOCK_WAIT_SECONDS, "-W", "100000", "--noflush"]
+                _turn = lock::our_turn().await;
+                match version < [1, 8, 8] {
+                    // Without `-W`, these versions try the lock only once a second.
+                    true => &["-w", &wait, "-W", "100000", "--noflush"],
+                    false => &["-w", &wait, "--noflush"],
+                }
             }
             // Another namespace's tables are nobody else's, and 1.6's users fail on a held lock.
             (Backend::Legacy, _) if run.isolated => &["--noflush"],
             (Backend::Legacy, _) => {
-                let held = lock::acquire(LOCK_WAIT).await.map_err(|error| match error.kind() {
-                    io::ErrorKind::PermissionDenied => Fault::NoPermission,
-                    _ => Fault::CannotLock(error.to_string()),
-                })?;
-                _lock = Some(held.ok_or(Fault::Locked)?);
+                _lock = lock::acquire().await?;
                 &["--noflush"]
             }
         };
@@ -187,7 +181,8 @@ impl Tool {
         match exit {
             Ok(exit) if exit.status.success() => {
                 adapt(&self.patience, took * 4, LEAST_PATIENCE);
-                adapt(&self.idle_limit, exit.slept * 5 / 4, LEAST_IDLE_LIMIT);
+                // Only a run that was allowed extra sleep can raise the idle limit.
+                adapt(&self.idle_limit, job.idle_limit.min(took * 5 / 4), LEAST_IDLE_LIMIT);
                 Ok(())
             }
             Ok(exit) => Err(complaint::classify(program, &exit, || text().collect())),
