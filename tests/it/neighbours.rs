@@ -298,7 +298,7 @@ fn legacy_tables_show_the_same_traces_without_their_tool() {
         "-A WALL -i docker0 -j DROP",
         "-A WALL -j REJECT",
         "-F WALL",
-        "-A INPUT -p tcp --dport 23 -j REJECT",
+        "-A INPUT -i docker0 -j REJECT",
     ] {
         sh(&format!(
             "source=10.9.0.0/16; iptables -w {rule}; source=fd09::/64; ip6tables -w {rule}"
