@@ -1,15 +1,15 @@
-//! `cleanup`: removes a proxy's rules from both backends, our native tables, and our routes.
+//! `cleanup`: removes a proxy's rules from all three engines, and our routes.
 
-use control::{Evidence, is_replaced};
-use model::firewall::{Engine, Fault, Removal, ScanMode, ScanResult, Stale, Store, Tables};
-use model::net::{Family, PerFamily};
+use control::engine::{Facts, Progress, Successor, removable};
+use control::{OtherProxy, timers};
+use model::firewall::{Engine, Fault, Removal, ScanMode, Store, Tables};
+use model::net::Family;
 use model::settings::{Backend, Settings};
 use rules::iptables::reconcile;
 
 use super::inspection::{self, Inspection};
 use super::{Error, terminal};
 use crate::dataplane::iptables::system::Loading;
-use crate::dataplane::native::Kernel;
 use crate::dataplane::{Firewall, HostFirewall};
 use crate::host::routes::Routes;
 use crate::host::sysctl;
@@ -34,18 +34,16 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     }
     let other_proxy = other_proxy::find(settings).await.map_err(unknown)?;
     let (firewall, mut tally) = (inspection::open(settings, Loading::Never), Tally::default());
-    if let Some(other_proxy) = other_proxy.map(|it| it.to_string()) {
-        // kube-proxy takes our iptables rules over, but knows nothing of a native table.
-        let evidence = Inspection::of(&firewall, ScanMode::Bare).await.evidence;
-        let replaced = replaced_families(&firewall, &evidence, &mut tally);
-        remove_native(&firewall, &replaced, false, &mut tally).await;
+    if other_proxy == Some(OtherProxy::Twin) {
+        return Err(refusal("edge-kube-proxy"));
+    } else if let Some(other_proxy) = other_proxy.map(|it| it.to_string()) {
+        remove_beside_kube_proxy(&firewall, &mut tally).await;
         if tally.report.is_empty() && tally.failures.is_empty() {
             return Err(refusal(&other_proxy));
         }
         tally.report += "kube-proxy is running, so nothing else was removed\n";
     } else if firewall.iptables.0.is_privileged() {
-        remove_iptables(&firewall, &mut tally).await;
-        remove_native(&firewall, &Family::BOTH, true, &mut tally).await;
+        remove_all(&firewall, &mut tally).await;
         remove_routes(&mut tally);
     } else {
         return Err(Error::Failed(Fault::NoPermission.to_string()));
@@ -72,91 +70,78 @@ impl Tally {
     }
 }
 
-/// The families in which a running kube-proxy has made our native table needless.
-fn replaced_families(
-    firewall: &HostFirewall,
-    evidence: &Evidence,
-    tally: &mut Tally,
-) -> Vec<Family> {
-    let shows = |sign: fn(ScanResult) -> bool| {
-        PerFamily::new(|family| {
-            let is_in = |backend| sign(evidence.of(Tables { backend, family }));
-            evidence.nftables_mode[family] || Backend::BOTH.into_iter().any(is_in)
-        })
+/// Removes those of our rules that a running kube-proxy has not taken over, once its own serve.
+async fn remove_beside_kube_proxy(firewall: &HostFirewall, tally: &mut Tally) {
+    let mut inspection = Inspection::new(firewall, ScanMode::WithoutTools).await;
+    let is_unclear = |facts: &Facts| {
+        let progress = Successor::KubeProxy.progress(facts);
+        let awaits = |store: Store| {
+            progress[store.family] == Progress::NotBegun && facts.rules(store).own_rules
+        };
+        progress.0.contains(&Progress::Serving) && Store::all().any(awaits)
     };
-    if !shows(|scan_result| scan_result.kube_proxy_rules).0.contains(&true) {
-        return Vec::new();
+    while is_unclear(&inspection.facts) && inspection.facts.served_for < timers::OTHER_FAMILY_WITHIN
+    {
+        if inspection.facts.served_for.is_zero() {
+            log::warn!(
+                "kube-proxy serves only one family; waiting 30 s to see whether it writes the other"
+            );
+        }
+        tokio::time::sleep(timers::POLL_EVERY).await;
+        inspection.facts.served_for += timers::POLL_EVERY;
+        inspection.scan(ScanMode::WithoutTools).await;
     }
-    let may_go = |family: &Family| {
-        let ours = firewall.native.0.list(*family, &Default::default());
-        let has_services = !ours.is_ok_and(|listing| listing.elements.is_empty());
-        let may_go = is_replaced(*family, has_services, shows(ScanResult::kube_proxy_serves));
-        if !may_go && evidence.native[*family] {
-            tally.failures.push(format!(
-                "kube-proxy has not written its {family} rules yet, so ours stay; try again when it has"
-            ));
-        }
-        may_go
+    let facts = &inspection.facts;
+    let due = removable(facts, Successor::KubeProxy);
+    for (store, removal) in &due {
+        tally.add(*store, remove(firewall, *store, *removal).await);
+    }
+    let stays = |store: &Store| {
+        facts.rules(*store).own_rules && due.iter().all(|(other, _)| other != store)
     };
-    Family::BOTH.into_iter().filter(may_go).collect()
-}
-
-async fn remove_iptables(firewall: &HostFirewall, tally: &mut Tally) {
-    for family in Family::BOTH {
-        for tables in Backend::BOTH.map(|backend| Tables { backend, family }) {
-            let removed = match clean(firewall, tables).await {
-                // A missing tool matters only if there is something for it to remove.
-                Err(Fault::NoTool(_))
-                    if !firewall
-                        .iptables
-                        .sketch(tables)
-                        .await
-                        .is_ok_and(|it| it.scan_result().proxy_rules) =>
-                {
-                    Ok(0)
-                }
-                removed => removed,
-            };
-            tally.add(tables.into(), removed);
-        }
+    if Store::all().any(|store| facts.rules(store).kube_proxy_rules) {
+        tally.failures.extend(Store::all().filter(stays).map(|Store { family, .. }| {
+            format!("kube-proxy has not written its {family} rules yet, so ours stay; try again when it has")
+        }));
     }
 }
 
-/// Returns how many chains went.
-async fn clean(firewall: &HostFirewall, tables: Tables) -> Result<usize, Fault> {
-    // The guard may go only once the door that it guards is shut.
-    let takes_localnet_guard =
-        reconcile::guard_is_ours_alone(&firewall.iptables.list(tables).await?)
-            && sysctl::set(sysctl::ROUTE_LOCALNET, 0).is_ok();
-    let removal = Removal { takes_localnet_guard, spares_forwarding: false };
-    // A second attempt is made more warily, and the lock is worth many.
+async fn remove_all(firewall: &HostFirewall, tally: &mut Tally) {
+    let facts = Inspection::new(firewall, ScanMode::WithoutTools).await.facts;
+    // A localnet guard may go only once `route_localnet` is off, and kubelet's guard needs it on.
+    let is_shut = has_only_our_guards(firewall, &facts).await
+        && sysctl::set(sysctl::ROUTE_LOCALNET, 0).is_ok();
+    for (store, mut removal) in removable(&facts, Successor::Nobody) {
+        removal.takes_localnet_guard |= is_shut;
+        tally.add(store, remove(firewall, store, removal).await);
+    }
+}
+
+/// Whether a proxy has left a localnet guard, and no other program has a stake in one.
+async fn has_only_our_guards(firewall: &HostFirewall, facts: &Facts) -> bool {
+    let mut has_any = facts.any(Engine::Native, |rules| rules.own_rules || rules.guards_localnet);
+    for tables in Backend::BOTH.map(|backend| Tables { backend, family: Family::V4 }) {
+        if facts.rules(tables.into()).guards_localnet {
+            let listing = firewall.iptables.list(tables).await;
+            if !listing.is_ok_and(|it| reconcile::guard_is_ours_alone(&it)) {
+                return false;
+            }
+            has_any = true;
+        }
+    }
+    has_any
+}
+
+/// Returns how many chains went. Any failure gets a second attempt, and a held lock gets many.
+async fn remove(firewall: &HostFirewall, store: Store, removal: Removal) -> Result<usize, Fault> {
     let mut attempts = 0;
     loop {
         attempts += 1;
-        match firewall.remove(Stale::In(tables.into()), removal).await {
+        match firewall.remove(store, removal).await {
             Err(Fault::Locked) if attempts < LOCK_ATTEMPTS => {}
             Err(_) if attempts == 1 => {}
             outcome => return outcome,
         }
-    }
-}
-
-async fn remove_native(
-    firewall: &HostFirewall,
-    families: &[Family],
-    may_shut_localhost: bool,
-    tally: &mut Tally,
-) {
-    let takes_localnet_guard =
-        Inspection::of(firewall, ScanMode::Bare).await.evidence.guards_localnet();
-    let has_guard =
-        firewall.native.0.list(Family::V4, &Default::default()).is_ok_and(|it| it.exists);
-    if has_guard && !takes_localnet_guard && may_shut_localhost {
-        let _else_the_guard_stays = sysctl::set(sysctl::ROUTE_LOCALNET, 0);
-    }
-    for store in families.iter().map(|&family| Store { engine: Engine::Native, family }) {
-        let removal = Removal { takes_localnet_guard, spares_forwarding: false };
-        tally.add(store, firewall.remove(Stale::In(store), removal).await);
     }
 }
 

@@ -2,28 +2,22 @@
 
 use std::time::Duration;
 
-use model::firewall::Store;
+use model::firewall::Engine;
 use model::net::Family;
-use serde::{Deserialize, Serialize};
 
-use super::EngineReason;
+use crate::engine::EngineReason;
 
 #[derive(Debug)]
 pub enum Note {
     Log(log::Level, String),
-    /// These tables have been opened; the tool that writes them is worth a line.
-    Chosen(Store, EngineReason),
-    /// One more failure of something that is being retried: its subject, and the message.
-    Failed(Reason, String, String),
-    Recovered(Reason, String),
-    /// These subjects and messages are now the only problems of the reason.
-    Standing(Reason, Vec<(String, String)>),
+    /// This engine is now in use. The log line also names the tool that writes to it.
+    Chosen(Engine, EngineReason),
     Measured(Family, Measurement),
     /// We have become the node's proxy, or stopped being it. For the log and an event.
     Changed(Milestone, String),
 }
 
-/// The names are the reasons of Normal events: never change one.
+/// The names are the reasons of Normal events, so never change one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Milestone {
     Started,
@@ -49,58 +43,4 @@ pub enum Measurement {
         took: Duration,
         flows: u64,
     },
-}
-
-macro_rules! reasons {
-    ($($name:ident),* $(,)?) => {
-        /// The names are those of events, and values of a metric's label: never change one.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-        pub enum Reason { $($name),* }
-
-        impl Reason {
-            pub const ALL: &[Reason] = &[$(Reason::$name),*];
-
-            pub fn name(self) -> &'static str {
-                match self { $(Reason::$name => stringify!($name)),* }
-            }
-        }
-    };
-}
-
-reasons![
-    SyncFailing,
-    KernelFeatureMissing,
-    OptionalFeatureMissing,
-    ServiceRefused,
-    InvalidObject,
-    SourceFailing,
-    CredentialExpiring,
-    NodeMissing,
-    NodeMismatch,
-    ClusterCidrMismatch,
-    FamilyUnavailable,
-    SplitBackends,
-    ModeNotInUse,
-    FirewallInTheWay,
-    ProxyLeftovers,
-    BridgeUnfiltered,
-    SysctlRefused,
-    LocalhostClosed,
-    RulesDisturbed,
-    RouteFailed,
-    ConntrackFailing,
-    PortInUse,
-    SnapshotFailing,
-    ConfigRejected,
-];
-
-impl Reason {
-    pub fn is_kernel_gap(self) -> bool {
-        matches!(self, Reason::KernelFeatureMissing | Reason::OptionalFeatureMissing)
-    }
-
-    /// An outage cannot be reported to the server that is out, and is over once it can be.
-    pub fn deserves_event(self) -> bool {
-        !matches!(self, Reason::SourceFailing | Reason::OptionalFeatureMissing)
-    }
 }

@@ -8,21 +8,23 @@ use std::time::Instant;
 use model::HealthCheck;
 use model::settings::Settings;
 
-use super::role::Duty;
-use super::step::Step;
-use super::{Action, Fatal, HostAction, Listeners, Listening, OtherProxy, Reason, Timer, timers};
+use crate::role::Role;
+use crate::step::Step;
+use crate::{Action, Fatal, HostAction, Listeners, Listening, OtherProxy, Problem, Reason, timers};
 
 #[derive(Default)]
-pub(super) struct Ports {
+pub(crate) struct Ports {
     wanted_checks: Vec<HealthCheck>,
-    /// What was last asked for, and under which duty.
+    /// What was last asked for, and in which role.
     asked: Listeners,
-    duty: Option<(std::mem::Discriminant<Duty>, bool)>,
+    role: Option<Role>,
     is_stale: bool,
     ask_again_at: Option<Instant>,
     failed: BTreeSet<SocketAddr>,
     vacant_since: BTreeMap<SocketAddr, Instant>,
     has_listened: bool,
+    /// The ports that could not be opened at the last attempt.
+    problems: Vec<Problem>,
 }
 
 impl Ports {
@@ -32,55 +34,48 @@ impl Ports {
     }
 
     /// Whether some other program holds the health or metrics port.
-    pub fn has_squatter(&self) -> bool {
+    pub fn is_main_port_taken(&self) -> bool {
         self.asked.health.iter().chain(&self.asked.metrics).any(|port| self.failed.contains(port))
     }
 
-    pub fn advance(&mut self, duty: Duty, settings: &Settings, step: &mut Step) {
-        let kind = Some((std::mem::discriminant(&duty), duty == Duty::Standby(OtherProxy::Twin)));
-        let is_due = self.ask_again_at.is_some_and(|at| step.is_due(Timer::Listen, at));
-        if !(is_due || self.is_stale || kind != self.duty) {
+    pub fn advance(&mut self, role: Role, settings: &Settings, step: &mut Step) {
+        let is_due = self.ask_again_at.is_some_and(|at| step.is_due(at));
+        if !(is_due || self.is_stale || Some(role) != self.role) {
             return;
         }
         let mut listeners = Listeners::default();
-        match duty {
-            Duty::Starting | Duty::Standby(OtherProxy::Twin) => {}
-            Duty::Standby(_) => {
+        match role {
+            Role::Starting | Role::Standby(OtherProxy::Twin) => {}
+            Role::Standby(_) => {
                 let asked = self.asked.checks.iter().map(|check| check.address);
                 let held: BTreeSet<_> = asked.filter(|port| !self.failed.contains(port)).collect();
                 for check in &self.wanted_checks {
                     let vacant_since = self.vacant_since.get(&check.address);
-                    let is_forsaken =
-                        vacant_since.is_some_and(|at| *at + timers::VACANCY <= step.now);
-                    match is_forsaken || held.contains(&check.address) {
+                    let is_abandoned =
+                        vacant_since.is_some_and(|at| *at + timers::PORT_VACANCY <= step.now);
+                    match is_abandoned || held.contains(&check.address) {
                         true => listeners.checks.push(check.clone()),
                         false => listeners.watched.push(check.address),
                     }
                 }
             }
-            Duty::Active | Duty::Inquiring { .. } => {
+            Role::Active | Role::Checking => {
                 listeners.health = settings.healthz_address;
-                listeners.metrics = settings.metrics_address.filter(|_| duty == Duty::Active);
+                listeners.metrics = settings.metrics_address.filter(|_| role == Role::Active);
                 listeners.checks = self.wanted_checks.clone();
             }
         }
-        (self.duty, self.is_stale, self.ask_again_at) = (kind, false, None);
+        (self.role, self.is_stale, self.ask_again_at) = (Some(role), false, None);
         self.asked = listeners.clone();
         step.act(HostAction::Listen(listeners));
     }
 
-    pub fn listening(
-        &mut self,
-        outcome: Listening,
-        duty: Duty,
-        settings: &Settings,
-        step: &mut Step,
-    ) {
-        let Listening { failed, vacant } = outcome;
+    pub fn listening(&mut self, outcome: Listening, settings: &Settings, step: &mut Step) {
+        let (Listening { failed, vacant }, role) = (outcome, self.role.unwrap_or_default());
         let since = |port| (port, self.vacant_since.get(&port).copied().unwrap_or(step.now));
         self.vacant_since = vacant.into_iter().map(since).collect();
         if !failed.is_empty() || !self.asked.watched.is_empty() {
-            self.ask_again_at = Some(step.now + timers::LOOK_EVERY);
+            self.ask_again_at = Some(step.now + timers::POLL_EVERY);
         }
         self.failed = failed.iter().map(|(address, _)| *address).collect();
 
@@ -90,9 +85,9 @@ impl Ports {
                 self.asked.checks.iter().map(|check| (check.address, &check.service)).collect()
             }
         };
-        let mut problems = Vec::new();
-        // On standby, a port that is taken is the rival's.
-        for (address, error) in failed.into_iter().filter(|_| !matches!(duty, Duty::Standby(_))) {
+        self.problems.clear();
+        // On standby, a port that is taken is the other proxy's.
+        for (address, error) in failed.into_iter().filter(|_| !matches!(role, Role::Standby(_))) {
             let message = match services.get(&address) {
                 Some(service) => {
                     format!(
@@ -104,9 +99,12 @@ impl Ports {
                 }
                 None => format!("cannot listen on {address}: {error}; retrying"),
             };
-            problems.push((address.to_string(), message));
+            self.problems.push(Problem::new(Reason::PortInUse, address.to_string(), message));
         }
-        self.has_listened |= duty == Duty::Active;
-        step.set(Reason::PortInUse, problems);
+        self.has_listened |= role == Role::Active;
+    }
+
+    pub fn problems(&self, problems: &mut Vec<Problem>) {
+        problems.extend_from_slice(&self.problems);
     }
 }

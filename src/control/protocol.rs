@@ -7,17 +7,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use model::firewall::{
-    Audit, Commit, Drift, Engine, Fault, PollResult, ProbeScope, Removal, Scan, ScanMode, Stale,
-    Store, SyncError, SyncRequest,
+    Audit, Commit, Drift, Engine, Fault, PollResult, ProbeScope, Removal, Scan, ScanMode, Store,
+    SyncError, SyncRequest,
 };
 use model::kernel::{Probe, SysctlError};
 use model::net::{Family, PerFamily};
 use model::objects::{Name, Object};
-use model::settings::Backend;
 use model::source::{Failure, Update};
 use model::{HealthCheck, Host, RouteSource, Sweep};
 
-use super::{Note, OtherProxy};
+use crate::{Note, OtherProxy};
 
 #[derive(Debug)]
 pub enum Event {
@@ -26,15 +25,14 @@ pub enum Event {
     Source(Vec<Update>),
 
     Polled(PollResult, PerFamily<Drift>),
-    /// Another program has changed our native tables.
-    Disturbed,
-    Scanned(Backend, Result<Scan, Fault>),
+    NativeTableChanged,
+    Scanned(Engine, Result<Scan, Fault>),
     Probed(Store, Result<Probe, Fault>),
     Committed(Family, Result<Commit, SyncError>),
-    Audited(Family, Result<Option<Audit>, Fault>),
-    Removed(Stale, Result<usize, Fault>),
+    Audited(Family, Result<Audit, Fault>),
+    Removed(Store, Result<usize, Fault>),
 
-    /// `None` if no link, address, route or switch has changed since the last reading.
+    /// `None` if no link, address, route or sysctl has changed since the last reading.
     HostRead(io::Result<Option<Host>>),
     Tuned(Vec<SysctlError>),
     LocalhostOpened(Result<(), SysctlError>),
@@ -43,7 +41,7 @@ pub enum Event {
     Swept(Family, io::Result<u64>),
     Sought(io::Result<Option<OtherProxy>>),
     Listening(Listening),
-    SnapshotRead(Result<Option<Recalled>, String>),
+    SnapshotRead(Result<Option<LoadedSnapshot>, String>),
     SnapshotSaved(Result<(), String>),
 }
 
@@ -58,23 +56,23 @@ pub enum Action {
 
 #[derive(Debug)]
 pub enum FirewallAction {
-    /// [`Event::Polled`], with the activity of the backends that are not `ours`.
-    Poll { ours: Option<Engine> },
-    /// [`Event::Disturbed`]
-    Await,
+    /// [`Event::Polled`], with the activity of every engine but one.
+    Poll { except: Option<Engine>, mode: ScanMode },
+    /// Waits until another program changes the native table. [`Event::NativeTableChanged`]
+    AwaitChange,
     /// [`Event::Scanned`]
-    Scan(Backend, ScanMode),
+    Scan(Engine, ScanMode),
     /// [`Event::Probed`]
     Probe(Store, ProbeScope),
-    /// Makes these the tables that their family's commits and audits go to.
+    /// Makes this the store that its family's commits and audits go to.
     Open(Store),
     /// Stages these Services as the cluster has them, and commits. [`Event::Committed`]
     Commit(SyncRequest, Vec<Name>),
     /// [`Event::Audited`]
     Audit(Family),
     /// [`Event::Removed`]
-    Remove(Stale, Removal),
-    /// Cancels all that is under way, and closes the tables of both families.
+    Remove(Store, Removal),
+    /// Cancels all that is under way, and closes the stores of both families.
     Reset,
 }
 
@@ -102,7 +100,7 @@ pub enum HostAction {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Search {
-    /// If this one is still there, no other need be looked for.
+    /// If this one is still running, the search ends there.
     pub known: Option<OtherProxy>,
     /// A kube-proxy process counts too, and not only one that answers on its ports.
     pub by_process: bool,
@@ -137,11 +135,11 @@ pub enum ListenError {
 
 /// What a snapshot holds for this node.
 #[derive(Debug)]
-pub struct Recalled {
+pub struct LoadedSnapshot {
     pub objects: Vec<Object>,
     pub age: Duration,
     pub is_from_this_boot: bool,
-    /// Whether rules that stand were made in this boot, and so may be newer.
+    /// Whether the installed rules were written in this boot, and so may be newer than the snapshot.
     pub trusts_rules: bool,
 }
 

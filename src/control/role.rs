@@ -1,5 +1,7 @@
-//! Whether we are this node's proxy. Only a live rival makes us stand by; its rules alone may be
-//! a restored copy, so they merely start an inquiry, during which we go on serving.
+//! Whether we are this node's proxy, or stand by for another one.
+//!
+//! Only a running proxy makes us stand by. kube-proxy's rules alone may be a restored copy, so they
+//! only start a conflict check: we go on serving, and free the metrics port for it to take.
 
 use std::fmt;
 use std::io;
@@ -8,8 +10,12 @@ use std::time::Instant;
 
 use log::Level;
 
-use super::step::Step;
-use super::{HostAction, Milestone, Note, Search, Timer, timers};
+use crate::job::Job;
+use crate::step::Step;
+use crate::{HostAction, Milestone, Note, Search, timers};
+
+/// kube-proxy's rules must appear this many times in a row to prove on their own that it runs.
+const WRITES_AS_PROOF: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OtherProxy {
@@ -17,6 +23,8 @@ pub enum OtherProxy {
     Twin,
     Port(SocketAddr),
     Process(u32),
+    /// A kube-proxy whose ports and process we cannot see keeps writing its rules.
+    Rules,
 }
 
 impl fmt::Display for OtherProxy {
@@ -25,132 +33,125 @@ impl fmt::Display for OtherProxy {
             OtherProxy::Twin => f.write_str("another edge-kube-proxy is running"),
             OtherProxy::Port(address) => write!(f, "another proxy answers on {address}"),
             OtherProxy::Process(pid) => write!(f, "kube-proxy is running as process {pid}"),
+            OtherProxy::Rules => f.write_str("a kube-proxy keeps writing its rules"),
         }
     }
 }
 
-/// Where something that kube-proxy writes has newly appeared.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Sighting {
-    OurTables,
-    IdleBackend,
-    NftablesMode,
-    IpvsMode,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Duty {
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Role {
+    #[default]
     Starting,
     Standby(OtherProxy),
     Active,
-    /// Active, with the metrics port left free until then, for a kube-proxy to show itself on.
-    Inquiring {
-        until: Instant,
-        sighting: Sighting,
-    },
+    /// Active, during a conflict check.
+    Checking,
 }
 
-pub(super) enum Handover {
-    TookOver,
-    SteppedAside(Option<Sighting>),
+impl Role {
+    pub fn is_active(self) -> bool {
+        matches!(self, Role::Active | Role::Checking)
+    }
 }
 
-pub(super) struct Roles {
-    pub duty: Duty,
-    /// When we last took over from a rival.
+#[derive(Default)]
+pub(crate) struct Roles {
+    pub role: Role,
+    /// When we last took over from another proxy.
     pub took_over_at: Option<Instant>,
-    seeking: Seeking,
-    /// An inquiry's first look takes milliseconds, and no write goes before it.
+    search: Job,
+    /// When a conflict check ends, or a standby for [`OtherProxy::Rules`].
+    until: Option<Instant>,
+    /// How often in a row kube-proxy's rules have appeared while we were active, and when last.
+    writes: Option<(u32, Instant)>,
+    /// The first search of a conflict check takes milliseconds, and no write goes before it.
     pub holds_writes: bool,
 }
 
-enum Seeking {
-    Since(Instant),
-    /// The last search ended then.
-    Idle(Option<Instant>),
-}
-
 impl Roles {
-    pub fn new() -> Roles {
-        let seeking = Seeking::Idle(None);
-        Roles { duty: Duty::Starting, took_over_at: None, seeking, holds_writes: false }
-    }
-
-    pub fn is_active(&self) -> bool {
-        matches!(self.duty, Duty::Active | Duty::Inquiring { .. })
-    }
-
-    pub fn sight(&mut self, sighting: Sighting, step: &mut Step) {
-        let until = step.now + timers::INQUIRY;
-        match self.duty {
-            Duty::Starting | Duty::Standby(_) => return,
-            Duty::Inquiring { .. } => {}
-            Duty::Active => step.log(
-                Level::Info,
-                "rules of kube-proxy have appeared; leaving the metrics port free for 7 s, to see whether a kube-proxy is running and takes it",
-            ),
+    /// Takes in that something that only kube-proxy writes has newly appeared or changed.
+    pub fn kube_proxy_wrote(&mut self, step: &mut Step) {
+        let now = step.now;
+        if self.role.is_active() {
+            self.writes = Some(match self.writes {
+                Some((count, at)) if now - at < timers::SAME_WRITE => (count, at),
+                Some((count, at)) if now - at < timers::UNRELATED_WRITE => (count + 1, now),
+                _ => (1, now),
+            });
         }
-        self.duty = Duty::Inquiring { until, sighting };
-        if let Seeking::Idle(last) = &mut self.seeking {
-            (*last, self.holds_writes) = (None, true);
+        let beyond_proof = self.writes.and_then(|(count, _)| count.checked_sub(WRITES_AS_PROOF));
+        match (self.role, beyond_proof) {
+            (Role::Active | Role::Checking | Role::Standby(OtherProxy::Rules), Some(count)) => {
+                self.until = Some(now + timers::FIRST_SILENCE * (1 << count.min(6)));
+                self.stand_by(OtherProxy::Rules, step);
+            }
+            (Role::Active | Role::Checking, None) => {
+                if self.role == Role::Active {
+                    step.log(Level::Info, "rules of kube-proxy have appeared; leaving the metrics port free for 7 s, to see whether a kube-proxy is running and takes it");
+                }
+                (self.role, self.until) = (Role::Checking, Some(now + timers::CONFLICT_CHECK));
+                self.holds_writes |= !self.search.is_running();
+                self.search.wake();
+            }
+            _ => {}
         }
     }
 
-    pub fn advance(&mut self, has_squatter: bool, step: &mut Step) {
-        let Seeking::Idle(last) = self.seeking else { return };
-        let (known, interval) = match self.duty {
-            Duty::Active if !has_squatter => return,
-            Duty::Active => (None, timers::SEEK_SQUATTER_EVERY),
-            Duty::Standby(other_proxy) => (Some(other_proxy), timers::SEEK_EVERY),
-            Duty::Starting | Duty::Inquiring { .. } => (None, timers::SEEK_EVERY),
+    /// A kube-proxy that is known only by its rules must now show that it is still running.
+    pub fn cluster_changed(&mut self, now: Instant) {
+        if self.role == Role::Standby(OtherProxy::Rules) {
+            self.until = self.until.min(Some(now + timers::FOLLOWS_WITHIN));
+        }
+    }
+
+    /// `is_port_taken` is whether some program holds our health or metrics port.
+    pub fn advance(&mut self, is_port_taken: bool, step: &mut Step) {
+        let search = match self.role {
+            Role::Active if !is_port_taken => return,
+            Role::Starting | Role::Active => Search { known: None, by_process: false },
+            Role::Checking | Role::Standby(OtherProxy::Rules) => {
+                Search { known: None, by_process: true }
+            }
+            Role::Standby(other) => Search { known: Some(other), by_process: false },
         };
-        if last.is_none_or(|last| step.is_due(Timer::Seek, last + interval)) {
-            self.seeking = Seeking::Since(step.now);
-            let by_process = matches!(self.duty, Duty::Inquiring { .. });
-            step.act(HostAction::Seek(Search { known, by_process }));
+        if self.search.start(step) {
+            step.act(HostAction::Seek(search));
         }
     }
 
-    pub fn sought(
-        &mut self,
-        found: io::Result<Option<OtherProxy>>,
-        step: &mut Step,
-    ) -> Option<Handover> {
-        let Seeking::Since(began) = self.seeking else { return None };
-        (self.seeking, self.holds_writes) = (Seeking::Idle(Some(step.now)), false);
-        let found = found
-            .inspect_err(|error| {
-                step.log(Level::Debug, format!("cannot look for another proxy: {error}"))
-            })
-            .ok()?;
-        match (self.duty, found) {
-            (Duty::Standby(known), Some(other_proxy)) if known == other_proxy => None,
-            (was, Some(other_proxy)) => {
-                let message = format!("standby: {other_proxy}; writing nothing until it leaves");
-                step.note(Note::Changed(Milestone::StandingBy, message));
-                self.duty = Duty::Standby(other_proxy);
-                match was {
-                    Duty::Active => Some(Handover::SteppedAside(None)),
-                    Duty::Inquiring { sighting, .. } => {
-                        Some(Handover::SteppedAside(Some(sighting)))
-                    }
-                    Duty::Starting | Duty::Standby(_) => None,
-                }
+    pub fn searched(&mut self, found: io::Result<Option<OtherProxy>>, step: &mut Step) {
+        let (now, began) = (step.now, self.search.stop(step.now));
+        let is_over = self.until.is_none_or(|until| began >= until);
+        let is_active = self.role == Role::Active;
+        self.holds_writes = false;
+        self.search.wait_until(
+            now + if is_active { timers::SEARCH_WHILE_PORT_IS_TAKEN } else { timers::SEARCH_EVERY },
+        );
+        match (self.role, found) {
+            (_, Err(error)) => {
+                step.log(Level::Debug, format!("cannot look for another proxy: {error}"));
             }
-            (Duty::Inquiring { until, .. }, None) if began < until => None,
-            (Duty::Inquiring { .. } | Duty::Active, None) => {
-                self.duty = Duty::Active;
-                None
+            (_, Ok(Some(other))) => {
+                (self.until, self.writes) = (None, None);
+                self.search.wait_at_most_until(now + timers::SEARCH_EVERY);
+                self.stand_by(other, step);
             }
-            (was @ (Duty::Starting | Duty::Standby(_)), None) => {
-                if was != Duty::Starting {
-                    let message = "no other proxy is running; taking over".into();
-                    step.note(Note::Changed(Milestone::TookOver, message));
-                    self.took_over_at = Some(step.now);
-                }
-                self.duty = Duty::Active;
-                Some(Handover::TookOver)
+            (_, Ok(None)) if !is_over => {}
+            (Role::Standby(_), Ok(None)) => {
+                let message = "no other proxy is running; taking over".into();
+                step.note(Note::Changed(Milestone::TookOver, message));
+                (self.role, self.took_over_at) = (Role::Active, Some(now));
+                // If its rules come back now, they belong to the same run of writes.
+                self.writes = self.writes.map(|(count, _)| (count, now - timers::SAME_WRITE));
             }
+            (_, Ok(None)) => self.role = Role::Active,
+        }
+    }
+
+    fn stand_by(&mut self, other: OtherProxy, step: &mut Step) {
+        if std::mem::replace(&mut self.role, Role::Standby(other)) != self.role {
+            let message = format!("standby: {other}; writing nothing until it leaves");
+            step.note(Note::Changed(Milestone::StandingBy, message));
         }
     }
 }

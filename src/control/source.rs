@@ -5,14 +5,13 @@ use std::time::{Duration, Instant};
 use log::Level;
 use model::objects::Object;
 use model::settings::Settings;
-use model::source::{Cause, ROLE_FIX, ROLES_LOAD_WITHIN, Update};
-use model::{Cluster, Intake, roughly};
+use model::source::{Cause, Failure, ROLE_FIX, ROLES_LOAD_WITHIN, Update};
+use model::{Cluster, Intake, NODE_NAME_FIX, roughly};
 use serde::{Deserialize, Serialize};
 
-use super::step::Step;
-use super::{Action, Fatal, HostAction, Reason, Recalled, Timer, timers};
-
-const SNAPSHOT: &str = "the snapshot";
+use crate::job::{Backoff, Job};
+use crate::step::Step;
+use crate::{Action, Fatal, HostAction, LoadedSnapshot, Problem, Reason, timers};
 
 /// Where the objects in force came from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -20,13 +19,13 @@ pub enum Origin {
     #[default]
     Nowhere,
     Snapshot {
-        /// Whether rules that stand were made in this boot, and so may be newer.
+        /// Whether the installed rules were written in this boot, and so may be newer than the snapshot.
         trusts_rules: bool,
     },
     Live,
 }
 
-pub(super) struct Source {
+pub(crate) struct Source {
     pub cluster: Cluster,
     pub origin: Origin,
     intake: Intake,
@@ -43,15 +42,13 @@ pub(super) struct Source {
     refused_since: Option<Instant>,
     pub credential_expiry: Option<f64>,
     pub failures: u64,
-    checkpoint: Checkpoint,
+    /// The last failure, with how many there have been since all watches were last open.
+    outage: Option<(Failure, u32)>,
+    /// The cluster's revision that the snapshot holds, or is being given.
+    saved_revision: Option<u64>,
+    /// It also holds the failure to read the snapshot, until one has been written.
+    saving: Job<String>,
     pub snapshot_writes: u64,
-}
-
-struct Checkpoint {
-    /// The cluster's revision that the file holds, or is being given.
-    revision: Option<u64>,
-    is_saving: bool,
-    not_before: Instant,
 }
 
 impl Source {
@@ -73,12 +70,14 @@ impl Source {
             refused_since: None,
             credential_expiry: None,
             failures: 0,
-            checkpoint: Checkpoint { revision: None, is_saving: false, not_before: now },
+            outage: None,
+            saved_revision: None,
+            saving: Job::default(),
             snapshot_writes: 0,
         }
     }
 
-    /// A file that cannot be read ends the process, which should not have touched the host by then.
+    /// Whether the `--from-file` input is still unread. If it is bad we exit, so we touch nothing yet.
     pub fn is_being_checked(&self) -> bool {
         self.is_file && self.origin == Origin::Nowhere
     }
@@ -93,7 +92,6 @@ impl Source {
     }
 
     pub fn accept(&mut self, update: Update, step: &mut Step) {
-        let subject = if self.is_file { "reading the file" } else { "the API server" };
         match &update {
             Update::ListBegins(_) => {
                 self.give_up_at.iter_mut().for_each(|at| *at = self.started + timers::FIRST_LIST);
@@ -107,22 +105,13 @@ impl Source {
                 self.refused[*kind as usize] = failure.cause.is_refusal();
                 self.stale.get_or_insert((step.now, Duration::ZERO));
                 self.failures += 1;
-                let has_lasted =
-                    self.refused_since.is_some_and(|at| step.now - at >= ROLES_LOAD_WITHIN);
-                let advice = match failure.cause {
-                    Cause::Forbidden if has_lasted => format!("; {ROLE_FIX}"),
-                    Cause::Forbidden => {
-                        "; an API server also says this for a moment while it starts".into()
-                    }
-                    _ => String::new(),
-                };
-                let message = format!("{failure}{advice}; any rules in place stay");
-                step.fail(Reason::SourceFailing, subject, message);
+                let attempts = self.outage.take().map_or(1, |(_, count)| count.saturating_add(1));
+                self.outage = Some((failure.clone(), attempts));
             }
             Update::Watching(kind) => {
                 (self.watching[*kind as usize], self.refused[*kind as usize]) = (true, false);
-                if self.watching == [true; 3] && self.stale.take().is_some() {
-                    step.recover(Reason::SourceFailing, subject);
+                if self.watching == [true; 3] {
+                    (self.stale, self.outage) = (None, None);
                 }
             }
             Update::CredentialExpiry(expiry) => self.credential_expiry = *expiry,
@@ -137,18 +126,11 @@ impl Source {
     }
 
     pub fn advance(&mut self, step: &mut Step) {
-        if self.give_up_at.take_if(|at| step.is_due(Timer::FirstObjects, *at)).is_some()
-            && self.has_snapshots
-        {
+        if self.give_up_at.take_if(|at| step.is_due(*at)).is_some() && self.has_snapshots {
             step.act(HostAction::ReadSnapshot);
         }
-        if !self.checkpoint.is_saving
-            && self.is_unsaved()
-            && step.is_due(Timer::Checkpoint, self.checkpoint.not_before)
-        {
-            let (revision, not_before) =
-                (Some(self.cluster.revision()), step.now + timers::CHECKPOINT_EVERY);
-            self.checkpoint = Checkpoint { revision, is_saving: true, not_before };
+        if self.is_unsaved() && self.saving.start(step) {
+            self.saved_revision = Some(self.cluster.revision());
             step.act(HostAction::SaveSnapshot(self.cluster.objects(), self.age(step.now)));
         }
     }
@@ -156,39 +138,44 @@ impl Source {
     fn is_unsaved(&self) -> bool {
         self.has_snapshots
             && self.origin == Origin::Live
-            && self.checkpoint.revision != Some(self.cluster.revision())
+            && self.saved_revision != Some(self.cluster.revision())
     }
 
     /// What to save before the process ends, if anything.
     pub fn last_snapshot(&self) -> Option<Vec<Object>> {
-        (self.is_unsaved() || self.checkpoint.is_saving).then(|| self.cluster.objects())
+        (self.is_unsaved() || self.saving.is_running()).then(|| self.cluster.objects())
     }
 
-    pub fn saved(&mut self, outcome: Result<(), String>, step: &mut Step) {
-        self.checkpoint.is_saving = false;
+    pub fn snapshot_saved(&mut self, outcome: Result<(), String>, now: Instant) {
+        let began = self.saving.stop(now);
         match outcome {
             Ok(()) => {
                 self.snapshot_writes += 1;
-                step.recover(Reason::SnapshotFailing, SNAPSHOT);
+                self.saving.succeed(now);
             }
             Err(error) => {
-                self.checkpoint.revision = None;
-                step.fail(Reason::SnapshotFailing, SNAPSHOT, error.to_string());
+                self.saved_revision = None;
+                self.saving.fail(error, Backoff::Urgent, now);
             }
         }
+        self.saving.wait_until(began + timers::SNAPSHOT_EVERY);
     }
 
-    pub fn recalled(&mut self, outcome: Result<Option<Recalled>, String>, step: &mut Step) {
-        let Recalled { objects, age, is_from_this_boot, trusts_rules } = match outcome {
+    pub fn snapshot_read(
+        &mut self,
+        outcome: Result<Option<LoadedSnapshot>, String>,
+        step: &mut Step,
+    ) {
+        let LoadedSnapshot { objects, age, is_from_this_boot, trusts_rules } = match outcome {
             // The server has answered while the disk was being read.
             _ if self.origin == Origin::Live => return,
-            Ok(Some(recalled)) => recalled,
+            Ok(Some(loaded)) => loaded,
             Ok(None) => return,
             Err(cause) => {
-                return step.fail(
-                    Reason::SnapshotFailing,
-                    SNAPSHOT,
+                return self.saving.fail(
                     format!("{cause}; not using it"),
+                    Backoff::Urgent,
+                    step.now,
                 );
             }
         };
@@ -203,5 +190,37 @@ impl Source {
         step.log(Level::Warn, message);
         objects.into_iter().for_each(|object| self.cluster.put(object.into_item()));
         (self.origin, self.stale) = (Origin::Snapshot { trusts_rules }, Some((step.now, age)));
+    }
+
+    pub fn problems(&self, settings: &Settings, now: Instant, problems: &mut Vec<Problem>) {
+        if let Some((failure, attempts)) = &self.outage {
+            let has_lasted = self.refused_since.is_some_and(|at| now - at >= ROLES_LOAD_WITHIN);
+            let advice = match failure.cause {
+                Cause::Forbidden if has_lasted => format!("; {ROLE_FIX}"),
+                Cause::Forbidden => {
+                    "; an API server also says this for a moment while it starts".into()
+                }
+                _ => String::new(),
+            };
+            let subject = if self.is_file { "reading the file" } else { "the API server" };
+            let message = format!("{failure}{advice}; any rules in place stay");
+            let problem = Problem::new(Reason::SourceFailing, subject, message);
+            problems.push(Problem { attempts: *attempts, ..problem });
+        }
+        problems.extend(self.saving.failure().map(|failure| {
+            Problem::new(Reason::SnapshotFailing, "the snapshot", failure.error.clone())
+                .after(failure)
+        }));
+        problems.extend(self.cluster.complaints().map(|(object, text)| {
+            Problem::new(Reason::InvalidObject, object.clone(), format!("{object}: {text}"))
+        }));
+        if self.origin != Origin::Nowhere && self.cluster.node().is_none() && !self.is_file {
+            let name = &settings.node_name;
+            let message = format!(
+                "there is no Node named {name:?}. Services are served, but those with a Local traffic \
+                 policy may fail. Fix: {NODE_NAME_FIX}"
+            );
+            problems.push(Problem::new(Reason::NodeMissing, format!("Node {name}"), message));
+        }
     }
 }

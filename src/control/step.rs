@@ -1,16 +1,16 @@
-//! What the machines share during one step: the time, and where their wishes go.
+//! What the parts of control share during one step: the time, and the actions that they ask for.
 
 use std::time::Instant;
 
 use model::net::Family;
 
-use super::{Action, Measurement, Note, Reason, Timer};
+use crate::{Action, Measurement, Note};
 
-pub(super) struct Step {
+pub struct Step {
     pub now: Instant,
     pub actions: Vec<Action>,
-    /// The earliest of the timers that were asked about and are not due.
-    pub deadline: Option<(Instant, Timer)>,
+    /// The earliest of the times that were asked about and have not come yet.
+    pub deadline: Option<Instant>,
 }
 
 impl Step {
@@ -18,11 +18,11 @@ impl Step {
         Step { now, actions: Vec::new(), deadline: None }
     }
 
-    /// Whether `at` has come. If not, control will be woken then. Each machine asks at every
-    /// step, so no timer has to be set or cancelled.
-    pub fn is_due(&mut self, timer: Timer, at: Instant) -> bool {
-        if at > self.now && self.deadline.is_none_or(|(earliest, _)| at < earliest) {
-            self.deadline = Some((at, timer));
+    /// Whether `at` has come. If not, control will be woken then. Each part asks at every step, so
+    /// no timer has to be set or cancelled.
+    pub fn is_due(&mut self, at: Instant) -> bool {
+        if at > self.now && self.deadline.is_none_or(|earliest| at < earliest) {
+            self.deadline = Some(at);
         }
         at <= self.now
     }
@@ -37,18 +37,6 @@ impl Step {
 
     pub fn log(&mut self, level: log::Level, message: impl Into<String>) {
         self.note(Note::Log(level, message.into()));
-    }
-
-    pub fn fail(&mut self, reason: Reason, subject: impl Into<String>, message: String) {
-        self.note(Note::Failed(reason, subject.into(), message));
-    }
-
-    pub fn recover(&mut self, reason: Reason, subject: impl Into<String>) {
-        self.note(Note::Recovered(reason, subject.into()));
-    }
-
-    pub fn set(&mut self, reason: Reason, problems: impl IntoIterator<Item = (String, String)>) {
-        self.note(Note::Standing(reason, problems.into_iter().collect()));
     }
 
     pub fn measure(&mut self, family: Family, measurement: Measurement) {

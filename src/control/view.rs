@@ -1,4 +1,4 @@
-//! What can be read of control, health above all. It is derived, and steers nothing.
+//! What the health and metrics ports read of control. All of it is derived, and none of it steers control.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,8 @@ use model::net::Family;
 use model::objects::Object;
 use model::settings::Settings;
 
-use super::{Control, Duty, Origin, OtherProxy, timers};
+use crate::role::Role;
+use crate::{Control, Origin, OtherProxy, timers};
 
 /// One family's figures.
 pub struct FamilyView {
@@ -34,12 +35,12 @@ pub struct ChangeCounts {
 }
 
 impl Control {
-    /// Whether the rules are in and being kept. IPv6 counts only where it can work and is used.
+    /// Whether the rules are installed and kept current. IPv6 counts only where it can work and is used.
     pub fn is_live(&self, now: Instant) -> bool {
-        let in_force = |family| self.lanes[family].writing.is_in_force(now, &self.settings);
-        let ipv6 = &self.lanes[Family::V6];
-        let may_serve_ipv6 =
-            ipv6.can_serve() || (ipv6.probing.probe.is_none() && !ipv6.probing.is_failing);
+        let in_force = |family| self.syncers[family].writing.is_in_force(now, &self.settings);
+        let ipv6 = &self.syncers[Family::V6];
+        let may_serve_ipv6 = ipv6.can_serve()
+            || (ipv6.probing.probe.is_none() && ipv6.probing.job.failure().is_none());
         in_force(Family::V4)
             && (in_force(Family::V6) || self.services[Family::V6] == 0 || !may_serve_ipv6)
     }
@@ -48,49 +49,51 @@ impl Control {
         self.is_live(now) && !self.source.is_locked_out(now)
     }
 
-    /// Whether a load balancer may use this node: we keep its rules, or a rival does or just did.
+    /// Whether a load balancer may use this node: we keep its rules, or another proxy does or just did.
     pub fn passes_health_checks(&self, now: Instant) -> bool {
-        let is_unwritten = self.lanes.0.iter().any(|lane| !lane.writing.has_written());
+        let is_unwritten = self.syncers.0.iter().any(|syncer| !syncer.writing.has_written());
         let is_taking_over =
             self.roles.took_over_at.is_some_and(|at| now - at < timers::TAKEOVER_GRACE);
         self.is_live(now) || self.other_proxy().is_some() || (is_taking_over && is_unwritten)
     }
 
-    /// Whether the start may yet be called off, over a file that cannot be read.
+    /// Whether the proxy may yet exit at start, because its `--from-file` input cannot be read.
     pub fn is_checking_source(&self) -> bool {
         self.source.is_being_checked()
     }
 
     /// Who else is the proxy here, while we stand by.
     pub fn other_proxy(&self) -> Option<OtherProxy> {
-        if let Duty::Standby(other_proxy) = self.roles.duty { Some(other_proxy) } else { None }
+        if let Role::Standby(other_proxy) = self.roles.role { Some(other_proxy) } else { None }
     }
 
     /// `None` until it is chosen, and on standby.
     pub fn engine(&self) -> Option<Engine> {
-        self.lanes[Family::V4].store.map(|store| store.engine)
+        self.engines.engine()
     }
 
     /// `None` until the kernel has been probed.
     pub fn probe(&self, family: Family) -> Option<&Probe> {
-        let unservable = self.unservable.as_deref().filter(|_| family == Family::V4);
-        self.lanes[family].probing.probe.as_deref().or(unservable)
+        let blocked = self.engines.blocked().and_then(|failure| failure.error.as_deref().ok());
+        let unservable =
+            blocked.filter(|it| family == Family::V4 && !it.capabilities().can_serve());
+        self.syncers[family].probing.probe.as_deref().or(unservable)
     }
 
     pub fn family(&self, family: Family, now: Instant) -> FamilyView {
-        let lane = &self.lanes[family];
+        let syncer = &self.syncers[family];
         FamilyView {
             services: self.services[family],
-            can_serve: lane.can_serve(),
-            in_force: lane.writing.is_in_force(now, &self.settings),
-            rules: lane.writing.rules,
-            without_local_endpoints: lane.served.without_local_endpoints(),
-            refused_services: lane.writing.refused.len(),
-            routes: self.upkeep.routes[family],
-            last_updated: lane.writing.last_updated,
+            can_serve: syncer.can_serve(),
+            in_force: syncer.writing.is_in_force(now, &self.settings),
+            rules: syncer.writing.rules,
+            without_local_endpoints: syncer.served.without_local_endpoints(),
+            refused_services: syncer.writing.refused.len(),
+            routes: self.host.routes[family],
+            last_updated: syncer.writing.last_updated,
             last_queued: self
                 .last_queued
-                .filter(|_| lane.can_serve() || lane.probing.probe.is_none()),
+                .filter(|_| syncer.can_serve() || syncer.probing.probe.is_none()),
         }
     }
 

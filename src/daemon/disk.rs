@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use control::Recalled;
+use control::LoadedSnapshot;
 use model::objects::Object;
 use model::settings::Settings;
 
@@ -35,7 +35,7 @@ impl Disk {
         Ok(Some(Disk { worker: Worker::start("disk")?, place }))
     }
 
-    pub fn read(&self) -> impl Future<Output = Result<Option<Recalled>, LoadError>> + use<> {
+    pub fn read(&self) -> impl Future<Output = Result<Option<LoadedSnapshot>, LoadError>> + use<> {
         let Place { dir, client, node_name } = self.place.clone();
         self.worker.run(move || {
             // A kubeconfig that is not there yet names no other cluster.
@@ -45,7 +45,7 @@ impl Disk {
                 // After a reboot, rules may also stand because a firewall service has restored them.
                 let had_fresh_data =
                     std::fs::read_to_string(FRESH_BOOT).is_ok_and(|id| id == snapshot::boot_id());
-                Recalled {
+                LoadedSnapshot {
                     age: Duration::from_secs_f64(snapshot.age()),
                     objects: snapshot.objects,
                     is_from_this_boot,

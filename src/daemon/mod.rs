@@ -15,7 +15,7 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use control::{Action, Event, Fatal, HostAction, Milestone, Note, Reason};
+use control::{Action, Event, Fatal, HostAction, Milestone, Note, Problem, Reason};
 use model::source::{Failure, Update};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::Receiver;
@@ -88,6 +88,8 @@ struct Daemon {
     shared: Rc<Shared>,
     updates: Receiver<Update>,
     config_changes: Receiver<reload::Judgement>,
+    /// Why the last change to the config file was not applied, if so.
+    config_problem: Option<Problem>,
     planes: Planes<HostFirewall>,
     /// What is under way on the host, beside the firewall.
     jobs: Jobs,
@@ -108,6 +110,7 @@ impl Daemon {
         Ok(Daemon {
             updates,
             config_changes: reload::follow(flags, &settings)?,
+            config_problem: None,
             planes: Planes::new(firewall),
             jobs: Jobs::default(),
             sockets: Sockets::new(shared.clone()),
@@ -122,7 +125,7 @@ impl Daemon {
 
     async fn serve(&mut self) -> Result<Ending, Error> {
         loop {
-            let (deadline, _) = self.shared.control.borrow().deadline();
+            let deadline = self.shared.control.borrow().deadline();
             let event = tokio::select! {
                 event = poll_fn(|context| self.planes.jobs.poll(context)) => event,
                 event = poll_fn(|context| self.jobs.poll(context)) => event,
@@ -135,16 +138,15 @@ impl Daemon {
                         log::info!("{} has changed; restarting to apply it", path.display());
                         return Ok(Ending::Reload);
                     }
-                    let problem = judgement.err().map(|it| ("the config file".into(), it.to_string()));
-                    self.note(Note::Standing(Reason::ConfigRejected, Vec::from_iter(problem)));
-                    continue;
-                }
-                () = tokio::time::sleep_until(deadline.into()) => {
-                    self.shared.check_credential();
+                    self.config_problem = judgement.err().map(|error| {
+                        Problem::new(Reason::ConfigRejected, "the config file", error.to_string())
+                    });
                     Event::Wake
                 }
+                () = tokio::time::sleep_until(deadline.into()) => Event::Wake,
             };
             self.dispatch(event)?;
+            self.shared.update_problems(self.config_problem.clone());
             self.post_events();
         }
     }
@@ -214,8 +216,7 @@ impl Daemon {
     }
 
     fn note(&self, note: Note) {
-        let describe = |family| self.planes.describe(family).unwrap_or_default();
-        self.shared.records.borrow_mut().take(note, describe);
+        self.shared.records.borrow_mut().take(note, || self.planes.describe());
     }
 
     fn post_events(&mut self) {

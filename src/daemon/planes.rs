@@ -21,27 +21,26 @@ impl<F: Firewall + 'static> Planes<F> {
         Planes { firewall: firewall.into(), open: PerFamily([None, None]), jobs: Jobs::default() }
     }
 
-    pub fn describe(&self, family: Family) -> Option<Description> {
-        self.open[family].as_ref().map(|plane| plane.describe())
+    pub fn describe(&self) -> Description {
+        self.open[Family::V4].as_ref().map(|plane| plane.describe()).unwrap_or_default()
     }
 
     /// Returns the answer if there is one at once. Otherwise it will come from the jobs.
     pub fn perform(&mut self, action: FirewallAction, cluster: &Cluster) -> Option<Event> {
         let firewall = self.firewall.clone();
         match action {
-            FirewallAction::Poll { ours } => {
+            FirewallAction::Poll { except, mode } => {
                 let drift =
                     |family| self.open[family].as_ref().map_or(Drift::None, |it| it.drift());
-                return Some(Event::Polled(firewall.poll(ours), PerFamily::new(drift)));
+                return Some(Event::Polled(firewall.poll(except, mode), PerFamily::new(drift)));
             }
-            FirewallAction::Await => self.jobs.add(async move {
+            FirewallAction::AwaitChange => self.jobs.add(async move {
                 firewall.disturbance().await;
-                Event::Disturbed
+                Event::NativeTableChanged
             }),
-            FirewallAction::Scan(backend, scan_mode) => {
-                self.jobs.add(async move {
-                    Event::Scanned(backend, firewall.scan(backend, scan_mode).await)
-                });
+            FirewallAction::Scan(engine, mode) => {
+                self.jobs
+                    .add(async move { Event::Scanned(engine, firewall.scan(engine, mode).await) });
             }
             FirewallAction::Probe(store, scope) => {
                 self.jobs
@@ -64,11 +63,13 @@ impl<F: Firewall + 'static> Planes<F> {
             }
             FirewallAction::Audit(family) => {
                 let plane = self.open[family].clone()?;
-                self.jobs.add(async move { Event::Audited(family, plane.audit().await) });
-            }
-            FirewallAction::Remove(stale, removal) => {
                 self.jobs.add(async move {
-                    Event::Removed(stale, firewall.remove(stale, removal).await)
+                    Event::Audited(family, plane.audit().await.map(Option::unwrap_or_default))
+                });
+            }
+            FirewallAction::Remove(store, removal) => {
+                self.jobs.add(async move {
+                    Event::Removed(store, firewall.remove(store, removal).await)
                 });
             }
             FirewallAction::Reset => (self.jobs, self.open) = Default::default(),

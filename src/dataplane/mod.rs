@@ -1,5 +1,5 @@
 //! The seam between deciding and writing. Above it a Service is a list of [`PortPlan`]s; below it
-//! are rules, tools and tables. Nothing below it retries or waits: `control` decides when.
+//! are rules, tools and tables. Nothing below it tries again after a failure: `control` decides when.
 
 mod events;
 pub mod iptables;
@@ -12,19 +12,18 @@ pub use netfilter::{HostFirewall, Netfilter};
 use model::PortPlan;
 use model::firewall::{
     Audit, Commit, Context, Description, Drift, Engine, Fault, PollResult, ProbeScope, Removal,
-    Scan, ScanMode, Stale, Store, SyncError, SyncRequest,
+    Scan, ScanMode, Store, SyncError, SyncRequest,
 };
 use model::kernel::Probe;
 use model::objects::Name;
-use model::settings::Backend;
 
-/// The rules of one family in one engine. An audit may run beside a commit.
+/// The rules of one family in one engine. An audit and a commit never run at the same time.
 #[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
 pub trait DataPlane {
     /// Sets what the next commit is to make of a Service. Without ports it is removed.
     fn stage(&self, context: &Context, service: &Name, ports: &[PortPlan]);
 
-    /// Writes what has been staged. After a setback it must be staged again.
+    /// Writes what has been staged. After a failure it must be staged again.
     async fn commit(&self, request: SyncRequest) -> Result<Commit, SyncError>;
 
     /// Whether someone else may have changed the rules since they were last compared. It is cheap.
@@ -44,15 +43,15 @@ pub trait Firewall {
 
     fn open(&self, store: Store) -> Self::Plane;
 
-    async fn scan(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault>;
+    async fn scan(&self, engine: Engine, mode: ScanMode) -> Result<Scan, Fault>;
 
     async fn probe(&self, store: Store, scope: ProbeScope) -> Result<Probe, Fault>;
 
     /// Returns how many chains went.
-    async fn remove(&self, stale: Stale, removal: Removal) -> Result<usize, Fault>;
+    async fn remove(&self, store: Store, removal: Removal) -> Result<usize, Fault>;
 
-    /// What can be seen without a listing or a process, for a proxy that writes with `ours`.
-    fn poll(&self, ours: Option<Engine>) -> PollResult;
+    /// What can be seen without a listing or a process, of every engine but one.
+    fn poll(&self, except: Option<Engine>, mode: ScanMode) -> PollResult;
 
     /// Waits until another program has changed our native tables.
     async fn disturbance(&self);

@@ -65,8 +65,6 @@ pub struct NodeConfig {
     /// Which of kube-proxy's modes the native plane follows where they differ. In nftables mode a
     /// ClusterIP rejects whatever is not for one of its ports.
     pub is_in_nftables_mode: bool,
-    /// Native rules go before iptables', since legacy holds a proxy's old rules, which only a tool can remove.
-    pub overrules_legacy: bool,
 }
 
 impl NodeConfig {
@@ -116,7 +114,6 @@ impl NodeConfig {
                 .collect(),
             drop_invalid: !host.tcp_be_liberal,
             is_in_nftables_mode: settings.prefers_native,
-            overrules_legacy: false,
         }
     }
 

@@ -1,4 +1,4 @@
-//! What the proxy says of itself: health, metrics, standing problems, and the socket for `doctor`
+//! What the proxy says of itself: health, metrics, current problems, and the socket for `doctor`
 //! and `explain`. It reads control, and never steers it.
 
 pub mod health;
@@ -12,7 +12,7 @@ use std::cell::{Ref, RefCell};
 use std::rc::Rc;
 use std::time::Instant;
 
-use control::{Control, FamilyView, Milestone, Note, Origin, Reason};
+use control::{Control, FamilyView, Milestone, Note, Origin, Problem, Reason};
 use model::firewall::{Description, Engine};
 use model::net::Family;
 
@@ -62,27 +62,31 @@ impl Shared {
         }
     }
 
-    /// This takes the wall clock, which control does not have.
-    pub fn check_credential(&self) {
-        let expiry = self.control.borrow().credential_expiry();
-        let soon = expiry.filter(|expiry| expiry - clock::now() < EXPIRY_WARNING_SECONDS);
-        let problem = soon.map(clock::rfc3339).map(|time| {
+    /// Derives the problems anew. `config_problem` is one that control does not know of.
+    pub fn update_problems(&self, config_problem: Option<Problem>) {
+        let control = self.control.borrow();
+        let mut problems = control.problems(Instant::now());
+        problems.extend(config_problem);
+        // This takes the wall clock, which control does not have.
+        let soon =
+            control.credential_expiry().filter(|at| at - clock::now() < EXPIRY_WARNING_SECONDS);
+        problems.extend(soon.map(clock::rfc3339).map(|time| {
             let message =
                 format!("the kubeconfig's credential expires at {time}; renew it before then");
-            ("the credential's expiry".into(), message)
-        });
-        self.records.borrow_mut().problems.set(Reason::CredentialExpiring, problem);
+            Problem::new(Reason::CredentialExpiring, "the credential's expiry", message)
+        }));
+        self.records.borrow_mut().problems.update(problems);
     }
 }
 
 impl Records {
-    pub fn take(&mut self, note: Note, describe: impl Fn(Family) -> Description) {
+    pub fn take(&mut self, note: Note, describe: impl FnOnce() -> Description) {
         match note {
             Note::Log(level, message) => log::log!(level, "{message}"),
-            Note::Chosen(store, grounds) => {
-                let Description { tool, caveat } = describe(store.family);
-                self.counters.is_native = store.engine == Engine::Native;
-                log::info!("using the {} backend, because {grounds}: {tool}", store.engine);
+            Note::Chosen(engine, reason) => {
+                let Description { tool, caveat } = describe();
+                self.counters.is_native = engine == Engine::Native;
+                log::info!("using the {engine} backend, because {reason}: {tool}");
                 caveat.into_iter().for_each(|caveat| log::warn!("{caveat}"));
             }
             Note::Changed(milestone, message) => {
@@ -93,9 +97,6 @@ impl Records {
                 );
                 self.unposted.push((milestone, message));
             }
-            Note::Failed(reason, subject, message) => self.problems.fail(reason, &subject, message),
-            Note::Recovered(reason, subject) => self.problems.recover(reason, &subject),
-            Note::Standing(reason, problems) => self.problems.set(reason, problems),
             Note::Measured(family, measurement) => {
                 self.counters.families[family].add(measurement, self.counters.is_native)
             }

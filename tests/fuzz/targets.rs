@@ -47,7 +47,7 @@ pub const ALL: [Target; 13] = [
     ("snapshot", include_bytes!("../data/snapshot-v1"), |mut data| drop(Snapshot::read(&mut data))),
     ("listing", include_bytes!("../data/full.rules"), |data| {
         let listing = Listing::parse(&String::from_utf8_lossy(data));
-        restore_text(&reconcile::removal(&listing, model::firewall::Removal { takes_localnet_guard: true, spares_forwarding: true }));
+        restore_text(&reconcile::removal(&listing, model::firewall::Removal { spares_kube_proxy: false, takes_localnet_guard: true, spares_forwarding: true }));
         Planner::new(context(Family::V4, &Cluster::default(), &[])).edits_from(&listing);
     }),
     ("netlink", include_bytes!("../data/nft-rules.netlink"), |data| {

@@ -1,6 +1,6 @@
 //! A fake API server, and watchers that the real reconnect machine drives.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
@@ -18,7 +18,7 @@ use crate::time::{millis, seconds};
 /// These always have an endpoint on another node, so they are always wanted. The first has a
 /// health-check port.
 pub const STEADY: [u8; 2] = [1, 2];
-const SERVICES: usize = 24;
+pub const SERVICES: usize = 24;
 pub const CHECK_PORT: u16 = 31_001;
 
 pub fn cluster_ip(number: u8, family: Family) -> SocketAddr {
@@ -78,7 +78,20 @@ impl Server {
         }
     }
 
-    fn write(&mut self, number: u8, world: &World) {
+    /// The endpoints of a TCP Service. They are `None` if it is gone or has none, or for UDP.
+    pub fn endpoints(&self, number: u8, family: Family) -> Option<BTreeSet<SocketAddr>> {
+        let Content::Object(Object::Slice(slice)) =
+            &self.objects.get(&(Kind::Slice, name(number)))?.content
+        else {
+            return None;
+        };
+        let (Group { ports, endpoints }, mut found) = (&slice.groups[0], BTreeSet::new());
+        let ips = endpoints.iter().map(|endpoint| endpoint.ip).filter(|ip| family.holds(*ip));
+        found.extend(ips.map(|ip| SocketAddr::new(ip, ports[0].port)));
+        (ports[0].protocol == Protocol::Tcp && !found.is_empty()).then_some(found)
+    }
+
+    pub fn write(&mut self, number: u8, world: &World) {
         let families =
             || Family::BOTH.into_iter().take(if world.board.is_dual_stack { 2 } else { 1 });
         let (is_steady, is_balancer) = (STEADY.contains(&number), number % 5 == 1);

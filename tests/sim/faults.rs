@@ -11,7 +11,7 @@ use rules::nftables::{NAT_PREROUTING, Part};
 
 use crate::World;
 use crate::kernel::Place;
-use crate::rival::{self, KubeProxy};
+use crate::kube_proxy::{self, KubeProxy};
 use crate::tables::{is_built_in, target};
 use crate::time::{millis, seconds};
 
@@ -24,6 +24,8 @@ pub enum Trouble {
     LockHeld,
     /// As when legacy runs out of memory, and says only which line failed.
     AllRejected,
+    /// The kernel seems to have IPv6 nat, and yet refuses it.
+    Ipv6NatRejected,
     EndpointRefused,
     ModuleGone(Feature),
     ListingsFail,
@@ -52,7 +54,7 @@ pub enum Mishap {
     ProxyKilled,
 }
 
-pub const ALL: [Mishap; 25] = {
+pub const ALL: [Mishap; 26] = {
     use {Mishap::*, Trouble::*};
     [
         Lasting(RestoresKilled),
@@ -60,6 +62,7 @@ pub const ALL: [Mishap; 25] = {
         Lasting(RestoresHang),
         Lasting(LockHeld),
         Lasting(AllRejected),
+        Lasting(Ipv6NatRejected),
         Lasting(EndpointRefused),
         Lasting(ModuleGone(Feature::Statistic)),
         Lasting(ModuleGone(Feature::Comment)),
@@ -96,13 +99,11 @@ impl World {
         match mishap {
             Mishap::Lasting(trouble) if self.has(trouble) => {}
             Mishap::Lasting(trouble) => {
-                let most = [1000, 8000, 90_000][self.below(3)];
+                let most = [1000, 8000, 90_000, 3_600_000][self.below(4)];
                 self.begin(trouble, (now + millis(50 + self.below(most))).min(latest));
             }
             Mishap::Flush | Mishap::HookDeleted | Mishap::HookDoubled | Mishap::EndpointEdited => {
-                let is_native = self.netfilter.borrow().native[place.family]
-                    .chains
-                    .contains_key(NAT_PREROUTING);
+                let is_native = self.netfilter.borrow().has_our_chains(place.family);
                 if is_native {
                     self.damage_native(mishap, place.family)
                 } else {
@@ -124,7 +125,7 @@ impl World {
                 let place = Place { backend: self.host_backend.get(), ..place };
                 self.netfilter.borrow_mut().commit(place, &rule).expect("a plain rule");
             }
-            Mishap::KubeProxyRulesRestored => rival::write_rules(self, place.backend),
+            Mishap::KubeProxyRulesRestored => kube_proxy::write_rules(self, place.backend),
             // Without kubelet there is a margin, within which either backend is right.
             Mishap::HostChangesBackend
                 if !self.board.has_kubelet || self.has(Trouble::KubeProxyRuns) => {}
@@ -143,17 +144,12 @@ impl World {
         }
     }
 
-    fn begin(&self, trouble: Trouble, until: Instant) {
+    pub fn begin(&self, trouble: Trouble, until: Instant) {
         self.troubles.borrow_mut().push((trouble, until));
-        // A probe that keeps failing at start leaves the mode to iptables.
-        self.checker.borrow_mut().may_use_iptables |= until - self.clock.now() > seconds(2)
-            && matches!(
-                trouble,
-                Trouble::RestoresKilled | Trouble::SomeRestoresKilled | Trouble::AllRejected
-            );
+        self.checker.borrow_mut().trouble_begins(until - self.clock.now());
         match trouble {
             Trouble::ModuleGone(feature) => self.set_module(feature, false),
-            Trouble::KubeProxyRuns => drop(self.kube_proxy.replace(Some(KubeProxy::start(self)))),
+            Trouble::KubeProxyRuns => drop(self.kube_proxy.replace(Some(KubeProxy::draw(self)))),
             _ => {}
         }
     }
@@ -170,7 +166,7 @@ impl World {
                 _ => {}
             }
         }
-        self.kube_proxy.borrow_mut().iter_mut().for_each(|rival| rival.go_on(self));
+        self.kube_proxy.borrow_mut().iter_mut().for_each(|kube_proxy| kube_proxy.go_on(self));
         if self.has(Trouble::BusyNeighbour) && self.clock.has_come(self.neighbour_due.get()) {
             let place = Place { backend: self.host_backend.get(), family: Family::V4 };
             let block = format!(
@@ -227,7 +223,7 @@ impl World {
         self.checker.borrow_mut().damaged(is_hidden, self.clock.now());
     }
 
-    fn damage_native(&self, mishap: Mishap, family: Family) {
+    pub fn damage_native(&self, mishap: Mishap, family: Family) {
         let (netfilter, pick) = (&mut *self.netfilter.borrow_mut(), self.below(1000));
         let table = &mut netfilter.native[family];
         let (chains, elements) = (table.chains.len(), table.elements.len().max(1));
@@ -259,7 +255,6 @@ impl World {
     pub fn move_host(&self, to: Backend) {
         self.host_backend.set(to);
         let drops = self.forward_drops.get() && self.right_backend() == to;
-        self.checker.borrow_mut().may_use_iptables |= drops;
         for backend in Backend::BOTH {
             let (place, is_home) = (Place { backend, family: Family::V4 }, backend == to);
             let policy = if is_home && drops { "DROP" } else { "ACCEPT" };

@@ -8,7 +8,7 @@ use edge_kube_proxy::dataplane::Transactions;
 use edge_kube_proxy::dataplane::iptables::Kernel;
 use edge_kube_proxy::dataplane::iptables::fingerprint::Fingerprint;
 use lab::Mode;
-use model::firewall::{Description, Fault, PollResult, Rejection, Scan, ScanMode};
+use model::firewall::{Description, Fault, Rejection, Scan, ScanMode};
 use model::kernel::{Absence, Feature, Gap};
 use model::net::{Family, PerFamily};
 use model::settings::Backend;
@@ -27,8 +27,8 @@ pub type Place = model::firewall::Tables;
 pub struct Shelf {
     pub tables: Tables,
     saved: Rc<str>,
-    /// Whether another program has written since the proxy last listed it.
-    has_news: bool,
+    /// The tables as the proxy last listed them.
+    listed: Tables,
     fingerprint: Fingerprint,
     /// The one that the proxy last read.
     seen: Option<Fingerprint>,
@@ -59,7 +59,7 @@ impl Netfilter {
             let mut shelf = Shelf {
                 tables: Tables::default(),
                 saved: "".into(),
-                has_news: false,
+                listed: Tables::default(),
                 seen: None,
                 fingerprint,
             };
@@ -90,17 +90,11 @@ impl Netfilter {
         shelf.seen == Some(shelf.fingerprint)
     }
 
-    pub fn has_news(&self, place: Place) -> bool {
-        self.shelves[place.backend as usize][place.family].has_news
+    pub fn as_listed(&self, place: Place) -> &Tables {
+        &self.shelves[place.backend as usize][place.family].listed
     }
 
-    /// A commit of another program's.
     pub fn commit(&mut self, place: Place, block: &str) -> Result<(), String> {
-        self.shelves[place.backend as usize][place.family].has_news = true;
-        self.commit_ours(place, block)
-    }
-
-    pub fn commit_ours(&mut self, place: Place, block: &str) -> Result<(), String> {
         let shelf = &mut self.shelves[place.backend as usize][place.family];
         shelf.tables.commit(block).map(|touched| shelf.changed(&touched)).map_err(String::from)
     }
@@ -109,7 +103,6 @@ impl Netfilter {
     pub fn tamper(&mut self, place: Place, change: impl FnOnce(&mut Tables)) {
         let shelf = &mut self.shelves[place.backend as usize][place.family];
         change(&mut shelf.tables);
-        shelf.has_news = true;
         shelf.changed(&["KUBE-SERVICES"].into());
     }
 }
@@ -194,6 +187,9 @@ impl FakeKernel {
         let (world, netfilter) = (&self.0, self.0.netfilter.borrow());
         let adds = line.starts_with("-A") || line.starts_with("-I");
         (line == "COMMIT" && world.has(Trouble::AllRejected))
+            || (line == "*nat"
+                && place == (Place { backend: world.host_backend.get(), family: Family::V6 })
+                && world.has(Trouble::Ipv6NatRejected))
             || (line == "*nat" && netfilter.without_nat.contains(&place))
             || (adds && netfilter.missing.iter().any(|feature| line.contains(form(*feature))))
             || (adds && line.ends_with(":6666") && world.has(Trouble::EndpointRefused))
@@ -236,7 +232,7 @@ impl Kernel for FakeKernel {
         let saved = {
             let shelf =
                 &mut world.netfilter.borrow_mut().shelves[place.backend as usize][place.family];
-            shelf.has_news = false;
+            shelf.listed = shelf.tables.clone();
             shelf.saved.clone()
         };
         world.clock.sleep(took).await;
@@ -291,13 +287,11 @@ impl Kernel for FakeKernel {
     }
 
     async fn surroundings(&self, _: Backend, _: ScanMode) -> Result<Scan, Fault> {
-        let nftables_mode = self.0.netfilter.borrow().nftables_mode;
-        Ok(Scan { plain: Some(self.0.board.plain), nftables_mode, ..Scan::default() })
+        Ok(Scan { plain: Some(self.0.board.plain), ..Scan::default() })
     }
 
-    fn poll(&self) -> PollResult {
-        let Netfilter { installed, nftables_mode_writes, .. } = *self.0.netfilter.borrow();
-        PollResult { installed, nftables_mode_writes, ..PollResult::default() }
+    fn installed(&self) -> u64 {
+        self.0.netfilter.borrow().installed
     }
 
     fn describe(&self, _: Place) -> Description {

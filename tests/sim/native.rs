@@ -5,13 +5,14 @@ use std::rc::Rc;
 use std::task::Poll;
 
 use edge_kube_proxy::dataplane::native::{Kernel, StickyClient};
-use model::firewall::{Fault, Rejection};
+use model::firewall::{Engine, Fault, Rejection, Store};
 use model::kernel::{Absence, Feature, Gap};
 use model::net::Family;
 use rules::nftables::*;
 
 use crate::World;
 use crate::faults::Trouble;
+use crate::kernel::Netfilter;
 use crate::table::NativeTable;
 use crate::time::millis;
 
@@ -19,6 +20,23 @@ pub struct FakeNative(pub Rc<World>);
 
 fn rejection(change: &Change) -> Fault {
     Fault::Rejected(Rejection { said: "no memory".into(), place: Some(format!("{change:?}")) })
+}
+
+impl Netfilter {
+    /// Whether kube-proxy's nftables mode has its chains in the kernel, and so serves.
+    pub fn has_kube_proxy_chains(&self, family: Family) -> bool {
+        self.nftables_mode[family]
+    }
+
+    /// One sync of kube-proxy's nftables mode.
+    pub fn write_kube_proxy_chains(&mut self, family: Family) {
+        self.nftables_mode[family] = true;
+        self.nftables_mode_writes += 1;
+    }
+
+    pub fn has_our_chains(&self, family: Family) -> bool {
+        self.native[family].chains.contains_key(NAT_PREROUTING)
+    }
 }
 
 impl FakeNative {
@@ -51,7 +69,11 @@ impl Kernel for FakeNative {
             self.check(changes)?;
             let commit = || world.netfilter.borrow_mut().native[family].commit(changes);
             world
-                .harmlessly(family, &|| format!("{changes:?}"), commit)
+                .harmlessly(
+                    Store { engine: Engine::Native, family },
+                    &|| format!("{changes:?}"),
+                    commit,
+                )
                 .map_err(|index| rejection(&changes[index]))?;
         }
         if is_flaky { Err(Fault::Netlink("no answer".into())) } else { Ok(()) }
@@ -111,11 +133,16 @@ impl Kernel for FakeNative {
         .await;
     }
 
+    fn kube_proxy_table(&self, family: Family) -> Result<Option<u32>, Fault> {
+        let netfilter = self.0.netfilter.borrow();
+        Ok(netfilter.has_kube_proxy_chains(family).then_some(netfilter.nftables_mode_writes))
+    }
+
+    fn kube_proxy_writes(&self) -> u32 {
+        self.0.netfilter.borrow().nftables_mode_writes
+    }
+
     fn remove_kube_proxy_table(&self, family: Family) -> Result<usize, Fault> {
-        let has_services = family == Family::V4 || self.0.board.is_dual_stack;
-        if has_services && self.0.served(family).contains(&false) && !self.0.has_excuse(family) {
-            self.0.violate(format!("1: kube-proxy's {family} table went before our rules served"));
-        }
         Ok(std::mem::take(&mut self.0.netfilter.borrow_mut().nftables_mode[family]).into())
     }
 

@@ -16,24 +16,28 @@ pub fn endpoints(tables: &Tables, to: SocketAddr) -> Option<BTreeSet<SocketAddr>
     (!walk(tables.0.get("nat")?, "PREROUTING", to, &mut found)).then_some(found)
 }
 
-/// Whether a native table translates every such connection.
-pub fn is_translated(table: &NativeTable, to: SocketAddr) -> bool {
+/// The same for a native table.
+pub fn native_endpoints(table: &NativeTable, to: SocketAddr) -> Option<BTreeSet<SocketAddr>> {
     let key = Key::Front(to.ip(), Protocol::Tcp, to.port());
     let element = |like: Part| table.elements.get(&(key, like.slot()));
     let terms_of =
         |chain: &str| table.chains.get(chain).into_iter().flat_map(|it| &it.rules).flatten();
-    let has_every_endpoint = |term: &Term| {
-        let Term::Pick(pick) = term else { return false };
-        (pick.first..pick.first + pick.count).all(|index| {
-            let port = if pick.has_one_port { Part::TargetPort(0) } else { Part::Port(index, 0) };
-            element(Part::Address(index, to.ip())).and(element(port)).is_some()
-        })
+    let is_entered = terms_of(NAT_PREROUTING).any(|term| *term == Term::Jump("services"))
+        && terms_of("services").any(|term| *term == Term::ToService);
+    let chain = element(Part::Goto("".into())).and_then(Part::chain).filter(|_| is_entered)?;
+    let picks =
+        terms_of(chain).filter_map(|it| if let Term::Pick(pick) = it { Some(pick) } else { None });
+    let pick = picks.last()?;
+    let endpoint = |index| {
+        let port = if pick.has_one_port { Part::TargetPort(0) } else { Part::Port(index, 0) };
+        match (element(Part::Address(index, to.ip()))?, element(port)?) {
+            (Part::Address(_, ip), Part::TargetPort(port) | Part::Port(_, port)) => {
+                Some((*ip, *port).into())
+            }
+            _ => None,
+        }
     };
-    terms_of(NAT_PREROUTING).any(|term| *term == Term::Jump("services"))
-        && terms_of("services").any(|term| *term == Term::ToService)
-        && element(Part::Goto("".into()))
-            .and_then(Part::chain)
-            .is_some_and(|chain| terms_of(chain).any(has_every_endpoint))
+    (pick.first..pick.first + pick.count).map(endpoint).collect()
 }
 
 /// Whether a policy of DROP lets Service traffic pass.

@@ -18,8 +18,8 @@ use crate::World;
 use crate::api::FakeWatcher;
 use crate::faults::Trouble;
 use crate::kernel::FakeKernel;
+use crate::kube_proxy::{HEALTH_PORT, METRICS_PORT};
 use crate::native::FakeNative;
-use crate::rival::{HEALTH_PORT, METRICS_PORT};
 use crate::time::millis;
 
 /// More steps than this at one instant mean that control is going round in circles.
@@ -31,7 +31,7 @@ pub struct Proxy {
     planes: Planes<Netfilter<FakeKernel, FakeNative>>,
     jobs: Jobs,
     watchers: [FakeWatcher; 3],
-    last_read: Option<bool>,
+    last_read: Option<(bool, usize)>,
 }
 
 impl Proxy {
@@ -67,14 +67,15 @@ impl Proxy {
             let next = (events.pop_front())
                 .or_else(|| finished(&mut self.planes.jobs))
                 .or_else(|| finished(&mut self.jobs))
-                .or_else(|| world.clock.has_come(self.control.deadline().0).then_some(Event::Wake));
+                .or_else(|| world.clock.has_come(self.control.deadline()).then_some(Event::Wake));
             let Some(event) = next else { return };
-            let is_idle_look = matches!(event, Event::Polled(..) | Event::HostRead(Ok(None)));
+            let is_idle_poll = matches!(event, Event::Polled(..) | Event::HostRead(Ok(None)));
+            let may_change_problems = matches!(event, Event::Committed(..) | Event::Source(_));
             tell_event(&world, &event);
             world.checker.borrow_mut().saw_event(&event, world.clock.now());
             for action in self.control.step(world.clock.now(), event) {
                 tell_action(&world, &action);
-                world.checker.borrow_mut().saw_action(&action, world.clock.now());
+                world.check_action(&action, &self.control);
                 match action {
                     Action::Firewall(action) => {
                         events.extend(self.planes.perform(action, self.control.cluster()))
@@ -84,15 +85,15 @@ impl Proxy {
                     Action::Quit(why) => world.violate(format!("it quit: {why}")),
                 }
             }
-            // The step that asked for the look, at this same instant, was checked.
-            if !is_idle_look {
+            // The step that asked for the poll, at this same instant, was checked.
+            if !is_idle_poll {
                 world.check_step(&self.control);
             }
+            if may_change_problems {
+                world.check_problems(&self.control);
+            }
         }
-        world.violate(format!(
-            "control keeps asking to be woken for {:?}",
-            self.control.deadline().1
-        ));
+        world.violate("6: control keeps asking to be woken at the same instant");
     }
 
     fn perform(&mut self, action: HostAction) -> Option<Event> {
@@ -125,7 +126,7 @@ impl Proxy {
                 self.jobs.add(later(Event::Sought(descriptor().map(|()| self.seek(search)))))
             }
             HostAction::ReadSnapshot => {
-                let recall = |objects| Recalled {
+                let recall = |objects| LoadedSnapshot {
                     objects,
                     age: Duration::ZERO,
                     is_from_this_boot: true,
@@ -146,13 +147,15 @@ impl Proxy {
     }
 
     fn read_host(&mut self) -> Option<Host> {
-        let state = Some(self.world.extra_address.get());
+        let state = Some((self.world.extra_address.get(), self.world.ipvs_footprint.get()));
         (std::mem::replace(&mut self.last_read, state) != state).then(|| self.world.host())
     }
 
     fn listen(&self, wanted: Listeners) -> Listening {
-        let rival = self.world.kube_proxy.borrow();
-        let is_free = |port: u16| rival.as_ref().is_none_or(|rival| !rival.ports.contains(&port));
+        let kube_proxy = self.world.kube_proxy.borrow();
+        let is_free = |port: u16| {
+            kube_proxy.as_ref().is_none_or(|kube_proxy| !kube_proxy.ports.contains(&port))
+        };
         let addresses = wanted
             .health
             .into_iter()
@@ -171,11 +174,12 @@ impl Proxy {
     }
 
     fn seek(&self, search: Search) -> Option<OtherProxy> {
-        let rival = self.world.kube_proxy.borrow();
-        let rival = rival.as_ref()?;
-        let port = [HEALTH_PORT, METRICS_PORT].into_iter().find(|port| rival.ports.contains(port));
-        let sees_process =
-            rival.is_visible && (search.by_process || search.known == Some(OtherProxy::Process(1)));
+        let kube_proxy = self.world.kube_proxy.borrow();
+        let kube_proxy = kube_proxy.as_ref()?;
+        let port =
+            [HEALTH_PORT, METRICS_PORT].into_iter().find(|port| kube_proxy.ports.contains(port));
+        let sees_process = kube_proxy.setup.is_visible
+            && (search.by_process || search.known == Some(OtherProxy::Process(1)));
         port.map(|port| OtherProxy::Port(([127, 0, 0, 1], port).into()))
             .or(sees_process.then_some(OtherProxy::Process(1)))
     }
@@ -195,14 +199,15 @@ fn tell_event(world: &World, event: &Event) {
         Event::Committed(family, Err(sync_error)) => {
             tell(&|| format!("{family} commit failed: {}", sync_error.fault))
         }
-        Event::Audited(family, audit) => tell(&|| {
-            format!("{family} audited: {:?}", audit.clone().map(|it| it.map(|it| it.damage)))
-        }),
+        Event::Audited(family, audit) => {
+            tell(&|| format!("{family} audited: {:?}", audit.clone().map(|it| it.damage)))
+        }
         Event::Probed(tables, Ok(probe)) => tell(&|| {
             format!("{tables} lacks {:?}", Vec::from_iter(probe.reportable().map(|it| it.0)))
         }),
         Event::Probed(tables, Err(fault)) => tell(&|| format!("{tables} probe failed: {fault}")),
-        Event::Removed(stale, outcome) => tell(&|| format!("{stale:?} cleared: {outcome:?}")),
+        Event::Removed(store, outcome) => tell(&|| format!("{store} removed: {outcome:?}")),
+        Event::Scanned(engine, Err(fault)) => tell(&|| format!("{engine} scan failed: {fault}")),
         _ => {}
     }
 }
@@ -213,7 +218,7 @@ fn tell_action(world: &World, action: &Action) {
         Action::Firewall(FirewallAction::Commit(order, names)) => {
             tell(&|| {
                 format!(
-                    "commits {} {} Services (repair: {}, sift: {})",
+                    "commits {} {} Services (repair: {}, bisect: {})",
                     names.len(),
                     order.context.node_config.family,
                     order.repair,
@@ -221,17 +226,13 @@ fn tell_action(world: &World, action: &Action) {
                 )
             });
         }
-        Action::Firewall(FirewallAction::Scan(backend, _)) => {
-            tell(&|| format!("surveys {backend}"))
+        Action::Firewall(FirewallAction::Scan(backend, _)) => tell(&|| format!("scans {backend}")),
+        Action::Note(Note::Chosen(engine, reason)) => {
+            tell(&|| format!("uses {engine}, because {reason}"))
         }
-        Action::Note(Note::Chosen(tables, grounds)) => {
-            tell(&|| format!("uses {}, because {grounds}", tables.engine))
-        }
+        Action::Note(Note::Changed(_, text)) => tell(&|| format!("logs: {text}")),
         Action::Note(Note::Log(level, text)) if *level <= log::Level::Info => {
             tell(&|| format!("logs: {text}"))
-        }
-        Action::Note(Note::Standing(Reason::ServiceRefused, all)) => {
-            tell(&|| format!("refused: {all:?}"))
         }
         _ => {}
     }

@@ -18,7 +18,7 @@ use crate::api::Server;
 use crate::checker::Checker;
 use crate::faults::Trouble;
 use crate::kernel::{Netfilter, Place};
-use crate::rival::KubeProxy;
+use crate::kube_proxy::KubeProxy;
 use crate::time::Clock;
 
 /// What never changes in a run.
@@ -40,6 +40,23 @@ pub struct Board {
 }
 
 impl Board {
+    /// A dual-stack node with every kernel feature.
+    pub fn plain(mode: Mode) -> Board {
+        Board {
+            mode,
+            room: 200_000,
+            plain: Backend::Legacy,
+            has_kubelet: true,
+            forward_drops: false,
+            missing: Vec::new(),
+            without_nat: Vec::new(),
+            tries_in_place: false,
+            is_dual_stack: true,
+            services: 6,
+            sync_period: "30s",
+        }
+    }
+
     fn draw(seed: u64, random: &mut Random) -> Board {
         use Feature::*;
         let is_vendor_kernel = random.one_in(2);
@@ -110,6 +127,8 @@ pub struct World {
     /// The one that kubelet and the other programs write to.
     pub host_backend: Cell<Backend>,
     pub extra_address: Cell<bool>,
+    /// For [`Host::ipvs_footprint`].
+    pub ipvs_footprint: Cell<usize>,
     /// Whether Docker has set its policy.
     pub forward_drops: Cell<bool>,
     pub neighbour_due: Cell<Instant>,
@@ -122,9 +141,10 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(seed: u64, keeps_timeline: bool) -> Rc<World> {
+    /// The seed draws the board, unless one is given.
+    pub fn new(seed: u64, board: Option<Board>, keeps_timeline: bool) -> Rc<World> {
         let (mut random, clock) = (Random::new(seed), Clock::new(keeps_timeline));
-        let board = Board::draw(seed, &mut random);
+        let board = board.unwrap_or_else(|| Board::draw(seed, &mut random));
         clock.tell("world", || format!("{board:?}"));
         let period = format!("--iptables-sync-period={}", board.sync_period);
         let mode =
@@ -150,6 +170,7 @@ impl World {
             troubles: RefCell::default(),
             host_backend: home.into(),
             extra_address: false.into(),
+            ipvs_footprint: 0.into(),
             is_proxy_doomed: false.into(),
             our_ports: RefCell::default(),
             snapshot: None.into(),
@@ -195,6 +216,11 @@ impl World {
         };
         let addresses =
             all[..2 + usize::from(self.extra_address.get())].iter().map(address).collect();
-        Host { addresses, bridges_filtered: PerFamily([true; 2]), ..Host::default() }
+        Host {
+            addresses,
+            ipvs_footprint: self.ipvs_footprint.get(),
+            bridges_filtered: PerFamily([true; 2]),
+            ..Host::default()
+        }
     }
 }

@@ -2,18 +2,20 @@
 
 use std::time::Duration;
 
-use control::{Origin, Reason, SPLIT_FIX};
-use model::firewall::{Context, Engine, Fault, Store, Tables};
+use control::engine::{Successor, removable};
+use control::problems::{self, SPLIT_FIX};
+use control::{Origin, Reason};
+use model::Cluster;
+use model::firewall::{Context, Engine, Fault, ScanMode, Store, Tables};
 use model::kernel::Feature;
 use model::net::{Family, Protocol};
 use model::settings::Backend;
-use model::{Cluster, NodeConfig};
 use rules::iptables::Planner;
 use rules::nftables::{Ledger, NAT_PREROUTING};
 
 use super::culprit::Culprit;
 use super::{Findings, Patient, Severity};
-use crate::cli::inspection::{Chosen, Inspection};
+use crate::cli::inspection::{Inspection, ProbedEngine};
 use crate::cli::situation::Situation;
 use crate::dataplane::HostFirewall;
 use crate::dataplane::native::Kernel;
@@ -54,9 +56,9 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
             None => own_problems(patient, true, findings),
         };
     }
-    let (Inspection { evidence, .. }, choice) =
-        Inspection::choose(firewall, settings, in_use).await;
-    let choice = match choice {
+    let scan_mode = in_use.map_or(ScanMode::WithoutTools, Engine::scan_mode);
+    let mut inspection = Inspection::new(firewall, scan_mode).await;
+    let choice = match inspection.probe_engine(settings, in_use).await {
         Ok(choice) => choice,
         Err(error @ Fault::NoPermission) => {
             return findings.danger("permission", error, "sudo edge-kube-proxy doctor");
@@ -67,13 +69,14 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
         Err(fault) => return findings.danger("iptables", &fault, fix_for(&fault)),
     };
     kernel_gaps(patient, &choice, findings);
-    if let Some(split) = choice.engine.backend().and_then(|backend| evidence.split(backend)) {
+    let (facts, engine) = (&inspection.facts, choice.chosen.engine);
+    if let Some(split) = engine.backend().and_then(|ours| problems::split_backends(facts, ours)) {
         findings.warning("split-backends", split, SPLIT_FIX);
     }
 
     for family in patient.families_in_use() {
         for tables in Backend::BOTH.map(|backend| Tables { backend, family }) {
-            if evidence.of(tables).forward_is_closed {
+            if facts.rules(tables.into()).forward_is_closed {
                 system.find_tools().await;
                 let culprit = Culprit::forward_policy(system.command(tables));
                 let problem = format!(
@@ -85,27 +88,25 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
         }
     }
     if let Some(other_proxy) = &patient.other_proxy {
-        if evidence.native.0.contains(&true) && running.is_none() {
-            let problem = "the native table of edge-kube-proxy is left behind, and may capture traffic that kube-proxy does not serve";
+        if running.is_none() && !removable(facts, Successor::KubeProxy).is_empty() {
+            let problem = "rules of edge-kube-proxy are left behind, and may capture traffic that kube-proxy does not serve";
             findings.warning("leftovers", problem, "edge-kube-proxy cleanup");
         }
         return stands_by(other_proxy, findings);
     }
+    if let Some(pid) = other_proxy::kube_proxy_process() {
+        let problem = format!(
+            "kube-proxy is running as process {pid} in another mode, so two proxies serve this node"
+        );
+        return findings.warning(
+            "other-proxy",
+            problem,
+            "stop one of them; docs/install.md says how",
+        );
+    }
     let has_ipvs_link = addresses::read().is_ok_and(|host| host.ipvs_footprint > 0);
-    for (what, fix) in evidence.leftovers(has_ipvs_link, true) {
-        match other_proxy::kube_proxy_process() {
-            Some(pid) => {
-                let problem = format!(
-                    "kube-proxy is running as process {pid} in another mode, so two proxies serve this node"
-                );
-                return findings.warning(
-                    "other-proxy",
-                    problem,
-                    "stop one of them; docs/install.md says how",
-                );
-            }
-            None => findings.warning("leftovers", what, fix),
-        }
+    if let Some((what, fix)) = problems::ipvs_leftovers(facts, has_ipvs_link) {
+        findings.warning("leftovers", what, fix);
     }
     if running.is_none() {
         let problem =
@@ -116,12 +117,8 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
     for family in patient.families_in_use() {
         let capabilities = running
             .map_or(choice.probes[family].capabilities(), |report| report.capabilities[family]);
-        let node_config = NodeConfig {
-            overrules_legacy: evidence.has_legacy_rules(family),
-            ..patient.node_configs[family].clone()
-        };
-        let context = Context { node_config, capabilities };
-        let store = Store { engine: choice.engine, family };
+        let context = Context { node_config: patient.node_configs[family].clone(), capabilities };
+        let store = Store { engine, family };
         if capabilities.can_serve()
             && let Err(fault) = rules(patient, store, context, findings).await
         {
@@ -210,7 +207,7 @@ fn fix_for(fault: &Fault) -> &'static str {
 }
 
 /// Only the gaps that matter to this cluster and host.
-fn kernel_gaps(patient: &Patient, choice: &Chosen, findings: &mut Findings) {
+fn kernel_gaps(patient: &Patient, choice: &ProbedEngine, findings: &mut Findings) {
     let services = || patient.cluster.iter().flat_map(Cluster::services);
     let families: Vec<Family> = patient.families_in_use().collect();
     for family in families.iter().copied() {

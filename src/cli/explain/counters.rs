@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use control::engine::preferred_backend;
 use model::firewall::{Fault, ScanMode, Tables};
 use model::net::Family;
 use model::settings::{Backend, Settings};
@@ -20,7 +21,13 @@ impl PacketCounts {
         system.is_privileged().then_some(())?;
         let backend = match backend.or(settings.backend) {
             Some(backend) => backend,
-            None => Inspection::of(&firewall, ScanMode::Tools).await.evidence.favourite(None).0,
+            None => {
+                preferred_backend(
+                    None,
+                    &Inspection::new(&firewall, ScanMode::WithTools).await.facts,
+                )
+                .0
+            }
         };
         let mut counts = BTreeMap::new();
         for family in Family::BOTH {

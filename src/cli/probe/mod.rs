@@ -2,7 +2,7 @@
 
 mod output;
 
-use model::firewall::{Engine, Store};
+use model::firewall::{Engine, ScanMode, Store};
 use model::kernel::{Absence, Feature, Gap, Probe};
 use model::net::Family;
 use model::settings::Backend;
@@ -199,8 +199,9 @@ fn of_config(config: KernelConfig, name: &str, prefers_native: bool) -> Report {
 async fn of_running_kernel(settings: &Config) -> Report {
     let (firewall, config) =
         (inspection::open(settings, Loading::Modprobe), KernelConfig::running());
-    let (_, choice) = Inspection::choose(&firewall, settings, None).await;
-    let is_native = choice.as_ref().is_ok_and(|choice| choice.engine == Engine::Native);
+    let mut inspection = Inspection::new(&firewall, ScanMode::WithoutTools).await;
+    let choice = inspection.probe_engine(settings, None).await;
+    let is_native = choice.as_ref().is_ok_and(|choice| choice.chosen.engine == Engine::Native);
     let rows = features().map(|(feature, family)| {
         let probe: Option<&Probe> = choice.as_ref().ok().map(|choice| &choice.probes[family]);
         let gap = probe.and_then(|probe| probe.gaps.get(&feature)).cloned();
@@ -213,9 +214,11 @@ async fn of_running_kernel(settings: &Config) -> Report {
         Row { need: Need::Proxy(feature, family), symbol, state, gap }
     });
     let backend = choice.as_ref().ok().map(|choice| {
-        let tool =
-            firewall.open(Store { engine: choice.engine, family: Family::V4 }).describe().tool;
-        (choice.engine, format!("{tool}, because {}", choice.grounds))
+        let tool = firewall
+            .open(Store { engine: choice.chosen.engine, family: Family::V4 })
+            .describe()
+            .tool;
+        (choice.chosen.engine, format!("{tool}, because {}", choice.chosen.reason))
     });
     Report {
         kernel: modules::release(),
@@ -223,7 +226,7 @@ async fn of_running_kernel(settings: &Config) -> Report {
         backend,
         is_native,
         wants_native: is_native,
-        objection: choice.as_ref().ok().and_then(|choice| choice.objection.clone()),
+        objection: choice.as_ref().ok().and_then(|choice| choice.chosen.objection.clone()),
         obstacle: choice.err().map(|error| error.to_string()),
         config,
     }

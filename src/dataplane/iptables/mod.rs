@@ -13,9 +13,7 @@ mod unsettled;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
-use model::firewall::{
-    Activity, Description, Fault, PollResult, ProbeScope, Removal, Scan, ScanMode, Tables,
-};
+use model::firewall::{Activity, Description, Fault, ProbeScope, Removal, Scan, ScanMode, Tables};
 use model::kernel::{Feature, Gap, Probe};
 use model::net::{Family, PerFamily};
 use model::settings::Backend;
@@ -60,11 +58,11 @@ pub trait Kernel {
     /// Why a feature is missing and how to get it, given what was said of its trial.
     fn explain(&self, tables: Tables, feature: Feature, said: &str) -> Gap;
 
-    /// All of a survey but its traces and activity.
+    /// The parts of a scan that do not come from the rules.
     async fn surroundings(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault>;
 
-    /// All of a glance but its activity.
-    fn poll(&self) -> PollResult;
+    /// Changes when modules or tools are installed, loaded or removed.
+    fn installed(&self) -> u64;
 
     fn describe(&self, tables: Tables) -> Description;
 }
@@ -87,13 +85,14 @@ impl<K: Kernel> Iptables<K> {
             Family::BOTH.map(|family| self.0.fingerprint(Tables { backend, family }));
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
         // The native plane cares whether iptables turns packets away, and not for its neighbours' chains.
-        let policies = (backend == Backend::Legacy && scan_mode == ScanMode::Bare)
+        let policies = (backend == Backend::Legacy && scan_mode == ScanMode::WithoutTools)
             .then(|| Family::BOTH.map(|family| self.0.legacy_policies(family)));
-        let any = fingerprints
-            .map(|it| if scan_mode == ScanMode::Bare { it.without_other_chains() } else { it });
+        let any = fingerprints.map(|it| {
+            if scan_mode == ScanMode::WithoutTools { it.without_other_chains() } else { it }
+        });
         Activity {
             any: hasher.hash_one((any, policies)),
-            telling: hasher.hash_one(fingerprints.map(Fingerprint::telling_part)),
+            by_kubernetes: hasher.hash_one(fingerprints.map(Fingerprint::telling_part)),
         }
     }
 
@@ -102,33 +101,39 @@ impl<K: Kernel> Iptables<K> {
     }
 
     pub(super) async fn scan(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault> {
-        let activity = self.activity(backend, scan_mode);
-        let (surroundings, mut scan_result) =
+        let (activity, hint_stamp) = (self.activity(backend, scan_mode), self.hint_stamp());
+        let (surroundings, mut families) =
             (self.0.surroundings(backend, scan_mode).await?, PerFamily::default());
         for family in Family::BOTH {
             let tables = Tables { backend, family };
-            let listed = if scan_mode == ScanMode::Tools {
+            let listed = if scan_mode == ScanMode::WithTools {
                 self.list(tables).await
             } else {
                 Err(Fault::NoTool(tables))
             };
             let listing =
                 if let Err(Fault::NoTool(_)) = listed { self.sketch(tables).await } else { listed };
-            scan_result[family] = match listing {
+            families[family] = match listing {
                 Ok(listing) => listing.scan_result(),
                 // A broken ip6tables must not cost IPv4.
                 Err(Fault::Failed { .. }) if family == Family::V6 => continue,
                 Err(fault) => return Err(fault),
             };
         }
-        // The listing may show a change that is later undone, so then no glance must match.
+        // The listing may show a change that is later undone, so then no poll may match.
         let (after, steady) =
             (self.activity(backend, scan_mode), |a: u64, b| if a == b { a } else { !a });
         let activity = Activity {
             any: steady(activity.any, after.any),
-            telling: steady(activity.telling, after.telling),
+            by_kubernetes: steady(activity.by_kubernetes, after.by_kubernetes),
         };
-        Ok(Scan { scan_result, activity, ..surroundings })
+        let hint_stamp = Some(hint_stamp).filter(|before| *before == self.hint_stamp());
+        Ok(Scan { families, activity, hint_stamp, ..surroundings })
+    }
+
+    fn hint_stamp(&self) -> u64 {
+        let of = |backend| self.activity(backend, ScanMode::WithTools).by_kubernetes;
+        of(Backend::Legacy) ^ of(Backend::Nft).rotate_left(1)
     }
 
     pub(super) async fn probe(&self, tables: Tables, scope: ProbeScope) -> Result<Probe, Fault> {
@@ -137,7 +142,11 @@ impl<K: Kernel> Iptables<K> {
 
     /// Removes a proxy's rules, and returns how many chains went.
     pub(super) async fn remove(&self, tables: Tables, removal: Removal) -> Result<usize, Fault> {
-        let edits = reconcile::removal(&self.list(tables).await?, removal);
+        let listing = self.list(tables).await?;
+        if removal.spares_kube_proxy && listing.scan_result().kube_proxy_rules {
+            return Ok(0);
+        }
+        let edits = reconcile::removal(&listing, removal);
         if !edits.is_empty() {
             self.0.remove(tables, &edits).await?;
         }

@@ -56,6 +56,12 @@ pub trait Kernel {
     /// Waits until that count is worth reading again.
     async fn stir(&self);
 
+    /// If kube-proxy has a table: a count that goes up when it writes.
+    fn kube_proxy_table(&self, family: Family) -> Result<Option<u32>, Fault>;
+
+    /// The same count, without asking whether there is a table.
+    fn kube_proxy_writes(&self) -> u32;
+
     /// Returns how many chains went.
     fn remove_kube_proxy_table(&self, family: Family) -> Result<usize, Fault>;
 

@@ -33,6 +33,8 @@ pub enum Fault {
     Netlink(String),
     #[error("cannot read the legacy tables: {0}")]
     CannotRead(String),
+    #[error("kube-proxy has written to the table")]
+    OtherProxy,
     #[error("{0}")]
     Rejected(Rejection),
     #[error("the kernel currently rejects even the simplest rule: {0}")]

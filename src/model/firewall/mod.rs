@@ -36,14 +36,14 @@ impl Engine {
         if let Engine::Iptables(backend) = self { Some(backend) } else { None }
     }
 
-    /// The backends that it does not write to.
-    pub fn idle_backends(self) -> impl Iterator<Item = Backend> {
-        Backend::BOTH.into_iter().filter(move |backend| self != Engine::Iptables(*backend))
+    /// Its place in [`Engine::ALL`].
+    pub fn index(self) -> usize {
+        self.backend().map_or(2, |backend| backend as usize)
     }
 
-    /// How its proxy looks at those.
+    /// How a proxy that uses this engine scans the others.
     pub fn scan_mode(self) -> ScanMode {
-        if self == Engine::Native { ScanMode::Bare } else { ScanMode::Tools }
+        if self == Engine::Native { ScanMode::WithoutTools } else { ScanMode::WithTools }
     }
 
     /// Of kube-proxy's modes, the one that it corresponds to.
@@ -62,13 +62,19 @@ impl fmt::Display for Engine {
     }
 }
 
-/// How iptables' tables are read.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+impl From<Backend> for Engine {
+    fn from(backend: Backend) -> Engine {
+        Engine::Iptables(backend)
+    }
+}
+
+/// How iptables' tables are read. The greater mode learns more.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ScanMode {
+    /// Straight from the kernel, without starting any process.
     #[default]
-    Tools,
-    /// Without any process.
-    Bare,
+    WithoutTools,
+    WithTools,
 }
 
 /// Where one family's rules are kept.
@@ -79,6 +85,12 @@ pub struct Store {
 }
 
 impl Store {
+    pub fn all() -> impl Iterator<Item = Store> {
+        Family::BOTH
+            .into_iter()
+            .flat_map(|family| Engine::ALL.map(|engine| Store { engine, family }))
+    }
+
     pub fn tables(self) -> Option<Tables> {
         Some(Tables { backend: self.engine.backend()?, family: self.family })
     }
@@ -94,14 +106,6 @@ impl fmt::Display for Store {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} {}", self.engine, self.family)
     }
-}
-
-/// A proxy's rules that nobody keeps current.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Stale {
-    In(Store),
-    /// The table of kube-proxy's nftables mode.
-    NftablesMode(Family),
 }
 
 /// One family's tables in one backend.
@@ -129,15 +133,19 @@ pub struct SyncRequest {
     pub bisect: bool,
     /// The objects may be older than the rules that stand. Leave those alone while they are whole.
     pub adopt: bool,
+    /// If kube-proxy's chains are in the native table, write nothing and fail with [`Fault::OtherProxy`].
+    pub spares_kube_proxy: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Removal {
     /// The rule that guards `route_localnet` goes too.
     pub takes_localnet_guard: bool,
     /// Under a FORWARD policy of DROP, the rules that let Service traffic through stay. That policy
     /// applies whichever backend translates the packet.
     pub spares_forwarding: bool,
+    /// kube-proxy may be running, so whatever it uses stays.
+    pub spares_kube_proxy: bool,
 }
 
 /// What is now in the kernel.
@@ -220,7 +228,10 @@ pub struct ScanResult {
     /// Service traffic and health checks pass.
     pub turns_away: bool,
     pub guards_localnet: bool,
+    /// Whether there are rules of any proxy, ours or kube-proxy's.
     pub proxy_rules: bool,
+    /// Whether there are rules of ours that kube-proxy has not taken over.
+    pub own_rules: bool,
     /// Whether the jumps stand that lead packets into those rules.
     pub is_hooked: bool,
     /// Whether the chain that they lead to holds anything.
@@ -232,50 +243,36 @@ pub struct ScanResult {
     pub ipvs_chains: bool,
 }
 
-impl ScanResult {
-    /// kube-proxy makes its canary, chains and jumps first. Its rules may take minutes more.
-    pub fn kube_proxy_serves(self) -> bool {
-        self.kube_proxy_rules && self.is_hooked && self.is_filled
-    }
-}
-
-/// What speaks for and against one backend.
+/// What one engine holds, and what else speaks for or against it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scan {
-    pub scan_result: PerFamily<ScanResult>,
-    /// [`PollResult::activity`] throughout the listing, or a value that no glance has.
+    pub families: PerFamily<ScanResult>,
+    /// The engine's activity throughout the scan. If that changed meanwhile, a value that no poll gives.
     pub activity: Activity,
-    /// On an old kernel, the backend whose nat table is the one that works.
+    /// Equal in the scans of both backends only if kubelet changed neither from the start of the
+    /// first scan to the end of the second.
+    pub hint_stamp: Option<u64>,
+    /// Before Linux 4.18, the backend whose nat table is the only one that sees packets.
     pub sole_nat: Option<Backend>,
     /// The backend of the command that is called just `iptables`.
     pub plain: Option<Backend>,
-    /// Whether kube-proxy's nftables mode has a table. Only a survey of nft tells.
-    pub nftables_mode: PerFamily<bool>,
-    /// The same for our own native rules.
-    pub native: PerFamily<bool>,
 }
 
-/// Numbers that mean nothing but that they change when something has happened.
+/// What can be seen without a listing. The numbers mean nothing, but change when something happens.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct PollResult {
-    /// Of each backend that is idle.
-    pub activity: [Option<Activity>; 2],
-    /// Modules or tools were installed, loaded or removed.
+    /// Indexed by [`Engine::index`]; `None` for an engine that was not asked about.
+    pub activity: [Option<Activity>; 3],
+    /// Changes when modules or tools are installed, loaded or removed.
     pub installed: u64,
-    /// A write to the tables of kube-proxy's nftables mode.
-    pub nftables_mode_writes: u32,
-    /// Those tables may have been deleted.
-    pub nftables_mode_removals: u32,
-    /// Another program's change to our native tables.
-    pub native_writes: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Activity {
-    /// Any change to a backend's tables.
+    /// Changes with any write to an engine's tables.
     pub any: u64,
-    /// One that may be the work of kubelet or kube-proxy.
-    pub telling: u64,
+    /// Changes with a write that may be kubelet's or kube-proxy's.
+    pub by_kubernetes: u64,
 }
 
 #[derive(Clone, Debug)]

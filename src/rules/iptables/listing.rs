@@ -254,6 +254,7 @@ impl Listing {
             kube_proxy_digest,
             is_hooked,
             is_filled,
+            own_rules: self.scan_result.proxy_rules && !self.scan_result.kube_proxy_rules,
             ..self.scan_result
         }
     }

@@ -14,7 +14,6 @@ pub(super) const NAT_CHAINS: [&str; 3] = [SERVICES, NAT_PREROUTING, NAT_OUTPUT];
 
 /// Just after iptables and kube-proxy, so that a table that we have left behind never overrules them.
 const DNAT_PRIORITY: i32 = -99;
-const EARLY_DNAT_PRIORITY: i32 = -101;
 /// Just before them, so that we see the mark that we set.
 const SNAT_PRIORITY: i32 = 99;
 
@@ -66,14 +65,6 @@ pub(super) fn chains(context: &Context) -> Vec<(ChainName, Chain)> {
         hooked(NAT_OUTPUT, true, libc::NF_INET_LOCAL_OUT, DNAT_PRIORITY, to_services()),
         hooked(NAT_PREROUTING, true, libc::NF_INET_PRE_ROUTING, DNAT_PRIORITY, to_services()),
     ];
-    if context.node_config.overrules_legacy {
-        for (name, point) in [
-            ("early-output", libc::NF_INET_LOCAL_OUT),
-            ("early-prerouting", libc::NF_INET_PRE_ROUTING),
-        ] {
-            chains.push(hooked(name, true, point, EARLY_DNAT_PRIORITY, to_services()));
-        }
-    }
     if context.node_config.drop_invalid {
         // Such a packet would miss the reverse translation and reset the connection.
         let rules = vec![[Term::Flow(Flow::Invalid), Term::Drop].into()];

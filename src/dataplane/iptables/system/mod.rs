@@ -14,7 +14,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use model::firewall::{Description, Fault, KUBE_PROXY_TABLE, PollResult, Scan, ScanMode, Tables};
+use model::firewall::{Description, Fault, Scan, ScanMode, Tables};
 use model::kernel::{Absence, Feature, Gap};
 use model::net::{Family, PerFamily};
 use model::settings::Backend;
@@ -340,7 +340,7 @@ impl Kernel for System {
     }
 
     async fn surroundings(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault> {
-        if scan_mode == ScanMode::Tools {
+        if scan_mode == ScanMode::WithTools {
             self.find_tools().await;
         }
         let has_nft = backend == Backend::Nft && self.nft.borrow_mut().is_available()?;
@@ -348,24 +348,15 @@ impl Kernel for System {
         Ok(Scan {
             sole_nat: self.sole_nat(tables.iter().any(|(_, name)| name == "nat")),
             plain: self.toolbox.borrow().as_ref().and_then(|(_, toolbox)| toolbox.plain),
-            nftables_mode: PerFamily::new(|family| {
-                tables.contains(&(family, KUBE_PROXY_TABLE.into()))
-            }),
             ..Scan::default()
         })
     }
 
-    fn poll(&self) -> PollResult {
+    fn installed(&self) -> u64 {
         // sysfs counts a folder's subfolders in its links, and each loaded module has one.
         let modules = ["/sys/module".into(), modules::directory().join("modules.dep")];
         let extensions = modules::EXTENSION_DIRS.map(PathBuf::from);
-        let counts = self.nft.borrow_mut().counts();
-        PollResult {
-            installed: self.tools_stamp() ^ stamp(modules.into_iter().chain(extensions)),
-            nftables_mode_writes: counts.kube_proxy,
-            nftables_mode_removals: counts.kube_proxy_removals,
-            ..PollResult::default()
-        }
+        self.tools_stamp() ^ stamp(modules.into_iter().chain(extensions))
     }
 
     fn describe(&self, tables: Tables) -> Description {

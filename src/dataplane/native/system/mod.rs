@@ -183,6 +183,17 @@ impl Kernel for System {
         }
     }
 
+    fn kube_proxy_table(&self, family: Family) -> Result<Option<u32>, Fault> {
+        let is_there = self.has_nf_tables()?
+            && host::nftables::tables()?.contains(&(family, KUBE_PROXY_TABLE.into()));
+        Ok(is_there.then(|| self.events.borrow_mut().counts().kube_proxy))
+    }
+
+    fn kube_proxy_writes(&self) -> u32 {
+        let counts = self.events.borrow_mut().counts();
+        counts.kube_proxy.wrapping_add(counts.kube_proxy_removals)
+    }
+
     fn remove_kube_proxy_table(&self, family: Family) -> Result<usize, Fault> {
         let (table, mut chains, mut batch) =
             (Table::new(family, KUBE_PROXY_TABLE), 0, Batch::default());

@@ -20,10 +20,18 @@ use crate::time::{millis, seconds};
 pub const HEALTH_PORT: u16 = 10256;
 pub const METRICS_PORT: u16 = 10249;
 
-pub struct KubeProxy {
+/// How a kube-proxy is set up.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Setup {
     pub in_nftables_mode: bool,
-    /// Not if it is part of another program, or in another PID namespace.
+    /// Its process is not visible if it is part of another program, or in another PID namespace.
     pub is_visible: bool,
+    pub has_other_ports: bool,
+    pub is_ipv4_only: bool,
+}
+
+pub struct KubeProxy {
+    pub setup: Setup,
     pub ports: BTreeSet<u16>,
     bind_at: Instant,
     synced_version: Option<usize>,
@@ -40,19 +48,24 @@ enum Part {
 }
 
 impl KubeProxy {
-    pub fn start(world: &World) -> KubeProxy {
+    pub fn draw(world: &World) -> KubeProxy {
         let (in_nftables_mode, is_visible) = (world.below(3) == 0, world.below(2) == 0);
-        world
-            .clock
-            .tell("rival", || format!("nftables mode: {in_nftables_mode}, visible: {is_visible}"));
+        let is_ipv4_only = world.below(4) == 0;
+        KubeProxy::start(
+            Setup { in_nftables_mode, is_visible, is_ipv4_only, has_other_ports: false },
+            world,
+        )
+    }
+
+    pub fn start(setup: Setup, world: &World) -> KubeProxy {
+        world.clock.tell("kube", || format!("{setup:?}"));
         let now = world.clock.now();
         let steps = [Family::V6, Family::V4].map(|it| [(it, Part::Rules), (it, Part::Jumps)]);
         let mut steps = steps.concat();
-        steps.retain(|(_, part)| !in_nftables_mode || *part == Part::Rules);
+        steps.retain(|(_, part)| !setup.in_nftables_mode || *part == Part::Rules);
         KubeProxy {
             first_sync: (steps, now),
-            in_nftables_mode,
-            is_visible,
+            setup,
             ports: BTreeSet::new(),
             bind_at: now,
             synced_version: None,
@@ -61,20 +74,17 @@ impl KubeProxy {
     }
 
     pub fn go_on(&mut self, world: &World) {
-        if world.clock.has_come(self.bind_at) {
+        if !self.setup.has_other_ports && world.clock.has_come(self.bind_at) {
             self.bind(&[HEALTH_PORT, METRICS_PORT], world);
             self.bind_at = world.clock.now() + seconds(5);
             world.clock.has_come(self.bind_at);
         }
         let version = Some(world.server.borrow().version());
-        while let Some(&(family, part)) = self.first_sync.0.last() {
+        while self.steps_left() > 0 {
             if !world.clock.has_come(self.first_sync.1) {
                 return;
             }
-            self.first_sync.0.pop();
-            self.first_sync.1 = world.clock.now() + millis(world.below(2) * world.below(5000));
-            self.synced_version.get_or_insert(world.server.borrow().version());
-            self.write(family, part, world);
+            self.step(world);
         }
         if version != self.synced_version && !world.has(Trouble::ServerAway) {
             self.synced_version = version;
@@ -82,16 +92,35 @@ impl KubeProxy {
         }
     }
 
+    /// Takes the next step of the first sync.
+    pub fn step(&mut self, world: &World) {
+        let Some((family, part)) = self.first_sync.0.pop() else { return };
+        self.first_sync.1 = world.clock.now() + millis(world.below(2) * world.below(5000));
+        self.synced_version.get_or_insert(world.server.borrow().version());
+        self.write(family, part, world);
+    }
+
+    /// Its next step of the first sync comes no sooner than this.
+    pub fn stall(&mut self, until: Instant) {
+        self.first_sync.1 = until;
+    }
+
+    pub fn steps_left(&self) -> usize {
+        self.first_sync.0.len()
+    }
+
     fn write(&mut self, family: Family, part: Part, world: &World) {
-        world.clock.tell("rival", || format!("writes its {family} {part:?}"));
+        if family == Family::V6 && self.setup.is_ipv4_only {
+            return;
+        }
+        world.clock.tell("kube", || format!("writes its {family} {part:?}"));
         if part == Part::Rules {
             self.bind(&[CHECK_PORT], world);
         }
         let place = Place { backend: world.right_backend(), family };
-        if self.in_nftables_mode {
-            let mut netfilter = world.netfilter.borrow_mut();
-            netfilter.nftables_mode[family] = true;
-            netfilter.nftables_mode_writes += 1;
+        if self.setup.in_nftables_mode {
+            world.netfilter.borrow_mut().write_kube_proxy_chains(family);
+            world.checker.borrow_mut().kube_proxy_wrote(world.clock.now());
         } else if !write_part(world, place, part) {
             return;
         }
@@ -105,18 +134,19 @@ impl KubeProxy {
     }
 }
 
-/// Rules that serve, and that bear kube-proxy's marks.
+/// Rules that serve and bear kube-proxy's marks.
 pub fn write_rules(world: &World, backend: Backend) {
     for family in Family::BOTH {
         write_part(world, Place { backend, family }, Part::Rules);
     }
 }
 
-/// Jumps that stand are left where they are. False if the place cannot be written.
+/// Jumps that are there are left where they are. False if the place cannot be written.
 fn write_part(world: &World, place: Place, part: Part) -> bool {
     const MARK: &str = "-A KUBE-SERVICES -p udp -m comment --comment \"a/b cluster IP\"\n";
     world.checker.borrow_mut().damaged(false, world.clock.now());
     world.checker.borrow_mut().may_fork = true;
+    world.checker.borrow_mut().kube_proxy_wrote(world.clock.now());
     if world.netfilter.borrow().without_nat.contains(&place) {
         return false;
     }

@@ -1,4 +1,4 @@
-//! When to delete the tracked flows that the last commits have made stale.
+//! When to delete the conntrack entries that the last commits have made stale.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -10,26 +10,21 @@ use model::objects::Name;
 use model::{Cluster, NodeConfig, Served, Sweep};
 
 use super::writing::Writing;
+use crate::job::{Backoff, Job};
 use crate::step::Step;
-use crate::{HostAction, Measurement, Reason, Timer, timers};
+use crate::{HostAction, Measurement, timers};
 
-/// A TCP sweep holds the endpoints of its Services, so after a start they are taken in turns.
+/// A TCP sweep holds the endpoints of its Services in memory, so it takes only so many at a time.
 const SERVICES_PER_SWEEP: usize = 256;
 
 #[derive(Default)]
 pub struct Sweeping {
-    running: Option<Running>,
-    /// After a failure.
-    retry_at: Option<Instant>,
-    /// The Services that were committed after their last TCP sweep, and when the next is due.
+    pub job: Job<io::Error>,
+    /// The running sweep, with its Services if it is for TCP.
+    running: Option<(Arc<Sweep>, Vec<Name>)>,
+    /// The Services that were committed after their last TCP sweep, and when the next one is due.
     tcp_waiting: BTreeSet<Name>,
     tcp_at: Option<Instant>,
-}
-
-struct Running {
-    since: Instant,
-    sweep: Arc<Sweep>,
-    tcp_services: Vec<Name>,
 }
 
 impl Sweeping {
@@ -48,15 +43,12 @@ impl Sweeping {
         if !self.tcp_waiting.is_empty() {
             self.tcp_at.get_or_insert(step.now + timers::TCP_SWEEP_DELAY);
         }
-        // A sweep that has nothing to look for is skipped, and the next may then be due.
-        while self.running.is_none()
-            && (served.udp.has_changed() || self.tcp_at.is_some())
-            && self.retry_at.is_none_or(|at| step.is_due(Timer::Sweep, at))
-        {
+        // A sweep that has nothing to look for is skipped, and the next one may then be due.
+        while self.job.is_ready(step) {
             let mut tcp_services = Vec::new();
-            let sweep = if self.tcp_at.take_if(|at| step.is_due(Timer::Sweep, *at)).is_some() {
+            let sweep = if self.tcp_at.take_if(|at| step.is_due(*at)).is_some() {
                 let next = std::iter::from_fn(|| self.tcp_waiting.pop_first());
-                // The others come back when they are committed.
+                // A Service with a change on its way is queued again by that commit.
                 let written = next.filter(|name| writing.has_settled(name));
                 tcp_services.extend(written.take(SERVICES_PER_SWEEP));
                 self.tcp_at = self.tcp_waiting.first().map(|_| step.now + timers::FIRST_RETRY);
@@ -64,12 +56,16 @@ impl Sweeping {
             } else if served.udp.has_changed() {
                 served.udp.take_sweep(node_config)
             } else {
+                if self.tcp_at.is_none() {
+                    // Whatever failed to be swept no longer needs it.
+                    self.job.succeed(step.now);
+                }
                 return;
             };
-            if is_possible && !sweep.is_empty() {
+            if is_possible && !sweep.is_empty() && self.job.start(step) {
                 let sweep = Arc::new(sweep);
                 step.act(HostAction::Sweep(node_config.family, sweep.clone()));
-                self.running = Some(Running { since: step.now, sweep, tcp_services });
+                self.running = Some((sweep, tcp_services));
             }
         }
     }
@@ -81,16 +77,13 @@ impl Sweeping {
         served: &mut Served,
         step: &mut Step,
     ) {
-        let Some(Running { since, sweep, tcp_services }) = self.running.take() else { return };
-        let subject = format!("clearing stale {family} flows");
+        let Some((sweep, tcp_services)) = self.running.take() else { return };
         match outcome {
             Ok(flows) => {
+                let took = step.now - self.job.succeed(step.now);
                 // The metrics are kube-proxy's, which sweeps only UDP.
                 if sweep.protocol == Protocol::Udp {
-                    step.measure(family, Measurement::Swept { took: step.now - since, flows });
-                }
-                if self.retry_at.take().is_some() {
-                    step.recover(Reason::ConntrackFailing, subject);
+                    step.measure(family, Measurement::Swept { took, flows });
                 }
             }
             Err(error) => {
@@ -98,8 +91,7 @@ impl Sweeping {
                     Protocol::Udp => served.udp.retry(&sweep),
                     _ => self.tcp_waiting.extend(tcp_services),
                 }
-                self.retry_at = Some(step.now + timers::LONGEST_RETRY);
-                step.fail(Reason::ConntrackFailing, &subject, format!("{subject}: {error}"));
+                self.job.fail(error, Backoff::Urgent, step.now);
             }
         }
     }

@@ -1,0 +1,103 @@
+//! Which rules nobody keeps current, and may go. The proxy and `cleanup` both decide with
+//! [`removable`].
+//!
+//! Such rules would serve deleted Services and barred clients for ever. But they may go only once
+//! their successor serves, or Services would fail in between.
+
+use model::firewall::{Engine, Removal, ScanResult, Store};
+use model::net::{Family, PerFamily};
+use model::settings::Backend;
+
+use super::facts::{Facts, Ipvs};
+use crate::timers;
+
+/// The proxy that serves the node from now on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Successor {
+    /// We are active, and no conflict check is under way.
+    Us {
+        engine: Engine,
+        progress: PerFamily<Progress>,
+        guards_localnet: bool,
+    },
+    KubeProxy,
+    /// No proxy runs, and `cleanup` is to remove everything.
+    Nobody,
+}
+
+/// How far a proxy has got with one family.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Progress {
+    /// The kernel or the tools lack what the family needs.
+    Impossible,
+    NotBegun,
+    /// A first sync can take minutes.
+    Writing,
+    Serving,
+}
+
+impl Successor {
+    pub fn progress(&self, facts: &Facts) -> PerFamily<Progress> {
+        PerFamily::new(|family| match self {
+            Successor::Us { progress, .. } => progress[family],
+            Successor::KubeProxy => progress_of_kube_proxy(facts, family),
+            Successor::Nobody => Progress::Serving,
+        })
+    }
+}
+
+/// kube-proxy makes its canary, its chains and its jumps first, and fills the chains last.
+fn progress_of_kube_proxy(facts: &Facts, family: Family) -> Progress {
+    let all = Engine::ALL.map(|engine| facts.rules(Store { engine, family }));
+    let is_hooked = |rules: &&ScanResult| rules.kube_proxy_rules && rules.is_hooked;
+    match facts.ipvs {
+        Ipvs::AddingServices => Progress::Writing,
+        Ipvs::Serving => Progress::Serving,
+        _ if all.iter().filter(is_hooked).any(|rules| rules.is_filled) => Progress::Serving,
+        _ if all.iter().any(|rules| is_hooked(&rules)) => Progress::Writing,
+        _ => Progress::NotBegun,
+    }
+}
+
+pub fn removable(facts: &Facts, successor: Successor) -> Vec<(Store, Removal)> {
+    let progress = successor.progress(facts);
+    let serves_any = progress.0.contains(&Progress::Serving);
+    let is_due = |family: Family| match progress[family] {
+        Progress::Serving => true,
+        Progress::Writing => false,
+        // Frozen rules are worse than none, so they also go where no successor is coming.
+        Progress::Impossible => serves_any,
+        Progress::NotBegun => serves_any && facts.served_for >= timers::OTHER_FAMILY_WITHIN,
+    };
+    let is_unused = |store: &Store| match successor {
+        Successor::Us { engine, .. }
+            if engine == store.engine && progress[store.family] == Progress::Serving =>
+        {
+            false
+        }
+        Successor::Us { .. } => facts.rules(*store).proxy_rules,
+        // A guard or a chain for forwarding may be all that is left, and a scan may have failed.
+        Successor::Nobody => true,
+        Successor::KubeProxy => facts.rules(*store).own_rules,
+    };
+    let removal = |store: Store| Removal {
+        // `route_localnet` stays on, so some guard must stay too.
+        takes_localnet_guard: match successor {
+            Successor::Us { guards_localnet, .. } => guards_localnet,
+            _ => store.engine == Engine::Native && has_iptables_guard(facts),
+        },
+        spares_forwarding: successor != Successor::Nobody,
+        spares_kube_proxy: match successor {
+            // Rules of kube-proxy that have appeared since the scan need a conflict check first.
+            Successor::Us { .. } => !facts.rules(store).kube_proxy_rules,
+            Successor::KubeProxy => true,
+            Successor::Nobody => false,
+        },
+    };
+    let due = Store::all().filter(|store| is_due(store.family)).filter(is_unused);
+    due.map(|store| (store, removal(store))).collect()
+}
+
+fn has_iptables_guard(facts: &Facts) -> bool {
+    Backend::BOTH.into_iter().any(|backend| facts.any(backend, |rules| rules.guards_localnet))
+}
