@@ -13,14 +13,57 @@ fn check(result: libc::c_int) -> io::Result<()> {
 
 /// Asks about a legacy table: the kernel reads the question from `buffer`, and answers in it.
 pub fn ask_legacy(family: Family, question: i32, buffer: &mut [u8]) -> io::Result<()> {
-    let domain = family.pick(socket2::Domain::IPV4, socket2::Domain::IPV6);
-    let socket = Socket::new(domain, socket2::Type::DGRAM, None)?;
-    let mut length = buffer.len() as libc::socklen_t;
-    let (level, answer) = (family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6), buffer.as_mut_ptr());
+    let (socket, level) = legacy_socket(family)?;
+    let (answer, mut length) = (buffer.as_mut_ptr(), buffer.len() as libc::socklen_t);
     // SAFETY: the kernel writes at most `length` bytes to `buffer`.
     check(unsafe {
         libc::getsockopt(socket.as_raw_fd(), level, question, answer.cast(), &mut length)
     })
+}
+
+/// Replaces a legacy table that has `old_count` entries, and returns the counters of those.
+/// `head` is `struct ipt_replace` as far as `num_counters`.
+pub fn replace_legacy(
+    family: Family,
+    head: &[u8],
+    old_count: u32,
+    entries: &[u8],
+) -> io::Result<Vec<[u8; 16]>> {
+    const SET_REPLACE: i32 = 64;
+    const HEAD_BYTES: usize = 84;
+    let head: &[u8; HEAD_BYTES] = head.try_into().map_err(io::Error::other)?;
+    let mut counters = vec![[0; 16]; old_count as usize];
+    let pointer = counters.as_mut_ptr().expose_provenance().to_ne_bytes();
+    let mut request = [&head[..], &old_count.to_ne_bytes(), &pointer].concat();
+    // On 32-bit ARM the pointer has four bytes, and padding follows it.
+    request.resize(request.len().next_multiple_of(8), 0);
+    request.extend(entries);
+    // SAFETY: the only pointer in the request is to `counters`, where the kernel writes
+    // `old_count` elements. It fails if the table has any other number of entries.
+    unsafe { set_legacy(family, SET_REPLACE, &request) }.map(|()| counters)
+}
+
+/// `request` is a `struct xt_counters_info`.
+pub fn add_legacy_counters(family: Family, request: &[u8]) -> io::Result<()> {
+    const SET_ADD_COUNTERS: i32 = 65;
+    // SAFETY: this request holds no pointer.
+    unsafe { set_legacy(family, SET_ADD_COUNTERS, request) }
+}
+
+/// # Safety
+/// The kernel must be free to write through any pointer that `option` expects in `request`.
+unsafe fn set_legacy(family: Family, option: i32, request: &[u8]) -> io::Result<()> {
+    let (socket, level) = legacy_socket(family)?;
+    let (from, length) = (request.as_ptr().cast(), request.len() as libc::socklen_t);
+    // SAFETY: the pointer and length describe `request`, which outlives the call.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, from, length) })
+}
+
+/// A socket, and the level at which it takes the options of the legacy tables.
+fn legacy_socket(family: Family) -> io::Result<(Socket, i32)> {
+    let domain = family.pick(socket2::Domain::IPV4, socket2::Domain::IPV6);
+    let level = family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6);
+    Ok((Socket::new(domain, socket2::Type::DGRAM, None)?, level))
 }
 
 pub fn read_if_ready(socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {

@@ -59,12 +59,7 @@ pub const ALL: [Target; 13] = [
         }
     }),
     ("native", include_bytes!("../data/native.netlink"), native),
-    ("legacy", include_bytes!("../data/legacy.entries"), |data| {
-        let built_in = [None, Some((0, 0)), Some((152, 304)), Some((456, 456)), None];
-        for family in Family::BOTH {
-            legacy::sketch_table(family, &built_in, data, &mut |line| assert!(!line.contains('\n'), "one rule must stay one line"));
-        }
-    }),
+    ("legacy", include_bytes!("../data/legacy.entries"), legacy_table),
     ("kconfig", include_bytes!("../../kernel-config/proxy.config"), |data| {
         if let Ok(config) = KernelConfig::parse(data.into(), "x-4.9", None) {
             let _ = Feature::ALL.map(|feature| config.feature_state(feature, Family::V6));
@@ -128,6 +123,30 @@ fn native(data: &[u8]) {
         let listing = reader.listing;
         ledger.learn(listing);
         Draft::of(&ledger, &ledger.tasks(false));
+    }
+}
+
+/// Prints a legacy table, and cuts the proxy's rules and one of the table's chains out of it.
+fn legacy_table(data: &[u8]) {
+    let built_in = [None, Some((0, 0)), Some((152, 304)), Some((456, 456)), None];
+    for family in Family::BOTH {
+        let table = legacy::RawTable { family, built_in, bytes: data.into() };
+        let (mut listing, mut last_chain) = (Listing::parse("*filter\n:KUBE-SERVICES -"), None);
+        table.print(&mut |line| {
+            assert!(!line.contains('\n'), "one rule must stay one line");
+            listing.read_line(line);
+            let name = line.strip_prefix(':').and_then(|rest| rest.split(' ').next());
+            last_chain = name.map(String::from).or(last_chain.take());
+        });
+        let removal =
+            model::firewall::Removal { takes_localnet_guard: true, spares_forwarding: false };
+        for mut edit in reconcile::removal(&listing, removal) {
+            edit.emptied.extend(last_chain.clone());
+            if let Ok((rest, kept)) = table.without(&edit) {
+                assert!(rest.bytes.len() <= data.len() && kept.is_sorted());
+                rest.print(&mut |_| {});
+            }
+        }
     }
 }
 

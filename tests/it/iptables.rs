@@ -1,7 +1,10 @@
 //! The iptables rules beside NetworkPolicies and firewalls, on a slow node, and without the tools.
 
+use std::time::Duration;
+
 use edge_kube_proxy::dataplane::HostFirewall;
 use edge_kube_proxy::dataplane::iptables::system::Loading;
+use lab::random::Random;
 use lab::wrappers::{FLAG, Wrappers};
 use lab::*;
 use model::firewall::Tables;
@@ -158,4 +161,94 @@ fn one_family_waits_out_the_others_slow_restore() {
     lab.from(A).to(second.cluster_ip()).reaches([Y]);
     let failures = proxy.metric("kubeproxy_sync_proxy_rules_iptables_restore_failures_total");
     assert_eq!((failures, proxy.times_logged("another program")), (0.0, 0));
+}
+
+/// Both families' legacy chains and rules with their counters, but for the lines that `is_hidden`.
+fn legacy_lines_but(is_hidden: impl Fn(&str) -> bool) -> Vec<String> {
+    let saved = sh("iptables-legacy-save -c; ip6tables-legacy-save -c");
+    saved
+        .lines()
+        .filter(|line| !line.starts_with('#') && !is_hidden(line))
+        .map(Into::into)
+        .collect()
+}
+
+#[test]
+fn old_legacy_rules_go_without_the_tools() {
+    let lab = Lab::new(crate::BINARY, Backend::Legacy).in_mode(Mode::WithoutIptables);
+    let deleted = Service::new("deleted", 10).on([X]);
+    let web = Service::new("web", 11).with_node_port().on([X]);
+    lab.write(&deleted);
+    lab.write(&web);
+    in_both_families("-t nat -N THEIRS\n-t nat -A PREROUTING -s $vip -j THEIRS -c 3 300");
+    lab.start(Kind::KubeProxy, &[]).stop();
+    in_both_families(
+        "-t nat -I PREROUTING -d $vip -g THEIRS -c 5 500\n-A INPUT -s $vip -j DROP -c 7 700",
+    );
+    let theirs = || legacy_lines_but(|line| !line.starts_with('[') || line.contains("KUBE-"));
+    let before = theirs();
+    assert_eq!(before.len(), 6);
+
+    lab.erase(&deleted);
+    lab.write(&Service::new("web", 11).on([Y]));
+    lab.from(A).to(deleted.cluster_ip()).reaches([X]);
+    lab.from(OUTSIDE).to(web.node_port()).reaches([X]);
+    let proxy = lab.start(Kind::Ours, &[]);
+    eventually("the old rules to go", || !Backend::Legacy.has_proxy_rules());
+    for way in Way::ALL {
+        let trip = lab.from(A).to(deleted.cluster_ip()).within(Duration::from_millis(200));
+        assert_eq!(trip.once(way).pod(), None, "{way:?}");
+    }
+    lab.from(OUTSIDE).to(web.node_port()).by([Way::TCP4, Way::TCP6]).is_refused();
+    lab.from(A).to(web.cluster_ip()).reaches([Y]);
+    assert_eq!((theirs(), proxy.mode()), (before, "nftables".into()));
+}
+
+/// Other programs' chains sort before, between and after ours, and their rules jump in every way.
+#[test]
+fn cleanup_without_the_tools_keeps_every_foreign_rule_and_counter() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+    let objects = format!("--from-file={}", crate::checkout("tests/data/cluster.yaml").display());
+    let ours = ["ipv4", "ipv6"].map(|it| lab.command(&["render", "--family", it, &objects]).ok());
+    let chains = ["INPUT", "OUTPUT", "A", "KUBE-POD", "KUBE-ROUTER", "Z"];
+    let conditions = [
+        "",
+        "-o eth0",
+        "-p udp -m multiport --dports 1,2:9",
+        "-m comment --comment theirs -m limit --limit 5/s",
+        "-m recent --set --name theirs",
+    ];
+    // In a namespace without links, no packet moves a counter between the two listings.
+    let check = |seed| {
+        let mut random = Random::new(seed);
+        for (tool, ours) in ["iptables", "ip6tables"].into_iter().zip(&ours) {
+            let mut theirs = String::new();
+            for (table, policy) in [("filter", "DROP"), ("nat", "ACCEPT")] {
+                theirs += &format!("*{table}\n:OUTPUT {policy} [11:1100]\n");
+                theirs.extend(chains[2..].iter().map(|chain| format!(":{chain} - [0:0]\n")));
+                for count in 1..random.below(30) {
+                    // Only jumps to later chains, since the kernel refuses a loop.
+                    let from = random.below(chains.len() - 1);
+                    let to = random.pick(&chains[(from + 1).max(2)..]);
+                    let target = random.pick(&["", "-j ACCEPT", "-j RETURN", "-j TO", "-g TO"]);
+                    let (action, chain) = (random.pick(&["-A", "-I"]), chains[from]);
+                    let condition = random.pick(&conditions[usize::from(from == 0) * 2..]);
+                    let rule = format!("{chain} {condition} {}", target.replace("TO", to));
+                    theirs += &format!("[{count}:{count}000000000] {action} {rule}\n");
+                }
+                theirs += "COMMIT\n";
+            }
+            replace_file("/run/lab/ours", ours);
+            replace_file("/run/lab/theirs", theirs);
+            sh(&format!("{tool}-restore </run/lab/ours; {tool}-restore -n -c </run/lab/theirs"));
+        }
+        let is_ours = |line: &str| {
+            line.split([' ', ':']).any(|word| word.starts_with("KUBE-") && !chains.contains(&word))
+        };
+        let expected = legacy_lines_but(is_ours);
+        assert!(Backend::Legacy.has_proxy_rules());
+        lab.command(&["cleanup", NO_TOOLS]).ok();
+        assert_eq!(legacy_lines_but(|_| false), expected, "seed {seed}");
+    };
+    (0..12).for_each(|seed| sys::Namespace::create().enter(|| check(seed)));
 }

@@ -126,7 +126,7 @@ fn a_drop_policy_keeps_nftables_mode_on_iptables(lab: &Lab) {
 }
 
 #[test]
-fn legacy_rules_that_no_tool_can_remove_are_overruled_and_hold_nothing_up() {
+fn without_the_tools_old_rules_go_and_a_firewall_only_earns_a_warning() {
     let lab = Lab::new(crate::BINARY, Backend::Legacy);
     let web = Service::new("web", 10).with_node_port().on([X]);
     lab.write(&web);
@@ -136,8 +136,7 @@ fn legacy_rules_that_no_tool_can_remove_are_overruled_and_hold_nothing_up() {
     lab.deploy(web.clone().on([Y]));
     lab.from(OUTSIDE).to(web.node_port()).reaches([Y]).is_masqueraded();
     lab.from(NODE1).to(web.cluster_ip()).reaches([Y]);
-    proxy.comes_to_log("rules from the legacy backend: the iptables tools for legacy");
-    eventually("the rules in nft to go", || !Backend::Nft.has_proxy_rules());
+    eventually("the old rules to go", || !Backend::BOTH.into_iter().any(Backend::has_proxy_rules));
 
     sh("iptables -w -P FORWARD DROP");
     let problems =
@@ -151,7 +150,6 @@ fn legacy_rules_that_no_tool_can_remove_are_overruled_and_hold_nothing_up() {
     );
 
     sh("iptables -w -P FORWARD ACCEPT");
-    Backend::Legacy.flush();
     eventually("all to be well", || {
         problems("SyncFailing") == Some(0.0) && !native::list().contains("early")
     });

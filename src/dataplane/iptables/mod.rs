@@ -30,7 +30,7 @@ pub trait Kernel {
     /// Commits each edit in turn, so a fault may leave some of them made.
     async fn restore(&self, tables: Tables, edits: &[Edit]) -> Result<(), Fault>;
 
-    /// The same for edits that only take away.
+    /// Commits edits that only take away, which needs no tool. They come from a [`Kernel::sketch`].
     async fn remove(&self, tables: Tables, edits: &[Edit]) -> Result<(), Fault>;
 
     /// Whether the kernel takes a trial's rules. They are never put to use.
@@ -142,7 +142,7 @@ impl<K: Kernel> Iptables<K> {
 
     /// Removes a proxy's rules, and returns how many chains went.
     pub(super) async fn remove(&self, tables: Tables, removal: Removal) -> Result<usize, Fault> {
-        let listing = self.list(tables).await?;
+        let listing = self.sketch(tables).await?;
         if removal.spares_kube_proxy && listing.scan_result().kube_proxy_rules {
             return Ok(0);
         }

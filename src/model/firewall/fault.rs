@@ -35,6 +35,8 @@ pub enum Fault {
     CannotRead(String),
     #[error("kube-proxy has written to the table")]
     OtherProxy,
+    #[error("cannot replace a legacy table: {0}")]
+    CannotWrite(String),
     #[error("{0}")]
     Rejected(Rejection),
     #[error("the kernel currently rejects even the simplest rule: {0}")]

@@ -250,11 +250,15 @@ impl Kernel for System {
     }
 
     async fn remove(&self, tables: Tables, edits: &[Edit]) -> Result<(), Fault> {
-        if tables.backend == Backend::Legacy {
-            return self.restore(tables, edits).await;
-        }
         for edit in edits {
-            nft::remove(tables.family, edit).await?;
+            match tables.backend {
+                Backend::Nft => nft::remove(tables.family, edit).await?,
+                Backend::Legacy => {
+                    let _lock = lock::acquire().await?;
+                    legacy::remove(tables.family, edit)
+                        .map_err(|error| Fault::CannotWrite(error.to_string()))?;
+                }
+            }
         }
         Ok(())
     }
