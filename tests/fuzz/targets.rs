@@ -138,8 +138,11 @@ fn legacy_table(data: &[u8]) {
             let name = line.strip_prefix(':').and_then(|rest| rest.split(' ').next());
             last_chain = name.map(String::from).or(last_chain.take());
         });
-        let removal =
-            model::firewall::Removal { takes_localnet_guard: true, spares_forwarding: false };
+        let removal = model::firewall::Removal {
+            takes_localnet_guard: true,
+            spares_forwarding: false,
+            spares_kube_proxy: false,
+        };
         for mut edit in reconcile::removal(&listing, removal) {
             edit.emptied.extend(last_chain.clone());
             if let Ok((rest, kept)) = table.without(&edit) {
