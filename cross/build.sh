@@ -12,8 +12,8 @@ ZIGBUILD=0.24.1
 CROSS=0.2.5
 TARGET_DIR="${CARGO_TARGET_DIR:-target}"
 
-# The linker runs in this folder, in a container too. Its script goes by the names of v0 mangling.
-trim_flag="'-Clink-arg=-Wl,-T,cross/no-unwind.ld','-Csymbol-mangling-version=v0'"
+# The linker runs in this folder, in a container too.
+trim_flag="'-Clink-arg=-Wl,-T,cross/no-unwind.ld'"
 
 has_target() {
     [ -d "$(rustc --print target-libdir --target "$1")" ] || rustup target add "$1" >/dev/null 2>&1
