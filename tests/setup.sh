@@ -13,7 +13,7 @@ cd "$(dirname "$0")/.."
 
 KUBERNETES=1.34.3
 OLD_KUBERNETES=1.17.5
-RELEASES=(85f3786)
+RELEASES=(85f3786 506b132)
 
 provided() { have "$1" || [ -x "${KUBEBUILDER_ASSETS:-/nonexistent}/$1" ]; }
 
@@ -87,18 +87,20 @@ nft_releases() {
 
 # Each released binary, from this repository's own history, for the upgrade test.
 released() {
-    local commit dir
+    local commit dir work="$CACHE/released.part"
     for commit in "${RELEASES[@]}"; do
         dir="$CACHE/released-$commit"
         [ ! -x "$dir/edge-kube-proxy" ] || continue
         git cat-file -e "$commit" 2>/dev/null || { say "this checkout lacks the release $commit"; continue; }
         say "building the release $commit"
-        rm -rf "$dir" && mkdir -p "$dir/source"
-        git archive "$commit" | tar -x -C "$dir/source"
-        (cd "$dir/source" && CARGO_TARGET_DIR=target cargo build --locked --quiet)
-        mv "$dir/source/target/debug/edge-kube-proxy" "$dir"
-        rm -rf "$dir/source"
+        rm -rf "$work/source" && mkdir -p "$dir" "$work/source"
+        # The builds share their dependencies. With the commit's old dates on its files, cargo would
+        # take the previous release's binary for up to date.
+        git archive "$commit" | tar -x --touch -C "$work/source"
+        (cd "$work/source" && CARGO_TARGET_DIR=../target CARGO_PROFILE_DEV_DEBUG=false cargo build --locked --quiet)
+        cp "$work/target/debug/edge-kube-proxy" "$work" && mv "$work/edge-kube-proxy" "$dir"
     done
+    rm -rf "$work"
 }
 
 checks() {
