@@ -7,10 +7,22 @@ FROM_GIT := $(abspath $(TARGET_DIR))/from-git
 # Tests and examples start in an empty network namespace.
 CONTAINED := --config "target.'cfg(all())'.runner = '$(CURDIR)/tests/contain.sh'"
 # The tests mostly wait, so more of them run at once than there are cores.
-THREADS ?= 4
+THREADS ?= 6
 INTEGRATION := cargo $(CONTAINED) test --locked --test it -- --test-threads=$(THREADS)
+EVERY_TEST := cargo $(CONTAINED) test --locked --workspace --tests -- --test-threads=$(THREADS)
 
-.PHONY: build demo test lint update test-cluster test-vm test-dist test-differential simulate soak fuzz bench deny dist image release install clean
+# `make test-full` runs the tests whose names contain one of these words, and `make test` runs all
+# the others. These run only kube-proxy:
+FULL := ::kube_proxy_legacy ::kube_proxy_nft
+# These need packages, earlier releases, or other distributions' programs:
+FULL += arm:: install:: upgrade:: firewalls:: the_binary_alone_in_an_empty_root the_nft_of_three_debians
+FULL += a_cluster_without_endpoint_slices
+# These are slow, because they load thousands of rules or try many cases:
+FULL += soak:: differential:: each_fallback_serves_alone what_kubectl_accepts a_thousand_services
+FULL += a_load_larger_than_the_socket large_writes_get_through an_edit_of_equal_size
+FULL += health_checks_never_take_the_descriptors
+
+.PHONY: build demo test test-full lint update test-cluster test-vm test-dist test-differential simulate soak fuzz bench deny dist image release install clean
 
 build:
 	cargo build --locked --release
@@ -21,13 +33,19 @@ demo: build
 	@cargo $(CONTAINED) run --locked --quiet --example demo -- $(abspath $(TARGET_DIR))/release/edge-kube-proxy
 
 test: lint
-	tests/setup.sh network cluster firewalls released
-	$(MAKE) dist ARCHES="$(sort aarch64 $(HOST_ARCH))"
-	cargo test --locked --lib
+	tests/setup.sh network cluster
+	$(EVERY_TEST) $(FULL:%=--skip %)
 	$(MAKE) simulate NODE_HOURS=1000
-	$(INTEGRATION)
+
+# All that `make test` leaves out. Its last step needs root. A static binary is mostly built on one
+# core, so the earlier releases are built meanwhile.
+test-full:
+	tests/setup.sh network cluster checks firewalls
+	tests/setup.sh released & $(MAKE) dist ARCHES="$(sort aarch64 $(HOST_ARCH))" && wait $$!
+	$(EVERY_TEST) $(FULL)
 	tests/kconfig.sh $(TARGET_DIR)/debug/edge-kube-proxy
 	tests/vm/run.sh tx2 systemd
+	$(MAKE) test-cluster
 
 lint:
 	tests/setup.sh checks

@@ -1,4 +1,4 @@
-# All logic is in the Makefile. This file has been checked with actionlint, but never run.
+# All logic is in the Makefile. This file has never been run.
 name: ci
 on:
   push:
@@ -15,8 +15,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # The runner has Docker, so both test targets build with cross.
-        target: [test, test-dist, deny]
+        # The runner has Docker, so the static binaries are built with cross.
+        target: [test, test-full, test-dist, deny]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -28,10 +28,11 @@ jobs:
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
           sudo modprobe -a br_netfilter iptable_nat ip6table_nat nft_compat nf_conntrack_netlink
           sudo apt-get install -y debian-archive-keyring
-      - run: make ${{ matrix.target }}
-      - if: matrix.target == 'test'
-        name: The cluster with kubelets, which needs root
-        run: sudo -E env "PATH=$PATH" make test-cluster
+      - if: matrix.target != 'test-full'
+        run: make ${{ matrix.target }}
+      - if: matrix.target == 'test-full'
+        name: make test-full, whose cluster with kubelets needs root
+        run: sudo -E env "PATH=$PATH" make test-full
       - if: matrix.target == 'test-dist'
         run: make image
       - if: matrix.target == 'test-dist'

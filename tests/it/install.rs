@@ -104,9 +104,10 @@ fn serves_after(install: &str) {
 }
 
 #[test]
-#[ignore = "it needs the host's own dist build; `make test-dist` runs it"]
 fn the_tarball_and_the_deb_serve() {
     let (dist, arch) = (checkout("dist").display().to_string(), std::env::consts::ARCH);
+    let binary = checkout(&format!("dist/edge-kube-proxy-{arch}"));
+    let Some(_) = tools::optional("this machine's packages", Some(binary)) else { return };
     serves_after(&format!(
         "cd {dist}; sha256sum -c --quiet SHA256SUMS; cd -; tar xf {dist}/*-{arch}.tar.gz; ./*/install.sh"
     ));

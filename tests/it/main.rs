@@ -1,5 +1,5 @@
-//! Tests of the whole program, against real iptables, packets and an API server. `make test`
-//! runs them; `tests/lab` says what the lab looks like.
+//! Tests of the whole program, against real iptables, packets and an API server. `make test` and
+//! `make test-full` share them out; `tests/lab` says what the lab looks like.
 
 /// Makes a test of each function on both backends.
 macro_rules! on_both_backends {

@@ -43,7 +43,7 @@ pub fn optional(what: &str, path: Option<PathBuf>) -> Option<PathBuf> {
     if path.is_none() {
         assert!(
             env::var("CI").as_deref() != Ok("true"),
-            "{what} is missing; `make test` provides it"
+            "{what} is missing; `make test` or `make test-full` provides it"
         );
         eprintln!("skipped: {what} is missing");
     }
