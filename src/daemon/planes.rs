@@ -63,9 +63,7 @@ impl<F: Firewall + 'static> Planes<F> {
             }
             FirewallAction::Audit(family) => {
                 let plane = self.open[family].clone()?;
-                self.jobs.add(async move {
-                    Event::Audited(family, plane.audit().await.map(Option::unwrap_or_default))
-                });
+                self.jobs.add(async move { Event::Audited(family, plane.audit().await) });
             }
             FirewallAction::Remove(store, removal) => {
                 self.jobs.add(async move {

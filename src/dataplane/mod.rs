@@ -29,9 +29,8 @@ pub trait DataPlane {
     /// Whether someone else may have changed the rules since they were last compared. It is cheap.
     fn drift(&self) -> Drift;
 
-    /// Compares the kernel with what has been committed, and changes nothing. `None` if a commit
-    /// has meanwhile done the comparing.
-    async fn audit(&self) -> Result<Option<Audit>, Fault>;
+    /// Compares the kernel with what has been committed, and changes nothing.
+    async fn audit(&self) -> Result<Audit, Fault>;
 
     fn describe(&self) -> Description;
 }

@@ -61,7 +61,7 @@ impl<I: iptables::Kernel, N: native::Kernel> DataPlane for Plane<I, N> {
         either!(self, plane => plane.drift())
     }
 
-    async fn audit(&self) -> Result<Option<Audit>, Fault> {
+    async fn audit(&self) -> Result<Audit, Fault> {
         either!(self, plane => plane.audit().await)
     }
 
@@ -185,10 +185,10 @@ impl<N: native::Kernel> DataPlane for TwoTables<N> {
         }
     }
 
-    async fn audit(&self) -> Result<Option<Audit>, Fault> {
+    async fn audit(&self) -> Result<Audit, Fault> {
         let (audit, scan_result) = (self.ours.audit().await?, self.scan()?);
         let least = if scan_result.kube_proxy_rules { Damage::Litter } else { Damage::None };
-        Ok(audit.map(|audit| Audit { damage: audit.damage.max(least), scan_result }))
+        Ok(Audit { damage: audit.damage.max(least), scan_result })
     }
 
     fn describe(&self) -> Description {

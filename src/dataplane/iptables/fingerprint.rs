@@ -14,11 +14,6 @@ pub enum Fingerprint {
 }
 
 impl Fingerprint {
-    /// Whether every change shows in it. On legacy, one that keeps the sizes does not.
-    pub(super) fn is_exact(self) -> bool {
-        matches!(self, Fingerprint::Nft(_))
-    }
-
     pub(super) fn without_other_chains(self) -> Fingerprint {
         match self {
             Fingerprint::Nft(counts) => {

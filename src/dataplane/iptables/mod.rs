@@ -3,6 +3,7 @@
 //! The `rules` crate builds the rules. The files here reach the host only through [`Kernel`], which `system`
 //! implements and the simulator fakes.
 
+mod batch;
 pub mod fingerprint;
 mod plane;
 mod probe;

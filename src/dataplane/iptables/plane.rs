@@ -2,7 +2,6 @@
 //! the last successful commit wrote, so a commit that fails leaves nothing behind in memory.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use model::firewall::{
@@ -13,7 +12,8 @@ use model::objects::Name;
 use model::{Effects, PortPlan};
 use rules::iptables::{Checksum, Edit, Listing, Planner, ServiceRules, Table, reconcile};
 
-use super::fingerprint::{Fingerprint, Sentinel};
+use super::batch::Batch;
+use super::fingerprint::Sentinel;
 use super::refusals::Refusals;
 use super::unsettled::Unsettled;
 use super::{Kernel, read_into};
@@ -34,25 +34,10 @@ struct State {
     refusals: Refusals,
     sentinel: Sentinel,
     is_writing: bool,
-    /// How often a commit has begun or ended, so odd while one is under way.
-    epoch: u64,
-    /// While an audit lists the kernel: what we have written since it began.
-    beside_audit: Option<Unsettled>,
-    /// The last listing, if it was found right and there has been no commit since.
-    found_right: Option<FoundRight>,
+    /// The checksum and scan result of the last listing, if it showed no damage and there has been
+    /// no commit since.
+    last_clean_audit: Option<(u64, ScanResult)>,
 }
-
-#[derive(Clone, Copy)]
-struct FoundRight {
-    checksum: u64,
-    scan_result: ScanResult,
-    /// From before the listing.
-    fingerprint: Fingerprint,
-    /// How many more audits may take an exact fingerprint's word for it.
-    credit: u8,
-}
-
-const AUDITS_ON_CREDIT: u8 = 9;
 
 /// How the kernel relates to the planner.
 enum Baseline {
@@ -65,14 +50,6 @@ enum Baseline {
     Adopted(u64),
 }
 
-/// What one commit changes.
-#[derive(Default)]
-pub(super) struct Batch {
-    /// Only the Services whose rules differ from the planner's.
-    pub rules: BTreeMap<Name, ServiceRules>,
-    pub effects: BTreeMap<Name, Effects>,
-}
-
 impl<K: Kernel> Plane<K> {
     pub(super) fn new(kernel: Rc<K>, tables: Tables) -> Plane<K> {
         let state = State {
@@ -82,9 +59,7 @@ impl<K: Kernel> Plane<K> {
             refusals: Refusals::default(),
             sentinel: Sentinel::new(kernel.fingerprint(tables)),
             is_writing: false,
-            epoch: 0,
-            beside_audit: None,
-            found_right: None,
+            last_clean_audit: None,
         };
         Plane { kernel, tables, state: state.into() }
     }
@@ -132,7 +107,6 @@ impl<K: Kernel> Plane<K> {
         {
             let mut state = self.state.borrow_mut();
             state.observe(self, &[]);
-            state.beside_audit.iter_mut().for_each(|unsettled| unsettled.add(edits));
             state.is_writing = true;
         }
         let outcome = self.kernel.restore(self.tables, edits).await;
@@ -148,7 +122,6 @@ impl<K: Kernel> Plane<K> {
         let earlier = self.state.borrow().refusals.clone();
         let outcome = self.write_batch(request, &mut batch, commit).await;
         let mut state = self.state.borrow_mut();
-        state.epoch += 1;
         if outcome.is_err() {
             state.refusals.keep_also(earlier);
             return outcome;
@@ -177,7 +150,7 @@ impl<K: Kernel> Plane<K> {
         let reviewed = refusals.review(&*self.kernel, self.tables, batch, planned).await;
         if reviewed.is_err() {
             // While trials keep failing, health must still learn if the rules are gone.
-            commit.audit = self.audit().await.ok().flatten();
+            commit.audit = self.audit().await.ok();
         }
         let needs_listing = reviewed?;
         self.state.borrow_mut().refusals = refusals;
@@ -189,7 +162,6 @@ impl<K: Kernel> Plane<K> {
                 return outcome;
             }
         }
-        self.state.borrow_mut().beside_audit = None;
         let listing = self.list().await?;
         self.attempt(request, batch, Some(listing), commit).await
     }
@@ -221,7 +193,7 @@ impl State {
 
     fn take_batch(&mut self, request: &SyncRequest) -> Batch {
         let mut batch = std::mem::take(&mut self.staged);
-        (self.epoch, self.found_right) = (self.epoch + 1, None);
+        self.last_clean_audit = None;
         if request.is_whole {
             let planned = self.planner.iter().flat_map(|planner| planner.services().keys());
             for name in planned.chain(self.refusals.names()) {
@@ -295,6 +267,19 @@ impl State {
         repairs
     }
 
+    /// How a listing differs from what this plane has committed or adopted.
+    fn damage_in(&self, listing: &mut Listing) -> Damage {
+        let Some(planner) = &self.planner else { return Damage::None };
+        let unsettled = match &self.baseline {
+            Baseline::InStep => &Unsettled::default(),
+            Baseline::Uncertain(unsettled) => unsettled,
+            _ => return self.damage_to_adopted(planner.context(), listing).unwrap_or_default(),
+        };
+        let has_inherited_chains = self.refusals.spare_inherited(listing);
+        let damage = unsettled.judge(&planner.repairs(listing));
+        if has_inherited_chains { damage } else { damage.max(Damage::Altered) }
+    }
+
     /// `None` once this plane has written rules of its own.
     fn damage_to_adopted(&self, context: &Context, listing: &Listing) -> Option<Damage> {
         Some(match self.baseline {
@@ -349,62 +334,24 @@ impl<K: Kernel> DataPlane for Plane<K> {
         self.state.borrow_mut().observe(self, &[])
     }
 
-    async fn audit(&self) -> Result<Option<Audit>, Fault> {
-        let (drift, found_right) = (self.drift(), self.state.borrow().found_right);
-        let (fingerprint, credit) = (self.kernel.fingerprint(self.tables), AUDITS_ON_CREDIT);
+    async fn audit(&self) -> Result<Audit, Fault> {
+        let (drift, last_clean) = (self.drift(), self.state.borrow().last_clean_audit);
         // At rest nearly every audit ends here, without a rule having been parsed.
-        if let Some(last) = found_right.filter(|_| drift == Drift::None) {
-            let is_vouched_for =
-                fingerprint.is_exact() && fingerprint == last.fingerprint && last.credit > 0;
+        if let Some((checksum, scan_result)) = last_clean.filter(|_| drift == Drift::None) {
             let mut now = Checksum::default();
-            if !is_vouched_for {
-                self.kernel.save(self.tables, &mut |line| now.add(line)).await?;
-            }
-            if is_vouched_for || now.value() == last.checksum {
-                if let Some(kept) = &mut self.state.borrow_mut().found_right {
-                    (kept.fingerprint, kept.credit) =
-                        (fingerprint, if is_vouched_for { last.credit - 1 } else { credit });
-                }
-                return Ok(Some(Audit { damage: Damage::None, scan_result: last.scan_result }));
+            self.kernel.save(self.tables, &mut |line| now.add(line)).await?;
+            if now.value() == checksum {
+                return Ok(Audit { damage: Damage::None, scan_result });
             }
         }
-        let epoch = {
-            let mut state = self.state.borrow_mut();
-            // A commit that began during the first listing has chains in flight that we did not note.
-            let unsettled = if state.is_writing { Unsettled::Any } else { Unsettled::default() };
-            (state.beside_audit, state.found_right) = (Some(unsettled), None);
-            state.epoch
-        };
-        let listing = self.list().await;
-        let state = &mut *self.state.borrow_mut();
-        let (unsettled, mut listing) = (state.beside_audit.take(), listing?);
-        let (Some(mut unsettled), Some(planner)) = (unsettled, &state.planner) else {
-            return Ok(None);
-        };
-        let damage = match &state.baseline {
-            Baseline::Foreign => return Ok(None),
-            Baseline::Adopted(_) => {
-                state.damage_to_adopted(planner.context(), &listing).unwrap_or_default()
-            }
-            Baseline::InStep | Baseline::Uncertain(_) => {
-                if let Baseline::Uncertain(earlier) = &state.baseline {
-                    unsettled.include(earlier);
-                }
-                listing.trusts_unread = drift < Drift::Likely;
-                let is_whole = state.refusals.spare_inherited(&mut listing);
-                let damage = unsettled.judge(&planner.repairs(&listing));
-                if is_whole { damage } else { damage.max(Damage::Altered) }
-            }
-        };
-        if damage == Damage::None && epoch == state.epoch && epoch % 2 == 0 {
-            state.found_right = Some(FoundRight {
-                checksum: listing.checksum(),
-                scan_result: listing.scan_result(),
-                fingerprint,
-                credit,
-            });
-        }
-        Ok(Some(Audit { damage, scan_result: listing.scan_result() }))
+        self.state.borrow_mut().last_clean_audit = None;
+        let mut listing = self.list().await?;
+        listing.trusts_unread = drift < Drift::Likely;
+        let mut state = self.state.borrow_mut();
+        let (damage, scan_result) = (state.damage_in(&mut listing), listing.scan_result());
+        state.last_clean_audit =
+            (damage == Damage::None).then(|| (listing.checksum(), scan_result));
+        Ok(Audit { damage, scan_result })
     }
 
     fn describe(&self) -> Description {

@@ -8,8 +8,7 @@ use rules::iptables::{Edit, Table, trial};
 /// While restores fail, endpoints go on changing, and each brings new names.
 const MAX_NAMES: usize = 4096;
 
-/// The chains that may be in an old state or a new one: those of a commit that failed, or of one
-/// that ran beside a listing.
+/// The chains that may be in an old state or a new one: those of the commits that failed.
 #[derive(Clone, Debug)]
 pub(super) enum Unsettled {
     Chains(BTreeSet<(Table, String)>),
@@ -30,15 +29,6 @@ impl Unsettled {
         }
         if names.len() > MAX_NAMES {
             *self = Unsettled::Any;
-        }
-    }
-
-    pub fn include(&mut self, other: &Unsettled) {
-        match (&mut *self, other) {
-            (Unsettled::Chains(names), Unsettled::Chains(more)) => {
-                names.extend(more.iter().cloned())
-            }
-            _ => *self = Unsettled::Any,
         }
     }
 

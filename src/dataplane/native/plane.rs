@@ -40,7 +40,6 @@ struct State {
     standing: Standing,
     /// From an adoption until a write has succeeded, the ledger cannot tell damage from change.
     relies_on_adopted: bool,
-    is_committing: bool,
     /// As of the last commit that touched a chain with affinity, and whether one has since.
     sticky_ids: Option<Vec<u32>>,
     has_touched_affinity: bool,
@@ -266,7 +265,6 @@ impl<K: Kernel> DataPlane for Plane<K> {
         {
             let state = &mut *self.state.borrow_mut();
             state.set_context(&request.context);
-            state.is_committing = true;
             if request.is_whole {
                 state.remove_unstaged(&request.context);
             }
@@ -280,7 +278,6 @@ impl<K: Kernel> DataPlane for Plane<K> {
         }
         let state = &mut *self.state.borrow_mut();
         let mut effects = std::mem::take(&mut state.effects);
-        state.is_committing = false;
         if let Err(fault) = outcome {
             // The next attempt starts from a listing, and so reports whatever it repairs.
             (state.inheritances, state.compared_at) = (Vec::new(), None);
@@ -319,16 +316,13 @@ impl<K: Kernel> DataPlane for Plane<K> {
     }
 
     /// The kernel reports every change, so without one there is nothing to list.
-    async fn audit(&self) -> Result<Option<Audit>, Fault> {
-        if self.state.borrow().is_committing {
-            return Ok(None);
-        }
+    async fn audit(&self) -> Result<Audit, Fault> {
         let damage = if self.drift() == Drift::None { Damage::None } else { self.compare()?.0 };
         if damage != Damage::None {
             // Whichever commit comes next is to make the repair, and to report it.
             self.state.borrow_mut().compared_at = None;
         }
-        Ok(Some(Audit { damage, ..Audit::default() }))
+        Ok(Audit { damage, ..Audit::default() })
     }
 
     fn describe(&self) -> Description {
