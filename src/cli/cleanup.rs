@@ -122,7 +122,7 @@ async fn has_only_our_guards(firewall: &HostFirewall, facts: &Facts) -> bool {
     let mut has_any = facts.any(Engine::Native, |rules| rules.own_rules || rules.guards_localnet);
     for tables in Backend::BOTH.map(|backend| Tables { backend, family: Family::V4 }) {
         if facts.rules(tables.into()).guards_localnet {
-            let listing = firewall.iptables.sketch(tables).await;
+            let listing = firewall.iptables.list_without_tools(tables).await;
             if !listing.is_ok_and(|it| reconcile::guard_is_ours_alone(&it)) {
                 return false;
             }

@@ -114,14 +114,14 @@ impl Job<'_> {
             }
             Ok(())
         };
-        let complaints = async {
+        let errors = async {
             let mut text = Vec::new();
             (&mut stderr).take(MAX_ERROR_BYTES).read_to_end(&mut text).await?;
             tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await?;
             Ok(text)
         };
         let all = async {
-            let ((), (), text) = tokio::try_join!(feed, read, complaints)?;
+            let ((), (), text) = tokio::try_join!(feed, read, errors)?;
             io::Result::Ok((text, child.0.wait().await?))
         };
         let (text, status) = tokio::select! {

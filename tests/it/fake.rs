@@ -10,7 +10,7 @@ use edge_kube_proxy::dataplane::native::{Kernel, System};
 use lab::random::Random;
 use lab::*;
 use model::net::{Family, Protocol};
-use rules::iptables::Meaning;
+use rules::iptables::ParsedRule;
 use rules::nftables::{Chain, Chains, Change, Element, Key, Listing, Part, Rule, Set, Term};
 
 use tables::{Tables, blocks};
@@ -61,7 +61,7 @@ fn contents(saved: &str) -> Vec<(String, String, u64)> {
         found.extend(
             chain
                 .or(rule)
-                .map(|(chain, rule)| (table.into(), chain.into(), Meaning::of(rule).effect)),
+                .map(|(chain, rule)| (table.into(), chain.into(), ParsedRule::of(rule).effect)),
         );
     }
     found.sort_by(|a: &(String, String, u64), b| (&a.0, &a.1).cmp(&(&b.0, &b.1)));

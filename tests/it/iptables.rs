@@ -125,7 +125,8 @@ fn only_a_catch_all_counts_as_a_firewall(lab: &Lab) {
         lab.backend.flush();
         in_both_families(rule);
         for (family, tool) in [(Family::V4, "iptables-save"), (Family::V6, "ip6tables-save")] {
-            let read = runtime.block_on(firewall.iptables.sketch(Tables { backend, family }));
+            let read =
+                runtime.block_on(firewall.iptables.list_without_tools(Tables { backend, family }));
             let verdicts =
                 [Listing::parse(&sh(tool)), read.unwrap()].map(|it| it.scan_result().turns_away);
             assert_eq!(verdicts, [catch_alls.contains(&rule); 2], "{family}: {rule}");

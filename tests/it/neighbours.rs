@@ -5,7 +5,7 @@ use lab::wrappers::{FLAG, Wrappers};
 use lab::*;
 use model::firewall::Tables;
 use model::net::Family;
-use rules::iptables::{Listing, Meaning};
+use rules::iptables::{Listing, ParsedRule};
 
 on_both_backends!(Lab::with_file:
     a_policy_before_our_jumps_stays_before_them,
@@ -233,7 +233,8 @@ fn every_form_of_rule_reads_back_over_netlink_as_it_was_written() {
     let meanings = |text: &str| {
         let rules = text.lines().filter(|line| line.starts_with("-A ") || line.starts_with("-I "));
         let rules = rules.filter_map(|line| line[3..].split_once(' '));
-        let meaning = |(chain, rule): (&str, &str)| (chain.to_owned(), Meaning::of(rule).extend(0));
+        let meaning =
+            |(chain, rule): (&str, &str)| (chain.to_owned(), ParsedRule::of(rule).extend(0));
         rules.map(meaning).collect::<std::collections::BTreeSet<_>>()
     };
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
@@ -269,7 +270,7 @@ fn legacy_tables_show_the_same_traces_without_their_tool() {
     let mut compare = || {
         for (family, tool) in [(Family::V4, "iptables-save"), (Family::V6, "ip6tables-save")] {
             let mut sketched = Listing::default();
-            legacy::sketch(family, &mut |line| sketched.read_line(line)).unwrap();
+            legacy::print(family, &mut |line| sketched.read_line(line)).unwrap();
             let [sketched, saved] = [sketched, Listing::parse(&sh(tool))].map(|listing| {
                 let traces = listing.scan_result();
                 let owners = [traces.kubelet, traces.proxy_rules, traces.kube_proxy_rules];

@@ -246,7 +246,11 @@ impl Kernel for FakeKernel {
         Ok(())
     }
 
-    async fn sketch(&self, place: Place, each_line: &mut dyn FnMut(&str)) -> Result<(), Fault> {
+    async fn save_without_tools(
+        &self,
+        place: Place,
+        each_line: &mut dyn FnMut(&str),
+    ) -> Result<(), Fault> {
         self.save(place, each_line).await
     }
 
@@ -262,7 +266,7 @@ impl Kernel for FakeKernel {
         *shelf.seen.insert(shelf.fingerprint)
     }
 
-    async fn obstacle(&self, place: Place) -> Result<Option<Gap>, Fault> {
+    async fn missing_prerequisite(&self, place: Place) -> Result<Option<Gap>, Fault> {
         let gap =
             || Gap { cause: Absence::NoTool, ..self.explain(place, Feature::NatTable, "no tool") };
         Ok((self.0.board.mode == Mode::WithoutIptables).then(gap))
@@ -286,7 +290,7 @@ impl Kernel for FakeKernel {
         Gap { cause, module, symbol, why: said.into(), fix }
     }
 
-    async fn surroundings(&self, _: Backend, _: ScanMode) -> Result<Scan, Fault> {
+    async fn scan_host(&self, _: Backend, _: ScanMode) -> Result<Scan, Fault> {
         Ok(Scan { plain: Some(self.0.board.plain), ..Scan::default() })
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use model::firewall::Tables;
 use model::net::Family;
 use model::settings::Backend;
-use rules::iptables::{BUILT_IN, Meaning, UNREAD};
+use rules::iptables::{BUILT_IN, ParsedRule, UNREAD};
 
 use super::attempt::Trip;
 use super::culprit::{Culprit, Dialect, Rule};
@@ -137,7 +137,7 @@ impl Counts {
             let (chain, text) = rule.split_once(' ').unwrap_or((rule, ""));
             let length = self.lengths.entry((self.table.clone(), chain.into())).or_default();
             *length += 1;
-            if ["DROP", "REJECT"].contains(&Meaning::of(text).target) {
+            if ["DROP", "REJECT"].contains(&ParsedRule::of(text).target) {
                 let place = (self.table.clone(), chain.into(), *length, text.into());
                 self.droppers.insert(place, packets(counters)?);
             }

@@ -1,7 +1,7 @@
 //! How close a change that the kernel reports has come to a proxy's iptables rules.
 
 use model::net::Family;
-use rules::iptables::{BUILT_IN, KUBELET_MARKS, Meaning, Table};
+use rules::iptables::{BUILT_IN, KUBELET_HINTS, ParsedRule, Table};
 
 use crate::host::netlink::Attributes;
 use crate::host::nftables::*;
@@ -40,12 +40,13 @@ impl Reach {
             NEW_RULE | DELETE_RULE | DESTROY_RULE => (object.text(RULE_CHAIN)?, true),
             _ => return None,
         };
-        let is_hook = || is_rule && is_ours(Meaning::of(&Decoded::of(family, object).text).target);
+        let is_hook =
+            || is_rule && is_ours(ParsedRule::of(&Decoded::of(family, object).text).target);
         Some(match written.is_some() && BUILT_IN.contains(&chain) {
             _ if is_ours(chain) => Reach::Ours,
             true if is_hook() => Reach::Ours,
             true => Reach::Shared,
-            false if KUBELET_MARKS.contains(&chain) => Reach::Ours,
+            false if KUBELET_HINTS.contains(&chain) => Reach::Ours,
             false => Reach::Other,
         })
     }

@@ -24,7 +24,7 @@ impl Fingerprint {
     }
 
     /// The part that changes when kubelet or kube-proxy starts. Both mark the mangle table.
-    pub(super) fn telling_part(self) -> (u32, u32) {
+    pub(super) fn kubernetes_part(self) -> (u32, u32) {
         match self {
             Fingerprint::Legacy([.., mangle]) => mangle,
             Fingerprint::Nft(transactions) => (transactions.in_our_chains, 0),
@@ -67,14 +67,14 @@ impl Fingerprint {
 }
 
 /// Remembers whether anything unexplained has happened since it was made.
-pub(super) struct Sentinel {
+pub(super) struct DriftTracker {
     last: Fingerprint,
     pub drift: Drift,
 }
 
-impl Sentinel {
-    pub fn new(now: Fingerprint) -> Sentinel {
-        Sentinel { last: now, drift: Drift::None }
+impl DriftTracker {
+    pub fn new(now: Fingerprint) -> DriftTracker {
+        DriftTracker { last: now, drift: Drift::None }
     }
 
     /// Call it just before and just after a write of ours. Only the predicted value is accepted,

@@ -4,12 +4,12 @@
 //! implements and the simulator fakes.
 
 mod batch;
+mod dirty;
 pub mod fingerprint;
 mod plane;
 mod probe;
 mod refusals;
 pub mod system;
-mod unsettled;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
@@ -41,7 +41,11 @@ pub trait Kernel {
     async fn save(&self, tables: Tables, each_line: &mut dyn FnMut(&str)) -> Result<(), Fault>;
 
     /// As much of that as can be had without a process, which is enough for its traces.
-    async fn sketch(&self, tables: Tables, each_line: &mut dyn FnMut(&str)) -> Result<(), Fault>;
+    async fn save_without_tools(
+        &self,
+        tables: Tables,
+        each_line: &mut dyn FnMut(&str),
+    ) -> Result<(), Fault>;
 
     /// For each of legacy's built-in filter chains, whether it drops by policy.
     fn legacy_policies(&self, family: Family) -> [bool; 5];
@@ -49,7 +53,7 @@ pub trait Kernel {
     fn fingerprint(&self, tables: Tables) -> Fingerprint;
 
     /// Why no rule can even be tried, if so.
-    async fn obstacle(&self, tables: Tables) -> Result<Option<Gap>, Fault>;
+    async fn missing_prerequisite(&self, tables: Tables) -> Result<Option<Gap>, Fault>;
 
     /// For the features that are no matter of rules.
     fn offers(&self, family: Family, feature: Feature) -> Result<bool, Fault>;
@@ -60,7 +64,7 @@ pub trait Kernel {
     fn explain(&self, tables: Tables, feature: Feature, said: &str) -> Gap;
 
     /// The parts of a scan that do not come from the rules.
-    async fn surroundings(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault>;
+    async fn scan_host(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault>;
 
     /// Changes when modules or tools are installed, loaded or removed.
     fn installed(&self) -> u64;
@@ -75,9 +79,9 @@ impl<K: Kernel> Iptables<K> {
         read_into(&*self.0, tables, Listing::default()).await
     }
 
-    pub async fn sketch(&self, tables: Tables) -> Result<Listing, Fault> {
+    pub async fn list_without_tools(&self, tables: Tables) -> Result<Listing, Fault> {
         let mut listing = Listing::default();
-        self.0.sketch(tables, &mut |line| listing.read_line(line)).await?;
+        self.0.save_without_tools(tables, &mut |line| listing.read_line(line)).await?;
         Ok(listing)
     }
 
@@ -93,7 +97,7 @@ impl<K: Kernel> Iptables<K> {
         });
         Activity {
             any: hasher.hash_one((any, policies)),
-            by_kubernetes: hasher.hash_one(fingerprints.map(Fingerprint::telling_part)),
+            by_kubernetes: hasher.hash_one(fingerprints.map(Fingerprint::kubernetes_part)),
         }
     }
 
@@ -103,8 +107,8 @@ impl<K: Kernel> Iptables<K> {
 
     pub(super) async fn scan(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault> {
         let (activity, hint_stamp) = (self.activity(backend, scan_mode), self.hint_stamp());
-        let (surroundings, mut families) =
-            (self.0.surroundings(backend, scan_mode).await?, PerFamily::default());
+        let (host, mut families) =
+            (self.0.scan_host(backend, scan_mode).await?, PerFamily::default());
         for family in Family::BOTH {
             let tables = Tables { backend, family };
             let listed = if scan_mode == ScanMode::WithTools {
@@ -112,8 +116,11 @@ impl<K: Kernel> Iptables<K> {
             } else {
                 Err(Fault::NoTool(tables))
             };
-            let listing =
-                if let Err(Fault::NoTool(_)) = listed { self.sketch(tables).await } else { listed };
+            let listing = if let Err(Fault::NoTool(_)) = listed {
+                self.list_without_tools(tables).await
+            } else {
+                listed
+            };
             families[family] = match listing {
                 Ok(listing) => listing.scan_result(),
                 // A broken ip6tables must not cost IPv4.
@@ -129,7 +136,7 @@ impl<K: Kernel> Iptables<K> {
             by_kubernetes: steady(activity.by_kubernetes, after.by_kubernetes),
         };
         let hint_stamp = Some(hint_stamp).filter(|before| *before == self.hint_stamp());
-        Ok(Scan { families, activity, hint_stamp, ..surroundings })
+        Ok(Scan { families, activity, hint_stamp, ..host })
     }
 
     fn hint_stamp(&self) -> u64 {
@@ -143,7 +150,7 @@ impl<K: Kernel> Iptables<K> {
 
     /// Removes a proxy's rules, and returns how many chains went.
     pub(super) async fn remove(&self, tables: Tables, removal: Removal) -> Result<usize, Fault> {
-        let listing = self.sketch(tables).await?;
+        let listing = self.list_without_tools(tables).await?;
         if removal.spares_kube_proxy && listing.scan_result().kube_proxy_rules {
             return Ok(0);
         }

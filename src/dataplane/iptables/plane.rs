@@ -13,9 +13,9 @@ use model::{Effects, PortPlan};
 use rules::iptables::{Checksum, Edit, Listing, Planner, ServiceRules, Table, reconcile};
 
 use super::batch::Batch;
-use super::fingerprint::Sentinel;
+use super::dirty::DirtyChains;
+use super::fingerprint::DriftTracker;
 use super::refusals::Refusals;
-use super::unsettled::Unsettled;
 use super::{Kernel, read_into};
 use crate::dataplane::DataPlane;
 
@@ -32,7 +32,7 @@ struct State {
     baseline: Baseline,
     staged: Batch,
     refusals: Refusals,
-    sentinel: Sentinel,
+    drift_tracker: DriftTracker,
     is_writing: bool,
     /// The checksum and scan result of the last listing, if it showed no damage and there has been
     /// no commit since.
@@ -43,9 +43,9 @@ struct State {
 enum Baseline {
     /// Whatever stands there was not written by this plane.
     Foreign,
-    InStep,
+    InSync,
     /// In step but for these chains, which a failed commit may have written.
-    Uncertain(Unsettled),
+    Uncertain(DirtyChains),
     /// Rules that may be newer than the planner's are left alone while they keep this digest.
     Adopted(u64),
 }
@@ -57,7 +57,7 @@ impl<K: Kernel> Plane<K> {
             baseline: Baseline::Foreign,
             staged: Batch::default(),
             refusals: Refusals::default(),
-            sentinel: Sentinel::new(kernel.fingerprint(tables)),
+            drift_tracker: DriftTracker::new(kernel.fingerprint(tables)),
             is_writing: false,
             last_clean_audit: None,
         };
@@ -66,11 +66,11 @@ impl<K: Kernel> Plane<K> {
 
     async fn list(&self) -> Result<Listing, Fault> {
         let (drift, mut listing) = (self.drift(), Listing::default());
-        self.state.borrow_mut().sentinel.drift = Drift::None;
+        self.state.borrow_mut().drift_tracker.drift = Drift::None;
         listing.notes_targets = self.state.borrow().refusals.has_inherited();
         read_into(&*self.kernel, self.tables, listing)
             .await
-            .inspect_err(|_| self.state.borrow_mut().sentinel.drift = drift)
+            .inspect_err(|_| self.state.borrow_mut().drift_tracker.drift = drift)
     }
 
     /// One attempt, from a listing if there is one. After a failure `batch` is as it was.
@@ -127,7 +127,7 @@ impl<K: Kernel> Plane<K> {
             return outcome;
         }
         if !commit.is_adopted {
-            state.baseline = Baseline::InStep;
+            state.baseline = Baseline::InSync;
         }
         commit.effects = batch.effects.into_iter().collect();
         commit.refused = state.refusals.describe();
@@ -154,7 +154,7 @@ impl<K: Kernel> Plane<K> {
         }
         let needs_listing = reviewed?;
         self.state.borrow_mut().refusals = refusals;
-        if !needs_listing && self.state.borrow().is_in_step(request) {
+        if !needs_listing && self.state.borrow().is_in_sync(request) {
             let outcome = self.attempt(request, batch, None, commit).await;
             commit.partial_failed = outcome.is_err();
             // A rejection most likely means that the tables are not as we thought.
@@ -173,7 +173,7 @@ struct Undo {
     /// `None` if there was no planner.
     old_context: Option<Context>,
     /// The chains that this commit and the failed ones before it may have written.
-    unsettled: Unsettled,
+    dirty: DirtyChains,
 }
 
 impl State {
@@ -186,9 +186,9 @@ impl State {
         // Halfway through a write, the fingerprint is neither the old one nor the new.
         if !self.is_writing {
             let now = plane.kernel.fingerprint(plane.tables);
-            self.sentinel.observe(now, our_edits, self.rule_counts());
+            self.drift_tracker.observe(now, our_edits, self.rule_counts());
         }
-        self.sentinel.drift
+        self.drift_tracker.drift
     }
 
     fn take_batch(&mut self, request: &SyncRequest) -> Batch {
@@ -207,8 +207,8 @@ impl State {
     }
 
     /// Whether the change alone may be written.
-    fn is_in_step(&self, request: &SyncRequest) -> bool {
-        matches!(self.baseline, Baseline::InStep)
+    fn is_in_sync(&self, request: &SyncRequest) -> bool {
+        matches!(self.baseline, Baseline::InSync)
             && !request.repair
             && self.has_hooks_of(&request.context)
     }
@@ -251,16 +251,16 @@ impl State {
         let repairs = self.planner.as_ref().map_or(Vec::new(), |p| p.repairs(&listing));
         let scan_result = listing.scan_result();
         // After a change of capabilities any rule may differ, and only lost jumps prove damage.
-        let evident = if scan_result.is_hooked { Damage::None } else { Damage::Gone };
-        let mut judge = |unsettled: &Unsettled| {
-            undo.unsettled = unsettled.clone();
-            undo.unsettled.add(&own_edits);
-            if has_same_hooks { undo.unsettled.judge(&repairs) } else { evident }
+        let proven = if scan_result.is_hooked { Damage::None } else { Damage::Gone };
+        let mut damage_beside = |dirty: &DirtyChains| {
+            undo.dirty = dirty.clone();
+            undo.dirty.add(&own_edits);
+            if has_same_hooks { undo.dirty.damage(&repairs) } else { proven }
         };
         let damage = match &self.baseline {
             Baseline::Foreign => Damage::None,
-            Baseline::InStep => judge(&Unsettled::default()),
-            Baseline::Uncertain(unsettled) => judge(unsettled),
+            Baseline::InSync => damage_beside(&DirtyChains::default()),
+            Baseline::Uncertain(dirty) => damage_beside(dirty),
             Baseline::Adopted(_) => damage_to_adopted.unwrap_or_default(),
         };
         commit.audit = Some(Audit { damage, scan_result });
@@ -270,20 +270,20 @@ impl State {
     /// How a listing differs from what this plane has committed or adopted.
     fn damage_in(&self, listing: &mut Listing) -> Damage {
         let Some(planner) = &self.planner else { return Damage::None };
-        let unsettled = match &self.baseline {
-            Baseline::InStep => &Unsettled::default(),
-            Baseline::Uncertain(unsettled) => unsettled,
+        let dirty = match &self.baseline {
+            Baseline::InSync => &DirtyChains::default(),
+            Baseline::Uncertain(dirty) => dirty,
             _ => return self.damage_to_adopted(planner.context(), listing).unwrap_or_default(),
         };
-        let has_inherited_chains = self.refusals.spare_inherited(listing);
-        let damage = unsettled.judge(&planner.repairs(listing));
+        let has_inherited_chains = self.refusals.exclude_inherited(listing);
+        let damage = dirty.damage(&planner.repairs(listing));
         if has_inherited_chains { damage } else { damage.max(Damage::Altered) }
     }
 
     /// `None` once this plane has written rules of its own.
     fn damage_to_adopted(&self, context: &Context, listing: &Listing) -> Option<Damage> {
         Some(match self.baseline {
-            Baseline::InStep | Baseline::Uncertain(_) => return None,
+            Baseline::InSync | Baseline::Uncertain(_) => return None,
             _ if !reconcile::looks_intact(context, listing) => Damage::Gone,
             Baseline::Adopted(digest) if digest != listing.digest() => Damage::Altered,
             _ => Damage::None,
@@ -298,11 +298,11 @@ impl State {
         };
         planner.set_context(context);
         let undone = planner.take_edits();
-        undo.unsettled.add(&undone);
-        undo.unsettled.add(&planner.retire().unwrap_or_default());
+        undo.dirty.add(&undone);
+        undo.dirty.add(&planner.retire().unwrap_or_default());
         self.baseline = match self.baseline {
-            Baseline::InStep | Baseline::Uncertain(_) => Baseline::Uncertain(undo.unsettled),
-            _ => Baseline::Uncertain(Unsettled::Any),
+            Baseline::InSync | Baseline::Uncertain(_) => Baseline::Uncertain(undo.dirty),
+            _ => Baseline::Uncertain(DirtyChains::Any),
         };
     }
 }

@@ -14,7 +14,7 @@ pub(super) async fn run(
     tables: Tables,
     scope: ProbeScope,
 ) -> Result<Probe, Fault> {
-    if let Some(gap) = kernel.obstacle(tables).await? {
+    if let Some(gap) = kernel.missing_prerequisite(tables).await? {
         return Ok(gap::without_nat(tables.family, gap));
     }
     let mut prober = Prober { kernel, tables, scope, probe: Probe::default() };

@@ -17,13 +17,13 @@ pub(super) struct Refusals(BTreeMap<Name, Refused>);
 
 #[derive(Clone)]
 struct Refused {
-    culprit: Culprit,
+    rejected: RejectedRule,
     keeps: Keeps,
 }
 
 /// A rule that the kernel turns down, and its words.
 #[derive(Clone)]
-struct Culprit {
+struct RejectedRule {
     rule: (Table, Chain, Rule),
     said: String,
 }
@@ -60,8 +60,8 @@ impl Refusals {
     }
 
     pub fn describe(&self) -> Vec<Refusal> {
-        let describe = |(service, Refused { culprit, keeps }): (&Name, &Refused)| {
-            let Culprit { rule: (_, chain, rule), said } = culprit;
+        let describe = |(service, Refused { rejected, keeps }): (&Name, &Refused)| {
+            let RejectedRule { rule: (_, chain, rule), said } = rejected;
             Refusal {
                 service: service.clone(),
                 why: format!("`-A {chain}{rule}`: {said}"),
@@ -83,15 +83,12 @@ impl Refusals {
         let had_inherited = self.has_inherited();
         let retried: Vec<Name> =
             self.names().filter(|name| batch.rules.contains_key(*name)).cloned().collect();
-        let (mut admits_any, mut is_tool_well) = (false, true);
+        let (mut admits_any, mut tool_works) = (false, true);
         for name in retried {
             // A fault says nothing of this Service, and must not hold up the others again and again.
-            let retried = if is_tool_well {
-                self.retry(kernel, tables, &name, batch).await
-            } else {
-                Ok(false)
-            };
-            is_tool_well &= retried.is_ok();
+            let retried =
+                if tool_works { self.retry(kernel, tables, &name, batch).await } else { Ok(false) };
+            tool_works &= retried.is_ok();
             match (retried, self.0.get(&name).map(|refused| &refused.keeps)) {
                 (Ok(true), _) => admits_any = true,
                 (_, Some(Keeps::Nothing)) => keep_nothing(&name, batch),
@@ -99,14 +96,14 @@ impl Refusals {
             }
         }
         if let Some(planned) = &planned {
-            let mut culprits = find(kernel, tables, batch.rules.iter()).await?;
-            if culprits.is_empty() {
+            let mut rejected_rules = find(kernel, tables, batch.rules.iter()).await?;
+            if rejected_rules.is_empty() {
                 let unchanged = planned.iter().filter(|(name, _)| !batch.rules.contains_key(*name));
-                culprits = find(kernel, tables, unchanged).await?;
+                rejected_rules = find(kernel, tables, unchanged).await?;
             }
-            for (name, culprit) in culprits {
+            for (name, rejected) in rejected_rules {
                 let keeps = keep(kernel, tables, &name, batch, planned).await?;
-                self.0.insert(name, Refused { culprit, keeps });
+                self.0.insert(name, Refused { rejected, keeps });
             }
         }
         Ok(planned.is_some() || (had_inherited && admits_any))
@@ -124,16 +121,16 @@ impl Refusals {
         let (Some(refused), Some(wanted)) = (self.0.get_mut(name), batch.rules.get(name)) else {
             return Ok(false);
         };
-        let (table, chain, rule) = &refused.culprit.rule;
-        let old_culprit = (*table, *chain, rule);
-        if wanted.rules().any(|rule| rule == old_culprit) {
-            match kernel.try_out(tables, &Trial::of([old_culprit].into_iter())).await {
+        let (table, chain, rule) = &refused.rejected.rule;
+        let old_rejected = (*table, *chain, rule);
+        if wanted.rules().any(|rule| rule == old_rejected) {
+            match kernel.try_out(tables, &Trial::of([old_rejected].into_iter())).await {
                 Err(Fault::Rejected(_)) => return Ok(false),
                 outcome => outcome?,
             }
         }
         match find(kernel, tables, [(name, wanted)].into_iter()).await?.pop_first() {
-            Some((_, culprit)) => refused.culprit = culprit,
+            Some((_, rejected)) => refused.rejected = rejected,
             None => drop(self.0.remove(name)),
         }
         Ok(!self.contains(name))
@@ -144,7 +141,7 @@ impl Refusals {
         for (name, refused) in &mut self.0 {
             let Keeps::Inherited(wanted, effects) = &refused.keeps else { continue };
             let entries = wanted.entries_into(listing);
-            let endpoints = listing.set_aside(entries.entered_chains());
+            let endpoints = listing.exclude(entries.entered_chains());
             if effects.is_some() || entries.is_empty() {
                 let effects = effects.clone().unwrap_or_default();
                 batch.effects.insert(name.clone(), effects.limited_to(&endpoints));
@@ -157,7 +154,7 @@ impl Refusals {
     }
 
     /// Hides the inherited chains from an audit's `listing`. False if a Service has lost them.
-    pub fn spare_inherited(&self, listing: &mut Listing) -> bool {
+    pub fn exclude_inherited(&self, listing: &mut Listing) -> bool {
         let mut after = self.clone();
         after.inherit(listing, &mut Batch::default());
         after.describe() == self.describe()
@@ -219,20 +216,20 @@ fn keep_nothing(name: &Name, batch: &mut Batch) {
 async fn find<'a>(
     kernel: &impl Kernel,
     tables: Tables,
-    suspects: impl Iterator<Item = (&'a Name, &'a ServiceRules)>,
-) -> Result<BTreeMap<Name, Culprit>, Fault> {
+    candidates: impl Iterator<Item = (&'a Name, &'a ServiceRules)>,
+) -> Result<BTreeMap<Name, RejectedRule>, Fault> {
     let rules: Vec<_> =
-        suspects.flat_map(|(name, rules)| rules.rules().map(move |rule| (name, rule))).collect();
-    let (mut culprits, mut halves) = (BTreeMap::new(), vec![rules.as_slice()]);
+        candidates.flat_map(|(name, rules)| rules.rules().map(move |rule| (name, rule))).collect();
+    let (mut rejected_rules, mut halves) = (BTreeMap::new(), vec![rules.as_slice()]);
     while let Some(half) = halves.pop() {
-        let untried = half.iter().filter(|(name, _)| !culprits.contains_key(*name));
+        let untried = half.iter().filter(|(name, _)| !rejected_rules.contains_key(*name));
         let trial = Trial::of(untried.map(|(_, rule)| *rule));
         match (if trial.is_empty() { Ok(()) } else { kernel.try_out(tables, &trial).await }, half) {
             (Ok(()), _) => {}
             (Err(Fault::Rejected(_)), [(name, (table, chain, rule))]) => {
                 if let Some(said) = confirm(kernel, tables, &trial).await? {
                     let rule = (*table, *chain, Rule::clone(rule));
-                    culprits.insert(Name::clone(name), Culprit { rule, said });
+                    rejected_rules.insert(Name::clone(name), RejectedRule { rule, said });
                 }
             }
             (Err(Fault::Rejected(_)), _) => {
@@ -242,5 +239,5 @@ async fn find<'a>(
             (Err(fault), _) => return Err(fault),
         }
     }
-    Ok(culprits)
+    Ok(rejected_rules)
 }

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use model::firewall::ScanResult;
 
-use super::spelling::{Meaning, options};
+use super::parse::{ParsedRule, options};
 use super::{Chain, Table};
 
 #[derive(Debug, Default)]
@@ -20,7 +20,7 @@ pub struct Listing {
     /// Whether FORWARD has a rule of another's that may let connections through to pods.
     forward_has_plugin_rules: bool,
     /// The targets of others' filter rules that match every packet, each with the rule's chain.
-    sure_steps: Vec<(String, String)>,
+    unconditional_jumps: Vec<(String, String)>,
     /// Set before reading, to remember where each nat chain leads, for [`Listing::set_aside`].
     pub notes_targets: bool,
     targets: BTreeMap<String, Vec<String>>,
@@ -43,7 +43,7 @@ pub(super) struct TableListing {
     awaits_weave_drop: bool,
     pub has_firewall_chain: bool,
     /// Owned chains that a chain of someone else's jumps to.
-    pub pinned: BTreeSet<String>,
+    pub referenced: BTreeSet<String>,
 }
 
 #[derive(Debug)]
@@ -63,12 +63,12 @@ pub(super) struct ListedChain {
 
 pub const BUILT_IN: [&str; 5] = ["INPUT", "OUTPUT", "FORWARD", "PREROUTING", "POSTROUTING"];
 /// The chains by which kubelet shows which backend it uses.
-pub const KUBELET_MARKS: [&str; 2] = ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"];
+pub const KUBELET_HINTS: [&str; 2] = ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"];
 pub(super) const SHARED_WITH_KUBELET: [&str; 3] =
     ["KUBE-FIREWALL", "KUBE-POSTROUTING", "KUBE-MARK-MASQ"];
 
 /// Where a proxy's iptables rules let Service traffic and health checks in.
-const ENTRIES: [&str; 2] = ["INPUT", "FORWARD"];
+const INBOUND_CHAINS: [&str; 2] = ["INPUT", "FORWARD"];
 
 /// How the chains start in which kube-router (as in k3s), Calico, Weave, Antrea and Azure enforce
 /// NetworkPolicies. Only the name tells them from a host firewall's chains, which our accepts must
@@ -171,7 +171,7 @@ impl Listing {
     fn read_chain(&mut self, declaration: &str) {
         let (name, policy) = declaration.split_once(' ').unwrap_or((declaration, ""));
         let scan_result = &mut self.scan_result;
-        scan_result.kubelet |= KUBELET_MARKS.contains(&name);
+        scan_result.kubelet |= KUBELET_HINTS.contains(&name);
         scan_result.ipvs_chains |= name == "KUBE-LOAD-BALANCER" || name == "KUBE-IPVS-FILTER";
         scan_result.has_a_say |= policy.starts_with("DROP");
         let Some(Some(table)) = self.current else { return };
@@ -180,7 +180,7 @@ impl Listing {
         // Old kubelets make some of our chains, but not this one.
         scan_result.proxy_rules |= name == "KUBE-SERVICES";
         self.forward_policy_drops |= name == "FORWARD" && policy.starts_with("DROP");
-        scan_result.turns_away |= ENTRIES.contains(&name) && policy.starts_with("DROP");
+        scan_result.turns_away |= INBOUND_CHAINS.contains(&name) && policy.starts_with("DROP");
         let listed = &mut self.tables[table as usize];
         listed.has_firewall_chain |= name == "KUBE-FIREWALL";
         if table.owns(name) {
@@ -189,11 +189,11 @@ impl Listing {
     }
 
     fn read_rule(&mut self, chain: &str, rule: &str) {
-        let meaning = Meaning::of(rule);
-        let Some(Some(table)) = self.current else { return self.note_foreign(&meaning) };
+        let parsed = ParsedRule::of(rule);
+        let Some(Some(table)) = self.current else { return self.note_foreign(&parsed) };
         let listed = &mut self.tables[table as usize];
-        let position = listed.count_rule(chain, rule, meaning.target);
-        let enters_ours = table.owns(meaning.target) || meaning.target == "KUBE-FIREWALL";
+        let position = listed.count_rule(chain, rule, parsed.target);
+        let enters_ours = table.owns(parsed.target) || parsed.target == "KUBE-FIREWALL";
         let is_old_trial = table == Table::Nat && (chain, rule) == OLD_TRIAL;
         let is_shared =
             SHARED_WITH_KUBELET.contains(&chain) || (enters_ours && position > 0) || is_old_trial;
@@ -204,31 +204,31 @@ impl Listing {
         }
         if let Some(owned) = listed.owned.get_mut(chain) {
             owned.length += 1;
-            owned.has_unread_rule |= meaning.has_unread_part;
-            owned.digest = meaning.extend(owned.digest);
+            owned.has_unread_rule |= parsed.has_unread_part;
+            owned.digest = parsed.extend(owned.digest);
             // Its iptables mode names each Service, and its IPVS mode speaks of them all.
             self.scan_result.kube_proxy_rules |= chain == "KUBE-SERVICES"
-                && (meaning.comment.ends_with(" cluster IP")
-                    || meaning.comment.starts_with("Kubernetes service "));
+                && (parsed.comment.ends_with(" cluster IP")
+                    || parsed.comment.starts_with("Kubernetes service "));
             if self.notes_targets && table == Table::Nat {
-                let target = if enters_ours { meaning.target } else { meaning.destination };
+                let target = if enters_ours { parsed.target } else { parsed.destination };
                 self.targets.entry(chain.into()).or_default().push(target.into());
             }
         } else if !is_shared {
             self.forward_has_plugin_rules |= chain == "FORWARD" && may_admit_outsiders(rule);
-            self.scan_result.turns_away |= ENTRIES.contains(&chain)
-                && ["DROP", "REJECT"].contains(&meaning.target)
+            self.scan_result.turns_away |= INBOUND_CHAINS.contains(&chain)
+                && ["DROP", "REJECT"].contains(&parsed.target)
                 && position != listed.network_policy_end(chain)
                 && !is_narrow(rule);
             if table == Table::Filter && rule.starts_with(" -j ") {
-                self.sure_steps.push((chain.into(), meaning.target.into()));
+                self.unconditional_jumps.push((chain.into(), parsed.target.into()));
             }
-            listed.pinned.extend(enters_ours.then(|| meaning.target.to_owned()));
-            self.note_foreign(&meaning);
+            listed.referenced.extend(enters_ours.then(|| parsed.target.to_owned()));
+            self.note_foreign(&parsed);
         }
     }
 
-    fn note_foreign(&mut self, rule: &Meaning) {
+    fn note_foreign(&mut self, rule: &ParsedRule) {
         self.scan_result.foreign_rules += 1;
         let only_counts = rule.target.is_empty() && !rule.has_unread_part;
         self.scan_result.has_a_say |= !only_counts && !["ACCEPT", "RETURN"].contains(&rule.target);
@@ -261,14 +261,14 @@ impl Listing {
 
     fn enters_services(&self, from: &str) -> bool {
         let mut rules = self.table(Table::Nat).shared.iter().filter(|rule| rule.chain == from);
-        rules.any(|rule| Meaning::of(&rule.text).target == "KUBE-SERVICES")
+        rules.any(|rule| ParsedRule::of(&rule.text).target == "KUBE-SERVICES")
     }
 
     /// Whether INPUT or FORWARD sends every packet on to a chain that drops all that it has not accepted.
     fn ends_in_a_drop(&self) -> bool {
-        let (mut reached, mut next) = (Vec::from(ENTRIES), 0);
+        let (mut reached, mut next) = (Vec::from(INBOUND_CHAINS), 0);
         while let Some(chain) = reached.get(next).copied() {
-            for (_, target) in self.sure_steps.iter().filter(|(from, _)| from == chain) {
+            for (_, target) in self.unconditional_jumps.iter().filter(|(from, _)| from == chain) {
                 reached.extend((!reached.contains(&target.as_str())).then_some(target.as_str()));
             }
             next += 1;
@@ -282,7 +282,7 @@ impl Listing {
 
     /// Forgets these nat chains and all that they lead to, so that no repair touches them.
     /// Returns the endpoints at which they end.
-    pub fn set_aside(&mut self, roots: impl Iterator<Item = Chain>) -> BTreeSet<SocketAddr> {
+    pub fn exclude(&mut self, roots: impl Iterator<Item = Chain>) -> BTreeSet<SocketAddr> {
         let mut open: Vec<String> = roots.map(|chain| chain.to_string()).collect();
         let mut endpoints = BTreeSet::new();
         while let Some(name) = open.pop() {

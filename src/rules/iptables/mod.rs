@@ -5,24 +5,24 @@ mod balance;
 mod chain;
 mod edit;
 mod listing;
+mod parse;
 mod planner;
 pub mod reconcile;
 mod rule;
 mod ruleset;
 mod service;
 mod skeleton;
-mod spelling;
 mod tree;
 pub mod trial;
 
 pub use balance::shares;
 pub use chain::{Chain, Table};
 pub use edit::{Edit, restore_text};
-pub use listing::{BUILT_IN, Checksum, KUBELET_MARKS, Listing};
+pub use listing::{BUILT_IN, Checksum, KUBELET_HINTS, Listing};
+pub use parse::{ParsedRule, UNREAD};
 pub use planner::Planner;
 pub use rule::{Match, Rule, Target};
 pub use ruleset::Ruleset;
 pub use service::{ServiceRules, chains_of, holders};
-pub use spelling::{Meaning, UNREAD};
 
 use model::firewall::Context;

@@ -7,8 +7,8 @@ use std::fmt::Write;
 use model::firewall::Removal;
 
 use super::listing::{ListedChain, OLD_TRIAL, SHARED_WITH_KUBELET, SharedRule, TableListing};
+use super::parse::ParsedRule;
 use super::skeleton::{self, Hook};
-use super::spelling::Meaning;
 use super::{Chain, Context, Edit, Listing, Rule, Ruleset, Table};
 
 pub(super) fn repairs(context: &Context, wanted: &Ruleset, listing: &Listing) -> Vec<Edit> {
@@ -100,12 +100,12 @@ pub fn guard_is_ours_alone(listing: &Listing) -> bool {
     let (listed, [guard, jumps @ ..]) =
         (listing.table(Table::Filter), skeleton::localnet_guard(false));
     let involved = |rule: &&SharedRule| {
-        rule.chain == guard.chain || Meaning::of(&rule.text).target == guard.chain
+        rule.chain == guard.chain || ParsedRule::of(&rule.text).target == guard.chain
     };
     let ours: usize = jumps.iter().chain([&guard]).map(|hook| copies(hook, listed).len()).sum();
     !copies(&guard, listed).is_empty()
         && listed.shared.iter().filter(involved).count() == ours
-        && !listed.pinned.contains(guard.chain)
+        && !listed.referenced.contains(guard.chain)
         && !listing.scan_result().kubelet
 }
 
@@ -114,17 +114,21 @@ fn holds(listed: &TableListing, name: &str, found: ListedChain, rules: &[Rule]) 
     let digest = rules.iter().fold(0, |digest, rule| {
         text.clear();
         let _infallible = write!(text, "{rule}");
-        Meaning::of(&text).extend(digest)
+        ParsedRule::of(&text).extend(digest)
     });
     if (found.length as usize, found.digest) == (rules.len(), digest) {
         return true;
     }
     // Kubelets before 1.27 append their own spelling of these rules, again each minute.
-    let mut standing =
-        listed.shared.iter().filter(|rule| rule.chain == name).map(|rule| Meaning::of(&rule.text));
+    let mut installed = listed
+        .shared
+        .iter()
+        .filter(|rule| rule.chain == name)
+        .map(|rule| ParsedRule::of(&rule.text));
     SHARED_WITH_KUBELET.contains(&name)
-        && standing.by_ref().take(rules.len()).fold(0, |digest, rule| rule.extend(digest)) == digest
-        && standing.all(|rule| match rule.target {
+        && installed.by_ref().take(rules.len()).fold(0, |digest, rule| rule.extend(digest))
+            == digest
+        && installed.all(|rule| match rule.target {
             "MASQUERADE" => rule.comment == "kubernetes service traffic requiring SNAT",
             target => target == "MARK" || target == "RETURN",
         })
@@ -133,9 +137,9 @@ fn holds(listed: &TableListing, name: &str, found: ListedChain, rules: &[Rule]) 
 /// The listed rules that do what `hook` does, with or without a comment.
 fn copies<'a>(hook: &Hook, listed: &'a TableListing) -> Vec<&'a SharedRule> {
     let text = hook.rule.to_string();
-    let ours = Meaning::of(&text);
+    let ours = ParsedRule::of(&text);
     let is_copy = |rule: &&SharedRule| {
-        let theirs = Meaning::of(&rule.text);
+        let theirs = ParsedRule::of(&rule.text);
         // Or a hook that we cannot read back would be added again at every audit.
         let looks_ours = theirs.has_unread_part
             && !ours.comment.is_empty()
@@ -154,9 +158,10 @@ fn keep_one_of_each(hooks: &[&Hook], listed: &TableListing, edit: &mut Edit) {
     for (hook, copies) in &found {
         let text = hook.rule.to_string();
         // Where we cannot write comments, a copy with one serves as well.
-        let comment = Meaning::of(&text).comment;
-        let is_exact =
-            |copy: &&SharedRule| comment.is_empty() || Meaning::of(&copy.text).comment == comment;
+        let comment = ParsedRule::of(&text).comment;
+        let is_exact = |copy: &&SharedRule| {
+            comment.is_empty() || ParsedRule::of(&copy.text).comment == comment
+        };
         let kept = copies.iter().rposition(is_exact);
         if kept.is_none() {
             let siblings = found.iter().filter(|(other, _)| other.chain == hook.chain);
@@ -194,11 +199,11 @@ fn remove(names: BTreeSet<&str>, listed: &TableListing, unhooked: &[Hook], edit:
     let entered: BTreeSet<&str> = (listed.shared.iter())
         .filter(|rule| !listed.owned.contains_key(rule.chain.as_str()))
         .filter(|rule| !leaving.iter().any(|copy| std::ptr::eq(*copy, *rule)))
-        .map(|rule| Meaning::of(&rule.text).target)
+        .map(|rule| ParsedRule::of(&rule.text).target)
         .collect();
     for name in names {
         let length = listed.owned[name].length as usize;
-        if !listed.pinned.contains(name) && !entered.contains(name) {
+        if !listed.referenced.contains(name) && !entered.contains(name) {
             edit.delete(name.to_owned(), length);
         } else if length > 0 && name != "KUBE-MARK-MASQ" {
             edit.empty(name.to_owned(), length);

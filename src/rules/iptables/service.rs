@@ -70,11 +70,12 @@ impl ServiceRules {
 
     /// Its entries alone, as far as `listing` has their chains. Empty if it has none of them.
     pub fn entries_into(&self, listing: &Listing) -> ServiceRules {
-        let stands = |chain: Chain| listing.has_rules_in(Table::Nat, &chain.to_string());
-        if !self.entered_chains().any(stands) {
+        let is_installed = |chain: Chain| listing.has_rules_in(Table::Nat, &chain.to_string());
+        if !self.entered_chains().any(is_installed) {
             return ServiceRules::default();
         }
-        let claims = self.claims.iter().filter(|claim| claim.rule.jumps_to().is_none_or(stands));
+        let claims =
+            self.claims.iter().filter(|claim| claim.rule.jumps_to().is_none_or(is_installed));
         ServiceRules { chains: Box::default(), claims: claims.cloned().collect() }
     }
 }
@@ -145,10 +146,10 @@ impl PortRules<'_> {
     }
 
     fn cluster_ip(&mut self) {
-        let (front, policy) =
+        let (frontend, policy) =
             (Frontend::ClusterIp(self.plan.cluster_ip), self.plan.service.internal_policy);
         if let Some(refusal) = self.refusal(policy) {
-            return self.claim((Table::Filter, Chain::Services), front, refusal);
+            return self.claim((Table::Filter, Chain::Services), frontend, refusal);
         }
         let mut head = Vec::new();
         let masqueraded = self.plan.masqueraded_at_cluster_ip();
@@ -161,11 +162,11 @@ impl PortRules<'_> {
                     .then(|| Match::Destination(self.plan.cluster_ip.into()));
                 head.push(Rule::jump(sources.into_iter().chain(only_cluster_ip), Chain::MarkMasq));
             } else {
-                self.masquerade_without_mark(front, sources.as_slice());
+                self.masquerade_without_mark(frontend, sources.as_slice());
             }
         }
         let chain = self.picking_chain(policy, head);
-        self.claim((Table::Nat, Chain::Services), front, Target::Jump(chain));
+        self.claim((Table::Nat, Chain::Services), frontend, Target::Jump(chain));
     }
 
     /// Alternatives that together match the connections of `clients`.
@@ -192,13 +193,13 @@ impl PortRules<'_> {
 
     fn external_addresses(&mut self) {
         let (plan, policy) = (self.plan, self.plan.service.external_policy);
-        let fronts = || plan.frontends().filter(|front| front.is_external());
+        let frontends = || plan.frontends().filter(|frontend| frontend.is_external());
         if let Some(refusal) = self.refusal(policy) {
-            for front in fronts() {
-                let is_node_port = matches!(front, Frontend::NodePort(_));
+            for frontend in frontends() {
+                let is_node_port = matches!(frontend, Frontend::NodePort(_));
                 let root =
                     if is_node_port { Chain::ClosedNodePorts } else { Chain::ExternalServices };
-                self.claim((Table::Filter, root), front, refusal);
+                self.claim((Table::Filter, root), frontend, refusal);
             }
         }
         if plan.verdict(policy) == Verdict::Reject {
@@ -222,7 +223,7 @@ impl PortRules<'_> {
         self.load_balancer(external);
         if !self.context.has(Feature::Mark) {
             for sources in self.masqueraded_outside() {
-                fronts().for_each(|front| self.masquerade_without_mark(front, &sources));
+                frontends().for_each(|frontend| self.masquerade_without_mark(frontend, &sources));
             }
         }
     }
@@ -297,7 +298,7 @@ impl PortRules<'_> {
         let addresses: Vec<SocketAddr> =
             plan.chosen(policy).map(|candidate| candidate.address).collect();
         let targets: Vec<Target> =
-            plan.chosen(policy).map(|candidate| self.way_to(candidate)).collect();
+            plan.chosen(policy).map(|candidate| self.endpoint_target(candidate)).collect();
         let affinity = plan.service.affinity_seconds.filter(|_| self.context.has(Feature::Recent));
         let memory = |index: usize| endpoint_hash(plan, addresses[index]);
         let rule = |mut matches: Vec<Match>, index: usize| {
@@ -337,7 +338,7 @@ impl PortRules<'_> {
     }
 
     /// DNAT itself, or a chain that first sees to hairpin traffic.
-    fn way_to(&mut self, candidate: &Candidate) -> Target {
+    fn endpoint_target(&mut self, candidate: &Candidate) -> Target {
         let (ip, dnat) = (
             candidate.address.ip(),
             Target::Dnat(candidate.address.ip(), candidate.address.port()),
@@ -373,19 +374,19 @@ impl PortRules<'_> {
     }
 
     /// Sends what is addressed to `front` to `target`.
-    fn claim(&mut self, tree: TreeId, front: Frontend, target: Target) {
-        let ((ip, port), protocol) = (self.plan.destination(front), self.plan.port.protocol);
+    fn claim(&mut self, tree: TreeId, frontend: Frontend, target: Target) {
+        let ((ip, port), protocol) = (self.plan.destination(frontend), self.plan.port.protocol);
         let matches = ip
             .map(|ip| Match::Destination(ip.into()))
             .into_iter()
             .chain(Match::port(protocol, port));
-        let precedence = self.plan.precedence_at(front);
+        let precedence = self.plan.precedence_at(frontend);
         self.push(tree, Key::new(ip, protocol, port), precedence, Rule::new(matches, target));
     }
 
     /// Masquerades what `sources` had addressed to `front`, judging after DNAT.
-    fn masquerade_without_mark(&mut self, front: Frontend, sources: &[Match]) {
-        let ((ip, port), protocol) = (self.plan.destination(front), self.plan.port.protocol);
+    fn masquerade_without_mark(&mut self, frontend: Frontend, sources: &[Match]) {
+        let ((ip, port), protocol) = (self.plan.destination(frontend), self.plan.port.protocol);
         let mut matches = [sources, &[Match::Protocol(protocol), Match::State("DNAT")]].concat();
         matches.extend(ip.map(|ip| Match::OriginalDestination(ip.into())));
         matches.push(Match::OriginalPorts(port, port));

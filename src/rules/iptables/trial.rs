@@ -9,9 +9,9 @@ use model::net::{Family, Protocol};
 
 use super::{Chain, Match, Rule, Table, Target};
 
-const SHARED_STAND_IN: &str = "KUBE-SVC-TRIAL";
+const SHARED_TRIAL_CHAIN: &str = "KUBE-SVC-TRIAL";
 /// Hashes have no `-`, so no real chain ends like this.
-const STAND_IN_SUFFIXES: [&str; 2] = ["-T", "-U"];
+const TRIAL_SUFFIXES: [&str; 2] = ["-T", "-U"];
 
 /// Restore text that is accepted exactly if the kernel takes some rules. The default asks only
 /// whether the tool runs.
@@ -45,13 +45,13 @@ impl Trial {
         for table in [Table::Nat, Table::Filter] {
             let (mut chains, mut lines) = (BTreeSet::new(), String::new());
             for (_, chain, rule) in rules.clone().filter(|(of, ..)| *of == table) {
-                let [holder, landing] = stand_ins(chain);
+                let [holder, jump_target] = trial_chains(chain);
                 let mut line = format!("-A {holder}{rule}");
                 chains.insert(holder);
                 if let Target::Jump(target) = rule.target {
                     line.truncate(line.len() - target.to_string().len());
-                    line += &landing;
-                    chains.insert(landing);
+                    line += &jump_target;
+                    chains.insert(jump_target);
                 }
                 let _infallible = writeln!(lines, "{line}");
             }
@@ -69,17 +69,17 @@ impl Trial {
     }
 }
 
-pub fn is_stand_in(chain: &str) -> bool {
-    chain.starts_with(SHARED_STAND_IN) || STAND_IN_SUFFIXES.iter().any(|end| chain.ends_with(end))
+pub fn is_trial_chain(chain: &str) -> bool {
+    chain.starts_with(SHARED_TRIAL_CHAIN) || TRIAL_SUFFIXES.iter().any(|end| chain.ends_with(end))
 }
 
 /// The chain that holds a rule, and the one that it jumps to. No other chain jumps there, so what a
 /// killed trial has left cannot keep the next from deleting its own. We and kube-proxy both delete
 /// chains with these prefixes as stale.
-fn stand_ins(chain: Chain) -> [String; 2] {
+fn trial_chains(chain: Chain) -> [String; 2] {
     match chain.is_of_one_service() {
-        true => STAND_IN_SUFFIXES.map(|suffix| format!("{chain}{suffix}")),
-        false => [SHARED_STAND_IN.into(), format!("{SHARED_STAND_IN}-TO")],
+        true => TRIAL_SUFFIXES.map(|suffix| format!("{chain}{suffix}")),
+        false => [SHARED_TRIAL_CHAIN.into(), format!("{SHARED_TRIAL_CHAIN}-TO")],
     }
 }
 

@@ -67,12 +67,12 @@ pub(super) fn gap(tables: Tables, feature: Feature, said: &str, config: &KernelC
 
 /// The file that the dynamic loader says it could not find, or could not use.
 fn missing_library(said: &str) -> Option<&str> {
-    let complaints = [
+    let loader_errors = [
         ": cannot open shared object file",
         ": file too short",
         ": invalid ELF header",
         ": version `",
     ];
-    let (before, _) = complaints.into_iter().find_map(|words| said.split_once(words))?;
+    let (before, _) = loader_errors.into_iter().find_map(|words| said.split_once(words))?;
     before.rsplit([' ', '/', ':']).next()
 }

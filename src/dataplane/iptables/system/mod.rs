@@ -1,12 +1,12 @@
 //! This host's iptables: its programs, and what the kernel tells without them.
 
-mod complaint;
+mod discovery;
 mod explain;
+mod failure;
 pub mod legacy;
 mod lock;
 pub mod nft;
 mod tool;
-mod toolbox;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -26,8 +26,8 @@ use super::fingerprint::Fingerprint;
 use crate::dataplane::NetlinkEvents;
 use crate::host::kconfig::{KernelConfig, Version};
 use crate::host::{gap, modules, nftables, process};
+use discovery::InstalledTools;
 use tool::Tool;
-use toolbox::Toolbox;
 
 /// Before this version only the first nat table to register sees any packet, even if empty.
 const SHARED_NAT_HOOKS: Version = Version(4, 18);
@@ -49,7 +49,7 @@ pub struct System {
     only_in: Option<PathBuf>,
     loading: Loading,
     /// With the state of the tools' folders when they were searched.
-    toolbox: RefCell<Option<(u64, Toolbox)>>,
+    installed_tools: RefCell<Option<(u64, InstalledTools)>>,
     /// Both backends are surveyed at once, and one search serves the two.
     searching: tokio::sync::Mutex<()>,
     may_isolate: Cell<bool>,
@@ -74,7 +74,7 @@ impl System {
         System {
             only_in: only_in.map(Path::to_owned),
             loading,
-            toolbox: None.into(),
+            installed_tools: None.into(),
             searching: Default::default(),
             may_isolate: true.into(),
             has_hung: Default::default(),
@@ -104,15 +104,16 @@ impl System {
     pub async fn find_tools(&self) {
         let _turn = self.searching.lock().await;
         let stamp = self.tools_stamp();
-        let is_current = |(then, tools): &(u64, Toolbox)| *then == stamp && !tools.is_incomplete();
-        if !self.toolbox.borrow().as_ref().is_some_and(is_current) {
-            let toolbox = Toolbox::discover(&self.dirs()).await;
-            self.toolbox.replace(Some((stamp, toolbox)));
+        let is_current =
+            |(then, tools): &(u64, InstalledTools)| *then == stamp && !tools.is_incomplete();
+        if !self.installed_tools.borrow().as_ref().is_some_and(is_current) {
+            let installed_tools = InstalledTools::discover(&self.dirs()).await;
+            self.installed_tools.replace(Some((stamp, installed_tools)));
         }
     }
 
     fn tool(&self, tables: Tables) -> Result<Rc<Tool>, Fault> {
-        self.toolbox.borrow().as_ref().ok_or(Fault::NoTool(tables))?.1.get(tables)
+        self.installed_tools.borrow().as_ref().ok_or(Fault::NoTool(tables))?.1.get(tables)
     }
 
     /// Searches again for one that was missing, or that failed when it was last asked what it is.
@@ -282,9 +283,13 @@ impl Kernel for System {
         self.print(tables, false, each_line).await
     }
 
-    async fn sketch(&self, tables: Tables, each_line: &mut dyn FnMut(&str)) -> Result<(), Fault> {
+    async fn save_without_tools(
+        &self,
+        tables: Tables,
+        each_line: &mut dyn FnMut(&str),
+    ) -> Result<(), Fault> {
         match tables.backend {
-            Backend::Legacy => legacy::sketch(tables.family, each_line)
+            Backend::Legacy => legacy::print(tables.family, each_line)
                 .map_err(|error| Fault::CannotRead(error.to_string())),
             Backend::Nft => self.save(tables, each_line).await,
         }
@@ -301,7 +306,7 @@ impl Kernel for System {
         }
     }
 
-    async fn obstacle(&self, tables: Tables) -> Result<Option<Gap>, Fault> {
+    async fn missing_prerequisite(&self, tables: Tables) -> Result<Option<Gap>, Fault> {
         let Tables { backend, family } = tables;
         if !self.is_privileged() {
             return Err(Fault::NoPermission);
@@ -321,7 +326,7 @@ impl Kernel for System {
         };
         self.load_hooking_modules(backend).await;
         if self.has_hung.borrow()[family] {
-            tool.learn_pace().await?;
+            tool.measure_startup().await?;
         }
         // Without nf_tables, iptables-nft 1.8.3 loops for ever.
         let lacks_nft = backend == Backend::Nft && !self.nft.borrow_mut().ask_again()?;
@@ -343,7 +348,7 @@ impl Kernel for System {
         explain::gap(tables, feature, said, self.config())
     }
 
-    async fn surroundings(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault> {
+    async fn scan_host(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault> {
         if scan_mode == ScanMode::WithTools {
             self.find_tools().await;
         }
@@ -351,7 +356,11 @@ impl Kernel for System {
         let tables = if has_nft { nftables::tables()? } else { Vec::new() };
         Ok(Scan {
             sole_nat: self.sole_nat(tables.iter().any(|(_, name)| name == "nat")),
-            plain: self.toolbox.borrow().as_ref().and_then(|(_, toolbox)| toolbox.plain),
+            plain: self
+                .installed_tools
+                .borrow()
+                .as_ref()
+                .and_then(|(_, installed_tools)| installed_tools.plain),
             ..Scan::default()
         })
     }

@@ -9,14 +9,14 @@ use model::net::Family;
 use model::settings::Backend;
 use rules::iptables::trial::Trial;
 
-use super::{complaint, lock, nft};
+use super::{failure, lock, nft};
 use crate::host::process::{self, Job};
 
 /// A child is taken to hang once it has slept for the first time or worked for the second, unless
 /// this host has shown that it needs longer.
-const LEAST_IDLE_LIMIT: Duration = Duration::from_secs(3);
-const LEAST_PATIENCE: Duration = Duration::from_secs(10);
-const MOST_PATIENCE: Duration = Duration::from_secs(5 * 60);
+const MIN_IDLE_LIMIT: Duration = Duration::from_secs(3);
+const MIN_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 /// A slow board may need this for each rule: about 20 s for a thousand Services.
 const TIME_PER_RULE: Duration = Duration::from_millis(3);
 /// A trial may have the kernel load a dozen modules from an SD card. No write waits for it.
@@ -31,7 +31,7 @@ pub(super) struct Tool {
     save: PathBuf,
     /// `None` before 1.6.2, whose restore knows neither `--version` nor `--wait`.
     pub version: Option<[u32; 3]>,
-    patience: Cell<Duration>,
+    timeout: Cell<Duration>,
     idle_limit: Cell<Duration>,
 }
 
@@ -57,11 +57,11 @@ impl Tool {
             restore,
             save,
             version: None,
-            patience: LEAST_PATIENCE.into(),
-            idle_limit: LEAST_IDLE_LIMIT.into(),
+            timeout: MIN_TIMEOUT.into(),
+            idle_limit: MIN_IDLE_LIMIT.into(),
         };
         let mut banner = String::new();
-        let run = Run { arguments: &["--version"], extra_sleep: LEAST_PATIENCE, ..Run::default() };
+        let run = Run { arguments: &["--version"], extra_sleep: MIN_TIMEOUT, ..Run::default() };
         match tool.run(&tool.restore, run, &no_text, &mut |line| banner += line).await {
             // Old versions object to the flag, in one way or another.
             Ok(()) | Err(Fault::Rejected(_) | Fault::NoPermission) => {}
@@ -105,15 +105,14 @@ impl Tool {
         let run = Run { extra_work, isolated, ..Run::default() };
         let outcome = self.feed(&|| Box::new([trial.text.clone() + hook].into_iter()), run).await;
         if !isolated && matches!(outcome, Err(Fault::Starved { .. } | Fault::Failed { .. })) {
-            let _an_audit_clears_what_stays =
-                self.feed(&|| Box::new([trial.undo.clone()].into_iter()), run).await;
+            let _best_effort = self.feed(&|| Box::new([trial.undo.clone()].into_iter()), run).await;
         }
         outcome
     }
 
     /// Runs it with nothing to do, and with time to spare. A tool that has become slow to start,
     /// rather than stuck, thereby earns the patience that it needs.
-    pub async fn learn_pace(&self) -> Result<(), Fault> {
+    pub async fn measure_startup(&self) -> Result<(), Fault> {
         let (extra_work, extra_sleep) = (TRIAL_ALLOWANCE, TRIAL_ALLOWANCE);
         let run = Run { arguments: &["--noflush"], extra_work, extra_sleep, isolated: false };
         self.run(&self.restore, run, &no_text, &mut |_| {}).await
@@ -168,7 +167,7 @@ impl Tool {
         let job = Job {
             program,
             arguments: run.arguments,
-            deadline: self.patience.get() + run.extra_work,
+            deadline: self.timeout.get() + run.extra_work,
             idle_limit: self.idle_limit.get() + run.extra_sleep,
             isolated: run.isolated,
         };
@@ -176,18 +175,18 @@ impl Tool {
         let exit = job.run(&mut text(), each_line).await;
         let (took, program) = (started.elapsed(), program.to_owned());
         let adapt = |limit: &Cell<Duration>, needed: Duration, least| {
-            limit.set(needed.max(limit.get() * 3 / 4).clamp(least, MOST_PATIENCE));
+            limit.set(needed.max(limit.get() * 3 / 4).clamp(least, MAX_TIMEOUT));
         };
         match exit {
             Ok(exit) if exit.status.success() => {
-                adapt(&self.patience, took * 4, LEAST_PATIENCE);
+                adapt(&self.timeout, took * 4, MIN_TIMEOUT);
                 // Only a run that was allowed extra sleep can raise the idle limit.
-                adapt(&self.idle_limit, job.idle_limit.min(took * 5 / 4), LEAST_IDLE_LIMIT);
+                adapt(&self.idle_limit, job.idle_limit.min(took * 5 / 4), MIN_IDLE_LIMIT);
                 Ok(())
             }
-            Ok(exit) => Err(complaint::classify(program, &exit, || text().collect())),
+            Ok(exit) => Err(failure::classify(program, &exit, || text().collect())),
             Err(process::Error::Overdue) => {
-                adapt(&self.patience, took * 2, LEAST_PATIENCE);
+                adapt(&self.timeout, took * 2, MIN_TIMEOUT);
                 Err(Fault::Hung { program, after: took })
             }
             Err(process::Error::Idle) => Err(Fault::Hung { program, after: took }),

@@ -57,7 +57,7 @@ pub(super) fn dropping_policies(family: Family) -> Option<[bool; 5]> {
 }
 
 /// Prints every existing table; see [`RawTable::print`].
-pub fn sketch(family: Family, each_line: &mut dyn FnMut(&str)) -> io::Result<()> {
+pub fn print(family: Family, each_line: &mut dyn FnMut(&str)) -> io::Result<()> {
     for name in tables(family)?.lines() {
         let (table, _) = read(family, name)?;
         each_line(&format!("*{name}"));

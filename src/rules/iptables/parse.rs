@@ -8,7 +8,7 @@ use std::net::IpAddr;
 pub const UNREAD: &str = "--unread";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Meaning<'a> {
+pub struct ParsedRule<'a> {
     /// A hash of all that decides the rule's effect.
     pub effect: u64,
     pub comment: &'a str,
@@ -18,16 +18,16 @@ pub struct Meaning<'a> {
     pub has_unread_part: bool,
 }
 
-impl<'a> Meaning<'a> {
+impl<'a> ParsedRule<'a> {
     /// Reads the part of a rule after `-A CHAIN`.
-    pub fn of(rule: &'a str) -> Meaning<'a> {
-        let mut meaning = Meaning::default();
+    pub fn of(rule: &'a str) -> ParsedRule<'a> {
+        let mut parsed = ParsedRule::default();
         for (is_negated, option, value) in options(rule) {
             let mut hasher = DefaultHasher::new();
             (is_negated, option).hash(&mut hasher);
             match (option, value) {
                 ("--comment", _) => {
-                    meaning.comment = value.trim_matches('"');
+                    parsed.comment = value.trim_matches('"');
                     continue;
                 }
                 // Some versions accept `--random-fully` but do not list it.
@@ -48,14 +48,14 @@ impl<'a> Meaning<'a> {
                 _ => value.hash(&mut hasher),
             }
             match option {
-                "-j" | "-g" => meaning.target = value,
-                "--to-destination" => meaning.destination = value,
-                UNREAD => meaning.has_unread_part = true,
+                "-j" | "-g" => parsed.target = value,
+                "--to-destination" => parsed.destination = value,
+                UNREAD => parsed.has_unread_part = true,
                 _ => {}
             }
-            meaning.effect = meaning.effect.wrapping_add(hasher.finish());
+            parsed.effect = parsed.effect.wrapping_add(hasher.finish());
         }
-        meaning
+        parsed
     }
 
     /// Adds this rule to the digest of the rules before it in a chain.
@@ -109,22 +109,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn respelling_keeps_the_meaning_and_editing_changes_it() {
+    fn only_a_change_of_effect_changes_the_parsed_rule() {
         let written = "-p tcp ! -s 10.0.0.1/32 -m statistic --mode random --probability 0.3333333333 -j REJECT";
         let saved = "! -s 10.0.0.1 -p 6 -m statistic --mode random --probability 0.33333333349 \
                      -j REJECT --reject-with icmp-port-unreachable";
-        assert_eq!(Meaning::of(written), Meaning::of(saved));
+        assert_eq!(ParsedRule::of(written), ParsedRule::of(saved));
         for (from, to) in
             [("! ", ""), (".1/32", ".2/32"), ("0.33", "0.34"), ("tcp", "udp"), ("-j", "-g")]
         {
-            assert_ne!(Meaning::of(written), Meaning::of(&written.replace(from, to)), "{from}");
+            assert_ne!(
+                ParsedRule::of(written),
+                ParsedRule::of(&written.replace(from, to)),
+                "{from}"
+            );
         }
     }
 
     #[test]
     fn a_comment_cannot_pose_as_a_target() {
-        let meaning = Meaning::of(r#"-m comment --comment "a \" -j KUBE-SERVICES b" -j ACCEPT"#);
-        assert_eq!(meaning.target, "ACCEPT");
-        assert_eq!(Meaning::of(r#"-j LOG --log-prefix "x -j KUBE-SERVICES""#).target, "LOG");
+        let parsed = ParsedRule::of(r#"-m comment --comment "a \" -j KUBE-SERVICES b" -j ACCEPT"#);
+        assert_eq!(parsed.target, "ACCEPT");
+        assert_eq!(ParsedRule::of(r#"-j LOG --log-prefix "x -j KUBE-SERVICES""#).target, "LOG");
     }
 }

@@ -10,44 +10,41 @@ const MAX_NAMES: usize = 4096;
 
 /// The chains that may be in an old state or a new one: those of the commits that failed.
 #[derive(Clone, Debug)]
-pub(super) enum Unsettled {
+pub(super) enum DirtyChains {
     Chains(BTreeSet<(Table, String)>),
     Any,
 }
 
-impl Default for Unsettled {
+impl Default for DirtyChains {
     fn default() -> Self {
-        Unsettled::Chains(BTreeSet::new())
+        DirtyChains::Chains(BTreeSet::new())
     }
 }
 
-impl Unsettled {
+impl DirtyChains {
     pub fn add(&mut self, edits: &[Edit]) {
-        let Unsettled::Chains(names) = self else { return };
+        let DirtyChains::Chains(names) = self else { return };
         for edit in edits {
             names.extend(edit.chains().take(MAX_NAMES + 1).map(|(name, _)| (edit.table, name)));
         }
         if names.len() > MAX_NAMES {
-            *self = Unsettled::Any;
+            *self = DirtyChains::Any;
         }
     }
 
     /// The damage that `repairs` would mend.
-    pub fn judge(&self, repairs: &[Edit]) -> Damage {
+    pub fn damage(&self, repairs: &[Edit]) -> Damage {
         let in_table = |edit: &Edit| {
             // Without the filter table's rules, Services still reach their endpoints.
             let of_loss = if edit.table == Table::Nat { Damage::Gone } else { Damage::Altered };
-            let of_chain = |(name, is_lost): (String, bool)| match self {
-                _ if trial::is_stand_in(&name) => Damage::Litter,
-                Unsettled::Chains(names) if !names.contains(&(edit.table, name)) => {
-                    if is_lost {
-                        of_loss
-                    } else {
-                        Damage::Altered
+            let of_chain =
+                |(name, is_lost): (String, bool)| match self {
+                    _ if trial::is_trial_chain(&name) => Damage::Litter,
+                    DirtyChains::Chains(names) if !names.contains(&(edit.table, name)) => {
+                        if is_lost { of_loss } else { Damage::Altered }
                     }
-                }
-                _ => Damage::None,
-            };
+                    _ => Damage::None,
+                };
             let of_hooks = [(edit.lacks_hooks, of_loss), (edit.changes_hooks(), Damage::Altered)];
             let of_hooks = of_hooks.into_iter().filter_map(|(is, damage)| is.then_some(damage));
             edit.chains().map(of_chain).chain(of_hooks).max()

@@ -11,7 +11,7 @@ use super::tool::Tool;
 use crate::host::process::is_executable;
 
 #[derive(Default)]
-pub(super) struct Toolbox {
+pub(super) struct InstalledTools {
     tools: Vec<Rc<Tool>>,
     /// The backend of the command that is called just `iptables`.
     pub plain: Option<Backend>,
@@ -19,17 +19,17 @@ pub(super) struct Toolbox {
     unidentified: Vec<(Option<Backend>, Family, Fault)>,
 }
 
-impl Toolbox {
-    pub async fn discover(dirs: &[PathBuf]) -> Toolbox {
-        let mut toolbox = Toolbox::default();
+impl InstalledTools {
+    pub async fn discover(dirs: &[PathBuf]) -> InstalledTools {
+        let mut installed_tools = InstalledTools::default();
         for dir in dirs {
             for family in Family::BOTH {
                 for named in [Some(Backend::Legacy), Some(Backend::Nft), None] {
-                    toolbox.consider(dir, family, named).await;
+                    installed_tools.consider(dir, family, named).await;
                 }
             }
         }
-        toolbox
+        installed_tools
     }
 
     /// Takes the pair of tools in `dir` whose names state this backend, or none, if it is new.
