@@ -1,11 +1,11 @@
-//! Tells someone else's damage from the differences that our own writes account for.
+//! Tells damage by another program from the differences that our own failed writes explain.
 
 use std::collections::BTreeSet;
 
 use model::firewall::Damage;
 use rules::iptables::{Edit, Table, trial};
 
-/// While restores fail, endpoints go on changing, and each brings new names.
+/// Limits the memory used while restores keep failing, since each changed endpoint adds names.
 const MAX_NAMES: usize = 4096;
 
 /// The chains that may be in an old state or a new one: those of the commits that failed.
@@ -32,7 +32,7 @@ impl DirtyChains {
         }
     }
 
-    /// The damage that `repairs` would mend.
+    /// The damage that `repairs` would fix, not counting the dirty chains.
     pub fn damage(&self, repairs: &[Edit]) -> Damage {
         let in_table = |edit: &Edit| {
             // Without the filter table's rules, Services still reach their endpoints.

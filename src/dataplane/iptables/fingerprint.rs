@@ -5,10 +5,10 @@ use rules::iptables::{Edit, Table};
 
 use crate::dataplane::Transactions;
 
-/// What can be known of one family's tables at almost no cost.
+/// A summary of one family's tables that costs almost nothing to read.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum Fingerprint {
-    /// Entries and bytes of the filter, nat and mangle tables; kubelet's hint is in the last.
+    /// The entries and bytes of the filter, nat and mangle tables. kubelet's hint is in mangle.
     Legacy([(u32, u32); 3]),
     Nft(Transactions),
 }
@@ -23,7 +23,8 @@ impl Fingerprint {
         }
     }
 
-    /// The part that changes when kubelet or kube-proxy starts. Both mark the mangle table.
+    /// The part that changes when kubelet or kube-proxy starts. Both add a chain to the mangle
+    /// table.
     pub(super) fn kubernetes_part(self) -> (u32, u32) {
         match self {
             Fingerprint::Legacy([.., mangle]) => mangle,
@@ -31,8 +32,8 @@ impl Fingerprint {
         }
     }
 
-    /// How much of the step to `after` is not explained by `edits`. `rules` is how many of ours
-    /// each table should hold.
+    /// How much of the change to `after` is not explained by `edits`. `rules` is how many of our
+    /// rules each table should hold.
     fn unexplained(self, edits: &[Edit], after: Fingerprint, rules: [usize; 2]) -> Drift {
         match (self, after) {
             (Fingerprint::Nft(before), Fingerprint::Nft(after)) => {
@@ -66,7 +67,7 @@ impl Fingerprint {
     }
 }
 
-/// Remembers whether anything unexplained has happened since it was made.
+/// Remembers whether the tables have changed in a way that our own writes do not explain.
 pub(super) struct DriftTracker {
     last: Fingerprint,
     pub drift: Drift,
@@ -77,8 +78,8 @@ impl DriftTracker {
         DriftTracker { last: now, drift: Drift::None }
     }
 
-    /// Call it just before and just after a write of ours. Only the predicted value is accepted,
-    /// or a flush during the write would be adopted unseen.
+    /// Call this just before and just after each write of ours. Only the predicted fingerprint is
+    /// accepted, or else a flush during our write would go unnoticed.
     pub fn observe(&mut self, now: Fingerprint, our_edits: &[Edit], rules: [usize; 2]) {
         self.drift = self.drift.max(self.last.unexplained(our_edits, now, rules));
         self.last = now;

@@ -25,22 +25,24 @@ use fingerprint::Fingerprint;
 
 pub use plane::Plane;
 
-/// The one port through which this data plane reaches the host.
+/// The only interface through which this data plane reaches the host.
 #[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
 pub trait Kernel {
     /// Commits each edit in turn, so a fault may leave some of them made.
     async fn restore(&self, tables: Tables, edits: &[Edit]) -> Result<(), Fault>;
 
-    /// Commits edits that only take away, which needs no tool. They come from a [`Kernel::sketch`].
+    /// Commits edits that only take away, which needs no tool. They must be planned from
+    /// [`Kernel::save_without_tools`].
     async fn remove(&self, tables: Tables, edits: &[Edit]) -> Result<(), Fault>;
 
-    /// Whether the kernel takes a trial's rules. They are never put to use.
+    /// Succeeds if the kernel accepts a trial's rules. They are never put to use.
     async fn try_out(&self, tables: Tables, trial: &Trial) -> Result<(), Fault>;
 
-    /// Every existing table, in the words of `iptables-save`.
+    /// Prints every existing table in the format of `iptables-save`.
     async fn save(&self, tables: Tables, each_line: &mut dyn FnMut(&str)) -> Result<(), Fault>;
 
-    /// As much of that as can be had without a process, which is enough for its traces.
+    /// Prints as much of those tables as can be read without starting a process. That is enough for
+    /// a scan or a removal.
     async fn save_without_tools(
         &self,
         tables: Tables,
@@ -52,15 +54,15 @@ pub trait Kernel {
 
     fn fingerprint(&self, tables: Tables) -> Fingerprint;
 
-    /// Why no rule can even be tried, if so.
+    /// Returns what is missing if no rule can even be tried, such as the tools.
     async fn missing_prerequisite(&self, tables: Tables) -> Result<Option<Gap>, Fault>;
 
-    /// For the features that are no matter of rules.
+    /// Whether the host has a feature that cannot be tested with a rule.
     fn offers(&self, family: Family, feature: Feature) -> Result<bool, Fault>;
 
     async fn load_module(&self, tables: Tables, feature: Feature);
 
-    /// Why a feature is missing and how to get it, given what was said of its trial.
+    /// Explains why a feature is missing and how to get it, given the error message of its trial.
     fn explain(&self, tables: Tables, feature: Feature, said: &str) -> Gap;
 
     /// The parts of a scan that do not come from the rules.
@@ -89,7 +91,8 @@ impl<K: Kernel> Iptables<K> {
         let fingerprints =
             Family::BOTH.map(|family| self.0.fingerprint(Tables { backend, family }));
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
-        // The native plane cares whether iptables turns packets away, and not for its neighbours' chains.
+        // A native proxy must notice a new DROP policy, but not changes to other programs' own
+        // chains.
         let policies = (backend == Backend::Legacy && scan_mode == ScanMode::WithoutTools)
             .then(|| Family::BOTH.map(|family| self.0.legacy_policies(family)));
         let any = fingerprints.map(|it| {
@@ -128,7 +131,8 @@ impl<K: Kernel> Iptables<K> {
                 Err(fault) => return Err(fault),
             };
         }
-        // The listing may show a change that is later undone, so then no poll may match.
+        // If the tables changed during the listing, it may show a state that was later undone. The
+        // activity is then made to differ from every poll, which causes another scan.
         let (after, steady) =
             (self.activity(backend, scan_mode), |a: u64, b| if a == b { a } else { !a });
         let activity = Activity {

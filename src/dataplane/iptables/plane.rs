@@ -1,5 +1,5 @@
-//! Gets one family's Services into one backend. Between commits its planner holds exactly what
-//! the last successful commit wrote, so a commit that fails leaves nothing behind in memory.
+//! Writes one family's Services to one backend. Between commits, the planner holds exactly what the
+//! last successful commit wrote, so a failed commit is rolled back in memory.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -41,12 +41,13 @@ struct State {
 
 /// How the kernel relates to the planner.
 enum Baseline {
-    /// Whatever stands there was not written by this plane.
+    /// The rules in the kernel were not written by this plane.
     Foreign,
     InSync,
-    /// In step but for these chains, which a failed commit may have written.
+    /// In sync except for these chains, which a failed commit may have written.
     Uncertain(DirtyChains),
-    /// Rules that may be newer than the planner's are left alone while they keep this digest.
+    /// The kernel's rules may be newer than the planner's, and are left alone while they have this
+    /// digest.
     Adopted(u64),
 }
 
@@ -73,7 +74,8 @@ impl<K: Kernel> Plane<K> {
             .inspect_err(|_| self.state.borrow_mut().drift_tracker.drift = drift)
     }
 
-    /// One attempt, from a listing if there is one. After a failure `batch` is as it was.
+    /// Makes one attempt to write, starting from `listing` if there is one. A failure leaves
+    /// `batch` as it was.
     async fn attempt(
         &self,
         request: &SyncRequest,
@@ -167,7 +169,7 @@ impl<K: Kernel> Plane<K> {
     }
 }
 
-/// What it takes to put the planner back after a failure.
+/// What is needed to roll the planner back after a failure.
 #[derive(Default)]
 struct Undo {
     /// `None` if there was no planner.
@@ -206,14 +208,15 @@ impl State {
         batch
     }
 
-    /// Whether the change alone may be written.
+    /// Whether it is enough to write the change, without listing the kernel first.
     fn is_in_sync(&self, request: &SyncRequest) -> bool {
         matches!(self.baseline, Baseline::InSync)
             && !request.repair
             && self.has_hooks_of(&request.context)
     }
 
-    /// Other hooks or tables can be settled only from a listing.
+    /// Whether `context` needs the same hooks and tables as the planned one. Changing those takes a
+    /// listing.
     fn has_hooks_of(&self, context: &Context) -> bool {
         self.planner.as_ref().map(Planner::context).is_some_and(|old| {
             old.capabilities == context.capabilities
@@ -280,7 +283,7 @@ impl State {
         if has_inherited_chains { damage } else { damage.max(Damage::Altered) }
     }
 
-    /// `None` once this plane has written rules of its own.
+    /// The damage to rules from an earlier run, or `None` once this plane has written its own.
     fn damage_to_adopted(&self, context: &Context, listing: &Listing) -> Option<Damage> {
         Some(match self.baseline {
             Baseline::InSync | Baseline::Uncertain(_) => return None,

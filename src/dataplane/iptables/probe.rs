@@ -1,5 +1,5 @@
-//! Finds out what the running kernel can do, by writing the real rule forms. A feature is missing
-//! only if its form is turned down before and after a known-good one is accepted.
+//! Finds out what the running kernel can do, by writing sample rules. A feature counts as missing
+//! only if its rule is rejected both before and after a known-good rule is accepted.
 
 use model::firewall::{Fault, ProbeScope, Tables};
 use model::kernel::{Feature, Gap, Probe};
@@ -24,7 +24,7 @@ pub(super) async fn run(
             features.retain(|feature| earlier.gaps.contains_key(feature));
         }
         ProbeScope::Gaps(_) => {}
-        // Most kernels take every form at once, which saves a dozen processes.
+        // Most kernels accept all sample rules at once, which saves a dozen processes.
         _ => match kernel.try_out(tables, &prober.trial(&features)).await {
             Ok(()) => features.retain(|feature| prober.trial(&[*feature]).is_empty()),
             Err(Fault::Rejected(_) | Fault::Failed { .. }) => {}
@@ -42,7 +42,7 @@ pub(super) async fn run(
     Ok(prober.probe)
 }
 
-/// What becomes of `trial`, once `known_good` has shown that the tool and the kernel are well.
+/// Returns the outcome of `trial`, after `known_good` has shown that the tool and the kernel work.
 pub(super) async fn try_after(
     kernel: &impl Kernel,
     tables: Tables,
@@ -89,15 +89,17 @@ impl<K: Kernel> Prober<'_, K> {
         kernel.load_module(tables, feature).await;
         let outcome = match feature {
             _ if is_known_gap => kernel.try_out(tables, &trial).await,
-            // No rule is simpler, so all that can be shown is that the tool runs.
+            // No rule is simpler than this one, so the known-good trial only shows that the tool
+            // runs.
             Feature::NatTable => try_after(kernel, tables, &Trial::default(), &trial).await?,
             _ => try_after(kernel, tables, &self.trial(&[Feature::NatTable]), &trial).await?,
         };
         Ok(self.refusal(feature, outcome)?.map(|said| kernel.explain(tables, feature, &said)))
     }
 
-    /// What was said against a feature, if anything. A tool that crashes over one optional form,
-    /// or objects in unknown words, must not keep us from serving without it.
+    /// Returns the error message if `outcome` shows that the feature is missing. A tool that
+    /// crashes on an optional feature, or fails with an unknown message, must not keep us from
+    /// serving without that feature.
     fn refusal(
         &self,
         feature: Feature,

@@ -1,4 +1,5 @@
-//! The Services whose rules the kernel refuses: finding them by halving, and what they keep.
+//! Finds the Services whose rules the kernel refuses, by bisection, and decides which rules they
+//! keep.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,7 +22,7 @@ struct Refused {
     keeps: Keeps,
 }
 
-/// A rule that the kernel turns down, and its words.
+/// A rule that the kernel rejects, with the error message.
 #[derive(Clone)]
 struct RejectedRule {
     rule: (Table, Chain, Rule),
@@ -32,9 +33,9 @@ struct RejectedRule {
 enum Keeps {
     /// The rules that this plane last wrote for it.
     OwnRules,
-    /// The chains that it has in the kernel, as after a restart. We know them only by listing, so
-    /// the entries of these wanted rules lead there, and the chains are left alone. Without
-    /// effects, those last reported still hold.
+    /// The chains that it already has in the kernel, as after a restart. We know them only from a
+    /// listing, so they are left alone, and only the entries of these wanted rules are written. If
+    /// there are no effects, those last reported still hold.
     Inherited(ServiceRules, Option<Effects>),
     Nothing,
 }
@@ -54,7 +55,7 @@ impl Refusals {
         self.0.values().any(|refused| matches!(refused.keeps, Keeps::Inherited(..)))
     }
 
-    /// After a failed commit the planner is as it was, so those refused before keep what they kept.
+    /// A failed commit leaves the planner as it was, so the earlier refusals apply again.
     pub fn keep_also(&mut self, mut earlier: Refusals) {
         self.0.append(&mut earlier.0);
     }
@@ -71,8 +72,9 @@ impl Refusals {
         self.0.iter().map(describe).collect()
     }
 
-    /// Takes out of `batch` the rules that the kernel would refuse. True if the commit must then
-    /// start from a listing. New culprits are sought only if `planned` is given.
+    /// Takes the rules that the kernel would refuse out of `batch`. Returns true if the commit must
+    /// then start from a listing. Newly refused Services are searched for only if `planned` is
+    /// given.
     pub async fn review(
         &mut self,
         kernel: &impl Kernel,
@@ -85,7 +87,8 @@ impl Refusals {
             self.names().filter(|name| batch.rules.contains_key(*name)).cloned().collect();
         let (mut admits_any, mut tool_works) = (false, true);
         for name in retried {
-            // A fault says nothing of this Service, and must not hold up the others again and again.
+            // A fault says nothing about this Service. The remaining retries are skipped after one,
+            // so that they do not delay the other Services.
             let retried =
                 if tool_works { self.retry(kernel, tables, &name, batch).await } else { Ok(false) };
             tool_works &= retried.is_ok();
@@ -109,8 +112,8 @@ impl Refusals {
         Ok(planned.is_some() || (had_inherited && admits_any))
     }
 
-    /// Tries a refused Service on its own, so that it cannot fail the others' batch again. True
-    /// if it is admitted.
+    /// Tries a refused Service on its own, so that it cannot make the whole batch fail again.
+    /// Returns true if the kernel now accepts it.
     async fn retry(
         &mut self,
         kernel: &impl Kernel,
@@ -136,7 +139,7 @@ impl Refusals {
         Ok(!self.contains(name))
     }
 
-    /// Adds to `batch` what leads to the inherited chains, and hides those from `listing`.
+    /// Adds the jumps into the inherited chains to `batch`, and hides those chains from `listing`.
     pub fn inherit(&mut self, listing: &mut Listing, batch: &mut Batch) {
         for (name, refused) in &mut self.0 {
             let Keeps::Inherited(wanted, effects) = &refused.keeps else { continue };
@@ -153,7 +156,8 @@ impl Refusals {
         }
     }
 
-    /// Hides the inherited chains from an audit's `listing`. False if a Service has lost them.
+    /// Hides the inherited chains from an audit's `listing`. Returns false if a Service has lost
+    /// them.
     pub fn exclude_inherited(&self, listing: &mut Listing) -> bool {
         let mut after = self.clone();
         after.inherit(listing, &mut Batch::default());
@@ -191,7 +195,8 @@ async fn keep(
     Ok(Keeps::Inherited(wanted, effects))
 }
 
-/// The kernel's words, if it turns `trial` down again just after taking a known-good one.
+/// Returns the error message if the kernel rejects `trial` again just after accepting a known-good
+/// one.
 async fn confirm(
     kernel: &impl Kernel,
     tables: Tables,
@@ -205,14 +210,14 @@ async fn confirm(
     }
 }
 
-/// Its health-check port still answers, with no endpoint.
+/// Removes all rules of a Service. Its health-check port still answers, and reports no endpoints.
 fn keep_nothing(name: &Name, batch: &mut Batch) {
     batch.rules.insert(name.clone(), ServiceRules::default());
     let effects = batch.effects.remove(name).unwrap_or_default();
     batch.effects.insert(name.clone(), effects.limited_to(&BTreeSet::new()));
 }
 
-/// For each refused Service among `suspects`, its first refused rule.
+/// Returns the first rejected rule of each refused Service among `candidates`.
 async fn find<'a>(
     kernel: &impl Kernel,
     tables: Tables,

@@ -12,7 +12,7 @@ use super::{Context, Match};
 
 /// Linux's ephemeral ports, which most clients use.
 const BUSY_PORTS: Range<usize> = 32_768..61_000;
-/// The busy ports are cut into at least this many ranges.
+/// The ephemeral ports are cut into at least this many ranges.
 const MIN_PORT_RANGES: usize = 24;
 /// More endpoints than this are put into groups, of this size on average.
 const MAX_UNGROUPED: usize = 256;
@@ -35,8 +35,8 @@ pub(super) fn picks(context: &Context, plan: &PortPlan, endpoints: &[SocketAddr]
     }
 }
 
-/// What gives `members` their part of `count` endpoints' connections. Each rule sees only what
-/// those before it passed over.
+/// The match that gives `members` their share of the connections to `count` endpoints. Each rule
+/// sees only the connections that earlier rules did not take.
 pub(super) fn chance(members: Range<usize>, count: usize) -> Vec<Match> {
     let left = count - members.start;
     Vec::from_iter(
@@ -44,9 +44,10 @@ pub(super) fn chance(members: Range<usize>, count: usize) -> Vec<Match> {
     )
 }
 
-/// Runs of `endpoints` that get a chain each, so that a connection does not pass thousands of
-/// rules, nor an update rewrite them. An endpoint's own hash says whether a run starts at it, so one
-/// that comes or goes leaves the other runs alone. Affinity must ask of every endpoint anyway.
+/// Splits `endpoints` into groups that get a chain each, so that a connection does not pass
+/// thousands of rules, and an update does not rewrite them all. An endpoint's own hash decides
+/// whether a group starts at it, so adding or removing one leaves the other groups alone. A Service
+/// with affinity has no groups, because it must check every endpoint anyway.
 pub(super) fn groups(
     context: &Context,
     plan: &PortPlan,
@@ -66,7 +67,7 @@ pub(super) fn groups(
     endpoints.chunk_by(|_, next| hash(next) % GROUP_SIZE != 0).map(next_run).collect()
 }
 
-/// The part of all clients that each of `endpoints` gets.
+/// The share of all clients that each of `endpoints` gets.
 pub fn shares(context: &Context, plan: &PortPlan, endpoints: &[SocketAddr]) -> Vec<f64> {
     let (mut shares, mut rest) = (vec![0.0; endpoints.len()], 1.0);
     for (matches, index) in picks(context, plan, endpoints) {
@@ -108,7 +109,7 @@ fn scramble(mut bits: u64) -> u64 {
     bits ^ bits >> 31
 }
 
-/// Ranges of source ports, dealt to the endpoints in turn.
+/// Assigns ranges of source ports to the endpoints in turn.
 fn by_source_port(protocol: Protocol, count: usize) -> Vec<Pick> {
     let deal = |ports: Range<usize>, ranges: usize| {
         let edge = move |range: usize| ports.start + ports.len() * range / ranges;
@@ -123,7 +124,7 @@ fn by_source_port(protocol: Protocol, count: usize) -> Vec<Pick> {
     with_default(picks, count - 1)
 }
 
-/// One endpoint needs no matches of its own: it takes what is left.
+/// The default endpoint needs no matches, because its rule comes last and takes what is left.
 fn with_default(picks: impl Iterator<Item = Pick>, default: usize) -> Vec<Pick> {
     picks.filter(|(_, index)| *index != default).chain([(Vec::new(), default)]).collect()
 }

@@ -54,8 +54,9 @@ impl fmt::Display for Hash {
     }
 }
 
-/// Every chain that kube-proxy does not have starts with `KUBE-SVC-`. It deletes that prefix as
-/// stale, and would fail for ever on a chain still used by one that it does not know.
+/// A chain of ours. Each one that kube-proxy does not have starts with `KUBE-SVC-`, a prefix that
+/// kube-proxy deletes as stale. After a rollback, a chain with an unknown name would stay, and
+/// kube-proxy would fail for ever to delete the chains that it jumps to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Chain {
     Services,
@@ -67,7 +68,7 @@ pub enum Chain {
     Firewall,
     Postrouting,
     MarkMasq,
-    /// Refusals for node ports without endpoints.
+    /// Rejects traffic to node ports that have no endpoints.
     ClosedNodePorts,
     /// Without xt_mark, these three find the connections to masquerade.
     MasqAddresses,
@@ -77,7 +78,7 @@ pub enum Chain {
     Branch(Hash),
     /// Picks among a port's endpoints under policy Cluster.
     Service(Hash),
-    /// The same under policy Local.
+    /// Picks among a port's endpoints under policy Local.
     LocalService(Hash),
     /// Picks among some of the endpoints of a port that has hundreds.
     Group(Hash),
@@ -89,7 +90,7 @@ pub enum Chain {
 }
 
 impl Chain {
-    /// Whether its name has no hash. These sort first.
+    /// Whether the chain belongs to a single Service.
     pub(super) fn is_of_one_service(self) -> bool {
         use Chain::*;
         matches!(
@@ -98,6 +99,7 @@ impl Chain {
         )
     }
 
+    /// Whether its name has no hash. These chains sort first.
     pub(super) fn is_fixed(self) -> bool {
         self <= Chain::MasqHairpins
     }

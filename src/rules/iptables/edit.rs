@@ -14,13 +14,13 @@ pub struct Edit {
     pub table: Table,
     /// Whether a jump into our chains, or a rule of ours in a shared one, was missing altogether.
     pub lacks_hooks: bool,
-    /// In the order of [`Chain`], each with whether it was missing or empty.
+    /// The chains to write, in the order of [`Chain`], each with whether it was missing or empty.
     written: Vec<(Chain, Rules, bool)>,
     pub emptied: Vec<String>,
     pub deleted: Vec<String>,
-    /// Single additions to chains that others share.
+    /// The commands that add single rules to chains that other programs share.
     additions: Vec<String>,
-    /// Single rules that leave such chains: the chain, and the rule as it was listed.
+    /// The single rules to delete from shared chains: the chain, and the rule as it was listed.
     pub removals: Vec<(&'static str, String)>,
     /// How many rules and chains the table gains.
     rule_growth: i64,
@@ -92,7 +92,7 @@ impl Edit {
         !self.additions.is_empty()
     }
 
-    /// The name of each chain that it touches, and whether that was missing or empty.
+    /// The name of each chain that the edit touches, and whether that chain was missing or empty.
     pub fn chains(&self) -> impl Iterator<Item = (String, bool)> {
         let written = self.written.iter().map(|(chain, _, is_lost)| (chain.to_string(), *is_lost));
         written.chain(self.emptied.iter().chain(&self.deleted).map(|name| (name.clone(), false)))
@@ -115,8 +115,9 @@ impl Edit {
         self.chain_count() > MANY_CHAINS
     }
 
-    /// The same change as a series of edits of about `lines` lines, with Services served after each.
-    /// Only the edit that holds the trees and the hooks may be longer, since those must agree.
+    /// Splits the change into edits of about `lines` lines, after each of which Services still
+    /// work. Only the edit with the trees and the hooks may be longer, because those must change
+    /// together.
     pub fn in_pieces(&self, lines: usize) -> Vec<Edit> {
         let mut pieces = vec![Edit::new(self.table)];
         let mut length = 0;
@@ -131,7 +132,8 @@ impl Edit {
         let is_early = |(chain, _, is_lost): &&(Chain, Rules, bool)| {
             chain.is_of_one_service() || (*is_lost && !chain.is_fixed())
         };
-        // Every chain is there before anything jumps to it, and new ones are whole before old ones do.
+        // A chain is created before anything jumps to it, and new chains are filled before existing
+        // chains jump to them.
         for (chain, ..) in self.written.iter().filter(|(.., is_lost)| *is_lost) {
             add(1, &|piece| piece.emptied.push(chain.to_string()));
         }
@@ -155,18 +157,18 @@ impl Edit {
         pieces
     }
 
-    /// The text, a chain at a time, so that a large table's is never held whole.
-    /// It has no blank lines: iptables-nft 1.8.4 stops reading at one.
+    /// The restore text, one chain at a time, so that a large table's text is never in memory
+    /// whole. It has no blank lines, because iptables-nft 1.8.4 stops reading at one.
     pub fn text(&self) -> impl Iterator<Item = String> {
         self.text_with(&self.removals, false)
     }
 
-    /// For nft, where single rules are deleted over netlink.
+    /// The restore text for the nft backend, where single rules are deleted over netlink instead.
     ///
-    /// Since 1.8.5, iptables-nft looks up each line's chain in a linked list of those named so far,
-    /// which takes 8 s for 10,000 Services. A command without a chain makes it fetch them all
-    /// instead, and `-S` is the harmless one; `may_list` allows that. It must follow the jumps,
-    /// which otherwise find no built-in chain.
+    /// Since 1.8.5, iptables-nft looks up each line's chain in a linked list of the chains named so
+    /// far, which takes 8 s for 10,000 Services. A command without a chain makes it fetch all
+    /// chains instead, and `-S` is a harmless one; `may_list` allows it. `-S` must come after our
+    /// jumps, or they would not find their built-in chains.
     pub fn text_without_removals(&self, may_list: bool) -> impl Iterator<Item = String> {
         self.text_with(&[], may_list && self.is_large())
     }

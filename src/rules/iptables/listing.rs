@@ -1,4 +1,5 @@
-//! What `iptables-save` printed, boiled down line by line: a large node's text is never held.
+//! A summary of what `iptables-save` printed. It is built line by line, so that a large node's text
+//! is never in memory whole.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hasher};
@@ -12,19 +13,19 @@ use super::{Chain, Table};
 #[derive(Debug, Default)]
 pub struct Listing {
     tables: [TableListing; 2],
-    /// `Some(None)` inside a table that we do not write, such as mangle.
+    /// The table being read. It is `Some(None)` for a table that we do not write, such as mangle.
     current: Option<Option<Table>>,
     scan_result: ScanResult,
     checksum: Checksum,
     pub(super) forward_policy_drops: bool,
-    /// Whether FORWARD has a rule of another's that may let connections through to pods.
+    /// Whether another program has a rule in FORWARD that may let connections through to pods.
     forward_has_plugin_rules: bool,
-    /// The targets of others' filter rules that match every packet, each with the rule's chain.
+    /// The chain and the target of each foreign filter rule that matches every packet.
     unconditional_jumps: Vec<(String, String)>,
-    /// Set before reading, to remember where each nat chain leads, for [`Listing::set_aside`].
+    /// Set this before reading to record where each nat chain leads, for [`Listing::exclude`].
     pub notes_targets: bool,
     targets: BTreeMap<String, Vec<String>>,
-    /// Take a chain of the right length for right, if a rule in it could not be read. A later
+    /// Whether a chain with an unread rule counts as correct if it has the right length. A later
     /// iptables may encode our rules in new ways, and they must not be rewritten at every audit.
     pub trusts_unread: bool,
 }
@@ -33,7 +34,7 @@ pub struct Listing {
 pub(super) struct TableListing {
     /// The chains that are ours or kube-proxy's.
     pub owned: BTreeMap<Box<str>, ListedChain>,
-    /// Rules that may be our hooks, or in chains that kubelet writes too.
+    /// The rules that may be our hooks, and all rules of the chains that kubelet writes too.
     pub shared: Vec<SharedRule>,
     /// How many rules each chain of [`BUILT_IN`] has shown so far.
     built_in_lengths: [usize; 5],
@@ -42,14 +43,14 @@ pub(super) struct TableListing {
     /// Weave's chain only accepts what is allowed. The next DROP rule in FORWARD denies the rest.
     awaits_weave_drop: bool,
     pub has_firewall_chain: bool,
-    /// Owned chains that a chain of someone else's jumps to.
+    /// The owned chains to which another program's rule jumps.
     pub referenced: BTreeSet<String>,
 }
 
 #[derive(Debug)]
 pub(super) struct SharedRule {
     pub chain: String,
-    /// In a built-in chain, its number, from 1.
+    /// The rule's number in a built-in chain, from 1. In other chains it is 0.
     pub position: usize,
     pub text: String,
 }
@@ -67,7 +68,7 @@ pub const KUBELET_HINTS: [&str; 2] = ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY
 pub(super) const SHARED_WITH_KUBELET: [&str; 3] =
     ["KUBE-FIREWALL", "KUBE-POSTROUTING", "KUBE-MARK-MASQ"];
 
-/// Where a proxy's iptables rules let Service traffic and health checks in.
+/// The chains in which a proxy's iptables rules accept Service traffic and health checks.
 const INBOUND_CHAINS: [&str; 2] = ["INPUT", "FORWARD"];
 
 /// How the chains start in which kube-router (as in k3s), Calico, Weave, Antrea and Azure enforce
@@ -79,7 +80,7 @@ const NETWORK_POLICY_CHAINS: [&str; 5] =
 /// The first release's probe leaves this in the nat table on iptables-nft 1.8.4.
 pub(super) const OLD_TRIAL: (&str, &str) = ("OUTPUT", " -p 253");
 
-/// Of a listing's text, without the dates and packet counts that change by themselves.
+/// A checksum of a listing's text, without the dates and counters that change by themselves.
 #[derive(Debug, Default)]
 pub struct Checksum(DefaultHasher);
 
@@ -98,7 +99,8 @@ impl Checksum {
     }
 }
 
-/// Docker's rules are for its own containers, and some only let connections out or replies in.
+/// Whether a FORWARD rule may let outside clients reach pods. Docker's rules do not, nor do rules
+/// that only accept outgoing connections or replies.
 fn may_admit_outsiders(rule: &str) -> bool {
     let is_outbound = rule.starts_with(" -s ") && !rule.contains(" -d ");
     let is_for_replies = rule.contains(" RELATED,ESTABLISHED ");
@@ -206,7 +208,8 @@ impl Listing {
             owned.length += 1;
             owned.has_unread_rule |= parsed.has_unread_part;
             owned.digest = parsed.extend(owned.digest);
-            // Its iptables mode names each Service, and its IPVS mode speaks of them all.
+            // kube-proxy's comments give it away: its iptables mode names each Service, and its
+            // IPVS mode has a comment of its own.
             self.scan_result.kube_proxy_rules |= chain == "KUBE-SERVICES"
                 && (parsed.comment.ends_with(" cluster IP")
                     || parsed.comment.starts_with("Kubernetes service "));
@@ -280,8 +283,8 @@ impl Listing {
         self.table(table).owned.get(chain).is_some_and(|listed| listed.length > 0)
     }
 
-    /// Forgets these nat chains and all that they lead to, so that no repair touches them.
-    /// Returns the endpoints at which they end.
+    /// Hides these nat chains and all chains that they lead to, so that no repair touches them.
+    /// Returns the endpoints that their DNAT rules name.
     pub fn exclude(&mut self, roots: impl Iterator<Item = Chain>) -> BTreeSet<SocketAddr> {
         let mut open: Vec<String> = roots.map(|chain| chain.to_string()).collect();
         let mut endpoints = BTreeSet::new();
@@ -295,7 +298,7 @@ impl Listing {
         endpoints
     }
 
-    /// Changes when any chain of ours does.
+    /// A hash that changes when any chain of ours does.
     pub fn digest(&self) -> u64 {
         let chains = self.tables.iter().flat_map(|table| table.owned.values());
         chains.fold(0, |sum, chain| sum.rotate_left(1) ^ chain.digest)

@@ -1,10 +1,10 @@
-//! What a rule means, whatever its spelling. `iptables-save` reorders options, adds defaults and
-//! rounds probabilities, so its text cannot be compared with ours directly.
+//! Parses a rule into a form that can be compared. `iptables-save` reorders options, adds defaults
+//! and rounds probabilities, so its text cannot be compared with ours directly.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 
-/// Stands in a listed rule for a part that could not be read.
+/// Marks a part of a listed rule that could not be decoded.
 pub const UNREAD: &str = "--unread";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -1,4 +1,4 @@
-//! Keeps one family's ruleset in step with the Services, at a cost proportional to each change.
+//! Keeps one family's ruleset in sync with the Services, at a cost proportional to each change.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -38,7 +38,7 @@ impl Planner {
         &self.context
     }
 
-    /// Every Service's rules must be replaced after this.
+    /// The caller must then replace every Service's rules.
     pub fn set_context(&mut self, context: Context) {
         self.context = context;
     }
@@ -55,8 +55,8 @@ impl Planner {
         self.services.get(service).map_or(rules.is_empty(), |planned| planned == rules)
     }
 
-    /// Gives a Service `rules`, and leaves its old ones there, so that a second call undoes the
-    /// first. False if they are the same.
+    /// Swaps a Service's planned rules with `rules`, so that a second call undoes the first.
+    /// Returns false if they are the same.
     pub fn exchange(&mut self, service: &Name, rules: &mut ServiceRules) -> bool {
         if self.holds(service, rules) {
             return false;
@@ -84,7 +84,7 @@ impl Planner {
         true
     }
 
-    /// The edits that bring the kernel from the last state handed out to the present one.
+    /// The edits that apply all changes made since the last call.
     pub fn take_edits(&mut self) -> Vec<Edit> {
         self.refresh();
         let mut edits = Vec::from(Table::BOTH.map(|table| self.ruleset.take_edit(table)));
@@ -96,21 +96,21 @@ impl Planner {
 
     /// Drops the filter rules that the last edits made needless, and returns the edits for that.
     ///
-    /// Tables commit one by one. A packet that met neither DNAT nor a refusal in between would
-    /// leave untranslated, and conntrack would hold its connection to that. So filter rules are
-    /// added before the nat table changes, and removed only after.
+    /// Tables are committed one by one. A packet that met neither a DNAT nor a REJECT rule in
+    /// between would leave untranslated, and conntrack would keep its connection that way. So
+    /// filter rules are added before the nat table changes, and removed only afterwards.
     pub fn retire(&mut self) -> Option<Vec<Edit>> {
         let retiring = std::mem::take(&mut self.retiring);
         retiring.iter().for_each(|claim| self.tree(claim.tree).remove(claim));
         (!retiring.is_empty()).then(|| self.take_edits())
     }
 
-    /// The edits that bring a kernel that holds `listing` to the state last handed out.
+    /// The edits that turn `listing` into the ruleset as of the last [`Planner::take_edits`].
     pub fn repairs(&self, listing: &Listing) -> Vec<Edit> {
         reconcile::repairs(&self.context, &self.ruleset, listing)
     }
 
-    /// The same for the present state.
+    /// The edits that turn `listing` into the current ruleset.
     pub fn edits_from(&mut self, listing: &Listing) -> Vec<Edit> {
         self.take_edits();
         self.repairs(listing)
@@ -120,7 +120,8 @@ impl Planner {
         self.trees.entry(id).or_insert_with(|| Tree::new(id, self.context.node_config.family))
     }
 
-    /// Every fixed chain is the root of a tree, if only of an empty one.
+    /// Rebuilds the trees that have changed. Every fixed chain is the root of one, which may be
+    /// empty.
     fn refresh(&mut self) {
         let fixed: BTreeMap<_, _> = skeleton::fixed_chains(&self.context).into_iter().collect();
         for id in fixed.keys() {

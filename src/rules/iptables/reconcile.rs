@@ -43,7 +43,7 @@ pub(super) fn repairs(context: &Context, wanted: &Ruleset, listing: &Listing) ->
     skeleton::tables(context).map(repair).filter(|edit| !edit.is_empty()).collect()
 }
 
-/// Whether rules that we did not write in this run look whole: hooked in, and not emptied.
+/// Whether rules from an earlier run look usable: their hooks exist, and no chain was flushed.
 pub fn looks_intact(context: &Context, listing: &Listing) -> bool {
     let hooked = |hook: &Hook| {
         skeleton::tables(context).all(|table| table != hook.table)
@@ -95,7 +95,7 @@ pub fn removal(listing: &Listing, removal: Removal) -> Vec<Edit> {
         .collect()
 }
 
-/// Whether `KUBE-FIREWALL` holds the localnet guard, and no one else has a stake in it.
+/// Whether `KUBE-FIREWALL` holds the localnet guard, and no other program uses that chain.
 pub fn guard_is_ours_alone(listing: &Listing) -> bool {
     let (listed, [guard, jumps @ ..]) =
         (listing.table(Table::Filter), skeleton::localnet_guard(false));
@@ -119,7 +119,7 @@ fn holds(listed: &TableListing, name: &str, found: ListedChain, rules: &[Rule]) 
     if (found.length as usize, found.digest) == (rules.len(), digest) {
         return true;
     }
-    // Kubelets before 1.27 append their own spelling of these rules, again each minute.
+    // Kubelets before 1.27 append their own version of these rules, again each minute.
     let mut installed = listed
         .shared
         .iter()
@@ -140,7 +140,8 @@ fn copies<'a>(hook: &Hook, listed: &'a TableListing) -> Vec<&'a SharedRule> {
     let ours = ParsedRule::of(&text);
     let is_copy = |rule: &&SharedRule| {
         let theirs = ParsedRule::of(&rule.text);
-        // Or a hook that we cannot read back would be added again at every audit.
+        // A rule that we cannot fully decode counts if it has our target and comment. Otherwise
+        // that hook would be added again at every audit.
         let looks_ours = theirs.has_unread_part
             && !ours.comment.is_empty()
             && (theirs.target, theirs.comment) == (ours.target, ours.comment);
@@ -149,9 +150,10 @@ fn copies<'a>(hook: &Hook, listed: &'a TableListing) -> Vec<&'a SharedRule> {
     listed.shared.iter().filter(|rule| rule.chain == hook.chain).filter(is_copy).collect()
 }
 
-/// Others may have put their rules before ours on purpose. So a hook takes the place of the copy
-/// that it replaces, or else stands with our other hooks; only the first goes to the top. A new
-/// hook that accepts packets goes below the rules that enforce NetworkPolicies.
+/// Leaves exactly one copy of each hook. Other programs may have put their rules above ours on
+/// purpose, so a hook takes the place of the copy that it replaces, or else goes beside our other
+/// hooks. It goes to the top only if there are none. A new hook that accepts packets always goes
+/// below the rules that enforce NetworkPolicies.
 fn keep_one_of_each(hooks: &[&Hook], listed: &TableListing, edit: &mut Edit) {
     let found: Vec<_> = hooks.iter().map(|hook| (*hook, copies(hook, listed))).collect();
     let mut insertions = Vec::new();
@@ -166,7 +168,8 @@ fn keep_one_of_each(hooks: &[&Hook], listed: &TableListing, edit: &mut Edit) {
         if kept.is_none() {
             let siblings = found.iter().filter(|(other, _)| other.chain == hook.chain);
             let beside = siblings.flat_map(|(_, copies)| copies).map(|copy| copy.position).min();
-            // Just behind that rule, so that one more rule at the top meanwhile does no harm.
+            // The hook goes just below that rule. It then stays below foreign rules even if someone
+            // inserts a rule at the top before our write.
             let policies = if hook.accepts() { listed.network_policy_end(hook.chain) } else { 0 };
             let behind =
                 copies.last().map_or(beside.unwrap_or(0).max(policies), |copy| copy.position);
@@ -177,7 +180,7 @@ fn keep_one_of_each(hooks: &[&Hook], listed: &TableListing, edit: &mut Edit) {
             edit.delete_rule(hook.chain, &copy.text);
         }
     }
-    // From the bottom up, so that no insertion shifts the place of a later one.
+    // Insert from the bottom up, so that no insertion shifts the position of a later one.
     insertions.sort_by_key(|(position, _)| std::cmp::Reverse(*position));
     for (position, hook) in insertions {
         edit.insert_rule(hook.chain, position, &hook.rule);

@@ -32,7 +32,7 @@ pub enum Match {
     Interface(Arc<str>),
     NotInterface(Arc<str>),
     Protocol(Protocol),
-    /// Ranges are inclusive. Each follows a [`Match::Protocol`].
+    /// An inclusive range of destination ports. A match on ports must follow a [`Match::Protocol`].
     Ports(Protocol, u16, u16),
     SourcePorts(Protocol, u16, u16),
     State(&'static str),
@@ -44,9 +44,9 @@ pub enum Match {
     LocalDestination,
     Marked(u32),
     NotMarked(u32),
-    /// So many connections in so many, at random.
+    /// Matches this fraction of connections at random: a numerator and a denominator.
     Chance(u32, u32),
-    /// The source used this endpoint within so many seconds; that time starts again.
+    /// Matches if the source used this endpoint within so many seconds, and restarts that timer.
     Recent(Hash, u32),
     /// Always matches, and notes that the source uses this endpoint.
     Remember(Hash),
@@ -86,7 +86,8 @@ impl Match {
         [Match::Protocol(protocol), Match::Ports(protocol, port, port)]
     }
 
-    /// iptables would drop these from the rule, which would then not list as it was written.
+    /// Whether every packet matches. iptables omits such a match, so the rule would not list as it
+    /// was written.
     fn matches_all(&self) -> bool {
         match self {
             Match::Source(net) | Match::Destination(net) | Match::OriginalDestination(net) => {

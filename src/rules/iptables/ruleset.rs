@@ -1,4 +1,4 @@
-//! The chains of one family, and how they differ from what was last handed out.
+//! The chains of one family, and what has changed in them since the last edit was taken.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;

@@ -54,7 +54,7 @@ impl ServiceRules {
         own.chain(self.entries())
     }
 
-    /// Its rules in chains that it shares with other Services.
+    /// The Service's rules in the chains that it shares with other Services.
     pub fn entries(&self) -> impl Iterator<Item = (Table, Chain, &Rule)> + Clone {
         self.claims.iter().map(|claim| (claim.tree.0, claim.tree.1, &claim.rule))
     }
@@ -63,12 +63,14 @@ impl ServiceRules {
         self.entries().filter_map(|(_, _, rule)| rule.jumps_to())
     }
 
-    /// False for what [`ServiceRules::entries_into`] returns.
+    /// Whether it includes the chains that its entries jump to. The result of
+    /// [`ServiceRules::entries_into`] does not.
     pub fn is_complete(&self) -> bool {
         !self.chains.is_empty() || self.entered_chains().next().is_none()
     }
 
-    /// Its entries alone, as far as `listing` has their chains. Empty if it has none of them.
+    /// Only those of the Service's entries whose target chains are in `listing`. The result is
+    /// empty if none of those chains is there.
     pub fn entries_into(&self, listing: &Listing) -> ServiceRules {
         let is_installed = |chain: Chain| listing.has_rules_in(Table::Nat, &chain.to_string());
         if !self.entered_chains().any(is_installed) {
@@ -88,14 +90,15 @@ fn endpoint_hash(plan: &PortPlan, endpoint: SocketAddr) -> Hash {
     Hash::of(format!("{}{}{endpoint}", plan.name(), plan.port.protocol).as_bytes())
 }
 
-/// The chain that picks a port's endpoint under `policy`, and that of each endpoint, if used.
+/// The chain that picks a port's endpoint under `policy`, and a function that names an endpoint's
+/// own chain.
 pub fn chains_of(plan: &PortPlan, policy: Policy) -> (Chain, impl Fn(SocketAddr) -> Chain) {
     (picking_chain(port_hash(plan), policy), |endpoint| {
         Chain::Endpoint(endpoint_hash(plan, endpoint))
     })
 }
 
-/// The chain whose rule leads to the chosen endpoint at each index.
+/// For each of the `chosen` endpoints, the chain that holds the rule that picks it.
 pub fn holders(
     context: &Context,
     plan: &PortPlan,
@@ -155,7 +158,7 @@ impl PortRules<'_> {
         let masqueraded = self.plan.masqueraded_at_cluster_ip();
         for sources in masqueraded.map_or(Vec::new(), |clients| self.sources(clients)) {
             if self.context.has(Feature::Mark) {
-                // External traffic comes through this chain too, with its own decision made.
+                // External traffic passes this chain too, but its masquerading is already decided.
                 let only_cluster_ip = self
                     .plan
                     .is_external()
@@ -228,7 +231,8 @@ impl PortRules<'_> {
         }
     }
 
-    /// Without a mark, each match must stand alone: no rule before it has taken the pods away.
+    /// The matches for the external connections to masquerade on a kernel without xt_mark. No
+    /// earlier rule has sorted out the pods there, so each match must exclude them itself.
     fn masqueraded_outside(&self) -> Vec<Vec<Match>> {
         let (mut alternatives, mut not_pods) = (Vec::new(), None);
         for PolicyRule { clients, is_masqueraded, .. } in self.plan.external_policy_rules() {
@@ -237,7 +241,8 @@ impl PortRules<'_> {
             }
             for source in self.sources(clients).into_iter().filter(|_| is_masqueraded) {
                 match (&source, &not_pods) {
-                    // A rule has only one `-s`; a listed address is inside the range or not.
+                    // A rule can have only one `-s`. But a local address is either inside the pods'
+                    // range or outside it, so that can be decided here.
                     (Some(Match::Source(own)), Some(Match::NotSource(pods))) => {
                         alternatives.extend((!pods.contains(own)).then(|| Vec::from_iter(source)));
                     }
@@ -279,7 +284,8 @@ impl PortRules<'_> {
             if let Some(allowed) = &allowed {
                 let admit = |range: &_| Rule::jump([Match::Source(*range)], external);
                 self.chains.entry(entry).or_insert_with(|| allowed.iter().map(admit).collect());
-                // Whatever was not admitted still has this address when it reaches the filter.
+                // A client outside the source ranges is not translated, so its packets reach the
+                // filter table with this address.
                 self.claim(
                     (Table::Filter, Chain::ProxyFirewall),
                     Frontend::LoadBalancer(ip),
@@ -302,7 +308,7 @@ impl PortRules<'_> {
         let affinity = plan.service.affinity_seconds.filter(|_| self.context.has(Feature::Recent));
         let memory = |index: usize| endpoint_hash(plan, addresses[index]);
         let rule = |mut matches: Vec<Match>, index: usize| {
-            // DNAT to a port insists on a protocol.
+            // iptables requires a protocol for DNAT to a port.
             let protocol = Match::Protocol(plan.port.protocol);
             if matches!(targets[index], Target::Dnat(..)) && !matches.contains(&protocol) {
                 matches.insert(0, protocol);
@@ -319,7 +325,7 @@ impl PortRules<'_> {
             let picks = balance::picks(self.context, plan, &addresses[members.clone()]);
             picks.into_iter().map(move |(mut matches, offset)| {
                 let index = members.start + offset;
-                // Last, so that it notes only the endpoint that was picked.
+                // This match comes last, so that it records only the endpoint that was picked.
                 matches.extend(affinity.map(|_| Match::Remember(memory(index))));
                 rule(matches, index)
             })
@@ -337,7 +343,7 @@ impl PortRules<'_> {
         chain
     }
 
-    /// DNAT itself, or a chain that first sees to hairpin traffic.
+    /// The DNAT target, or a jump to a chain that first marks hairpin traffic for masquerading.
     fn endpoint_target(&mut self, candidate: &Candidate) -> Target {
         let (ip, dnat) = (
             candidate.address.ip(),
@@ -373,7 +379,7 @@ impl PortRules<'_> {
         }
     }
 
-    /// Sends what is addressed to `front` to `target`.
+    /// Adds a rule that sends packets for `frontend` to `target`.
     fn claim(&mut self, tree: TreeId, frontend: Frontend, target: Target) {
         let ((ip, port), protocol) = (self.plan.destination(frontend), self.plan.port.protocol);
         let matches = ip
@@ -384,7 +390,7 @@ impl PortRules<'_> {
         self.push(tree, Key::new(ip, protocol, port), precedence, Rule::new(matches, target));
     }
 
-    /// Masquerades what `sources` had addressed to `front`, judging after DNAT.
+    /// Masquerades the connections from `sources` to `frontend`, by their destination before DNAT.
     fn masquerade_without_mark(&mut self, frontend: Frontend, sources: &[Match]) {
         let ((ip, port), protocol) = (self.plan.destination(frontend), self.plan.port.protocol);
         let mut matches = [sources, &[Match::Protocol(protocol), Match::State("DNAT")]].concat();
@@ -394,7 +400,7 @@ impl PortRules<'_> {
         self.claim_masquerade(root, Key::new(ip, protocol, port), matches);
     }
 
-    /// What would have been marked is both masqueraded and let through FORWARD.
+    /// Without xt_mark, the same matches both masquerade a connection and accept it in FORWARD.
     fn claim_masquerade(&mut self, root: Chain, key: Key, matches: Vec<Match>) {
         if let Some(masquerade) = skeleton::masquerade(self.context) {
             self.push(

@@ -9,7 +9,7 @@ use model::net::IPV4_LOOPBACK;
 use super::tree::TreeId;
 use super::{Chain, Context, Match, Rule, Table, Target};
 
-/// A rule of ours in a chain that others share.
+/// A single rule of ours in a chain that other programs share, such as a jump from FORWARD.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hook {
     pub table: Table,
@@ -86,7 +86,7 @@ pub(super) fn hooks(context: &Context) -> Vec<Hook> {
     jumps(comments).chain(guard.into_iter().flatten()).collect()
 }
 
-/// Each fixed chain, with the rules that follow whatever the Services put into it.
+/// Each fixed chain, with the rules that come after the Services' rules in it.
 pub(super) fn fixed_chains(context: &Context) -> Vec<(TreeId, Vec<Rule>)> {
     let to_closed_ports = context
         .local_addresses(false)
@@ -163,7 +163,7 @@ fn postrouting(context: &Context) -> Vec<Rule> {
 fn forward(context: &Context) -> Vec<Rule> {
     let mut rules = Vec::new();
     if context.node_config.drop_invalid {
-        // Such a packet would miss the reverse translation and reset the connection.
+        // An invalid packet would miss the reverse translation, and so reset the connection.
         rules.push(Rule::new([Match::State("INVALID")], Target::Drop));
     }
     let accept =
@@ -181,7 +181,7 @@ fn forward(context: &Context) -> Vec<Rule> {
     rules
 }
 
-/// Without a mark to carry the decision, it is made again from the original destination.
+/// Without xt_mark, the decision to masquerade is made again from the original destination.
 fn to_masquerade_trees(context: &Context) -> Vec<Rule> {
     let translated = || Match::State("DNAT");
     let node_ports = (context.node_config.local_ranges()).map(|range| {

@@ -19,7 +19,7 @@ use super::{Chain, Match, Rule, Ruleset, Table};
 
 /// A chain with more keys than this is split.
 const LEAF_KEYS: usize = 16;
-/// A split aims for children of this size, with up to `MAX_SPLIT_BITS` bits' worth of them.
+/// A split aims for children with this many keys, and makes at most 2^`MAX_SPLIT_BITS` of them.
 const CHILD_KEYS: usize = 10;
 const MAX_SPLIT_BITS: u32 = 4;
 /// nft allows 15 nested chains. Two may lie above a tree's branches and six below.
@@ -36,7 +36,8 @@ pub struct Key {
     port: u32,
 }
 
-/// One rule's claim to a place in a tree. Claims to one key are written in this type's order.
+/// A rule that a Service wants in a tree. Claims with the same key are written in this type's
+/// order.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Claim {
     pub tree: TreeId,
@@ -46,7 +47,7 @@ pub struct Claim {
     pub rule: Rule,
 }
 
-/// An aligned block of keys: the smallest that holds a branch's.
+/// The smallest aligned block of keys that holds all keys of a branch.
 type Span = (Key, Key);
 
 struct Branch {
@@ -130,7 +131,7 @@ impl Tree {
         }
     }
 
-    /// Brings this tree's chains in `ruleset` up to date. Without a `tail` it has none.
+    /// Updates this tree's chains in `ruleset`. If `tail` is `None`, they are all removed.
     pub fn refresh(&mut self, tail: Option<&[Rule]>, ruleset: &mut Ruleset) {
         if self.changed.is_empty() && self.tail.as_deref() == tail {
             return;
@@ -164,7 +165,8 @@ impl Tree {
         };
         let (by_address, bits) = difference(extent);
         let wanted = count.div_ceil(CHILD_KEYS).next_power_of_two().ilog2().min(MAX_SPLIT_BITS);
-        // One jump cannot match two protocols, so those always part.
+        // One jump cannot match two protocols, so different protocols always get different
+        // children.
         let child_bits = if !by_address && bits > 16 { 16 } else { bits.saturating_sub(wanted) };
 
         let (mut rules, mut children) = (Vec::new(), Vec::new());
@@ -218,9 +220,10 @@ impl Tree {
         rules
     }
 
-    /// What sends a packet from a chain split `by_address`, or else by port, into `span`.
+    /// The matches of the jump into `span`, from a chain that is split by address or else by port.
     fn selector(&self, span: Span, by_address: bool) -> Vec<Match> {
-        // These two trees are walked after DNAT, so they ask conntrack what the packet was.
+        // Packets pass these two trees after DNAT, so the rules ask conntrack for the original
+        // destination.
         let original = matches!(self.id.1, Chain::MasqAddresses | Chain::MasqNodePorts);
         if by_address {
             let free_bits = (span.0.address() ^ span.1.address()).count_ones() as u8;

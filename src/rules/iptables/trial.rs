@@ -1,5 +1,5 @@
-//! Asks the kernel about rules without putting them to use: they are written into chains that
-//! no packet reaches, and deleted again in the same run.
+//! Tests whether the kernel accepts rules, without putting them to use. They are written into
+//! chains that no packet reaches, and deleted again in the same run.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -13,15 +13,16 @@ const SHARED_TRIAL_CHAIN: &str = "KUBE-SVC-TRIAL";
 /// Hashes have no `-`, so no real chain ends like this.
 const TRIAL_SUFFIXES: [&str; 2] = ["-T", "-U"];
 
-/// Restore text that is accepted exactly if the kernel takes some rules. The default asks only
-/// whether the tool runs.
+/// Restore text that succeeds only if the kernel accepts the rules under test. The default has no
+/// rules, and only tests whether the tool runs.
 #[derive(Default)]
 pub struct Trial {
-    /// Each table is cleared before the next is begun, so a refusal leaves nothing behind.
+    /// Each table is cleaned up before the next one begins, so a rejection leaves nothing behind.
     pub text: String,
-    /// Clears up after a run that was cut short.
+    /// Cleans up after a run that was killed.
     pub undo: String,
-    /// On nft a chain that nothing jumps to needs no NAT hook, so that is tried on its own.
+    /// Whether to test the NAT hook separately. On nft, a chain that nothing jumps to does not need
+    /// one.
     pub needs_nat_hook: bool,
 }
 
@@ -41,7 +42,8 @@ impl Trial {
 
     pub fn of<'a>(rules: impl Iterator<Item = (Table, Chain, &'a Rule)> + Clone) -> Trial {
         let mut trial = Trial::default();
-        // A family without nat is never audited, so a killed trial must leave nothing in its filter.
+        // The nat table goes first. A family without one is never audited, so nothing would remove
+        // what a killed trial left in its filter table.
         for table in [Table::Nat, Table::Filter] {
             let (mut chains, mut lines) = (BTreeSet::new(), String::new());
             for (_, chain, rule) in rules.clone().filter(|(of, ..)| *of == table) {
@@ -73,9 +75,9 @@ pub fn is_trial_chain(chain: &str) -> bool {
     chain.starts_with(SHARED_TRIAL_CHAIN) || TRIAL_SUFFIXES.iter().any(|end| chain.ends_with(end))
 }
 
-/// The chain that holds a rule, and the one that it jumps to. No other chain jumps there, so what a
-/// killed trial has left cannot keep the next from deleting its own. We and kube-proxy both delete
-/// chains with these prefixes as stale.
+/// The names of the trial chain that holds a rule, and of the one that the rule jumps to. No other
+/// chain jumps to these, so the leftovers of a killed trial cannot keep the next trial from
+/// deleting its chains. We and kube-proxy both delete chains with these prefixes as stale.
 fn trial_chains(chain: Chain) -> [String; 2] {
     match chain.is_of_one_service() {
         true => TRIAL_SUFFIXES.map(|suffix| format!("{chain}{suffix}")),
@@ -83,7 +85,8 @@ fn trial_chains(chain: Chain) -> [String; 2] {
     }
 }
 
-/// The forms in which the real rules use `feature`. Empty if it is no matter of rules.
+/// Sample rules that use `feature` as the real rules do. There are none for a feature that rules do
+/// not use.
 fn forms(feature: Feature, family: Family, has: impl Fn(Feature) -> bool) -> Vec<(Table, Rule)> {
     let ip = family.address(family.pick(0xc000_0201, 0x2001_0db8 << 96 | 1));
     let nat = |matches: &[Match], target| vec![(Table::Nat, Rule::new(matches.to_vec(), target))];

@@ -15,7 +15,8 @@ pub(super) struct InstalledTools {
     tools: Vec<Rc<Tool>>,
     /// The backend of the command that is called just `iptables`.
     pub plain: Option<Backend>,
-    /// Tools that would not say what they are, with the backend in their name if there is one.
+    /// The tools that failed when asked for their version, with the backend in their name if there
+    /// is one.
     unidentified: Vec<(Option<Backend>, Family, Fault)>,
 }
 
@@ -32,7 +33,8 @@ impl InstalledTools {
         installed_tools
     }
 
-    /// Takes the pair of tools in `dir` whose names state this backend, or none, if it is new.
+    /// Adds the restore and save tools in `dir` that are named for this backend, or for none,
+    /// unless an earlier pair does the same job.
     async fn consider(&mut self, dir: &Path, family: Family, named: Option<Backend>) {
         let is_first_plain = named.is_none() && family == Family::V4 && self.plain.is_none();
         let lacks = |backend| self.get(Tables { backend, family }).is_err();

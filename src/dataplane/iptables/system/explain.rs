@@ -1,4 +1,4 @@
-//! Says why a trial failed on this host, and how to mend that.
+//! Explains why a trial failed on this host, and how to fix that.
 
 use model::firewall::Tables;
 use model::kernel::{Absence, Feature, Gap};
@@ -8,7 +8,7 @@ use crate::host::gap;
 use crate::host::kconfig::{self, KernelConfig, Symbol};
 use crate::host::modules::{self, Availability};
 
-/// The one symbol to blame for `feature`.
+/// The Kconfig symbol that is most likely missing if `feature` is.
 pub(super) fn symbol(tables: Tables, feature: Feature, config: &KernelConfig) -> &'static Symbol {
     let Tables { backend, family } = tables;
     let mut needed = kconfig::needs(feature, family, backend).filter(|s| config.may_have_symbol(s));

@@ -1,5 +1,5 @@
-//! Reads why an iptables program failed. The exit code does not tell: on nft a missing module
-//! gives 4, like a held lock on legacy.
+//! Works out from its error message why an iptables program failed. The exit code is not enough: on
+//! nft a missing module gives 4, as a held lock does on legacy.
 
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -19,7 +19,7 @@ const SHORTAGES: [&str; 7] = [
     "No buffer space available",
 ];
 
-/// How a rule or a table is turned down without a line's number.
+/// The messages that reject a rule or a table without naming a line.
 const REJECTIONS: [&str; 7] = [
     "initialize",
     "Couldn't load",
@@ -52,7 +52,7 @@ pub(super) fn classify(program: PathBuf, exit: &Exit, input: impl FnOnce() -> St
     }
 }
 
-/// Counted from 0.
+/// The line of the input that an error message names, counted from 0.
 fn line_named_in(message: &str) -> Option<usize> {
     message.match_indices("line").find_map(|(at, word)| {
         let rest = message[at + word.len()..].trim_start_matches([':', ' ']);

@@ -1,4 +1,4 @@
-//! This host's iptables: its programs, and what the kernel tells without them.
+//! The host's iptables: runs its tools, and reads the kernel directly where that is possible.
 
 mod discovery;
 mod explain;
@@ -48,16 +48,17 @@ pub enum Loading {
 pub struct System {
     only_in: Option<PathBuf>,
     loading: Loading,
-    /// With the state of the tools' folders when they were searched.
+    /// The tools that were found, with the stamp that their folders had at that time.
     installed_tools: RefCell<Option<(u64, InstalledTools)>>,
-    /// Both backends are surveyed at once, and one search serves the two.
+    /// Lets the scans of both backends, which run at the same time, share one search for the tools.
     searching: tokio::sync::Mutex<()>,
     may_isolate: Cell<bool>,
     /// Whether the last restore hung, in each family.
     has_hung: RefCell<PerFamily<bool>>,
     /// Whether `iptables-nft-restore` can be trusted with `-S`, in each family.
     is_listable: RefCell<PerFamily<bool>>,
-    /// Whether the last large restore had `-S` and failed. We decode rules that some versions do not.
+    /// Whether the last large restore had `-S` and failed. Some versions cannot list rules that we
+    /// can decode.
     listing_has_failed: RefCell<PerFamily<bool>>,
     nft: Rc<RefCell<NetlinkEvents>>,
     sole_nat: Cell<Option<Backend>>,
@@ -116,7 +117,7 @@ impl System {
         self.installed_tools.borrow().as_ref().ok_or(Fault::NoTool(tables))?.1.get(tables)
     }
 
-    /// Searches again for one that was missing, or that failed when it was last asked what it is.
+    /// Returns the tool. If it was missing or could not be identified, this searches again first.
     async fn needed_tool(&self, tables: Tables) -> Result<Rc<Tool>, Fault> {
         if !self.has_tool(tables) {
             self.find_tools().await;
@@ -160,15 +161,16 @@ impl System {
         }
     }
 
-    /// Single rules go by their handle. `-D` would have iptables parse the rules above them, which
-    /// fails on a native one, and on 1.8.2 on some of our own.
+    /// Deletes single rules over netlink, by their handle. `-D` would make iptables parse the rules
+    /// above them, which fails on a native rule, and in 1.8.2 on some of our own.
     async fn restore_nft(&self, tool: &Tool, edits: &[Edit]) -> Result<(), Fault> {
         let family = tool.tables.family;
         let remove_rules = |with_additions: bool| {
             let mut edits = edits.iter().filter(|edit| edit.adds_hooks() == with_additions);
             edits.try_for_each(|edit| nft::remove_rules(family, edit))
         };
-        // A jump must go before its chain can, but only after the one that replaces it is in.
+        // A jump must be deleted before its chain, but only after the jump that replaces it is
+        // added.
         remove_rules(false)?;
         let written: Vec<_> =
             edits.iter().filter(|edit| edit.adds_hooks() || edit.chain_count() > 0).collect();
@@ -204,14 +206,15 @@ impl System {
         outcome
     }
 
-    /// An old kernel warns if a module registers its hooks while a namespace is being torn down,
-    /// so these are loaded before any trial makes one.
+    /// An old kernel warns if a module registers its hooks while a namespace is being torn down. So
+    /// these modules are loaded before any trial creates a namespace.
     async fn load_hooking_modules(&self, backend: Backend) {
         const TABLES: [&str; 4] =
             ["iptable_filter", "iptable_nat", "ip6table_filter", "ip6table_nat"];
         if self.may_isolate.get() && is_older_than(HOOKS_PER_NAMESPACE) {
             let tables = TABLES.into_iter().filter(|_| backend == Backend::Legacy);
-            // The trial itself would load the tables, so those need no permission.
+            // The trial would load the tables' modules anyway, so [`Loading`] does not apply to
+            // them.
             let bridges = (self.loading == Loading::Modprobe).then_some("br_netfilter");
             for module in tables.chain(bridges) {
                 if !Path::new("/sys/module").join(module).exists() {
@@ -225,7 +228,7 @@ impl System {
         self.config.get_or_init(KernelConfig::running)
     }
 
-    /// On an old kernel, the backend whose nat table came first. That may be our own.
+    /// Before Linux 4.18, the backend whose nat table was registered first, possibly by us.
     fn sole_nat(&self, has_nft_nat: bool) -> Option<Backend> {
         if self.sole_nat.get().is_none() && is_older_than(SHARED_NAT_HOOKS) {
             let first = legacy::has_nat().then_some(Backend::Legacy);
@@ -273,7 +276,7 @@ impl Kernel for System {
             }
         }
         let outcome = tool.try_out(trial, false).await;
-        // If it starts now, the namespace was what could not be had.
+        // If the tool starts without a new namespace, then we are not allowed to create one.
         self.may_isolate
             .set(self.may_isolate.get() && matches!(outcome, Err(Fault::CannotRun { .. })));
         outcome
@@ -382,7 +385,7 @@ fn is_older_than(version: Version) -> bool {
     Version::parse(&modules::release()).is_some_and(|running| running < version)
 }
 
-/// Changes when one of these files does, or the entries of one of these folders.
+/// A hash that changes when one of these files does, or the entries of one of these folders.
 fn stamp(paths: impl Iterator<Item = PathBuf>) -> u64 {
     let mut hasher = DefaultHasher::new();
     for facts in paths.filter_map(|path| path.metadata().ok()) {

@@ -12,17 +12,17 @@ use rules::iptables::trial::Trial;
 use super::{failure, lock, nft};
 use crate::host::process::{self, Job};
 
-/// A child is taken to hang once it has slept for the first time or worked for the second, unless
-/// this host has shown that it needs longer.
+/// A child counts as hung after sleeping for the idle limit, or after running for the timeout. Both
+/// grow on a host that has shown that it needs longer.
 const MIN_IDLE_LIMIT: Duration = Duration::from_secs(3);
 const MIN_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 /// A slow board may need this for each rule: about 20 s for a thousand Services.
 const TIME_PER_RULE: Duration = Duration::from_millis(3);
-/// A trial may have the kernel load a dozen modules from an SD card. No write waits for it.
+/// A trial may make the kernel load a dozen modules from an SD card.
 const TRIAL_ALLOWANCE: Duration = Duration::from_secs(20);
 
-/// Restore text, which can be made again to quote a line, and so is never held whole.
+/// Generates restore text. It is generated again to quote a rejected line, so it need not be kept.
 pub(super) type Text<'a> = &'a dyn Fn() -> Box<dyn Iterator<Item = String> + 'a>;
 
 pub(super) struct Tool {
@@ -35,7 +35,7 @@ pub(super) struct Tool {
     idle_limit: Cell<Duration>,
 }
 
-/// How one run differs from the plainest.
+/// The options of one run of a tool.
 #[derive(Clone, Copy, Default)]
 struct Run<'a> {
     arguments: &'a [&'a str],
@@ -45,7 +45,7 @@ struct Run<'a> {
 }
 
 impl Tool {
-    /// Asks `restore` for its version, which also tells the backend where its name does not.
+    /// Asks `restore` for its version, which also shows the backend if the program's name does not.
     pub async fn identify(
         family: Family,
         named: Option<Backend>,
@@ -94,10 +94,10 @@ impl Tool {
         self.feed(text, Run { extra_work: TIME_PER_RULE * rules as u32, ..Run::default() }).await
     }
 
-    /// In a throwaway network namespace, or else in place.
+    /// Runs a trial, in a throwaway network namespace if `isolated`.
     pub async fn try_out(&self, trial: &Trial, isolated: bool) -> Result<(), Fault> {
-        // A policy makes the hook without a rule. Old versions cannot safely take back a rule in
-        // the run that added it: 1.8.4 fails, and 1.8.2 empties the chain.
+        // Setting a policy registers the hook without adding a rule. Old versions cannot safely
+        // delete a rule in the run that added it: 1.8.4 fails, and 1.8.2 flushes the chain.
         let makes_hook =
             trial.needs_nat_hook && (isolated || !nft::has_nat_hook(self.tables.family)?);
         let hook = if makes_hook { "*nat\n-P OUTPUT ACCEPT\nCOMMIT\n" } else { "" };
@@ -110,8 +110,8 @@ impl Tool {
         outcome
     }
 
-    /// Runs it with nothing to do, and with time to spare. A tool that has become slow to start,
-    /// rather than stuck, thereby earns the patience that it needs.
+    /// Runs the restore tool with no input and generous limits. If the tool is slow to start and
+    /// not stuck, this raises the limits to what it needs.
     pub async fn measure_startup(&self) -> Result<(), Fault> {
         let (extra_work, extra_sleep) = (TRIAL_ALLOWANCE, TRIAL_ALLOWANCE);
         let run = Run { arguments: &["--noflush"], extra_work, extra_sleep, isolated: false };
@@ -132,7 +132,8 @@ impl Tool {
                     false => &["-w", &wait, "--noflush"],
                 }
             }
-            // Another namespace's tables are nobody else's, and 1.6's users fail on a held lock.
+            // No one else uses a throwaway namespace's tables, and callers of iptables 1.6 fail on
+            // a held lock.
             (Backend::Legacy, _) if run.isolated => &["--noflush"],
             (Backend::Legacy, _) => {
                 _lock = lock::acquire().await?;

@@ -15,10 +15,10 @@ use crate::host::nftables;
 use crate::host::nftables::*;
 use crate::host::xtables::{Decoded, IPTABLES_TABLES, word};
 
-/// The health ports are answered between so many chains.
+/// A listing yields to other tasks after this many chains, so that the health ports keep answering.
 const CHAINS_PER_TURN: usize = 256;
 
-/// The deletions of so many chains fit any socket's buffer.
+/// The deletions of this many chains fit in any socket's buffer.
 const CHAINS_PER_BATCH: usize = 1000;
 
 /// Whether the nat table has its OUTPUT chain.
@@ -26,11 +26,11 @@ pub(super) fn has_nat_hook(family: Family) -> Result<bool, Fault> {
     Ok(nftables::Table::new(family, "nat").has_chain(&mut Netlink::netfilter()?, "OUTPUT")?)
 }
 
-/// Prints a family as `iptables-save` would, and returns whether that tool might have choked on
-/// the filter or nat table.
+/// Prints a family's tables as `iptables-save` would. Returns whether the filter or nat table has
+/// native rules, on which that tool may fail.
 ///
-/// The kernel resumes a long dump by counting, so a neighbour's commit could make it skip a rule
-/// of ours. Each chain is therefore asked for on its own.
+/// The kernel resumes a long dump by position, so another program's commit could make it skip a
+/// rule of ours. Each chain is therefore dumped on its own.
 pub(super) async fn list(
     family: Family,
     with_counters: bool,
@@ -70,7 +70,7 @@ pub(super) async fn list(
 /// A chain's name and, if it is hooked into the kernel, its policy.
 type Declaration = (Box<str>, Option<&'static str>);
 
-/// For each of [`IPTABLES_TABLES`].
+/// The chains of each of [`IPTABLES_TABLES`].
 fn chains(netlink: &mut Netlink, family: Family) -> io::Result<[Vec<Declaration>; 5]> {
     let mut chains: [Vec<Declaration>; 5] = Default::default();
     netlink.request(GET_CHAIN, DUMP, &[netlink::family_code(family), 0, 0, 0], &mut |payload| {
@@ -81,8 +81,8 @@ fn chains(netlink: &mut Netlink, family: Family) -> io::Result<[Vec<Declaration>
             chains[table].push((name.into(), chain.get(CHAIN_HOOK).map(|_| policy)));
         }
     })?;
-    // A neighbour's commit can make the dump repeat a chain. If it skips one of ours, that is
-    // only written again.
+    // Another program's commit can make the dump repeat or skip a chain. A skipped chain of ours is
+    // merely written again.
     for table in &mut chains {
         table.sort();
         table.dedup_by(|a, b| a.0 == b.0);
@@ -96,8 +96,8 @@ fn each_rule(
     chain: &str,
     each: &mut dyn FnMut(Attributes),
 ) -> io::Result<()> {
-    // A neighbour's insertion can make the dump repeat a rule, and a jump of ours that shows twice
-    // would be deleted as a copy.
+    // Another program's insertion can make the dump repeat a rule. A jump of ours that showed twice
+    // would be deleted as a duplicate.
     let (is_shared, mut handles) = (BUILT_IN.contains(&chain), BTreeSet::new());
     table.dump(netlink, GET_RULE, Some((RULE_CHAIN, chain)), &mut |rule| {
         if !is_shared || handles.insert(rule.get(RULE_HANDLE).map(<[u8]>::to_vec)) {
@@ -106,7 +106,8 @@ fn each_rule(
     })
 }
 
-/// Deletes the single rules of `edit`, each the first that lists so. One that is gone is no fault.
+/// Deletes the first rule with the text of each of the edit's removals. A rule that is already gone
+/// is no error.
 pub(super) fn remove_rules(family: Family, edit: &Edit) -> Result<(), Fault> {
     let table = nftables::Table::new(family, edit.table.name());
     for (chain, text) in &edit.removals {

@@ -1,5 +1,5 @@
-//! Has the kernel report which nf_tables rule or policy drops one connection's packets. It does
-//! so for packets that some rule has marked, so a table that only marks them exists meanwhile.
+//! Finds the nf_tables rule or policy that drops one connection's packets. The kernel traces only
+//! packets that a rule has flagged, so a temporary table flags them.
 
 use std::io::{self, Read};
 use std::net::SocketAddr;
@@ -12,16 +12,17 @@ use crate::host::nftables::*;
 use crate::host::xtables::Decoded;
 
 // From linux/netfilter/nf_tables.h.
-/// The kernel deletes such a table when its maker's socket closes. Since Linux 5.13.
+/// Since Linux 5.13, the kernel deletes a table with this flag when the socket that created it
+/// closes.
 const OWNED: u32 = 2;
 const TRACE_KIND: u16 = 4;
 const TRACE_VERDICT: u16 = 5;
 const TRACE_POLICY: u16 = 16;
 const OF_POLICY: u32 = 1;
 const OF_RULE: u32 = 3;
-/// Before any table that a firewall is likely to have.
+/// This priority comes before any table that a firewall is likely to have.
 const PRIORITY: i32 = -1000;
-/// A reply may have the client's address only after its translation, and so in the second.
+/// A reply may have the client's address only after NAT, so the later hooks flag packets too.
 const HOOKS: [(&str, i32); 4] = [
     ("prerouting", libc::NF_INET_PRE_ROUTING),
     ("forward", libc::NF_INET_FORWARD),
@@ -32,7 +33,7 @@ const HOOKS: [(&str, i32); 4] = [
 /// Where a packet was dropped.
 #[derive(Debug)]
 pub struct Dropped {
-    /// As `nft` names it.
+    /// The table's family, as `nft` names it.
     pub family: &'static str,
     pub table: String,
     pub chain: String,
@@ -43,10 +44,10 @@ pub struct Dropped {
 #[derive(Debug)]
 pub struct TracedRule {
     pub handle: u64,
-    /// From 1.
+    /// The rule's number in its chain, from 1.
     pub position: usize,
     pub is_last: bool,
-    /// As far as it can be put in iptables' words.
+    /// The rule in iptables' syntax, as far as it can be decoded.
     pub text: String,
 }
 
