@@ -44,7 +44,7 @@ test-full:
 	tests/setup.sh released & $(MAKE) dist ARCHES="$(sort aarch64 $(HOST_ARCH))" && wait $$!
 	$(EVERY_TEST) $(FULL)
 	tests/kconfig.sh $(TARGET_DIR)/debug/edge-kube-proxy
-	tests/vm/run.sh tx2 systemd
+	tests/vm/run.sh tx2 systemd ipvs
 	$(MAKE) test-cluster
 
 lint:

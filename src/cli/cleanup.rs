@@ -1,10 +1,12 @@
-//! `cleanup`: removes a proxy's rules from all three engines, and our routes.
+//! `cleanup`: removes a proxy's rules from all three engines, our routes, and what kube-proxy's
+//! IPVS mode has left.
 
 use control::engine::{Facts, Progress, Successor, removable};
 use control::{OtherProxy, timers};
 use model::firewall::{Engine, Fault, Removal, ScanMode, Store, Tables};
 use model::net::Family;
 use model::settings::{Backend, Settings};
+use model::{Cluster, IpvsFilter, NodeConfig};
 use rules::iptables::reconcile;
 
 use super::inspection::{self, Inspection};
@@ -12,7 +14,7 @@ use super::{Error, terminal};
 use crate::dataplane::iptables::system::Loading;
 use crate::dataplane::{Firewall, HostFirewall};
 use crate::host::routes::Routes;
-use crate::host::sysctl;
+use crate::host::{addresses, ipvs, sysctl};
 use crate::status::{other_proxy, socket};
 
 const LOCK_ATTEMPTS: usize = 10;
@@ -45,6 +47,11 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     } else if firewall.iptables.0.is_privileged() {
         remove_all(&firewall, &mut tally).await;
         remove_routes(&mut tally);
+        if let Err(error) = remove_ipvs(settings, &mut tally) {
+            tally
+                .failures
+                .push(format!("cannot remove what kube-proxy's IPVS mode has left: {error}"));
+        }
     } else {
         return Err(Error::Failed(Fault::NoPermission.to_string()));
     }
@@ -159,4 +166,15 @@ fn remove_routes(tally: &mut Tally) {
             }
         }
     }
+}
+
+fn remove_ipvs(settings: &Settings, tally: &mut Tally) -> std::io::Result<()> {
+    let host = addresses::read()?;
+    for family in Family::BOTH {
+        // The filter of a cluster without Services keeps nothing.
+        let node_config = NodeConfig::new(family, settings, None, &host);
+        let removed = ipvs::prune(&IpvsFilter::new(&Cluster::default(), &node_config))?;
+        tally.report.extend(removed.map(|description| description + "\n"));
+    }
+    Ok(())
 }

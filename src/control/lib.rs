@@ -7,6 +7,7 @@
 
 pub mod engine;
 mod host;
+mod ipvs;
 mod job;
 mod notes;
 mod ports;
@@ -38,6 +39,7 @@ pub use view::{ChangeCounts, FamilyView};
 
 use engine::{Engines, Successor};
 use host::HostState;
+use ipvs::IpvsPruning;
 use ports::Ports;
 use role::{Role, Roles};
 use source::Source;
@@ -52,6 +54,7 @@ pub struct Control {
     host: HostState,
     engines: Engines,
     syncers: PerFamily<FamilySyncer>,
+    ipvs_pruning: PerFamily<IpvsPruning>,
 
     poll_at: Instant,
     /// The stamp of the installed modules and tools, as of the last poll.
@@ -81,6 +84,7 @@ impl Control {
             host: HostState::default(),
             engines: Engines::default(),
             syncers: PerFamily::new(FamilySyncer::new),
+            ipvs_pruning: PerFamily::default(),
             poll_at: now,
             installed: None,
             awaits_change: false,
@@ -163,6 +167,7 @@ impl Control {
                 let FamilySyncer { sweeping, served, .. } = &mut self.syncers[family];
                 sweeping.swept(family, outcome, served, step);
             }
+            Event::IpvsPruned(family, outcome) => self.ipvs_pruning[family].pruned(outcome, step),
             Event::Sought(found) => self.roles.searched(found, step),
             Event::Listening(outcome) => self.ports.listening(outcome, &self.settings, step),
         }
@@ -186,6 +191,7 @@ impl Control {
             self.advance_syncers(step);
         }
         self.remove_old_rules(step);
+        self.prune_ipvs(step);
         if self.watches_firewall() {
             // A write to legacy that keeps the tables' sizes shows in no poll.
             let must_see_all = self.roles.role == Role::Standby(OtherProxy::Rules);
@@ -207,6 +213,7 @@ impl Control {
         step.act(FirewallAction::Reset);
         self.syncers.0.iter_mut().for_each(FamilySyncer::close);
         self.host.forget_failures();
+        self.ipvs_pruning.0.iter_mut().for_each(IpvsPruning::invalidate);
         (self.engines, self.awaits_change, self.checks_made_from) = Default::default();
         self.poll_at = step.now;
     }
@@ -305,6 +312,7 @@ impl Control {
 
     fn reconfigure(&mut self) {
         self.host.reconfigure(&self.settings, self.source.cluster.node());
+        self.ipvs_pruning.0.iter_mut().for_each(IpvsPruning::invalidate);
         (self.checks_made_from, self.config_checked) = (None, None);
     }
 
@@ -408,6 +416,23 @@ impl Control {
         };
         self.engines.facts.ipvs = self.host.ipvs(step);
         self.engines.remove(successor, step);
+    }
+
+    /// During a conflict check, what looks like a leftover may belong to a running kube-proxy.
+    fn has_ipvs_leftovers(&self) -> bool {
+        self.roles.role == Role::Active && self.host.ipvs_footprint() > 0
+    }
+
+    fn prune_ipvs(&mut self, step: &mut Step) {
+        // A snapshot may be older than kube-proxy's last sync, and lack Services that still exist.
+        if !self.has_ipvs_leftovers() || self.source.origin != Origin::Live {
+            return;
+        }
+        for (family, node_config) in self.host.node_configs.iter().flat_map(PerFamily::iter) {
+            if self.syncers[family].writing.is_installed() || self.is_unservable(family) {
+                self.ipvs_pruning[family].advance(&self.source.cluster, node_config, step);
+            }
+        }
     }
 
     fn want_health_checks(&mut self) {

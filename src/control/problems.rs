@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use crate::Control;
 use crate::engine::{Facts, firewall_objection};
 use crate::job::Failure;
-use crate::role::Role;
 
 pub const SPLIT_FIX: &str =
     "point every program at one backend (update-alternatives --config iptables), then reboot";
@@ -110,15 +109,6 @@ pub fn split_backends(facts: &Facts, ours: Backend) -> Option<String> {
     ))
 }
 
-/// Describes what kube-proxy's IPVS mode has left, if anything, with the command that removes it.
-pub fn ipvs_leftovers(facts: &Facts, has_ipvs_link: bool) -> Option<(&'static str, &'static str)> {
-    let has_chains = Backend::BOTH.into_iter().any(|it| facts.any(it, |rules| rules.ipvs_chains));
-    (has_ipvs_link || has_chains).then_some((
-        "kube-proxy's IPVS mode has left state behind, which may capture Service traffic",
-        "kube-proxy --cleanup, or: ipvsadm --clear; ip link delete kube-ipvs0",
-    ))
-}
-
 /// Checks the Node's name and `--cluster-cidr` against the cluster. This reads every endpoint.
 pub(crate) fn of_config(cluster: &Cluster, node_configs: &PerFamily<NodeConfig>) -> Vec<Problem> {
     // With the wrong Node, the ranges would be compared with another node's.
@@ -210,15 +200,8 @@ impl Control {
                 message,
             ));
         }
-        // During a conflict check, what looks like a leftover may belong to a running kube-proxy.
-        if let Some((what, fix)) = ipvs_leftovers(facts, self.host.ipvs_footprint() > 0)
-            && self.roles.role == Role::Active
-        {
-            problems.push(Problem::new(
-                Reason::ProxyLeftovers,
-                what,
-                format!("{what}. Fix: {fix}"),
-            ));
+        if self.has_ipvs_leftovers() {
+            problems.extend(self.ipvs_pruning.iter().filter_map(|(family, it)| it.problem(family)));
         }
     }
 

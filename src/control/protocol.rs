@@ -14,7 +14,7 @@ use model::kernel::{Probe, SysctlError};
 use model::net::{Family, PerFamily};
 use model::objects::{Name, Object};
 use model::source::{Failure, Update};
-use model::{HealthCheck, Host, RouteSource, Sweep};
+use model::{HealthCheck, Host, IpvsFilter, RouteSource, Sweep};
 
 use crate::{Note, OtherProxy};
 
@@ -39,6 +39,8 @@ pub enum Event {
     /// How many routes were ours before, and how many are now.
     Routed(Family, io::Result<(usize, usize)>),
     Swept(Family, io::Result<u64>),
+    /// With a description of what was removed, if anything was.
+    IpvsPruned(Family, io::Result<Option<String>>),
     Sought(io::Result<Option<OtherProxy>>),
     Listening(Listening),
     SnapshotRead(Result<Option<LoadedSnapshot>, String>),
@@ -88,6 +90,8 @@ pub enum HostAction {
     Route(Family, Option<RouteSource>),
     /// [`Event::Swept`]
     Sweep(Family, Arc<Sweep>),
+    /// Deletes what kube-proxy's IPVS mode has left and the filter does not keep. [`Event::IpvsPruned`]
+    PruneIpvs(Family, Box<IpvsFilter>),
     /// [`Event::Sought`]
     Seek(Search),
     /// [`Event::Listening`]

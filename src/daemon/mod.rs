@@ -24,7 +24,7 @@ use crate::api::events::{EventType, Recorder};
 use crate::config::{Config, Values};
 use crate::dataplane::HostFirewall;
 use crate::dataplane::iptables::system::Loading;
-use crate::host::{conntrack, sysctl};
+use crate::host::{conntrack, ipvs, sysctl};
 use crate::status::Shared;
 use crate::threads::Worker;
 use disk::Disk;
@@ -96,7 +96,7 @@ struct Daemon {
     sockets: Sockets,
     network: Network,
     disk: Option<Disk>,
-    /// A large conntrack table takes long enough to read that the health ports would notice.
+    /// Sweeps conntrack and prunes IPVS. Either can take so long that the health ports would notice.
     sweeper: Worker,
     recorder: Option<Recorder>,
     started: Instant,
@@ -201,6 +201,10 @@ impl Daemon {
                 };
                 self.jobs
                     .add_as(self.sweeper.run(delete), move |count| Event::Swept(family, count));
+            }
+            HostAction::PruneIpvs(family, filter) => {
+                let pruning = self.sweeper.run(move || ipvs::prune(&filter));
+                self.jobs.add_as(pruning, move |removed| Event::IpvsPruned(family, removed));
             }
             HostAction::Seek(search) => self.jobs.add_as(self.sockets.seek(search), Event::Sought),
             HostAction::ReadSnapshot => self.jobs.add_as(self.disk.as_ref()?.read(), |read| {

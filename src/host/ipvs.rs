@@ -78,13 +78,15 @@ pub fn prune(filter: &IpvsFilter) -> io::Result<Option<String>> {
         }
     }
 
-    let counts = [
-        (stale.addresses.len(), "addresses"),
-        (stale.servers.len(), "virtual servers"),
-        (stale.real_servers.len(), "real servers"),
-    ];
-    let counts = counts.into_iter().filter(|(count, _)| *count > 0);
-    let mut removed: Vec<_> = counts.map(|(count, what)| format!("{count} {what}")).collect();
+    let mut removed = Vec::new();
+    for (count, what, plural) in [
+        (stale.addresses.len(), "address", "es"),
+        (stale.servers.len(), "virtual server", "s"),
+        (stale.real_servers.len(), "real server", "s"),
+    ] {
+        let ending = if count == 1 { "" } else { plural };
+        removed.extend((count > 0).then(|| format!("{count} {what}{ending}")));
+    }
     removed.extend(stale.link.then(|| format!("the link {LINK}")));
     let mut report = format!("removed what kube-proxy's IPVS mode left: {}", removed.join(", "));
     if !stale.doubtful.is_empty() {

@@ -79,11 +79,6 @@ fn faults_of_the_host_are_found() {
             &["warning forward-policy"],
         ),
         (
-            "ip link add kube-ipvs0 type bridge".into(),
-            "ip link del kube-ipvs0".into(),
-            &["warning leftovers"],
-        ),
-        (
             "ip -6 route del default".into(),
             "ip route add ::/0 via fd00:1::100".into(),
             &["error route", "error dns"],

@@ -74,6 +74,7 @@ mod fuzz;
 mod host;
 mod install;
 mod iptables;
+mod ipvs;
 mod kernel_configs;
 mod link;
 mod model;

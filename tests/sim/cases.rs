@@ -40,6 +40,7 @@ cases![
     our_ipv6_rules_go_beside_an_ipv4_only_kube_proxy on Iptables,
     our_rules_outlast_a_first_sync_of_minutes on Nftables,
     our_rules_outlast_ipvs_mode_adding_its_services on Iptables,
+    ipvs_is_pruned_after_the_conflict_check_and_after_each_change on Iptables,
     the_rules_of_a_starting_kube_proxy_stay_during_the_conflict_check on Iptables,
     rules_that_keep_coming_back_prove_a_hidden_kube_proxy on Iptables,
     rules_that_are_restored_three_times_prove_nothing on Iptables,
@@ -285,6 +286,27 @@ fn our_rules_outlast_ipvs_mode_adding_its_services(run: &mut Run) {
     }
     run.expect_within(seconds(4), "our rules go", |run| {
         run.stands_by() && !run.has_ours(Legacy, V4)
+    });
+}
+
+fn ipvs_is_pruned_after_the_conflict_check_and_after_each_change(run: &mut Run) {
+    let leave_stale = |run: &Run| run.world.has_stale_ipvs.0.iter().for_each(|it| it.set(true));
+    let stale = |run: &Run| run.world.has_stale_ipvs.0.iter().filter(|it| it.get()).count();
+    run.world.ipvs_footprint.set(3);
+    leave_stale(run);
+    run.expect_for(seconds(6), "IPVS is left alone", |run| stale(run) == 2);
+    run.expect_within(seconds(4), "it is pruned", |run| stale(run) == 0);
+    run.pass(seconds(3));
+    leave_stale(run);
+    run.expect_for(seconds(60), "nothing is pruned at rest", |run| stale(run) == 2);
+
+    run.begin(Trouble::OutOfDescriptors, seconds(20));
+    run.change_endpoints();
+    run.expect_within(seconds(19), "the failure is reported", |run| {
+        run.reports(Reason::ProxyLeftovers)
+    });
+    run.expect_within(seconds(25), "a retry succeeds", |run| {
+        stale(run) == 0 && !run.reports(Reason::ProxyLeftovers)
     });
 }
 

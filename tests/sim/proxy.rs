@@ -122,6 +122,10 @@ impl Proxy {
             HostAction::Sweep(family, _) => {
                 self.jobs.add(later(Event::Swept(family, descriptor().map(|()| 0))))
             }
+            HostAction::PruneIpvs(family, _) => {
+                let pruned = descriptor().map(|()| world.has_stale_ipvs[family].set(false));
+                self.jobs.add(later(Event::IpvsPruned(family, pruned.map(|()| None))))
+            }
             HostAction::Seek(search) => {
                 self.jobs.add(later(Event::Sought(descriptor().map(|()| self.seek(search)))))
             }

@@ -129,6 +129,8 @@ pub struct World {
     pub extra_address: Cell<bool>,
     /// For [`Host::ipvs_footprint`].
     pub ipvs_footprint: Cell<usize>,
+    /// Whether IPVS holds something that no Service has, in each family.
+    pub has_stale_ipvs: PerFamily<Cell<bool>>,
     /// Whether Docker has set its policy.
     pub forward_drops: Cell<bool>,
     pub neighbour_due: Cell<Instant>,
@@ -171,6 +173,7 @@ impl World {
             host_backend: home.into(),
             extra_address: false.into(),
             ipvs_footprint: 0.into(),
+            has_stale_ipvs: PerFamily::default(),
             is_proxy_doomed: false.into(),
             our_ports: RefCell::default(),
             snapshot: None.into(),

@@ -29,6 +29,6 @@ mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs dev /dev
 # Not busybox's shell, which would run its own `ip` in place of the real one.
-/bin/dash /lab/packets.sh
+if [ "$board" = ipvs ]; then /bin/dash /lab/ipvs.sh; else /bin/dash /lab/packets.sh; fi
 # This ends the emulator even where the kernel has no way to power off.
 reboot -f

@@ -2,6 +2,7 @@
 # run.sh NAME...  Boots a VM for each name, and runs `packets.sh` in it.
 #   a line of `boards`   Debian's kernel, without that board's modules
 #   systemd              runs `systemd.sh` instead
+#   ipvs                 runs `ipvs.sh` instead
 #   all                  all of the above
 #   own                  KERNEL, MODULES and IPTABLES; Debian's stand in for those not given
 # BINARY names the static binary under test. The VM is arm64, unless KERNEL or BINARY is x86-64;
@@ -58,7 +59,7 @@ boot() {
     kernel="$base/kernel" initrd="$base/initrd"
     [ "$1" != armv7 ] || initrd="$(debian "$suite" armv7)/initrd" program=dist/edge-kube-proxy-armv7
     mkdir -p "$lab"
-    cp tests/vm/{boards,init.sh,node.sh,tools.sh,packets.sh,native.sh,systemd.sh,objects.yaml} "$lab"
+    cp tests/vm/{boards,init.sh,node.sh,tools.sh,packets.sh,native.sh,systemd.sh,ipvs.sh,objects.yaml} "$lab"
     install -m 755 "$program" "$lab/edge-kube-proxy"
     [ "$1" != systemd ] || copy_package "$lab/package.deb"
     if [ "$1" = own ] && [ -n "${KERNEL:-}" ]; then
@@ -90,7 +91,7 @@ binary="${BINARY:-dist/edge-kube-proxy-$arch}"
 [ "$(program_arch "$binary")" = "$arch" ] || die "the VM needs a binary for $arch"
 
 names=("$@")
-[ "$*" != all ] || mapfile -t names < <(awk '!/^#/ {print $1}' tests/vm/boards; echo systemd)
+[ "$*" != all ] || mapfile -t names < <(awk '!/^#/ {print $1}' tests/vm/boards; echo systemd; echo ipvs)
 # That board takes a binary of its own, so it is left out if BINARY names one.
 if [[ " ${names[*]} " == *" armv7 "* ]]; then
     if [ -z "${BINARY:-}" ]; then cross/build.sh armv7; else mapfile -t names < <(printf '%s\n' "${names[@]}" | grep -vx armv7); fi

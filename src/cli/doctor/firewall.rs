@@ -104,9 +104,11 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
             "stop one of them; docs/install.md says how",
         );
     }
-    let has_ipvs_link = addresses::read().is_ok_and(|host| host.ipvs_footprint > 0);
-    if let Some((what, fix)) = problems::ipvs_leftovers(facts, has_ipvs_link) {
-        findings.warning("leftovers", what, fix);
+    // A running proxy prunes these itself, and reports a problem if it cannot.
+    if running.is_none() && addresses::read().is_ok_and(|host| host.ipvs_footprint > 0) {
+        let problem =
+            "kube-proxy's IPVS mode has left state behind, so a deleted Service may still answer";
+        findings.warning("leftovers", problem, "start the proxy, or: edge-kube-proxy cleanup");
     }
     if running.is_none() {
         let problem =
@@ -174,6 +176,9 @@ fn own_problems(patient: &Patient, with_gaps: bool, findings: &mut Findings) {
             ),
             Reason::FirewallInTheWay => {
                 findings.warning("firewall", message, "install the iptables package")
+            }
+            Reason::ProxyLeftovers => {
+                findings.warning("leftovers", message, read_log(&patient.situation))
             }
             Reason::PortInUse => findings.warning("port", message, "ss -ltnp"),
             Reason::SnapshotFailing => findings.warning(

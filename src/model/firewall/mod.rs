@@ -240,7 +240,6 @@ pub struct ScanResult {
     pub kube_proxy_rules: bool,
     /// Changes when those do, if they are read by the same means.
     pub kube_proxy_digest: u64,
-    pub ipvs_chains: bool,
 }
 
 /// What one engine holds, and what else speaks for or against it.

@@ -174,7 +174,6 @@ impl Listing {
         let (name, policy) = declaration.split_once(' ').unwrap_or((declaration, ""));
         let scan_result = &mut self.scan_result;
         scan_result.kubelet |= KUBELET_HINTS.contains(&name);
-        scan_result.ipvs_chains |= name == "KUBE-LOAD-BALANCER" || name == "KUBE-IPVS-FILTER";
         scan_result.has_a_say |= policy.starts_with("DROP");
         let Some(Some(table)) = self.current else { return };
         // We delete the canary from the tables that we write, and kube-proxy makes it at start.
