@@ -6,7 +6,7 @@ mod explain;
 mod inspection;
 mod probe;
 mod render;
-mod situation;
+mod sources;
 mod terminal;
 
 use std::os::unix::process::CommandExt;

@@ -8,7 +8,7 @@ use model::{Host, NodeConfig};
 use rules::iptables::{Listing, Planner, restore_text};
 use rules::nftables::{self, Ledger};
 
-use super::{Error, situation, terminal};
+use super::{Error, sources, terminal};
 use crate::config::{self, Config, Values};
 use crate::host::addresses;
 use crate::host::kconfig::{self, KernelConfig};
@@ -31,7 +31,7 @@ pub fn run(settings: &Config) -> Result<(), Error> {
                 .into());
         }
     };
-    let cluster = situation::read_source(settings)?;
+    let cluster = sources::read_source(settings)?;
     cluster.complaints().for_each(|(object, complaint)| log::warn!("{object}: {complaint}"));
     let host = previewed_host(settings, capabilities);
 

@@ -61,11 +61,11 @@ pub fn table(rows: &[Vec<Cell>]) -> String {
 }
 
 /// A line, already painted, and the lines under it.
-pub struct Outline(pub String, pub Vec<Outline>);
+pub struct Tree(pub String, pub Vec<Tree>);
 
-impl Outline {
-    pub fn leaf(line: String) -> Outline {
-        Outline(line, Vec::new())
+impl Tree {
+    pub fn leaf(line: String) -> Tree {
+        Tree(line, Vec::new())
     }
 
     pub fn draw(&self) -> String {

@@ -7,10 +7,10 @@ use model::objects::Policy;
 use model::source::{Cause, Failure, ROLE_FIX, ROLES_LOAD_WITHIN};
 use model::{CLUSTER_CIDR_FIX, NODE_NAME_FIX};
 
-use super::{Findings, Patient, Severity};
+use super::{CheckContext, Report, Severity};
 use crate::api::client::Client;
 use crate::api::kubeconfig::Location;
-use crate::cli::situation::{Situation, Sourced};
+use crate::cli::sources::{LoadedCluster, Sources};
 use crate::clock;
 
 /// 2025-01-01. A board without a battery boots long before that.
@@ -18,45 +18,40 @@ const EARLIEST_PLAUSIBLE_TIME: f64 = 1_735_689_600.0;
 const TOLERATED_SKEW_SECONDS: f64 = 300.0;
 const SET_CLOCK: &str = "timedatectl set-ntp true";
 
-pub struct Reading {
-    pub objects: Option<Sourced>,
+pub struct SourceResult {
+    pub objects: Option<LoadedCluster>,
     pub has_failed: bool,
 }
 
 /// Reads the objects afresh, which also proves reach and permissions.
-pub fn read_source(
-    situation: &Situation,
-    has_other_proxy: bool,
-    findings: &mut Findings,
-) -> Reading {
+pub fn read_source(sources: &Sources, has_other_proxy: bool, report: &mut Report) -> SourceResult {
     if clock::now() < EARLIEST_PLAUSIBLE_TIME {
         let now = clock::rfc3339(clock::now());
-        findings.danger(
+        report.latent_error(
             "clock",
             format!("the clock says {now}, so no certificate is valid"),
             SET_CLOCK,
         );
     }
-    let running = situation.running.as_ref();
+    let running = sources.running.as_ref();
     // Rules that stand keep working through an outage, and so does another proxy.
-    let is_served =
-        has_other_proxy || running.is_some_and(|report| report.origin != Origin::Nowhere);
-    let read = situation.has_own_source.then(|| read_patiently(situation)).transpose();
+    let is_served = has_other_proxy || running.is_some_and(|proxy| proxy.origin != Origin::Nowhere);
+    let read = sources.has_own_source.then(|| read_with_retries(sources)).transpose();
     let mut has_failed = read.is_err();
     if let Err(failure) = &read {
         let may_pass = is_served && !failure.cause.is_refusal();
-        let severity = if may_pass { Severity::Warning } else { Severity::Danger };
-        findings.add(severity, "api", failure, fix_for(failure));
+        let severity = if may_pass { Severity::Warning } else { Severity::LatentError };
+        report.add(severity, "api", failure, fix_for(failure));
     }
     for (reason, message) in running.iter().filter(|_| read.is_ok()).flat_map(|it| it.problems()) {
         match reason {
             // This is about watching, or the proxy's own environment.
             Reason::SourceFailing => {
-                let severity = if is_served { Severity::Warning } else { Severity::Danger };
-                findings.add(severity, "api", message, super::firewall::read_log(situation));
-                has_failed |= !situation.has_own_source;
+                let severity = if is_served { Severity::Warning } else { Severity::LatentError };
+                report.add(severity, "api", message, super::firewall::read_log(sources));
+                has_failed |= !sources.has_own_source;
             }
-            Reason::CredentialExpiring => findings.warning(
+            Reason::CredentialExpiring => report.warning(
                 "credential",
                 message,
                 "make a kubeconfig that lasts with edge-kube-proxy-kubeconfig",
@@ -66,16 +61,16 @@ pub fn read_source(
     }
     let objects = read.ok().flatten();
     if objects.is_some() {
-        compare_clocks(situation, findings);
+        compare_clocks(sources, report);
     }
-    Reading { objects, has_failed }
+    SourceResult { objects, has_failed }
 }
 
 /// A server that has just started forbids everything for a moment.
-fn read_patiently(situation: &Situation) -> Result<Sourced, Failure> {
+fn read_with_retries(sources: &Sources) -> Result<LoadedCluster, Failure> {
     let deadline = Instant::now() + ROLES_LOAD_WITHIN;
     loop {
-        match situation.source() {
+        match sources.source() {
             Err(failure) if failure.cause == Cause::Forbidden && Instant::now() < deadline => {
                 std::thread::sleep(Duration::from_secs(1));
             }
@@ -84,16 +79,16 @@ fn read_patiently(situation: &Situation) -> Result<Sourced, Failure> {
     }
 }
 
-fn compare_clocks(situation: &Situation, findings: &mut Findings) {
+fn compare_clocks(sources: &Sources, report: &mut Report) {
     let session =
-        || Client::new(Location::of(&situation.settings)).session(Duration::from_secs(5)).ok();
+        || Client::new(Location::of(&sources.settings)).session(Duration::from_secs(5)).ok();
     let server_time =
-        situation.settings.from_file.is_none().then(|| session()?.server_time()).flatten();
+        sources.settings.from_file.is_none().then(|| session()?.server_time()).flatten();
     if let Some(skew) = server_time
         .map(|time| (time - clock::now()).abs())
         .filter(|skew| *skew > TOLERATED_SKEW_SECONDS)
     {
-        findings.warning(
+        report.warning(
             "clock",
             format!("the clock is {} away from the API server's", model::roughly(skew)),
             SET_CLOCK,
@@ -118,20 +113,20 @@ fn fix_for(failure: &Failure) -> &'static str {
     }
 }
 
-pub fn check(patient: &Patient, findings: &mut Findings) {
-    let (Some(cluster), settings) = (&patient.cluster, &patient.situation.settings) else { return };
+pub fn check(context: &CheckContext, report: &mut Report) {
+    let (Some(cluster), settings) = (&context.cluster, &context.sources.settings) else { return };
     let name = &settings.node_name;
-    let wrong_node = model::wrong_node(cluster, &patient.node_configs);
+    let wrong_node = model::wrong_node(cluster, &context.node_configs);
     let is_local = |policy| policy == Policy::Local;
     let has_local_services =
         cluster.services().any(|it| is_local(it.internal_policy) || is_local(it.external_policy));
     let is_here = |ip: &_| {
-        patient.node_configs.0.iter().any(|node_config| node_config.local_ips.contains(ip))
+        context.node_configs.0.iter().any(|node_config| node_config.local_ips.contains(ip))
     };
     match (cluster.node(), &wrong_node) {
         (_, Some(problem)) => {
-            let severity = if has_local_services { Severity::Error } else { Severity::Danger };
-            findings.add(severity, "node-address", problem, NODE_NAME_FIX);
+            let severity = if has_local_services { Severity::Error } else { Severity::LatentError };
+            report.add(severity, "node-address", problem, NODE_NAME_FIX);
         }
         (None, _) if settings.from_file.is_some() => {}
         (None, _) => {
@@ -139,13 +134,13 @@ pub fn check(patient: &Patient, findings: &mut Findings) {
                 "there is no Node named {name:?}, so Services with a Local traffic policy find no endpoint here"
             );
             let severity = if has_local_services { Severity::Error } else { Severity::Warning };
-            findings.add(severity, "node-name", problem, NODE_NAME_FIX);
+            report.add(severity, "node-name", problem, NODE_NAME_FIX);
         }
         (Some(node), _) if node.addresses.is_empty() => {
             let problem = format!(
                 "Node {name} has no address yet. ClusterIPs work, but with --nodeport-addresses=primary no node port does"
             );
-            findings.warning(
+            report.warning(
                 "node-address",
                 problem,
                 "check kubelet's --node-ip, or the cloud provider",
@@ -156,18 +151,18 @@ pub fn check(patient: &Patient, findings: &mut Findings) {
                 "Node {name} has the address {}, which no interface here has",
                 node.addresses[0]
             );
-            findings.warning("node-address", problem, "check kubelet's --node-ip");
+            report.warning("node-address", problem, "check kubelet's --node-ip");
         }
         (Some(_), _) => {}
     }
-    for node_config in patient.node_configs.0.iter().filter(|_| wrong_node.is_none()) {
+    for node_config in context.node_configs.0.iter().filter(|_| wrong_node.is_none()) {
         if let Some(problem) = model::wrong_cluster_cidr(cluster, node_config) {
-            findings.warning("cluster-cidr", problem, CLUSTER_CIDR_FIX);
+            report.warning("cluster-cidr", problem, CLUSTER_CIDR_FIX);
         }
     }
-    for family in patient.families_in_use() {
-        for (who, problem) in patient.node_configs[family].shortcomings(settings, cluster.node()) {
-            findings.warning(
+    for family in context.families_in_use() {
+        for (who, problem) in context.node_configs[family].shortcomings(settings, cluster.node()) {
+            report.warning(
                 "family",
                 problem,
                 format!(
@@ -177,6 +172,6 @@ pub fn check(patient: &Patient, findings: &mut Findings) {
         }
     }
     for (object, complaint) in cluster.complaints() {
-        findings.warning("object", format!("{object}: {complaint}"), "mend or delete the object");
+        report.warning("object", format!("{object}: {complaint}"), "mend or delete the object");
     }
 }

@@ -13,10 +13,10 @@ use model::settings::Backend;
 use rules::iptables::Planner;
 use rules::nftables::{Ledger, NAT_PREROUTING};
 
-use super::culprit::Culprit;
-use super::{Findings, Patient, Severity};
+use super::drop_rule::DropRule;
+use super::{CheckContext, Report, Severity};
 use crate::cli::inspection::{Inspection, ProbedEngine};
-use crate::cli::situation::Situation;
+use crate::cli::sources::Sources;
 use crate::dataplane::HostFirewall;
 use crate::dataplane::native::Kernel;
 use crate::host::addresses;
@@ -26,34 +26,34 @@ use crate::status::socket::ProxyState;
 const START: &str = "systemctl enable --now edge-kube-proxy";
 
 /// The command that shows the running proxy's log.
-pub fn read_log(situation: &Situation) -> &'static str {
-    match &situation.running {
-        Some(report) if report.is_in_pod || report.is_in_other_mount_ns => {
+pub fn read_log(sources: &Sources) -> &'static str {
+    match &sources.running {
+        Some(proxy) if proxy.is_in_pod || proxy.is_in_other_mount_ns => {
             "read the log of the proxy's pod with `kubectl -n kube-system logs`"
         }
         _ => "journalctl -u edge-kube-proxy -n 50",
     }
 }
 
-pub async fn check(patient: &Patient, findings: &mut Findings) {
-    let (settings, running) = (&patient.situation.settings, patient.situation.running.as_ref());
-    let (firewall, in_use) = (&patient.firewall, running.and_then(|report| report.engine));
+pub async fn check(context: &CheckContext, report: &mut Report) {
+    let (settings, running) = (&context.sources.settings, context.sources.running.as_ref());
+    let (firewall, in_use) = (&context.firewall, running.and_then(|proxy| proxy.engine));
     let system = &firewall.iptables.0;
-    if running.is_some_and(|report| report.is_in_other_mount_ns)
-        && lacks_its_tools(patient, in_use).await
+    if running.is_some_and(|proxy| proxy.is_in_other_mount_ns)
+        && lacks_its_tools(context, in_use).await
     {
         let why = "that takes the iptables tools of the proxy's pod; run doctor there too";
-        findings.untested.push(format!("the kernel's features and the rules, because {why}"));
-        if running.is_some_and(|report| report.is_unhealthy) {
-            findings.danger(
+        report.untested.push(format!("the kernel's features and the rules, because {why}"));
+        if running.is_some_and(|proxy| proxy.is_unhealthy) {
+            report.latent_error(
                 "rules",
                 "the proxy's rules are not in force",
-                read_log(&patient.situation),
+                read_log(&context.sources),
             );
         }
-        return match &patient.other_proxy {
-            Some(other_proxy) => stands_by(other_proxy, findings),
-            None => own_problems(patient, true, findings),
+        return match &context.other_proxy {
+            Some(other_proxy) => report_standby(other_proxy, report),
+            None => own_problems(context, true, report),
         };
     }
     let scan_mode = in_use.map_or(ScanMode::WithoutTools, Engine::scan_mode);
@@ -61,44 +61,44 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
     let choice = match inspection.probe_engine(settings, in_use).await {
         Ok(choice) => choice,
         Err(error @ Fault::NoPermission) => {
-            return findings.danger("permission", error, "sudo edge-kube-proxy doctor");
+            return report.latent_error("permission", error, "sudo edge-kube-proxy doctor");
         }
         Err(error @ Fault::Locked) => {
-            return findings.danger("lock", error, "fuser -v /run/xtables.lock");
+            return report.latent_error("lock", error, "fuser -v /run/xtables.lock");
         }
-        Err(fault) => return findings.danger("iptables", &fault, fix_for(&fault)),
+        Err(fault) => return report.latent_error("iptables", &fault, fix_for(&fault)),
     };
-    kernel_gaps(patient, &choice, findings);
+    kernel_gaps(context, &choice, report);
     let (facts, engine) = (&inspection.facts, choice.chosen.engine);
     if let Some(split) = engine.backend().and_then(|ours| problems::split_backends(facts, ours)) {
-        findings.warning("split-backends", split, SPLIT_FIX);
+        report.warning("split-backends", split, SPLIT_FIX);
     }
 
-    for family in patient.families_in_use() {
+    for family in context.families_in_use() {
         for tables in Backend::BOTH.map(|backend| Tables { backend, family }) {
             if facts.rules(tables.into()).forward_is_closed {
                 system.find_tools().await;
-                let culprit = Culprit::forward_policy(system.command(tables));
+                let drop_rule = DropRule::forward_policy(system.command(tables));
                 let problem = format!(
-                    "{culprit} has no exception for connections to pods, so Services, Local load balancers and hostPorts may fail"
+                    "{drop_rule} has no exception for connections to pods, so Services, Local load balancers and hostPorts may fail"
                 );
-                let fix = culprit.fix(&patient.ranges_to_admit(family, None));
-                findings.warning("forward-policy", problem, fix);
+                let fix = drop_rule.fix(&context.ranges_to_admit(family, None));
+                report.warning("forward-policy", problem, fix);
             }
         }
     }
-    if let Some(other_proxy) = &patient.other_proxy {
+    if let Some(other_proxy) = &context.other_proxy {
         if running.is_none() && !removable(facts, Successor::KubeProxy).is_empty() {
             let problem = "rules of edge-kube-proxy are left behind, and may capture traffic that kube-proxy does not serve";
-            findings.warning("leftovers", problem, "edge-kube-proxy cleanup");
+            report.warning("leftovers", problem, "edge-kube-proxy cleanup");
         }
-        return stands_by(other_proxy, findings);
+        return report_standby(other_proxy, report);
     }
     if let Some(pid) = other_proxy::kube_proxy_process() {
         let problem = format!(
             "kube-proxy is running as process {pid} in another mode, so two proxies serve this node"
         );
-        return findings.warning(
+        return report.warning(
             "other-proxy",
             problem,
             "stop one of them; docs/install.md says how",
@@ -108,29 +108,30 @@ pub async fn check(patient: &Patient, findings: &mut Findings) {
     if running.is_none() && addresses::read().is_ok_and(|host| host.ipvs_footprint > 0) {
         let problem =
             "kube-proxy's IPVS mode has left state behind, so a deleted Service may still answer";
-        findings.warning("leftovers", problem, "start the proxy, or: edge-kube-proxy cleanup");
+        report.warning("leftovers", problem, "start the proxy, or: edge-kube-proxy cleanup");
     }
     if running.is_none() {
         let problem =
             "no proxy is running, so the rules no longer follow changes to Services and pods";
-        findings.danger("not-running", problem, START);
+        report.latent_error("not-running", problem, START);
     }
-    own_problems(patient, false, findings);
-    for family in patient.families_in_use() {
+    own_problems(context, false, report);
+    for family in context.families_in_use() {
         let capabilities = running
-            .map_or(choice.probes[family].capabilities(), |report| report.capabilities[family]);
-        let context = Context { node_config: patient.node_configs[family].clone(), capabilities };
+            .map_or(choice.probes[family].capabilities(), |proxy| proxy.capabilities[family]);
+        let rule_context =
+            Context { node_config: context.node_configs[family].clone(), capabilities };
         let store = Store { engine, family };
         if capabilities.can_serve()
-            && let Err(fault) = rules(patient, store, context, findings).await
+            && let Err(fault) = rules(context, store, rule_context, report).await
         {
-            findings.danger("iptables", &fault, fix_for(&fault));
+            report.latent_error("iptables", &fault, fix_for(&fault));
         }
     }
 }
 
-async fn lacks_its_tools(patient: &Patient, in_use: Option<Engine>) -> bool {
-    let (system, settings) = (&patient.firewall.iptables.0, &patient.situation.settings);
+async fn lacks_its_tools(context: &CheckContext, in_use: Option<Engine>) -> bool {
+    let (system, settings) = (&context.firewall.iptables.0, &context.sources.settings);
     if in_use == Some(Engine::Native) {
         return false;
     }
@@ -140,9 +141,9 @@ async fn lacks_its_tools(patient: &Patient, in_use: Option<Engine>) -> bool {
     !backend.map_or(Backend::BOTH.into_iter().any(has_tools), has_tools)
 }
 
-fn stands_by(other_proxy: &str, findings: &mut Findings) {
+fn report_standby(other_proxy: &str, report: &mut Report) {
     let fix = "to switch, stop kube-proxy on this node; docs/install.md says how";
-    findings.warning(
+    report.warning(
         "other-proxy",
         format!("{other_proxy}, so edge-kube-proxy writes no rules"),
         fix,
@@ -150,49 +151,49 @@ fn stands_by(other_proxy: &str, findings: &mut Findings) {
 }
 
 /// What the running proxy itself complains of.
-fn own_problems(patient: &Patient, with_gaps: bool, findings: &mut Findings) {
-    for (reason, message) in patient.situation.running.iter().flat_map(|it| it.problems()) {
+fn own_problems(context: &CheckContext, with_gaps: bool, report: &mut Report) {
+    for (reason, message) in context.sources.running.iter().flat_map(|it| it.problems()) {
         match reason {
-            Reason::SyncFailing => findings.danger("sync", message, read_log(&patient.situation)),
+            Reason::SyncFailing => report.latent_error("sync", message, read_log(&context.sources)),
             Reason::KernelFeatureMissing if with_gaps => {
                 let can_serve = |it: &ProxyState| it.capabilities[Family::V4].can_serve();
-                let severity = if patient.situation.running.as_ref().is_some_and(can_serve) {
+                let severity = if context.sources.running.as_ref().is_some_and(can_serve) {
                     Severity::Warning
                 } else {
                     Severity::Error
                 };
-                findings.add(
+                report.add(
                     severity,
                     "kernel",
                     message,
                     "run `edge-kube-proxy probe` in the proxy's pod",
                 );
             }
-            Reason::ServiceRefused => findings.warning("refused-service", message, "dmesg | tail"),
-            Reason::ModeNotInUse => findings.warning(
+            Reason::ServiceRefused => report.warning("refused-service", message, "dmesg | tail"),
+            Reason::ModeNotInUse => report.warning(
                 "mode",
                 message,
                 "none is needed; `edge-kube-proxy probe --proxy-mode=nftables` tells more",
             ),
             Reason::FirewallInTheWay => {
-                findings.warning("firewall", message, "install the iptables package")
+                report.warning("firewall", message, "install the iptables package")
             }
             Reason::ProxyLeftovers => {
-                findings.warning("leftovers", message, read_log(&patient.situation))
+                report.warning("leftovers", message, read_log(&context.sources))
             }
-            Reason::PortInUse => findings.warning("port", message, "ss -ltnp"),
-            Reason::SnapshotFailing => findings.warning(
+            Reason::PortInUse => report.warning("port", message, "ss -ltnp"),
+            Reason::SnapshotFailing => report.warning(
                 "snapshot",
                 message,
                 "free or remount the disk, or change --state-dir",
             ),
             Reason::ConfigRejected => {
-                findings.warning("config", message, "mend the file before the next restart")
+                report.warning("config", message, "mend the file before the next restart")
             }
             Reason::LocalhostClosed => {
-                findings.warning("sysctl", message, "sysctl -w net.ipv4.conf.all.route_localnet=1")
+                report.warning("sysctl", message, "sysctl -w net.ipv4.conf.all.route_localnet=1")
             }
-            Reason::RulesDisturbed => findings.warning(
+            Reason::RulesDisturbed => report.warning(
                 "disturbed",
                 message,
                 "stop the firewall service from flushing the proxy's rules",
@@ -212,9 +213,9 @@ fn fix_for(fault: &Fault) -> &'static str {
 }
 
 /// Only the gaps that matter to this cluster and host.
-fn kernel_gaps(patient: &Patient, choice: &ProbedEngine, findings: &mut Findings) {
-    let services = || patient.cluster.iter().flat_map(Cluster::services);
-    let families: Vec<Family> = patient.families_in_use().collect();
+fn kernel_gaps(context: &CheckContext, choice: &ProbedEngine, report: &mut Report) {
+    let services = || context.cluster.iter().flat_map(Cluster::services);
+    let families: Vec<Family> = context.families_in_use().collect();
     for family in families.iter().copied() {
         for (feature, gap) in choice.probes[family].reportable() {
             let said_already =
@@ -224,14 +225,14 @@ fn kernel_gaps(patient: &Patient, choice: &ProbedEngine, findings: &mut Findings
                     services().flat_map(|s| &s.ports).any(|port| port.protocol == Protocol::Sctp)
                 }
                 Feature::BridgeNetfilter => {
-                    !patient.node_configs[family].unfiltered_bridges.is_empty()
+                    !context.node_configs[family].unfiltered_bridges.is_empty()
                 }
                 _ => feature.is_expected(),
             };
             if matters && !said_already {
                 let severity =
                     if feature.is_essential() { Severity::Error } else { Severity::Warning };
-                findings.add(
+                report.add(
                     severity,
                     "kernel",
                     gap.problem(feature, (family == Family::V6).then_some(family)),
@@ -246,39 +247,41 @@ fn kernel_gaps(patient: &Patient, choice: &ProbedEngine, findings: &mut Findings
 async fn are_right(
     firewall: &HostFirewall,
     store: Store,
-    context: &Context,
+    rule_context: &Context,
     cluster: Option<&Cluster>,
 ) -> Result<Option<bool>, Fault> {
     let Some(tables) = store.tables() else {
-        let mut ledger = cluster.map(|cluster| Ledger::of(context, cluster)).unwrap_or_default();
+        let mut ledger =
+            cluster.map(|cluster| Ledger::of(rule_context, cluster)).unwrap_or_default();
         let listing = firewall.native.0.list(store.family, ledger.chains())?;
         let is_hooked = listing.chains.contains_key(NAT_PREROUTING);
         ledger.learn(listing);
         return Ok(is_hooked.then(|| cluster.is_none() || ledger.is_settled()));
     };
     let listing = firewall.iptables.list(tables).await?;
-    let is_right = |cluster| Planner::of(context.clone(), cluster).edits_from(&listing).is_empty();
+    let is_right =
+        |cluster| Planner::of(rule_context.clone(), cluster).edits_from(&listing).is_empty();
     Ok(listing.scan_result().proxy_rules.then(|| cluster.is_none_or(is_right)))
 }
 
 async fn rules(
-    patient: &Patient,
+    context: &CheckContext,
     store: Store,
-    context: Context,
-    findings: &mut Findings,
+    rule_context: Context,
+    report: &mut Report,
 ) -> Result<(), Fault> {
-    let (Store { engine, family }, firewall) = (store, &patient.firewall);
-    let running = patient.situation.running.as_ref();
+    let (Store { engine, family }, firewall) = (store, &context.firewall);
+    let running = context.sources.running.as_ref();
     // In these states the rules are meant to differ from the objects.
-    let differs_on_purpose = running.is_some_and(|report| {
-        matches!(report.origin, Origin::Snapshot { .. })
-            || report.problems().any(|(reason, _)| reason == Reason::ServiceRefused)
+    let differs_on_purpose = running.is_some_and(|proxy| {
+        matches!(proxy.origin, Origin::Snapshot { .. })
+            || proxy.problems().any(|(reason, _)| reason == Reason::ServiceRefused)
     });
-    let fix = if running.is_some() { read_log(&patient.situation) } else { START };
-    let cluster = patient.cluster.as_ref().filter(|_| !differs_on_purpose);
-    let verdict = are_right(firewall, store, &context, cluster).await?;
+    let fix = if running.is_some() { read_log(&context.sources) } else { START };
+    let cluster = context.cluster.as_ref().filter(|_| !differs_on_purpose);
+    let verdict = are_right(firewall, store, &rule_context, cluster).await?;
     if verdict.is_none() {
-        findings.error(
+        report.error(
             "rules",
             format!("there are no {family} Service rules in the {engine} backend"),
             fix,
@@ -287,16 +290,16 @@ async fn rules(
         // A change may have been on its way; a running proxy gets a few more looks.
         for _ in 0..3 {
             let Some((cluster, _)) = running
-                .and_then(|_| Situation::find(&Default::default()).ok()?.take_running_cluster())
+                .and_then(|_| Sources::find(&Default::default()).ok()?.take_running_cluster())
             else {
                 break;
             };
-            if are_right(firewall, store, &context, Some(&cluster)).await? == Some(true) {
+            if are_right(firewall, store, &rule_context, Some(&cluster)).await? == Some(true) {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(600)).await;
         }
-        findings.danger(
+        report.latent_error(
             "rules",
             format!("the {family} rules differ from what the Services call for"),
             fix,

@@ -1,8 +1,8 @@
 //! `doctor`: why do Services fail on this node? It looks, and leaves everything as it was.
 
-mod attempt;
 mod cluster;
-mod culprit;
+mod connection;
+mod drop_rule;
 mod firewall;
 mod host;
 mod pods;
@@ -17,7 +17,7 @@ use ipnet::IpNet;
 use model::net::{Family, PerFamily};
 use model::{Cluster, NodeConfig};
 
-use super::situation::Situation;
+use super::sources::Sources;
 use super::{Error, inspection, terminal};
 use crate::config::Values;
 use crate::dataplane::HostFirewall;
@@ -25,21 +25,21 @@ use crate::dataplane::iptables::system::Loading;
 use crate::host::addresses;
 use crate::host::pod_namespaces::PodNamespace;
 use crate::status::other_proxy;
-use report::{Findings, Severity, Tried};
+use report::{Report, Severity, Tried};
 
 /// What the checks look at.
-struct Patient {
-    situation: Situation,
+struct CheckContext {
+    sources: Sources,
     /// `None` if no source of objects could be read.
     cluster: Option<Cluster>,
     node_configs: PerFamily<NodeConfig>,
     firewall: HostFirewall,
     /// Who else is this node's proxy, in words.
     other_proxy: Option<String>,
-    is_api_server_away: bool,
+    is_api_server_down: bool,
 }
 
-impl Patient {
+impl CheckContext {
     /// IPv4 unless the cluster shows otherwise.
     fn families_in_use(&self) -> impl Iterator<Item = Family> {
         let has_services =
@@ -53,7 +53,7 @@ impl Patient {
     fn pod_ranges(&self) -> impl Iterator<Item = IpNet> {
         let of_node =
             self.cluster.iter().filter_map(Cluster::node).flat_map(|node| &node.pod_cidrs);
-        self.situation.settings.traffic.cluster_cidrs.iter().chain(of_node).copied()
+        self.sources.settings.traffic.cluster_cidrs.iter().chain(of_node).copied()
     }
 
     /// For a command: the pods' range in this family, and then in the other if that is known. With
@@ -76,70 +76,67 @@ pub async fn run(service: Option<String>, flags: &Values) -> Result<(), Error> {
     let service =
         service.map(|name| if name.contains('/') { name } else { format!("default/{name}") });
     let deadline = Instant::now() + flags.duration("wait");
-    let (findings, provenance) = loop {
-        let (findings, provenance) = examine(service.as_deref(), flags).await?;
+    let (report, provenance) = loop {
+        let (report, provenance) = run_checks(service.as_deref(), flags).await?;
         // A rollout waits for the takeover too.
-        if !(findings.has_error() || findings.has("other-proxy")) || Instant::now() >= deadline {
-            break (findings, provenance);
+        if !(report.has_error() || report.has("other-proxy")) || Instant::now() >= deadline {
+            break (report, provenance);
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     };
     match flags.switch("json") {
-        true => terminal::print_json(&findings.json(&provenance))?,
-        false => terminal::print(&findings.text(&provenance, service.as_deref()))?,
+        true => terminal::print_json(&report.json(&provenance))?,
+        false => terminal::print(&report.text(&provenance, service.as_deref()))?,
     }
-    if findings.has_error() { Err(Error::Verdict) } else { Ok(()) }
+    if report.has_error() { Err(Error::Verdict) } else { Ok(()) }
 }
 
-async fn examine(service: Option<&str>, flags: &Values) -> Result<(Findings, String), Error> {
-    let (mut findings, mut situation) = (Findings::default(), Situation::find(flags)?);
-    let other_proxy = find_other_proxy(&situation).await;
-    let reading = cluster::read_source(&situation, other_proxy.is_some(), &mut findings);
-    let (cluster, from) = situation
-        .take_running_cluster()
-        .or(reading.objects)
-        .or_else(|| situation.snapshot())
-        .unzip();
+async fn run_checks(service: Option<&str>, flags: &Values) -> Result<(Report, String), Error> {
+    let (mut report, mut sources) = (Report::default(), Sources::find(flags)?);
+    let other_proxy = find_other_proxy(&sources).await;
+    let listed = cluster::read_source(&sources, other_proxy.is_some(), &mut report);
+    let (cluster, from) =
+        sources.take_running_cluster().or(listed.objects).or_else(|| sources.snapshot()).unzip();
     let provenance = format!(
         "Node {}. Settings from {}; objects from {}.",
-        situation.settings.node_name,
-        situation.settings_from,
+        sources.settings.node_name,
+        sources.settings_from,
         from.as_deref().unwrap_or("nowhere"),
     );
     let host = addresses::read().unwrap_or_default();
     let node = cluster.as_ref().and_then(Cluster::node);
     let node_configs =
-        PerFamily::new(|family| NodeConfig::new(family, &situation.settings, node, &host));
-    let firewall = inspection::open(&situation.settings, Loading::Never);
-    let is_api_server_away = reading.has_failed;
-    let patient =
-        Patient { situation, cluster, node_configs, firewall, other_proxy, is_api_server_away };
+        PerFamily::new(|family| NodeConfig::new(family, &sources.settings, node, &host));
+    let firewall = inspection::open(&sources.settings, Loading::Never);
+    let is_api_server_down = listed.has_failed;
+    let context =
+        CheckContext { sources, cluster, node_configs, firewall, other_proxy, is_api_server_down };
 
     // Causes go before their symptoms.
-    firewall::check(&patient, &mut findings).await;
-    host::check(&patient, &mut findings);
-    cluster::check(&patient, &mut findings);
-    let pods = pods::find(&patient, &mut findings);
-    pods::check_links(&pods, &mut findings);
-    match (&patient.cluster, service) {
-        (Some(cluster), None) => traffic::check(&patient, cluster, &pods, &mut findings).await,
+    firewall::check(&context, &mut report).await;
+    host::check(&context, &mut report);
+    cluster::check(&context, &mut report);
+    let pods = pods::find(&context, &mut report);
+    pods::check_links(&pods, &mut report);
+    match (&context.cluster, service) {
+        (Some(cluster), None) => traffic::check(&context, cluster, &pods, &mut report).await,
         (Some(cluster), Some(name)) => {
-            service::check(name, &patient, cluster, &pods, &mut findings).await;
+            service::check(name, &context, cluster, &pods, &mut report).await;
         }
-        (None, None) => findings.untested.push("connections, because no Service is known".into()),
+        (None, None) => report.untested.push("connections, because no Service is known".into()),
         (None, Some(name)) => {
             let problem =
                 format!("the Service {name} cannot be tested, because no Service is known");
-            findings.danger("service", problem, "mend the way to the API server first");
+            report.latent_error("service", problem, "mend the way to the API server first");
         }
     }
-    Ok((findings, provenance))
+    Ok((report, provenance))
 }
 
-async fn find_other_proxy(situation: &Situation) -> Option<String> {
-    let Some(report) = &situation.running else {
-        let other_proxy = other_proxy::find(&situation.settings).await.ok().flatten();
+async fn find_other_proxy(sources: &Sources) -> Option<String> {
+    let Some(proxy) = &sources.running else {
+        let other_proxy = other_proxy::find(&sources.settings).await.ok().flatten();
         return other_proxy.map(|other_proxy| other_proxy.to_string());
     };
-    report.standby.clone()
+    proxy.standby.clone()
 }

@@ -6,9 +6,9 @@ use std::net::SocketAddr;
 use ipnet::IpNet;
 use model::net::Family;
 
-use super::attempt::{self, Pod, Question, Trip};
-use super::culprit::quoted;
-use super::{Findings, Patient, Severity, tracing};
+use super::connection::{self, Connection, Pod, Request};
+use super::drop_rule::quoted;
+use super::{CheckContext, Report, Severity, tracing};
 use crate::host::pod_namespaces::{self, PodNamespace};
 
 /// Any one of them may be cut off by a NetworkPolicy.
@@ -16,15 +16,15 @@ const MAX_PODS_TRIED: usize = 4;
 const CHECK: &str = "pod-path";
 
 /// Other containers hang on the node too, so a pod is known by its address, or its runtime's naming.
-pub fn find(patient: &Patient, findings: &mut Findings) -> Vec<PodNamespace> {
-    let endpoints = patient.cluster.iter().flat_map(|cluster| {
-        patient
+pub fn find(context: &CheckContext, report: &mut Report) -> Vec<PodNamespace> {
+    let endpoints = context.cluster.iter().flat_map(|cluster| {
+        context
             .node_configs
             .0
             .iter()
             .flat_map(|node_config| model::local_pod_ips(cluster, node_config))
     });
-    let ranges: Vec<IpNet> = patient.pod_ranges().chain(endpoints.map(IpNet::from)).collect();
+    let ranges: Vec<IpNet> = context.pod_ranges().chain(endpoints.map(IpNet::from)).collect();
     let is_pod = |pod_namespace: &PodNamespace| {
         pod_namespace.path.to_string_lossy().starts_with("/run/netns/cni-")
             || pod_namespace
@@ -42,12 +42,12 @@ pub fn find(patient: &Patient, findings: &mut Findings) -> Vec<PodNamespace> {
         Ok(_) => "no pod's network namespace was found under /run/netns or /proc".into(),
         Err(error) => format!("doctor cannot enter a pod's network namespace: {error}"),
     };
-    findings.untested.push(format!("the way from pods to Services, because {why}"));
+    report.untested.push(format!("the way from pods to Services, because {why}"));
     Vec::new()
 }
 
 /// A link that is down needs no packet to show it.
-pub fn check_links(pods: &[PodNamespace], findings: &mut Findings) {
+pub fn check_links(pods: &[PodNamespace], report: &mut Report) {
     let mut bridges: Vec<_> =
         pods.iter().flat_map(|pod| &pod.bridge).filter(|it| !it.is_up).collect();
     bridges.sort_by_key(|bridge| bridge.index);
@@ -55,7 +55,7 @@ pub fn check_links(pods: &[PodNamespace], findings: &mut Findings) {
     for bridge in bridges {
         let problem =
             format!("the link {} is down, so the pods on that bridge reach nothing", bridge.name);
-        findings.error(CHECK, problem, format!("ip link set {} up", quoted(&bridge.name)));
+        report.error(CHECK, problem, format!("ip link set {} up", quoted(&bridge.name)));
     }
     for pod in pods {
         let (link, prefix) = match (pod.port.is_up, pod.inner_link.is_up) {
@@ -68,7 +68,7 @@ pub fn check_links(pods: &[PodNamespace], findings: &mut Findings) {
         let Some(ip) = pod.addresses.first().map(IpNet::addr) else { continue };
         let problem = format!("the link {} is down, so the pod at {ip} reaches nothing", link.name);
         let severity = if pods.iter().any(is_linked) { Severity::Warning } else { Severity::Error };
-        findings.add(
+        report.add(
             severity,
             CHECK,
             problem,
@@ -82,67 +82,71 @@ fn is_linked(pod: &PodNamespace) -> bool {
 }
 
 /// What several pods got from one address.
-pub struct Outcomes<'a>(pub Vec<(Trip<'a>, io::Result<()>)>);
+pub struct Outcomes<'a>(pub Vec<(Connection<'a>, io::Result<()>)>);
 
-pub fn try_from_some(pods: &[PodNamespace], question: Question, to: SocketAddr) -> Outcomes<'_> {
-    let trip = |pod_namespace| {
+pub fn try_from_some(pods: &[PodNamespace], request: Request, to: SocketAddr) -> Outcomes<'_> {
+    let connection = |pod_namespace| {
         let ip = Family::of(to.ip()).first(&PodNamespace::ips(pod_namespace))?;
-        Some(Trip { question, from: Some(Pod { pod_namespace, ip }), to })
+        Some(Connection { request, from: Some(Pod { pod_namespace, ip }), to })
     };
-    let trips: Vec<_> =
-        pods.iter().filter(|pod| is_linked(pod)).filter_map(trip).take(MAX_PODS_TRIED).collect();
-    Outcomes(trips.iter().copied().zip(Trip::take_all(&trips)).collect())
+    let connections: Vec<_> = pods
+        .iter()
+        .filter(|pod| is_linked(pod))
+        .filter_map(connection)
+        .take(MAX_PODS_TRIED)
+        .collect();
+    Outcomes(connections.iter().copied().zip(Connection::attempt_all(&connections)).collect())
 }
 
 impl Outcomes<'_> {
     /// For an address that the node itself reaches. Unless it `is_open_to_all`, a failure counts
     /// only if something on this node is seen to cause it. True if there was a finding.
-    pub async fn judge(
+    pub async fn diagnose(
         &self,
         what: &str,
         is_open_to_all: bool,
-        patient: &Patient,
-        findings: &mut Findings,
+        context: &CheckContext,
+        report: &mut Report,
     ) -> bool {
         let is_reached = self.0.iter().any(|(_, outcome)| outcome.is_ok());
         let (mut unexplained, mut denied) = (None, Vec::new());
-        for (trip, outcome) in &self.0 {
-            let (Err(error), Some(Pod { ip, pod_namespace })) = (outcome, trip.from) else {
+        for (connection, outcome) in &self.0 {
+            let (Err(error), Some(Pod { ip, pod_namespace })) = (outcome, connection.from) else {
                 continue;
             };
-            let failure = format!("the pod at {ip} cannot reach {what} at {}", trip.to);
-            match tracing::find_culprit(&patient.firewall.iptables.0, *trip).await {
-                Some(culprit) if culprit.is_network_policy() => denied.push(culprit),
-                Some(culprit) => {
+            let failure = format!("the pod at {ip} cannot reach {what} at {}", connection.to);
+            match tracing::find_drop_rule(&context.firewall.iptables.0, *connection).await {
+                Some(drop_rule) if drop_rule.is_network_policy() => denied.push(drop_rule),
+                Some(drop_rule) => {
                     let severity = if is_reached { Severity::Warning } else { Severity::Error };
-                    let fix = match culprit.is_ours() {
+                    let fix = match drop_rule.is_ours() {
                         true => format!(
                             "check --cluster-cidr, and see: edge-kube-proxy explain {}",
-                            trip.to
+                            connection.to
                         ),
-                        false => culprit
-                            .fix(&patient.ranges_to_admit(Family::of(ip), Some(pod_namespace))),
+                        false => drop_rule
+                            .fix(&context.ranges_to_admit(Family::of(ip), Some(pod_namespace))),
                     };
-                    findings.add(
+                    report.add(
                         severity,
                         CHECK,
-                        format!("{failure}: {culprit} drops its packets"),
+                        format!("{failure}: {drop_rule} drops its packets"),
                         fix,
                     );
                     return true;
                 }
-                None if trip.is_inconclusive(error) => {}
-                None => unexplained = Some((failure, attempt::in_words(error))),
+                None if connection.is_inconclusive(error) => {}
+                None => unexplained = Some((failure, connection::describe_error(error))),
             }
         }
-        if let Some(culprit) = denied.first().filter(|_| denied.len() == self.0.len()) {
+        if let Some(drop_rule) = denied.first().filter(|_| denied.len() == self.0.len()) {
             let why =
-                format!("a NetworkPolicy denies it to every pod that was tried, by {culprit}");
-            findings.untested.push(format!("the way from pods to {what}, because {why}"));
+                format!("a NetworkPolicy denies it to every pod that was tried, by {drop_rule}");
+            report.untested.push(format!("the way from pods to {what}, because {why}"));
         }
         // A cause that has been found already, such as forwarding being off, needs no second finding.
         let Some((failure, outcome)) =
-            unexplained.filter(|_| is_open_to_all && !is_reached && !findings.has_outage())
+            unexplained.filter(|_| is_open_to_all && !is_reached && !report.has_outage())
         else {
             return false;
         };
@@ -152,7 +156,7 @@ impl Outcomes<'_> {
         );
         let fix =
             "check the pod's routes, and that other nodes route or masquerade the pods' addresses";
-        findings.error(CHECK, problem, fix);
+        report.error(CHECK, problem, fix);
         true
     }
 }

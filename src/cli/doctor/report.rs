@@ -16,7 +16,7 @@ pub enum Severity {
     Error,
     /// It must be mended before anyone relies on this node, but connections may work meanwhile.
     #[serde(rename = "error")]
-    Danger,
+    LatentError,
     Warning,
 }
 
@@ -41,14 +41,14 @@ pub struct Tried {
 }
 
 #[derive(Default)]
-pub struct Findings {
-    found: Vec<Finding>,
+pub struct Report {
+    findings: Vec<Finding>,
     /// What was left out, and why.
     pub untested: Vec<String>,
     pub tried: Vec<Tried>,
 }
 
-impl Findings {
+impl Report {
     pub fn add(
         &mut self,
         severity: Severity,
@@ -57,17 +57,22 @@ impl Findings {
         fix: impl ToString,
     ) {
         // Causes are found before their symptoms, and stay before them within a severity.
-        let place = self.found.partition_point(|finding| finding.severity <= severity);
+        let place = self.findings.partition_point(|finding| finding.severity <= severity);
         let (problem, fix) = (problem.to_string(), fix.to_string());
-        self.found.insert(place, Finding { severity, check, problem, fix });
+        self.findings.insert(place, Finding { severity, check, problem, fix });
     }
 
     pub fn error(&mut self, check: &'static str, problem: impl ToString, fix: impl ToString) {
         self.add(Severity::Error, check, problem, fix);
     }
 
-    pub fn danger(&mut self, check: &'static str, problem: impl ToString, fix: impl ToString) {
-        self.add(Severity::Danger, check, problem, fix);
+    pub fn latent_error(
+        &mut self,
+        check: &'static str,
+        problem: impl ToString,
+        fix: impl ToString,
+    ) {
+        self.add(Severity::LatentError, check, problem, fix);
     }
 
     pub fn warning(&mut self, check: &'static str, problem: impl ToString, fix: impl ToString) {
@@ -75,7 +80,7 @@ impl Findings {
     }
 
     fn worst(&self) -> Option<Severity> {
-        self.found.first().map(|finding| finding.severity)
+        self.findings.first().map(|finding| finding.severity)
     }
 
     pub fn has_outage(&self) -> bool {
@@ -87,12 +92,12 @@ impl Findings {
     }
 
     pub fn has(&self, check: &str) -> bool {
-        self.found.iter().any(|finding| finding.check == check)
+        self.findings.iter().any(|finding| finding.check == check)
     }
 
     pub fn json(&self, provenance: &str) -> serde_json::Value {
         serde_json::json!({
-            "healthy": !self.has_error(), "source": provenance, "findings": self.found,
+            "healthy": !self.has_error(), "source": provenance, "findings": self.findings,
             "untested": self.untested, "tried": self.tried,
         })
     }
@@ -101,10 +106,10 @@ impl Findings {
     pub fn text(&self, provenance: &str, service: Option<&str>) -> String {
         let mut paragraphs =
             vec![paint(Colour::Dim, provenance) + "\n", self.table(), String::new()];
-        for group in self.found.chunk_by(|a, b| a.check == b.check) {
+        for group in self.findings.chunk_by(|a, b| a.check == b.check) {
             for Finding { severity, problem, fix, .. } in group.iter().take(MAX_SHOWN_PER_CHECK) {
                 let label = match severity {
-                    Severity::Error | Severity::Danger => paint(Colour::Red, "error  "),
+                    Severity::Error | Severity::LatentError => paint(Colour::Red, "error  "),
                     Severity::Warning => paint(Colour::Yellow, "warning"),
                 };
                 let (problem, fix) = (paint(Colour::Plain, problem), paint(Colour::Bold, fix));
@@ -139,7 +144,7 @@ impl Findings {
         let (colour, verdict) = match self.worst() {
             None => (Colour::Green, format!("No findings: {work} on this node.")),
             Some(Severity::Warning) => (Colour::Yellow, format!("{work} on this node, with these warnings.")),
-            Some(Severity::Danger) => (
+            Some(Severity::LatentError) => (
                 Colour::Red,
                 "No connection was seen to fail, but do not rely on this node until its errors are mended.".into(),
             ),

@@ -8,8 +8,8 @@ use model::net::Protocol;
 use model::objects::{Policy, split_name};
 use model::{Candidate, Cluster, NodePortsOn, PortPlan, Verdict};
 
-use super::attempt::{Question, Trip, in_words};
-use super::{Findings, Patient, Tried, pods, traffic};
+use super::connection::{Connection, Request, describe_error};
+use super::{CheckContext, Report, Tried, pods, traffic};
 use crate::host::pod_namespaces::PodNamespace;
 
 const CHECK: &str = "service";
@@ -17,12 +17,12 @@ const MAX_ENDPOINTS_TRIED: usize = 100;
 
 pub async fn check(
     name: &str,
-    patient: &Patient,
+    context: &CheckContext,
     cluster: &Cluster,
     pods: &[PodNamespace],
-    findings: &mut Findings,
+    report: &mut Report,
 ) {
-    let plans: Vec<_> = patient
+    let plans: Vec<_> = context
         .node_configs
         .0
         .iter()
@@ -31,17 +31,17 @@ pub async fn check(
     if plans.is_empty() {
         let problem =
             format!("there is no Service {name} with a ClusterIP for this proxy to serve");
-        return findings.error(CHECK, problem, kubectl(name, "get service"));
+        return report.error(CHECK, problem, kubectl(name, "get service"));
     }
     for plan in &plans {
         let what = format!("the Service {} ({})", plan.name(), plan.port.protocol);
-        let Some(question) = Question::for_port(plan.port) else {
-            findings.untested.push(format!("{what}, because doctor does not speak SCTP"));
+        let Some(request) = Request::for_port(plan.port) else {
+            report.untested.push(format!("{what}, because doctor does not speak SCTP"));
             continue;
         };
-        let port = Port { plan, what, question, pods };
-        let endpoints_answer = port.try_endpoints(findings);
-        port.try_addresses(endpoints_answer, patient, findings).await;
+        let port = Port { plan, what, request, pods };
+        let endpoints_answer = port.try_endpoints(report);
+        port.try_addresses(endpoints_answer, context, report).await;
     }
 }
 
@@ -49,15 +49,15 @@ fn kubectl(service: &str, command: &str) -> String {
     let (namespace, name) = split_name(service);
     format!(
         "kubectl -n {} {command} {}",
-        super::culprit::quoted(namespace),
-        super::culprit::quoted(name)
+        super::drop_rule::quoted(namespace),
+        super::drop_rule::quoted(name)
     )
 }
 
 struct Port<'a> {
     plan: &'a PortPlan<'a>,
     what: String,
-    question: Question,
+    request: Request,
     pods: &'a [PodNamespace],
 }
 
@@ -66,28 +66,28 @@ impl Port<'_> {
     fn note<'e>(
         &self,
         kind: &'static str,
-        trip: Trip,
+        connection: Connection,
         outcome: &'e io::Result<()>,
-        findings: &mut Findings,
+        report: &mut Report,
     ) -> Option<&'e io::Error> {
-        let fault = outcome.as_ref().err().filter(|error| !trip.is_inconclusive(error));
-        findings.tried.push(Tried {
-            from: trip.from.map_or("this node".into(), |pod| format!("pod {}", pod.ip)),
+        let fault = outcome.as_ref().err().filter(|error| !connection.is_inconclusive(error));
+        report.tried.push(Tried {
+            from: connection.from.map_or("this node".into(), |pod| format!("pod {}", pod.ip)),
             kind,
             protocol: self.plan.port.protocol.to_string(),
-            address: trip.to,
+            address: connection.to,
             ok: fault.is_none(),
             outcome: match (outcome, fault) {
                 (Ok(()), _) => "answers".into(),
                 (Err(_), None) => "is silent, as a UDP server may be".into(),
-                (Err(_), Some(error)) => in_words(error),
+                (Err(_), Some(error)) => describe_error(error),
             },
         });
         fault
     }
 
     /// True if there are endpoints, and none has failed.
-    fn try_endpoints(&self, findings: &mut Findings) -> bool {
+    fn try_endpoints(&self, report: &mut Report) -> bool {
         let (Port { plan, what, .. }, name) = (self, &self.plan.service.name);
         let is_used =
             |it: &&Candidate| it.is_chosen(Policy::Cluster) || it.is_chosen(Policy::Local);
@@ -99,7 +99,7 @@ impl Port<'_> {
                 }
                 _ => "Its pods are not ready",
             };
-            findings.error(
+            report.error(
                 CHECK,
                 format!("{what} has no ready endpoint. {why}"),
                 kubectl(name, "describe service"),
@@ -108,14 +108,15 @@ impl Port<'_> {
         }
         if endpoints.len() > MAX_ENDPOINTS_TRIED {
             let rest = endpoints.drain(MAX_ENDPOINTS_TRIED..).len();
-            findings.untested.push(format!("{rest} more endpoints of {what}"));
+            report.untested.push(format!("{rest} more endpoints of {what}"));
         }
-        let trip = |it: &&Candidate| Trip { question: self.question, from: None, to: it.address };
-        let trips: Vec<_> = endpoints.iter().map(trip).collect();
-        let outcomes = Trip::take_all(&trips);
-        let faults: Vec<_> = (endpoints.iter().zip(&trips).zip(&outcomes))
-            .filter_map(|((it, trip), outcome)| {
-                Some((*it, self.note("endpoint", *trip, outcome, findings)?))
+        let connection =
+            |it: &&Candidate| Connection { request: self.request, from: None, to: it.address };
+        let connections: Vec<_> = endpoints.iter().map(connection).collect();
+        let outcomes = Connection::attempt_all(&connections);
+        let faults: Vec<_> = (endpoints.iter().zip(&connections).zip(&outcomes))
+            .filter_map(|((it, connection), outcome)| {
+                Some((*it, self.note("endpoint", *connection, outcome, report)?))
             })
             .collect();
         let refusals =
@@ -129,11 +130,11 @@ impl Port<'_> {
                     .find_map(|it| self.open_ports(it.address.ip()))
                     .unwrap_or(", unless a NetworkPolicy rejects this node".into())
             );
-            findings.error("target-port", problem, kubectl(name, "edit service"));
+            report.error("target-port", problem, kubectl(name, "edit service"));
         } else {
             for (candidate, error) in &faults {
                 let (problem, fix) = traffic::endpoint_fault(what, candidate, error);
-                findings.error(CHECK, problem, fix);
+                report.error(CHECK, problem, fix);
             }
         }
         faults.is_empty()
@@ -165,23 +166,23 @@ impl Port<'_> {
     async fn try_addresses(
         &self,
         endpoints_answer: bool,
-        patient: &Patient,
-        findings: &mut Findings,
+        context: &CheckContext,
+        report: &mut Report,
     ) {
-        let (Port { plan, what, question, .. }, mut is_explained) = (self, !endpoints_answer);
+        let (Port { plan, what, request, .. }, mut is_explained) = (self, !endpoints_answer);
         let explain = format!("edge-kube-proxy explain {}", plan.service.name);
-        for (kind, to) in self.addresses(findings) {
-            let trip = Trip { question: *question, from: None, to };
-            let outcome = trip.take();
-            if let Some(error) = self.note(kind, trip, &outcome, findings) {
+        for (kind, to) in self.addresses(report) {
+            let connection = Connection { request: *request, from: None, to };
+            let outcome = connection.attempt();
+            if let Some(error) = self.note(kind, connection, &outcome, report) {
                 let problem = match plan.verdict(plan.service.internal_policy) {
                     _ if !endpoints_answer => continue,
                     Verdict::Drop if to.ip() == plan.cluster_ip => format!(
                         "{what} has internalTrafficPolicy Local and no ready endpoint on this node, so connections from here are dropped"
                     ),
-                    _ => traffic::front_fault(what, to, error),
+                    _ => traffic::frontend_fault(what, to, error),
                 };
-                findings.error(CHECK, problem, &explain);
+                report.error(CHECK, problem, &explain);
                 continue;
             }
             // Pods that cannot be told from outside clients get only this node's endpoints.
@@ -189,16 +190,16 @@ impl Port<'_> {
                 && plan.node_config.pods.is_none()
                 && plan.verdict(plan.service.external_policy) == Verdict::Drop;
             if !is_for_outsiders {
-                let outcomes = pods::try_from_some(self.pods, *question, to);
-                for (trip, outcome) in &outcomes.0 {
-                    self.note(kind, *trip, outcome, findings);
+                let outcomes = pods::try_from_some(self.pods, *request, to);
+                for (connection, outcome) in &outcomes.0 {
+                    self.note(kind, *connection, outcome, report);
                 }
-                is_explained = is_explained || outcomes.judge(what, true, patient, findings).await;
+                is_explained = is_explained || outcomes.diagnose(what, true, context, report).await;
             }
         }
     }
 
-    fn addresses(&self, findings: &mut Findings) -> Vec<(&'static str, SocketAddr)> {
+    fn addresses(&self, report: &mut Report) -> Vec<(&'static str, SocketAddr)> {
         let (plan, node_config) = (self.plan, self.plan.node_config);
         let at = |kind, ip| (kind, SocketAddr::new(ip, plan.port.port));
         let mut addresses = vec![at("ClusterIP", plan.cluster_ip)];
@@ -212,7 +213,7 @@ impl Port<'_> {
         for ip in plan.load_balancer_ips() {
             match plan.allowed_sources() {
                 None => addresses.push(at("load balancer", ip)),
-                Some(_) => findings.untested.push(format!(
+                Some(_) => report.untested.push(format!(
                     "the load balancer {ip} of {}, because loadBalancerSourceRanges limits who may use it",
                     self.what
                 )),

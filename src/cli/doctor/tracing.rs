@@ -8,34 +8,34 @@ use model::net::Family;
 use model::settings::Backend;
 use rules::iptables::{BUILT_IN, ParsedRule, UNREAD};
 
-use super::attempt::Trip;
-use super::culprit::{Culprit, Dialect, Rule};
+use super::connection::Connection;
+use super::drop_rule::{DropRule, Rule, Tool};
 use crate::dataplane::iptables::system::System;
 use crate::dataplane::iptables::system::nft::trace::{self, Dropped};
 use crate::host::process::{self, Job};
 use crate::host::xtables::IPTABLES_TABLES;
 
 /// Long enough for a reply to come back from another node, and be dropped here.
-const WATCH: Duration = Duration::from_millis(400);
+const TRACE_TIME: Duration = Duration::from_millis(400);
 /// Enough packets to stand out from whatever else a rule drops.
 const BURST: u64 = 16;
 
-pub async fn find_culprit(system: &System, trip: Trip<'_>) -> Option<Culprit> {
-    let family = Family::of(trip.to.ip());
-    match in_nf_tables(trip) {
-        Some(dropped) => Some(put_in_words(system, family, dropped).await),
-        None => in_legacy(system, Tables { backend: Backend::Legacy, family }, trip).await,
+pub async fn find_drop_rule(system: &System, connection: Connection<'_>) -> Option<DropRule> {
+    let family = Family::of(connection.to.ip());
+    match in_nf_tables(connection) {
+        Some(dropped) => Some(describe_drop(system, family, dropped).await),
+        None => in_legacy(system, Tables { backend: Backend::Legacy, family }, connection).await,
     }
 }
 
-fn in_nf_tables(trip: Trip) -> Option<Dropped> {
-    let attempt = trip.prepare().ok()?;
-    let traced = trace::find_drop(attempt.client()?, || drop(attempt.run(WATCH)));
+fn in_nf_tables(connection: Connection) -> Option<Dropped> {
+    let socket = connection.prepare().ok()?;
+    let traced = trace::find_drop(socket.client()?, || drop(socket.run(TRACE_TIME)));
     traced.inspect_err(|error| log::debug!("cannot trace in nf_tables: {error}")).ok()?
 }
 
 /// In the words of the tool that wrote the rule, if that is installed.
-async fn put_in_words(system: &System, family: Family, dropped: Dropped) -> Culprit {
+async fn describe_drop(system: &System, family: Family, dropped: Dropped) -> DropRule {
     let Dropped { family: table_family, table, chain, rule } = dropped;
     let tables = Tables { backend: Backend::Nft, family };
     // nft's own examples name their chains `forward`, also in a table `ip filter`.
@@ -46,18 +46,18 @@ async fn put_in_words(system: &System, family: Family, dropped: Dropped) -> Culp
         && IPTABLES_TABLES.contains(&&*table)
         && !is_native_name
         && system.has_tool(tables);
-    let dialect = match is_iptables {
-        true => Dialect::Iptables(system.command(tables)),
-        false => Dialect::Nft(table_family),
+    let tool = match is_iptables {
+        true => Tool::Iptables(system.command(tables)),
+        false => Tool::Nft(table_family),
     };
-    let Some(rule) = rule else { return Culprit { dialect, table, chain, rule: None } };
-    let printed = match &dialect {
-        Dialect::Iptables(command) => {
+    let Some(rule) = rule else { return DropRule { tool, table, chain, rule: None } };
+    let printed = match &tool {
+        Tool::Iptables(command) => {
             let arguments = ["-t", &table, "-S", &chain, &rule.position.to_string()];
             let prefix = format!("-A {chain} ");
             find_line(command, &arguments, |line| line.strip_prefix(&prefix)).await
         }
-        Dialect::Nft(_) => {
+        Tool::Nft(_) => {
             let suffix = format!(" # handle {}", rule.handle);
             let arguments = ["--handle", "list", "chain", table_family, &table, &chain];
             find_line("nft", &arguments, |line| line.trim().strip_suffix(&suffix)).await
@@ -66,7 +66,7 @@ async fn put_in_words(system: &System, family: Family, dropped: Dropped) -> Culp
     let decoded = || (is_iptables && !rule.text.contains(UNREAD)).then(|| rule.text.trim().into());
     let (position, is_last, handle) = (rule.position, rule.is_last, rule.handle);
     let text = printed.or_else(decoded).unwrap_or_default();
-    Culprit { dialect, table, chain, rule: Some(Rule { position, is_last, handle, text }) }
+    DropRule { tool, table, chain, rule: Some(Rule { position, is_last, handle, text }) }
 }
 
 async fn find_line(
@@ -83,33 +83,37 @@ async fn find_line(
 }
 
 /// Legacy reports no packet's way, but counts at every rule. A burst shows against a quiet time.
-async fn in_legacy(system: &System, tables: Tables, trip: Trip<'_>) -> Option<Culprit> {
-    let before = Counts::read(system, tables).await.filter(|it| !it.droppers.is_empty())?;
-    tokio::time::sleep(WATCH).await;
+async fn in_legacy(
+    system: &System,
+    tables: Tables,
+    connection: Connection<'_>,
+) -> Option<DropRule> {
+    let before = Counts::read(system, tables).await.filter(|it| !it.drop_counts.is_empty())?;
+    tokio::time::sleep(TRACE_TIME).await;
     let quiet = Counts::read(system, tables).await?;
     for _ in 0..BURST {
-        let _no_answer = trip.prepare().ok()?.run(Duration::from_millis(1));
+        let _no_answer = connection.prepare().ok()?.run(Duration::from_millis(1));
     }
-    tokio::time::sleep(WATCH).await;
-    let Counts { droppers, lengths, .. } = Counts::read(system, tables).await?;
-    let excess = |(place, packets): (&Place, &u64)| {
-        let (first, second) = (before.droppers.get(place)?, quiet.droppers.get(place)?);
+    tokio::time::sleep(TRACE_TIME).await;
+    let Counts { drop_counts, lengths, .. } = Counts::read(system, tables).await?;
+    let excess = |(key, packets): (&RuleKey, &u64)| {
+        let (first, second) = (before.drop_counts.get(key)?, quiet.drop_counts.get(key)?);
         let excess = packets.checked_sub(*second)?.checked_sub(second.checked_sub(*first)?)?;
-        (excess >= BURST / 2).then(|| (excess.abs_diff(BURST), place.clone()))
+        (excess >= BURST / 2).then(|| (excess.abs_diff(BURST), key.clone()))
     };
-    let (_, (table, chain, position, text)) = droppers.iter().filter_map(excess).min()?;
+    let (_, (table, chain, position, text)) = drop_counts.iter().filter_map(excess).min()?;
     let is_last = lengths.get(&(table.clone(), chain.clone())) == Some(&position);
     let rule = (position > 0).then_some(Rule { position, is_last, handle: 0, text });
-    Some(Culprit { dialect: Dialect::Iptables(system.command(tables)), table, chain, rule })
+    Some(DropRule { tool: Tool::Iptables(system.command(tables)), table, chain, rule })
 }
 
 /// A table, a chain, and a rule's position and text. The policy is at position 0.
-type Place = (String, String, usize, String);
+type RuleKey = (String, String, usize, String);
 
 #[derive(Default)]
 struct Counts {
     /// The packets of each rule or policy that drops or rejects.
-    droppers: BTreeMap<Place, u64>,
+    drop_counts: BTreeMap<RuleKey, u64>,
     lengths: BTreeMap<(String, String), usize>,
     table: String,
 }
@@ -130,7 +134,7 @@ impl Counts {
             self.table = table.into();
         } else if let Some(declaration) = line.strip_prefix(':') {
             let (chain, counters) = declaration.split_once(" DROP ")?;
-            self.droppers
+            self.drop_counts
                 .insert((self.table.clone(), chain.into(), 0, String::new()), packets(counters)?);
         } else {
             let (counters, rule) = line.split_once(" -A ")?;
@@ -138,8 +142,8 @@ impl Counts {
             let length = self.lengths.entry((self.table.clone(), chain.into())).or_default();
             *length += 1;
             if ["DROP", "REJECT"].contains(&ParsedRule::of(text).target) {
-                let place = (self.table.clone(), chain.into(), *length, text.into());
-                self.droppers.insert(place, packets(counters)?);
+                let key = (self.table.clone(), chain.into(), *length, text.into());
+                self.drop_counts.insert(key, packets(counters)?);
             }
         }
         Some(())

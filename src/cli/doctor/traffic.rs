@@ -7,23 +7,23 @@ use std::net::SocketAddr;
 use model::net::Protocol;
 use model::{Candidate, Cluster, NodeConfig, Place, PortPlan};
 
-use super::attempt::{Question, Trip, in_words};
-use super::{Findings, Patient, Severity, pods};
+use super::connection::{Connection, Request, describe_error};
+use super::{CheckContext, Report, Severity, pods};
 use crate::host::pod_namespaces::PodNamespace;
 
 const MAX_ENDPOINTS_TRIED: usize = 5;
-const MAX_STAND_INS: usize = 3;
+const MAX_OTHER_SERVICES: usize = 3;
 const API_SERVICE: &str = "default/kubernetes";
 const DNS_SERVICES: [&str; 3] =
     ["kube-system/kube-dns", "kube-system/coredns", "kube-system/rke2-coredns-rke2-coredns"];
 
 pub async fn check(
-    patient: &Patient,
+    context: &CheckContext,
     cluster: &Cluster,
     pods: &[PodNamespace],
-    findings: &mut Findings,
+    report: &mut Report,
 ) {
-    for node_config in &patient.node_configs.0 {
+    for node_config in &context.node_configs.0 {
         let api = PortPlan::all(cluster, API_SERVICE, node_config).into_iter().next();
         let mut dns_ports =
             DNS_SERVICES.iter().flat_map(|name| PortPlan::all(cluster, name, node_config));
@@ -35,24 +35,26 @@ pub async fn check(
         {
             let Some(plan) = plan else { continue };
             // The other Services do not need the API server.
-            let is_excused = check == "api-service" && patient.is_api_server_away;
-            let worst = if is_excused { Severity::Warning } else { Severity::Error };
-            if let Some(trip) = from_the_node(check, what, worst, &plan, findings) {
+            let is_expected_to_fail = check == "api-service" && context.is_api_server_down;
+            let worst = if is_expected_to_fail { Severity::Warning } else { Severity::Error };
+            if let Some(connection) = from_the_node(check, what, worst, &plan, report) {
                 if check == "dns" {
                     places.extend(plan.chosen(plan.service.internal_policy).map(|it| it.place));
                     let remote = to_remote_endpoint(&plan);
                     reached
-                        .extend(remote.map(|trip| (format!("an endpoint of {what}"), trip, true)));
+                        .extend(remote.map(|connection| {
+                            (format!("an endpoint of {what}"), connection, true)
+                        }));
                 }
-                reached.push((what.to_owned(), trip, true));
+                reached.push((what.to_owned(), connection, true));
             }
         }
         // With the API server or cluster DNS on this very node, those say little of the way out.
         if !pods.is_empty() && places.is_empty() {
-            reached.extend(stand_in(cluster, node_config, "the Service", to_cluster_ip));
+            reached.extend(other_service(cluster, node_config, "the Service", to_cluster_ip));
         }
         if !pods.is_empty() && !places.contains(&Place::Remote) {
-            reached.extend(stand_in(
+            reached.extend(other_service(
                 cluster,
                 node_config,
                 "an endpoint of the Service",
@@ -64,41 +66,41 @@ pub async fn check(
             && cluster.cluster_ips(node_config.family).next().is_some()
         {
             let why = "the node itself reached none to compare with";
-            findings.untested.push(format!(
+            report.untested.push(format!(
                 "the way from pods to {} Services, because {why}",
                 node_config.family
             ));
         }
-        for (what, Trip { question, to, .. }, is_open_to_all) in reached {
-            let outcomes = pods::try_from_some(pods, question, to);
-            if outcomes.judge(&what, is_open_to_all, patient, findings).await {
+        for (what, Connection { request, to, .. }, is_open_to_all) in reached {
+            let outcomes = pods::try_from_some(pods, request, to);
+            if outcomes.diagnose(&what, is_open_to_all, context, report).await {
                 break;
             }
         }
     }
 }
 
-fn to_cluster_ip(plan: &PortPlan) -> Option<Trip<'static>> {
+fn to_cluster_ip(plan: &PortPlan) -> Option<Connection<'static>> {
     let to = SocketAddr::new(plan.cluster_ip, plan.port.port);
-    Some(Trip { question: Question::for_port(plan.port)?, from: None, to })
+    Some(Connection { request: Request::for_port(plan.port)?, from: None, to })
 }
 
 /// A ClusterIP picks its endpoint by chance, so one on another node is first asked directly.
-fn to_remote_endpoint(plan: &PortPlan) -> Option<Trip<'static>> {
+fn to_remote_endpoint(plan: &PortPlan) -> Option<Connection<'static>> {
     let mut endpoints = plan.chosen(plan.service.internal_policy).take(MAX_ENDPOINTS_TRIED);
-    Some(Trip {
+    Some(Connection {
         to: endpoints.find(|it| it.place == Place::Remote)?.address,
         ..to_cluster_ip(plan)?
     })
 }
 
 /// Some other TCP Service that this node reaches, and that is not served by the node itself.
-fn stand_in(
+fn other_service(
     cluster: &Cluster,
     node_config: &NodeConfig,
     what: &str,
-    trip: fn(&PortPlan) -> Option<Trip<'static>>,
-) -> Option<(String, Trip<'static>, bool)> {
+    connection: fn(&PortPlan) -> Option<Connection<'static>>,
+) -> Option<(String, Connection<'static>, bool)> {
     let others = cluster.services().filter(|service| &*service.name != API_SERVICE);
     let plans = others
         .flat_map(|service| PortPlan::all(cluster, &service.name, node_config))
@@ -107,9 +109,10 @@ fn stand_in(
             plan.port.protocol == Protocol::Tcp
                 && endpoints.any(|it| !node_config.is_local(it.address.ip()))
         });
-    let trips = plans
-        .filter_map(|plan| Some((format!("{what} {}", plan.service.name), trip(&plan)?, false)));
-    trips.take(MAX_STAND_INS).find(|(_, trip, _)| trip.take().is_ok())
+    let connections = plans.filter_map(|plan| {
+        Some((format!("{what} {}", plan.service.name), connection(&plan)?, false))
+    });
+    connections.take(MAX_OTHER_SERVICES).find(|(_, connection, _)| connection.attempt().is_ok())
 }
 
 /// Returns the trip to the ClusterIP, if that and every endpoint answer.
@@ -118,30 +121,31 @@ fn from_the_node(
     what: &str,
     worst: Severity,
     plan: &PortPlan,
-    findings: &mut Findings,
-) -> Option<Trip<'static>> {
-    let (front, explain) =
+    report: &mut Report,
+) -> Option<Connection<'static>> {
+    let (frontend, explain) =
         (to_cluster_ip(plan)?, format!("edge-kube-proxy explain {}", plan.service.name));
     let candidates: Vec<_> =
         plan.chosen(plan.service.internal_policy).take(MAX_ENDPOINTS_TRIED).collect();
     if candidates.is_empty() {
         let problem =
             format!("{what} has no ready endpoint, so there is nothing for the proxy to send to");
-        findings.warning(check, problem, explain);
+        report.warning(check, problem, explain);
         return None;
     }
-    let trips: Vec<_> = candidates.iter().map(|it| Trip { to: it.address, ..front }).collect();
-    let outcomes = candidates.iter().zip(Trip::take_all(&trips));
+    let connections: Vec<_> =
+        candidates.iter().map(|it| Connection { to: it.address, ..frontend }).collect();
+    let outcomes = candidates.iter().zip(Connection::attempt_all(&connections));
     let failures: Vec<_> =
         outcomes.filter_map(|(it, outcome)| Some((*it, outcome.err()?))).collect();
     let severity = if failures.len() == candidates.len() { worst } else { Severity::Warning };
     for (candidate, error) in &failures {
         let (problem, fix) = endpoint_fault(what, candidate, error);
-        findings.add(severity, check, problem, fix);
+        report.add(severity, check, problem, fix);
     }
     failures.is_empty().then_some(())?;
-    let Err(error) = front.take() else { return Some(front) };
-    findings.error(check, front_fault(what, front.to, &error), explain);
+    let Err(error) = frontend.attempt() else { return Some(frontend) };
+    report.error(check, frontend_fault(what, frontend.to, &error), explain);
     None
 }
 
@@ -167,15 +171,15 @@ pub fn endpoint_fault(
     let problem = format!(
         "the endpoint {} of {what} {}, even when asked directly, without the proxy. {cause}",
         candidate.address,
-        in_words(error)
+        describe_error(error)
     );
     (problem, fix)
 }
 
-pub fn front_fault(what: &str, address: SocketAddr, error: &io::Error) -> String {
+pub fn frontend_fault(what: &str, address: SocketAddr, error: &io::Error) -> String {
     format!(
         "every endpoint of {what} answers, but its address {address} {}. This is a fault of the \
          proxy's rules or routes",
-        in_words(error)
+        describe_error(error)
     )
 }

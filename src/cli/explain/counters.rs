@@ -46,9 +46,10 @@ impl PacketCounts {
     }
 
     /// `None` if the kernel has no rule in `chain` that leads to any of `ways`.
-    pub fn packets(&self, family: Family, chain: String, ways: [String; 2]) -> Option<u64> {
-        ways.into_iter()
-            .filter_map(|way| self.0.get(&(family, chain.clone(), way)).copied())
+    pub fn packets(&self, family: Family, chain: String, targets: [String; 2]) -> Option<u64> {
+        targets
+            .into_iter()
+            .filter_map(|target| self.0.get(&(family, chain.clone(), target)).copied())
             .reduce(|a, b| a + b)
     }
 }

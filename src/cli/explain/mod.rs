@@ -1,8 +1,8 @@
 //! `explain`: where a connection goes, and why. It reads the model that the rules come from.
 
 mod counters;
+mod explanation;
 mod output;
-mod story;
 
 use std::net::SocketAddr;
 
@@ -12,26 +12,25 @@ use model::{Cluster, NodeConfig, NodePortsOn, PortPlan};
 use rules::iptables::{Planner, ServiceRules, Table};
 use rules::nftables::{Ledger, Spelled};
 
-use super::situation::Situation;
-use super::terminal::{self, Colour, Outline, paint};
+use super::sources::Sources;
+use super::terminal::{self, Colour, Tree, paint};
 use super::{Error, render};
 use crate::config::Values;
 use crate::host::addresses;
 use counters::PacketCounts;
-use story::Story;
+use explanation::Explanation;
 
 pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
-    let mut situation = Situation::find(flags)?;
+    let mut sources = Sources::find(flags)?;
     let is_preview = flags.is_given("from-file") || flags.is_given("without");
-    let known = situation
+    let known = sources
         .take_running_cluster()
-        .or_else(|| situation.snapshot().filter(|_| !flags.is_given("kubeconfig")));
-    let (cluster, from) = known.map_or_else(|| situation.source(), Ok)?;
-    let (settings, running) =
-        (&situation.settings, situation.running.as_ref().filter(|_| !is_preview));
+        .or_else(|| sources.snapshot().filter(|_| !flags.is_given("kubeconfig")));
+    let (cluster, from) = known.map_or_else(|| sources.source(), Ok)?;
+    let (settings, running) = (&sources.settings, sources.running.as_ref().filter(|_| !is_preview));
 
     let is_native = running
-        .and_then(|report| report.engine)
+        .and_then(|proxy| proxy.engine)
         .map_or(settings.prefers_native, |it| it == Engine::Native);
     let previewed = render::previewed(flags, is_native)?;
     let host = if is_preview {
@@ -41,49 +40,49 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
     };
     let contexts = PerFamily::new(|family| Context {
         node_config: NodeConfig::new(family, settings, cluster.node(), &host),
-        capabilities: running.map_or(previewed, |report| report.capabilities[family]),
+        capabilities: running.map_or(previewed, |proxy| proxy.capabilities[family]),
     });
     // Services share the native rules, so those count nothing.
     let counters = match is_preview || is_native {
         true => None,
         false => {
-            PacketCounts::read(settings, running.and_then(|report| report.engine?.backend())).await
+            PacketCounts::read(settings, running.and_then(|proxy| proxy.engine?.backend())).await
         }
     };
 
-    let mut stories = Vec::new();
+    let mut explanations = Vec::new();
     for context in &contexts.0 {
         for plan in cluster
             .services()
             .flat_map(|service| PortPlan::all(&cluster, &service.name, &context.node_config))
         {
-            if is_meant(target, context, &plan) {
-                stories.push(Story::new(context, &plan, is_native, counters.as_ref()));
+            if matches_target(target, context, &plan) {
+                explanations.push(Explanation::new(context, &plan, is_native, counters.as_ref()));
             }
         }
     }
-    let chains = match stories.is_empty() {
+    let chains = match explanations.is_empty() {
         true if is_native => native_chains(target, &contexts, &cluster),
         true => shared_chains(target, &contexts, &cluster),
         false => Vec::new(),
     };
-    if stories.is_empty() && chains.is_empty() {
+    if explanations.is_empty() && chains.is_empty() {
         return Err(not_found(target, &cluster, &from));
     }
     if flags.switch("json") {
-        let chain = |tree: &Outline| serde_json::json!({"chain": tree.0, "rules": tree.1.iter().map(|rule| &rule.0).collect::<Vec<_>>()});
+        let chain = |tree: &Tree| serde_json::json!({"chain": tree.0, "rules": tree.1.iter().map(|rule| &rule.0).collect::<Vec<_>>()});
         let chains: Vec<_> = chains.iter().map(chain).collect();
         return terminal::print_json(
-            &serde_json::json!({"target": target, "source": from, "ports": stories, "chains": chains}),
+            &serde_json::json!({"target": target, "source": from, "ports": explanations, "chains": chains}),
         );
     }
     let trees: Vec<String> =
-        stories.iter().map(output::tree).chain(chains).map(|tree| tree.draw()).collect();
-    let provenance = format!("Objects from {from}; settings from {}.", situation.settings_from);
+        explanations.iter().map(output::tree).chain(chains).map(|tree| tree.draw()).collect();
+    let provenance = format!("Objects from {from}; settings from {}.", sources.settings_from);
     terminal::print(&format!("{}\n{}\n", trees.join("\n"), paint(Colour::Dim, &provenance)))
 }
 
-fn is_meant(target: &str, context: &Context, plan: &PortPlan) -> bool {
+fn matches_target(target: &str, context: &Context, plan: &PortPlan) -> bool {
     if let Ok(address) = target.parse::<SocketAddr>() {
         let (ip, node_config) = (address.ip(), &context.node_config);
         let has_node_ports = match &node_config.node_ports_on {
@@ -103,9 +102,9 @@ fn is_meant(target: &str, context: &Context, plan: &PortPlan) -> bool {
     }
     if target.starts_with("KUBE-") {
         let picker = rules::iptables::chains_of(plan, model::objects::Policy::Cluster).0;
-        let piece = ServiceRules::new(context, std::slice::from_ref(plan));
+        let service_rules = ServiceRules::new(context, std::slice::from_ref(plan));
         return picker.to_string() == target
-            || piece.own_chains().any(|chain| chain.to_string() == target);
+            || service_rules.own_chains().any(|chain| chain.to_string() == target);
     }
     let name = if target.contains('/') { target.to_owned() } else { format!("default/{target}") };
     *plan.service.name == name || plan.name() == name
@@ -119,18 +118,18 @@ fn is_in_use(family: Family, cluster: &Cluster) -> bool {
     family == Family::V4 || cluster.cluster_ips(family).next().is_some()
 }
 
-fn native_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster) -> Vec<Outline> {
-    let outline = |(family, context): (Family, &Context)| {
+fn native_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster) -> Vec<Tree> {
+    let tree = |(family, context): (Family, &Context)| {
         let ledger = Ledger::of(context, cluster);
-        let line = |rule| Outline::leaf(paint(Colour::Plain, &Spelled(family, rule).to_string()));
+        let line = |rule| Tree::leaf(paint(Colour::Plain, &Spelled(family, rule).to_string()));
         let rules = ledger.chains().get(target)?.rules.iter();
-        Some(Outline(format!("{target} ({family})"), rules.map(line).collect()))
+        Some(Tree(format!("{target} ({family})"), rules.map(line).collect()))
     };
-    contexts.iter().filter(|(family, _)| is_in_use(*family, cluster)).filter_map(outline).collect()
+    contexts.iter().filter(|(family, _)| is_in_use(*family, cluster)).filter_map(tree).collect()
 }
 
 /// The rules of a chain that belongs to no one Service, such as a branch of a tree.
-fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster) -> Vec<Outline> {
+fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster) -> Vec<Tree> {
     let mut trees = Vec::new();
     for (family, context) in contexts
         .iter()
@@ -139,9 +138,9 @@ fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster)
         let mut planner = Planner::of(context.clone(), cluster);
         planner.take_edits();
         let owner = |wanted: &rules::iptables::Rule| {
-            let mut pieces = planner.services().iter();
-            pieces
-                .find(|(_, piece)| piece.rules().any(|(_, _, rule)| rule == wanted))
+            let mut services = planner.services().iter();
+            services
+                .find(|(_, service_rules)| service_rules.rules().any(|(_, _, rule)| rule == wanted))
                 .map(|(name, _)| name)
         };
         for table in Table::BOTH {
@@ -150,9 +149,9 @@ fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster)
             {
                 let line = |rule| {
                     let note = owner(rule).map_or(String::new(), |name| format!("  # {name}"));
-                    Outline::leaf(paint(Colour::Plain, format!("{rule}{note}").trim_start()))
+                    Tree::leaf(paint(Colour::Plain, format!("{rule}{note}").trim_start()))
                 };
-                trees.push(Outline(
+                trees.push(Tree(
                     format!("{chain} ({family} {})", table.name()),
                     rules.iter().map(line).collect(),
                 ));

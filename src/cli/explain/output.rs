@@ -2,29 +2,33 @@
 
 use model::objects::Policy;
 
-use super::story::{Address, Member, Pool, Story};
-use crate::cli::terminal::{Colour, Outline, paint};
+use super::explanation::{Address, EndpointGroup, EndpointShare, Explanation};
+use crate::cli::terminal::{Colour, Tree, paint};
 
-pub fn tree(story: &Story) -> Outline {
-    let port = if story.port.is_empty() { String::new() } else { format!(":{}", story.port) };
-    let title = paint(Colour::Bold, &format!("{}{port}", story.service));
-    let mut branches: Vec<Outline> = story.addresses.iter().map(address).collect();
-    branches.extend(story.pools.iter().map(pool));
+pub fn tree(explanation: &Explanation) -> Tree {
+    let port =
+        if explanation.port.is_empty() { String::new() } else { format!(":{}", explanation.port) };
+    let title = paint(Colour::Bold, &format!("{}{port}", explanation.service));
+    let mut branches: Vec<Tree> = explanation.addresses.iter().map(address).collect();
+    branches.extend(explanation.pools.iter().map(group));
     branches.extend(
-        story
+        explanation
             .affinity_seconds
-            .map(|seconds| Outline::leaf(format!("affinity: by client address, {seconds} s"))),
+            .map(|seconds| Tree::leaf(format!("affinity: by client address, {seconds} s"))),
     );
     branches.extend(
-        story
+        explanation
             .fallbacks
             .iter()
-            .map(|text| Outline::leaf(paint(Colour::Yellow, &format!("fallback: {text}")))),
+            .map(|text| Tree::leaf(paint(Colour::Yellow, &format!("fallback: {text}")))),
     );
-    Outline(format!("{title}  {} {}", story.protocol.name().to_uppercase(), story.family), branches)
+    Tree(
+        format!("{title}  {} {}", explanation.protocol.name().to_uppercase(), explanation.family),
+        branches,
+    )
 }
 
-fn address(address: &Address) -> Outline {
+fn address(address: &Address) -> Tree {
     let Address { kind, address: at, policy, masquerade, allowed_sources } = address;
     let mut notes = Vec::new();
     if *policy == Policy::Local && *kind != "ClusterIP" {
@@ -40,36 +44,40 @@ fn address(address: &Address) -> Outline {
             ranges.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
         ),
     }));
-    Outline(
+    Tree(
         format!("{kind} {at}  policy {policy:?}, masqueraded {masquerade}"),
-        notes.into_iter().map(Outline::leaf).collect(),
+        notes.into_iter().map(Tree::leaf).collect(),
     )
 }
 
-fn pool(pool: &Pool) -> Outline {
-    let outcome = match pool.verdict {
-        "served" => paint(Colour::Dim, &pool.chain),
+fn group(group: &EndpointGroup) -> Tree {
+    let outcome = match group.verdict {
+        "served" => paint(Colour::Dim, &group.chain),
         verdict => paint(Colour::Red, &format!("none usable, so connections are {verdict}")),
     };
-    let width =
-        pool.endpoints.iter().map(|member| member.address.to_string().len()).max().unwrap_or(0);
-    let members = pool.endpoints.iter().map(|endpoint| member(endpoint, width)).collect();
-    Outline(format!("{:?} endpoints  {outcome}", pool.policy), members)
+    let width = group
+        .endpoints
+        .iter()
+        .map(|endpoint| endpoint.address.to_string().len())
+        .max()
+        .unwrap_or(0);
+    let endpoints = group.endpoints.iter().map(|endpoint| endpoint_line(endpoint, width)).collect();
+    Tree(format!("{:?} endpoints  {outcome}", group.policy), endpoints)
 }
 
-fn member(member: &Member, width: usize) -> Outline {
-    let place = match (&member.node, member.local) {
+fn endpoint_line(endpoint: &EndpointShare, width: usize) -> Tree {
+    let place = match (&endpoint.node, endpoint.local) {
         (_, true) => "on this node".into(),
         (Some(node), _) => format!("on {node}"),
         (None, _) => "node unknown".into(),
     };
-    let address = format!("{:<width$}", member.address.to_string());
-    let packets = match member.packets {
+    let address = format!("{:<width$}", endpoint.address.to_string());
+    let packets = match endpoint.packets {
         Some(1) => ", 1 connection".into(),
         count => count.map_or(String::new(), |count| format!(", {count} connections")),
     };
-    let (percent, decimals) = (member.share * 100.0, if member.share < 0.02 { 2 } else { 0 });
-    Outline::leaf(match member.left_out {
+    let (percent, decimals) = (endpoint.share * 100.0, if endpoint.share < 0.02 { 2 } else { 0 });
+    Tree::leaf(match endpoint.left_out {
         Some(why) => paint(Colour::Dim, &format!("{address}  left out: {why} ({place})")),
         None => {
             paint(Colour::Plain, &format!("{address}  {percent:>3.decimals$}%  {place}{packets}"))

@@ -26,7 +26,7 @@ struct Report {
     /// Why they are not, though the mode asks for it.
     objection: Option<String>,
     /// Why a running kernel could not be asked.
-    obstacle: Option<String>,
+    probe_error: Option<String>,
     rows: Vec<Row>,
     config: KernelConfig,
 }
@@ -99,8 +99,8 @@ pub async fn run(settings: &Config) -> Result<(), Error> {
         );
     }
     if values.switch("fragment") {
-        if let Some(obstacle) = &report.obstacle {
-            return Err(Error::Failed(obstacle.clone()));
+        if let Some(probe_error) = &report.probe_error {
+            return Err(Error::Failed(probe_error.clone()));
         }
         terminal::print(&report.fragment())?;
     } else if values.switch("json") {
@@ -190,7 +190,7 @@ fn of_config(config: KernelConfig, name: &str, prefers_native: bool) -> Report {
         is_native,
         wants_native: is_native,
         objection,
-        obstacle: None,
+        probe_error: None,
         rows: rows.collect(),
         config,
     }
@@ -227,7 +227,7 @@ async fn of_running_kernel(settings: &Config) -> Report {
         is_native,
         wants_native: is_native,
         objection: choice.as_ref().ok().and_then(|choice| choice.chosen.objection.clone()),
-        obstacle: choice.err().map(|error| error.to_string()),
+        probe_error: choice.err().map(|error| error.to_string()),
         config,
     }
 }
@@ -241,7 +241,7 @@ impl Report {
                 .into_iter()
                 .any(|row| matches!(row.need, Need::Proxy(feature, Family::V4) if matters(feature)))
         };
-        if self.obstacle.is_some() || lacks(Feature::is_essential) {
+        if self.probe_error.is_some() || lacks(Feature::is_essential) {
             "unusable"
         } else if lacks(Feature::is_expected) {
             "degraded"

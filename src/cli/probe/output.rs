@@ -40,7 +40,7 @@ pub(super) fn json(report: &Report) -> Value {
         "backend": report.backend.as_ref().map(|(engine, _)| engine.to_string()),
         "mode": if report.is_native { "nftables" } else { "iptables" },
         "mode_fallback": report.objection,
-        "error": report.obstacle,
+        "error": report.probe_error,
         "features": report.rows.iter().map(feature).collect::<Value>(),
     })
 }
@@ -59,11 +59,11 @@ pub(super) fn text(report: &Report) -> String {
             &format!("iptables serves the mode nftables here, because {objection}"),
         ) + "\n");
     }
-    if let Some(obstacle) = &report.obstacle {
+    if let Some(probe_error) = &report.probe_error {
         return format!(
             "{out}\n{}: {}\n",
             paint(Colour::Red, "cannot probe"),
-            paint(Colour::Plain, obstacle)
+            paint(Colour::Plain, probe_error)
         );
     }
     out += &format!("\n{}\n", terminal::table(&table(report)));
@@ -95,12 +95,12 @@ fn table(report: &Report) -> Vec<Vec<Cell>> {
             .to_vec(),
     ];
     let serves_ipv6 =
-        twin(report, Feature::NatTable).is_some_and(|row| row.state == State::Present);
+        ipv6_row(report, Feature::NatTable).is_some_and(|row| row.state == State::Present);
     for row in &report.rows {
         match &row.need {
             Need::Proxy(feature, Family::V4) => {
-                let ipv6 =
-                    twin(report, *feature).filter(|_| serves_ipv6 || *feature == Feature::NatTable);
+                let ipv6 = ipv6_row(report, *feature)
+                    .filter(|_| serves_ipv6 || *feature == Feature::NatTable);
                 let mut cells = vec![
                     plain(feature.name()),
                     state(row),
@@ -131,7 +131,7 @@ fn table(report: &Report) -> Vec<Vec<Cell>> {
     rows
 }
 
-fn twin(report: &Report, feature: Feature) -> Option<&Row> {
+fn ipv6_row(report: &Report, feature: Feature) -> Option<&Row> {
     report.rows.iter().find(|row| row.need == Need::Proxy(feature, Family::V6))
 }
 

@@ -21,7 +21,7 @@ use crate::status::socket::{self, ProxyState};
 const ENVIRONMENT_FILE: &str = "/etc/default/edge-kube-proxy";
 const ARGUMENTS_VARIABLE: &str = "EDGE_KUBE_PROXY_ARGS";
 
-pub struct Situation {
+pub struct Sources {
     pub settings: Config,
     /// Where the settings came from, in words.
     pub settings_from: String,
@@ -33,10 +33,10 @@ pub struct Situation {
 }
 
 /// A cluster, and in words where it came from and how old it is.
-pub type Sourced = (Cluster, String);
+pub type LoadedCluster = (Cluster, String);
 
-impl Situation {
-    pub fn find(flags: &Values) -> Result<Situation, Error> {
+impl Sources {
+    pub fn find(flags: &Values) -> Result<Sources, Error> {
         let asked = socket::ask().map_err(|error| {
             Error::Failed(format!("the running proxy does not answer: {error}"))
         })?;
@@ -48,25 +48,25 @@ impl Situation {
             values
         };
         let (settings, settings_from) = match (&running, installed_flags()) {
-            (Some(report), _) if !names_source => {
-                let mut settings = Config::new(over(report.values.clone()), &mut Vec::new())?;
-                if report.is_in_other_mount_ns {
+            (Some(proxy), _) if !names_source => {
+                let mut settings = Config::new(over(proxy.values.clone()), &mut Vec::new())?;
+                if proxy.is_in_other_mount_ns {
                     (settings.settings.iptables_dir, settings.settings.state_dir) =
                         (flags.path("iptables-dir"), None);
                 } else {
-                    let _paths_may_be_absolute = std::env::set_current_dir(&report.directory);
+                    let _paths_may_be_absolute = std::env::set_current_dir(&proxy.directory);
                 }
                 let place =
-                    if report.is_in_pod || report.is_in_other_mount_ns { ", in a pod" } else { "" };
-                (settings, format!("the running proxy (pid {}{place})", report.pid))
+                    if proxy.is_in_pod || proxy.is_in_other_mount_ns { ", in a pod" } else { "" };
+                (settings, format!("the running proxy (pid {}{place})", proxy.pid))
             }
             (None, Some(installed)) if !names_source => {
                 (config::load(&over(installed?))?.0, ENVIRONMENT_FILE.into())
             }
             _ => (config::load(flags)?.0, "the command line".into()),
         };
-        let has_objects = running.as_ref().is_some_and(|report| report.origin != Origin::Nowhere);
-        Ok(Situation {
+        let has_objects = running.as_ref().is_some_and(|proxy| proxy.origin != Origin::Nowhere);
+        Ok(Sources {
             has_own_source: names_source
                 || running.as_ref().is_none_or(|it| !it.is_in_other_mount_ns),
             settings,
@@ -76,7 +76,7 @@ impl Situation {
         })
     }
 
-    pub fn take_running_cluster(&mut self) -> Option<Sourced> {
+    pub fn take_running_cluster(&mut self) -> Option<LoadedCluster> {
         let cluster = Cluster::of(self.objects.take()?.into_iter().map(Object::into_item));
         let age = match self.running.as_ref()?.data_age {
             0.0 => "current".into(),
@@ -85,7 +85,7 @@ impl Situation {
         Some((cluster, format!("the running proxy, {age}")))
     }
 
-    pub fn snapshot(&self) -> Option<Sourced> {
+    pub fn snapshot(&self) -> Option<LoadedCluster> {
         let dir = self.settings.state_dir.as_ref().filter(|_| self.settings.from_file.is_none())?;
         let cluster =
             Location::of(&self.settings).read().ok().map(|access| access.cluster_identity());
@@ -95,7 +95,7 @@ impl Situation {
         Some((Cluster::of(snapshot.objects.into_iter().map(Object::into_item)), from))
     }
 
-    pub fn source(&self) -> Result<Sourced, Failure> {
+    pub fn source(&self) -> Result<LoadedCluster, Failure> {
         let from = self
             .settings
             .from_file

@@ -18,15 +18,15 @@ const NETWORK_POLICIES: [&str; 10] = [
     "kindnet",
 ];
 
-pub struct Culprit {
-    pub dialect: Dialect,
+pub struct DropRule {
+    pub tool: Tool,
     pub table: String,
     pub chain: String,
     /// `None` for the chain's policy.
     pub rule: Option<Rule>,
 }
 
-pub enum Dialect {
+pub enum Tool {
     /// With the command's name, which tells the backend.
     Iptables(String),
     /// With the table's family.
@@ -43,27 +43,27 @@ pub struct Rule {
     pub text: String,
 }
 
-impl fmt::Display for Culprit {
+impl fmt::Display for DropRule {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Culprit { table, chain, .. } = self;
-        match (&self.rule, &self.dialect) {
+        let DropRule { table, chain, .. } = self;
+        match (&self.rule, &self.tool) {
             (Some(rule), _) => write!(f, "rule {} of the chain {chain}", rule.position),
-            (None, Dialect::Iptables(_)) => write!(f, "the DROP policy of the chain {chain}"),
-            (None, Dialect::Nft(_)) => write!(f, "the drop policy of the chain {chain}"),
+            (None, Tool::Iptables(_)) => write!(f, "the DROP policy of the chain {chain}"),
+            (None, Tool::Nft(_)) => write!(f, "the drop policy of the chain {chain}"),
         }?;
-        match &self.dialect {
-            Dialect::Iptables(command) => write!(f, " in the {table} table of {command}"),
-            Dialect::Nft(family) => write!(f, " in the nftables table {family} {table}"),
+        match &self.tool {
+            Tool::Iptables(command) => write!(f, " in the {table} table of {command}"),
+            Tool::Nft(family) => write!(f, " in the nftables table {family} {table}"),
         }?;
         let text = self.rule.as_ref().map(|rule| &rule.text).filter(|text| !text.is_empty());
         text.map_or(Ok(()), |text| write!(f, " (`{text}`)"))
     }
 }
 
-impl Culprit {
-    pub fn forward_policy(command: String) -> Culprit {
+impl DropRule {
+    pub fn forward_policy(command: String) -> DropRule {
         let (table, chain) = ("filter".into(), "FORWARD".into());
-        Culprit { dialect: Dialect::Iptables(command), table, chain, rule: None }
+        DropRule { tool: Tool::Iptables(command), table, chain, rule: None }
     }
 
     /// Someone has asked for this pod to be cut off.
@@ -89,8 +89,8 @@ impl Culprit {
         let (table, chain) = (quoted(&self.table), quoted(&self.chain));
         // Connections from pods, to pods, and to whatever else stands behind a Service or hostPort.
         let is_input = self.chain.to_lowercase().contains("input");
-        let commands: Vec<String> = match &self.dialect {
-            Dialect::Iptables(command) => {
+        let commands: Vec<String> = match &self.tool {
+            Tool::Iptables(command) => {
                 let option =
                     if self.table == "filter" { String::new() } else { format!(" -t {table}") };
                 let place = match &self.rule {
@@ -113,7 +113,7 @@ impl Culprit {
                     .map(|matches| format!("{command}{option} {place} {matches} -j ACCEPT"))
                     .collect()
             }
-            Dialect::Nft(table_family) => {
+            Tool::Nft(table_family) => {
                 let chain = format!("{table_family} {table} {chain}");
                 let place = match &self.rule {
                     None => format!("add rule {chain}"),

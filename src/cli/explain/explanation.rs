@@ -14,13 +14,13 @@ use serde::Serialize;
 use super::counters::PacketCounts;
 
 #[derive(Serialize)]
-pub struct Story {
+pub struct Explanation {
     pub service: String,
     pub port: String,
     pub protocol: Protocol,
     pub family: Family,
     pub addresses: Vec<Address>,
-    pub pools: Vec<Pool>,
+    pub pools: Vec<EndpointGroup>,
     pub affinity_seconds: Option<u32>,
     pub fallbacks: Vec<String>,
 }
@@ -37,16 +37,16 @@ pub struct Address {
 
 /// The endpoints under one traffic policy.
 #[derive(Serialize)]
-pub struct Pool {
+pub struct EndpointGroup {
     pub policy: Policy,
     pub chain: String,
     /// `served`, `rejected` or `dropped`.
     pub verdict: &'static str,
-    pub endpoints: Vec<Member>,
+    pub endpoints: Vec<EndpointShare>,
 }
 
 #[derive(Serialize)]
-pub struct Member {
+pub struct EndpointShare {
     pub address: SocketAddr,
     pub node: Option<String>,
     pub local: bool,
@@ -55,13 +55,13 @@ pub struct Member {
     pub packets: Option<u64>,
 }
 
-impl Story {
+impl Explanation {
     pub fn new(
         context: &Context,
         plan: &PortPlan,
         is_native: bool,
         counters: Option<&PacketCounts>,
-    ) -> Story {
+    ) -> Explanation {
         let service = plan.service;
         let policy_rules =
             if plan.is_external() { plan.external_policy_rules() } else { Vec::new() };
@@ -70,17 +70,17 @@ impl Story {
                 || policy_rules.iter().any(|one| one.policy == *policy)
         };
         let policies = [Policy::Cluster, Policy::Local].into_iter().filter(in_use);
-        let mut pools: Vec<Pool> =
-            policies.map(|policy| pool(context, plan, policy, counters)).collect();
-        for pool in pools.iter_mut().filter(|_| is_native) {
+        let mut pools: Vec<EndpointGroup> =
+            policies.map(|policy| group(context, plan, policy, counters)).collect();
+        for group in pools.iter_mut().filter(|_| is_native) {
             let leads_there = |at: &Frontend| {
-                plan.policy_rules_at(*at).iter().any(|one| one.policy == pool.policy)
+                plan.policy_rules_at(*at).iter().any(|one| one.policy == group.policy)
             };
             let chains = plan
                 .frontends()
                 .filter(leads_there)
                 .map(|at| nftables::chain_at(context, plan, at));
-            pool.chain = Vec::from_iter(BTreeSet::from_iter(chains)).join(", ");
+            group.chain = Vec::from_iter(BTreeSet::from_iter(chains)).join(", ");
         }
         let matters = |feature: &Feature| match feature {
             // Without the nat table nothing else was tried, and without any of these nothing helps.
@@ -101,7 +101,7 @@ impl Story {
             _ => true,
         };
         let fallbacks = context.capabilities.missing().filter(matters);
-        Story {
+        Explanation {
             service: service.name.to_string(),
             port: plan.port.name.to_string(),
             protocol: plan.port.protocol,
@@ -160,12 +160,12 @@ fn addresses(context: &Context, plan: &PortPlan) -> Vec<Address> {
         .collect()
 }
 
-fn pool(
+fn group(
     context: &Context,
     plan: &PortPlan,
     policy: Policy,
     counters: Option<&PacketCounts>,
-) -> Pool {
+) -> EndpointGroup {
     let chosen: Vec<SocketAddr> = plan.chosen(policy).map(|candidate| candidate.address).collect();
     let shares = iptables::shares(context, plan, &chosen);
     let (chain, endpoint_chain) = iptables::chains_of(plan, policy);
@@ -173,15 +173,16 @@ fn pool(
     let endpoints = plan.candidates.iter().map(|candidate| {
         let index = chosen.binary_search(&candidate.address).ok();
         let holder = index.map_or(chain, |index| holders[index]);
-        let ways = [endpoint_chain(candidate.address).to_string(), candidate.address.to_string()];
-        Member {
+        let targets =
+            [endpoint_chain(candidate.address).to_string(), candidate.address.to_string()];
+        EndpointShare {
             address: candidate.address,
             node: candidate.endpoint.node.as_deref().map(String::from),
             local: candidate.place == Place::Local,
             share: index.map_or(0.0, |index| shares[index]),
             left_out: candidate.left_out_because(policy),
             packets: counters.and_then(|counters| {
-                counters.packets(context.node_config.family, holder.to_string(), ways)
+                counters.packets(context.node_config.family, holder.to_string(), targets)
             }),
         }
     });
@@ -190,5 +191,5 @@ fn pool(
         Verdict::Reject => "rejected",
         Verdict::Drop => "dropped",
     };
-    Pool { policy, chain: chain.to_string(), verdict, endpoints: endpoints.collect() }
+    EndpointGroup { policy, chain: chain.to_string(), verdict, endpoints: endpoints.collect() }
 }
