@@ -55,7 +55,8 @@ fn run() -> Result<(), Error> {
         }
         _ => {}
     }
-    // Started as `kube-proxy`, we would be taken for one, and `doctor` would not find our pod.
+    // If we were started under the name `kube-proxy`, another proxy would take us for one, and
+    // `doctor` would not find our pod.
     let _best_effort = std::fs::write("/proc/self/comm", crate::status::socket::PROCESS_NAME);
     let (settings, warnings) = config::load(&flags)?;
     let style = match command {
@@ -75,7 +76,8 @@ fn run() -> Result<(), Error> {
     }
 }
 
-/// Boxed, so that its code is not inlined into the proxy's, whose pages stay in memory.
+/// Runs a command other than the proxy. The future is boxed so that its code is not inlined into
+/// the proxy's, whose pages stay in memory.
 #[inline(never)]
 fn command_once<'a>(
     command: Command,
@@ -107,7 +109,7 @@ async fn proxy(settings: Config, flags: Values) -> Result<(), Error> {
             .for_each(|refusal| log::warn!("{refusal}; set it on the host"));
         return Ok(());
     }
-    // Taken now: after an upgrade has replaced the file, this would name the deleted one.
+    // Read the path now, since after an upgrade it would name the deleted file.
     let program = std::env::current_exe().unwrap_or_else(|_| "/proc/self/exe".into());
     match daemon::run(settings, flags).await {
         Ok(Ending::Signal) => Ok(()),

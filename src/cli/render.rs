@@ -62,8 +62,8 @@ pub fn run(settings: &Config) -> Result<(), Error> {
     terminal::print(&text)
 }
 
-/// This host's addresses, with switches that follow the flags and not this host's sysctls, so
-/// that the same input gives the same text.
+/// This host's addresses. The sysctl values come from the flags and not from this host, so that the
+/// same input gives the same text.
 pub fn previewed_host(settings: &Config, capabilities: Capabilities) -> Host {
     Host {
         addresses: addresses::read().unwrap_or_default().addresses,
@@ -73,8 +73,8 @@ pub fn previewed_host(settings: &Config, capabilities: Capabilities) -> Host {
     }
 }
 
-/// The kernel that `--without` describes. It takes the names of modules, symbols and features, and
-/// passes over those that only the other kind of rules would miss.
+/// The kernel features that are left after `--without`. That flag takes the names of modules,
+/// symbols and features. A name that only the other data plane needs is ignored.
 pub fn previewed(values: &Values, is_native: bool) -> Result<Capabilities, Error> {
     let config = KernelConfig::default();
     let names_of = |feature: Feature, is_native: bool| {

@@ -23,7 +23,7 @@ const ARGUMENTS_VARIABLE: &str = "EDGE_KUBE_PROXY_ARGS";
 
 pub struct Sources {
     pub settings: Config,
-    /// Where the settings came from, in words.
+    /// A description of where the settings came from.
     pub settings_from: String,
     pub running: Option<ProxyState>,
     /// The running proxy's objects, unless the flags name another source.
@@ -32,7 +32,7 @@ pub struct Sources {
     pub has_own_source: bool,
 }
 
-/// A cluster, and in words where it came from and how old it is.
+/// A cluster, with a description of where it came from and how old it is.
 pub type LoadedCluster = (Cluster, String);
 
 impl Sources {

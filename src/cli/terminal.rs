@@ -15,7 +15,7 @@ pub enum Colour {
     Yellow = 33,
 }
 
-/// `text` made safe for a terminal and, if this is one, coloured.
+/// Escapes the control characters in `text`, and colours it if the output is a terminal.
 pub fn paint(colour: Colour, text: &str) -> String {
     let wanted = std::io::stdout().is_terminal()
         && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
@@ -26,7 +26,7 @@ pub fn paint(colour: Colour, text: &str) -> String {
     }
 }
 
-/// A reader that has had enough, such as `head`, is no failure.
+/// Prints to stdout. It is no failure if the reader, such as `head`, has closed the pipe.
 pub fn print(text: &str) -> Result<(), Error> {
     let mut stdout = std::io::stdout();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
@@ -60,7 +60,7 @@ pub fn table(rows: &[Vec<Cell>]) -> String {
     out
 }
 
-/// A line, already painted, and the lines under it.
+/// A line that is already coloured, and the lines under it.
 pub struct Tree(pub String, pub Vec<Tree>);
 
 impl Tree {

@@ -1,4 +1,4 @@
-//! Checks of the way to the API server, the clock, the Node and the objects.
+//! Checks of the connection to the API server, the clock, the Node and the objects.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use crate::api::kubeconfig::Location;
 use crate::cli::sources::{LoadedCluster, Sources};
 use crate::clock;
 
-/// 2025-01-01. A board without a battery boots long before that.
+/// 2025-01-01. A board without a clock battery boots with a much earlier date.
 const EARLIEST_PLAUSIBLE_TIME: f64 = 1_735_689_600.0;
 const TOLERATED_SKEW_SECONDS: f64 = 300.0;
 const SET_CLOCK: &str = "timedatectl set-ntp true";
@@ -23,7 +23,7 @@ pub struct SourceResult {
     pub has_failed: bool,
 }
 
-/// Reads the objects afresh, which also proves reach and permissions.
+/// Lists the objects, which also shows that the API server is reachable and that we may read.
 pub fn read_source(sources: &Sources, has_other_proxy: bool, report: &mut Report) -> SourceResult {
     if clock::now() < EARLIEST_PLAUSIBLE_TIME {
         let now = clock::rfc3339(clock::now());
@@ -34,7 +34,7 @@ pub fn read_source(sources: &Sources, has_other_proxy: bool, report: &mut Report
         );
     }
     let running = sources.running.as_ref();
-    // Rules that stand keep working through an outage, and so does another proxy.
+    // Installed rules keep working while the API server is down, and so does another proxy.
     let is_served = has_other_proxy || running.is_some_and(|proxy| proxy.origin != Origin::Nowhere);
     let read = sources.has_own_source.then(|| read_with_retries(sources)).transpose();
     let mut has_failed = read.is_err();
@@ -45,7 +45,7 @@ pub fn read_source(sources: &Sources, has_other_proxy: bool, report: &mut Report
     }
     for (reason, message) in running.iter().filter(|_| read.is_ok()).flat_map(|it| it.problems()) {
         match reason {
-            // This is about watching, or the proxy's own environment.
+            // Our own list has worked, so the proxy fails at watching, or its environment differs.
             Reason::SourceFailing => {
                 let severity = if is_served { Severity::Warning } else { Severity::LatentError };
                 report.add(severity, "api", message, super::firewall::read_log(sources));
@@ -66,7 +66,8 @@ pub fn read_source(sources: &Sources, has_other_proxy: bool, report: &mut Report
     SourceResult { objects, has_failed }
 }
 
-/// A server that has just started forbids everything for a moment.
+/// Retries for a while if access is forbidden, since an API server that has just started forbids
+/// everything until it has loaded its roles.
 fn read_with_retries(sources: &Sources) -> Result<LoadedCluster, Failure> {
     let deadline = Instant::now() + ROLES_LOAD_WITHIN;
     loop {

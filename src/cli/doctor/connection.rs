@@ -19,7 +19,7 @@ const DNS_QUERY: &[u8] =
 pub enum Request {
     Connect,
     Dns,
-    /// An empty one, which a server need not answer. Only a refusal says anything.
+    /// An empty UDP datagram. A server need not answer it, so only a refusal counts.
     Datagram,
 }
 
@@ -44,7 +44,7 @@ pub struct Pod<'a> {
 #[derive(Clone, Copy)]
 pub struct Connection<'a> {
     pub request: Request,
-    /// `None` is the node itself.
+    /// `None` means that the node itself connects.
     pub from: Option<Pod<'a>>,
     pub to: SocketAddr,
 }
@@ -62,7 +62,7 @@ impl<'a> Connection<'a> {
         Ok(BoundSocket(socket, self))
     }
 
-    /// One lost packet is no finding, so a failure is tried again.
+    /// Tries to connect. A failure is tried once more, since a single packet may be lost.
     pub fn attempt(self) -> io::Result<()> {
         let once = || self.prepare()?.run(TIMEOUT);
         match once() {
@@ -75,7 +75,7 @@ impl<'a> Connection<'a> {
         self.request == Request::Datagram && error.kind() == ErrorKind::TimedOut
     }
 
-    /// All at the same time, since each failure takes seconds.
+    /// Tries all connections at the same time, since each failure takes seconds.
     pub fn attempt_all(connections: &[Connection]) -> Vec<io::Result<()>> {
         std::thread::scope(|scope| {
             let start = |&connection| {
@@ -116,7 +116,7 @@ impl BoundSocket<'_> {
     }
 }
 
-/// What became of a trip, to follow "it".
+/// Describes a failed connection, in words that can follow "it".
 pub fn describe_error(error: &io::Error) -> String {
     match error.kind() {
         ErrorKind::ConnectionRefused => "refuses the connection".into(),

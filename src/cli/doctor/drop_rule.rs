@@ -4,7 +4,7 @@ use std::fmt;
 
 use rules::iptables::Table;
 
-/// How the tables and chains start in which network plugins enforce NetworkPolicies.
+/// The prefixes of the tables and chains in which network plugins enforce NetworkPolicies.
 const NETWORK_POLICIES: [&str; 10] = [
     "cali-fw-",
     "cali-tw-",
@@ -22,24 +22,24 @@ pub struct DropRule {
     pub tool: Tool,
     pub table: String,
     pub chain: String,
-    /// `None` for the chain's policy.
+    /// `None` if it is the chain's policy that drops the packets.
     pub rule: Option<Rule>,
 }
 
 pub enum Tool {
-    /// With the command's name, which tells the backend.
+    /// Holds the name of the iptables command, which shows the backend.
     Iptables(String),
-    /// With the table's family.
+    /// Holds the family of the nftables table.
     Nft(&'static str),
 }
 
 pub struct Rule {
-    /// From 1.
+    /// Its position in the chain, counted from 1.
     pub position: usize,
     pub is_last: bool,
-    /// Only for nft.
+    /// Its nftables handle, or 0 in iptables-legacy.
     pub handle: u64,
-    /// Empty if no tool would print it.
+    /// The rule's text, which is empty if no installed tool can print it.
     pub text: String,
 }
 
@@ -66,13 +66,13 @@ impl DropRule {
         DropRule { tool: Tool::Iptables(command), table, chain, rule: None }
     }
 
-    /// Someone has asked for this pod to be cut off.
+    /// Whether it enforces a NetworkPolicy, and so drops the packets on purpose.
     pub fn is_network_policy(&self) -> bool {
         let starts = |start: &&str| {
             self.chain.trim_start_matches("filter-").starts_with(start)
                 || self.table.starts_with(start)
         };
-        // Calico's nftables mode puts the name of the table that it stands in for before each chain's.
+        // In nftables mode, Calico prefixes each chain's name with that of an iptables table.
         NETWORK_POLICIES.iter().any(starts)
     }
 
@@ -80,14 +80,15 @@ impl DropRule {
         Table::Filter.owns(&self.chain) || self.table == rules::nftables::TABLE
     }
 
-    /// A shell command. A policy, a last rule or one that guards the node's own ports keeps out all
-    /// else too, so it stays, and pods are let through just before it. Doing that for any other
-    /// rule would skip those below it, so such a rule is deleted.
-    /// `ranges` are those of the pods, and the first is in the family of the dropped packets.
+    /// A shell command that lets pods through. A chain's policy, its last rule and a rule in an
+    /// input chain also keep other traffic out, so they stay, and pods are accepted just before
+    /// them. Any other rule is deleted, since an accept there would skip the rules below it.
+    /// `ranges` are the pod ranges, and the first is in the family of the dropped packets.
     pub fn fix(&self, ranges: &[String]) -> String {
         let pods = ranges.first().map_or("POD_CIDR", String::as_str);
         let (table, chain) = (quoted(&self.table), quoted(&self.chain));
-        // Connections from pods, to pods, and to whatever else stands behind a Service or hostPort.
+        // The commands accept connections from pods, to pods, and to any Service or hostPort. In an
+        // input chain, only the first kind occurs.
         let is_input = self.chain.to_lowercase().contains("input");
         let commands: Vec<String> = match &self.tool {
             Tool::Iptables(command) => {
@@ -98,7 +99,8 @@ impl DropRule {
                     Some(rule) if rule.is_last || is_input => {
                         format!("-I {chain} {}", rule.position)
                     }
-                    // Its position may shift before the command is run, but not all text suits a shell.
+                    // Delete by text where that needs no quoting, since the position may shift
+                    // before the command is run.
                     Some(rule)
                         if !rule.text.is_empty()
                             && rule.text.split(' ').all(|word| quoted(word) == word) =>
@@ -138,7 +140,7 @@ impl DropRule {
     }
 }
 
-/// Another program's name, as one word for a shell.
+/// Quotes a name that another program has chosen, so that a shell takes it as one word.
 pub fn quoted(name: &str) -> String {
     let is_plain =
         |character: char| character.is_ascii_alphanumeric() || "-_./:,".contains(character);

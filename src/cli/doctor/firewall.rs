@@ -150,7 +150,7 @@ fn report_standby(other_proxy: &str, report: &mut Report) {
     );
 }
 
-/// What the running proxy itself complains of.
+/// Reports the problems that the running proxy itself has found.
 fn own_problems(context: &CheckContext, with_gaps: bool, report: &mut Report) {
     for (reason, message) in context.sources.running.iter().flat_map(|it| it.problems()) {
         match reason {
@@ -212,7 +212,7 @@ fn fix_for(fault: &Fault) -> &'static str {
     }
 }
 
-/// Only the gaps that matter to this cluster and host.
+/// Reports the missing kernel features that matter to this cluster and host.
 fn kernel_gaps(context: &CheckContext, choice: &ProbedEngine, report: &mut Report) {
     let services = || context.cluster.iter().flat_map(Cluster::services);
     let families: Vec<Family> = context.families_in_use().collect();
@@ -243,7 +243,8 @@ fn kernel_gaps(context: &CheckContext, choice: &ProbedEngine, report: &mut Repor
     }
 }
 
-/// `None` if the kernel has no Service rules at all. Without a cluster, any are right.
+/// Whether the installed rules match `cluster`; without a cluster, any rules do. Returns `None` if
+/// the kernel has no Service rules at all.
 async fn are_right(
     firewall: &HostFirewall,
     store: Store,
@@ -287,7 +288,7 @@ async fn rules(
             fix,
         );
     } else if verdict == Some(false) {
-        // A change may have been on its way; a running proxy gets a few more looks.
+        // A running proxy may be in the middle of an update, so compare a few more times.
         for _ in 0..3 {
             let Some((cluster, _)) = running
                 .and_then(|_| Sources::find(&Default::default()).ok()?.take_running_cluster())

@@ -59,7 +59,7 @@ pub fn check(context: &CheckContext, report: &mut Report) {
             format!("sysctl -w {}={}", sysctl::dotted(sysctl::CONNTRACK_MAX), limit * 2),
         );
     }
-    // Only a proxy that is at work has tried to set them.
+    // Only an active proxy has tried to set the conntrack sysctls.
     if context.sources.running.as_ref().is_some_and(|proxy| proxy.standby.is_none()) {
         for (path, wanted) in sysctl::conntrack_changes(&settings.conntrack) {
             let problem = format!(

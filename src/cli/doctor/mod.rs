@@ -1,4 +1,4 @@
-//! `doctor`: why do Services fail on this node? It looks, and leaves everything as it was.
+//! `doctor` finds out why Services fail on this node. It changes nothing.
 
 mod cluster;
 mod connection;
@@ -34,13 +34,13 @@ struct CheckContext {
     cluster: Option<Cluster>,
     node_configs: PerFamily<NodeConfig>,
     firewall: HostFirewall,
-    /// Who else is this node's proxy, in words.
+    /// A description of the other proxy that serves this node, if there is one.
     other_proxy: Option<String>,
     is_api_server_down: bool,
 }
 
 impl CheckContext {
-    /// IPv4 unless the cluster shows otherwise.
+    /// The families that have Services, or IPv4 if no Service is known.
     fn families_in_use(&self) -> impl Iterator<Item = Family> {
         let has_services =
             |family| self.cluster.as_ref().is_some_and(|c| c.cluster_ips(family).next().is_some());
@@ -49,15 +49,16 @@ impl CheckContext {
             .filter(move |f| has_services(*f) || (*f == Family::V4 && !has_services(Family::V6)))
     }
 
-    /// The whole pod network first, and then this node's part.
+    /// The cluster's pod ranges first, and then this node's.
     fn pod_ranges(&self) -> impl Iterator<Item = IpNet> {
         let of_node =
             self.cluster.iter().filter_map(Cluster::node).flat_map(|node| &node.pod_cidrs);
         self.sources.settings.traffic.cluster_cidrs.iter().chain(of_node).copied()
     }
 
-    /// For a command: the pods' range in this family, and then in the other if that is known. With
-    /// a pod they are ranges that hold it, since `--cluster-cidr` may be wrong.
+    /// The pod ranges for a suggested firewall command: that of `family`, and then that of the
+    /// other family if it is known. Given a pod, only ranges that contain it are used, since
+    /// `--cluster-cidr` may be wrong.
     fn ranges_to_admit(&self, family: Family, pod: Option<&PodNamespace>) -> Vec<String> {
         let own_subnets = || pod.iter().flat_map(|pod| &pod.addresses).map(IpNet::trunc);
         let holds_pod =
@@ -78,7 +79,7 @@ pub async fn run(service: Option<String>, flags: &Values) -> Result<(), Error> {
     let deadline = Instant::now() + flags.duration("wait");
     let (report, provenance) = loop {
         let (report, provenance) = run_checks(service.as_deref(), flags).await?;
-        // A rollout waits for the takeover too.
+        // `--wait` also waits until we have taken over from another proxy.
         if !(report.has_error() || report.has("other-proxy")) || Instant::now() >= deadline {
             break (report, provenance);
         }
@@ -112,7 +113,7 @@ async fn run_checks(service: Option<&str>, flags: &Values) -> Result<(Report, St
     let context =
         CheckContext { sources, cluster, node_configs, firewall, other_proxy, is_api_server_down };
 
-    // Causes go before their symptoms.
+    // The checks for causes run first, so that causes are listed before their symptoms.
     firewall::check(&context, &mut report).await;
     host::check(&context, &mut report);
     cluster::check(&context, &mut report);

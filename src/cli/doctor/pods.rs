@@ -1,4 +1,5 @@
-//! The pods' path to a Service. It is not the node's own: their packets are forwarded.
+//! Checks the path from pods to a Service. It differs from the node's, since their packets are
+//! forwarded.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,11 +12,12 @@ use super::drop_rule::quoted;
 use super::{CheckContext, Report, Severity, tracing};
 use crate::host::pod_namespaces::{self, PodNamespace};
 
-/// Any one of them may be cut off by a NetworkPolicy.
+/// Several pods are tried, since a NetworkPolicy may cut off any one of them.
 const MAX_PODS_TRIED: usize = 4;
 const CHECK: &str = "pod-path";
 
-/// Other containers hang on the node too, so a pod is known by its address, or its runtime's naming.
+/// Finds this node's pods. Other containers have veth pairs too, so a pod is recognised by its
+/// address, or by the name that the container runtime gives its namespace.
 pub fn find(context: &CheckContext, report: &mut Report) -> Vec<PodNamespace> {
     let endpoints = context.cluster.iter().flat_map(|cluster| {
         context
@@ -46,7 +48,7 @@ pub fn find(context: &CheckContext, report: &mut Report) -> Vec<PodNamespace> {
     Vec::new()
 }
 
-/// A link that is down needs no packet to show it.
+/// Reports the bridges and veths of pods that are down. This sends no packet.
 pub fn check_links(pods: &[PodNamespace], report: &mut Report) {
     let mut bridges: Vec<_> =
         pods.iter().flat_map(|pod| &pod.bridge).filter(|it| !it.is_up).collect();
@@ -81,7 +83,7 @@ fn is_linked(pod: &PodNamespace) -> bool {
     pod.port.is_up && pod.inner_link.is_up && pod.bridge.as_ref().is_none_or(|bridge| bridge.is_up)
 }
 
-/// What several pods got from one address.
+/// The results of connections from several pods to one address.
 pub struct Outcomes<'a>(pub Vec<(Connection<'a>, io::Result<()>)>);
 
 pub fn try_from_some(pods: &[PodNamespace], request: Request, to: SocketAddr) -> Outcomes<'_> {
@@ -99,8 +101,9 @@ pub fn try_from_some(pods: &[PodNamespace], request: Request, to: SocketAddr) ->
 }
 
 impl Outcomes<'_> {
-    /// For an address that the node itself reaches. Unless it `is_open_to_all`, a failure counts
-    /// only if something on this node is seen to cause it. True if there was a finding.
+    /// Reports why pods fail at an address that the node itself reaches, and returns whether it has
+    /// reported anything. Unless `is_open_to_all`, a failure counts only if a rule on this node is
+    /// seen to cause it.
     pub async fn diagnose(
         &self,
         what: &str,

@@ -14,7 +14,7 @@ const MAX_SHOWN_PER_CHECK: usize = 4;
 pub enum Severity {
     /// Connections fail now.
     Error,
-    /// It must be mended before anyone relies on this node, but connections may work meanwhile.
+    /// It must be fixed before anyone relies on this node, but connections may work meanwhile.
     #[serde(rename = "error")]
     LatentError,
     Warning,
@@ -23,7 +23,7 @@ pub enum Severity {
 #[derive(Serialize)]
 struct Finding {
     severity: Severity,
-    /// A stable word for scripts.
+    /// The name of the check. Scripts rely on it, so it must not change.
     check: &'static str,
     problem: String,
     fix: String,
@@ -43,7 +43,7 @@ pub struct Tried {
 #[derive(Default)]
 pub struct Report {
     findings: Vec<Finding>,
-    /// What was left out, and why.
+    /// What could not be tested, and why.
     pub untested: Vec<String>,
     pub tried: Vec<Tried>,
 }
@@ -102,7 +102,7 @@ impl Report {
         })
     }
 
-    /// `service` is the one that was asked about, if any.
+    /// `service` is the Service that was named on the command line, if any.
     pub fn text(&self, provenance: &str, service: Option<&str>) -> String {
         let mut paragraphs =
             vec![paint(Colour::Dim, provenance) + "\n", self.table(), String::new()];

@@ -62,7 +62,7 @@ struct Port<'a> {
 }
 
 impl Port<'_> {
-    /// Records it, and returns the error if it shows a fault.
+    /// Records a connection in the report, and returns its error if that shows a fault.
     fn note<'e>(
         &self,
         kind: &'static str,
@@ -86,7 +86,7 @@ impl Port<'_> {
         fault
     }
 
-    /// True if there are endpoints, and none has failed.
+    /// Connects to each endpoint. Returns true if there are endpoints, and none has failed.
     fn try_endpoints(&self, report: &mut Report) -> bool {
         let (Port { plan, what, .. }, name) = (self, &self.plan.service.name);
         let is_used =
@@ -140,10 +140,10 @@ impl Port<'_> {
         faults.is_empty()
     }
 
-    /// A sentence on where a pod of this node does listen.
+    /// A sentence that lists the ports on which a pod of this node does listen.
     fn open_ports(&self, ip: IpAddr) -> Option<String> {
         let pod = self.pods.iter().find(|pod| pod.ips().contains(&ip))?;
-        // The file, and the state of a socket that waits for clients.
+        // The file under `/proc/net`, and the state in which it shows a server's socket.
         let (file, waiting) =
             if self.plan.port.protocol == Protocol::Tcp { ("tcp", "0A") } else { ("udp", "07") };
         let read =
@@ -185,7 +185,8 @@ impl Port<'_> {
                 report.error(CHECK, problem, &explain);
                 continue;
             }
-            // Pods that cannot be told from outside clients get only this node's endpoints.
+            // Where pods cannot be told from outside clients, policy Local drops their connections
+            // too if this node has no endpoint.
             let is_for_outsiders = to.ip() != plan.cluster_ip
                 && plan.node_config.pods.is_none()
                 && plan.verdict(plan.service.external_policy) == Verdict::Drop;

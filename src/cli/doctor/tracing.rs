@@ -34,7 +34,7 @@ fn in_nf_tables(connection: Connection) -> Option<Dropped> {
     traced.inspect_err(|error| log::debug!("cannot trace in nf_tables: {error}")).ok()?
 }
 
-/// In the words of the tool that wrote the rule, if that is installed.
+/// Describes the rule in the syntax of the tool that wrote it, if that tool is installed.
 async fn describe_drop(system: &System, family: Family, dropped: Dropped) -> DropRule {
     let Dropped { family: table_family, table, chain, rule } = dropped;
     let tables = Tables { backend: Backend::Nft, family };
@@ -82,7 +82,8 @@ async fn find_line(
     found
 }
 
-/// Legacy reports no packet's way, but counts at every rule. A burst shows against a quiet time.
+/// iptables-legacy cannot trace a packet for us, but it counts packets at every rule. So this sends
+/// a burst, and compares the counts with those of a quiet interval.
 async fn in_legacy(
     system: &System,
     tables: Tables,
@@ -112,7 +113,7 @@ type RuleKey = (String, String, usize, String);
 
 #[derive(Default)]
 struct Counts {
-    /// The packets of each rule or policy that drops or rejects.
+    /// The packet count of each rule or policy that drops or rejects.
     drop_counts: BTreeMap<RuleKey, u64>,
     lengths: BTreeMap<(String, String), usize>,
     table: String,

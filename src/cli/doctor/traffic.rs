@@ -49,7 +49,8 @@ pub async fn check(
                 reached.push((what.to_owned(), connection, true));
             }
         }
-        // With the API server or cluster DNS on this very node, those say little of the way out.
+        // If the API server and cluster DNS run on this node, they do not test the path to other
+        // nodes, so other Services are tried too.
         if !pods.is_empty() && places.is_empty() {
             reached.extend(other_service(cluster, node_config, "the Service", to_cluster_ip));
         }
@@ -115,7 +116,7 @@ fn other_service(
     connections.take(MAX_OTHER_SERVICES).find(|(_, connection, _)| connection.attempt().is_ok())
 }
 
-/// Returns the trip to the ClusterIP, if that and every endpoint answer.
+/// Returns the connection to the ClusterIP, if that and every endpoint answer.
 fn from_the_node(
     check: &'static str,
     what: &str,

@@ -45,7 +45,8 @@ impl PacketCounts {
         Some(PacketCounts(counts))
     }
 
-    /// `None` if the kernel has no rule in `chain` that leads to any of `ways`.
+    /// The packets of the rules in `chain` that lead to one of `targets`; `None` if there is no
+    /// such rule.
     pub fn packets(&self, family: Family, chain: String, targets: [String; 2]) -> Option<u64> {
         targets
             .into_iter()

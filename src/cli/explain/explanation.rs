@@ -1,4 +1,4 @@
-//! What there is to say of one Service port. The field names are those of `--json`.
+//! The explanation of one Service port. The field names are those of `--json`.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -29,7 +29,7 @@ pub struct Explanation {
 pub struct Address {
     pub kind: &'static str,
     pub address: String,
-    /// Which of the pools serves it.
+    /// The traffic policy whose endpoints serve this address.
     pub policy: Policy,
     pub masquerade: String,
     pub allowed_sources: Option<Vec<ipnet::IpNet>>,
@@ -83,7 +83,8 @@ impl Explanation {
             group.chain = Vec::from_iter(BTreeSet::from_iter(chains)).join(", ");
         }
         let matters = |feature: &Feature| match feature {
-            // Without the nat table nothing else was tried, and without any of these nothing helps.
+            // Without a nat table, no other feature was probed. Without an essential feature, the
+            // optional ones do not matter.
             _ if !context.has(Feature::NatTable) => *feature == Feature::NatTable,
             _ if !context.capabilities.can_serve() => feature.is_essential(),
             Feature::Recent => service.affinity_seconds.is_some(),

@@ -42,7 +42,7 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
         node_config: NodeConfig::new(family, settings, cluster.node(), &host),
         capabilities: running.map_or(previewed, |proxy| proxy.capabilities[family]),
     });
-    // Services share the native rules, so those count nothing.
+    // Services share the native rules, so there is no packet count for a single Service.
     let counters = match is_preview || is_native {
         true => None,
         false => {

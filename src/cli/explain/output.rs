@@ -1,4 +1,4 @@
-//! A story as a small tree.
+//! Draws the explanation of a Service port as a small tree.
 
 use model::objects::Policy;
 

@@ -21,11 +21,11 @@ struct Report {
     backend: Option<(Engine, String)>,
     /// Whether the rows are those of native nftables.
     is_native: bool,
-    /// Whether the fragment is for those.
+    /// Whether the kernel config fragment is for native nftables.
     wants_native: bool,
-    /// Why they are not, though the mode asks for it.
+    /// Why native nftables is not used, although the mode asks for it.
     objection: Option<String>,
-    /// Why a running kernel could not be asked.
+    /// Why the running kernel could not be probed.
     probe_error: Option<String>,
     rows: Vec<Row>,
     config: KernelConfig,
@@ -78,7 +78,7 @@ pub async fn run(settings: &Config) -> Result<(), Error> {
         ),
         None => of_running_kernel(settings).await,
     };
-    // The mode falls back to iptables, so say what would end that.
+    // The proxy would fall back to iptables, so say what native nftables still needs.
     let names = values.list("for").any(|name| name == "nftables");
     let is_too_old = report.config.is_too_old_for_native();
     if is_too_old && names {
@@ -177,7 +177,7 @@ fn of_config(config: KernelConfig, name: &str, prefers_native: bool) -> Report {
         }
     });
     let state = if is_native { KernelConfig::native_state } else { KernelConfig::feature_state };
-    // `--random-fully` is a matter of the iptables version alone.
+    // `--random-fully` depends only on the version of iptables, and not on the kernel's config.
     let rows = features().filter(|(feature, _)| *feature != Feature::RandomFully).map(
         |(feature, family)| {
             let symbol = symbol_of(feature, family, is_native, &config);
@@ -233,7 +233,7 @@ async fn of_running_kernel(settings: &Config) -> Report {
 }
 
 impl Report {
-    /// Judges what Services need in IPv4.
+    /// The overall verdict, which considers only the features that IPv4 Services need.
     fn verdict(&self) -> &'static str {
         let lacks = |matters: fn(Feature) -> bool| {
             let missing = self.rows.iter().filter(|row| row.state == State::Missing);
@@ -256,8 +256,9 @@ impl Report {
         let mut wanted = Vec::new();
         for row in &self.rows {
             let is_in_config = self.config.state(row.symbol) == State::Present;
-            // SCTP rules load without its conntrack, which translates the ports, so no trial shows
-            // that gap. Without a config, it is taken to go with xt_sctp.
+            // SCTP rules load even without SCTP conntrack, which translates the ports, so no probe
+            // shows that it is missing. Without a config, assume that it is missing whenever
+            // xt_sctp is.
             if let Need::Proxy(Feature::Sctp, family) = row.need
                 && (row.state == State::Missing || !self.config.is_empty())
             {
