@@ -17,6 +17,9 @@ mod role;
 mod source;
 mod step;
 mod sync;
+#[cfg(test)]
+#[path = "../../tests/control/mod.rs"]
+mod tests;
 pub mod timers;
 mod view;
 pub mod watch;

@@ -76,6 +76,7 @@ mod install;
 mod iptables;
 mod ipvs;
 mod kernel_configs;
+mod leftovers;
 mod link;
 mod model;
 mod moves;

@@ -17,7 +17,7 @@ pub struct Facts {
     /// Indexed by [`Engine::index`].
     engines: [EngineFacts; 3],
     /// Before Linux 4.18, the backend whose nat table is the only one that sees packets.
-    pub(super) sole_nat: Option<Backend>,
+    pub(crate) sole_nat: Option<Backend>,
     /// The backend of the command that is called just `iptables`.
     pub(super) plain: Option<Backend>,
     /// The idle backend, if it has had kubelet's hint ever since we chose and the chosen one had it
@@ -142,7 +142,7 @@ impl Facts {
     }
 
     /// Notes where kubelet's hint is at the moment of choosing.
-    pub(super) fn chose(&mut self, engine: Engine) {
+    pub(crate) fn chose(&mut self, engine: Engine) {
         let [legacy, nft, _] = &self.engines;
         // A hint that moves between the two scans shows in both. Equal stamps rule that out.
         let has_two_hints = Backend::BOTH.into_iter().all(|backend| self.has_hint(backend))
@@ -183,7 +183,7 @@ impl Facts {
     }
 
     /// Makes [`choose`](super::choose) ask for each probe again.
-    pub(super) fn forget_probes(&mut self) {
+    pub(crate) fn forget_probes(&mut self) {
         self.probes.clear();
     }
 }
