@@ -1,7 +1,7 @@
 //! `cleanup`: removes a proxy's rules from all three engines, our routes, and what kube-proxy's
 //! IPVS mode has left.
 
-use control::engine::{Facts, Progress, Successor, removable};
+use control::engine::{Facts, Progress, Successor, is_ours_alone, removable};
 use control::{OtherProxy, timers};
 use model::firewall::{Engine, Fault, Removal, ScanMode, Store, Tables};
 use model::net::Family;
@@ -30,7 +30,7 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
         Error::Failed(format!("a proxy is running ({who}); stop it first. Nothing was removed"))
     };
     let unknown = |error| Error::Failed(format!("cannot tell whether a proxy is running: {error}"));
-    // One in a pod shows only by its process.
+    // A proxy in a pod has its socket under another /run, which only `ask` can find.
     if socket::is_taken().map_err(unknown)? || !matches!(socket::ask(), Ok(None)) {
         return Err(refusal("edge-kube-proxy"));
     }
@@ -83,7 +83,7 @@ async fn remove_beside_kube_proxy(firewall: &HostFirewall, tally: &mut Tally) {
     let is_unclear = |facts: &Facts| {
         let progress = Successor::KubeProxy.progress(facts);
         let awaits = |store: Store| {
-            progress[store.family] == Progress::NotBegun && facts.rules(store).own_rules
+            progress[store.family] == Progress::NotBegun && is_ours_alone(facts, store)
         };
         progress.0.contains(&Progress::Serving) && Store::all().any(awaits)
     };
@@ -103,9 +103,8 @@ async fn remove_beside_kube_proxy(firewall: &HostFirewall, tally: &mut Tally) {
     for (store, removal) in &due {
         tally.add(*store, remove(firewall, *store, *removal).await);
     }
-    let stays = |store: &Store| {
-        facts.rules(*store).own_rules && due.iter().all(|(other, _)| other != store)
-    };
+    let stays =
+        |store: &Store| is_ours_alone(facts, *store) && due.iter().all(|(other, _)| other != store);
     if Store::all().any(|store| facts.rules(store).kube_proxy_rules) {
         tally.failures.extend(Store::all().filter(stays).map(|Store { family, .. }| {
             format!("kube-proxy has not written its {family} rules yet, so ours stay; try again when it has")
@@ -115,7 +114,8 @@ async fn remove_beside_kube_proxy(firewall: &HostFirewall, tally: &mut Tally) {
 
 async fn remove_all(firewall: &HostFirewall, tally: &mut Tally) {
     let facts = Inspection::new(firewall, ScanMode::WithoutTools).await.facts;
-    // A localnet guard may go only once `route_localnet` is off, and kubelet's guard needs it on.
+    // A localnet guard may go only once `route_localnet` is off. If kubelet has a guard too, the
+    // sysctl is not ours to change.
     let is_shut = has_only_our_guards(firewall, &facts).await
         && sysctl::set(sysctl::ROUTE_LOCALNET, 0).is_ok();
     for (store, mut removal) in removable(&facts, Successor::Nobody) {

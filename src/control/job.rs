@@ -32,8 +32,8 @@ pub struct Failure<E> {
     in_a_row: u32,
 }
 
-/// How soon a job that has failed is tried again.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// How soon a job that has failed is tried again. The least is the soonest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Backoff {
     /// For work that Services depend on: 0.1 s, doubling to 3 s.
     Urgent,

@@ -33,14 +33,7 @@ use model::firewall::{Audit, Commit, Drift, Engine, PollResult, Store, SyncError
 use model::net::{Family, PerFamily};
 use model::settings::Settings;
 
-pub use notes::{Measurement, Milestone, Note};
-pub use problems::{Problem, Reason};
-pub use protocol::*;
-pub use role::OtherProxy;
-pub use source::Origin;
-pub use view::{ChangeCounts, FamilyView};
-
-use engine::{Engines, Successor};
+use engine::{Engines, Progress, Successor};
 use host::HostState;
 use ipvs::IpvsPruning;
 use ports::Ports;
@@ -48,6 +41,13 @@ use role::{Role, Roles};
 use source::Source;
 use step::Step;
 use sync::{FamilySyncer, Inputs};
+
+pub use notes::{Measurement, Milestone, Note};
+pub use problems::{Problem, Reason};
+pub use protocol::*;
+pub use role::OtherProxy;
+pub use source::Origin;
+pub use view::{ChangeCounts, FamilyView};
 
 pub struct Control {
     settings: Rc<Settings>,
@@ -66,7 +66,7 @@ pub struct Control {
     awaits_change: bool,
     /// The cluster's revision that the wanted health checks were made from; `None` to redo them.
     checks_made_from: Option<u64>,
-    /// The same for the checks of our settings, with when they were made, and what they found.
+    /// The cluster's revision that our settings were last checked against, and when that was.
     config_checked: Option<(u64, Instant)>,
     config_problems: Vec<Problem>,
     /// How many Services have a ClusterIP in each family.
@@ -304,9 +304,8 @@ impl Control {
     }
 
     fn host_read(&mut self, outcome: std::io::Result<Option<Host>>, step: &mut Step) {
-        let footprint = self.host.host.as_ref().map(|host| host.ipvs_footprint);
         if self.host.read(outcome, step.now) {
-            if footprint.is_some_and(|before| self.host.ipvs_footprint() > before) {
+            if self.host.ipvs_grew_at == Some(step.now) {
                 self.roles.kube_proxy_wrote(step);
             }
             self.reconfigure();
@@ -352,11 +351,16 @@ impl Control {
         let may_write = origin != Origin::Nowhere && !self.host.awaits_reading;
         for (family, other) in [(Family::V4, Family::V6), (Family::V6, Family::V4)] {
             let has_kube_proxy = facts.rules(Store { engine, family }).kube_proxy_rules;
-            // On iptables, kube-proxy notices within its sync period that we have replaced its rules.
-            // In nftables mode it may not, so its chains stay until the conflict check has ended.
+            // On iptables, kube-proxy undoes our repair at its next sync. In nftables mode it may not
+            // until its next full sync, so its chains stay until the conflict check has ended.
             let is_held = is_checking
                 && (self.roles.holds_writes || (has_kube_proxy && engine == Engine::Native));
-            let node_configs = self.host.node_configs.as_ref().filter(|_| may_write && !is_held);
+            let is_being_cleared = self.engines.removing() == Some(Store { engine, family });
+            let node_configs = self
+                .host
+                .node_configs
+                .as_ref()
+                .filter(|_| may_write && !is_held && !is_being_cleared);
             let inputs = Inputs {
                 cluster: &self.source.cluster,
                 origin,
@@ -404,21 +408,27 @@ impl Control {
     }
 
     fn remove_old_rules(&mut self, step: &mut Step) {
-        let successor = match (self.roles.role, self.engine()) {
+        let (successor, is_confirmed) = match (self.roles.role, self.engine()) {
             (Role::Active, Some(engine)) => {
                 self.host.ipvs_grew_at = None;
-                Successor::Us {
-                    engine,
-                    progress: PerFamily::new(|family| self.syncers[family].progress(step.now)),
-                    guards_localnet: engine == Engine::Native
-                        || self.syncers[Family::V4].writing.serves_localhost(),
-                }
+                let progress = PerFamily::new(|family| match self.syncers[family].progress() {
+                    // That the other family serves proves nothing if it has no Services.
+                    Progress::Failing if self.services.0.contains(&0) => Progress::Writing,
+                    progress => progress,
+                });
+                let guards_localnet =
+                    engine == Engine::Native || self.syncers[Family::V4].writing.serves_localhost();
+                let is_confirmed =
+                    PerFamily::new(|family| self.syncers[family].is_confirmed(step.now));
+                (Successor::Us { engine, progress, guards_localnet }, is_confirmed)
             }
-            (Role::Standby(other), _) if other != OtherProxy::Twin => Successor::KubeProxy,
+            (Role::Standby(other), _) if other != OtherProxy::Twin => {
+                (Successor::KubeProxy, PerFamily([true; 2]))
+            }
             _ => return,
         };
         self.engines.facts.ipvs = self.host.ipvs(step);
-        self.engines.remove(successor, step);
+        self.engines.remove(successor, is_confirmed, step);
     }
 
     /// During a conflict check, what looks like a leftover may belong to a running kube-proxy.

@@ -161,8 +161,8 @@ impl Control {
 
     fn engine_problems(&self, problems: &mut Vec<Problem>) {
         let (engines, facts) = (&self.engines, &self.engines.facts);
-        let fault = match engines.blocked() {
-            Some(failure) => failure.error.as_ref().err().zip(Some(failure.attempts)),
+        let fault = match self.blocked() {
+            Some((outcome, attempts)) => outcome.as_ref().err().zip(Some(attempts)),
             None => engines.failed_scan().map(|failure| (&failure.error, failure.attempts)),
         };
         problems.extend(fault.filter(|_| self.roles.role.is_active()).map(|(fault, attempts)| {

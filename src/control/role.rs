@@ -76,6 +76,10 @@ impl Roles {
             self.writes = Some(match self.writes {
                 Some((count, at)) if now - at < timers::SAME_WRITE => (count, at),
                 Some((count, at)) if now - at < timers::UNRELATED_WRITE => (count + 1, now),
+                // Once proven, it may stay silent for long: it writes only after a change.
+                Some((count @ WRITES_AS_PROOF.., at)) if now - at < timers::FULL_SYNC => {
+                    (count + 1, now)
+                }
                 _ => (1, now),
             });
         }
@@ -108,8 +112,8 @@ impl Roles {
     pub fn advance(&mut self, is_port_taken: bool, step: &mut Step) {
         let search = match self.role {
             Role::Active if !is_port_taken => return,
-            Role::Starting | Role::Active => Search { known: None, by_process: false },
-            Role::Checking | Role::Standby(OtherProxy::Rules) => {
+            Role::Active => Search { known: None, by_process: false },
+            Role::Starting | Role::Checking | Role::Standby(OtherProxy::Rules) => {
                 Search { known: None, by_process: true }
             }
             Role::Standby(other) => Search { known: Some(other), by_process: false },
@@ -141,7 +145,7 @@ impl Roles {
                 let message = "no other proxy is running; taking over".into();
                 step.note(Note::Changed(Milestone::TookOver, message));
                 (self.role, self.took_over_at) = (Role::Active, Some(now));
-                // If its rules come back now, they belong to the same run of writes.
+                // If its rules come back after all, even at once, that counts as one more write.
                 self.writes = self.writes.map(|(count, _)| (count, now - timers::SAME_WRITE));
             }
             (_, Ok(None)) => self.role = Role::Active,

@@ -21,8 +21,10 @@ pub const SEARCH_WHILE_PORT_IS_TAKEN: Duration = seconds(5);
 pub const CONFLICT_CHECK: Duration = seconds(7);
 /// Writes of kube-proxy's rules that lie closer together than this count as one.
 pub const SAME_WRITE: Duration = seconds(5);
-/// Writes that lie further apart than this are unrelated. kube-proxy restores its rules within 30 s.
+/// Writes that lie further apart than this are taken to be unrelated.
 pub const UNRELATED_WRITE: Duration = seconds(90);
+/// kube-proxy writes all its rules at least this often.
+pub const FULL_SYNC: Duration = seconds(3600);
 /// A kube-proxy that shows only by its rules is taken to have left when it has not written for
 /// this long. The time doubles whenever that turns out to be wrong.
 pub const FIRST_SILENCE: Duration = seconds(30);

@@ -9,6 +9,8 @@ use model::net::Family;
 use model::objects::Object;
 use model::settings::Settings;
 
+use crate::engine::Probed;
+use crate::job::Failure;
 use crate::role::Role;
 use crate::{Control, Origin, OtherProxy, timers};
 
@@ -72,9 +74,16 @@ impl Control {
         self.engines.engine()
     }
 
+    /// While no engine can serve: the probe that says why, and how many have failed. Native rules that
+    /// are only being waited for do not count, since iptables is still to be tried.
+    pub(crate) fn blocked(&self) -> Option<(&Probed, u32)> {
+        let Failure { error: (store, outcome), attempts, .. } = self.engines.blocked()?;
+        (store.engine != Engine::Native).then_some((outcome, *attempts))
+    }
+
     /// `None` until the kernel has been probed.
     pub fn probe(&self, family: Family) -> Option<&Probe> {
-        let blocked = self.engines.blocked().and_then(|failure| failure.error.as_deref().ok());
+        let blocked = self.blocked().and_then(|(outcome, _)| outcome.as_deref().ok());
         let unservable =
             blocked.filter(|it| family == Family::V4 && !it.capabilities().can_serve());
         self.syncers[family].probing.probe.as_deref().or(unservable)

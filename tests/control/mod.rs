@@ -83,7 +83,7 @@ fn lacking(feature: Feature, cause: Absence) -> Probe {
 }
 
 /// One family's rules, from words: `hint`, `firewall`, `ours`, `theirs` (kube-proxy's, which serve),
-/// `jumps` (kube-proxy's, still empty), or a number of other programs' rules.
+/// `jumps` (kube-proxy's, still empty), `canary`, or a number of other programs' rules.
 fn rules(words: &str) -> ScanResult {
     let has = |word| words.split(' ').any(|it| it == word);
     let kube_proxy_rules = has("theirs") || has("jumps");
@@ -94,6 +94,7 @@ fn rules(words: &str) -> ScanResult {
         proxy_rules: has("ours") || kube_proxy_rules,
         own_rules: has("ours"),
         kube_proxy_rules,
+        has_had_kube_proxy: has("canary"),
         is_hooked: kube_proxy_rules,
         is_filled: has("theirs"),
         ..ScanResult::default()

@@ -18,7 +18,7 @@ fn may_go(facts: &Facts, successor: Successor) -> String {
 #[test]
 fn while_we_are_active_all_other_rules_go_once_ours_serve_their_family() {
     let both = "ours/ours";
-    let table: [(Engine, [Progress; 2], u64, [&str; 3], &str); 9] = [
+    let table: [(Engine, [Progress; 2], u64, [&str; 3], &str); 10] = [
         (LEGACY, [Serving; 2], 0, [both, "", ""], ""),
         (LEGACY, [Serving; 2], 0, [both, both, "theirs"], "nft IPv4, native IPv4!, nft IPv6"),
         (NATIVE, [Serving; 2], 0, ["jumps", "/theirs", both], "legacy IPv4!, nft IPv6!"),
@@ -27,6 +27,7 @@ fn while_we_are_active_all_other_rules_go_once_ours_serve_their_family() {
         (LEGACY, [Serving, NotBegun], 29, ["", both, ""], "nft IPv4"),
         (LEGACY, [Serving, NotBegun], 30, ["", both, ""], "nft IPv4, nft IPv6"),
         (LEGACY, [Serving, Impossible], 0, [both, "/ours", ""], "legacy IPv6, nft IPv6"),
+        (LEGACY, [Serving, Failing], 30, [both, "/ours", ""], "nft IPv6"),
         (LEGACY, [Writing, Impossible], 600, ["", both, ""], ""),
     ];
     for (engine, progress, served_for, engines, wanted) in table {
@@ -46,6 +47,7 @@ fn beside_kube_proxy_only_our_rules_go_and_only_once_its_own_serve() {
         (Ipvs::Inactive, 0, ["theirs/theirs", "theirs", "ours/ours"], "native IPv4, native IPv6"),
         (Ipvs::Inactive, 29, ["theirs/ours", "", ""], ""),
         (Ipvs::Inactive, 30, ["theirs/ours", "", ""], "legacy IPv6"),
+        (Ipvs::Inactive, 30, ["theirs/ours canary", "", ""], ""),
         (Ipvs::Inactive, 0, ["ours", "", "ours theirs"], "legacy IPv4, native IPv4"),
         (Ipvs::AddingServices, 600, ["theirs", "ours", ""], ""),
         (Ipvs::Serving, 0, ["", "ours/ours", ""], "nft IPv4, nft IPv6"),

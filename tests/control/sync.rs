@@ -210,8 +210,9 @@ fn audits_follow_drift_and_the_sync_period_and_never_overlap_a_write() {
             (32.0, Nothing, "audit"),
             (32.0, CHANGES, ""),
             (35.0, AuditFails, "write SyncFailing"),
-            (35.1, Committed, "audit SyncFailing"),
-            (35.1, Audited(Damage::None), ""),
+            (35.1, Committed, "SyncFailing"),
+            (38.0, Nothing, "audit SyncFailing"),
+            (38.0, Audited(Damage::None), ""),
         ],
     );
 }

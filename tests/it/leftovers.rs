@@ -152,13 +152,16 @@ fn a_kube_proxy_that_shows_only_by_its_rules_gets_the_node_until_it_stops() {
     let lab = Lab::new(crate::BINARY, Backend::Legacy);
     let ours = lab.launch_under(&IN_A_PID_NAMESPACE, &[]);
     let web = lab.deploy(Service::new("web", 10).on([X]));
-    let hidden = [
-        "--healthz-bind-address=127.0.0.1:20256",
-        "--metrics-bind-address=127.0.0.1:20249",
-        "--iptables-sync-period=1s",
-    ];
+    let hidden =
+        ["--healthz-bind-address=127.0.0.1:20256", "--metrics-bind-address=127.0.0.1:20249"];
     let mut kube_proxy = lab.launch(Kind::KubeProxy, &hidden);
-    ours.comes_to_log("standby: a kube-proxy keeps writing its rules");
+    let mut ports = 2000..;
+    eventually("standby", || {
+        // kube-proxy writes only after a change.
+        lab.write(&Service::new("busy", 11).only_port(ports.next().unwrap()).on([X]));
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        ours.log().contains("standby: a kube-proxy keeps writing its rules")
+    });
     let trip = lab.from(A).to(web.cluster_ip());
     lab.write(&web.clone().on([Y]));
     trip.comes_to_reach(Y);

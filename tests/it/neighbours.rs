@@ -182,16 +182,6 @@ fn a_native_rule_that_only_we_understand_does_not_stop_a_large_write() {
 }
 
 #[test]
-fn the_warning_of_a_leftover_table_comes_and_goes_with_the_table() {
-    let lab = Lab::with_file(crate::BINARY, Backend::Nft);
-    let proxy = lab.start(Kind::Ours, &[]);
-    nft("add table ip kube-proxy");
-    proxy.comes_to_log("nft delete table ip kube-proxy");
-    nft("delete table ip kube-proxy");
-    proxy.comes_to_log("is no longer a problem (ProxyLeftovers)");
-}
-
-#[test]
 fn large_writes_get_through_between_a_neighbours_commits() {
     let lab = Lab::with_file(crate::BINARY, Backend::Nft);
     nft("add table inet other; add set inet other banned { type ipv4_addr; }");

@@ -83,8 +83,8 @@ fn kube_proxy_in_nftables_mode_gets_the_node_and_our_rules_go() {
     assert!(report.contains("writes no rules") && !report.contains("nft delete"), "{report}");
 
     kube_proxy.stop();
-    ours.comes_to_log("nft delete table ip kube-proxy");
-    eventually("our rules", || Backend::Legacy.has_proxy_rules());
+    eventually("its tables to go", || !sh("nft list tables").contains(" kube-proxy"));
+    assert!(Backend::Legacy.has_proxy_rules());
     load.lost_nothing();
 }
 

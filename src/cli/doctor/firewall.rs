@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use control::engine::{Successor, removable};
+use control::engine::is_ours_alone;
 use control::problems::{self, SPLIT_FIX};
 use control::{Origin, Reason};
 use model::Cluster;
@@ -88,21 +88,20 @@ pub async fn check(context: &CheckContext, report: &mut Report) {
         }
     }
     if let Some(other_proxy) = &context.other_proxy {
-        if running.is_none() && !removable(facts, Successor::KubeProxy).is_empty() {
+        if running.is_none() && Store::all().any(|store| is_ours_alone(facts, store)) {
             let problem = "rules of edge-kube-proxy are left behind, and may capture traffic that kube-proxy does not serve";
             report.warning("leftovers", problem, "edge-kube-proxy cleanup");
         }
         return report_standby(other_proxy, report);
     }
     if let Some(pid) = other_proxy::kube_proxy_process() {
-        let problem = format!(
-            "kube-proxy is running as process {pid} in another mode, so two proxies serve this node"
-        );
-        return report.warning(
-            "other-proxy",
-            problem,
-            "stop one of them; docs/install.md says how",
-        );
+        let problem =
+            format!("kube-proxy is running as process {pid}, so two proxies serve this node");
+        report.warning("other-proxy", problem, "stop one of them; docs/install.md says how");
+    }
+    if running.is_none() && facts.any(Engine::Native, |rules| rules.kube_proxy_rules) {
+        let problem = "kube-proxy's nftables mode has left its table behind, so a deleted Service may still answer";
+        report.warning("leftovers", problem, "start the proxy, or: edge-kube-proxy cleanup");
     }
     // A running proxy prunes these itself, and reports a problem if it cannot.
     if running.is_none() && addresses::read().is_ok_and(|host| host.ipvs_footprint > 0) {

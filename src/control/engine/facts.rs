@@ -1,4 +1,6 @@
 //! What is known of the host's three engines: whose rules each holds, and whether it can serve.
+//!
+//! kubelet's hint is a chain that kubelet creates to show which iptables backend it uses.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -41,6 +43,7 @@ struct EngineFacts {
     rules: PerFamily<ScanResult>,
     /// How it was last scanned; `None` before the first scan.
     mode: Option<ScanMode>,
+    /// See [`Scan::hint_stamp`].
     hint_stamp: Option<u64>,
     /// Its scans have failed for so long that we go on without them.
     is_unscannable: bool,
@@ -144,7 +147,8 @@ impl Facts {
     /// Notes where kubelet's hint is at the moment of choosing.
     pub(crate) fn chose(&mut self, engine: Engine) {
         let [legacy, nft, _] = &self.engines;
-        // A hint that moves between the two scans shows in both. Equal stamps rule that out.
+        // A hint that moves between the scans of the two backends shows in both. That has not
+        // happened if both scans carry the same stamp.
         let has_two_hints = Backend::BOTH.into_iter().all(|backend| self.has_hint(backend))
             && legacy.hint_stamp.is_some()
             && legacy.hint_stamp == nft.hint_stamp;
@@ -185,5 +189,11 @@ impl Facts {
     /// Makes [`choose`](super::choose) ask for each probe again.
     pub(crate) fn forget_probes(&mut self) {
         self.probes.clear();
+    }
+
+    /// The same, and a later failure then counts as a new one.
+    pub(super) fn forget_failures(&mut self) {
+        self.probes.clear();
+        self.failing.clear();
     }
 }

@@ -27,9 +27,9 @@ use scanner::Scanner;
 
 pub use choose::{Choice, Chosen, EngineReason, choose, firewall_objection, preferred_backend};
 pub use facts::{Facts, Ipvs, Probed};
-pub use removable::{Progress, Successor, removable};
+pub use removable::{Progress, Successor, is_ours_alone, removable};
 
-/// One lasts for as long as we are active, or for as long as we stand by.
+/// The state of the reconcile. It starts afresh whenever we take over or stand by.
 pub(crate) struct Engines {
     pub facts: Facts,
     /// `None` until an engine is chosen, and on standby.
@@ -38,9 +38,11 @@ pub(crate) struct Engines {
     scanners: [Scanner; 3],
     scan_mode: ScanMode,
     /// One attempt to choose, with all its probes. It fails with the probe that blocks the choice.
-    choosing: Job<Probed>,
+    choosing: Job<(Store, Probed)>,
     /// The store that is being probed for that attempt.
     probing: Option<Store>,
+    /// Whether a probe has shown that the engine which the facts call for cannot serve.
+    is_move_blocked: bool,
     /// Since when the facts have called for another engine than the current one.
     wants_move_since: Option<Instant>,
     /// When the node's proxy was first seen to serve a family.
@@ -58,6 +60,7 @@ impl Default for Engines {
             scan_mode: ScanMode::WithoutTools,
             choosing: Job::default(),
             probing: None,
+            is_move_blocked: false,
             wants_move_since: None,
             served_since: None,
             removals: BTreeMap::new(),
@@ -118,7 +121,7 @@ impl Engines {
     pub fn has_withdrawn(&self) -> bool {
         self.facts.are_scanned(self.scan_mode)
             && self.scanners.iter().all(|scanner| scanner.job.failure().is_none())
-            && Store::all().all(|store| !self.facts.rules(store).own_rules)
+            && Store::all().all(|store| !is_ours_alone(&self.facts, store))
     }
 
     /// Does what [`choose`] asks for. When that is to use another engine, returns its probes.
@@ -155,15 +158,15 @@ impl Engines {
             Choice::Blocked(Chosen { engine, .. }, family) => {
                 self.back_off(Store { engine, family }, step)
             }
-            Choice::Use(chosen) => return Some(self.switch_to(chosen, step.now)),
+            Choice::Use(chosen) => return Some(self.switch_to(chosen)),
         }
         None
     }
 
     fn stay(&mut self) {
         self.scan_mode = self.engine().map_or(self.scan_mode, Engine::scan_mode);
-        (self.choosing, self.wants_move_since) = (Job::default(), None);
-        self.facts.forget_probes();
+        (self.choosing, self.is_move_blocked, self.wants_move_since) = Default::default();
+        self.facts.forget_failures();
     }
 
     /// Whether the facts have called for a move for long enough. There is no wait at start, nor when
@@ -182,8 +185,9 @@ impl Engines {
     fn back_off(&mut self, blocked: Store, step: &mut Step) {
         let Some(outcome) = self.facts.probe(blocked).cloned() else { return };
         let backoffs = self.facts.probes().map(|it| backoff_after(it.as_deref().ok()));
-        let soonest = backoffs.min_by_key(|backoff| *backoff as u8).unwrap_or(Backoff::Absent);
-        self.choosing.fail(outcome, soonest, step.now);
+        let soonest = backoffs.min().unwrap_or(Backoff::Absent);
+        self.choosing.fail((blocked, outcome), soonest, step.now);
+        self.is_move_blocked = true;
         match self.current {
             // No engine works yet, so retry at least every 30 s.
             None => self.choosing.wait_at_most_until(step.now + timers::LONGEST_PATIENT_RETRY),
@@ -196,7 +200,7 @@ impl Engines {
     }
 
     /// The caller cancels all that is under way.
-    fn switch_to(&mut self, chosen: Chosen, now: Instant) -> PerFamily<Option<Rc<Probe>>> {
+    fn switch_to(&mut self, chosen: Chosen) -> PerFamily<Option<Rc<Probe>>> {
         let engine = chosen.engine;
         let probe = |family: Family| self.facts.probe(Store { engine, family })?.clone().ok();
         let probes = PerFamily::new(probe);
@@ -212,10 +216,8 @@ impl Engines {
         let has_fallen_back = chosen.reason == EngineReason::OtherFails;
         self.current = Some(chosen);
         self.stay();
-        if has_fallen_back {
-            // The preferred backend has only just failed, so old rules need not wait for a move there.
-            self.choosing.fail(Ok(Rc::default()), Backoff::Refused, now);
-        }
+        // The preferred backend has only just failed, so old rules need not wait for a move there.
+        self.is_move_blocked = has_fallen_back;
         probes
     }
 
@@ -230,7 +232,7 @@ impl Engines {
     }
 
     /// While no engine is in use: the probe that says why not.
-    pub fn blocked(&self) -> Option<&Failure<Probed>> {
+    pub fn blocked(&self) -> Option<&Failure<(Store, Probed)>> {
         self.choosing.failure().filter(|_| self.current.is_none())
     }
 
@@ -240,29 +242,37 @@ impl Engines {
         failed.filter(|_| self.current.is_none())
     }
 
-    /// Starts one of the removals that [`removable`] allows.
-    pub fn remove(&mut self, successor: Successor, step: &mut Step) {
-        let facts = &mut self.facts;
-        self.removals.retain(|store, (job, _)| job.is_running() || facts.rules(*store).proxy_rules);
-        if successor.progress(facts).0.contains(&Progress::Serving) {
-            facts.served_for = step.now - *self.served_since.get_or_insert(step.now);
+    /// Starts one of the removals that [`removable`] allows. `is_confirmed` says for each family whether
+    /// the successor's rules are known to be in place at this very moment.
+    pub fn remove(&mut self, successor: Successor, is_confirmed: PerFamily<bool>, step: &mut Step) {
+        let progress = successor.progress(&self.facts);
+        let serving = || Family::BOTH.into_iter().filter(|it| progress[*it] == Progress::Serving);
+        if serving().next().is_some() {
+            self.facts.served_for = step.now - *self.served_since.get_or_insert(step.now);
         }
+        let due = removable(&self.facts, successor);
+        self.removals
+            .retain(|store, (job, _)| job.is_running() || due.iter().any(|it| it.0 == *store));
         // The old rules may be in the very engine that we are about to move to.
-        let is_moving = self.wants_move_since.is_some() && self.choosing.failure().is_none();
+        let is_moving = self.wants_move_since.is_some() && !self.is_move_blocked;
         if is_moving || self.removing().is_some() || !self.facts.are_scanned(ScanMode::WithoutTools)
         {
             return;
         }
-        for (store, removal) in removable(&self.facts, successor) {
+        for (store, removal) in due {
+            let is_safe = match progress[store.family] {
+                Progress::Serving => is_confirmed[store.family],
+                _ => serving().any(|family| is_confirmed[family]),
+            };
             let (job, planned) = self.removals.entry(store).or_insert((Job::default(), removal));
-            if !self.scanners[store.engine.index()].job.is_running() && job.start(step) {
+            if is_safe && !self.scanners[store.engine.index()].job.is_running() && job.start(step) {
                 *planned = removal;
                 return step.act(FirewallAction::Remove(store, removal));
             }
         }
     }
 
-    fn removing(&self) -> Option<Store> {
+    pub fn removing(&self) -> Option<Store> {
         self.removals.iter().find(|(_, (job, _))| job.is_running()).map(|(store, _)| *store)
     }
 
@@ -288,11 +298,8 @@ impl Engines {
         }
     }
 
-    /// The removals that have failed, of rules that are still there.
     pub fn failed_removals(&self) -> impl Iterator<Item = (Store, &Failure<Fault>)> {
-        let failed =
-            self.removals.iter().filter_map(|(store, (job, _))| Some((*store, job.failure()?)));
-        failed.filter(|(store, _)| self.facts.rules(*store).proxy_rules)
+        self.removals.iter().filter_map(|(store, (job, _))| Some((*store, job.failure()?)))
     }
 }
 

@@ -31,6 +31,8 @@ pub enum Progress {
     /// The kernel or the tools lack what the family needs.
     Impossible,
     NotBegun,
+    /// Its first write keeps failing.
+    Failing,
     /// A first sync can take minutes.
     Writing,
     Serving,
@@ -67,18 +69,19 @@ pub fn removable(facts: &Facts, successor: Successor) -> Vec<(Store, Removal)> {
         Progress::Writing => false,
         // Frozen rules are worse than none, so they also go where no successor is coming.
         Progress::Impossible => serves_any,
-        Progress::NotBegun => serves_any && facts.served_for >= timers::OTHER_FAMILY_WITHIN,
+        Progress::NotBegun | Progress::Failing => {
+            serves_any && facts.served_for >= timers::OTHER_FAMILY_WITHIN
+        }
     };
     let is_unused = |store: &Store| match successor {
-        Successor::Us { engine, .. }
-            if engine == store.engine && progress[store.family] == Progress::Serving =>
-        {
-            false
+        Successor::Us { engine, .. } => {
+            let is_written =
+                !matches!(progress[store.family], Progress::Impossible | Progress::NotBegun);
+            facts.rules(*store).proxy_rules && !(store.engine == engine && is_written)
         }
-        Successor::Us { .. } => facts.rules(*store).proxy_rules,
-        // A guard or a chain for forwarding may be all that is left, and a scan may have failed.
+        Successor::KubeProxy => is_ours_alone(facts, *store),
+        // A scan does not show every remnant, such as a lone localnet guard, so every store is cleared.
         Successor::Nobody => true,
-        Successor::KubeProxy => facts.rules(*store).own_rules,
     };
     let removal = |store: Store| Removal {
         // `route_localnet` stays on, so some guard must stay too.
@@ -96,6 +99,14 @@ pub fn removable(facts: &Facts, successor: Successor) -> Vec<(Store, Removal)> {
     };
     let due = Store::all().filter(|store| is_due(store.family)).filter(is_unused);
     due.map(|store| (store, removal(store))).collect()
+}
+
+/// Whether a store holds rules of ours that kube-proxy does not use. Our last repair may have wiped
+/// its marks from a store that it has taken over, and it writes them again only after a change.
+pub fn is_ours_alone(facts: &Facts, store: Store) -> bool {
+    let rules = facts.rules(store);
+    rules.own_rules
+        && !(rules.has_had_kube_proxy && facts.any(store.engine, |it| it.kube_proxy_rules))
 }
 
 fn has_iptables_guard(facts: &Facts) -> bool {

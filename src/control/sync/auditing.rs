@@ -66,7 +66,10 @@ impl Auditing {
         self.damage = match outcome {
             Ok(audit) => audit.damage,
             Err(fault) => {
+                let took = step.now - self.job.running_since().unwrap_or(step.now);
                 self.job.fail(fault, Backoff::Urgent, step.now);
+                // Writes wait for an audit, so audits that hang must leave them half of the time.
+                self.job.wait_until(step.now + took.min(timers::LONGEST_URGENT_RETRY));
                 return None;
             }
         };
@@ -79,15 +82,15 @@ impl Auditing {
         Some(is_right)
     }
 
-    /// Takes in the comparison that a commit made. An earlier commit that failed may have made part
-    /// of its repair, so the damage known before still counts, though no longer as a loss.
+    /// Takes in the comparison that a commit made. A commit that failed may have repaired everything
+    /// already, so earlier damage still counts as a repair, even if this comparison finds none.
     pub(super) fn note_damage(&mut self, audit: Option<Audit>) {
         if let Some(Audit { damage, .. }) = audit {
             (self.damage, self.drift) = (damage.max(self.damage.min(Damage::Altered)), Drift::None);
         }
     }
 
-    /// Call after a listing that began then, and after any repair that it called for.
+    /// Call after a listing and any repair that it called for. `began` is when the listing began.
     pub(super) fn made_right(
         &mut self,
         family: Family,

@@ -74,18 +74,20 @@ impl FamilySyncer {
         self.probing.probe.as_ref().is_some_and(|probe| probe.capabilities().can_serve())
     }
 
-    /// Old rules are removed on the strength of this. So it is [`Progress::Serving`] only in a step in
-    /// which a poll or a listing has shown our rules to be in place.
-    pub fn progress(&self, now: Instant) -> Progress {
-        let is_confirmed = self.auditing.confirmed_at == Some(now);
-        match &self.probing.probe {
-            _ if self.writing.is_at_rest() && !self.writing.is_adopted && is_confirmed => {
-                Progress::Serving
-            }
-            _ if self.can_serve() => Progress::Writing,
-            Some(probe) if !probe.is_in_doubt_of_rules() => Progress::Impossible,
-            _ => Progress::NotBegun,
+    pub fn progress(&self) -> Progress {
+        let (writing, probe) = (&self.writing, self.probing.probe.as_ref());
+        match self.can_serve() {
+            true if writing.has_committed && !writing.is_adopted => Progress::Serving,
+            true if !writing.has_committed && writing.job.failure().is_some() => Progress::Failing,
+            true => Progress::Writing,
+            false if probe.is_some_and(|it| !it.is_in_doubt_of_rules()) => Progress::Impossible,
+            false => Progress::NotBegun,
         }
+    }
+
+    /// Whether a poll or a listing has shown our rules to be in place, in this very step.
+    pub fn is_confirmed(&self, now: Instant) -> bool {
+        self.writing.is_at_rest() && self.auditing.confirmed_at == Some(now)
     }
 
     pub fn advance(&mut self, inputs: &Inputs, step: &mut Step) {

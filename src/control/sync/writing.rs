@@ -31,7 +31,7 @@ pub struct Writing {
     installed: Installed,
     /// Whether a commit has begun in this engine, and whether one has succeeded.
     pub has_begun: bool,
-    has_committed: bool,
+    pub has_committed: bool,
     /// How long the last commit worked, if it succeeded.
     last_took: Duration,
     /// Whether the next commit is to look for Services that the kernel refuses.
@@ -169,6 +169,10 @@ impl Writing {
     }
 
     pub(super) fn repair(&mut self, now: Instant) {
+        // A repair does not wait for the rest after a write, but it does wait for a backoff.
+        if !self.backlog.repair && self.job.failure().is_none() {
+            self.job.wake();
+        }
         self.backlog.repair = true;
         self.backlog.since.get_or_insert(now);
     }
@@ -200,10 +204,7 @@ impl Writing {
             self.backlog.services.extend(self.refused.iter().map(|one| one.service.clone()));
             self.backlog.since.get_or_insert(step.now);
         }
-        // A repair does not wait for the rest after a write, but it does wait for a backoff.
-        if self.backlog.repair && self.job.failure().is_none() {
-            self.job.wake();
-        }
+
         let Some(context) = self.context.as_ref().filter(|_| !self.backlog.is_empty()) else {
             return;
         };
@@ -235,7 +236,8 @@ impl Writing {
         let (family, now, batch) = (self.family, step.now, std::mem::take(&mut self.in_flight));
         let began = self.job.succeed(now);
         let took = now - began;
-        // A single slow commit, or one that wrote nothing, has more likely waited than worked.
+        // The rest follows the CPU time that commits take. A single slow commit, or one that wrote
+        // nothing, was probably waiting for a lock or a hung tool, so its length does not count.
         let busy = if commit.has_changed { took } else { took.min(timers::FIRST_RETRY) };
         let work = busy.min(std::mem::replace(&mut self.last_took, busy));
         // While changes keep coming, writing takes half of the time at most.
@@ -282,9 +284,9 @@ impl Writing {
         let (SyncError { fault, partial_failed, .. }, family, now) = (error, self.family, step.now);
         self.backlog.put_back(std::mem::take(&mut self.in_flight));
         if fault == Fault::OtherProxy {
-            // Nothing was tried. A conflict check follows, and then a write from a listing.
+            // Nothing was written. A conflict check follows, and the write is made after it.
             self.job.stop(now);
-            self.repair(now);
+            self.job.wait_until(now + timers::FIRST_RETRY);
             return false;
         }
         self.last_took = Duration::ZERO;

@@ -119,17 +119,15 @@ impl<K: Kernel> Iptables<K> {
             } else {
                 Err(Fault::NoTool(tables))
             };
-            let listing = if let Err(Fault::NoTool(_)) = listed {
-                self.list_without_tools(tables).await
-            } else {
-                listed
-            };
-            families[family] = match listing {
-                Ok(listing) => listing.scan_result(),
+            let listing = match listed {
+                Err(Fault::NoTool(_)) => self.list_without_tools(tables).await,
                 // A broken ip6tables must not cost IPv4.
-                Err(Fault::Failed { .. }) if family == Family::V6 => continue,
-                Err(fault) => return Err(fault),
+                Err(Fault::Failed { .. }) if family == Family::V6 => {
+                    self.list_without_tools(tables).await
+                }
+                listed => listed,
             };
+            families[family] = listing?.scan_result();
         }
         // If the tables changed during the listing, it may show a state that was later undone. The
         // activity is then made to differ from every poll, which causes another scan.

@@ -240,6 +240,8 @@ pub struct ScanResult {
     pub kube_proxy_rules: bool,
     /// Changes when those do, if they are read by the same means.
     pub kube_proxy_digest: u64,
+    /// kube-proxy has run here since the last boot. We never delete its canary in the mangle table.
+    pub has_had_kube_proxy: bool,
 }
 
 /// What one engine holds, and what else speaks for or against it.

@@ -174,6 +174,7 @@ impl Listing {
         let (name, policy) = declaration.split_once(' ').unwrap_or((declaration, ""));
         let scan_result = &mut self.scan_result;
         scan_result.kubelet |= KUBELET_HINTS.contains(&name);
+        scan_result.has_had_kube_proxy |= name == "KUBE-PROXY-CANARY";
         scan_result.has_a_say |= policy.starts_with("DROP");
         let Some(Some(table)) = self.current else { return };
         // We delete the canary from the tables that we write, and kube-proxy makes it at start.
