@@ -74,7 +74,7 @@ pub async fn run(settings: Config, flags: Values) -> Result<Ending, Error> {
     let shared = daemon.shared.clone();
     shared.records.borrow_mut().unposted.push((Milestone::Started, greeting));
     let ending = tokio::select! {
-        ending = daemon.serve() => ending?,
+        ending = daemon.serve() => ending.inspect_err(|_| daemon.planes.close())?,
         never = systemd::keep_informed(&shared) => match never {},
         _ = terminate.recv() => Ending::Signal,
         _ = interrupt.recv() => Ending::Signal,
@@ -247,7 +247,7 @@ impl Daemon {
 
     async fn save_on_exit(&mut self) {
         // No child of ours is to outlive us, or to write while we wait for the disk.
-        self.planes.jobs = Jobs::default();
+        self.planes.close();
         let saving = {
             let control = self.shared.control.borrow();
             let save =

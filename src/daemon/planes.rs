@@ -25,6 +25,12 @@ impl<F: Firewall + 'static> Planes<F> {
         self.open[Family::V4].as_ref().map(|plane| plane.describe()).unwrap_or_default()
     }
 
+    /// Ends all jobs, and leaves the rules to serve on their own.
+    pub fn close(&mut self) {
+        self.jobs = Jobs::default();
+        self.open.0.iter_mut().filter_map(Option::take).for_each(|plane| plane.leave());
+    }
+
     /// Returns the answer if there is one at once. Otherwise it will come from the jobs.
     pub fn perform(&mut self, action: FirewallAction, cluster: &Cluster) -> Option<Event> {
         let firewall = self.firewall.clone();
@@ -70,7 +76,7 @@ impl<F: Firewall + 'static> Planes<F> {
                     Event::Removed(store, firewall.remove(store, removal).await)
                 });
             }
-            FirewallAction::Reset => (self.jobs, self.open) = Default::default(),
+            FirewallAction::Reset => self.close(),
         }
         None
     }

@@ -32,6 +32,9 @@ pub trait DataPlane {
     /// Compares the kernel with what has been committed, and changes nothing.
     async fn audit(&self) -> Result<Audit, Fault>;
 
+    /// Tells the rules that nobody will keep them current from now on. They go on serving.
+    fn leave(&self) {}
+
     fn describe(&self) -> Description;
 }
 

@@ -34,7 +34,7 @@ pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples
         sh(&match contender.writes_iptables() {
             true => format!("iptables-save -t nat | sed 's|-d {ip}/32 |-d 10.96.0.255/32 |' | iptables-restore -w"),
             false => {
-                let element = format!("element ip edge-kube-proxy target-ports {{ {ip} . tcp . 80");
+                let element = format!("element ip kube-proxy target-ports {{ {ip} . tcp . 80");
                 format!("nft 'delete {element} }}; add {element} : 1 }}'")
             }
         });

@@ -188,7 +188,7 @@ impl Run {
         };
         for node in [node1, node2] {
             node.sh("systemctl enable edge-kube-proxy");
-            manual.follow(node, "--proxy-mode=nftables");
+            manual.follow(node, "--proxy-mode=nftables\"");
             manual.follow(node, "edge-kube-proxy=true");
             comes_to_be_native(node);
         }
@@ -198,7 +198,11 @@ impl Run {
         doctor_names_what_cuts_pods_off(node2, &FAULTS[1..]);
         self.reboot("native");
         comes_to_be_native(&self.cluster.nodes[0]);
-        self.roll_native_rules_back(&self.cluster.nodes, "systemctl disable");
+        for node in &self.cluster.nodes {
+            assert_all_is_well(&self.manual.follow(node, "--proxy-mode=nftables//"));
+            self.manual.follow(node, "systemctl disable");
+        }
+        self.comes_to_run_kube_proxy();
         self.checked("native: rolled back");
 
         let (manual, [node1, node2]) = (&self.manual, &self.cluster.nodes);
@@ -211,17 +215,13 @@ impl Run {
         comes_to_be_native(node2);
         self.checked("the bare image: switched");
         self.replace_pods("the bare image");
-        self.roll_native_rules_back(&self.cluster.nodes[..1], "rollout undo");
-        self.checked("the bare image: rolled back");
-    }
-
-    fn roll_native_rules_back(&self, from: &[Node], command: &str) {
-        from.iter().for_each(|node| drop(self.manual.follow(node, command)));
-        self.comes_to_run_kube_proxy();
-        for node in &self.cluster.nodes {
-            let report = self.manual.follow(node, "edge-kube-proxy cleanup");
-            assert!(report.contains("IPv4 chains from the native backend"), "{report}");
+        manual.follow(node1, "set image daemonset");
+        for node in [node1, node2] {
+            assert_all_is_well(&node.sh("edge-kube-proxy doctor --wait 60s"));
         }
+        self.cluster.admin(ADD_KUBE_PROXY);
+        self.comes_to_run_kube_proxy();
+        self.checked("the bare image: rolled back");
     }
 
     fn reapply_the_addon_and_patch_it(&self) {

@@ -17,7 +17,7 @@ use model::kernel::{Capabilities, Feature};
 use model::net::Family;
 use model::{Cluster, Host, NodeConfig};
 use rules::iptables::{Listing, Planner, reconcile, restore_text};
-use rules::nftables::{Draft, Ledger, Set};
+use rules::nftables::{Draft, Ledger, Set, TABLE};
 
 /// A name, a sample of good input, and the target.
 pub type Target = (&'static str, &'static [u8], fn(&[u8]));
@@ -106,7 +106,7 @@ fn native(data: &[u8]) {
     for family in Family::BOTH {
         let mut ledger =
             Ledger::of(&context(family, &Cluster::default(), &[]), &Cluster::default());
-        let mut reader = Reader::new(family, ledger.chains());
+        let mut reader = Reader::new(family, TABLE, ledger.chains());
         for message in netlink::messages(data).flatten().filter(|it| it.outcome().is_none()) {
             let object = netlink::Attributes::after(nftables::HEADER, message.payload);
             match message.kind {

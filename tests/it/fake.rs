@@ -11,7 +11,7 @@ use lab::random::Random;
 use lab::*;
 use model::net::{Family, Protocol};
 use rules::iptables::ParsedRule;
-use rules::nftables::{Chain, Chains, Change, Element, Key, Listing, Part, Rule, Set, Term};
+use rules::nftables::{Chain, Chains, Change, Element, Key, Listing, Part, Rule, Set, TABLE, Term};
 
 use tables::{Tables, blocks};
 
@@ -101,46 +101,54 @@ fn the_fake_accepts_refuses_and_holds_what_nf_tables_does() {
     let (real, mut fake, mut random) =
         (System::new(Default::default()), table::NativeTable::default(), Random::new(1));
     let ip = |last| [10, 0, 0, last].into();
-    let (keys, names) = ([1, 2].map(|last| Key::Front(ip(last), Protocol::Tcp, 80)), ["a", "b"]);
+    let keys = [1, 2].map(|last| Key::Front(ip(last), Protocol::Tcp, 80));
+    // A listing leaves out the chains of other programs, so these have names of ours.
+    let names @ [first, second] = ["edge-a", "services"];
+    let sets = [Set::Services, Set::Endpoints, Set::Lead];
     let parts = [
         Part::Address(0, ip(8)),
         Part::Address(0, ip(9)),
-        Part::Goto("a".into()),
-        Part::Goto("b".into()),
+        Part::Goto(first.into()),
+        Part::Goto(second.into()),
     ];
-    let rules: [Rule; 2] = [[Term::Drop].into(), [Term::Jump("b")].into()];
-    let known: Chains = [("a".into(), Chain { hook: None, rules: rules[..1].into() })].into();
+    let rules: [Rule; 3] =
+        [[Term::Drop].into(), [Term::Jump(second)].into(), [Term::HasLead, Term::Drop].into()];
+    let known: Chains = [(first.into(), Chain { hook: None, rules: rules[..1].into() })].into();
     let mut accepted = 0;
-    for _ in 0..400 {
+    for _ in 0..600 {
         let change = |_| {
             let (name, element) =
                 (random.pick(&names), Element(&keys[random.below(2)], &parts[random.below(4)]));
-            match random.below(30) {
+            match random.below(38) {
                 0..=2 => Change::Table,
                 3 => Change::DeleteTable,
-                4..=8 => Change::Set(random.pick(&[Set::Services, Set::Endpoints])),
+                4..=8 => Change::Set(random.pick(&sets)),
                 9..=12 => Change::Chain(name, None),
                 13..=14 => Change::Flush(name),
                 15..=16 => Change::DeleteChain(name),
-                17..=19 => Change::Rule("a", &rules[random.below(2)]),
+                17..=19 => Change::Rule(first, &rules[random.below(3)]),
                 20..=25 => Change::Add(element),
                 26..=27 => Change::Replace(element),
-                _ => Change::Delete(element),
+                28..=29 => Change::Delete(element),
+                30 => Change::DeleteEmptyTable,
+                31 => Change::FlushSet(random.pick(&sets).name()),
+                32 => Change::DeleteSet(random.pick(&sets).name()),
+                33..=35 => Change::Lead(random.pick(&[None, Some(600)])),
+                _ => Change::ExpectNoChain(name),
             }
         };
         let changes = [0; 2].map(change);
-        let is_accepted = real.commit(Family::V4, &changes).is_ok();
+        let is_accepted = real.commit(Family::V4, TABLE, &changes).is_ok();
         assert_eq!(fake.commit(&changes).is_ok(), is_accepted, "{changes:?} on {fake:?}");
         let describe = |mut listing: Listing| {
             listing.elements.sort();
-            format!("{listing:?}")
+            format!("{:?}", Listing { services_handle: 0, ..listing })
         };
-        assert_eq!(
-            describe(fake.list(&known)),
-            describe(real.list(Family::V4, &known).unwrap()),
-            "{changes:?}"
-        );
+        for known in [Some(&known), None] {
+            let listed = real.list(Family::V4, TABLE, known).unwrap();
+            assert_eq!(describe(fake.list(TABLE, known)), describe(listed), "{changes:?}");
+        }
         accepted += usize::from(is_accepted);
     }
-    assert!((60..340).contains(&accepted), "{accepted} were accepted");
+    assert!((90..510).contains(&accepted), "{accepted} were accepted");
 }

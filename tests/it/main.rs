@@ -87,6 +87,7 @@ mod pods;
 mod reconnects;
 mod recovery;
 mod rivals;
+mod rollback;
 mod rules;
 mod soak;
 mod status;

@@ -30,7 +30,7 @@ fn comes_to_be_native_alone() {
     eventually("our native rules alone", || {
         let has_iptables_rules = |backend: Backend| backend.save().contains("KUBE-S");
         native::has_rules()
-            && !sh("nft list tables").contains(" kube-proxy")
+            && !native::list().contains("service-ips")
             && !Backend::BOTH.into_iter().any(has_iptables_rules)
     });
 }
@@ -52,9 +52,7 @@ fn between_our_iptables_and_native_rules(lab: &Lab) {
         comes_to_be_native_alone();
         eventually("iptables to be empty", || lab.backend.rules().is_empty());
         assert_eq!((proxy.mode(), homes()), ("nftables".into(), first_homes));
-        sh(&format!(
-            "nft list ruleset | sed -n '/^table ip6* edge-kube-proxy/,/^}}/p' >{DIR}/saved"
-        ));
+        sh(&format!("nft list ruleset | sed -n '/^table ip6* .*kube-proxy/,/^}}/p' >{DIR}/saved"));
 
         proxy.stop();
         proxy = lab.start(Kind::Ours, &[]);
@@ -77,6 +75,12 @@ fn between_native_rules_and_kube_proxy_on_iptables(lab: &Lab) {
 }
 
 fn swap_with_kube_proxy(lab: &Lab, our_flags: &[&str]) {
+    // With `nft`, its iptables mode deletes our table before it serves, which `rollback.rs` covers.
+    let launch_kube_proxy = || match lab.mode {
+        Mode::Nftables => lab.launch(Kind::KubeProxy, &[]),
+        _ => Proxy::spawn(native::hide_nft(&mut lab.proxy_command(Kind::KubeProxy))),
+    };
+    let has_our_chains = || native::list().contains("edge-");
     let mut kube_proxy = lab.start(Kind::KubeProxy, &[]);
     under_load(lab, || {
         let mut ours = lab.launch(Kind::Ours, our_flags);
@@ -87,19 +91,19 @@ fn swap_with_kube_proxy(lab: &Lab, our_flags: &[&str]) {
         lab.settle();
 
         // It comes back while we run.
-        kube_proxy = lab.launch(Kind::KubeProxy, &[]);
-        eventually("our tables to go", || native::list().is_empty());
+        kube_proxy = launch_kube_proxy();
+        eventually("our chains to go", || !has_our_chains());
         lab.settle();
         kube_proxy.stop();
         comes_to_be_native_alone();
 
         // It comes back after we have stopped, as in a DaemonSet's rollback.
         ours.stop();
-        kube_proxy = lab.start(Kind::KubeProxy, &[]);
+        kube_proxy = launch_kube_proxy();
         let web = lab.deploy(Service::new("web", 10).with_node_port().on([Y]));
         lab.from(A).to(web.cluster_ip()).reaches([Y]);
         assert!(lab.command(&["cleanup"]).ok().contains("nothing else was removed"));
-        assert_eq!((native::list(), lab.command(&["cleanup"]).code), (String::new(), 1));
+        assert_eq!((has_our_chains(), lab.command(&["cleanup"]).code), (false, 1));
     });
 }
 

@@ -158,7 +158,7 @@ fn any_damage_is_repaired_and_other_tables_cost_nothing() {
     lab.wait_for_two_polls(&proxy);
     assert_eq!(ipv4_syncs(), syncs);
 
-    let ours = "ip edge-kube-proxy";
+    let ours = "ip kube-proxy";
     for damage in [
         "flush ruleset".into(),
         format!("flush table {ours}"),
@@ -166,10 +166,21 @@ fn any_damage_is_repaired_and_other_tables_cost_nothing() {
         format!("flush map {ours} endpoints"),
         format!("flush chain {ours} tcp-cluster-ip-3"),
         format!("insert rule {ours} services ip daddr {{ 10.96.0.10, 10.96.0.11 }} drop"),
-        format!("delete chain {ours} nat-prerouting"),
-        format!("add chain {ours} nat-output {{ policy drop; }}"),
-        format!("add chain {ours} stray {{ type filter hook forward priority 0; policy drop; }}"),
-        format!("add set {ours} stray {{ type ipv4_addr; }}"),
+        format!("delete table {ours}"),
+        format!("delete chain {ours} edge-prerouting"),
+        format!("add chain {ours} edge-output {{ policy drop; }}"),
+        format!(
+            "delete chain {ours} edge-output; add chain {ours} edge-output {{ type filter hook forward priority 0; }}"
+        ),
+        format!(
+            "add chain {ours} edge-stray {{ type filter hook forward priority 0; policy drop; }}"
+        ),
+        format!(
+            "flush chain {ours} edge-postrouting; delete set {ours} hairpins; add set {ours} hairpins {{ type mark; }}"
+        ),
+        format!("flush set {ours} lead"),
+        "flush chain ip edge-kube-proxy localnet-guard".into(),
+        "delete table ip6 edge-kube-proxy".into(),
         format!("add element {ours} services {{ 10.97.0.1 . icmp . 1 : accept }}"),
         format!(
             "delete element {ours} services {{ 10.96.0.10 . tcp . 80 }}; add element {ours} services {{ 10.96.0.10 . tcp . 80 : drop }}"
@@ -191,6 +202,88 @@ fn any_damage_is_repaired_and_other_tables_cost_nothing() {
 }
 
 #[test]
+fn chains_and_sets_of_others_are_no_damage_and_outlast_repairs_and_cleanup() {
+    let lab = lab();
+    write_every_shape(&lab);
+    let mut proxy = lab.start(Kind::Ours, &[]);
+    let (before, first_homes) = (handles(), homes(&lab));
+    sh("nft 'table ip kube-proxy { set theirs { type ipv4_addr; elements = { 10.0.0.1 }; }; \
+        chain theirs { type filter hook input priority 5; ip saddr @theirs accept; }; }'");
+    let theirs =
+        || sh("nft -a list chain ip kube-proxy theirs; nft -a list set ip kube-proxy theirs");
+    let as_written = theirs();
+    // The commit that follows a foreign change starts from a listing.
+    lab.settle();
+    let now = handles();
+    assert!(before.iter().all(|line| now.contains(line)), "rules were written again");
+    assert_eq!(proxy.metric("edge_kube_proxy_repairs_total"), 0.0);
+
+    sh("nft 'flush chain ip kube-proxy edge-postrouting; delete set ip kube-proxy hairpins; \
+        add set ip kube-proxy hairpins { type mark; }'");
+    eventually("the set to be replaced", || !native::list().contains("type mark"));
+    assert_eq!((theirs(), homes(&lab)), (as_written.clone(), first_homes));
+
+    proxy.stop();
+    lab.command(&["cleanup"]).ok();
+    assert_eq!(theirs(), as_written);
+    assert_eq!(native::list().matches(" {\n").count(), 3, "{}", native::list());
+}
+
+/// Calico's automatic mode picks nftables if `nft` finds any chain in a table `kube-proxy`.
+#[test]
+fn calico_finds_chains_in_the_table_that_it_looks_for() {
+    let lab = lab();
+    let _proxy = lab.start(Kind::Ours, &[]);
+    for family in ["ip", "ip6"] {
+        let listed: serde_json::Value =
+            serde_json::from_str(&sh(&format!("nft --json list chains {family}"))).unwrap();
+        let objects = listed["nftables"].as_array().unwrap();
+        assert!(objects.iter().any(|it| it["chain"]["table"] == "kube-proxy"), "{listed}");
+    }
+}
+
+on_both_backends!(Lab::with_file: a_service_goes_before_a_host_port_and_after_an_add_on);
+
+/// k3s's ServiceLB and kube-vip put a load balancer's address on the node.
+fn a_service_goes_before_a_host_port_and_after_an_add_on(lab: &Lab) {
+    let ranges = [format!("{}/32", OUTSIDE.ip(false)), format!("{}/128", OUTSIDE.ip(true))];
+    let web = Service::new("web", 10).with_load_balancer("VIP").externally_local().on([B, X]);
+    let web = web.spec(json!({"loadBalancerSourceRanges": ranges}));
+    let meshed = Service::new("meshed", 11).on([X]);
+    lab.put_all(web.objects().into_iter().chain(meshed.objects()));
+    for (way, tool, flag) in [(Way::TCP4, "iptables", ""), (Way::TCP6, "ip6tables", "nodad")] {
+        let [balancer, cluster_ip] =
+            [web.load_balancer(), meshed.cluster_ip()].map(|it| it.address(way).ip());
+        let to_pod = format!("-p tcp --dport 80 -j DNAT --to {}", Front::at(C, 8080).address(way));
+        sh(&format!(
+            "ip address add {balancer} dev eth0 {flag}; for chain in PREROUTING OUTPUT; do
+             {tool} -w -t nat -A $chain -m addrtype --dst-type LOCAL {to_pod}
+             {tool} -w -t nat -I $chain -d {cluster_ip} {to_pod}; done"
+        ));
+    }
+    let trip = |client, front| lab.from(client).to(front).by([Way::TCP4, Way::TCP6]);
+    let start = || lab.start(Kind::Ours, &["--proxy-mode=nftables"]);
+    let the_service_wins = || {
+        trip(OUTSIDE, web.load_balancer()).reaches([B]).keeps_its_address();
+        trip(OUTSIDE.alias(1), web.load_balancer()).gets_no_answer();
+    };
+    let mut proxy = start();
+    assert!(proxy.mode() == "nftables" && !native::lead_runs_out());
+    the_service_wins();
+    trip(OUTSIDE, Front::at(NODE1, 80)).reaches([C]);
+    trip(A, meshed.cluster_ip()).reaches([C]);
+    trip(NODE1, meshed.cluster_ip()).reaches([C]);
+
+    // The lead lasts through a restart, but not for rules that are left behind.
+    proxy.stop();
+    the_service_wins();
+    native::end_lead();
+    trip(OUTSIDE, web.load_balancer()).reaches([C]);
+    let _proxy = start();
+    the_service_wins();
+}
+
+#[test]
 fn the_nft_of_three_debians_prints_the_table_and_loads_it_again() {
     for release in ["bullseye", "bookworm", "trixie"] {
         let root = tools::cache().join(format!("nft-{release}"));
@@ -207,11 +300,10 @@ fn the_nft_of_three_debians_prints_the_table_and_loads_it_again() {
             // An older nft may crash over a newer one's sets, so each reads for itself.
             let list = || native::in_order(&sh(&format!("{nft} list ruleset")));
             let (first_homes, live) = (homes(&lab), list());
+            sh(&format!("{nft} list ruleset >{DIR}/saved"));
             proxy.stop();
             sh(&format!("mkdir -p {root}/run; mount --bind {DIR} {root}/run"));
-            sh(&format!(
-                "{nft} list ruleset >{DIR}/saved; {nft} flush ruleset; {nft} -f /run/saved"
-            ));
+            sh(&format!("{nft} flush ruleset; {nft} -f /run/saved"));
             // The saved rules serve at boot, before the proxy starts.
             assert!(live.len() > 400 && list() == live, "{release}");
             lab.from(OUTSIDE).to(web.node_port()).reaches([A, B, X]).is_masqueraded();
@@ -240,7 +332,7 @@ fn the_nft_of_three_debians_prints_the_table_and_loads_it_again() {
 #[test]
 fn a_refused_service_costs_only_itself_and_keeps_its_rules_across_a_restart() {
     let lab = lab();
-    sh("nft 'add table ip edge-kube-proxy; add map ip edge-kube-proxy endpoints \
+    sh("nft 'add table ip kube-proxy; add map ip kube-proxy endpoints \
         { type ipv4_addr . inet_proto . inet_service . classid : ipv4_addr; size 24; }'");
     let mut proxy = lab.start(Kind::Ours, &[]);
     let big = lab.deploy(Service::new("big", 10).on([X]));
@@ -283,7 +375,7 @@ fn damage_after_a_large_load_is_heard_and_the_load_itself_causes_no_listing() {
     let larger = lab.comes_to_hold_fresh_rules();
     assert!(larger.len() > fresh.len() + 1500);
     assert_eq!(full_syncs(&proxy), syncs);
-    sh("nft flush map ip edge-kube-proxy endpoints");
+    sh("nft flush map ip kube-proxy endpoints");
     eventually("the repair", || native::rules() == larger);
 }
 
@@ -308,10 +400,8 @@ fn a_load_larger_than_the_socket_takes_needs_no_privilege() {
     ];
     let proxy = lab.launch_under(&script, &[]);
     proxy.comes_to_log("IPv4 rules are in force");
-    let listing = sh(&format!(
-        "nsenter --net=/proc/{}/ns/net nft list table ip edge-kube-proxy",
-        proxy.pid()
-    ));
+    let listing =
+        sh(&format!("nsenter --net=/proc/{}/ns/net nft list table ip kube-proxy", proxy.pid()));
     let loaded = native::in_order(&listing);
     let count = |map: &str| {
         loaded.iter().filter(|line| line.contains(map) && line.contains(" . tcp . 80 ")).count()
@@ -335,6 +425,7 @@ fn a_snapshot_leaves_newer_rules_alone_until_they_are_damaged() {
     proxy.comes_to_log("serving from a snapshot");
     proxy.comes_to_answer(200);
     trip.reaches([Y]);
+    assert!(!native::list().contains("expires"), "adopted rules must get their lead back");
     lab.flush();
     trip.comes_to_reach(X);
     sh("ip link set api0 up");
@@ -429,7 +520,7 @@ fn the_commands_know_the_native_rules() {
     assert!(verdict.contains("No findings"), "{verdict}");
 
     proxy.stop();
-    sh("nft flush map ip edge-kube-proxy endpoints");
+    sh("nft flush map ip kube-proxy endpoints");
     let flags = lab.flags();
     let verdict = lab.command(&["doctor", &flags[0], &flags[1], &flags[2], &flags[3]]);
     assert!(verdict.code == 1 && verdict.stdout.contains("the IPv4 rules differ"), "{verdict:?}");

@@ -12,10 +12,10 @@ const ROUNDS_FOR_A_TREND: usize = 100;
 
 /// None of it touches the Service that is under load.
 const NATIVE_MEDDLING: [&str; 5] = [
-    "nft add rule ip edge-kube-proxy services meta l4proto 253 drop",
-    "nft add element ip edge-kube-proxy services '{ 10.97.0.1 . tcp . 1 : drop }'",
-    "nft flush set ip6 edge-kube-proxy hairpins; nft flush set ip edge-kube-proxy cluster-ips",
-    "nft 'add chain ip edge-kube-proxy stray { type filter hook input priority 0; }'",
+    "nft add rule ip kube-proxy services meta l4proto 253 drop",
+    "nft add element ip kube-proxy services '{ 10.97.0.1 . tcp . 1 : drop }'",
+    "nft flush set ip6 kube-proxy hairpins; nft flush set ip kube-proxy closed-ips",
+    "nft 'add chain ip kube-proxy edge-stray { type filter hook input priority 0; }'",
     "nft add table inet other; nft delete table inet other",
 ];
 

@@ -1,33 +1,38 @@
-//! From each released binary to this one, under traffic.
+//! From each released binary to this one, under traffic. `tests/setup.sh released` builds them.
+
+use std::path::PathBuf;
 
 use lab::*;
 
-/// `tests/setup.sh released` builds these commits.
-const RELEASES: [&str; 1] = ["85f3786"];
+on_every_engine!(Lab::new: everything_carries_over_from_85f3786, everything_carries_over_from_506b132);
 
-on_every_engine!(Lab::new: rules_sticky_clients_and_the_snapshot_carry_over);
-
-fn rules_sticky_clients_and_the_snapshot_carry_over(lab: &Lab) {
-    for release in RELEASES {
-        let binary = tools::cache().join(format!("released-{release}/edge-kube-proxy"));
-        if let Some(binary) = tools::optional("the released binary", Some(binary)) {
-            upgrade_from(lab, &binary);
-        }
-    }
+fn released_binary(release: &str) -> Option<PathBuf> {
+    let binary = tools::cache().join(format!("released-{release}/edge-kube-proxy"));
+    tools::optional("the released binary", Some(binary))
 }
 
-fn upgrade_from(lab: &Lab, binary: &std::path::Path) {
+fn everything_carries_over_from_85f3786(lab: &Lab) {
+    upgrade_from(lab, "85f3786");
+}
+
+fn everything_carries_over_from_506b132(lab: &Lab) {
+    upgrade_from(lab, "506b132");
+}
+
+fn homes(lab: &Lab, sticky: &Service) -> Vec<[Answer; 4]> {
+    let trip = |index| lab.from(OUTSIDE.alias(index)).to(sticky.cluster_ip());
+    (0..20).map(|index| Way::ALL.map(|way| trip(index).once(way))).collect()
+}
+
+fn upgrade_from(lab: &Lab, release: &str) {
+    let Some(binary) = released_binary(release) else { return };
     let mut random = random::Random::new(5);
     (20..60).for_each(|number| lab.write(&Service::random(number, &mut random)));
-    let mut released = Proxy::spawn(&mut lab.proxy_command_as(Kind::Ours, binary));
+    let mut released = Proxy::spawn(&mut lab.proxy_command_as(Kind::Ours, &binary));
     let web = lab.deploy(Service::new("web", 10).with_node_port().on([B, X]));
     let sticky = lab.deploy(Service::new("sticky", 11).sticky(600).on([B, X, Y]));
-    let homes = || {
-        let home =
-            |n| Way::ALL.map(|way| lab.from(OUTSIDE.alias(n)).to(sticky.cluster_ip()).once(way));
-        (0..20).map(home).collect::<Vec<_>>()
-    };
-    // The releases served nftables mode with iptables, so there the rules move.
+    let homes = || homes(lab, &sticky);
+    // One release served nftables mode with iptables, and one in another table, so there the rules move.
     let moves = lab.mode == Mode::Nftables;
     let (first_homes, rules) =
         (homes(), if moves { lab.fresh_rules(&[]) } else { lab.comes_to_hold_fresh_rules() });
@@ -56,4 +61,31 @@ fn upgrade_from(lab: &Lab, binary: &std::path::Path) {
     proxy.comes_to_log("serving from a snapshot");
     eventually("the same rules", || lab.rules() == rules);
     sh("ip link set api0 up");
+}
+
+/// The snapshot may be older than the rules, so it must not replace them, even to move them.
+#[test]
+fn a_released_table_serves_on_until_the_api_server_is_back() {
+    let Some(binary) = released_binary("506b132") else { return };
+    let lab = Lab::new(crate::BINARY, Backend::Nft).in_mode(Mode::Nftables);
+    let start_release =
+        |flags: &[&str]| Proxy::spawn(lab.proxy_command_as(Kind::Ours, &binary).args(flags));
+    let mut released = start_release(&[]);
+    let web = lab.deploy(Service::new("web", 10).with_node_port().on([X]));
+    let sticky = lab.deploy(Service::new("sticky", 11).sticky(600).on([B, X, Y]));
+    released.stop();
+    released = start_release(&["--state-dir="]);
+    let trip = lab.from(OUTSIDE).to(lab.deploy(web.on([Y])).node_port());
+    let (first_homes, load) = (homes(&lab, &sticky), trip.clone().keep_busy());
+    released.stop();
+
+    sh("ip link set api0 down");
+    let proxy = lab.launch(Kind::Ours, &[]);
+    proxy.comes_to_log("serving from a snapshot");
+    proxy.comes_to_answer(200);
+    trip.reaches([Y]);
+    sh("ip link set api0 up");
+    lab.comes_to_hold_fresh_rules();
+    assert_eq!(homes(&lab, &sticky), first_homes);
+    load.lost_nothing();
 }

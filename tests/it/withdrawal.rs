@@ -29,7 +29,9 @@ impl SlowKubeProxy {
             r#"until [ "$1" = --version ] || [ -e "$here/${tool%-*}-may-go" ]; do
                kill -0 $PPID || exit 1; sleep 0.1; done"#,
         );
-        let _process = Proxy::spawn(tools.put_before(&mut lab.proxy_command(Kind::KubeProxy)));
+        // With `nft` it would delete a native table at once.
+        let mut command = lab.proxy_command(Kind::KubeProxy);
+        let _process = Proxy::spawn(native::hide_nft(tools.put_before(&mut command)));
         SlowKubeProxy { tools, _process }
     }
 
@@ -45,7 +47,7 @@ impl SlowKubeProxy {
 
 fn has_native_rules(tool: &str) -> bool {
     let family = tool.trim_end_matches("tables");
-    sh(&format!("nft list table {family} {} || true", native::TABLE)).contains("nat-prerouting")
+    sh(&format!("nft list table {family} {} || true", native::TABLE)).contains("edge-prerouting")
 }
 
 fn native_rules_outlast_a_slow_first_sync(lab: &Lab) {
@@ -65,6 +67,9 @@ fn outlast_a_slow_first_sync(lab: &Lab, flag: &str, has_our_rules: impl Fn(&str)
     let load = lab.from(A).to(web.cluster_ip()).keep_busy();
     let kube_proxy = SlowKubeProxy::start(lab);
     ours.comes_to_log("standby: ");
+    if flag == NFTABLES {
+        eventually("our lead to get its timeout", native::lead_runs_out);
+    }
     for tool in TOOLS {
         kube_proxy.comes_to_hook(tool);
         // Longer than we wait between two looks at its rules.

@@ -225,10 +225,17 @@ impl World {
 
     pub fn damage_native(&self, mishap: Mishap, family: Family) {
         let (netfilter, pick) = (&mut *self.netfilter.borrow_mut(), self.below(1000));
+        // kube-proxy would not repair its chains before its next full sync, an hour later.
+        if netfilter.has_kube_proxy_chains(family) {
+            return;
+        }
         let table = &mut netfilter.native[family];
         let (chains, elements) = (table.chains.len(), table.elements.len().max(1));
         match mishap {
-            Mishap::Flush if pick % 2 == 0 => *table = Default::default(),
+            Mishap::Flush if pick % 4 == 0 => *table = Default::default(),
+            Mishap::Flush if pick % 2 == 0 => {
+                (*table, netfilter.guard_tables[family]) = Default::default()
+            }
             Mishap::Flush => table.chains.values_mut().for_each(|chain| chain.rules.clear()),
             Mishap::HookDeleted => drop(table.chains.remove(NAT_PREROUTING)),
             Mishap::HookDoubled => table

@@ -40,10 +40,9 @@ pub struct Netfilter {
     pub without_nat: Vec<Place>,
     pub installed: u64,
     pub native: PerFamily<NativeTable>,
+    pub guard_tables: PerFamily<NativeTable>,
     /// How often another program has changed each of those.
     pub disturbances: PerFamily<u32>,
-    pub nftables_mode: PerFamily<bool>,
-    pub nftables_mode_writes: u32,
     /// Processes other than listings.
     pub forks: usize,
     pub listings: usize,
@@ -72,9 +71,8 @@ impl Netfilter {
             without_nat: Vec::new(),
             installed: 0,
             native: PerFamily::default(),
+            guard_tables: PerFamily::default(),
             disturbances: PerFamily::default(),
-            nftables_mode: PerFamily::default(),
-            nftables_mode_writes: 0,
             forks: 0,
             listings: 0,
         }

@@ -25,13 +25,31 @@ fn rejection(change: &Change) -> Fault {
 impl Netfilter {
     /// Whether kube-proxy's nftables mode has its chains in the kernel, and so serves.
     pub fn has_kube_proxy_chains(&self, family: Family) -> bool {
-        self.nftables_mode[family]
+        self.native[family].chains.contains_key(KUBE_PROXY_PREROUTING)
     }
 
     /// One sync of kube-proxy's nftables mode.
     pub fn write_kube_proxy_chains(&mut self, family: Family) {
-        self.nftables_mode[family] = true;
-        self.nftables_mode_writes += 1;
+        const SERVICE: &str = "service-ULMVA6XW-ns1/svc1/tcp/p80";
+        let chain = |point: Option<i32>, term: Term| Chain {
+            hook: point.map(|point| Hook { is_nat: true, point, priority: -100 }),
+            rules: vec![[term].into()],
+        };
+        let chains = [
+            (SERVICE, chain(None, Term::Accept)),
+            (SERVICES, chain(None, Term::Jump(SERVICE))),
+            (KUBE_PROXY_PREROUTING, chain(Some(0), Term::Jump(SERVICES))),
+            ("nat-output", chain(Some(3), Term::Jump(SERVICES))),
+        ];
+        let mut changes = vec![Change::Table];
+        changes.extend(chains.iter().flat_map(|(name, chain)| chain.changes(name)));
+        self.native[family].commit(&changes).expect("kube-proxy's chains");
+        self.native[family].other_sets.insert("service-ips".into());
+        self.disturbances[family] += 1;
+    }
+
+    fn native_table(&mut self, family: Family, name: &str) -> &mut NativeTable {
+        if name == TABLE { &mut self.native[family] } else { &mut self.guard_tables[family] }
     }
 
     pub fn has_our_chains(&self, family: Family) -> bool {
@@ -59,7 +77,7 @@ impl FakeNative {
 }
 
 impl Kernel for FakeNative {
-    fn commit(&self, family: Family, changes: &[Change]) -> Result<(), Fault> {
+    fn commit(&self, family: Family, table: &str, changes: &[Change]) -> Result<(), Fault> {
         let (world, is_flaky, weight) =
             (&self.0, self.is_flaky(), changes.iter().map(Change::weight).sum());
         if weight > self.room(weight) {
@@ -67,7 +85,8 @@ impl Kernel for FakeNative {
         }
         if !is_flaky || world.below(2) == 0 {
             self.check(changes)?;
-            let commit = || world.netfilter.borrow_mut().native[family].commit(changes);
+            let commit =
+                || world.netfilter.borrow_mut().native_table(family, table).commit(changes);
             world
                 .harmlessly(
                     Store { engine: Engine::Native, family },
@@ -75,6 +94,15 @@ impl Kernel for FakeNative {
                     commit,
                 )
                 .map_err(|index| rejection(&changes[index]))?;
+            let netfilter = world.netfilter.borrow();
+            let services = netfilter.native[family].chains.get(SERVICES);
+            if netfilter.has_kube_proxy_chains(family)
+                && services.is_none_or(|it| it.rules.is_empty())
+            {
+                world.violate(format!(
+                    "1: kube-proxy's {family} chains lead nowhere after {changes:?}"
+                ));
+            }
         }
         if is_flaky { Err(Fault::Netlink("no answer".into())) } else { Ok(()) }
     }
@@ -95,21 +123,21 @@ impl Kernel for FakeNative {
         NativeTable::default().commit(changes).map_err(|index| rejection(&changes[index]))
     }
 
-    fn list(&self, family: Family, known: &Chains) -> Result<Listing, Fault> {
+    fn list(&self, family: Family, table: &str, known: Option<&Chains>) -> Result<Listing, Fault> {
         let netfilter = &mut *self.0.netfilter.borrow_mut();
-        netfilter.listings += 1;
+        netfilter.listings += usize::from(known.is_some() && table == TABLE);
         match self.0.has(Trouble::ListingsFail) {
             true => Err(Fault::Netlink("no memory".into())),
-            false => Ok(netfilter.native[family].list(known)),
+            false => Ok(netfilter.native_table(family, table).list(table, known)),
         }
-    }
-
-    fn is_hooked(&self, family: Family) -> Result<bool, Fault> {
-        Ok(self.0.netfilter.borrow().native[family].chains.contains_key(NAT_PREROUTING))
     }
 
     fn recent_list(&self, _: &str) -> String {
         String::new()
+    }
+
+    fn released_clients(&self, _: Family) -> Result<Vec<StickyClient>, Fault> {
+        unreachable!("no earlier release has run")
     }
 
     fn stick(&self, _: Family, _: &[StickyClient]) -> Result<(), Fault> {
@@ -131,19 +159,6 @@ impl Kernel for FakeNative {
             if std::mem::replace(&mut has_waited, true) { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
-    }
-
-    fn kube_proxy_table(&self, family: Family) -> Result<Option<u32>, Fault> {
-        let netfilter = self.0.netfilter.borrow();
-        Ok(netfilter.has_kube_proxy_chains(family).then_some(netfilter.nftables_mode_writes))
-    }
-
-    fn kube_proxy_writes(&self) -> u32 {
-        self.0.netfilter.borrow().nftables_mode_writes
-    }
-
-    fn remove_kube_proxy_table(&self, family: Family) -> Result<usize, Fault> {
-        Ok(std::mem::take(&mut self.0.netfilter.borrow_mut().nftables_mode[family]).into())
     }
 
     fn routes_localnet(&self) -> bool {

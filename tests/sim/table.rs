@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use model::net::Protocol;
 use rules::nftables::*;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -10,6 +11,10 @@ pub struct NativeTable {
     pub exists: bool,
     pub sets: BTreeSet<Set>,
     pub chains: Chains,
+    /// The sets of kube-proxy and of other programs.
+    pub other_sets: BTreeSet<String>,
+    /// The timeout of the elements in the set `lead`, if it has any.
+    pub lead: Option<Option<u32>>,
     pub elements: BTreeMap<(Key, (u8, u32)), Part>,
 }
 
@@ -30,6 +35,29 @@ impl NativeTable {
         match *change {
             Change::Table => self.exists = true,
             Change::DeleteTable => *self = NativeTable::default(),
+            Change::WakeTable => {}
+            Change::DeleteEmptyTable => {
+                let old = std::mem::take(self);
+                (old.sets.is_empty() && old.other_sets.is_empty() && old.chains.is_empty())
+                    .then_some(())?;
+            }
+            Change::FlushSet(name) => match self.sets.iter().find(|set| set.name() == name) {
+                Some(Set::Lead) => self.lead = None,
+                Some(set) => self.elements.retain(|(key, _), it| Element(key, it).set() != *set),
+                None => drop(self.other_sets.get(name)?),
+            },
+            Change::DeleteSet(name) => {
+                self.apply(&Change::FlushSet(name))?;
+                self.sets.retain(|set| set.name() != name);
+                self.other_sets.remove(name);
+                let mut terms = self.chains.values().flat_map(|chain| &chain.rules).flatten();
+                (!terms.any(|term| set_of(term).is_some_and(|set| set.name() == name)))
+                    .then_some(())?;
+            }
+            Change::Lead(timeout) => {
+                self.lead = Some(self.sets.contains(&Set::Lead).then_some(timeout)?)
+            }
+            Change::ExpectNoChain(name) => (!self.chains.contains_key(name)).then_some(())?,
             Change::Set(set) => drop(self.sets.insert(set)),
             Change::Chain(name, hook) => {
                 let chain =
@@ -48,8 +76,7 @@ impl NativeTable {
             Change::Rule(name, rule) => {
                 let is_possible = |term: &Term| match term {
                     Term::Jump(to) => self.chains.contains_key(*to),
-                    Term::ToService => self.sets.contains(&Set::Services),
-                    _ => true,
+                    _ => set_of(term).is_none_or(|set| self.sets.contains(&set)),
                 };
                 rule.iter().all(is_possible).then_some(())?;
                 self.chains.get_mut(name)?.rules.push(rule.clone());
@@ -69,21 +96,40 @@ impl NativeTable {
         Some(())
     }
 
-    pub fn list(&self, known: &Chains) -> Listing {
-        let listed = |(name, chain): (&ChainName, &Chain)| {
-            let is_right = known.get(name).is_some_and(|known| known.rules == chain.rules);
-            // The proxy counts who holds its own copy of a name, so this is another.
-            (
-                ChainName::from(&**name),
-                ListedChain { hook: chain.hook, length: chain.rules.len(), is_right },
-            )
-        };
-        Listing {
-            exists: self.exists,
-            is_spoilt: false,
-            sets: self.sets.clone(),
-            chains: self.chains.iter().map(listed).collect(),
-            elements: self.elements.iter().map(|((key, _), part)| (*key, part.clone())).collect(),
+    pub fn list(&self, table: &str, known: Option<&Chains>) -> Listing {
+        let mut listing =
+            Listing { exists: self.exists, sets: self.sets.clone(), ..Listing::default() };
+        for (name, chain) in &self.chains {
+            let is_read = known.is_some() || &**name == SERVICES;
+            let listed = ListedChain {
+                hook: chain.hook,
+                drops: false,
+                length: if is_read { chain.rules.len() } else { 0 },
+                is_right: known
+                    .and_then(|all| all.get(name))
+                    .is_some_and(|it| it.rules == chain.rules),
+            };
+            listing.add_chain(table, name, listed);
         }
+        self.other_sets.iter().for_each(|name| listing.add_other_set(name));
+        if known.is_some() {
+            listing
+                .elements
+                .extend(self.elements.iter().map(|((key, _), part)| (*key, part.clone())));
+            listing.lead.extend(Protocol::ALL.into_iter().filter(|_| self.lead == Some(None)));
+        }
+        listing
+    }
+}
+
+/// The set that a term looks into.
+fn set_of(term: &Term) -> Option<Set> {
+    match term {
+        Term::ToService => Some(Set::Services),
+        Term::ToPort(map) => Some(*map),
+        Term::Pick(_) => Some(Set::Endpoints),
+        Term::Hairpin(_) => Some(Set::Hairpins),
+        Term::HasLead => Some(Set::Lead),
+        _ => None,
     }
 }

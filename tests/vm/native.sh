@@ -1,13 +1,13 @@
 # shellcheck shell=sh
 # Sourced by packets.sh: the same round, with native nftables.
 
-has_no_table() { is_empty sh -c 'nft list tables | grep edge-kube-proxy'; }
+has_no_table() { is_empty sh -c 'nft list tables | grep kube-proxy'; }
 metric() { wget -q -O - http://127.0.0.1:10249/metrics | awk "/^$1/ {n += \$2} END {print n}"; }
 wrote_nothing() { [ "$(metric kubeproxy_sync_proxy_rules_iptables_last)" = 0 ]; }
 is_in_mode() { [ "$(wget -q -O - http://127.0.0.1:10249/proxyMode)" = "$1" ]; }
 loads_again() {
-    for family in $(nft list tables | awk '/edge-kube-proxy/ {print $2}'); do
-        nft list table "$family" edge-kube-proxy >/tmp/saved && nft delete table "$family" edge-kube-proxy &&
+    for family in $(nft list tables | awk '$3 == "kube-proxy" {print $2}'); do
+        nft list table "$family" kube-proxy >/tmp/saved && nft delete table "$family" kube-proxy &&
             nft -f /tmp/saved || return
     done
 }

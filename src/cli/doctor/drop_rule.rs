@@ -77,7 +77,8 @@ impl DropRule {
     }
 
     pub fn is_ours(&self) -> bool {
-        Table::Filter.owns(&self.chain) || self.table == rules::nftables::TABLE
+        Table::Filter.owns(&self.chain)
+            || [rules::nftables::TABLE, rules::nftables::GUARD_TABLE].contains(&&*self.table)
     }
 
     /// A shell command that lets pods through. A chain's policy, its last rule and a rule in an

@@ -11,7 +11,7 @@ use model::kernel::Feature;
 use model::net::{Family, Protocol};
 use model::settings::Backend;
 use rules::iptables::Planner;
-use rules::nftables::{Ledger, NAT_PREROUTING};
+use rules::nftables::{Ledger, NAT_PREROUTING, TABLE};
 
 use super::drop_rule::DropRule;
 use super::{CheckContext, Report, Severity};
@@ -253,7 +253,7 @@ async fn are_right(
     let Some(tables) = store.tables() else {
         let mut ledger =
             cluster.map(|cluster| Ledger::of(rule_context, cluster)).unwrap_or_default();
-        let listing = firewall.native.0.list(store.family, ledger.chains())?;
+        let listing = firewall.native.0.list(store.family, TABLE, Some(ledger.chains()))?;
         let is_hooked = listing.chains.contains_key(NAT_PREROUTING);
         ledger.learn(listing);
         return Ok(is_hooked.then(|| cluster.is_none() || ledger.is_settled()));

@@ -8,9 +8,9 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use model::firewall::{Fault, KUBE_PROXY_TABLE};
+use model::firewall::Fault;
 use model::net::{Family, PerFamily};
-use rules::nftables::TABLE as OUR_TABLE;
+use rules::nftables::{GUARD_TABLE, TABLE as SHARED_TABLE};
 use socket2::{SockFilter, Socket};
 
 use crate::host::netlink::{self, Attributes, Message};
@@ -31,11 +31,7 @@ const CROWD_WITHIN: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
     pub tables: PerFamily<Transactions>,
-    /// Changes to the tables of kube-proxy's nftables mode.
-    pub kube_proxy: u32,
-    /// Deletions of those tables.
-    pub kube_proxy_removals: u32,
-    /// Other programs' changes to our native tables.
+    /// Other programs' changes to the native tables.
     pub native: PerFamily<u32>,
 }
 
@@ -127,7 +123,7 @@ impl NetlinkEvents {
         for counts in &mut self.counts.tables.0 {
             counts.in_our_chains = counts.in_our_chains.wrapping_add(UNKNOWN);
         }
-        self.counts.native.0.iter_mut().for_each(|count| *count = count.wrapping_add(1));
+        self.counts.native.0.iter_mut().for_each(|count| *count = count.wrapping_add(UNKNOWN));
     }
 
     fn drain(&mut self) {
@@ -161,12 +157,6 @@ impl NetlinkEvents {
         self.link = self.subscribe().map_or(Link::Unopened, Link::Open);
         self.closest = PerFamily::default();
         self.lose_track();
-        // What was missed may have been the first write of kube-proxy's nftables mode.
-        let has_its_table =
-            |all: Vec<(Family, String)>| all.iter().any(|(_, name)| name == KUBE_PROXY_TABLE);
-        let is_suspect = nftables::tables().is_ok_and(has_its_table);
-        self.counts.kube_proxy = self.counts.kube_proxy.wrapping_add(is_suspect.into());
-        self.counts.kube_proxy_removals = self.counts.kube_proxy_removals.wrapping_add(1);
     }
 
     fn note(&mut self, message: &Message) {
@@ -181,22 +171,11 @@ impl NetlinkEvents {
         let (Some(family), Some(table)) = (family_of(message.payload), object.text(TABLE)) else {
             return;
         };
-        // Its deletion is an operator's clean-up, and begins with the rules and sets in it.
-        let count = match (table, kind) {
-            (KUBE_PROXY_TABLE, NEW_TABLE | NEW_CHAIN | NEW_RULE | NEW_ELEMENT) => {
-                &mut self.counts.kube_proxy
-            }
-            (KUBE_PROXY_TABLE, DELETE_TABLE | DESTROY_TABLE) => {
-                &mut self.counts.kube_proxy_removals
-            }
-            (OUR_TABLE, _) => &mut self.counts.native[family],
-            _ if self.closest[family] == Some(Reach::Ours) => return,
-            _ => {
-                let reach = Reach::of(kind, family, table, object);
-                return self.closest[family] = self.closest[family].max(reach);
-            }
-        };
-        *count = count.wrapping_add(1);
+        if [SHARED_TABLE, GUARD_TABLE].contains(&table) {
+            self.counts.native[family] = self.counts.native[family].wrapping_add(1);
+        } else if self.closest[family] != Some(Reach::Ours) {
+            self.closest[family] = self.closest[family].max(Reach::of(kind, family, table, object));
+        }
     }
 
     fn count(&mut self, family: Family) {

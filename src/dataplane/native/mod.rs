@@ -7,24 +7,28 @@
 mod inheritance;
 mod plane;
 mod probe;
+mod removal;
 mod system;
 
 use std::rc::Rc;
 
-use model::firewall::{Fault, ProbeScope, Removal};
+use model::firewall::{Activity, Fault, ProbeScope, Removal, ScanResult};
 use model::kernel::{Feature, Gap, Probe};
 use model::net::Family;
-use rules::nftables::{Chains, Change, Listing, localnet_guard};
+use rules::nftables::{Chains, Change, GUARD_TABLE, Listing, TABLE};
 
 pub use inheritance::StickyClient;
 pub use plane::Plane;
 pub use system::{System, read::Reader};
 
+/// A transaction of this size holds up the health ports, and other programs' commits, for milliseconds.
+const USUAL_ROOM: usize = 192 * 1024;
+
 /// The one port through which this data plane reaches the host. The kernel answers at once.
 #[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
 pub trait Kernel {
     /// One transaction. After [`Fault::Rejected`] nothing of it has happened.
-    fn commit(&self, family: Family, changes: &[Change]) -> Result<(), Fault>;
+    fn commit(&self, family: Family, table: &str, changes: &[Change]) -> Result<(), Fault>;
 
     /// The [`Change::weight`] that a transaction can have, made at least `wanted` if we may.
     fn room(&self, wanted: usize) -> usize;
@@ -35,14 +39,15 @@ pub trait Kernel {
     /// Whether the kernel would take these changes, in a table that never comes to be.
     fn try_out(&self, family: Family, changes: &[Change]) -> Result<(), Fault>;
 
-    /// Our table, with its chains compared to `known`.
-    fn list(&self, family: Family, known: &Chains) -> Result<Listing, Fault>;
-
-    /// Whether our table translates packets.
-    fn is_hooked(&self, family: Family) -> Result<bool, Fault>;
+    /// Lists a table, and compares its chains with `known`. Without those the listing is cheap: it
+    /// reads no element, and no rule but those of `services`.
+    fn list(&self, family: Family, table: &str, known: Option<&Chains>) -> Result<Listing, Fault>;
 
     /// The text of one of iptables' lists of recent clients; empty if there is none.
     fn recent_list(&self, name: &str) -> String;
+
+    /// The sticky clients that a release has left in the guard table.
+    fn released_clients(&self, family: Family) -> Result<Vec<StickyClient>, Fault>;
 
     /// Makes the table and its set of sticky clients if need be, and adds these.
     fn stick(&self, family: Family, clients: &[StickyClient]) -> Result<(), Fault>;
@@ -50,20 +55,12 @@ pub trait Kernel {
     /// Forgets the clients that stick to any endpoint but those with these sorted ids.
     fn unstick(&self, family: Family, remaining: &[u32]) -> Result<(), Fault>;
 
-    /// Goes up when another program changes our table, or may have.
+    /// Goes up by one for each change that another program makes to either table. When events are
+    /// lost it changes too, but not in its low 16 bits.
     fn disturbances(&self, family: Family) -> u32;
 
     /// Waits until that count is worth reading again.
     async fn stir(&self);
-
-    /// If kube-proxy has a table: a count that goes up when it writes.
-    fn kube_proxy_table(&self, family: Family) -> Result<Option<u32>, Fault>;
-
-    /// The same count, without asking whether there is a table.
-    fn kube_proxy_writes(&self) -> u32;
-
-    /// Returns how many chains went.
-    fn remove_kube_proxy_table(&self, family: Family) -> Result<usize, Fault>;
 
     /// Whether `route_localnet` is on.
     fn routes_localnet(&self) -> bool;
@@ -91,31 +88,24 @@ impl<K: Kernel> Native<K> {
 
     /// Returns how many chains went.
     pub(super) fn remove(&self, family: Family, removal: Removal) -> Result<usize, Fault> {
-        let listing = self.0.list(family, &Chains::new())?;
-        if !listing.exists {
-            return Ok(0);
-        }
-        let (name, guard) = localnet_guard();
-        let keeps_guard = !removal.takes_localnet_guard
-            && listing.chains.contains_key(&name)
-            && self.0.routes_localnet();
-        let mut changes = vec![Change::DeleteTable];
-        if keeps_guard {
-            changes.extend([Change::Table].into_iter().chain(guard.changes(&name)));
-        }
-        self.0.commit(family, &changes)?;
-        Ok(listing.chains.len() - usize::from(keeps_guard))
+        removal::run(&*self.0, family, removal)
     }
 
-    pub(super) fn disturbances(&self) -> u32 {
-        Family::BOTH
-            .into_iter()
-            .fold(0, |sum, family| sum.wrapping_add(self.0.disturbances(family)))
+    pub(super) fn scan(&self, family: Family) -> Result<ScanResult, Fault> {
+        let count = self.0.disturbances(family);
+        let guard_table = self.0.list(family, GUARD_TABLE, None)?;
+        Ok(self.0.list(family, TABLE, None)?.scan_result(&guard_table, count as u16))
+    }
+
+    pub(super) fn activity(&self) -> Activity {
+        let counts = Family::BOTH.map(|family| u64::from(self.0.disturbances(family)));
+        let count = counts.iter().sum();
+        Activity { any: count, by_kubernetes: count }
     }
 
     pub(super) async fn disturbance(&self) {
-        let before = self.disturbances();
-        while self.disturbances() == before {
+        let before = self.activity();
+        while self.activity() == before {
             self.0.stir().await;
         }
     }

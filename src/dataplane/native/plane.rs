@@ -6,20 +6,23 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
 use model::firewall::{
-    Audit, Commit, Context, Damage, Description, Drift, Fault, Refusal, Rejection, SyncError,
-    SyncRequest,
+    Audit, Commit, Context, Damage, Description, Drift, Fault, Refusal, Rejection, ScanResult,
+    SyncError, SyncRequest,
 };
 use model::net::Family;
 use model::objects::Name;
 use model::{Effects, PortPlan};
-use rules::nftables::{Change, Draft, Ledger, Listing, TABLE, Task, pieces};
+use rules::nftables::{
+    Change, Draft, GUARD_TABLE, KUBE_PROXY_PREROUTING, Ledger, Listing, Objects, SERVICES, TABLE,
+    Task, guard_chains, pieces, replace_table,
+};
 
-use super::Kernel;
 use super::inheritance::Inheritance;
+use super::{Kernel, USUAL_ROOM, removal};
 use crate::dataplane::DataPlane;
 
-/// A transaction of this size holds up the health ports, and other programs' commits, for milliseconds.
-const USUAL_ROOM: usize = 192 * 1024;
+/// For so long after we have left, we still go before iptables. That covers a restart.
+const LEAD_SECONDS: u32 = 60;
 
 pub struct Plane<K> {
     kernel: Rc<K>,
@@ -45,6 +48,31 @@ struct State {
     has_touched_affinity: bool,
     /// Until the first write.
     inheritances: Vec<Inheritance>,
+    /// As the last listing showed it, or the write after it has made it.
+    scan_result: ScanResult,
+    follow_up: FollowUp,
+    /// Whether a follow-up has been completed, so that the need for another is someone's doing.
+    has_followed_up: bool,
+}
+
+/// What the last listing showed to be necessary once the Services are served.
+#[derive(Default)]
+struct FollowUp {
+    renews_lead: bool,
+    rewrites_guard_table: bool,
+    /// kube-proxy's chains and sets, which nothing leads to once we serve.
+    leftovers: Objects,
+}
+
+/// What a listing of both tables has shown.
+struct Comparison {
+    /// To the Services' rules.
+    damage: Damage,
+    /// Of rules that an earlier run wrote, if they look whole and so can be adopted.
+    digest: Option<u64>,
+    /// Whether those are a release's rules in the guard table, and none in the table `kube-proxy`.
+    is_released: bool,
+    is_dormant: bool,
 }
 
 /// Whose rules the table holds.
@@ -62,20 +90,33 @@ impl<K: Kernel> Plane<K> {
         Plane { kernel, family, state: RefCell::default() }
     }
 
-    /// Lists the table. Also returns its digest, if it is not ours and could be adopted.
-    fn compare(&self) -> Result<(Damage, Option<u64>), Fault> {
+    fn compare(&self) -> Result<Comparison, Fault> {
         let (state, count) = (&mut *self.state.borrow_mut(), self.kernel.disturbances(self.family));
-        let listing = self.kernel.list(self.family, state.ledger.chains())?;
-        let looks_intact = listing.looks_intact();
-        let digest = (state.standing != Standing::Ours && looks_intact).then(|| digest(&listing));
+        let guard = guard_chains(self.family);
+        let guard_table = self.kernel.list(self.family, GUARD_TABLE, Some(&guard))?;
+        let mut listing = self.kernel.list(self.family, TABLE, Some(state.ledger.chains()))?;
+        state.scan_result = listing.scan_result(&guard_table, count as u16);
+        state.follow_up = FollowUp {
+            renews_lead: !listing.holds_lead(),
+            rewrites_guard_table: !guard_table.holds_only(&guard),
+            leftovers: std::mem::take(&mut listing.kube_proxy),
+        };
+        let (has_kube_proxy, is_dormant) = (listing.has_kube_proxy(), listing.is_dormant);
+        let is_released =
+            !has_kube_proxy && !listing.looks_intact() && guard_table.looks_like_intact_release();
+        let looks_intact = is_released || listing.looks_intact();
+        let digest = (state.standing != Standing::Ours && looks_intact)
+            .then(|| digest(if is_released { &guard_table } else { &listing }));
         let damage = state.ledger.learn(listing);
         state.compared_at = Some(count);
         let damage = match (state.standing, digest) {
+            // kube-proxy's rules serve in place of ours.
+            (Standing::Adopted(_) | Standing::Ours, _) if has_kube_proxy => Damage::Altered,
             _ if state.relies_on_adopted && !looks_intact => Damage::Gone,
             (Standing::Adopted(then), Some(now)) if then != now => Damage::Altered,
             _ => damage,
         };
-        Ok((damage, digest))
+        Ok(Comparison { damage, digest, is_released, is_dormant })
     }
 
     async fn write(&self, request: &SyncRequest, commit: &mut Commit) -> Result<(), Fault> {
@@ -88,8 +129,11 @@ impl<K: Kernel> Plane<K> {
                 return outcome;
             }
         }
-        let (damage, digest) = self.compare()?;
-        commit.audit = Some(Audit { damage, ..Audit::default() });
+        let Comparison { damage, digest, is_released, is_dormant } = self.compare()?;
+        let audit = commit.audit.insert(self.state.borrow().audit(damage));
+        if request.spares_kube_proxy && audit.scan_result.kube_proxy_rules {
+            return Err(Fault::OtherProxy);
+        }
         // Native rules that stand know their clients better than old lists do.
         let mut inheritances = std::mem::take(&mut self.state.borrow_mut().inheritances);
         inheritances.retain(|_| digest.is_none());
@@ -101,22 +145,50 @@ impl<K: Kernel> Plane<K> {
         if let Some(digest) = digest.filter(|_| may_adopt) {
             (self.state.borrow_mut().standing, commit.is_adopted) =
                 (Standing::Adopted(digest), true);
-            return Ok(());
+            // A release's table serves on as it is, until there are objects to replace it from.
+            return if is_released { Ok(()) } else { self.follow_up(commit) };
         }
         self.state.borrow_mut().standing = Standing::Ours;
-        let clients: Vec<_> =
-            inheritances.iter().flat_map(|port| port.clients(&*self.kernel)).collect();
+        if is_dormant {
+            self.kernel.commit(self.family, TABLE, &[Change::WakeTable])?;
+        }
+        let clients = match is_released {
+            true => self.kernel.released_clients(self.family).unwrap_or_default(),
+            false => inheritances.iter().flat_map(|port| port.clients(&*self.kernel)).collect(),
+        };
         if !clients.is_empty() {
             let _else_they_pick_anew = self.kernel.stick(self.family, &clients);
         }
         self.write_pending(request, commit).await
     }
 
+    /// Rewriting the guard table also deletes the rules that a release has left there.
+    fn follow_up(&self, commit: &mut Commit) -> Result<(), Fault> {
+        let (state, kernel, family) = (&mut *self.state.borrow_mut(), &*self.kernel, self.family);
+        let FollowUp { renews_lead, rewrites_guard_table, leftovers } =
+            std::mem::take(&mut state.follow_up);
+        if renews_lead {
+            kernel.commit(family, TABLE, &[Change::Lead(None)])?;
+        }
+        if rewrites_guard_table {
+            kernel.commit(family, GUARD_TABLE, &replace_table(&guard_chains(family)))?;
+            commit.has_changed = true;
+        }
+        match removal::delete(kernel, family, &leftovers) {
+            // Another program refers to one of them. They do nothing, so they can stay.
+            Err(Fault::Rejected(why)) => log::debug!("kube-proxy's unused chains stay: {why}"),
+            outcome => outcome?,
+        }
+        state.scan_result = ScanResult { proxy_rules: true, own_rules: true, ..Default::default() };
+        state.has_followed_up = true;
+        Ok(())
+    }
+
     async fn write_pending(&self, request: &SyncRequest, commit: &mut Commit) -> Result<(), Fault> {
         let (tasks, retries) = self.state.borrow_mut().take_tasks(request);
         let (mut rest, mut most, mut is_second_try) = (&tasks[..], usize::MAX, false);
         while !rest.is_empty() {
-            let (count, outcome) = self.transact(&rest[..most.min(rest.len())], commit);
+            let (count, outcome) = self.transact(request, &rest[..most.min(rest.len())], commit);
             match (outcome, &rest[0]) {
                 (Ok(()), _) => {
                     (rest, most, is_second_try) = (&rest[count..], most.saturating_mul(2), false)
@@ -139,12 +211,14 @@ impl<K: Kernel> Plane<K> {
                 self.kernel.pause().await;
             }
         }
-        self.retry_refused(retries, commit).await
+        self.follow_up(commit)?;
+        self.retry_refused(request, retries, commit).await
     }
 
     /// Each on its own, so that it cannot fail the others' transaction again.
     async fn retry_refused(
         &self,
+        request: &SyncRequest,
         retries: Vec<(Name, Task)>,
         commit: &mut Commit,
     ) -> Result<(), Fault> {
@@ -152,7 +226,7 @@ impl<K: Kernel> Plane<K> {
             self.kernel.pause().await;
             let mut tasks = &[task, Task::Finish][..];
             let outcome = loop {
-                match self.transact(tasks, commit) {
+                match self.transact(request, tasks, commit) {
                     (count, Ok(())) if count < tasks.len() => tasks = &tasks[count..],
                     (_, outcome) => break outcome,
                 }
@@ -168,13 +242,29 @@ impl<K: Kernel> Plane<K> {
     }
 
     /// One transaction, of as many of `tasks` as fit. Also returns how many those are.
-    fn transact(&self, tasks: &[Task], commit: &mut Commit) -> (usize, Result<(), Fault>) {
+    fn transact(
+        &self,
+        request: &SyncRequest,
+        tasks: &[Task],
+        commit: &mut Commit,
+    ) -> (usize, Result<(), Fault>) {
         let (mut state, room) =
             (self.state.borrow_mut(), self.kernel.room(USUAL_ROOM).min(USUAL_ROOM));
-        let (Draft { changes, weight, outcome, .. }, count) =
+        let (Draft { mut changes, weight, outcome, .. }, count) =
             Draft::within(&state.ledger, tasks, room);
+        // kube-proxy may have started since the listing, and filled `services` with its own rules.
+        let flush = changes.iter().position(|change| matches!(change, Change::Flush(SERVICES)));
+        let check = Change::ExpectNoChain(KUBE_PROXY_PREROUTING);
+        let weight = match flush.filter(|_| request.spares_kube_proxy) {
+            Some(at) => {
+                changes.insert(at, check);
+                weight + check.weight()
+            }
+            None => weight,
+        };
         let pieces = pieces(&changes, if weight > room { self.kernel.room(weight) } else { room });
-        let written = pieces.iter().try_for_each(|piece| self.kernel.commit(self.family, piece));
+        let written =
+            pieces.iter().try_for_each(|piece| self.kernel.commit(self.family, TABLE, piece));
         if let Err(fault) = written {
             if matches!(fault, Fault::Rejected(_)) && pieces.len() == 1 {
                 return (count, Err(fault));
@@ -207,6 +297,14 @@ impl<K: Kernel> Plane<K> {
 }
 
 impl State {
+    /// `damage` is that to the Services' rules.
+    fn audit(&self, damage: Damage) -> Audit {
+        let FollowUp { renews_lead, rewrites_guard_table, .. } = self.follow_up;
+        let is_altered = self.has_followed_up && (renews_lead || rewrites_guard_table);
+        let damage = if is_altered { damage.max(Damage::Altered) } else { damage };
+        Audit { damage, scan_result: self.scan_result }
+    }
+
     fn set_context(&mut self, context: &Context) {
         if self.ledger.set_context(context) {
             self.compared_at = None;
@@ -317,12 +415,25 @@ impl<K: Kernel> DataPlane for Plane<K> {
 
     /// The kernel reports every change, so without one there is nothing to list.
     async fn audit(&self) -> Result<Audit, Fault> {
-        let damage = if self.drift() == Drift::None { Damage::None } else { self.compare()?.0 };
-        if damage != Damage::None {
+        let damage =
+            if self.drift() == Drift::None { Damage::None } else { self.compare()?.damage };
+        let state = &mut *self.state.borrow_mut();
+        let audit = state.audit(damage);
+        if audit.damage != Damage::None {
             // Whichever commit comes next is to make the repair, and to report it.
-            self.state.borrow_mut().compared_at = None;
+            state.compared_at = None;
         }
-        Ok(Audit { damage, ..Audit::default() })
+        Ok(audit)
+    }
+
+    fn leave(&self) {
+        // A lead that has run out must not come back for rules that we have not looked after.
+        if self.state.borrow().has_followed_up {
+            let lead = [Change::Lead(Some(LEAD_SECONDS))];
+            if let Err(fault) = self.kernel.commit(self.family, TABLE, &lead) {
+                log::debug!("cannot give the set `lead` a timeout: {fault}");
+            }
+        }
     }
 
     fn describe(&self) -> Description {

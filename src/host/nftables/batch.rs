@@ -2,7 +2,9 @@
 
 use std::io;
 
-use super::{DELETE_CHAIN, DELETE_ELEMENT, DELETE_RULE, DELETE_TABLE, NEW_RULE, TABLE, Table};
+use super::{
+    DELETE_CHAIN, DELETE_ELEMENT, DELETE_RULE, DELETE_SET, DELETE_TABLE, NEW_RULE, TABLE, Table,
+};
 use crate::host::netlink::{self, Netlink};
 
 const SUBSYSTEM: [u8; 4] = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
@@ -48,10 +50,15 @@ impl Batch {
     /// `fill` adds the attributes that follow the table's name.
     pub fn add(&mut self, kind: u16, table: Table, fill: &dyn Fn(&mut Vec<u8>)) {
         let flags = match kind {
-            DELETE_TABLE | DELETE_CHAIN | DELETE_RULE | DELETE_ELEMENT => 0,
+            DELETE_TABLE | DELETE_CHAIN | DELETE_RULE | DELETE_SET | DELETE_ELEMENT => 0,
             NEW_RULE => libc::NLM_F_CREATE | libc::NLM_F_APPEND,
             _ => libc::NLM_F_CREATE,
         };
+        self.add_with(kind, flags, table, fill);
+    }
+
+    /// The same with other `NLM_F_` flags than the usual ones.
+    pub fn add_with(&mut self, kind: u16, flags: i32, table: Table, fill: &dyn Fn(&mut Vec<u8>)) {
         self.last = self.bytes.len();
         netlink::push_message(&mut self.bytes, kind, flags as u16, self.label, &|message| {
             message.extend([table.code, 0, 0, 0]);

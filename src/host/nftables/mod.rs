@@ -29,8 +29,10 @@ pub const GET_RULE: u16 = SUBSYSTEM | 7;
 pub const DELETE_RULE: u16 = SUBSYSTEM | 8;
 pub const NEW_SET: u16 = SUBSYSTEM | 9;
 pub const GET_SET: u16 = SUBSYSTEM | 10;
+pub const DELETE_SET: u16 = SUBSYSTEM | 11;
 pub const NEW_ELEMENT: u16 = SUBSYSTEM | 12;
 pub const GET_ELEMENT: u16 = SUBSYSTEM | 13;
+/// Without elements, it empties the whole set.
 pub const DELETE_ELEMENT: u16 = SUBSYSTEM | 14;
 pub const END_OF_COMMIT: u16 = SUBSYSTEM | 15;
 const GET_GENERATION: u16 = SUBSYSTEM | 16;

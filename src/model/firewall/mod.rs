@@ -15,9 +15,6 @@ use crate::net::{Family, PerFamily};
 use crate::objects::Name;
 use crate::settings::Backend;
 
-/// The table of kube-proxy's nftables mode.
-pub const KUBE_PROXY_TABLE: &str = "kube-proxy";
-
 /// What writes the rules.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,

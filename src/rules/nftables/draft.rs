@@ -101,7 +101,15 @@ impl<'a> Draft<'a> {
 
     fn found(&mut self) {
         let ledger = self.ledger;
-        self.changes.extend(ledger.is_spoilt.then_some(Change::DeleteTable));
+        for name in &ledger.wrong_chains {
+            self.changes.extend([Change::Flush(name), Change::DeleteChain(name)]);
+        }
+        if !ledger.wrong_sets.is_empty() {
+            self.changes.extend(ledger.standing_chains.keys().map(|name| Change::Flush(name)));
+        }
+        for name in ledger.wrong_sets.iter().map(|set| set.name()) {
+            self.changes.extend([Change::FlushSet(name), Change::DeleteSet(name)]);
+        }
         self.changes.extend(ledger.missing_sets.first().map(|_| Change::Table));
         self.changes.extend(ledger.missing_sets.iter().map(|set| Change::Set(*set)));
         for (name, _) in
@@ -160,7 +168,7 @@ impl<'a> Draft<'a> {
                 && !ledger.skeleton.contains(name)
         };
         let unused: Vec<&ChainName> = suspects.map(|(name, _)| name).filter(is_unused).collect();
-        // Someone else's chains may jump to each other.
+        // Someone may have made one of them jump to another.
         self.changes.extend(unused.iter().map(|name| Change::Flush(name)));
         for name in unused {
             self.changes.push(Change::DeleteChain(name));

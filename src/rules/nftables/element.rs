@@ -26,9 +26,12 @@ pub enum Set {
     EndpointPorts,
     /// The sources that are masqueraded on their way to an endpoint.
     Hairpins,
+    /// ClusterIPs, which nftables mode closes on all ports but their Services' own.
     ClusterIps,
     /// Clients, each with the id of its endpoint. The kernel fills it.
     Sticky,
+    /// The protocols in which we go before iptables on the node's own addresses.
+    Lead,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,7 +45,7 @@ pub enum Field {
 }
 
 impl Set {
-    pub const ALL: [Set; 9] = {
+    pub const ALL: [Set; 10] = {
         use Set::*;
         [
             Services,
@@ -54,6 +57,7 @@ impl Set {
             Hairpins,
             ClusterIps,
             Sticky,
+            Lead,
         ]
     };
     /// Beyond so many, clients are served without affinity. The kernel takes the low 16 bits for the
@@ -71,8 +75,9 @@ impl Set {
             Set::TargetPorts => ("target-ports", &[Address, Protocol, Port], Some(Port)),
             Set::EndpointPorts => ("endpoint-ports", &[Address, Protocol, Port, Index], Some(Port)),
             Set::Hairpins => ("hairpins", &[Address, Address], None),
-            Set::ClusterIps => ("cluster-ips", &[Address], None),
+            Set::ClusterIps => ("closed-ips", &[Address], None),
             Set::Sticky => ("sticky", &[Address, Id], None),
+            Set::Lead => ("lead", &[Protocol], None),
         }
     }
 

@@ -11,7 +11,10 @@ use model::objects::Name;
 use model::{Cluster, PortPlan, Precedence};
 
 use super::draft::Outcome;
-use super::{ChainName, Chains, Key, Listing, Part, Parts, Set, Task, Term, service, skeleton};
+use super::{
+    ChainName, Chains, Element, Key, ListedChain, Listing, Part, Parts, Set, Task, Term, service,
+    skeleton,
+};
 
 #[derive(Default)]
 pub struct Ledger {
@@ -29,7 +32,9 @@ pub struct Ledger {
     pub(super) pending: BTreeMap<Key, Pending>,
     pub(super) standing_chains: BTreeMap<ChainName, StandingChain>,
     pub(super) missing_sets: Vec<Set>,
-    pub(super) is_spoilt: bool,
+    /// Chains and sets that cannot be changed into what is wanted, and so are deleted and made anew.
+    pub(super) wrong_chains: Vec<ChainName>,
+    pub(super) wrong_sets: BTreeSet<Set>,
     /// Until the next listing, the pending keys may hold anything that we have tried to write.
     pub is_in_doubt: bool,
     /// Whether the kernel has held what was wanted, so that a difference is someone's doing; and
@@ -175,7 +180,9 @@ impl Ledger {
     pub fn absorb(&mut self, tasks: &[Task], outcome: Outcome) {
         for task in tasks {
             match task {
-                Task::Foundation => (self.missing_sets, self.is_spoilt) = (Vec::new(), false),
+                Task::Foundation => {
+                    (self.missing_sets, self.wrong_chains, self.wrong_sets) = Default::default()
+                }
                 Task::Finish => (self.has_settled, self.has_settled_chains) = (true, true),
                 _ => task.keys().iter().for_each(|key| drop(self.pending.remove(key))),
             }
@@ -191,16 +198,19 @@ impl Ledger {
 
     /// Takes the listing for what the kernel holds, and says what others have done to it.
     pub fn learn(&mut self, mut listing: Listing) -> Damage {
-        let has_wrong_hook = |(name, listed): (&ChainName, &super::ListedChain)| {
-            self.chains.get(name).is_some_and(|known| known.hook != listed.hook)
+        let is_wrong = |name: &ChainName, listed: &mut ListedChain| {
+            self.chains.get(name).is_some_and(|known| known.hook != listed.hook || listed.drops)
         };
-        self.is_spoilt = listing.is_spoilt || listing.chains.iter().any(has_wrong_hook);
-        self.is_in_doubt = false;
-        if self.is_spoilt {
-            listing = Listing::default();
+        self.wrong_chains = listing.chains.extract_if(.., is_wrong).map(|(name, _)| name).collect();
+        self.wrong_sets = std::mem::take(&mut listing.wrong_sets);
+        if !self.wrong_sets.is_empty() {
+            // A set can be deleted only when no rule refers to it, so every chain is written again.
+            listing.chains.values_mut().for_each(|chain| chain.is_right = false);
+            listing.elements.retain(|(key, it)| !self.wrong_sets.contains(&Element(key, it).set()));
         }
-        self.missing_sets =
-            Set::ALL.into_iter().filter(|set| !listing.sets.contains(set)).collect();
+        let is_missing = |set: &Set| !listing.sets.contains(set) || self.wrong_sets.contains(set);
+        self.missing_sets = Set::ALL.into_iter().filter(is_missing).collect();
+        self.is_in_doubt = false;
         let damage = self.learn_chains(&listing).max(self.learn_elements(listing.elements));
         if self.has_settled { damage } else { Damage::None }
     }
@@ -233,7 +243,7 @@ impl Ledger {
             }
         };
         let lacks = |name: &str| !listing.chains.contains_key(name);
-        let of_losses = if skeleton::NAT_CHAINS.into_iter().any(lacks) {
+        let of_losses = if listing.is_dormant || skeleton::NAT_CHAINS.into_iter().any(lacks) {
             Damage::Gone
         } else if !self.missing_sets.is_empty()
             || (self.has_settled_chains && self.skeleton.iter().any(|it| lacks(it)))

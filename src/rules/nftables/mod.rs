@@ -4,23 +4,31 @@
 mod draft;
 mod element;
 mod ledger;
+mod listing;
+mod owner;
 mod rule;
 mod service;
 mod skeleton;
 mod text;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 pub use draft::{Draft, Task, pieces};
 pub use element::{Datum, Element, Field, Key, Part, Parts, Set};
 pub use ledger::Ledger;
+pub use listing::{ListedChain, Listing, Objects};
+pub use owner::KUBE_PROXY_PREROUTING;
 pub use rule::{Flow, Pick, Rule, Term};
 pub use service::{chain_at, sticky_id};
-pub use skeleton::{NAT_PREROUTING, localnet_guard};
+pub use skeleton::{LOCALNET_GUARD, NAT_PREROUTING, SERVICES, guard_chains};
 pub use text::{Spelled, render};
 
-pub const TABLE: &str = "edge-kube-proxy";
+/// We serve from kube-proxy's own table, so that kube-proxy replaces or deletes our rules when it
+/// starts, and so that Calico sees that the node uses nftables.
+pub const TABLE: &str = "kube-proxy";
+/// A table of our own, for the few rules that must stay when kube-proxy deletes the other.
+pub const GUARD_TABLE: &str = "edge-kube-proxy";
 
 /// Where a chain is attached to the packets' path.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,12 +62,28 @@ impl Chain {
     }
 }
 
-/// One step of a transaction on our table. Making what is already there does no harm.
+/// The transaction that makes a table hold these chains and nothing else, whatever it held before.
+pub fn replace_table(chains: &Chains) -> Vec<Change<'_>> {
+    let contents = chains.iter().flat_map(|(name, chain)| chain.changes(name));
+    [Change::Table, Change::DeleteTable, Change::Table].into_iter().chain(contents).collect()
+}
+
+/// One step of a transaction on one table. Making what is already there does no harm.
 #[derive(Clone, Copy, Debug)]
 pub enum Change<'a> {
     Table,
+    /// Clears the table's flag `dormant`. The kernel adds no base chain in the same transaction.
+    WakeTable,
     DeleteTable,
+    /// The kernel refuses it if anything is left in the table.
+    DeleteEmptyTable,
     Set(Set),
+    FlushSet(&'a str),
+    DeleteSet(&'a str),
+    /// Fills the set `lead` anew, with a timeout of so many seconds or with none.
+    Lead(Option<u32>),
+    /// Changes nothing, but fails the transaction if the table has this chain.
+    ExpectNoChain(&'a str),
     Chain(&'a str, Option<Hook>),
     Flush(&'a str),
     DeleteChain(&'a str),
@@ -76,38 +100,15 @@ impl Change<'_> {
         match self {
             Change::Rule(..) => 1280,
             Change::Replace(element) | Change::Add(element) if element.chain().is_some() => 320,
-            Change::Replace(_) => 256,
+            Change::Lead(_) => 512,
+            Change::Replace(_) | Change::ExpectNoChain(_) => 256,
+            // kube-proxy's names are up to 255 bytes long.
+            Change::Flush(name)
+            | Change::DeleteChain(name)
+            | Change::FlushSet(name)
+            | Change::DeleteSet(name) => 64 + name.len(),
             Change::Chain(..) | Change::Set(_) => 160,
             _ => 136,
         }
-    }
-}
-
-/// What the kernel holds of our table.
-#[derive(Debug, Default)]
-pub struct Listing {
-    pub exists: bool,
-    /// It has something that only a new table mends, such as a set of another type.
-    pub is_spoilt: bool,
-    pub sets: BTreeSet<Set>,
-    pub chains: BTreeMap<ChainName, ListedChain>,
-    /// Without the sticky clients, and in no order.
-    pub elements: Vec<(Key, Part)>,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ListedChain {
-    pub hook: Option<Hook>,
-    pub length: usize,
-    /// Whether it is a known chain, and holds that chain's rules.
-    pub is_right: bool,
-}
-
-impl Listing {
-    /// Whether rules that we did not write in this run look whole: hooked in, and not emptied.
-    pub fn looks_intact(&self) -> bool {
-        !self.is_spoilt
-            && skeleton::NAT_CHAINS.iter().all(|name| self.chains.contains_key(*name))
-            && self.chains.values().all(|chain| chain.length > 0)
     }
 }

@@ -26,6 +26,8 @@ pub enum Term {
     Marked(u32),
     OneIn(u32),
     ToClusterIp,
+    /// The packet's protocol is in the set `lead`.
+    HasLead,
     /// The source, cut to so many bits, and the destination are among the hairpins.
     Hairpin(u8),
     /// The client sticks to the endpoint with this id.

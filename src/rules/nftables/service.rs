@@ -216,10 +216,7 @@ impl<'a> Front<'a> {
         }
         let refusal = skeleton::refusal(self.context, self.verdict());
         if self.lets_this_node_out() {
-            let to_node = self.context.local_addresses(false).into_iter().map(|here| match here {
-                Here::Any { .. } => Term::LocalDestination,
-                Here::Range(range) => Term::Destination(range, true),
-            });
+            let to_node = skeleton::to_this_node(self.context);
             rules.extend(to_node.map(|to| [to, refusal.clone()].into()));
             let from_node = self.sources(Clients::ThisNode).into_iter().flatten();
             rules.extend(from_node.map(|from| [from, Term::Accept].into()));

@@ -4,17 +4,23 @@ use model::Verdict;
 use model::firewall::{Context, Here, SnatMode};
 use model::net::{Family, IPV4_LOOPBACK};
 
-use super::{Chain, ChainName, Flow, Rule, Set, Term};
+use super::{Chain, ChainName, Chains, Flow, Rule, Set, Term};
 use crate::nftables::Hook;
 
-const SERVICES: &str = "services";
-pub const NAT_PREROUTING: &str = "nat-prerouting";
-const NAT_OUTPUT: &str = "nat-output";
+pub const SERVICES: &str = "services";
+/// Our base chains cannot have kube-proxy's names, since theirs have other priorities.
+pub(super) const BASE_CHAIN_PREFIX: &str = "edge-";
+pub const NAT_PREROUTING: &str = "edge-prerouting";
+const NAT_OUTPUT: &str = "edge-output";
 pub(super) const NAT_CHAINS: [&str; 3] = [SERVICES, NAT_PREROUTING, NAT_OUTPUT];
+pub const LOCALNET_GUARD: &str = "localnet-guard";
 
-/// Just after iptables and kube-proxy, so that a table that we have left behind never overrules them.
+/// Just after iptables, so that an add-on that intercepts a Service there wins, and so does
+/// kube-proxy over rules that we have left behind.
 const DNAT_PRIORITY: i32 = -99;
-/// Just before them, so that we see the mark that we set.
+/// Just before iptables, where a hostPort would otherwise take a Service's traffic.
+const LEAD_PRIORITY: i32 = -101;
+/// Just before iptables, so that we see the mark that we set.
 const SNAT_PRIORITY: i32 = 99;
 
 fn hooked(
@@ -27,9 +33,19 @@ fn hooked(
     (name.into(), Chain { hook: Some(Hook { is_nat, point, priority }), rules })
 }
 
+/// The contents of the guard table. kube-proxy in iptables mode deletes the table `kube-proxy` some
+/// time before it writes its own rules.
+pub fn guard_chains(family: Family) -> Chains {
+    // The kernel translates open connections only while some nat chain exists, and tracks them only
+    // while some rule asks for their state.
+    let rules = vec![[Term::Flow(Flow::New), Term::Accept].into()];
+    let keep_nat = hooked("keep-nat", true, libc::NF_INET_LOCAL_OUT, DNAT_PRIORITY, rules);
+    [keep_nat].into_iter().chain((family == Family::V4).then(localnet_guard)).collect()
+}
+
 /// With `route_localnet` on, only this keeps neighbours away from services on 127.0.0.1. It stands
 /// even where we do not turn that on, since the proxy before us may have.
-pub fn localnet_guard() -> (ChainName, Chain) {
+fn localnet_guard() -> (ChainName, Chain) {
     let harmless = [
         Term::Destination(IPV4_LOOPBACK, false),
         Term::FromLoopback,
@@ -38,7 +54,7 @@ pub fn localnet_guard() -> (ChainName, Chain) {
     ];
     let rules = harmless.into_iter().map(|term| [term, Term::Accept].into());
     hooked(
-        "localnet-guard",
+        LOCALNET_GUARD,
         false,
         libc::NF_INET_LOCAL_IN,
         0,
@@ -56,7 +72,7 @@ pub(super) fn chains(context: &Context) -> Vec<(ChainName, Chain)> {
     let mut chains = vec![
         (SERVICES.into(), Chain { hook: None, rules: services(context) }),
         hooked(
-            "nat-postrouting",
+            "edge-postrouting",
             true,
             libc::NF_INET_POST_ROUTING,
             SNAT_PRIORITY,
@@ -65,17 +81,32 @@ pub(super) fn chains(context: &Context) -> Vec<(ChainName, Chain)> {
         hooked(NAT_OUTPUT, true, libc::NF_INET_LOCAL_OUT, DNAT_PRIORITY, to_services()),
         hooked(NAT_PREROUTING, true, libc::NF_INET_PRE_ROUTING, DNAT_PRIORITY, to_services()),
     ];
+    for (name, point) in [
+        ("edge-lead-output", libc::NF_INET_LOCAL_OUT),
+        ("edge-lead-prerouting", libc::NF_INET_PRE_ROUTING),
+    ] {
+        let rules =
+            to_this_node(context).map(|to| [Term::HasLead, to, Term::Jump(SERVICES)].into());
+        chains.push(hooked(name, true, point, LEAD_PRIORITY, rules.collect()));
+    }
     if context.node_config.drop_invalid {
         // Such a packet would miss the reverse translation and reset the connection.
         let rules = vec![[Term::Flow(Flow::Invalid), Term::Drop].into()];
-        chains.push(hooked("filter-forward", false, libc::NF_INET_FORWARD, 0, rules));
+        chains.push(hooked("edge-forward", false, libc::NF_INET_FORWARD, 0, rules));
     }
     if !context.node_config.is_in_nftables_mode {
         let rules = vec![[Term::Flow(Flow::New), Term::ToPort(Set::ClosedPorts)].into()];
-        chains.push(hooked("filter-input", false, libc::NF_INET_LOCAL_IN, 0, rules));
+        chains.push(hooked("edge-input", false, libc::NF_INET_LOCAL_IN, 0, rules));
     }
-    chains.extend((context.node_config.family == Family::V4).then(localnet_guard));
     chains
+}
+
+/// Alternatives that together match the packets to the node's own addresses.
+pub(super) fn to_this_node(context: &Context) -> impl Iterator<Item = Term> {
+    context.local_addresses(false).into_iter().map(|here| match here {
+        Here::Any { .. } => Term::LocalDestination,
+        Here::Range(range) => Term::Destination(range, true),
+    })
 }
 
 fn services(context: &Context) -> Vec<Rule> {

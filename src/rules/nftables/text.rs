@@ -1,21 +1,28 @@
 //! Our table in the words of `nft`, for `render`, `explain` and messages.
 
-use std::fmt::{self, Display, Formatter, Write};
+use std::fmt::{self, Display, Formatter};
 
-use model::net::Family;
+use model::net::{Family, Protocol};
 
 use super::{Chain, Change, Datum, Element, Field, Flow, Ledger, Pick, Rule, Set, Term};
-use crate::nftables::TABLE;
+use crate::nftables::{Chains, GUARD_TABLE, TABLE, guard_chains};
 
 /// Something of a table in this family.
 pub struct Spelled<T>(pub Family, pub T);
 
-/// The whole table, as `nft -f` reads it.
+/// Both tables, as `nft -f` reads them.
 pub fn render(family: Family, ledger: &Ledger) -> String {
-    let mut text = format!("table {} {TABLE} {{\n", family.pick("ip", "ip6"));
-    let mut add = |kind: &str, name: &str, lines: Vec<String>| {
-        let _infallible = writeln!(text, "\t{kind} {name} {{\n\t\t{}\n\t}}", lines.join("\n\t\t"));
-    };
+    let (ip, sets) = (family.pick("ip", "ip6"), sets(family, ledger));
+    let [chains, guard] = [ledger.chains(), &guard_chains(family)].map(|it| chains(family, it));
+    format!("table {ip} {TABLE} {{\n{sets}{chains}}}\ntable {ip} {GUARD_TABLE} {{\n{guard}}}\n")
+}
+
+fn block(kind: &str, name: &str, lines: Vec<String>) -> String {
+    format!("\t{kind} {name} {{\n\t\t{}\n\t}}\n", lines.join("\n\t\t"))
+}
+
+fn sets(family: Family, ledger: &Ledger) -> String {
+    let mut text = String::new();
     for set in Set::ALL {
         let (name, key, value) = set.shape();
         let of = |field: &Field| type_name(family, *field);
@@ -29,23 +36,32 @@ pub fn render(family: Family, ledger: &Ledger) -> String {
         let all = ledger
             .keys()
             .flat_map(|key| ledger.wanted_parts(key).iter().map(move |part| Element(key, part)));
-        let elements: Vec<_> =
+        let mut elements: Vec<_> =
             all.filter(|it| it.set() == set).map(|it| format!("\t{it},")).collect();
+        if set == Set::Lead {
+            lines.push("flags timeout".into());
+            elements.extend(Protocol::ALL.map(|protocol| format!("\t{protocol},")));
+        }
         if !elements.is_empty() {
             lines.extend(["elements = {".into()].into_iter().chain(elements).chain(["}".into()]));
         }
-        add(if value.is_some() { "map" } else { "set" }, name, lines);
+        text += &block(if value.is_some() { "map" } else { "set" }, name, lines);
     }
-    for (name, Chain { hook, rules }) in ledger.chains() {
+    text
+}
+
+fn chains(family: Family, chains: &Chains) -> String {
+    let mut text = String::new();
+    for (name, Chain { hook, rules }) in chains {
         let declaration = hook.map(|hook| {
             let point =
                 ["prerouting", "input", "forward", "output", "postrouting"][hook.point as usize];
             format!("type {} hook {point} priority {}; policy accept;", hook.kind(), hook.priority)
         });
         let rules = rules.iter().map(|rule| Spelled(family, rule).to_string());
-        add("chain", name, declaration.into_iter().chain(rules).collect());
+        text += &block("chain", name, declaration.into_iter().chain(rules).collect());
     }
-    text + "}\n"
+    text
 }
 
 fn type_name(family: Family, field: Field) -> &'static str {
@@ -84,7 +100,12 @@ impl Display for Spelled<&Change<'_>> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match *self.1 {
             Change::Table => f.write_str("add table"),
-            Change::DeleteTable => f.write_str("delete table"),
+            Change::WakeTable => f.write_str("add table { flags 0; }"),
+            Change::DeleteTable | Change::DeleteEmptyTable => f.write_str("delete table"),
+            Change::FlushSet(name) => write!(f, "flush set {name}"),
+            Change::DeleteSet(name) => write!(f, "delete set {name}"),
+            Change::Lead(_) => f.write_str("add element lead"),
+            Change::ExpectNoChain(name) => write!(f, "create chain {name}"),
             Change::Set(set) => write!(f, "add set {}", set.name()),
             Change::Chain(name, _) => write!(f, "add chain {name}"),
             Change::Flush(name) => write!(f, "flush chain {name}"),
@@ -130,7 +151,8 @@ fn spell(family: Family, term: &Term, f: &mut Formatter) -> fmt::Result {
         Term::Flow(Flow::Translated) => f.write_str("ct status dnat"),
         Term::Marked(mark) => write!(f, "meta mark & {mark:#x} != 0"),
         Term::OneIn(count) => write!(f, "numgen random mod {count} 0"),
-        Term::ToClusterIp => write!(f, "{ip} daddr @cluster-ips"),
+        Term::ToClusterIp => write!(f, "{ip} daddr @closed-ips"),
+        Term::HasLead => f.write_str("meta l4proto @lead"),
         Term::Hairpin(bits) if *bits == family.bits() => {
             write!(f, "{ip} saddr . {ip} daddr @hairpins")
         }

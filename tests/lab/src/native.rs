@@ -1,18 +1,44 @@
 //! Looks at our native tables with the real `nft`.
 
+use std::process::Command;
+
 use crate::sh;
 
-pub const TABLE: &str = "edge-kube-proxy";
+/// The table that we share with kube-proxy.
+pub const TABLE: &str = "kube-proxy";
 
-/// Both families' tables, as `nft` lists them.
+/// That table and the guard table, in both families, as `nft` lists them.
 pub fn list() -> String {
     sh(&format!(
-        "for family in ip ip6; do nft list table $family {TABLE} 2>/dev/null || true; done"
+        "for family in ip ip6; do for table in {TABLE} edge-kube-proxy; do
+         nft list table $family $table 2>/dev/null || true; done; done"
     ))
 }
 
 pub fn has_rules() -> bool {
-    list().contains("chain nat-prerouting")
+    list().contains("chain edge-prerouting")
+}
+
+/// Whether our lead over iptables is to end within a minute, in both families.
+pub fn lead_runs_out() -> bool {
+    ["ip", "ip6"].iter().all(|family| {
+        sh(&format!("nft list set {family} {TABLE} lead")).matches("timeout 1m expires").count()
+            == 3
+    })
+}
+
+/// Spares a test that minute.
+#[track_caller]
+pub fn end_lead() {
+    assert!(lead_runs_out(), "{}", list());
+    sh(&format!("nft flush set ip {TABLE} lead; nft flush set ip6 {TABLE} lead"));
+}
+
+/// Takes `nft` off a command's PATH. kube-proxy in iptables mode then cannot delete our table.
+pub fn hide_nft(command: &mut Command) -> &mut Command {
+    let path = command.get_envs().find_map(|(name, value)| value.filter(|_| name == "PATH"));
+    let dirs = std::env::split_paths(path.expect("a PATH")).filter(|dir| !dir.join("nft").exists());
+    command.env("PATH", std::env::join_paths(dirs).expect("a PATH"))
 }
 
 /// Their rules and elements, in an order that does not depend on history, without the sticky clients.
@@ -37,7 +63,12 @@ pub fn in_order(listing: &str) -> Vec<String> {
                 lines.extend(each.map(|element| format!("{table} {block} {element}")));
             }
             None if line.starts_with("table ") => table = line,
-            None if line.ends_with('{') => (block, position) = (line, 0),
+            // A table that kube-proxy has made keeps its comment.
+            None if line.starts_with("comment ") => {}
+            None if line.ends_with('{') => {
+                (block, position) = (line, 0);
+                lines.push(format!("{table} {block}"));
+            }
             None => {
                 position += 1;
                 // Newer versions append a count to a set's size.

@@ -230,7 +230,7 @@ impl Lab {
             let before = repairs();
             match self.mode {
                 Mode::Iptables => sh("ip6tables -w -t nat -F PREROUTING"),
-                _ => sh(&format!("nft flush chain ip6 {} nat-prerouting", native::TABLE)),
+                _ => sh(&format!("nft flush chain ip6 {} edge-prerouting", native::TABLE)),
             };
             eventually("the repair of the IPv6 rules", || repairs() > before);
         }

@@ -10,7 +10,7 @@ use model::kernel::Capabilities;
 use model::net::Family;
 use model::settings::Backend;
 use rules::iptables::{Listing, Planner, restore_text};
-use rules::nftables::{Draft, Ledger};
+use rules::nftables::{Draft, Ledger, TABLE, guard_chains};
 
 use crate::World;
 use crate::api::SERVICES;
@@ -77,8 +77,12 @@ impl World {
                 &cluster,
             );
             let mut fresh = NativeTable::default();
-            ledger.learn(fresh.list(ledger.chains()));
+            ledger.learn(fresh.list(TABLE, Some(ledger.chains())));
             fresh.commit(&Draft::of(&ledger, &ledger.tasks(false)).changes).expect("a fresh start");
+            fresh.lead = Some(None);
+            if netfilter.guard_tables[family].chains != guard_chains(family) {
+                self.violate(format!("2: the {family} guard table is wrong"));
+            }
             if fresh != netfilter.native[family] {
                 self.violate(format!(
                     "2: the native {family} table should be\n{fresh:?}\nbut is\n{:?}",

@@ -8,17 +8,17 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use model::firewall::{Fault, KUBE_PROXY_TABLE, Rejection};
+use model::firewall::{Fault, Rejection};
 use model::kernel::{Absence, Feature, Gap};
 use model::net::Family;
-use rules::nftables::{Chains, Change, Listing, NAT_PREROUTING, Set, Spelled, TABLE};
+use rules::nftables::{Chains, Change, GUARD_TABLE, Listing, Set, Spelled, TABLE};
 use tokio::io::Interest;
 
 use super::{Kernel, StickyClient};
 use crate::dataplane::NetlinkEvents;
 use crate::host::kconfig::{self, KernelConfig, NATIVE_SINCE, Version};
 use crate::host::netlink::Netlink;
-use crate::host::nftables::{Batch, DELETE_TABLE, GET_CHAIN, Objection, Table};
+use crate::host::nftables::{Batch, Objection, Table};
 use crate::host::{self, gap, modules, sysctl};
 
 const TRIAL_TABLE: &str = "edge-kube-proxy-trial";
@@ -107,9 +107,11 @@ impl System {
 }
 
 impl Kernel for System {
-    fn commit(&self, family: Family, changes: &[Change]) -> Result<(), Fault> {
-        changes.iter().for_each(|change| log::trace!("{family} {}", Spelled(family, change)));
-        self.send(family, TABLE, changes, true)
+    fn commit(&self, family: Family, table: &str, changes: &[Change]) -> Result<(), Fault> {
+        changes
+            .iter()
+            .for_each(|change| log::trace!("{family} {table}: {}", Spelled(family, change)));
+        self.send(family, table, changes, true)
     }
 
     fn room(&self, wanted: usize) -> usize {
@@ -131,17 +133,12 @@ impl Kernel for System {
         self.send(family, TRIAL_TABLE, changes, false)
     }
 
-    fn list(&self, family: Family, known: &Chains) -> Result<Listing, Fault> {
+    fn list(&self, family: Family, table: &str, known: Option<&Chains>) -> Result<Listing, Fault> {
         match self.has_nf_tables()? {
-            true => self.with(|link| read::list(&mut link.netlink, family, known)),
+            // A proxy on iptables lists too, and should not be left with the socket.
+            true => Ok(read::list(&mut Netlink::netfilter()?, family, table, known)?),
             false => Ok(Listing::default()),
         }
-    }
-
-    fn is_hooked(&self, family: Family) -> Result<bool, Fault> {
-        // A proxy on iptables asks this too, and should not be left with the socket.
-        Ok(self.has_nf_tables()?
-            && Table::new(family, TABLE).has_chain(&mut Netlink::netfilter()?, NAT_PREROUTING)?)
     }
 
     fn recent_list(&self, name: &str) -> String {
@@ -149,8 +146,13 @@ impl Kernel for System {
             .unwrap_or_default()
     }
 
+    fn released_clients(&self, family: Family) -> Result<Vec<StickyClient>, Fault> {
+        let table = Table::new(family, GUARD_TABLE);
+        self.with(|link| read::sticky_clients(&mut link.netlink, table, &|_| true))
+    }
+
     fn stick(&self, family: Family, clients: &[StickyClient]) -> Result<(), Fault> {
-        self.commit(family, &[Change::Table, Change::Set(Set::Sticky)])?;
+        self.commit(family, TABLE, &[Change::Table, Change::Set(Set::Sticky)])?;
         let table = Table::new(family, TABLE);
         let mut batches = clients.chunks(CLIENTS_PER_BATCH).map(|some| write::stick(table, some));
         self.with(|link| batches.try_for_each(|batch| link.commit(batch)))
@@ -160,10 +162,10 @@ impl Kernel for System {
         let (table, is_stale) =
             (Table::new(family, TABLE), |id| remaining.binary_search(&id).is_err());
         self.with(|link| {
-            let stale = read::sticky_keys(&mut link.netlink, family, &is_stale)?;
+            let stale = read::sticky_clients(&mut link.netlink, table, &is_stale)?;
             stale
                 .chunks(CLIENTS_PER_BATCH)
-                .try_for_each(|keys| link.commit(write::unstick(table, keys)))
+                .try_for_each(|some| link.commit(write::unstick(table, some)))
         })
     }
 
@@ -181,32 +183,6 @@ impl Kernel for System {
             Some(Ok(doorbell)) => drop(doorbell.ready(Interest::READABLE | Interest::ERROR).await),
             _ => tokio::time::sleep(STIR_PAUSE * 10).await,
         }
-    }
-
-    fn kube_proxy_table(&self, family: Family) -> Result<Option<u32>, Fault> {
-        let is_there = self.has_nf_tables()?
-            && host::nftables::tables()?.contains(&(family, KUBE_PROXY_TABLE.into()));
-        Ok(is_there.then(|| self.events.borrow_mut().counts().kube_proxy))
-    }
-
-    fn kube_proxy_writes(&self) -> u32 {
-        let counts = self.events.borrow_mut().counts();
-        counts.kube_proxy.wrapping_add(counts.kube_proxy_removals)
-    }
-
-    fn remove_kube_proxy_table(&self, family: Family) -> Result<usize, Fault> {
-        let (table, mut chains, mut batch) =
-            (Table::new(family, KUBE_PROXY_TABLE), 0, Batch::default());
-        batch.add(DELETE_TABLE, table, &|_| {});
-        self.with(|Link { netlink, .. }| {
-            table.dump(netlink, GET_CHAIN, None, &mut |_| chains += 1)?;
-            match batch.commit(netlink)? {
-                Err(Objection { error, .. }) if error.kind() != io::ErrorKind::NotFound => {
-                    Err(error)
-                }
-                _ => Ok(chains),
-            }
-        })
     }
 
     fn routes_localnet(&self) -> bool {

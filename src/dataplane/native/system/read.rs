@@ -3,22 +3,27 @@
 use std::io;
 
 use model::net::{Family, Protocol};
-use rules::nftables::{
-    Chains, Datum, Element, Field, ListedChain, Listing, Set, TABLE as OUR_TABLE,
-};
+use rules::nftables::{Chains, Datum, Element, Field, ListedChain, Listing, SERVICES, Set};
 
-use super::write::{self, ELEMENT_KEY, ELEMENT_VALUE, ELEMENTS, SET_FLAGS, SET_NAME};
+use super::write::{self, ELEMENT_KEY, ELEMENT_TIMEOUT, ELEMENT_VALUE, ELEMENTS, SET_NAME};
+use crate::dataplane::native::StickyClient;
 use crate::host::netlink::{self, Attributes, Netlink};
 use crate::host::nftables::*;
 
 // From linux/netfilter/nf_tables.h.
-const CHAIN_FLAGS: u16 = 10;
-/// A chain that is part of another's rule.
-const IS_BOUND: u32 = 4;
+const DORMANT: u32 = 1;
 const SET_TIMEOUT: u16 = 11;
+const ELEMENT_EXPIRATION: u16 = 5;
 
-pub(super) fn list(netlink: &mut Netlink, family: Family, known: &Chains) -> io::Result<Listing> {
-    let (table, mut reader) = (Table::new(family, OUR_TABLE), Reader::new(family, known));
+pub(super) fn list(
+    netlink: &mut Netlink,
+    family: Family,
+    table: &str,
+    known: Option<&Chains>,
+) -> io::Result<Listing> {
+    let no_chains = Chains::new();
+    let mut reader = Reader::new(family, table, known.unwrap_or(&no_chains));
+    let table = Table::new(family, table);
     table.dump(netlink, GET_TABLE, None, &mut |table| reader.table(table))?;
     if !reader.listing.exists {
         return Ok(reader.listing);
@@ -26,10 +31,13 @@ pub(super) fn list(netlink: &mut Netlink, family: Family, known: &Chains) -> io:
     table.dump(netlink, GET_CHAIN, None, &mut |chain| reader.chain(chain))?;
     table.dump(netlink, GET_SET, None, &mut |set| reader.set(set))?;
     // One dump of all rules would start over for each datagram, and count its way to where it was.
-    for chain in reader.listing.chains.keys().cloned().collect::<Vec<_>>() {
+    let chains =
+        reader.listing.chains.keys().filter(|name| known.is_some() || &***name == SERVICES);
+    for chain in chains.cloned().collect::<Vec<_>>() {
         table.dump(netlink, GET_RULE, Some((RULE_CHAIN, &chain)), &mut |rule| reader.rule(rule))?;
     }
-    for set in reader.listing.sets.clone().into_iter().filter(|set| *set != Set::Sticky) {
+    let sets = reader.listing.sets.clone().into_iter();
+    for set in sets.filter(|set| known.is_some() && *set != Set::Sticky) {
         table.dump(netlink, GET_ELEMENT, Some((SET_NAME, set.name())), &mut |list| {
             reader.elements(set, list)
         })?;
@@ -37,20 +45,22 @@ pub(super) fn list(netlink: &mut Netlink, family: Family, known: &Chains) -> io:
     Ok(reader.listing)
 }
 
-/// The keys of the sticky clients whose endpoint's id is wanted.
-pub(super) fn sticky_keys(
+pub(super) fn sticky_clients(
     netlink: &mut Netlink,
-    family: Family,
+    table: Table,
     is_wanted: &dyn Fn(u32) -> bool,
-) -> io::Result<Vec<Vec<u8>>> {
-    let (mut keys, set) = (Vec::new(), Some((SET_NAME, Set::Sticky.name())));
-    Table::new(family, OUR_TABLE).dump(netlink, GET_ELEMENT, set, &mut |list| {
-        let all = elements_in(list).filter_map(|element| element.nested(ELEMENT_KEY)?.get(1));
-        let has_id =
-            |key: &&[u8]| key.last_chunk().is_some_and(|id| is_wanted(u32::from_ne_bytes(*id)));
-        keys.extend(all.filter(has_id).map(<[u8]>::to_vec));
+) -> io::Result<Vec<StickyClient>> {
+    let client = |element: Attributes| {
+        let (address, id) = element.nested(ELEMENT_KEY)?.get(1)?.split_last_chunk()?;
+        let timeout = element.get(ELEMENT_TIMEOUT).and_then(<[u8]>::first_chunk);
+        let seconds = timeout.map_or(0, |millis| u64::from_be_bytes(*millis) / 1000);
+        Some((netlink::ip_from(address)?, u32::from_ne_bytes(*id), seconds as u32))
+    };
+    let mut clients = Vec::new();
+    table.dump(netlink, GET_ELEMENT, Some((SET_NAME, Set::Sticky.name())), &mut |list| {
+        clients.extend(elements_in(list).filter_map(client).filter(|(_, id, _)| is_wanted(*id)));
     })?;
-    Ok(keys)
+    Ok(clients)
 }
 
 fn elements_in(list: Attributes) -> impl Iterator<Item = Attributes> {
@@ -63,6 +73,7 @@ fn elements_in(list: Attributes) -> impl Iterator<Item = Attributes> {
 /// Takes in the kernel's replies, one object at a time.
 pub struct Reader<'a> {
     family: Family,
+    table: &'a str,
     known: &'a Chains,
     pub listing: Listing,
     /// Of the chain whose rules are being read.
@@ -70,55 +81,48 @@ pub struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(family: Family, known: &'a Chains) -> Reader<'a> {
-        Reader { family, known, listing: Listing::default(), is_right_so_far: false }
+    pub fn new(family: Family, table: &'a str, known: &'a Chains) -> Reader<'a> {
+        Reader { family, table, known, listing: Listing::default(), is_right_so_far: false }
     }
 
     pub fn table(&mut self, table: Attributes) {
         self.listing.exists = true;
-        // It is dormant, for one.
-        self.listing.is_spoilt |= table.number(TABLE_FLAGS).is_some_and(|flags| flags != 0);
+        self.listing.is_dormant = table.number(TABLE_FLAGS).is_some_and(|it| it & DORMANT != 0);
     }
 
     pub fn chain(&mut self, chain: Attributes) {
-        let drops = chain.number(CHAIN_POLICY) == Some(libc::NF_DROP as u32);
-        let is_bound = chain.number(CHAIN_FLAGS).is_some_and(|flags| flags & IS_BOUND != 0);
-        match chain
-            .text(CHAIN_NAME)
-            .filter(|name| !(is_bound || (drops && self.known.contains_key(*name))))
-        {
-            Some(name) => {
-                let is_right = self.known.get(name).is_some_and(|known| known.rules.is_empty());
-                self.listing.chains.insert(
-                    name.into(),
-                    ListedChain { hook: read_hook(chain), length: 0, is_right },
-                );
-            }
-            None => self.listing.is_spoilt = true,
-        }
+        let Some(name) = chain.text(CHAIN_NAME) else { return };
+        let listed = ListedChain {
+            hook: read_hook(chain),
+            drops: chain.number(CHAIN_POLICY) == Some(libc::NF_DROP as u32),
+            length: 0,
+            is_right: self.known.get(name).is_some_and(|known| known.rules.is_empty()),
+        };
+        self.listing.add_chain(self.table, name, listed);
     }
 
     pub fn set(&mut self, listed: Attributes) {
-        let number = |kind| listed.number(kind).unwrap_or_default();
-        let is_it = |set: &Set| {
-            listed.text(SET_NAME) == Some(set.name())
-                && number(SET_TIMEOUT) == 0
-                && write::declaration(self.family, *set)
-                    .into_iter()
-                    .all(|(kind, ours)| number(kind) == ours)
+        let name = listed.text(SET_NAME).unwrap_or_default();
+        let Some(set) = Set::ALL.into_iter().find(|set| set.name() == name) else {
+            return self.listing.add_other_set(name);
         };
-        match Set::ALL.into_iter().find(is_it) {
-            Some(set) => drop(self.listing.sets.insert(set)),
-            // An anonymous one goes with its rule.
-            None => {
-                self.listing.is_spoilt |= number(SET_FLAGS) & libc::NFT_SET_ANONYMOUS as u32 == 0
-            }
-        }
+        let number = |kind| listed.number(kind).unwrap_or_default();
+        let mut declaration = write::declaration(self.family, set).into_iter();
+        match listed.get(SET_TIMEOUT).is_none() && declaration.all(|(kind, it)| number(kind) == it)
+        {
+            true => self.listing.sets.insert(set),
+            false => self.listing.wrong_sets.insert(set),
+        };
     }
 
     /// Those of one chain come in their order.
     pub fn rule(&mut self, rule: Attributes) {
         let name = rule.text(RULE_CHAIN).unwrap_or_default();
+        if let (SERVICES, Some(handle)) =
+            (name, rule.get(RULE_HANDLE).and_then(<[u8]>::first_chunk))
+        {
+            self.listing.services_handle = u64::from_be_bytes(*handle);
+        }
         let Some(listed) = self.listing.chains.get_mut(name) else { return };
         let wanted = self.known.get(name).map_or(&[][..], |known| &known.rules);
         let is_next = wanted
@@ -130,13 +134,18 @@ impl<'a> Reader<'a> {
     }
 
     pub fn elements(&mut self, set: Set, list: Attributes) {
+        if set == Set::Lead {
+            let lasting = elements_in(list).filter(|it| it.get(ELEMENT_EXPIRATION).is_none());
+            let protocols = lasting.filter_map(|it| protocol(it.nested(ELEMENT_KEY)?.get(1)?));
+            return self.listing.lead.extend(protocols);
+        }
         for element in elements_in(list) {
             match self
                 .data_of(set, element)
                 .and_then(|data| Element::from_data(self.family, set, &data))
             {
                 Some(element) => self.listing.elements.push(element),
-                None => self.listing.is_spoilt = true,
+                None => drop(self.listing.wrong_sets.insert(set)),
             }
         }
     }
@@ -165,12 +174,14 @@ impl<'a> Reader<'a> {
     }
 }
 
+fn protocol(bytes: &[u8]) -> Option<Protocol> {
+    Protocol::ALL.into_iter().find(|it| bytes.first() == Some(&it.number()))
+}
+
 fn datum(field: Field, bytes: &[u8]) -> Option<Datum<'static>> {
     Some(match field {
         Field::Address => Datum::Address(netlink::ip_from(bytes)?),
-        Field::Protocol => Datum::Protocol(
-            Protocol::ALL.into_iter().find(|it| bytes.first() == Some(&it.number()))?,
-        ),
+        Field::Protocol => Datum::Protocol(protocol(bytes)?),
         Field::Port => Datum::Port(u16::from_be_bytes(*bytes.first_chunk()?)),
         Field::Index | Field::Id => Datum::Index(netlink::u32_at(bytes, 0)?),
         Field::Verdict => return None,

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use model::net::Family;
+use model::net::{Family, Protocol};
 use rules::nftables::{Change, Datum, Element, Field, Flow, Pick, Rule, Set, Term};
 
 use crate::dataplane::native::StickyClient;
@@ -18,7 +18,7 @@ const SET_ID: u16 = 10;
 pub(super) const ELEMENTS: u16 = 3;
 pub(super) const ELEMENT_KEY: u16 = 1;
 pub(super) const ELEMENT_VALUE: u16 = 2;
-const ELEMENT_TIMEOUT: u16 = 4;
+pub(super) const ELEMENT_TIMEOUT: u16 = 4;
 const RANDOM_FULLY: u32 = 16;
 
 /// Each message is labelled with the index of its change.
@@ -57,7 +57,30 @@ fn add(batch: &mut Batch, table: Table, family: Family, change: &Change) {
             [DELETE_ELEMENT, NEW_ELEMENT].into_iter().for_each(|kind| add_element(kind, element))
         }
         Change::Table => add(NEW_TABLE, &|_| {}),
+        Change::WakeTable => add(NEW_TABLE, &|message| push_number(message, TABLE_FLAGS, 0)),
         Change::DeleteTable => add(DELETE_TABLE, &|_| {}),
+        Change::DeleteEmptyTable => {
+            batch.add_with(DELETE_TABLE, libc::NLM_F_NONREC, table, &|_| {})
+        }
+        Change::FlushSet(name) => {
+            add(DELETE_ELEMENT, &|message| push_text(message, SET_NAME, name))
+        }
+        Change::DeleteSet(name) => add(DELETE_SET, &|message| push_text(message, SET_NAME, name)),
+        Change::Lead(seconds) => {
+            add(DELETE_ELEMENT, &|message| push_text(message, SET_NAME, Set::Lead.name()));
+            let timeout = |element: &mut Vec<u8>| {
+                seconds.into_iter().for_each(|it| push_seconds(element, ELEMENT_TIMEOUT, it));
+            };
+            for protocol in Protocol::ALL {
+                let key = |message: &mut Vec<u8>| message.push(protocol.number());
+                add(NEW_ELEMENT, &|message| push_element(message, Set::Lead, &key, &timeout));
+            }
+        }
+        Change::ExpectNoChain(name) => {
+            let chain = |message: &mut Vec<u8>| push_text(message, CHAIN_NAME, name);
+            batch.add_with(NEW_CHAIN, libc::NLM_F_CREATE | libc::NLM_F_EXCL, table, &chain);
+            batch.add(DELETE_CHAIN, table, &chain);
+        }
         Change::Set(set) => add(NEW_SET, &|message| {
             push_text(message, SET_NAME, set.name());
             push_number(message, SET_ID, 1 + set as u32);
@@ -85,9 +108,8 @@ fn add(batch: &mut Batch, table: Table, family: Family, change: &Change) {
 
 pub(super) fn stick(table: Table, clients: &[StickyClient]) -> Batch {
     let mut batch = Batch::default();
-    for (client, id, seconds) in clients {
-        let key =
-            |message: &mut Vec<u8>| message.extend(octets(*client).iter().chain(&id.to_ne_bytes()));
+    for client @ (.., seconds) in clients {
+        let key = |message: &mut Vec<u8>| push_client(message, client);
         let timeout = |element: &mut Vec<u8>| push_seconds(element, ELEMENT_TIMEOUT, *seconds);
         batch
             .add(NEW_ELEMENT, table, &|message| push_element(message, Set::Sticky, &key, &timeout));
@@ -95,16 +117,20 @@ pub(super) fn stick(table: Table, clients: &[StickyClient]) -> Batch {
     batch
 }
 
+fn push_client(message: &mut Vec<u8>, (client, id, _): &StickyClient) {
+    message.extend(octets(*client).iter().chain(&id.to_ne_bytes()));
+}
+
 fn push_seconds(message: &mut Vec<u8>, kind: u16, seconds: u32) {
     netlink::push_attribute(message, kind, &(u64::from(seconds) * 1000).to_be_bytes());
 }
 
 /// Each is added first, so that one that has timed out meanwhile does not fail the transaction.
-pub(super) fn unstick(table: Table, keys: &[Vec<u8>]) -> Batch {
-    let mut batch = Batch::default();
-    for (key, kind) in keys.iter().flat_map(|key| [(key, NEW_ELEMENT), (key, DELETE_ELEMENT)]) {
-        let key = |message: &mut Vec<u8>| message.extend(key);
-        batch.add(kind, table, &|message| push_element(message, Set::Sticky, &key, &|_| {}));
+pub(super) fn unstick(table: Table, clients: &[StickyClient]) -> Batch {
+    let mut batch = stick(table, clients);
+    for client in clients {
+        let key = |message: &mut Vec<u8>| push_client(message, client);
+        batch.add(DELETE_ELEMENT, table, &|it| push_element(it, Set::Sticky, &key, &|_| {}));
     }
     batch
 }
@@ -153,11 +179,13 @@ pub(super) fn declaration(family: Family, set: Set) -> Vec<(u16, u32)> {
     let (_, key, value) = set.shape();
     let measures = key.iter().map(|field| measure(family, *field));
     let (kind, length) = measures.fold((0, 0), |(kinds, sum), (kind, length)| {
-        (kinds << 6 | kind, sum + length.next_multiple_of(4))
+        // Each field of a concatenation fills whole registers.
+        (kinds << 6 | kind, sum + length.next_multiple_of(if key.len() > 1 { 4 } else { 1 }))
     });
     let flags = match value {
         Some(_) => libc::NFT_SET_MAP,
         None if set == Set::Sticky => libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL,
+        None if set == Set::Lead => libc::NFT_SET_TIMEOUT,
         None => 0,
     };
     let mut numbers = vec![(SET_FLAGS, flags as u32), (4, kind), (5, length as u32)];
@@ -247,6 +275,10 @@ impl Writer {
             Term::ToClusterIp => {
                 self.load_address(false, family.bits(), KEY);
                 self.program.look_up(Set::ClusterIps.name(), KEY, None);
+            }
+            Term::HasLead => {
+                program.load_meta(Meta::Protocol, KEY);
+                program.look_up(Set::Lead.name(), KEY, None);
             }
             Term::Hairpin(bits) => {
                 let next = self.load_address(true, bits, KEY);
