@@ -82,7 +82,7 @@ test-differential:
 	CLUSTERS=$(or $(CLUSTERS),300) $(INTEGRATION) --nocapture differential::
 
 simulate:
-	NODE_HOURS=$(or $(NODE_HOURS),20000) cargo run --locked --quiet --profile sim --example simulate
+	NODE_HOURS=$(or $(NODE_HOURS),20000) cargo run --locked --quiet --example simulate
 
 soak:
 	tests/setup.sh network cluster
