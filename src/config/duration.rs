@@ -50,24 +50,3 @@ pub fn format(duration: Duration) -> String {
         _ => format!("{hours}h{minutes}m{seconds}s"),
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn durations_follow_go() {
-        for (text, spelled) in [
-            ("0", "0s"),
-            ("1.5h", "1h30m0s"),
-            ("90s", "1m30s"),
-            (".25s", "250ms"),
-            ("1000µs", "1ms"),
-        ] {
-            assert_eq!(format(parse(text).unwrap()), spelled);
-        }
-        for bad in ["", "5", "1d", "s", "-1s", "1..2s", "9999999999h"] {
-            assert!(parse(bad).is_err(), "{bad}");
-        }
-    }
-}

@@ -40,6 +40,3 @@ pub fn combine(flags: &Values, file: Option<&str>) -> Result<(Config, Vec<String
     };
     Ok((Config::new(values, &mut warnings)?, warnings))
 }
-
-#[cfg(test)]
-mod tests;

@@ -153,6 +153,3 @@ fn without_position(error: &serde_json::Error) -> String {
     let message = error.to_string();
     message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause).to_owned()
 }
-
-#[cfg(test)]
-mod tests;

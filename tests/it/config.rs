@@ -1,8 +1,9 @@
+//! Flags and the KubeProxyConfiguration file.
+
 use std::time::Duration;
 
+use edge_kube_proxy::config::{Config, Error, Invocation, combine, duration};
 use model::settings::NodePortAddresses;
-
-use super::*;
 
 const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 
@@ -119,4 +120,16 @@ fn a_written_config_reads_back_the_same() {
     let (again, warnings) = combine(&config, Some(&written.to_yaml())).unwrap();
     assert_eq!(again.configuration(), written.configuration());
     assert!(warnings.is_empty(), "{warnings:?}");
+}
+
+#[test]
+fn durations_follow_go() {
+    for (text, spelled) in
+        [("0", "0s"), ("1.5h", "1h30m0s"), ("90s", "1m30s"), (".25s", "250ms"), ("1000µs", "1ms")]
+    {
+        assert_eq!(duration::format(duration::parse(text).unwrap()), spelled);
+    }
+    for bad in ["", "5", "1d", "s", "-1s", "1..2s", "9999999999h"] {
+        assert!(duration::parse(bad).is_err(), "{bad}");
+    }
 }

@@ -1,7 +1,10 @@
-use model::objects::{Policy, Service};
-use serde_json::{Value, json};
+//! Parsing single API objects.
 
-use super::*;
+use edge_kube_proxy::api::Resource;
+use edge_kube_proxy::api::wire::{Parser, unreadable};
+use model::objects::{Object, Policy, Service};
+use model::source::{Content, Item};
+use serde_json::{Value, json};
 
 fn parse(resource: Resource, object: Value) -> Item {
     Parser::default().parse(resource, object.to_string().as_bytes())

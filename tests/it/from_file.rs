@@ -1,0 +1,117 @@
+//! Reading the objects of `--from-file`.
+
+use edge_kube_proxy::api::file::Reader;
+use edge_kube_proxy::api::stream;
+use model::objects::Object;
+use model::source::Content;
+
+fn names(text: &str) -> Result<Vec<String>, String> {
+    let mut reader = Reader::new("me");
+    reader.add(text).map_err(|error| error.to_string())?;
+    Ok(reader.finish().iter().map(|item| format!("{} {}", item.kind, item.name)).collect())
+}
+
+#[test]
+fn documents_lists_and_typed_lists_read_alike() {
+    for text in [
+        "kind: Service\nmetadata: {name: a}\n---\nkind: Deployment\n---\nkind: Node\nmetadata: {name: other}",
+        "kind: List\nitems:\n- {kind: Service, metadata: {name: a}}\nmetadata: {resourceVersion: ''}",
+        "kind: LIST\nitems: [{kind: Service, metadata: {name: a}}]",
+        r#"{"kind": "ServiceList", "items": [{"metadata": {"name": "a"}}]}"#,
+        r#"[{"kind": "Service", "metadata": {"name": "a"}}, {"kind": "Service", "apiVersion": "x.dev/v1"}]"#,
+    ] {
+        assert_eq!(names(text).unwrap(), ["Service default/a"], "{text}");
+    }
+    for broken in ["kind: List\nitmes: []", "kind: Status\nmessage: forbidden", "kind: Ｎｏｄｅ"]
+    {
+        assert!(names(broken).is_err(), "{broken}");
+    }
+    assert!(names("kind: Service\n---\nhello").unwrap_err().starts_with("document 2: not a Kub"));
+}
+
+#[test]
+fn an_object_over_a_limit_is_skipped_by_name_wherever_its_kind_stands() {
+    let large = format!("\"{}\"", "x".repeat(stream::MAX_OBJECT_BYTES));
+    let deep = "[".repeat(200) + &"]".repeat(200);
+    for (filler, prefix, limit) in
+        [(&large, "", "16 MiB"), (&deep, "", "64 levels"), (&deep, "# YAML\n", "64 levels")]
+    {
+        let odd = format!(r#"{{"a": {filler}, "metadata": {{"name": "odd"}}, "kind": "Service"}}"#);
+        let good = r#"{"kind": "Service", "metadata": {"name": "good"}}"#;
+        let mut reader = Reader::new("me");
+        reader.add(&format!(r#"{prefix}{{"items": [{odd}, {good}], "kind": "List"}}"#)).unwrap();
+        let [odd, good] = reader.finish().try_into().unwrap();
+        assert_eq!((&*odd.name, odd.content), ("default/odd", Content::Unreadable));
+        assert!(odd.complaint.unwrap().ends_with(limit) && &*good.name == "default/good");
+    }
+}
+
+#[test]
+fn a_whole_number_may_be_written_as_a_float() {
+    let mut reader = Reader::new("me");
+    let affinity =
+        "sessionAffinity: ClientIP, sessionAffinityConfig: {clientIP: {timeoutSeconds: 600.0}}";
+    reader
+        .add(&format!(
+            "kind: Service\nmetadata: {{name: a}}\nspec: {{clusterIP: 10.0.0.1, {affinity}}}"
+        ))
+        .unwrap();
+    let Content::Object(Object::Service(service)) = reader.finish().remove(0).content else {
+        panic!("refused")
+    };
+    assert_eq!(service.affinity_seconds, Some(600));
+}
+
+#[test]
+fn a_misspelt_kind_is_refused_and_a_foreign_one_skipped() {
+    for (typo, meant) in [
+        ("service", "Service"),
+        ("Serivce", "Service"),
+        ("Endpoint", "Endpoints"),
+        ("EndpointSlices", "EndpointSlice"),
+    ] {
+        let error = names(&format!("kind: {typo}")).unwrap_err();
+        assert!(error.ends_with(&format!("did you mean {meant}?")), "{error}");
+    }
+    for foreign in ["Pod", "Role", "ServiceAccount", "Secret", "CSINode"] {
+        assert_eq!(names(&format!("kind: {foreign}")), Ok(vec![]));
+    }
+}
+
+#[test]
+fn a_port_name_that_no_endpoint_has_is_pointed_out() {
+    let mut reader = Reader::new("me");
+    let service = "kind: Service\nmetadata: {name: a}\nspec: {clusterIP: 10.0.0.1, ports: [{name: Http, port: 80}]}";
+    reader.add(service).unwrap();
+    reader
+        .add("kind: Endpoints\nmetadata: {name: a}\nsubsets: [{ports: [{name: http, port: 80}]}]")
+        .unwrap();
+    assert_eq!(
+        reader.finish()[0].complaint.as_deref(),
+        Some("none of its endpoints has a tcp port named \"Http\"")
+    );
+}
+
+#[test]
+fn endpoints_without_their_service_are_pointed_out() {
+    for (namespace, expected) in
+        [("shop", None), ("SHOP", Some("not used: there is no Service shop/a"))]
+    {
+        let mut reader = Reader::new("me");
+        reader.add("kind: Endpoints\nmetadata: {name: a, namespace: shop}\nsubsets: [{}]").unwrap();
+        reader
+            .add(&format!("kind: Service\nmetadata: {{name: a, namespace: {namespace}}}"))
+            .unwrap();
+        assert_eq!(reader.finish()[1].complaint.as_deref(), expected);
+    }
+}
+
+#[test]
+fn slices_beat_the_endpoints_of_the_same_service() {
+    let endpoints =
+        |name| format!("---\nkind: Endpoints\nmetadata: {{name: {name}}}\nsubsets: [{{}}]\n");
+    let slice =
+        "kind: EndpointSlice\nmetadata: {name: a, labels: {kubernetes.io/service-name: a}}\n";
+    let read = names(&format!("{slice}{}{}", endpoints("a"), endpoints("b"))).unwrap();
+    assert_eq!(read, ["EndpointSlice default/a", "EndpointSlice default/b (Endpoints)"]);
+}
