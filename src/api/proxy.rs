@@ -61,6 +61,7 @@ impl Proxy {
         };
         let (login, host) = rest.rsplit_once('@').map_or((None, rest), |(l, host)| (Some(l), host));
         let login = login.map(|login| login.split_once(':').unwrap_or((login, "")));
+        let unescape = |text| percent_encoding::percent_decode_str(text).collect();
         Some(Proxy {
             scheme,
             peer: Peer::of(&format!("http://{host}").parse::<Uri>().ok()?, port)?,
@@ -134,18 +135,6 @@ fn read<const N: usize>(stream: &mut impl Read) -> io::Result<[u8; N]> {
 
 fn refusal(why: impl std::fmt::Display) -> io::Error {
     io::Error::other(format!("the proxy refused the tunnel ({why})"))
-}
-
-fn unescape(text: &str) -> Vec<u8> {
-    let mut parts = text.split('%');
-    let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
-    for part in parts {
-        match part.get(..2).and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
-            Some(byte) => bytes.extend([byte].iter().chain(&part.as_bytes()[2..])),
-            None => bytes.extend(b"%".iter().chain(part.as_bytes())),
-        }
-    }
-    bytes
 }
 
 fn is_exempt(server: &Peer, no_proxy: &str) -> bool {

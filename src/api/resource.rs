@@ -1,8 +1,9 @@
 //! The API resources that the proxy reads, and their URLs.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 use model::objects::Kind;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::config::edit_distance;
 
@@ -92,12 +93,6 @@ impl fmt::Display for Resource {
 
 /// Percent-encodes a query value.
 pub(super) fn escape(text: &str) -> String {
-    text.bytes().fold(String::new(), |mut out, byte| {
-        if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-            out.push(byte.into());
-        } else {
-            let _ = write!(out, "%{byte:02X}");
-        }
-        out
-    })
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+    utf8_percent_encode(text, RESERVED).to_string()
 }

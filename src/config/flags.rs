@@ -81,15 +81,11 @@ fn command(words: &[&str], flags: &Values) -> Result<Command, Error> {
         ["render"] => Command::Render,
         ["cleanup"] => Command::Cleanup,
         ["explain", target] => Command::Explain((*target).to_owned()),
-        ["explain", ..] => {
-            return Err(Error::NoTarget);
-        }
+        ["explain", ..] => return Err(Error::NoTarget),
         [word, .., extra] if COMMANDS.iter().any(|(name, _)| name == word) => {
             return Err(Error::ExtraArgument(word.to_string(), extra.to_string()));
         }
-        ["true" | "false", ..] => {
-            return Err(Error::DetachedValue(words[0].into()));
-        }
+        ["true" | "false", ..] => return Err(Error::DetachedValue(words[0].into())),
         [word, ..] => {
             let hint = nearest(word, COMMANDS.iter().map(|(name, _)| *name))
                 .map_or("see --help".into(), |name| format!("did you mean {name}?"));
@@ -100,8 +96,7 @@ fn command(words: &[&str], flags: &Values) -> Result<Command, Error> {
         if let Role::For(commands) = setting.role
             && !words.first().is_some_and(|word| commands.contains(word))
         {
-            let commands = commands.join(", ");
-            return Err(Error::WrongCommand(setting.flag, commands));
+            return Err(Error::WrongCommand(setting.flag, commands.join(", ")));
         }
     }
     Ok(command)
@@ -138,16 +133,7 @@ pub(super) fn nearest<'a>(
     (distance <= word.len() / 2).then_some(candidate)
 }
 
-/// The Levenshtein distance in bytes, ignoring ASCII case.
+/// The Levenshtein distance, ignoring ASCII case.
 pub fn edit_distance(from: &str, to: &str) -> usize {
-    let mut row: Vec<usize> = (0..=to.len()).collect();
-    for (i, from_byte) in from.bytes().enumerate() {
-        let mut diagonal = std::mem::replace(&mut row[0], i + 1);
-        for (j, to_byte) in to.bytes().enumerate() {
-            let replace = diagonal + usize::from(!from_byte.eq_ignore_ascii_case(&to_byte));
-            diagonal = row[j + 1];
-            row[j + 1] = replace.min(diagonal + 1).min(row[j] + 1);
-        }
-    }
-    row[to.len()]
+    strsim::levenshtein(&from.to_ascii_lowercase(), &to.to_ascii_lowercase())
 }
