@@ -3,8 +3,8 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use time::OffsetDateTime;
 use time::format_description::well_known::{Rfc2822, Rfc3339};
-use time::{Date, OffsetDateTime};
 
 /// The current time.
 pub fn now() -> f64 {
@@ -26,12 +26,6 @@ pub fn parse_rfc3339(text: &str) -> Option<f64> {
 /// Parses a time such as `Fri, 02 Jan 2026 03:04:05 GMT`.
 pub fn parse_http_date(text: &str) -> Option<f64> {
     OffsetDateTime::parse(text, &Rfc2822).ok().map(seconds_since_1970)
-}
-
-/// The time that a year, month, day, hour, minute and second in UTC stand for.
-pub fn from_utc(year: u16, [month, day, hour, minute, second]: [u8; 5]) -> Option<f64> {
-    let date = Date::from_calendar_date(year.into(), month.try_into().ok()?, day).ok()?;
-    Some(seconds_since_1970(date.with_hms(hour, minute, second).ok()?.assume_utc()))
 }
 
 fn seconds_since_1970(time: OffsetDateTime) -> f64 {

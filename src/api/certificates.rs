@@ -114,14 +114,13 @@ fn take<'a>(input: &mut &'a [u8]) -> Option<Element<'a>> {
     Some(Element { whole, content: &whole[header..] })
 }
 
+/// Reads `YYYYMMDDhhmmssZ`. A UTCTime omits the century, and means a year from 1950 to 2049.
 fn time(element: Element) -> Option<f64> {
-    let digits = std::str::from_utf8(element.content).ok()?;
-    let number = |at: usize, width: usize| digits.get(at..at + width)?.parse::<u16>().ok();
-    let (year, at) = match element.whole[0] {
-        UTC_TIME_TAG => (number(0, 2).map(|year| year + if year < 50 { 2000 } else { 1900 })?, 2),
-        _ => (number(0, 4)?, 4),
-    };
-    let [month, day, hour, minute, second] =
-        [0, 2, 4, 6, 8].map(|offset| u8::try_from(number(at + offset, 2)?).ok());
-    clock::from_utc(year, [month?, day?, hour?, minute?, second?])
+    let mut digits = std::str::from_utf8(element.content).ok()?.to_owned();
+    if element.whole[0] == UTC_TIME_TAG {
+        digits.insert_str(0, if digits.as_str() < "50" { "20" } else { "19" });
+    }
+    let [year, month, day, hour, minute, second] =
+        [0..4, 4..6, 6..8, 8..10, 10..12, 12..14].map(|at| digits.get(at).unwrap_or_default());
+    clock::parse_rfc3339(&format!("{year}-{month}-{day}T{hour}:{minute}:{second}Z"))
 }

@@ -110,9 +110,8 @@ impl Channel {
         // Take the expiry before running the plugin. A plugin renews its credential itself, so that
         // expiry needs no warning.
         let credential_expiry = credentials::expiry(&access.credential);
-        if let Some(exec) =
-            access.exec.as_ref().filter(|_| access.credential == Credential::default())
-        {
+        let has_credential = access.credential != Credential::default();
+        if let Some(exec) = access.exec.as_ref().filter(|_| !has_credential) {
             access.credential = self.client.run_plugin(exec)?;
         }
         // Leave the token out of the comparison below, because a new token needs no new connection.
@@ -157,11 +156,8 @@ fn dialer(access: &Access, link: &Link) -> Result<Dialer, AccessError> {
     let tls_for = |access: &Access, name: &str| -> Result<Tls, AccessError> {
         let invalid = |_| AccessError::BadServerName(name.into());
         let name = ServerName::try_from(name.to_owned()).map_err(invalid)?;
-        Ok(Tls {
-            config: tls::client_config(access)?,
-            name,
-            is_verified: !access.skip_verification,
-        })
+        let is_verified = !access.skip_verification;
+        Ok(Tls { config: tls::client_config(access)?, name, is_verified })
     };
     let environment = |name: &str| std::env::var(name).ok();
     let proxy = Proxy::choose(access.proxy_url.as_deref(), &server, secure, environment)?;
@@ -271,9 +267,7 @@ impl Session {
         let body: Value = serde_json::from_slice(&body).unwrap_or_default();
         let mut detail = body["message"].as_str().unwrap_or_default().to_owned();
         // The server, or a proxy in front of it, may echo the request with its token.
-        if let Some((_, secret)) =
-            self.authorization.as_ref().and_then(|value| value.split_once(' '))
-        {
+        if let Some((_, secret)) = self.authorization.as_ref().and_then(|it| it.split_once(' ')) {
             detail = detail.replace(secret, "[credential]");
         }
         let detail = shorten(&detail, 400);

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
 use model::source::{Cause, Failure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::client::Client;
 use super::wire::shorten;
@@ -22,43 +22,40 @@ pub enum EventType {
     Warning,
 }
 
-struct Event {
-    event_type: EventType,
-    reason: String,
-    message: String,
-}
-
 pub struct Recorder {
-    client: Client,
     node_name: String,
-    /// The queue of the thread that posts. It is `None` until that thread has been started.
-    queue: Option<SyncSender<Event>>,
+    queue: SyncSender<Value>,
 }
 
 impl Recorder {
+    /// Starts the thread that posts.
     pub fn new(client: Client, node_name: &str) -> Recorder {
-        Recorder { client, node_name: node_name.to_owned(), queue: None }
+        let (queue, events) = mpsc::sync_channel(QUEUE_LENGTH);
+        let post_all = move || events.iter().for_each(|event| deliver(&client, event));
+        if let Err(error) = threads::spawn("events", post_all) {
+            log::debug!("cannot post events: {error}");
+        }
+        Recorder { node_name: node_name.to_owned(), queue }
     }
 
-    pub fn post(&mut self, event_type: EventType, reason: String, message: &str) {
-        if self.queue.is_none() {
-            let (queue, events) = mpsc::sync_channel(QUEUE_LENGTH);
-            let (client, node_name) = (self.client.clone(), self.node_name.clone());
-            let post_all =
-                move || events.iter().for_each(|event| deliver(&client, &node_name, &event));
-            let started = threads::spawn("events", post_all);
-            self.queue = started
-                .inspect_err(|error| log::debug!("cannot post events: {error}"))
-                .ok()
-                .map(|()| queue);
-        }
-        let event = Event { event_type, reason, message: shorten(message, 1000).into() };
-        let _dropped_if_full = self.queue.as_ref().map(|queue| queue.try_send(event));
+    pub fn post(&self, event_type: EventType, reason: String, message: &str) {
+        let _dropped_if_full = self.queue.try_send(json!({
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"generateName": "edge-kube-proxy-"},
+            // kubectl finds a Node's events under a uid equal to its name, as kubelet writes them.
+            "involvedObject": {"kind": "Node", "name": self.node_name, "uid": self.node_name},
+            "source": {"component": "edge-kube-proxy", "host": self.node_name},
+            "type": format!("{event_type:?}"),
+            "reason": reason,
+            "message": shorten(message, 1000),
+            "count": 1,
+        }));
     }
 }
 
-fn deliver(client: &Client, node_name: &str, event: &Event) {
-    while let Err(failure) = post(client, node_name, event) {
+fn deliver(client: &Client, mut event: Value) {
+    while let Err(failure) = post(client, &mut event) {
         log::debug!("cannot post an event: {failure}");
         if matches!(failure.cause, Cause::Refused | Cause::Forbidden | Cause::Status(..429, _)) {
             return;
@@ -67,21 +64,8 @@ fn deliver(client: &Client, node_name: &str, event: &Event) {
     }
 }
 
-fn post(client: &Client, node_name: &str, event: &Event) -> Result<(), Failure> {
-    let now = clock::rfc3339(clock::now());
-    let object = json!({
-        "apiVersion": "v1",
-        "kind": "Event",
-        "metadata": {"generateName": "edge-kube-proxy-"},
-        // kubectl finds a Node's events under a uid equal to its name, as kubelet writes them.
-        "involvedObject": {"kind": "Node", "name": node_name, "uid": node_name},
-        "source": {"component": "edge-kube-proxy", "host": node_name},
-        "type": format!("{:?}", event.event_type),
-        "reason": event.reason,
-        "message": event.message,
-        "firstTimestamp": now,
-        "lastTimestamp": now,
-        "count": 1,
-    });
-    client.session(RETRY_AFTER)?.post("/api/v1/namespaces/default/events", &object)
+fn post(client: &Client, event: &mut Value) -> Result<(), Failure> {
+    event["firstTimestamp"] = clock::rfc3339(clock::now()).into();
+    event["lastTimestamp"] = event["firstTimestamp"].clone();
+    client.session(RETRY_AFTER)?.post("/api/v1/namespaces/default/events", event)
 }

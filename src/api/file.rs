@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use model::objects::{Kind, Name, Object};
+use model::objects::{Kind, Name, Object, Slice};
 use model::source::{Cause, Content, Failure, Item, Update};
 
 use super::resource::BadKind;
@@ -94,9 +94,8 @@ pub fn read(path: &Path, node_name: &str) -> Result<Vec<Item>, Failure> {
         Cause::BadFile.because(format!("{}: {}", file.display(), cause.to_string()))
     };
     let files = files_at(path).map_err(|error| named(path, &error))?;
-    if files.iter().filter_map(|file| file.metadata().ok()).map(|m| m.len()).sum::<u64>()
-        > MAX_INPUT_BYTES
-    {
+    let sizes = files.iter().filter_map(|file| Some(file.metadata().ok()?.len()));
+    if sizes.sum::<u64>() > MAX_INPUT_BYTES {
         return Err(named(path, &"larger than the limit of 256 MiB"));
     }
     let mut reader = Reader::new(node_name);
@@ -108,10 +107,8 @@ pub fn read(path: &Path, node_name: &str) -> Result<Vec<Item>, Failure> {
     // An empty file far more often comes from a failed `kubectl get > file` than from a wish to
     // remove every Service.
     if let Some(file) = files.first().filter(|_| reader.documents == 0) {
-        return Err(named(
-            file,
-            &"the file is empty; to serve nothing, write a List with no items",
-        ));
+        let cause = "the file is empty; to serve nothing, write a List with no items";
+        return Err(named(file, &cause));
     }
     Ok(reader.finish())
 }
@@ -134,6 +131,7 @@ fn files_at(path: &Path) -> std::io::Result<Vec<PathBuf>> {
 }
 
 /// Collects the objects of one or more files.
+#[derive(Default)]
 pub struct Reader<'a> {
     node_name: &'a str,
     parser: Parser,
@@ -144,13 +142,7 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(node_name: &'a str) -> Self {
-        Reader {
-            node_name,
-            parser: Parser::default(),
-            documents: 0,
-            items: Vec::new(),
-            from_endpoints: Vec::new(),
-        }
+        Reader { node_name, ..Reader::default() }
     }
 
     pub fn add(&mut self, text: &str) -> Result<(), Error> {
@@ -214,10 +206,7 @@ impl<'a> Reader<'a> {
     /// Returns all objects. A dump of a cluster has both Endpoints and EndpointSlices for each
     /// Service. Only the slices are then kept, because they hold more detail.
     pub fn finish(mut self) -> Vec<Item> {
-        let service_of = |item: &Item| match &item.content {
-            Content::Object(Object::Slice(slice)) => Some(slice.service.clone()),
-            _ => None,
-        };
+        let service_of = |item: &Item| Some(slice_in(item)?.service.clone());
         let sliced: BTreeSet<Name> = self.items.iter().filter_map(service_of).collect();
         self.from_endpoints
             .retain(|item| service_of(item).is_none_or(|name| !sliced.contains(&name)));
@@ -225,43 +214,36 @@ impl<'a> Reader<'a> {
         note_unmatched_ports(&mut self.items);
         note_missing_services(&mut self.items);
         let mut seen = BTreeSet::new();
-        for item in
-            self.items.iter_mut().filter(|item| !seen.insert((item.kind, item.name.clone())))
-        {
-            item.complaint.get_or_insert_with(|| {
-                "this object is defined more than once; using the last definition".into()
-            });
+        let repeated = |item: &&mut Item| !seen.insert((item.kind, item.name.clone()));
+        for item in self.items.iter_mut().filter(repeated) {
+            let complaint = "this object is defined more than once; using the last definition";
+            item.complaint.get_or_insert(complaint.into());
         }
         self.items
     }
+}
+
+fn slice_in(item: &Item) -> Option<&Slice> {
+    if let Content::Object(Object::Slice(slice)) = &item.content { Some(slice) } else { None }
 }
 
 /// Warns of each Service port whose name matches none of its endpoints' ports. No controller keeps
 /// these names in step in a file, and a typo would look like a Service without pods.
 fn note_unmatched_ports(items: &mut [Item]) {
     let mut offered: BTreeMap<Name, BTreeSet<_>> = BTreeMap::new();
-    for item in &*items {
-        let Content::Object(Object::Slice(slice)) = &item.content else { continue };
+    for slice in items.iter().filter_map(slice_in) {
         for port in slice.groups.iter().flat_map(|group| &group.ports) {
-            offered
-                .entry(slice.service.clone())
-                .or_default()
-                .insert((port.name.clone(), port.protocol));
+            let ports = offered.entry(slice.service.clone()).or_default();
+            ports.insert((port.name.clone(), port.protocol));
         }
     }
     for item in items {
-        let (Content::Object(Object::Service(service)), Some(offered)) =
-            (&item.content, offered.get(&item.name))
-        else {
-            continue;
-        };
-        if let Some(port) =
-            service.ports.iter().find(|port| !offered.contains(&(port.name.clone(), port.protocol)))
-        {
-            let complaint = || {
-                format!("none of its endpoints has a {} port named {:?}", port.protocol, port.name)
-            };
-            item.complaint.get_or_insert_with(complaint);
+        let Content::Object(Object::Service(service)) = &item.content else { continue };
+        let Some(offered) = offered.get(&item.name) else { continue };
+        let mut wanted = service.ports.iter().map(|port| (port.name.clone(), port.protocol));
+        if let Some((name, protocol)) = wanted.find(|port| !offered.contains(port)) {
+            let complaint = format!("none of its endpoints has a {protocol} port named {name:?}");
+            item.complaint.get_or_insert(complaint);
         }
     }
 }
@@ -272,11 +254,9 @@ fn note_missing_services(items: &mut [Item]) {
     let services = items.iter().filter(|item| item.kind == Kind::Service);
     let services: BTreeSet<Name> = services.map(|item| item.name.clone()).collect();
     for item in items {
-        if let Content::Object(Object::Slice(slice)) = &item.content
-            && !services.contains(&slice.service)
-        {
-            item.complaint
-                .get_or_insert(format!("not used: there is no Service {}", slice.service));
+        if let Some(slice) = slice_in(item).filter(|slice| !services.contains(&slice.service)) {
+            let complaint = format!("not used: there is no Service {}", slice.service);
+            item.complaint.get_or_insert(complaint);
         }
     }
 }

@@ -65,10 +65,8 @@ pub fn boot_id() -> String {
 impl Snapshot {
     pub fn new(cluster: String, node: &str, objects: Vec<Object>) -> Snapshot {
         let (node, written_at) = (node.to_owned(), crate::clock::now() as u64);
-        Snapshot {
-            header: Header { format: FORMAT, cluster, node, boot_id: boot_id(), written_at },
-            objects,
-        }
+        let header = Header { format: FORMAT, cluster, node, boot_id: boot_id(), written_at };
+        Snapshot { header, objects }
     }
 
     /// Replaces the file in one step, so that a crash or a full disk leaves the old one whole.
@@ -138,38 +136,30 @@ impl Snapshot {
     pub fn read(input: &mut dyn BufRead) -> io::Result<Snapshot> {
         let damaged = |how: &str| io::Error::other(format!("damaged: {how}"));
         let mut checksum = digest::Context::new(&digest::SHA256);
-        let (mut header, mut objects, mut line) = (None, Vec::new(), Vec::new());
-        loop {
-            line.clear();
-            if input.take(MAX_OBJECT_BYTES as u64).read_until(b'\n', &mut line)? == 0 {
-                return Err(damaged("it is cut short"));
-            }
-            if line.starts_with(br#"{"sha256":"#) {
-                let header =
-                    header.filter(|_| line.trim_ascii() == trailer(checksum).trim().as_bytes());
-                return Ok(Snapshot {
-                    header: header.ok_or_else(|| damaged("wrong checksum"))?,
-                    objects,
-                });
-            }
-            checksum.update(&line);
-            if header.is_some() {
-                objects.push(
-                    serde_json::from_slice(&line)
-                        .map_err(|_| damaged("a line is not a valid object"))?,
-                );
-                continue;
-            }
-            let first: Header =
-                serde_json::from_slice(&line).map_err(|_| damaged("its header is not valid"))?;
-            if first.format != FORMAT {
-                return Err(io::Error::other(format!(
-                    "this version of edge-kube-proxy cannot read snapshot format {}",
-                    first.format
-                )));
-            }
-            header = Some(first);
+        let mut next_line = || {
+            let mut line = Vec::new();
+            let length = input.take(MAX_OBJECT_BYTES as u64).read_until(b'\n', &mut line)?;
+            if length == 0 { Err(damaged("it is cut short")) } else { Ok(line) }
+        };
+        let (mut line, mut objects) = (next_line()?, Vec::new());
+        let header @ Header { format, .. } =
+            serde_json::from_slice(&line).map_err(|_| damaged("its header is not valid"))?;
+        if format != FORMAT {
+            let why =
+                format!("this version of edge-kube-proxy cannot read snapshot format {format}");
+            return Err(io::Error::other(why));
         }
+        loop {
+            checksum.update(&line);
+            line = next_line()?;
+            if line.starts_with(br#"{"sha256":"#) {
+                break;
+            }
+            let object = serde_json::from_slice(&line);
+            objects.push(object.map_err(|_| damaged("a line is not a valid object"))?);
+        }
+        let is_whole = line.trim_ascii() == trailer(checksum).trim().as_bytes();
+        if is_whole { Ok(Snapshot { header, objects }) } else { Err(damaged("wrong checksum")) }
     }
 
     /// Removes the endpoints of this node's pods. After a reboot they have new addresses, and

@@ -159,16 +159,14 @@ impl<R: BufRead> Splitter<R> {
                 break;
             }
             if size > MAX_SKIPPED_BYTES {
-                return Err(Error::Malformed(
-                    "an object does not end within the limit of 16 MiB".into(),
-                ));
+                let cause = "an object does not end within the limit of 16 MiB";
+                return Err(Error::Malformed(cause.into()));
             }
         }
         if size == 0 {
             return Err(unexpected(first, "a JSON value"));
         }
-        let exceeded_limit = exceeded_limit(size, scanner.deepest);
-        Ok(RawJson { json: &self.buffer, exceeded_limit })
+        Ok(RawJson { json: &self.buffer, exceeded_limit: exceeded_limit(size, scanner.deepest) })
     }
 }
 
@@ -200,19 +198,13 @@ pub fn elements(array: &[u8]) -> Option<impl Iterator<Item = &[u8]>> {
 
 /// The text of one field's value. `json` may be truncated, and then the result may be too.
 pub fn field<'a>(json: &'a [u8], name: &str) -> Option<&'a [u8]> {
-    Some(split(from_field(json, name)?).0)
-}
-
-/// The text from one field's value to the end of `json`. It is cheaper than [`field`], which must
-/// find where the value ends.
-pub fn from_field<'a>(json: &'a [u8], name: &str) -> Option<&'a [u8]> {
     let mut rest = json.trim_ascii_start().strip_prefix(b"{")?;
     loop {
         let (key, after_key) = split(rest);
-        let from_value = after_key.strip_prefix(b":")?;
+        let (value, after_value) = split(after_key.strip_prefix(b":")?);
         if key.strip_prefix(b"\"")?.strip_suffix(b"\"")? == name.as_bytes() {
-            return Some(from_value);
+            return Some(value);
         }
-        rest = split(from_value).1.strip_prefix(b",")?;
+        rest = after_value.strip_prefix(b",")?;
     }
 }

@@ -40,9 +40,7 @@ pub fn client_config(access: &Access) -> Result<Arc<ClientConfig>, AccessError> 
             let identity = identity(certificate, key.as_ref().unwrap_or(certificate), &provider)?;
             builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity)))
         }
-        (None, Some(key)) => {
-            return Err(AccessError::KeyWithoutCertificate.within(&key.origin));
-        }
+        (None, Some(key)) => return Err(AccessError::KeyWithoutCertificate.within(&key.origin)),
         (None, None) => builder.with_no_client_auth(),
     };
     // A small session cache is enough for one server. Resuming saves traffic, because no
@@ -138,7 +136,7 @@ pub fn explain(error: &Error) -> Failure {
         CertificateError::NotValidForNameContext { presented, .. } if presented.is_empty() => {
             "the server's certificate names no host or address; issue it with a subjectAltName".into()
         }
-CertificateError::NotValidForNameContext { .. } => {
+        CertificateError::NotValidForNameContext { .. } => {
             format!("{problem}; use one of those names, or set tls-server-name")
         }
         other => format!("the server's certificate, or one between it and its authority, has a form that this client cannot use: {other}"),

@@ -19,7 +19,7 @@ use ureq::unversioned::transport::{
 
 use super::link::{Link, Role};
 use super::peer::Peer;
-use super::proxy::{Proxy, Scheme};
+use super::proxy::Proxy;
 use super::verifier;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -77,9 +77,7 @@ impl Dialer {
         self.link.register(&socket, self.role)?;
         let mut stream: Box<dyn Stream> = Box::new(socket.try_clone()?);
         if let Some(proxy) = &self.proxy {
-            if proxy.scheme == Scheme::Https {
-                stream = secure(stream, self.proxy_tls.as_ref(), &self.link)?;
-            }
+            stream = secure(stream, self.proxy_tls.as_ref(), &self.link)?;
             proxy.tunnel(&mut stream, &self.server)?;
         }
         Ok(Connection {

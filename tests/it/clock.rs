@@ -1,6 +1,7 @@
 //! Wall-clock times, as text and as seconds.
 
-use edge_kube_proxy::clock::{from_utc, parse_http_date, parse_rfc3339, rfc3339};
+use edge_kube_proxy::api::certificates;
+use edge_kube_proxy::clock::{parse_http_date, parse_rfc3339, rfc3339};
 
 #[test]
 fn known_dates_convert_both_ways() {
@@ -15,8 +16,25 @@ fn known_dates_convert_both_ways() {
     assert_eq!(parse_rfc3339("1970-01-01T02:00:00.5+02:00"), Some(0.5));
     assert_eq!(parse_rfc3339("yesterday, at about noon"), None);
     assert_eq!(parse_http_date("Tue, 29 Feb 2000 23:59:59 GMT"), Some(951_868_799.0));
-    assert_eq!(from_utc(2000, [2, 29, 23, 59, 59]), Some(951_868_799.0));
-    assert_eq!(from_utc(2001, [2, 29, 0, 0, 0]), None);
+}
+
+#[test]
+fn a_certificate_has_two_forms_of_date() {
+    let element = |tag: u8, content: &[u8]| [&[tag, content.len() as u8], content].concat();
+    for (tag, date, expected) in [
+        (0x17, "000229235959Z", Some("2000-02-29T23:59:59Z")),
+        (0x17, "491231235959Z", Some("2049-12-31T23:59:59Z")),
+        (0x17, "500101000000Z", Some("1950-01-01T00:00:00Z")),
+        (0x18, "99991231235959Z", Some("9999-12-31T23:59:59Z")),
+        (0x17, "010229000000Z", None),
+        (0x17, "0102", None),
+    ] {
+        let validity = element(0x30, &element(tag, date.as_bytes()).repeat(2));
+        let fields = [&b"\x02\x01\x01\x30\0\x30\0"[..], &validity, b"\x30\0\x30\0"].concat();
+        let der = element(0x30, &element(0x30, &fields));
+        let read = certificates::inspect(&der).map(|info| rfc3339(info.not_after));
+        assert_eq!(read.as_deref(), expected, "{date}");
+    }
 }
 
 #[test]

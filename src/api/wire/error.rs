@@ -14,16 +14,7 @@ pub enum ValidationError {
     RepeatedPort,
     #[error("protocol {:?} is unknown", shorten(.0, 64))]
     UnknownProtocol(String),
-    #[error("{field} {:?} is not {expected}", shorten(text, 64))]
-    BadValue { field: &'static str, text: String, expected: &'static str },
-}
-
-impl ValidationError {
-    pub(super) fn value(
-        field: &'static str,
-        text: &str,
-        expected: &'static str,
-    ) -> ValidationError {
-        ValidationError::BadValue { field, text: text.into(), expected }
-    }
+    /// Holds the field's name, its text, and a description of what was expected.
+    #[error("{} {:?} is not {}", .0, shorten(.1, 64), .2)]
+    BadValue(&'static str, String, &'static str),
 }

@@ -1,6 +1,5 @@
-//! Field types shared by all objects. They borrow from the JSON, and take null as absent.
+//! Field types shared by all objects. They take null as absent.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::ops::Deref;
 
@@ -14,16 +13,16 @@ use crate::document::{parse_integer, parse_switch};
 /// Any scalar, read as text. An unquoted name such as `8080` arrives as a number, and a quoted port
 /// number arrives as a string.
 #[derive(Default)]
-pub struct Text<'a>(Cow<'a, str>);
+pub struct Text(String);
 
-impl Deref for Text<'_> {
+impl Deref for Text {
     type Target = str;
     fn deref(&self) -> &str {
         &self.0
     }
 }
 
-impl<'de: 'a, 'a> Deserialize<'de> for Text<'a> {
+impl<'de> Deserialize<'de> for Text {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         from.deserialize_any(TextVisitor).map(Text)
     }
@@ -31,36 +30,33 @@ impl<'de: 'a, 'a> Deserialize<'de> for Text<'a> {
 
 struct TextVisitor;
 
-impl<'de> Visitor<'de> for TextVisitor {
-    type Value = Cow<'de, str>;
+impl Visitor<'_> for TextVisitor {
+    type Value = String;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("a single value")
     }
-    fn visit_borrowed_str<E: de::Error>(self, text: &'de str) -> Result<Self::Value, E> {
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
         Ok(text.into())
     }
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-        Ok(text.to_owned().into())
-    }
     fn visit_u64<E: de::Error>(self, number: u64) -> Result<Self::Value, E> {
-        Ok(number.to_string().into())
+        Ok(number.to_string())
     }
     fn visit_i64<E: de::Error>(self, number: i64) -> Result<Self::Value, E> {
-        Ok(number.to_string().into())
+        Ok(number.to_string())
     }
     fn visit_f64<E: de::Error>(self, number: f64) -> Result<Self::Value, E> {
-        Ok(number.to_string().into())
+        Ok(number.to_string())
     }
     fn visit_bool<E: de::Error>(self, value: bool) -> Result<Self::Value, E> {
-        Ok(if value { "true" } else { "false" }.into())
+        Ok(value.to_string())
     }
     fn visit_unit<E: de::Error>(self) -> Result<Self::Value, E> {
         Ok("".into())
     }
 }
 
-impl Text<'_> {
+impl Text {
     /// Parses a port number. An absent value and 0 both give `None`.
     pub fn port(&self, field: &'static str) -> Result<Option<u16>, ValidationError> {
         match self.trim() {
@@ -69,7 +65,9 @@ impl Text<'_> {
                 .and_then(|port| port.try_into().ok())
                 .filter(|port| *port != 0)
                 .map(Some)
-                .ok_or_else(|| ValidationError::value(field, text, "between 1 and 65535")),
+                .ok_or_else(|| {
+                    ValidationError::BadValue(field, text.into(), "between 1 and 65535")
+                }),
         }
     }
 
@@ -82,7 +80,7 @@ impl Text<'_> {
     /// Parses an endpoint's condition. An absent value gives `default`.
     pub fn condition(&self, default: bool) -> Result<bool, ValidationError> {
         let value = if self.is_empty() { Some(default) } else { parse_switch(self) };
-        value.ok_or_else(|| ValidationError::value("condition", self, "true or false"))
+        value.ok_or_else(|| ValidationError::BadValue("condition", self.0.clone(), "true or false"))
     }
 }
 
@@ -115,23 +113,33 @@ impl<'de, T: Default + Deserialize<'de>> Deserialize<'de> for Nullable<T> {
     }
 }
 
+/// A port of a Service, an EndpointSlice or an Endpoints object.
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
-pub struct Metadata<'a> {
-    pub name: Text<'a>,
-    pub namespace: Text<'a>,
-    pub deletion_timestamp: Text<'a>,
-    pub labels: Nullable<Labels<'a>>,
-    pub annotations: Nullable<Annotations<'a>>,
+#[serde(default, rename_all = "camelCase", expecting = "a port")]
+pub struct Port {
+    pub name: Text,
+    pub protocol: Text,
+    pub port: Text,
+    pub node_port: Text,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"))]
-pub struct Labels<'a> {
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: Text,
+    pub namespace: Text,
+    pub deletion_timestamp: Text,
+    pub labels: Nullable<Labels>,
+    pub annotations: Nullable<Annotations>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Labels {
     #[serde(rename = "kubernetes.io/service-name")]
-    pub service_name: Text<'a>,
+    pub service_name: Text,
     #[serde(rename = "topology.kubernetes.io/zone")]
-    pub zone: Text<'a>,
+    pub zone: Text,
     #[serde(rename = "service.kubernetes.io/headless")]
     pub headless: Marker,
     #[serde(rename = "service.kubernetes.io/service-proxy-name")]
@@ -139,8 +147,8 @@ pub struct Labels<'a> {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"))]
-pub struct Annotations<'a> {
+#[serde(default)]
+pub struct Annotations {
     #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
-    pub trigger_time: Text<'a>,
+    pub trigger_time: Text,
 }

@@ -19,7 +19,7 @@ use model::source::{Content, Item};
 
 use super::{Resource, stream};
 use error::ValidationError;
-use fields::{Metadata, Text};
+use fields::{Metadata, Nullable, Port, Text};
 
 /// Node and zone names repeat in every slice, so up to this many are interned to save memory.
 const MAX_INTERNED_NAMES: usize = 8192;
@@ -32,7 +32,7 @@ pub struct Parser {
 }
 
 /// An object's metadata, and the parsed object. The object is `None` if the proxy should ignore it.
-type Parsed<'a> = serde_json::Result<(Metadata<'a>, Result<Option<Object>, ValidationError>)>;
+type Parsed = serde_json::Result<(Metadata, Result<Option<Object>, ValidationError>)>;
 
 impl Parser {
     pub fn parse(&mut self, resource: Resource, json: &[u8]) -> Item {
@@ -77,6 +77,21 @@ impl Parser {
         Some(name)
     }
 
+    /// Converts each port, and skips an invalid one with a warning.
+    fn ports<T>(
+        &mut self,
+        ports: &[Nullable<Port>],
+        mut convert: impl FnMut(&Port) -> Result<Option<T>, ValidationError>,
+    ) -> Box<[T]> {
+        let usable = ports.iter().filter_map(|port| {
+            let warn = |why: &ValidationError| {
+                self.warn(|| format!("skipping port {:?}: {why}", shorten(&port.name, 64)))
+            };
+            convert(port).inspect_err(warn).ok()?
+        });
+        usable.collect()
+    }
+
     fn address(&mut self, field: &str, text: &str) -> Option<IpAddr> {
         self.or_skip(field, text, "an IP address", net::parse_ip(text))
     }
@@ -113,8 +128,7 @@ pub fn unreadable(resource: Resource, json: &[u8], cause: &str) -> Item {
 
 /// One field of an object's metadata, without parsing the rest. Empty if it cannot be found.
 pub fn metadata_field(json: &[u8], name: &str) -> String {
-    let value =
-        stream::from_field(json, "metadata").and_then(|metadata| stream::field(metadata, name));
+    let value = stream::field(json, "metadata").and_then(|metadata| stream::field(metadata, name));
     serde_json::from_slice::<Text>(value.unwrap_or_default()).unwrap_or_default().to_owned()
 }
 

@@ -10,43 +10,43 @@ use crate::api::Resource;
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
 #[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"), expecting = "a Node")]
-struct Wire<'a> {
-    metadata: Nullable<Metadata<'a>>,
-    spec: Nullable<Spec<'a>>,
-    status: Nullable<NodeStatus<'a>>,
+#[serde(default, expecting = "a Node")]
+struct Wire {
+    metadata: Nullable<Metadata>,
+    spec: Nullable<Spec>,
+    status: Nullable<NodeStatus>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"))]
-struct Spec<'a> {
+#[serde(default)]
+struct Spec {
     #[serde(rename = "podCIDR")]
-    pod_cidr: Text<'a>,
+    pod_cidr: Text,
     #[serde(rename = "podCIDRs")]
-    pod_cidrs: List<Text<'a>>,
-    taints: List<Nullable<Taint<'a>>>,
+    pod_cidrs: List<Text>,
+    taints: List<Nullable<Taint>>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"))]
-struct Taint<'a> {
-    key: Text<'a>,
+#[serde(default)]
+struct Taint {
+    key: Text,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"))]
-struct NodeStatus<'a> {
-    addresses: List<Nullable<Address<'a>>>,
+#[serde(default)]
+struct NodeStatus {
+    addresses: List<Nullable<Address>>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"))]
-struct Address<'a> {
-    r#type: Text<'a>,
-    address: Text<'a>,
+#[serde(default)]
+struct Address {
+    r#type: Text,
+    address: Text,
 }
 
-pub(super) fn parse<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
+pub(super) fn parse(parser: &mut Parser, json: &[u8]) -> Parsed {
     let Wire { metadata, spec, status } = serde_json::from_slice(json)?;
     let of_type = |wanted| status.addresses.iter().filter(move |entry| &*entry.r#type == wanted);
     let pod_cidrs = match spec.pod_cidrs.is_empty() && !spec.pod_cidr.is_empty() {

@@ -6,82 +6,73 @@ use model::net::{self, Family};
 use model::objects::{Object, Policy, Service, ServicePort};
 use serde::Deserialize;
 
-use super::fields::{List, Metadata, Nullable, Text};
-use super::{Parsed, Parser, ValidationError, full_name, shorten};
+use super::fields::{List, Metadata, Nullable, Port, Text};
+use super::{Parsed, Parser, ValidationError, full_name};
 use crate::api::Resource;
 use crate::document::parse_integer;
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
 #[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"), expecting = "a Service")]
-struct Wire<'a> {
-    metadata: Nullable<Metadata<'a>>,
-    spec: Nullable<Spec<'a>>,
-    status: Nullable<ServiceStatus<'a>>,
+#[serde(default, expecting = "a Service")]
+struct Wire {
+    metadata: Nullable<Metadata>,
+    spec: Nullable<Spec>,
+    status: Nullable<ServiceStatus>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"), expecting = "a spec")]
-struct Spec<'a> {
-    r#type: Text<'a>,
+#[serde(default, rename_all = "camelCase", expecting = "a spec")]
+struct Spec {
+    r#type: Text,
     #[serde(rename = "clusterIP")]
-    cluster_ip: Text<'a>,
+    cluster_ip: Text,
     #[serde(rename = "clusterIPs")]
-    cluster_ips: List<Text<'a>>,
+    cluster_ips: List<Text>,
     #[serde(rename = "externalIPs")]
-    external_ips: List<Text<'a>>,
-    ports: List<Nullable<Port<'a>>>,
-    load_balancer_source_ranges: List<Text<'a>>,
-    internal_traffic_policy: Text<'a>,
-    external_traffic_policy: Text<'a>,
-    health_check_node_port: Text<'a>,
-    session_affinity: Text<'a>,
-    session_affinity_config: Nullable<AffinityConfig<'a>>,
+    external_ips: List<Text>,
+    ports: List<Nullable<Port>>,
+    load_balancer_source_ranges: List<Text>,
+    internal_traffic_policy: Text,
+    external_traffic_policy: Text,
+    health_check_node_port: Text,
+    session_affinity: Text,
+    session_affinity_config: Nullable<AffinityConfig>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"), expecting = "a port")]
-struct Port<'a> {
-    name: Text<'a>,
-    protocol: Text<'a>,
-    port: Text<'a>,
-    node_port: Text<'a>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"))]
-struct AffinityConfig<'a> {
+#[serde(default)]
+struct AffinityConfig {
     #[serde(rename = "clientIP")]
-    client_ip: Nullable<ClientIp<'a>>,
+    client_ip: Nullable<ClientIp>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
-struct ClientIp<'a> {
-    timeout_seconds: Text<'a>,
+#[serde(default, rename_all = "camelCase")]
+struct ClientIp {
+    timeout_seconds: Text,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
-struct ServiceStatus<'a> {
-    load_balancer: Nullable<LoadBalancer<'a>>,
+#[serde(default, rename_all = "camelCase")]
+struct ServiceStatus {
+    load_balancer: Nullable<LoadBalancer>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"))]
-struct LoadBalancer<'a> {
-    ingress: List<Nullable<Ingress<'a>>>,
+#[serde(default)]
+struct LoadBalancer {
+    ingress: List<Nullable<Ingress>>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
-struct Ingress<'a> {
-    ip: Text<'a>,
-    ip_mode: Text<'a>,
+#[serde(default, rename_all = "camelCase")]
+struct Ingress {
+    ip: Text,
+    ip_mode: Text,
 }
 
-pub(super) fn parse<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
+pub(super) fn parse(parser: &mut Parser, json: &[u8]) -> Parsed {
     let wire: Wire = serde_json::from_slice(json)?;
     let service = convert(parser, &wire).map(|service| service.map(|s| Object::Service(s.into())));
     Ok((wire.metadata.0, service))
@@ -139,7 +130,7 @@ fn cluster_ips(parser: &mut Parser, spec: &Spec) -> Result<Option<Box<[IpAddr]>>
             (_, Some(ip)) if Family::of(ip).first(&ips).is_some() => {}
             (_, Some(ip)) => ips.push(ip),
             (_, None) => {
-                return Err(ValidationError::value("clusterIP", text, "an IP address"));
+                return Err(ValidationError::BadValue("clusterIP", text.into(), "an IP address"));
             }
         }
     }
@@ -152,30 +143,15 @@ fn cluster_ips(parser: &mut Parser, spec: &Spec) -> Result<Option<Box<[IpAddr]>>
 
 fn ports(parser: &mut Parser, spec: &Spec) -> Box<[ServicePort]> {
     let mut seen = std::collections::BTreeSet::new();
-    let mut ports = Vec::with_capacity(spec.ports.len());
-    for wire in spec.ports.iter() {
-        let port = convert_port(wire).and_then(|port| {
-            match seen.insert((wire.name.trim(), port.protocol)) {
-                true => Ok(port),
-                false => Err(ValidationError::RepeatedPort),
-            }
-        });
-        match port {
-            Ok(port) => ports.push(port),
-            Err(why) => {
-                parser.warn(|| format!("skipping port {:?}: {why}", shorten(&wire.name, 64)))
-            }
-        }
-    }
-    ports.into()
-}
-
-fn convert_port(wire: &Port) -> Result<ServicePort, ValidationError> {
-    Ok(ServicePort {
-        name: wire.name.trim().into(),
-        protocol: wire.protocol.protocol()?,
-        port: wire.port.port("port")?.ok_or(ValidationError::NoPortNumber)?,
-        node_port: wire.node_port.port("nodePort")?,
+    parser.ports(&spec.ports, |wire| {
+        let port = ServicePort {
+            name: wire.name.trim().into(),
+            protocol: wire.protocol.protocol()?,
+            port: wire.port.port("port")?.ok_or(ValidationError::NoPortNumber)?,
+            node_port: wire.node_port.port("nodePort")?,
+        };
+        let is_new = seen.insert((port.name.clone(), port.protocol));
+        if is_new { Ok(Some(port)) } else { Err(ValidationError::RepeatedPort) }
     })
 }
 
@@ -198,6 +174,6 @@ fn affinity_seconds(parser: &mut Parser, spec: &Spec) -> Result<Option<u32>, Val
     match if text.is_empty() { Some(0) } else { parse_integer(text) } {
         Some(0) => Ok(Some(DEFAULT_AFFINITY_SECONDS)),
         Some(seconds @ 1..=86_400) => Ok(Some(seconds as u32)),
-        _ => Err(ValidationError::value("timeoutSeconds", text, "between 1 and 86400")),
+        _ => Err(ValidationError::BadValue("timeoutSeconds", text.into(), "between 1 and 86400")),
     }
 }

@@ -4,91 +4,73 @@ use model::net::Family;
 use model::objects::{Endpoint, Group, Hints, Object, Slice, SlicePort};
 use serde::Deserialize;
 
-use super::fields::{List, Metadata, Nullable, Text};
-use super::{Parsed, Parser, ValidationError, full_name, shorten};
+use super::fields::{List, Metadata, Nullable, Port, Text};
+use super::{Parsed, Parser, ValidationError, full_name};
 use crate::api::Resource;
 use crate::clock;
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"), expecting = "a slice")]
-struct WireSlice<'a> {
-    metadata: Nullable<Metadata<'a>>,
-    address_type: Text<'a>,
-    ports: List<Nullable<Port<'a>>>,
-    endpoints: List<Nullable<WireEndpoint<'a>>>,
+#[serde(default, rename_all = "camelCase", expecting = "a slice")]
+struct WireSlice {
+    metadata: Nullable<Metadata>,
+    address_type: Text,
+    ports: List<Nullable<Port>>,
+    endpoints: List<Nullable<WireEndpoint>>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"), expecting = "a port")]
-struct Port<'a> {
-    name: Text<'a>,
-    protocol: Text<'a>,
-    port: Text<'a>,
+#[serde(default, rename_all = "camelCase", expecting = "an endpoint")]
+struct WireEndpoint {
+    addresses: List<Text>,
+    conditions: Nullable<Conditions>,
+    node_name: Text,
+    hints: Option<WireHints>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(
-    default,
-    rename_all = "camelCase",
-    bound(deserialize = "'de: 'a"),
-    expecting = "an endpoint"
-)]
-struct WireEndpoint<'a> {
-    addresses: List<Text<'a>>,
-    conditions: Nullable<Conditions<'a>>,
-    node_name: Text<'a>,
-    hints: Option<WireHints<'a>>,
+#[serde(default)]
+struct Conditions {
+    ready: Text,
+    serving: Text,
+    terminating: Text,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"))]
-struct Conditions<'a> {
-    ready: Text<'a>,
-    serving: Text<'a>,
-    terminating: Text<'a>,
+#[serde(default, rename_all = "camelCase")]
+struct WireHints {
+    for_nodes: List<Nullable<Named>>,
+    for_zones: List<Nullable<Named>>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
-struct WireHints<'a> {
-    for_nodes: List<Nullable<Named<'a>>>,
-    for_zones: List<Nullable<Named<'a>>>,
+#[serde(default)]
+struct Named {
+    name: Text,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"))]
-struct Named<'a> {
-    name: Text<'a>,
+#[serde(default, expecting = "an Endpoints object")]
+struct WireEndpoints {
+    metadata: Nullable<Metadata>,
+    subsets: List<Nullable<Subset>>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"), expecting = "an Endpoints object")]
-struct WireEndpoints<'a> {
-    metadata: Nullable<Metadata<'a>>,
-    subsets: List<Nullable<Subset<'a>>>,
+#[serde(default, rename_all = "camelCase", expecting = "a subset")]
+struct Subset {
+    addresses: List<Nullable<Address>>,
+    not_ready_addresses: List<Nullable<Address>>,
+    ports: List<Nullable<Port>>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase", bound(deserialize = "'de: 'a"), expecting = "a subset")]
-struct Subset<'a> {
-    addresses: List<Nullable<Address<'a>>>,
-    not_ready_addresses: List<Nullable<Address<'a>>>,
-    ports: List<Nullable<Port<'a>>>,
+#[serde(default, rename_all = "camelCase", expecting = "an address")]
+struct Address {
+    ip: Text,
+    node_name: Text,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(
-    default,
-    rename_all = "camelCase",
-    bound(deserialize = "'de: 'a"),
-    expecting = "an address"
-)]
-struct Address<'a> {
-    ip: Text<'a>,
-    node_name: Text<'a>,
-}
-
-pub(super) fn parse<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
+pub(super) fn parse(parser: &mut Parser, json: &[u8]) -> Parsed {
     let wire: WireSlice = serde_json::from_slice(json)?;
     let slice = convert(parser, &wire);
     Ok((wire.metadata.0, slice))
@@ -134,7 +116,7 @@ fn convert(parser: &mut Parser, wire: &WireSlice) -> Result<Option<Object>, Vali
     Ok(Some(slice(Resource::EndpointSlices, &wire.metadata, &labels.service_name, [group].into())))
 }
 
-pub(super) fn parse_endpoints<'a>(parser: &mut Parser, json: &'a [u8]) -> Parsed<'a> {
+pub(super) fn parse_endpoints(parser: &mut Parser, json: &[u8]) -> Parsed {
     let wire: WireEndpoints = serde_json::from_slice(json)?;
     let groups = wire.subsets.iter().map(|subset| {
         let ready = subset.addresses.iter().map(|address| (address, true));
@@ -163,15 +145,8 @@ fn slice(resource: Resource, metadata: &Metadata, service: &str, groups: Box<[Gr
 }
 
 fn ports(parser: &mut Parser, ports: &[Nullable<Port>]) -> Box<[SlicePort]> {
-    let convert = |wire: &Port| -> Result<Option<SlicePort>, ValidationError> {
+    parser.ports(ports, |wire| {
         let (name, protocol) = (wire.name.trim().into(), wire.protocol.protocol()?);
         Ok(wire.port.port("port")?.map(|port| SlicePort { name, protocol, port }))
-    };
-    let usable = ports.iter().filter_map(|wire| {
-        convert(wire).unwrap_or_else(|why| {
-            parser.warn(|| format!("skipping port {:?}: {why}", shorten(&wire.name, 64)));
-            None
-        })
-    });
-    usable.collect()
+    })
 }
