@@ -34,11 +34,9 @@ impl Config {
         let family = Family::of(bind_address);
         match v.text("proxy-mode") {
             "" | "iptables" | "nftables" => {}
-            mode @ ("ipvs" | "userspace") => {
-                warnings.push(format!(
-                    "proxy mode {mode} is not implemented; using iptables rules instead"
-                ));
-            }
+            mode @ ("ipvs" | "userspace") => warnings.push(format!(
+                "proxy mode {mode} is not implemented; using iptables rules instead"
+            )),
             _ => return Err(not(v, "proxy-mode", "iptables, ipvs or nftables")),
         }
         if v.duration("iptables-sync-period").is_zero() {
@@ -87,7 +85,7 @@ impl Config {
 }
 
 fn not(values: &Values, key: &str, expected: &str) -> Error {
-    values.error(key, Error::not(values.text(key), expected))
+    values.invalid(key, values.text(key), expected)
 }
 
 fn count(values: &Values, key: &str, most: i32) -> Result<u32, Error> {
@@ -146,10 +144,8 @@ fn node_port_addresses(values: &Values) -> Result<NodePortAddresses, Error> {
                 .extend(Family::BOTH.into_iter().flat_map(|it| IpNet::new(it.unspecified(), 0))),
             _ => {
                 let expected = "primary, localhost, all, or a range such as 192.168.0.0/16";
-                addresses.ranges.push(
-                    net::parse_cidr(text)
-                        .ok_or_else(|| values.error(key, Error::not(text, expected)))?,
-                );
+                let invalid = || values.invalid(key, text, expected);
+                addresses.ranges.push(net::parse_cidr(text).ok_or_else(invalid)?);
             }
         }
     }
@@ -157,7 +153,7 @@ fn node_port_addresses(values: &Values) -> Result<NodePortAddresses, Error> {
 }
 
 fn cidrs(values: &Values, key: &str) -> Result<Vec<IpNet>, Error> {
-    let invalid = |text| values.error(key, Error::not(text, "a range such as 10.244.0.0/16"));
+    let invalid = |text| values.invalid(key, text, "a range such as 10.244.0.0/16");
     values.list(key).map(|text| net::parse_cidr(text).ok_or_else(|| invalid(text))).collect()
 }
 

@@ -101,6 +101,11 @@ impl Values {
         }
     }
 
+    /// An error which says that `text`, all or part of the value of `key`, is not as `expected`.
+    pub fn invalid(&self, key: &str, text: &str, expected: &str) -> Error {
+        self.error(key, Error::not(text, expected))
+    }
+
     /// One warning for all the flags that have no effect.
     pub(super) fn ignored_flags(&self) -> Option<String> {
         let ignored = table::SETTINGS.iter().filter(|s| s.is_ignored() && self.is_given(s.key()));

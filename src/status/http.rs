@@ -33,19 +33,13 @@ pub struct Response {
 
 impl Response {
     pub fn text(code: u16, body: impl Into<String>) -> Response {
-        Response {
-            code,
-            content_type: "text/plain; charset=utf-8",
-            headers: String::new(),
-            body: body.into(),
-        }
+        let content_type = "text/plain; charset=utf-8";
+        Response { code, content_type, headers: String::new(), body: body.into() }
     }
 
     pub fn json(healthy: bool, body: String) -> Response {
-        Response {
-            content_type: "application/json",
-            ..Response::text(if healthy { 200 } else { 503 }, body)
-        }
+        let code = if healthy { 200 } else { 503 };
+        Response { content_type: "application/json", ..Response::text(code, body) }
     }
 
     pub fn not_found() -> Response {
@@ -205,14 +199,10 @@ pub fn parse_head(bytes: &[u8]) -> Head {
     let mut headers = [httparse::EMPTY_HEADER; 100];
     let mut request = httparse::Request::new(&mut headers);
     match request.parse(bytes) {
-        Ok(httparse::Status::Complete(_)) => Head::Complete {
-            path: request
-                .path
-                .and_then(|target| target.split('?').next())
-                .unwrap_or_default()
-                .to_owned(),
-            wants_body: request.method != Some("HEAD"),
-        },
+        Ok(httparse::Status::Complete(_)) => {
+            let path = request.path.and_then(|target| target.split('?').next()).unwrap_or_default();
+            Head::Complete { path: path.into(), wants_body: request.method != Some("HEAD") }
+        }
         Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD_BYTES => Head::Partial,
         Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => too_large,
         Err(_) => Head::Rejected(400, "not an HTTP request\n"),

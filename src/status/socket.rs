@@ -144,13 +144,11 @@ pub fn ask() -> io::Result<Option<(ProxyState, Vec<Object>)>> {
         }
         // Trust only a process and socket that root owns. Any user can give a process this name,
         // and the caller takes its settings from the answer.
-        let is_owned_by_root =
-            fs::metadata(format!("/proc/{pid}")).is_ok_and(|metadata| metadata.uid() == 0);
+        let is_roots = |found: io::Result<fs::Metadata>| found.is_ok_and(|it| it.uid() == 0);
         let path = PathBuf::from(format!("/proc/{pid}/root{}", socket_path().display()));
-        let is_owned_by_root = is_owned_by_root
-            && fs::symlink_metadata(&path).is_ok_and(|metadata| metadata.uid() == 0);
-        if let Some((state, objects)) =
-            is_owned_by_root.then(|| ask_at(&path)).transpose()?.flatten()
+        if is_roots(fs::metadata(format!("/proc/{pid}")))
+            && is_roots(fs::symlink_metadata(&path))
+            && let Some((state, objects)) = ask_at(&path)?
             && (found.is_none() || state.standby.is_none())
         {
             found = Some((ProxyState { pid, is_in_other_mount_ns: true, ..state }, objects));
@@ -160,9 +158,7 @@ pub fn ask() -> io::Result<Option<(ProxyState, Vec<Object>)>> {
 }
 
 fn ask_at(path: &Path) -> io::Result<Option<(ProxyState, Vec<Object>)>> {
-    let Ok(stream) = std::os::unix::net::UnixStream::connect(path) else {
-        return Ok(None);
-    };
+    let Ok(stream) = std::os::unix::net::UnixStream::connect(path) else { return Ok(None) };
     stream.set_read_timeout(Some(DEADLINE))?;
     let (mut reader, mut line) = (BufReader::new(stream), String::new());
     reader.read_line(&mut line)?;

@@ -1,7 +1,6 @@
 //! Reads a `.config` or a defconfig, and works out which features a kernel built from it has.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
@@ -36,28 +35,19 @@ pub enum State {
     Present,
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub enum ReadError {
+    #[error(transparent)]
     File(io::Error),
+    #[error("damaged gzip: {0}")]
     Gzip(io::Error),
+    #[error("unpacks to more than the limit of 8 MiB")]
     TooLarge,
+    #[error("not a Linux kernel config: it has no line such as CONFIG_NET=y")]
     NotAConfig,
 }
 
-impl fmt::Display for ReadError {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            ReadError::File(error) => error.fmt(out),
-            ReadError::Gzip(error) => write!(out, "damaged gzip: {error}"),
-            ReadError::TooLarge => out.write_str("unpacks to more than the limit of 8 MiB"),
-            ReadError::NotAConfig => {
-                out.write_str("not a Linux kernel config: it has no line such as CONFIG_NET=y")
-            }
-        }
-    }
-}
-
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct KernelConfig {
     /// `y`, `m` or `n`, for the symbols that this module knows of.
     values: BTreeMap<String, char>,
@@ -71,12 +61,8 @@ pub struct KernelConfig {
 
 impl Default for KernelConfig {
     fn default() -> Self {
-        KernelConfig {
-            values: BTreeMap::new(),
-            is_complete: false,
-            versions: (Version::FIRST, Version::LAST),
-            is_version_from_file_name: false,
-        }
+        let (values, versions) = (BTreeMap::new(), (Version::FIRST, Version::LAST));
+        KernelConfig { values, is_complete: false, versions, is_version_from_file_name: false }
     }
 }
 
@@ -117,10 +103,8 @@ impl KernelConfig {
     ) -> Result<KernelConfig, ReadError> {
         if bytes.starts_with(&[0x1f, 0x8b]) {
             let mut plain = Vec::new();
-            let read = flate2::read::MultiGzDecoder::new(&bytes[..])
-                .take(MAX_BYTES)
-                .read_to_end(&mut plain);
-            if read.map_err(ReadError::Gzip)? as u64 == MAX_BYTES {
+            let mut gzip = flate2::read::MultiGzDecoder::new(&bytes[..]).take(MAX_BYTES);
+            if gzip.read_to_end(&mut plain).map_err(ReadError::Gzip)? as u64 == MAX_BYTES {
                 return Err(ReadError::TooLarge);
             }
             bytes = plain;
@@ -181,11 +165,7 @@ impl KernelConfig {
     /// Whether the version is unknown, and the nat table's state would differ on Linux 6.17 or
     /// later.
     pub fn depends_on_version(&self) -> bool {
-        let recent = KernelConfig {
-            values: self.values.clone(),
-            versions: (LEGACY_IS_OPTIONAL, Version::LAST),
-            ..*self
-        };
+        let recent = KernelConfig { versions: (LEGACY_IS_OPTIONAL, Version::LAST), ..self.clone() };
         let nat = |config: &KernelConfig| config.feature_state(Feature::NatTable, Family::V4);
         self.versions.1 == Version::LAST && nat(&recent) != nat(self)
     }
@@ -220,13 +200,8 @@ impl KernelConfig {
     pub fn state(&self, symbol: &Symbol) -> State {
         let by_name = |name: &str| match symbols::find(name) {
             Some(other) => self.state(other),
-            None => {
-                if self.value(name).is_some_and(|value| value != 'n') {
-                    State::Present
-                } else {
-                    State::Missing
-                }
-            }
+            None if matches!(self.value(name), Some('y' | 'm')) => State::Present,
+            None => State::Missing,
         };
         let selected =
             symbol.selected_by.split_whitespace().map(by_name).max().unwrap_or(State::Missing);
@@ -251,8 +226,8 @@ impl KernelConfig {
         // Since Linux 6.17, the legacy filter tables default to the value of their parent symbol.
         let follows_legacy = symbol.name.ends_with("_NF_FILTER")
             && self.value("NETFILTER_XTABLES_LEGACY") == Some('y');
-        let follows_sctp = symbol.name.ends_with("_SCTP")
-            && self.value("IP_SCTP").is_some_and(|value| value != 'n');
+        let follows_sctp =
+            symbol.name.ends_with("_SCTP") && matches!(self.value("IP_SCTP"), Some('y' | 'm'));
         match symbol.default {
             DefaultValue::On => State::Present,
             DefaultValue::Basic if self.value("NETFILTER_ADVANCED") == Some('n') => State::Present,
@@ -296,9 +271,10 @@ impl KernelConfig {
         wanted: impl IntoIterator<Item = &'static Symbol>,
     ) -> Vec<&'static Symbol> {
         let mut names: Vec<&str> = wanted.into_iter().map(|symbol| symbol.name).collect();
+        let available = SYMBOLS.iter().filter(|symbol| self.may_have_symbol(symbol));
         // One backward pass finds every dependency, because the table lists each symbol after its
         // dependencies.
-        for symbol in SYMBOLS.iter().rev().filter(|symbol| self.may_have_symbol(symbol)) {
+        for symbol in available.clone().rev() {
             if !names.contains(&symbol.name) {
                 continue;
             }
@@ -312,20 +288,15 @@ impl KernelConfig {
                 }
             }
         }
-        SYMBOLS
-            .iter()
-            .filter(|symbol| names.contains(&symbol.name) && self.may_have_symbol(symbol))
-            .collect()
+        available.filter(|symbol| names.contains(&symbol.name)).collect()
     }
 }
 
 /// The name and value in `CONFIG_X=m` or `# CONFIG_X is not set`.
 fn assignment(line: &str) -> Option<(&str, char)> {
     if let Some(comment) = line.strip_prefix('#') {
-        return Some((
-            comment.trim().strip_prefix("CONFIG_")?.strip_suffix("is not set")?.trim(),
-            'n',
-        ));
+        let name = comment.trim().strip_prefix("CONFIG_")?.strip_suffix("is not set")?;
+        return Some((name.trim(), 'n'));
     }
     let (name, value) = line.strip_prefix("CONFIG_")?.split_once('=')?;
     let value = value.trim_start_matches([' ', '\t', '"']).chars().next()?.to_ascii_lowercase();

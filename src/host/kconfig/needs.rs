@@ -53,10 +53,8 @@ pub fn needs(
 ) -> impl Iterator<Item = &'static Symbol> + Clone {
     let nft = backend == Backend::Nft;
     symbols::named(match feature {
-        Feature::NatTable | Feature::FilterTable if !nft => match feature {
-            Feature::NatTable => family.pick("IP_NF_NAT", "IP6_NF_NAT"),
-            _ => family.pick("IP_NF_FILTER", "IP6_NF_FILTER"),
-        },
+        Feature::NatTable if !nft => family.pick("IP_NF_NAT", "IP6_NF_NAT"),
+        Feature::FilterTable if !nft => family.pick("IP_NF_FILTER", "IP6_NF_FILTER"),
         Feature::NatTable => family.pick(
             "NF_TABLES NF_TABLES_IPV4 NFT_NAT NFT_CHAIN_NAT_IPV4 NFT_COUNTER NFT_COMPAT",
             "NF_TABLES NF_TABLES_IPV6 NFT_NAT NFT_CHAIN_NAT_IPV6 NFT_COUNTER NFT_COMPAT",

@@ -105,12 +105,9 @@ fn histogram<const LONG: bool>(
     status: &Status,
     of: fn(&FamilyCounters) -> &Histogram<LONG>,
 ) {
-    status
-        .records
-        .counters
-        .families
-        .iter()
-        .for_each(|(family, counters)| of(counters).write(out, family));
+    for (family, counters) in status.records.counters.families.iter() {
+        of(counters).write(out, family);
+    }
 }
 
 fn pair(
