@@ -10,7 +10,6 @@ mod sources;
 mod terminal;
 
 use std::os::unix::process::CommandExt;
-use std::pin::Pin;
 use std::process::ExitCode;
 
 use crate::config::{self, Command, Config, Invocation, Values};
@@ -69,28 +68,14 @@ fn run() -> Result<(), Error> {
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Error::Failed(format!("cannot start: {error}")))?;
-    let tasks = tokio::task::LocalSet::new();
-    match command {
-        Command::Run => tasks.block_on(&runtime, proxy(settings, flags)),
-        _ => tasks.block_on(&runtime, command_once(command, &settings, &flags)),
-    }
-}
-
-/// Runs a command other than the proxy. The future is boxed so that its code is not inlined into
-/// the proxy's, whose pages stay in memory.
-#[inline(never)]
-fn command_once<'a>(
-    command: Command,
-    settings: &'a Config,
-    flags: &'a Values,
-) -> Pin<Box<dyn Future<Output = Result<(), Error>> + 'a>> {
-    Box::pin(async move {
+    tokio::task::LocalSet::new().block_on(&runtime, async {
         match command {
-            Command::Probe => probe::run(settings).await,
-            Command::Doctor(service) => doctor::run(service, flags).await,
-            Command::Explain(target) => explain::run(&target, flags).await,
-            Command::Cleanup => cleanup::run(settings).await,
-            _ => render::run(settings),
+            Command::Run => proxy(settings, flags).await,
+            Command::Probe => probe::run(&settings).await,
+            Command::Doctor(service) => doctor::run(service, &flags).await,
+            Command::Explain(target) => explain::run(&target, &flags).await,
+            Command::Cleanup => cleanup::run(&settings).await,
+            _ => render::run(&settings),
         }
     })
 }

@@ -4,12 +4,12 @@ use model::firewall::Context;
 use model::kernel::{Capabilities, Feature};
 use model::net::{Family, PerFamily};
 use model::settings::Backend;
-use model::{Host, NodeConfig};
+use model::{Cluster, Host, NodeConfig};
 use rules::iptables::{Listing, Planner, restore_text};
 use rules::nftables::{self, Ledger};
 
 use super::{Error, sources, terminal};
-use crate::config::{self, Config, Values};
+use crate::config::{Config, Values};
 use crate::host::addresses;
 use crate::host::kconfig::{self, KernelConfig};
 
@@ -24,42 +24,32 @@ pub fn run(settings: &Config) -> Result<(), Error> {
         "" => None,
         "ipv4" => Some(Family::V4),
         "ipv6" => Some(Family::V6),
-        other => {
-            return Err(settings
-                .values
-                .error("family", config::Error::Not(other.into(), "ipv4 or ipv6".into()))
-                .into());
-        }
+        other => return Err(settings.values.invalid("family", other, "ipv4 or ipv6").into()),
     };
-    let cluster = sources::read_source(settings)?;
+    let cluster = sources::list_once(settings)?;
     cluster.complaints().for_each(|(object, complaint)| log::warn!("{object}: {complaint}"));
     let host = previewed_host(settings, capabilities);
 
-    let in_use =
-        |family: Family| family == Family::V4 || cluster.cluster_ips(family).next().is_some();
+    let is_wanted = |family: &Family| only.map_or(is_in_use(*family, &cluster), |it| it == *family);
     let mut text = String::new();
-    for family in Family::BOTH
-        .into_iter()
-        .filter(|family| only.map_or(in_use(*family), |only| only == *family))
-    {
-        let context = Context {
-            node_config: NodeConfig::new(family, settings, cluster.node(), &host),
-            capabilities,
+    for family in Family::BOTH.into_iter().filter(is_wanted) {
+        let node_config = NodeConfig::new(family, settings, cluster.node(), &host);
+        let context = Context { node_config, capabilities };
+        let (tool, rules) = if settings.prefers_native {
+            ("nft -f", nftables::render(family, &Ledger::of(&context, &cluster)))
+        } else {
+            let edits = Planner::of(context, &cluster).edits_from(&Listing::default());
+            let tool = family.pick("iptables-restore --noflush", "ip6tables-restore --noflush");
+            (tool, restore_text(&edits))
         };
-        if settings.prefers_native {
-            text += &format!(
-                "# {family}, for nft -f\n{}",
-                nftables::render(family, &Ledger::of(&context, &cluster))
-            );
-            continue;
-        }
-        text += &format!(
-            "# {family}, for {}-restore --noflush\n",
-            family.pick("iptables", "ip6tables")
-        );
-        text += &restore_text(&Planner::of(context, &cluster).edits_from(&Listing::default()));
+        text += &format!("# {family}, for {tool}\n{rules}");
     }
     terminal::print(&text)
+}
+
+/// Whether to show the rules of `family`. Those of IPv6 are left out until a Service needs them.
+pub fn is_in_use(family: Family, cluster: &Cluster) -> bool {
+    family == Family::V4 || cluster.cluster_ips(family).next().is_some()
 }
 
 /// This host's addresses. The sysctl values come from the flags and not from this host, so that the
@@ -101,20 +91,11 @@ pub fn previewed(values: &Values, is_native: bool) -> Result<Capabilities, Error
             Feature::ALL.into_iter().find(matches)
         };
         named(is_native).map(Some).or(named(!is_native).map(|_| None)).ok_or_else(|| {
-            let short = |feature: Feature| {
-                if feature == Feature::RandomFully {
-                    feature.name().into()
-                } else {
-                    names_of(feature, false).remove(0)
-                }
-            };
-            values.error(
-                "without",
-                config::Error::Not(
-                    word.into(),
-                    format!("one of {}", Feature::ALL.map(short).join(", ")),
-                ),
-            )
+            let short = Feature::ALL.map(|feature| match feature {
+                Feature::RandomFully => feature.name().into(),
+                _ => names_of(feature, false).remove(0),
+            });
+            values.invalid("without", word, &format!("one of {}", short.join(", ")))
         })
     };
     let missing = values.list("without").map(find).collect::<Result<Vec<_>, _>>()?;

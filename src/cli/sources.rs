@@ -96,17 +96,10 @@ impl Sources {
     }
 
     pub fn source(&self) -> Result<LoadedCluster, Failure> {
-        let from = self
-            .settings
-            .from_file
-            .as_ref()
-            .map_or("the API server".into(), |path| path.display().to_string());
+        let file = self.settings.from_file.as_ref();
+        let from = file.map_or("the API server".into(), |path| path.display().to_string());
         Ok((list_once(&self.settings)?, from))
     }
-}
-
-pub fn read_source(settings: &Config) -> Result<Cluster, Error> {
-    Ok(list_once(settings)?)
 }
 
 impl From<Failure> for Error {
@@ -121,7 +114,7 @@ impl From<Failure> for Error {
     }
 }
 
-fn list_once(settings: &Config) -> Result<Cluster, Failure> {
+pub fn list_once(settings: &Config) -> Result<Cluster, Failure> {
     if let Some(path) = &settings.from_file {
         return file::read(path, &settings.node_name).map(Cluster::of);
     }

@@ -22,11 +22,8 @@ impl PacketCounts {
         let backend = match backend.or(settings.backend) {
             Some(backend) => backend,
             None => {
-                preferred_backend(
-                    None,
-                    &Inspection::new(&firewall, ScanMode::WithTools).await.facts,
-                )
-                .0
+                let inspection = Inspection::new(&firewall, ScanMode::WithTools).await;
+                preferred_backend(None, &inspection.facts).0
             }
         };
         let mut counts = BTreeMap::new();

@@ -101,7 +101,9 @@ impl Explanation {
             Feature::Comment | Feature::RandomFully => false,
             _ => true,
         };
-        let fallbacks = context.capabilities.missing().filter(matters);
+        let fallback = |feature: Feature| {
+            format!("the kernel feature `{}` is missing; {}", feature.name(), feature.effect())
+        };
         Explanation {
             service: service.name.to_string(),
             port: plan.port.name.to_string(),
@@ -110,15 +112,7 @@ impl Explanation {
             addresses: addresses(context, plan),
             pools,
             affinity_seconds: service.affinity_seconds,
-            fallbacks: fallbacks
-                .map(|feature| {
-                    format!(
-                        "the kernel feature `{}` is missing; {}",
-                        feature.name(),
-                        feature.effect()
-                    )
-                })
-                .collect(),
+            fallbacks: context.capabilities.missing().filter(matters).map(fallback).collect(),
         }
     }
 }

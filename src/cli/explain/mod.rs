@@ -12,9 +12,10 @@ use model::{Cluster, NodeConfig, NodePortsOn, PortPlan};
 use rules::iptables::{Planner, ServiceRules, Table};
 use rules::nftables::{Ledger, Spelled};
 
+use super::Error;
+use super::render::{self, is_in_use};
 use super::sources::Sources;
 use super::terminal::{self, Colour, Tree, paint};
-use super::{Error, render};
 use crate::config::Values;
 use crate::host::addresses;
 use counters::PacketCounts;
@@ -52,19 +53,16 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
 
     let mut explanations = Vec::new();
     for context in &contexts.0 {
-        for plan in cluster
-            .services()
-            .flat_map(|service| PortPlan::all(&cluster, &service.name, &context.node_config))
-        {
-            if matches_target(target, context, &plan) {
-                explanations.push(Explanation::new(context, &plan, is_native, counters.as_ref()));
-            }
+        let (services, node_config) = (cluster.services(), &context.node_config);
+        let plans = services.flat_map(|it| PortPlan::all(&cluster, &it.name, node_config));
+        for plan in plans.filter(|plan| matches_target(target, context, plan)) {
+            explanations.push(Explanation::new(context, &plan, is_native, counters.as_ref()));
         }
     }
     let chains = match explanations.is_empty() {
         true if is_native => native_chains(target, &contexts, &cluster),
-        true => shared_chains(target, &contexts, &cluster),
-        false => Vec::new(),
+        true if target.starts_with("KUBE-") => shared_chains(target, &contexts, &cluster),
+        _ => Vec::new(),
     };
     if explanations.is_empty() && chains.is_empty() {
         return Err(not_found(target, &cluster, &from));
@@ -114,10 +112,6 @@ fn has_ip(plan: &PortPlan, ip: std::net::IpAddr) -> bool {
     plan.cluster_ip == ip || plan.outer_ips().any(|outer| outer == ip)
 }
 
-fn is_in_use(family: Family, cluster: &Cluster) -> bool {
-    family == Family::V4 || cluster.cluster_ips(family).next().is_some()
-}
-
 fn native_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster) -> Vec<Tree> {
     let tree = |(family, context): (Family, &Context)| {
         let ledger = Ledger::of(context, cluster);
@@ -131,10 +125,7 @@ fn native_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster)
 /// The rules of a chain that belongs to no one Service, such as a branch of a tree.
 fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster) -> Vec<Tree> {
     let mut trees = Vec::new();
-    for (family, context) in contexts
-        .iter()
-        .filter(|(family, _)| target.starts_with("KUBE-") && is_in_use(*family, cluster))
-    {
+    for (family, context) in contexts.iter().filter(|(family, _)| is_in_use(*family, cluster)) {
         let mut planner = Planner::of(context.clone(), cluster);
         planner.take_edits();
         let owner = |wanted: &rules::iptables::Rule| {
@@ -151,10 +142,8 @@ fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster)
                     let note = owner(rule).map_or(String::new(), |name| format!("  # {name}"));
                     Tree::leaf(paint(Colour::Plain, format!("{rule}{note}").trim_start()))
                 };
-                trees.push(Tree(
-                    format!("{chain} ({family} {})", table.name()),
-                    rules.iter().map(line).collect(),
-                ));
+                let title = format!("{chain} ({family} {})", table.name());
+                trees.push(Tree(title, rules.iter().map(line).collect()));
             }
         }
     }

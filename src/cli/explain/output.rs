@@ -11,21 +11,14 @@ pub fn tree(explanation: &Explanation) -> Tree {
     let title = paint(Colour::Bold, &format!("{}{port}", explanation.service));
     let mut branches: Vec<Tree> = explanation.addresses.iter().map(address).collect();
     branches.extend(explanation.pools.iter().map(group));
-    branches.extend(
-        explanation
-            .affinity_seconds
-            .map(|seconds| Tree::leaf(format!("affinity: by client address, {seconds} s"))),
-    );
-    branches.extend(
-        explanation
-            .fallbacks
-            .iter()
-            .map(|text| Tree::leaf(paint(Colour::Yellow, &format!("fallback: {text}")))),
-    );
-    Tree(
-        format!("{title}  {} {}", explanation.protocol.name().to_uppercase(), explanation.family),
-        branches,
-    )
+    if let Some(seconds) = explanation.affinity_seconds {
+        branches.push(Tree::leaf(format!("affinity: by client address, {seconds} s")));
+    }
+    for text in &explanation.fallbacks {
+        branches.push(Tree::leaf(paint(Colour::Yellow, &format!("fallback: {text}"))));
+    }
+    let protocol = explanation.protocol.name().to_uppercase();
+    Tree(format!("{title}  {protocol} {}", explanation.family), branches)
 }
 
 fn address(address: &Address) -> Tree {

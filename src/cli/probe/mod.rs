@@ -52,22 +52,10 @@ pub async fn run(settings: &Config) -> Result<(), Error> {
             values.error("kernel-version", config::Error::Expected("a version such as 4.9"))
         })?),
     };
-    let mut plugins: Vec<(Need, &Symbol)> = Vec::new();
-    for name in values.list("for") {
-        let unknown = || {
-            values.error(
-                "for",
-                config::Error::Not(
-                    name.into(),
-                    "flannel, calico, weave, kube-router or nftables".into(),
-                ),
-            )
-        };
-        plugins.extend(
-            kconfig::plugin_needs(name)
-                .ok_or_else(unknown)?
-                .map(|symbol| (Need::Plugin(name.into()), symbol)),
-        );
+    let mut plugins: Vec<&str> = values.list("for").collect();
+    if let Some(name) = plugins.iter().find(|name| kconfig::plugin_needs(name).is_none()) {
+        let known = "flannel, calico, weave, kube-router or nftables";
+        return Err(values.invalid("for", name, known).into());
     }
     let mut report = match values.path("kernel-config") {
         Some(path) => of_config(
@@ -79,20 +67,24 @@ pub async fn run(settings: &Config) -> Result<(), Error> {
         None => of_running_kernel(settings).await,
     };
     // The proxy would fall back to iptables, so say what native nftables still needs.
-    let names = values.list("for").any(|name| name == "nftables");
+    let names = plugins.contains(&"nftables");
     let is_too_old = report.config.is_too_old_for_native();
     if is_too_old && names {
         log::warn!("{}, whatever options this kernel is built with", gap::too_old_for_native().why);
     }
     report.wants_native = report.is_native || (settings.prefers_native && !is_too_old);
-    let native = kconfig::plugin_needs("nftables")
-        .filter(|_| report.wants_native && !report.is_native && !names);
-    plugins.extend(
-        native.into_iter().flatten().map(|symbol| (Need::Plugin("nftables".into()), symbol)),
-    );
-    let row = if values.path("kernel-config").is_some() { row_in_config } else { row_in_kernel };
-    let config = &report.config;
-    report.rows.extend(plugins.into_iter().map(|(need, symbol)| row(need, symbol, config)));
+    if report.wants_native && !report.is_native && !names {
+        plugins.push("nftables");
+    }
+    for name in plugins {
+        for symbol in kconfig::plugin_needs(name).into_iter().flatten() {
+            let need = Need::Plugin(name.into());
+            report.rows.push(match values.path("kernel-config") {
+                Some(_) => row_of(need, symbol, report.config.state(symbol)),
+                None => row_in_kernel(need, symbol, &report.config),
+            });
+        }
+    }
     if report.config.depends_on_version() {
         log::warn!(
             "this defconfig states no version, and on Linux 6.17 or later it would build a kernel without a nat table. Give --kernel-version"
@@ -122,10 +114,6 @@ fn symbol_of(
     config: &KernelConfig,
 ) -> &'static Symbol {
     (if is_native { kconfig::native_symbol } else { kconfig::symbol_for })(feature, family, config)
-}
-
-fn row_in_config(need: Need, symbol: &'static Symbol, config: &KernelConfig) -> Row {
-    row_of(need, symbol, config.state(symbol))
 }
 
 fn row_of(need: Need, symbol: &'static Symbol, state: State) -> Row {
@@ -168,12 +156,10 @@ fn of_config(config: KernelConfig, name: &str, prefers_native: bool) -> Report {
         && !essentials().any(|it| lacks(it, Family::V4));
     let is_native = is_last_resort || (prefers_native && native_gap.is_none());
     let objection = native_gap.filter(|_| prefers_native && !is_native).map(|(feature, family)| {
+        let symbol = kconfig::native_symbol(feature, family, &config);
         match config.is_too_old_for_native() {
             true => gap::too_old_for_native().why,
-            false => format!(
-                "this config lacks {}",
-                kconfig::native_symbol(feature, family, &config).line()
-            ),
+            false => format!("this config lacks {}", symbol.line()),
         }
     });
     let state = if is_native { KernelConfig::native_state } else { KernelConfig::feature_state };
@@ -214,10 +200,8 @@ async fn of_running_kernel(settings: &Config) -> Report {
         Row { need: Need::Proxy(feature, family), symbol, state, gap }
     });
     let backend = choice.as_ref().ok().map(|choice| {
-        let tool = firewall
-            .open(Store { engine: choice.chosen.engine, family: Family::V4 })
-            .describe()
-            .tool;
+        let store = Store { engine: choice.chosen.engine, family: Family::V4 };
+        let tool = firewall.open(store).describe().tool;
         (choice.chosen.engine, format!("{tool}, because {}", choice.chosen.reason))
     });
     Report {
@@ -236,10 +220,8 @@ impl Report {
     /// The overall verdict, which considers only the features that IPv4 Services need.
     fn verdict(&self) -> &'static str {
         let lacks = |matters: fn(Feature) -> bool| {
-            let missing = self.rows.iter().filter(|row| row.state == State::Missing);
-            missing
-                .into_iter()
-                .any(|row| matches!(row.need, Need::Proxy(feature, Family::V4) if matters(feature)))
+            let mut missing = self.rows.iter().filter(|row| row.state == State::Missing);
+            missing.any(|row| matches!(row.need, Need::Proxy(it, Family::V4) if matters(it)))
         };
         if self.probe_error.is_some() || lacks(Feature::is_essential) {
             "unusable"
@@ -253,9 +235,9 @@ impl Report {
     fn fragment(&self) -> String {
         let for_nft = matches!(self.backend, Some((Engine::Iptables(Backend::Nft), _)))
             || !self.config.allows_legacy();
+        let is_off = |symbol: &&Symbol| self.config.state(symbol) != State::Present;
         let mut wanted = Vec::new();
         for row in &self.rows {
-            let is_in_config = self.config.state(row.symbol) == State::Present;
             // SCTP rules load even without SCTP conntrack, which translates the ports, so no probe
             // shows that it is missing. Without a config, assume that it is missing whenever
             // xt_sctp is.
@@ -263,7 +245,7 @@ impl Report {
                 && (row.state == State::Missing || !self.config.is_empty())
             {
                 let others = kconfig::needs(Feature::Sctp, family, Backend::Legacy).skip(1);
-                wanted.extend(others.filter(|symbol| self.config.state(symbol) != State::Present));
+                wanted.extend(others.filter(is_off));
             }
             match (&row.need, row.state) {
                 (Need::Proxy(feature, family), state) if self.wants_native => {
@@ -271,17 +253,14 @@ impl Report {
                     let is_lacking =
                         state != State::Present || (!self.is_native && !self.config.is_empty());
                     let needs = kconfig::native_needs(*feature, *family).filter(|_| is_lacking);
-                    wanted
-                        .extend(needs.filter(|symbol| self.config.state(symbol) != State::Present));
+                    wanted.extend(needs.filter(is_off));
                 }
                 (_, State::Present) | (Need::Proxy(Feature::RandomFully, _), _) => {}
-                (_, State::Unknown) if is_in_config => {}
+                (_, State::Unknown) if !is_off(&row.symbol) => {}
                 (Need::Proxy(feature, family), _)
                     if for_nft && (feature.is_essential() || *feature == Feature::FilterTable) =>
                 {
-                    let needs = kconfig::needs(*feature, *family, Backend::Nft);
-                    wanted
-                        .extend(needs.filter(|symbol| self.config.state(symbol) != State::Present));
+                    wanted.extend(kconfig::needs(*feature, *family, Backend::Nft).filter(is_off));
                 }
                 _ => wanted.push(row.symbol),
             }

@@ -46,25 +46,19 @@ pub(super) fn json(report: &Report) -> Value {
 }
 
 pub(super) fn text(report: &Report) -> String {
-    let mut out = paint(Colour::Plain, &format!("Linux {}", report.kernel)) + "\n";
+    let mut out = line(Colour::Plain, format!("Linux {}", report.kernel));
     if let Some((backend, how)) = &report.backend {
-        out += &(paint(Colour::Plain, &format!("Backend {backend}: {how}")) + "\n");
-    }
-    if report.is_native && report.backend.is_none() {
+        out += &line(Colour::Plain, format!("Backend {backend}: {how}"));
+    } else if report.is_native {
         out += "Services would use native nftables.\n";
     }
     if let Some(objection) = &report.objection {
-        out += &(paint(
-            Colour::Yellow,
-            &format!("iptables serves the mode nftables here, because {objection}"),
-        ) + "\n");
+        let text = format!("iptables serves the mode nftables here, because {objection}");
+        out += &line(Colour::Yellow, text);
     }
     if let Some(probe_error) = &report.probe_error {
-        return format!(
-            "{out}\n{}: {}\n",
-            paint(Colour::Red, "cannot probe"),
-            paint(Colour::Plain, probe_error)
-        );
+        let verdict = paint(Colour::Red, "cannot probe");
+        return format!("{out}\n{verdict}: {}\n", paint(Colour::Plain, probe_error));
     }
     out += &format!("\n{}\n", terminal::table(&table(report)));
     let (colour, meaning) = match report.verdict() {
@@ -73,6 +67,10 @@ pub(super) fn text(report: &Report) -> String {
         _ => (Colour::Red, "Services cannot work on this kernel"),
     };
     out + &format!("{}: {meaning}.\n", paint(colour, report.verdict())) + &fixes(report)
+}
+
+fn line(colour: Colour, text: String) -> String {
+    paint(colour, &text) + "\n"
 }
 
 fn label(row: &Row) -> &'static str {
@@ -89,11 +87,8 @@ fn table(report: &Report) -> Vec<Vec<Cell>> {
         (State::Missing, _) => (Colour::Yellow, "missing".into()),
         (State::Unknown, _) => (Colour::Dim, "unknown".into()),
     };
-    let mut rows = vec![
-        ["FEATURE", "IPv4", "IPv6", "INSTEAD", "COST"]
-            .map(|title| (Colour::Bold, title.to_owned()))
-            .to_vec(),
-    ];
+    let titles = ["FEATURE", "IPv4", "IPv6", "INSTEAD", "COST"];
+    let mut rows = vec![titles.map(|title| (Colour::Bold, title.to_owned())).to_vec()];
     let serves_ipv6 =
         ipv6_row(report, Feature::NatTable).is_some_and(|row| row.state == State::Present);
     for row in &report.rows {
@@ -101,29 +96,30 @@ fn table(report: &Report) -> Vec<Vec<Cell>> {
             Need::Proxy(feature, Family::V4) => {
                 let ipv6 = ipv6_row(report, *feature)
                     .filter(|_| serves_ipv6 || *feature == Feature::NatTable);
-                let mut cells = vec![
-                    plain(feature.name()),
-                    state(row),
-                    ipv6.map_or((Colour::Dim, "-".into()), state),
-                ];
-                match (row.state, ipv6.map(|row| row.state)) {
+                let (instead, cost) = match (row.state, ipv6.map(|row| row.state)) {
                     (State::Present, Some(State::Missing)) if feature.is_essential() => {
-                        cells.extend([plain("IPv4 alone"), plain("no IPv6 Services")]);
+                        ("IPv4 alone", "no IPv6 Services")
                     }
                     (State::Missing, _) | (_, Some(State::Missing)) => {
-                        cells.extend([plain(feature.instead()), plain(feature.cost())])
+                        (feature.instead(), feature.cost())
                     }
-                    _ => {}
-                }
-                rows.push(cells);
+                    _ => ("", ""),
+                };
+                let ipv6 = ipv6.map_or((Colour::Dim, "-".into()), state);
+                rows.push(vec![
+                    plain(feature.name()),
+                    state(row),
+                    ipv6,
+                    plain(instead),
+                    plain(cost),
+                ]);
             }
             Need::Proxy(..) => {}
+            Need::Plugin(_) if row.state == State::Present => {
+                rows.push(vec![plain(label(row)), state(row)]);
+            }
             Need::Plugin(plugin) => {
-                let cost = if row.state == State::Present {
-                    String::new()
-                } else {
-                    format!("{plugin} needs it")
-                };
+                let cost = format!("{plugin} needs it");
                 rows.push(vec![plain(label(row)), state(row), plain(""), plain(""), plain(&cost)]);
             }
         }
@@ -137,12 +133,8 @@ fn ipv6_row(report: &Report, feature: Feature) -> Option<&Row> {
 
 fn fixes(report: &Report) -> String {
     let mut gaps: Vec<&Gap> = Vec::new();
-    for gap in report
-        .rows
-        .iter()
-        .filter(|row| row.state == State::Missing)
-        .filter_map(|row| row.gap.as_ref())
-    {
+    let missing = report.rows.iter().filter(|row| row.state == State::Missing);
+    for gap in missing.filter_map(|row| row.gap.as_ref()) {
         if !gaps.iter().any(|seen| seen.symbol == gap.symbol && seen.cause == gap.cause) {
             gaps.push(gap);
         }
@@ -161,11 +153,9 @@ fn fixes(report: &Report) -> String {
         out += &terminal::table(&unbuilt.iter().map(row).collect::<Vec<_>>());
     }
     for Gap { module, symbol, why, fix, .. } in others {
-        out += &format!(
-            "\n{}\n{}\n",
-            paint(Colour::Plain, &format!("{module} ({symbol}): {why}.")),
-            paint(Colour::Plain, &format!("Fix: {fix}"))
-        );
+        out += "\n";
+        out += &line(Colour::Plain, format!("{module} ({symbol}): {why}."));
+        out += &line(Colour::Plain, format!("Fix: {fix}"));
     }
     out
 }
