@@ -1,5 +1,5 @@
-//! Hears from nf_tables which table and chain each commit has changed, so that a neighbour's
-//! writes to chains of its own cost us no listing. Both data planes share it.
+//! Reads the netlink events of nf_tables, which say what table and chain each commit has changed.
+//! So another program's writes to its own chains cost us no listing. Both data planes share this.
 
 mod reach;
 
@@ -22,7 +22,7 @@ pub use reach::Transactions;
 
 /// Added to a count when messages were lost, so that no write of ours can explain it.
 const UNKNOWN: u32 = 1 << 16;
-/// A neighbour that writes faster than we read must not keep us here.
+/// Ends the reading even if another program writes faster than we read.
 const MAX_READS: usize = 10_000;
 
 const CROWD: usize = 4;
@@ -39,11 +39,11 @@ pub struct Counts {
 pub struct NetlinkEvents {
     link: Link,
     counts: Counts,
-    /// How close the commit that is being read has come.
+    /// The closest that the commit being read has come to our iptables rules so far.
     closest: PerFamily<Option<Reach>>,
     /// The netlink port from which the native plane writes.
     own_port: Option<u32>,
-    /// When the last few commits were read that touched no chain of ours.
+    /// The times of the last few commits that touched no iptables chain of ours.
     foreign_commits: VecDeque<Instant>,
 }
 
@@ -52,7 +52,8 @@ enum Link {
     #[default]
     Unopened,
     Open(Socket),
-    /// Each question would make the kernel run modprobe, so none is asked until the module shows.
+    /// The kernel has no nf_tables. Each request would make it run modprobe, so none is sent until
+    /// the module appears.
     Absent {
         has_module: bool,
     },
@@ -95,14 +96,14 @@ impl NetlinkEvents {
         self.counts
     }
 
-    /// Has the kernel keep back the notices of what is written from this netlink port.
+    /// Has the kernel drop the events of whatever is written from this netlink port.
     pub fn ignore(&mut self, port: u32) -> io::Result<()> {
         self.own_port = Some(port);
         let Link::Open(socket) = &self.link else { return Ok(()) };
         filter_out(socket, port)
     }
 
-    /// A handle that becomes readable when there are notices.
+    /// A copy of the socket, which becomes readable when there are events.
     pub fn doorbell(&self) -> Option<Socket> {
         if let Link::Open(socket) = &self.link { socket.try_clone().ok() } else { None }
     }
@@ -130,7 +131,7 @@ impl NetlinkEvents {
         let mut buffer = Vec::new();
         for _ in 0..MAX_READS {
             let Link::Open(socket) = &mut self.link else { return };
-            // Nearly always there is nothing, which needs no buffer.
+            // Nearly always there is no event, and then no buffer is allocated.
             let is_quiet = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
             if buffer.is_empty() {
                 match socket.peek(&mut []) {
@@ -152,7 +153,8 @@ impl NetlinkEvents {
         }
     }
 
-    /// What is still queued is older than what was lost, so a new socket is the quickest way on.
+    /// Events were lost, so all tables must be listed again. A new socket is quicker than reading
+    /// what is still queued.
     fn overflowed(&mut self) {
         self.link = self.subscribe().map_or(Link::Unopened, Link::Open);
         self.closest = PerFamily::default();
@@ -190,13 +192,14 @@ impl NetlinkEvents {
     }
 }
 
-/// All notices in a datagram are of one commit, so the first one's sender speaks for it.
+/// All events in a datagram belong to one commit, so the filter checks only the sender of the
+/// first.
 fn filter_out(socket: &Socket, port: u32) -> io::Result<()> {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET};
     const SENDER_AT: u32 = 12;
     let step = |code: u32, if_not, value| SockFilter::new(code as u16, 0, if_not, value);
     socket.attach_filter(&[
-        // This reads the host's number as a big-endian one.
+        // BPF loads the port as big-endian, though it is stored in the host's byte order.
         step(BPF_LD | BPF_ABS, 0, SENDER_AT),
         step(BPF_JMP | BPF_JEQ, 1, port.to_be()),
         step(BPF_RET, 0, 0),

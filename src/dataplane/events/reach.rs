@@ -10,9 +10,9 @@ use crate::host::xtables::{Decoded, IPTABLES_TABLES};
 /// How many transactions there have been, each counted by the closest that it came to our rules.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
 pub struct Transactions {
-    /// In a proxy's chains or jumps, or to kubelet's hint.
+    /// Those that touched a proxy's chains or jumps, or kubelet's hint.
     pub in_our_chains: u32,
-    /// In built-in chains.
+    /// Those that touched other rules in the built-in chains.
     pub in_shared_chains: u32,
     pub in_other_chains: u32,
 }
@@ -26,7 +26,7 @@ pub enum Reach {
 }
 
 impl Reach {
-    /// `None` if it is no change to iptables' tables.
+    /// Classifies one event. Returns `None` if it is no change to iptables' tables.
     pub fn of(kind: u16, family: Family, table: &str, object: Attributes) -> Option<Reach> {
         let written = Table::BOTH.into_iter().find(|ours| ours.name() == table);
         let is_ours = |chain: &str| {

@@ -9,7 +9,7 @@ use rules::nftables::sticky_id;
 
 use super::Kernel;
 
-/// One port with affinity.
+/// The xt_recent lists of one Service port with session affinity.
 pub(super) struct Inheritance {
     seconds: u32,
     /// For each endpoint, the name of its list in xt_recent, and its id.
@@ -28,7 +28,8 @@ impl Inheritance {
         Some(Inheritance { seconds, lists: lists.collect() })
     }
 
-    /// A list keeps a client that has timed out for a while, so the latest sighting counts.
+    /// A client that has timed out stays in its old list for a while, so the list that saw it last
+    /// counts.
     pub fn clients(&self, kernel: &impl Kernel) -> Vec<StickyClient> {
         let mut sightings = Vec::new();
         for (list, id) in &self.lists {

@@ -1,8 +1,8 @@
 //! The data plane that writes nftables straight over netlink, and starts no process.
 //!
-//! A Service is elements of a few maps, so an update costs the same however many there are. `rules`
-//! is pure. The files beside it reach the host only through [`Kernel`], which `system` implements
-//! and the simulator fakes.
+//! A Service is a few elements in maps, so an update costs the same however many Services there
+//! are. This module reaches the host only through [`Kernel`], which `system` implements and the
+//! simulator fakes.
 
 mod inheritance;
 mod plane;
@@ -21,22 +21,24 @@ pub use inheritance::StickyClient;
 pub use plane::Plane;
 pub use system::{System, read::Reader};
 
-/// A transaction of this size holds up the health ports, and other programs' commits, for milliseconds.
+/// The usual limit on a transaction. One of this size delays the health ports, and other programs'
+/// commits, by only milliseconds.
 const USUAL_ROOM: usize = 192 * 1024;
 
-/// The one port through which this data plane reaches the host. The kernel answers at once.
+/// All that this data plane needs from the host. The kernel answers at once, so few methods wait.
 #[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
 pub trait Kernel {
-    /// One transaction. After [`Fault::Rejected`] nothing of it has happened.
+    /// Commits one transaction. After [`Fault::Rejected`] nothing of it has happened.
     fn commit(&self, family: Family, table: &str, changes: &[Change]) -> Result<(), Fault>;
 
-    /// The [`Change::weight`] that a transaction can have, made at least `wanted` if we may.
+    /// How many bytes a transaction can have. The limit is first raised to `wanted`, if that is
+    /// permitted.
     fn room(&self, wanted: usize) -> usize;
 
     /// Lets other work go on between two transactions.
     async fn pause(&self);
 
-    /// Whether the kernel would take these changes, in a table that never comes to be.
+    /// Has the kernel check these changes, in a table that is never committed.
     fn try_out(&self, family: Family, changes: &[Change]) -> Result<(), Fault>;
 
     /// Lists a table, and compares its chains with `known`. Without those the listing is cheap: it
@@ -49,7 +51,7 @@ pub trait Kernel {
     /// The sticky clients that a release has left in the guard table.
     fn released_clients(&self, family: Family) -> Result<Vec<StickyClient>, Fault>;
 
-    /// Makes the table and its set of sticky clients if need be, and adds these.
+    /// Adds sticky clients, after creating the table and their set if need be.
     fn stick(&self, family: Family, clients: &[StickyClient]) -> Result<(), Fault>;
 
     /// Forgets the clients that stick to any endpoint but those with these sorted ids.
@@ -59,19 +61,19 @@ pub trait Kernel {
     /// lost it changes too, but not in its low 16 bits.
     fn disturbances(&self, family: Family) -> u32;
 
-    /// Waits until that count is worth reading again.
+    /// Waits for netlink events, after which that count may have changed.
     async fn stir(&self);
 
     /// Whether `route_localnet` is on.
     fn routes_localnet(&self) -> bool;
 
-    /// Why no rule can even be tried, if so.
+    /// The reason why no rule can even be tried in this family, if there is one.
     fn obstacle(&self, family: Family) -> Result<Option<Gap>, Fault>;
 
-    /// For the features that are no matter of rules.
+    /// Whether the host has a feature that no rule can test, such as bridge filtering.
     fn offers(&self, family: Family, feature: Feature) -> Result<bool, Fault>;
 
-    /// Why a feature is missing and how to get it, given what was said of its trial.
+    /// Why a feature is missing and how to get it, given the kernel's error for its test rule.
     fn explain(&self, family: Family, feature: Feature, said: &str) -> Gap;
 }
 

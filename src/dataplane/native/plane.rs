@@ -1,4 +1,4 @@
-//! Gets one family's Services into our table.
+//! Writes one family's Services to the native tables, and keeps them there.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -34,24 +34,26 @@ pub struct Plane<K> {
 #[derive(Default)]
 struct State {
     ledger: Ledger,
-    /// Of the Services that have been staged since the last commit.
+    /// The effects of the Services that have been staged since the last commit.
     effects: BTreeMap<Name, Effects>,
-    /// What the kernel said of each.
+    /// The Services that the kernel refuses, each with the kernel's error.
     refused: BTreeMap<Name, String>,
-    /// The count of disturbances before the listing that the ledger goes by. `None` if it may be wrong.
+    /// The count of foreign changes just before the last listing. `None` makes the next commit or
+    /// audit list the tables again.
     compared_at: Option<u32>,
     standing: Standing,
-    /// From an adoption until a write has succeeded, the ledger cannot tell damage from change.
+    /// True from an adoption until a write has succeeded. Meanwhile the planner cannot tell damage
+    /// from a change of the objects.
     relies_on_adopted: bool,
-    /// As of the last commit that touched a chain with affinity, and whether one has since.
+    /// The ids of the endpoints with affinity, as of the last time that sticky clients were pruned.
     sticky_ids: Option<Vec<u32>>,
     has_touched_affinity: bool,
-    /// Until the first write.
+    /// Where iptables rules may have kept sticky clients. It is filled only before the first write.
     inheritances: Vec<Inheritance>,
-    /// As the last listing showed it, or the write after it has made it.
+    /// Who has rules in the tables, as of the last listing or the write that followed it.
     scan_result: ScanResult,
     follow_up: FollowUp,
-    /// Whether a follow-up has been completed, so that the need for another is someone's doing.
+    /// Whether a follow-up has been completed, so that the need for another counts as damage.
     has_followed_up: bool,
 }
 
@@ -66,9 +68,9 @@ struct FollowUp {
 
 /// What a listing of both tables has shown.
 struct Comparison {
-    /// To the Services' rules.
+    /// The damage to the Services' rules.
     damage: Damage,
-    /// Of rules that an earlier run wrote, if they look whole and so can be adopted.
+    /// The digest of rules that an earlier run wrote, if they look whole and so can be adopted.
     digest: Option<u64>,
     /// Whether those are a release's rules in the guard table, and none in the table `kube-proxy`.
     is_released: bool,
@@ -80,7 +82,8 @@ struct Comparison {
 enum Standing {
     #[default]
     Foreign,
-    /// Rules that may be newer than the ledger's are left alone while they keep this digest.
+    /// The rules of an earlier run, which may be newer than our objects. They are left alone while
+    /// they keep this digest.
     Adopted(u64),
     Ours,
 }
@@ -134,7 +137,7 @@ impl<K: Kernel> Plane<K> {
         if request.spares_kube_proxy && audit.scan_result.kube_proxy_rules {
             return Err(Fault::OtherProxy);
         }
-        // Native rules that stand know their clients better than old lists do.
+        // Intact native rules have newer sticky clients than any list that iptables has left.
         let mut inheritances = std::mem::take(&mut self.state.borrow_mut().inheritances);
         inheritances.retain(|_| digest.is_none());
         let standing = self.state.borrow().standing;
@@ -215,7 +218,8 @@ impl<K: Kernel> Plane<K> {
         self.retry_refused(request, retries, commit).await
     }
 
-    /// Each on its own, so that it cannot fail the others' transaction again.
+    /// Tries each refused Service in a transaction of its own, so that it cannot fail the others
+    /// again.
     async fn retry_refused(
         &self,
         request: &SyncRequest,
@@ -241,7 +245,7 @@ impl<K: Kernel> Plane<K> {
         Ok(())
     }
 
-    /// One transaction, of as many of `tasks` as fit. Also returns how many those are.
+    /// Commits one transaction, of as many of `tasks` as fit. Also returns how many those are.
     fn transact(
         &self,
         request: &SyncRequest,
@@ -269,7 +273,7 @@ impl<K: Kernel> Plane<K> {
             if matches!(fault, Fault::Rejected(_)) && pieces.len() == 1 {
                 return (count, Err(fault));
             }
-            // Some of it may have been written.
+            // A part of the changes may have been written.
             (state.compared_at, state.ledger.is_in_doubt) = (None, true);
             drop(state);
             return (count, self.compare().and(Err(fault)));
@@ -284,8 +288,8 @@ impl<K: Kernel> Plane<K> {
         (count, Ok(()))
     }
 
-    /// Else an endpoint that returns would draw its former clients back. It takes a listing of all
-    /// clients, so it is done only when an endpoint has gone.
+    /// Forgets the clients of removed endpoints, or an endpoint that returns would draw them back.
+    /// That takes a listing of all clients, so it is done only when an endpoint has gone.
     fn unstick(&self, state: &mut State) {
         let ids = state.ledger.sticky_ids();
         let is_gone = |id: &u32| ids.binary_search(id).is_err();
@@ -311,9 +315,10 @@ impl State {
         }
     }
 
-    /// The tasks to do, and apart from them those of the refused Services that are to be tried again.
+    /// Returns the tasks to do, and separately those of the refused Services that are to be tried
+    /// again.
     fn take_tasks(&mut self, request: &SyncRequest) -> (Vec<Task>, Vec<(Name, Task)>) {
-        // While sifting, any Service may turn out to be refused.
+        // While bisecting, any Service may turn out to be refused.
         let mut tasks = self.ledger.tasks(request.bisect || !self.refused.is_empty());
         let (earlier, mut retries) = (std::mem::take(&mut self.refused), Vec::new());
         tasks.retain(|task| {
@@ -340,7 +345,7 @@ fn describe(Rejection { said, place }: Rejection) -> String {
     format!("{}: {said}", place.as_deref().unwrap_or("its rules"))
 }
 
-/// Changes when an element or the length of a chain does.
+/// A hash that changes when an element or the length of a chain does.
 fn digest(listing: &Listing) -> u64 {
     let hasher = BuildHasherDefault::<DefaultHasher>::new();
     let chains = listing.chains.iter().map(|(name, chain)| hasher.hash_one((name, chain.length)));
@@ -370,7 +375,7 @@ impl<K: Kernel> DataPlane for Plane<K> {
         let had_refusals = request.bisect || !self.state.borrow().refused.is_empty();
         let mut outcome = self.write(&request, &mut commit).await;
         if outcome.is_ok() && had_refusals && self.state.borrow().refused.is_empty() {
-            // The hairpins that were spared can go now.
+            // No Service is refused any more, so the hairpins that were spared for one can go.
             outcome =
                 self.write_pending(&SyncRequest { bisect: false, ..request }, &mut commit).await;
         }

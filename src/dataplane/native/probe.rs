@@ -11,7 +11,7 @@ use rules::nftables::{Chain, Change, Flow, Hook, Pick, Rule, Set, Term};
 use super::Kernel;
 use crate::host::gap;
 
-/// The other features of rules are part of nf_tables itself.
+/// The features that need a test rule. The others are part of nf_tables itself.
 const TRIED: [Feature; 6] = {
     use Feature::*;
     [NatTable, Dnat, Conntrack, Masquerade, AddrType, Reject]
@@ -26,7 +26,8 @@ pub(super) async fn run(
         return Ok(gap::without_nat(family, gap));
     }
     let mut probe = Probe::default();
-    // Each trial takes the kernel some milliseconds to undo, and most kernels take every form at once.
+    // Each dry run takes the kernel some milliseconds to undo, so all features are first tried
+    // together.
     let is_whole = matches!(&scope, ProbeScope::Gaps(it) if TRIED.iter().all(|one| it.capabilities().has(*one)))
         || refusal(try_out(kernel, family, &TRIED))?.is_none();
     for feature in TRIED.into_iter().filter(|_| !is_whole) {

@@ -8,21 +8,22 @@ use super::{
 use crate::host::netlink::{self, Netlink};
 
 const SUBSYSTEM: [u8; 4] = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
-/// The sequence number of the marks at a batch's ends.
+/// The sequence number of the messages that begin and end a batch.
 const OF_THE_WHOLE: u32 = u32::MAX;
 
 pub struct Batch {
     bytes: Vec<u8>,
     /// Where the last message starts.
     last: usize,
-    /// Labels the messages that are added, for [`Objection::to`].
+    /// The sequence number for the messages that are added next. An error reports it in
+    /// [`BatchError::label`].
     pub label: u32,
 }
 
-/// The kernel's first complaint about a batch.
+/// The first error that the kernel reports for a batch.
 #[derive(Debug)]
 pub struct Objection {
-    /// The label of the message, unless it is about the whole.
+    /// The label of the refused message, or `None` if the error is about the batch as a whole.
     pub to: Option<u32>,
     pub error: io::Error,
 }
@@ -67,7 +68,7 @@ impl Batch {
         });
     }
 
-    /// Without the mark at its end.
+    /// The batch's size so far, without the message that ends it.
     pub fn bytes(&self) -> usize {
         self.bytes.len()
     }
@@ -76,17 +77,19 @@ impl Batch {
         self.send(netlink, true)
     }
 
-    /// The kernel checks a batch that lacks its end like any other, and then takes it back.
+    /// Sends the batch without its end. The kernel checks it like any other, and then aborts it.
     pub fn try_out(self, netlink: &mut Netlink) -> io::Result<Result<(), Objection>> {
         self.send(netlink, false)
     }
 
-    /// After an outer error it is not known what the kernel has done.
+    /// The inner error is the kernel's refusal. After the outer one it is not known what the kernel
+    /// has done.
     fn send(mut self, netlink: &mut Netlink, ends: bool) -> io::Result<Result<(), Objection>> {
         if self.last == 0 {
             return Ok(Ok(()));
         }
-        // Errors come unasked, so one acknowledgement shows that all was read.
+        // The kernel reports errors without being asked, so only the last message needs an
+        // acknowledgement.
         netlink::ask_for_acknowledgement(&mut self.bytes[self.last..]);
         if ends {
             self.mark(libc::NFNL_MSG_BATCH_END);

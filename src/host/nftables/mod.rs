@@ -25,14 +25,14 @@ pub const GET_CHAIN: u16 = SUBSYSTEM | 4;
 pub const DELETE_CHAIN: u16 = SUBSYSTEM | 5;
 pub const NEW_RULE: u16 = SUBSYSTEM | 6;
 pub const GET_RULE: u16 = SUBSYSTEM | 7;
-/// Without a handle, it empties the whole chain.
+/// Without a rule's handle, this message flushes the whole chain.
 pub const DELETE_RULE: u16 = SUBSYSTEM | 8;
 pub const NEW_SET: u16 = SUBSYSTEM | 9;
 pub const GET_SET: u16 = SUBSYSTEM | 10;
 pub const DELETE_SET: u16 = SUBSYSTEM | 11;
 pub const NEW_ELEMENT: u16 = SUBSYSTEM | 12;
 pub const GET_ELEMENT: u16 = SUBSYSTEM | 13;
-/// Without elements, it empties the whole set.
+/// Without a list of elements, this message flushes the whole set.
 pub const DELETE_ELEMENT: u16 = SUBSYSTEM | 14;
 pub const END_OF_COMMIT: u16 = SUBSYSTEM | 15;
 const GET_GENERATION: u16 = SUBSYSTEM | 16;
@@ -41,7 +41,7 @@ pub const DESTROY_TABLE: u16 = SUBSYSTEM | 26;
 pub const DESTROY_CHAIN: u16 = SUBSYSTEM | 27;
 pub const DESTROY_RULE: u16 = SUBSYSTEM | 28;
 
-/// Every kind of object names its table first.
+/// In every kind of object, this attribute holds the table's name.
 pub const TABLE: u16 = 1;
 pub const TABLE_FLAGS: u16 = 2;
 pub const CHAIN_NAME: u16 = 3;
@@ -81,7 +81,7 @@ impl Table<'_> {
         Table { code: netlink::family_code(family), name }
     }
 
-    /// The start of a message about it, or about its chain or set that is named in an attribute.
+    /// The start of a request about the table, or about the chain or set that `member` names.
     pub fn address(self, member: Option<(u16, &str)>) -> Vec<u8> {
         let mut message = vec![self.code, 0, 0, 0];
         netlink::push_text(&mut message, TABLE, self.name);
@@ -89,7 +89,8 @@ impl Table<'_> {
         message
     }
 
-    /// Its objects of one kind. Some kernels send those of every table, whichever was asked for.
+    /// Dumps the table's objects of one kind. Some kernels send those of every table, so the
+    /// replies are filtered.
     pub fn dump(
         self,
         netlink: &mut Netlink,
@@ -134,7 +135,7 @@ pub fn tables() -> io::Result<Vec<(Family, String)>> {
     Ok(tables)
 }
 
-/// A socket that hears one of nfnetlink's multicast groups, and never blocks.
+/// A non-blocking socket that receives one of nfnetlink's multicast groups.
 pub fn subscribe(group: i32) -> io::Result<socket2::Socket> {
     /// Room for a second of a busy neighbour's messages. The kernel uses only what is queued.
     const QUEUE_BYTES: i32 = 1 << 20;

@@ -1,6 +1,7 @@
-//! The expressions of one rule: small steps that load, compare and act on registers.
+//! The expressions of one rule, which load, compare and act on registers.
 //!
-//! Each is spelled as the kernel lists it, so that [`Program::is_listed_as`] can compare.
+//! Each is encoded as the kernel lists it, so that [`Expressions::is_listed_as`] can compare the
+//! two.
 
 use super::RULE_EXPRESSIONS;
 use crate::host::netlink::{self, Attributes};
@@ -10,7 +11,8 @@ use crate::host::netlink::{self, Attributes};
 pub struct Word(pub u32);
 
 impl Word {
-    /// Every fourth has an older number too, and the kernel lists it by that.
+    /// The register's number in netlink. Every fourth register also has an older number, and the
+    /// kernel lists it by that.
     pub fn register(self) -> u32 {
         if self.0.is_multiple_of(4) { 1 + self.0 / 4 } else { 8 + self.0 }
     }
@@ -39,7 +41,7 @@ pub enum Verdict<'a> {
 }
 
 impl Verdict<'_> {
-    /// As the attribute `kind`.
+    /// Appends the verdict as the attribute `kind`.
     pub fn write(self, message: &mut Vec<u8>, kind: u16) {
         let (code, chain) = match self {
             Verdict::Drop => (libc::NF_DROP, None),
@@ -60,7 +62,7 @@ impl Verdict<'_> {
 pub struct Program(Vec<u8>);
 
 impl Program {
-    /// An expression whose settings are these numbers, by attribute, and whatever `more` adds.
+    /// Adds an expression with these numeric attributes, and whatever `more` appends.
     pub fn step_with(&mut self, name: &str, numbers: &[(u16, u32)], more: &dyn Fn(&mut Vec<u8>)) {
         netlink::push_nested(&mut self.0, 1, &|expression| {
             netlink::push_text(expression, 1, name);
@@ -75,7 +77,7 @@ impl Program {
         self.step_with(name, numbers, &|_| {});
     }
 
-    /// The same with settings that are values of registers.
+    /// Adds an expression that also has attributes of raw register data.
     fn step_on(&mut self, name: &str, numbers: &[(u16, u32)], values: &[(u16, &[u8])]) {
         self.step_with(name, numbers, &|settings| {
             values.iter().for_each(|(kind, value)| Program::push_value(settings, *kind, value));
@@ -135,7 +137,8 @@ impl Program {
         netlink::push_attribute(rule, RULE_EXPRESSIONS | netlink::NESTED, &self.0);
     }
 
-    /// Whether a listed rule has these steps. The kernel adds settings that we left at their default.
+    /// Whether a listed rule has these expressions. It may have further attributes, since the
+    /// kernel also lists those that we left at their default.
     pub fn is_listed_as(&self, rule: Attributes) -> bool {
         let steps = Attributes::after(0, &self.0);
         rule.nested(RULE_EXPRESSIONS).is_some_and(|listed| {

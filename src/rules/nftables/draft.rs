@@ -1,4 +1,4 @@
-//! One transaction in the making.
+//! Turns pending work into the changes of one nf_tables transaction.
 
 use std::collections::BTreeMap;
 
@@ -10,12 +10,13 @@ use super::{ChainName, Change, Element, Key, Ledger, Part};
 /// Work that is never spread over two transactions, unless it is too large for one.
 #[derive(Clone, Debug)]
 pub enum Task {
-    /// The table and its sets, and the repair of chains that Services use.
+    /// Creates the table and its sets, and repairs the chains that Services use.
     Foundation,
     Service(Name, Vec<Key>),
-    /// Elements that no Service wants or has had.
+    /// Deletes elements that a listing showed, and that no Service accounts for.
     Stray(Key),
-    /// The hooks, which come last so that a new table goes live whole, and the deletion of chains.
+    /// Writes the base chains and deletes unused chains. It comes last, so that a new table sees no
+    /// packet before it is complete.
     Finish,
 }
 
@@ -31,13 +32,14 @@ impl Task {
 
 pub struct Draft<'a> {
     ledger: &'a Ledger,
-    /// In an order after any part of which each address is served the old way or the new.
+    /// They are ordered so that, wherever the list is cut, each frontend is served either the old
+    /// way or the new.
     pub changes: Vec<Change<'a>>,
     pub weight: usize,
     pub outcome: Outcome,
 }
 
-/// What a draft makes of the kernel's chains; `None` for one that it deletes.
+/// The state of each chain that a transaction touches, or `None` for a chain that it deletes.
 #[derive(Default)]
 pub struct Outcome {
     pub(super) chains: BTreeMap<ChainName, Option<StandingChain>>,
@@ -54,8 +56,8 @@ impl<'a> Draft<'a> {
         Draft::within(ledger, tasks, usize::MAX).0
     }
 
-    /// Of as many tasks as fit into `room`, and at least of the first that changes anything. Also
-    /// returns how many those are.
+    /// Builds a transaction of as many tasks as fit into `limit` bytes, and at least of the first
+    /// task that changes anything. Also returns how many tasks it covers.
     pub fn within(ledger: &'a Ledger, tasks: &'a [Task], room: usize) -> (Draft<'a>, usize) {
         let mut draft =
             Draft { ledger, changes: Vec::new(), weight: 0, outcome: Outcome::default() };
@@ -71,7 +73,8 @@ impl<'a> Draft<'a> {
             if draft.weight > room && weight > 0 && !ends_a_large_one {
                 return (Draft::of(ledger, &tasks[..count]), count);
             }
-            // Stopping in good time spares a second draft.
+            // The transaction is nearly full. Stopping here saves building it again after an
+            // overrun.
             if (room - room / 8..=room).contains(&draft.weight) && count + 2 < tasks.len() {
                 return (draft, count + 1);
             }
@@ -84,7 +87,8 @@ impl<'a> Draft<'a> {
         changed.unwrap_or_else(|| self.ledger.standing_chains.get(name).copied())
     }
 
-    /// Writes the chain unless it stands right, and counts the elements that come or go.
+    /// Writes the chain unless it is installed correctly, and adjusts the count of elements that
+    /// lead to it.
     fn need(&mut self, name: &ChainName, more_users: isize) {
         let mut chain = self.chain(name).unwrap_or(StandingChain { users: 0, is_right: false });
         if let Some((name, known)) =
@@ -120,7 +124,7 @@ impl<'a> Draft<'a> {
     }
 
     fn settle(&mut self, keys: &'a [Key]) {
-        // Endpoints come before the element that leads to them, and go after it.
+        // Endpoints are added before the element that leads to them, and deleted after it.
         let [mut arrivals, mut switches, mut departures] = [const { Vec::new() }; 3];
         for key in keys {
             let Some(pending) = self.ledger.pending.get(key) else { continue };
@@ -155,7 +159,7 @@ impl<'a> Draft<'a> {
     fn finish(&mut self) {
         let ledger = self.ledger;
         ledger.skeleton.iter().for_each(|name| self.need(name, 0));
-        // There may be thousands, so only those that could be unused are looked up.
+        // There may be thousands of chains, so only those that could be unused are looked up.
         let changed = self
             .outcome
             .chains
@@ -177,8 +181,8 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// Cuts changes into transactions that fit `room`. A chain that is in use would serve nothing
-/// between its flush and its rules, so those are parted only if they cannot fit together.
+/// Splits changes into transactions of at most `limit` bytes. A chain would serve nothing between
+/// its flush and its new rules, so those are separated only if they cannot fit together.
 pub fn pieces<'a, 'b>(changes: &'a [Change<'b>], room: usize) -> Vec<&'a [Change<'b>]> {
     let weight_of = |changes: &[Change]| changes.iter().map(Change::weight).sum::<usize>();
     let (mut pieces, mut start, mut end, mut weight) = (Vec::new(), 0, 0, 0);

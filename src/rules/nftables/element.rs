@@ -1,8 +1,8 @@
 //! The table's sets and maps, and their elements.
 //!
-//! `nft` can print a set, and read its own output again, only if the set has plain types or carries
-//! notes in a format that differs between its versions. So the types here are plain: an index poses
-//! as a traffic class, and an address and a port are the values of two maps.
+//! `nft` can print a set, and parse its own output, only if the set has plain types or carries user
+//! data in a format that differs between its versions. So the types here are plain: an index is
+//! declared as a traffic class, and an endpoint's address and port are the values of two maps.
 
 use std::net::IpAddr;
 use std::rc::Rc;
@@ -18,11 +18,12 @@ pub enum Set {
     NodePorts,
     /// Node ports without an endpoint, which iptables mode closes on every address of the node.
     ClosedPorts,
-    /// For each address and port and an index, an endpoint. A node port stands under the address 0.
+    /// Maps a frontend and an index to the address of an endpoint. A node port has the address 0
+    /// here.
     Endpoints,
-    /// The port of all those endpoints.
+    /// Maps a frontend to the port that all its endpoints share.
     TargetPorts,
-    /// The port of each, where they differ.
+    /// Maps a frontend and an index to the port of an endpoint, where the ports differ.
     EndpointPorts,
     /// The sources that are masqueraded on their way to an endpoint.
     Hairpins,
@@ -60,11 +61,11 @@ impl Set {
             Lead,
         ]
     };
-    /// Beyond so many, clients are served without affinity. The kernel takes the low 16 bits for the
-    /// number that it should make room for at once.
+    /// The size of the set `sticky`. Further clients are served without affinity. The kernel
+    /// preallocates by the low 16 bits of the size, so those are zero.
     pub const MOST_STICKY: u32 = 1 << 18;
 
-    /// Its name, the fields of its key, and its value if it is a map.
+    /// The set's name, the fields of its key, and the field of its value if it is a map.
     pub fn shape(self) -> (&'static str, &'static [Field], Option<Field>) {
         use Field::*;
         match self {
@@ -86,7 +87,8 @@ impl Set {
     }
 }
 
-/// What some elements have in common, and Services may compete for.
+/// Identifies a group of elements that are written together. Several Services may want the same
+/// key, and then one of them wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Key {
     Front(IpAddr, Protocol, u16),
@@ -96,7 +98,7 @@ pub enum Key {
     ClusterIp(IpAddr),
 }
 
-/// One of the elements of a [`Key`].
+/// What sets one element apart from the others of its [`Key`].
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Part {
     Address(u32, IpAddr),
@@ -106,11 +108,12 @@ pub enum Part {
     Member,
 }
 
-/// Sorted.
+/// All the values of one key, sorted.
 pub type Parts = Rc<[Part]>;
 
 impl Part {
-    /// Of two parts in one slot the kernel holds only one. Slots sort as their parts do.
+    /// Two values with the same slot have the same key in the same set, so the kernel holds only
+    /// one of them. Slots sort in the order of their values.
     pub fn slot(&self) -> (u8, u32) {
         match self {
             Part::Address(index, _) => (0, *index),
@@ -188,7 +191,8 @@ impl<'a> Element<'a> {
         })
     }
 
-    /// From the fields of its key and its value. `None` if we could never have written it.
+    /// Reads an element from the fields of its key and its value. Returns `None` for one that we
+    /// could never have written.
     pub fn from_data(family: Family, set: Set, data: &[Datum]) -> Option<(Key, Part)> {
         use Datum::*;
         let (key, rest) = match *data {

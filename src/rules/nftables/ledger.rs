@@ -1,7 +1,7 @@
-//! What the table should hold, and wherever the kernel holds something else, what that is.
+//! Keeps the desired contents of the table, and what is installed wherever the kernel differs.
 //!
-//! What is wanted depends on the objects alone, never on history. A Service that cannot be written
-//! simply stays pending, and so keeps whatever it has in the kernel, also from before a restart.
+//! The desired contents depend on the objects alone, never on history. A Service that cannot be
+//! written stays pending, and so keeps whatever it has in the kernel, also from before a restart.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -19,14 +19,14 @@ use super::{
 #[derive(Default)]
 pub struct Ledger {
     context: Option<Context>,
-    /// The rules of every chain that is wanted. One whose name nothing else holds is forgotten.
+    /// The rules of every desired chain. A chain is forgotten when nothing else holds its name.
     pub(super) chains: Chains,
     pub(super) skeleton: Vec<ChainName>,
     keys_of: BTreeMap<Name, Box<[Key]>>,
-    /// Sorted, and the first holds.
+    /// What each Service wants for a key, in order of precedence. The first entry wins.
     claims: BTreeMap<Key, Vec<Claim>>,
     elements: usize,
-    /// Shared, since each empty list would be allocated too.
+    /// One empty list for all to share, since each `Rc` would be allocated.
     nothing: Parts,
 
     pub(super) pending: BTreeMap<Key, Pending>,
@@ -35,10 +35,12 @@ pub struct Ledger {
     /// Chains and sets that cannot be changed into what is wanted, and so are deleted and made anew.
     pub(super) wrong_chains: Vec<ChainName>,
     pub(super) wrong_sets: BTreeSet<Set>,
-    /// Until the next listing, the pending keys may hold anything that we have tried to write.
+    /// Set when a write's outcome is unknown. Until the next listing, each pending key may hold
+    /// anything that we have tried to write.
     pub is_in_doubt: bool,
-    /// Whether the kernel has held what was wanted, so that a difference is someone's doing; and
-    /// whether that was under this context, which the chains depend on.
+    /// Whether the kernel has once held the desired contents, so that a difference counts as
+    /// damage. The second flag says the same of the chains, and is cleared when the context
+    /// changes.
     has_settled: bool,
     has_settled_chains: bool,
 }
@@ -52,15 +54,16 @@ struct Claim {
 
 pub(super) struct Pending {
     pub standing: Parts,
-    /// The Service that last changed it, or none if a listing showed it.
+    /// The Service that last changed the key, or `None` if a listing showed the difference.
     cause: Option<Name>,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct StandingChain {
-    /// How many elements lead to it.
+    /// How many elements lead to the chain.
     pub users: usize,
-    /// False if it has other rules than a wanted chain of its name, or none is wanted.
+    /// False if its rules differ from those of the desired chain of its name, or if none is
+    /// desired.
     pub is_right: bool,
 }
 
@@ -74,7 +77,8 @@ impl Ledger {
         ledger
     }
 
-    /// After a change every Service must be set again, and the kernel listed. True if so.
+    /// Returns whether the context has changed. If so, every Service must be set again, and the
+    /// kernel listed.
     pub fn set_context(&mut self, context: &Context) -> bool {
         if self.context.as_ref() == Some(context) {
             return false;
@@ -92,7 +96,7 @@ impl Ledger {
     /// Without ports the Service is removed.
     pub fn set(&mut self, context: &Context, owner: &Name, ports: &[PortPlan]) {
         let mut claims = service::claims(context, ports, &mut self.chains);
-        // Of its own claims to one key, only the first can ever hold.
+        // If the Service wants one key twice, only its first entry can ever win.
         claims.sort_unstable();
         claims.dedup_by_key(|(key, ..)| *key);
         let keys: Box<[Key]> = claims.iter().map(|(key, ..)| *key).collect();
@@ -109,7 +113,7 @@ impl Ledger {
         }
     }
 
-    /// Replaces a Service's claim to one key.
+    /// Replaces a Service's entry for one key.
     fn claim(&mut self, key: Key, owner: &Name, claim: Option<Claim>) {
         let held = |rivals: &[Claim]| rivals.first().map(|it| it.parts.clone());
         let rivals = self.claims.entry(key).or_default();
@@ -160,8 +164,9 @@ impl Ledger {
         self.elements + self.chains.values().map(|chain| chain.rules.len()).sum::<usize>()
     }
 
-    /// The work that is pending: for each Service in turn, and then for what none accounts for.
-    /// Hairpins can be spared, since rules that are kept may still need them.
+    /// The pending work: first each Service, and then the elements that no Service accounts for.
+    /// `spares_hairpins` keeps unwanted hairpins, since the old rules of a refused Service may need
+    /// them.
     pub fn tasks(&self, spares_hairpins: bool) -> Vec<Task> {
         let mut keys_by_owner: BTreeMap<Option<&Name>, Vec<Key>> = BTreeMap::new();
         for (key, pending) in &self.pending {
@@ -176,7 +181,7 @@ impl Ledger {
         [Task::Foundation].into_iter().chain(services).chain(strays).chain([Task::Finish]).collect()
     }
 
-    /// Notes that the kernel has taken a draft of these tasks.
+    /// Records that the kernel has committed the transaction of these tasks.
     pub fn absorb(&mut self, tasks: &[Task], outcome: Outcome) {
         for task in tasks {
             match task {
@@ -196,7 +201,8 @@ impl Ledger {
         self.chains.retain(|name, _| ChainName::strong_count(name) > 1);
     }
 
-    /// Takes the listing for what the kernel holds, and says what others have done to it.
+    /// Records the listing as what is installed, and returns the damage that other programs have
+    /// done.
     pub fn learn(&mut self, mut listing: Listing) -> Damage {
         let is_wrong = |name: &ChainName, listed: &mut ListedChain| {
             self.chains.get(name).is_some_and(|known| known.hook != listed.hook || listed.drops)
@@ -238,7 +244,7 @@ impl Ledger {
                 }
                 true => Damage::None,
                 false if listed.hook.is_some() && self.has_settled_chains => Damage::Altered,
-                // It may be left from a commit of ours that failed midway.
+                // An unused chain may be left from a commit of ours that failed midway.
                 false => Damage::Litter,
             }
         };
@@ -282,9 +288,9 @@ impl Ledger {
             entry.standing =
                 if found.len() == 0 { nothing.clone() } else { found.cloned().collect() };
             damage = damage.max(match (&entry.cause, key) {
-                // Where a change of ours is on its way, any state may be our own doing.
+                // A change of ours is pending for this key, so any state may be our own doing.
                 (Some(_), _) => Damage::None,
-                // A spared one, which must not be taken for damage at each listing.
+                // We may have spared this hairpin, so it must not count as damage at each listing.
                 (None, Key::Hairpin(..)) if wanted.is_empty() => Damage::Litter,
                 _ if is_lost => Damage::Gone,
                 _ => Damage::Altered,
@@ -298,7 +304,7 @@ impl Ledger {
         super::Draft::of(self, &self.tasks(false)).changes.is_empty()
     }
 
-    /// Where the kernel sends the connections of a Service.
+    /// The endpoints to which the installed elements send the connections of a Service.
     pub fn standing_endpoints(&self, service: &Name) -> BTreeSet<SocketAddr> {
         let mut endpoints = BTreeSet::new();
         let given_up = self.pending.iter().filter(|(_, it)| it.cause.as_ref() == Some(service));

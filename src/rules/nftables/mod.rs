@@ -1,5 +1,5 @@
-//! From the model to the contents of our table, and from two states of it to the changes that turn
-//! one into the other. Nothing here does I/O.
+//! Builds the contents of the native tables from the model, and works out the changes that bring
+//! the kernel to them. Nothing here does I/O.
 
 mod draft;
 mod element;
@@ -30,7 +30,7 @@ pub const TABLE: &str = "kube-proxy";
 /// A table of our own, for the few rules that must stay when kube-proxy deletes the other.
 pub const GUARD_TABLE: &str = "edge-kube-proxy";
 
-/// Where a chain is attached to the packets' path.
+/// The netfilter hook of a base chain.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Hook {
     pub is_nat: bool,
@@ -55,7 +55,7 @@ pub struct Chain {
 }
 
 impl Chain {
-    /// What makes the kernel's chain of this name hold exactly these rules.
+    /// The changes that make the kernel's chain of this name hold exactly these rules.
     pub fn changes<'a>(&'a self, name: &'a str) -> impl Iterator<Item = Change<'a>> {
         let rules = self.rules.iter().map(move |rule| Change::Rule(name, rule));
         [Change::Chain(name, self.hook), Change::Flush(name)].into_iter().chain(rules)
@@ -68,7 +68,7 @@ pub fn replace_table(chains: &Chains) -> Vec<Change<'_>> {
     [Change::Table, Change::DeleteTable, Change::Table].into_iter().chain(contents).collect()
 }
 
-/// One step of a transaction on one table. Making what is already there does no harm.
+/// One step of a transaction on one table. Adding an object that already exists is no error.
 #[derive(Clone, Copy, Debug)]
 pub enum Change<'a> {
     Table,
@@ -95,7 +95,7 @@ pub enum Change<'a> {
 }
 
 impl Change<'_> {
-    /// At least as many bytes as its messages take.
+    /// An upper bound on the size of the change's netlink messages.
     pub fn weight(&self) -> usize {
         match self {
             Change::Rule(..) => 1280,

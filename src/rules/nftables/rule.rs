@@ -1,4 +1,5 @@
-//! What our rules are made of. `text` spells each term for `nft`, and `system` for the kernel.
+//! The matches and statements that our rules are made of. `text` writes each in the syntax of
+//! `nft`, and the data plane encodes each for the kernel.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -10,13 +11,13 @@ use super::Set;
 
 pub type Rule = Box<[Term]>;
 
-/// A condition or an action. A `bool` is false where the condition is turned round.
+/// A match or a statement. A `bool` is false where the match is negated.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Term {
     Source(IpNet, bool),
     Destination(IpNet, bool),
     SourceBetween(IpAddr, IpAddr),
-    /// A final `+` matches any ending.
+    /// Matches the input interface. A final `+` stands for any ending.
     Interface(Arc<str>, bool),
     FromLoopback,
     LocalSource,
@@ -28,16 +29,18 @@ pub enum Term {
     ToClusterIp,
     /// The packet's protocol is in the set `lead`.
     HasLead,
-    /// The source, cut to so many bits, and the destination are among the hairpins.
+    /// The pair of the source, masked to so many bits, and the destination is in the set
+    /// `hairpins`.
     Hairpin(u8),
     /// The client sticks to the endpoint with this id.
     Stuck(u32),
 
-    /// Notes that it does, for so many seconds. It ends the rule if there is no room.
+    /// Records that the client sticks to the endpoint with this id, for so many seconds. The rest
+    /// of the rule is skipped if the set is full.
     Stick(u32, u32),
     SetMark(u32),
     FlipMark(u32),
-    /// Goes to the chain that the map of Services has for the packet, or a map of ports.
+    /// Goes to the chain that the map `services` has for the packet's destination.
     ToService,
     ToPort(Set),
     Pick(Pick),
@@ -61,8 +64,8 @@ pub enum Flow {
 
 /// Translates to one of `count` endpoints in the maps, from the index `first` on.
 ///
-/// `nft` cannot read a random number as part of a key of plain types. So the number passes through
-/// the packet's priority, which gets its own value back within the rule.
+/// `nft` cannot parse a random number as part of a key of plain types. So the rule stores the
+/// number in the packet's priority, reads it from there, and then restores the priority.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pick {
     pub first: u32,

@@ -15,7 +15,7 @@ use ring::digest;
 
 use super::{Chain, ChainName, Chains, Key, Part, Parts, Pick, Rule, Term, skeleton};
 
-/// Where an address has two pools of endpoints, the indexes of the local one start here.
+/// Where a frontend has two pools of endpoints, the indexes of the local pool start here.
 const SECOND_POOL: u32 = 1 << 24;
 
 /// What a Service wants the kernel to hold for its ports. New chains are added to `chains`.
@@ -28,7 +28,7 @@ pub(super) fn claims(
     for plan in ports {
         for frontend in plan.frontends() {
             let (ip, port) = plan.destination(frontend);
-            // No packet has that address, and here it stands for the node ports.
+            // No packet has the address 0, and in the maps it stands for the node ports.
             if ip.is_some_and(|ip| ip.is_unspecified()) {
                 continue;
             }
@@ -68,17 +68,17 @@ pub(super) fn claims(
     claims
 }
 
-/// The name of the chain that serves an entrance.
+/// The name of the chain that serves a frontend.
 pub fn chain_at(context: &Context, plan: &PortPlan, frontend: Frontend) -> String {
     Front::new(context, plan, frontend).name()
 }
 
-/// One entrance to a port.
+/// Builds the elements and the chain of one frontend of a Service port.
 struct Front<'a> {
     context: &'a Context,
     plan: &'a PortPlan<'a>,
     frontend: Frontend,
-    /// Only those that have endpoints.
+    /// The traffic-policy rules that have endpoints to send to.
     policy_rules: Vec<PolicyRule>,
     pools: Vec<Pool>,
     /// The port of every endpoint, unless they differ.
@@ -132,7 +132,8 @@ impl<'a> Front<'a> {
         self.plan.verdict(self.plan.policy_at(self.frontend))
     }
 
-    /// Without endpoints, iptables mode rejects strangers like anyone else.
+    /// The load balancer's source ranges. For a port without endpoints iptables mode ignores them,
+    /// and rejects every client alike.
     fn allowed_sources(&self) -> Option<Vec<IpNet>> {
         let is_guarded = !self.pools.is_empty() || self.context.node_config.is_in_nftables_mode;
         self.plan.sources_at(self.frontend).filter(|_| is_guarded)
@@ -203,7 +204,7 @@ impl<'a> Front<'a> {
                 if policy_rule.is_masqueraded {
                     rules.push(rule(&[Term::SetMark(self.context.node_config.masquerade_mark)]));
                 }
-                // A later passage of the same pool takes these clients too.
+                // The last traffic-policy rule sends these clients to the same pool.
                 if self.policy_rules.last().is_some_and(|last| {
                     last != policy_rule
                         && last.policy == policy_rule.policy
@@ -221,7 +222,7 @@ impl<'a> Front<'a> {
             let from_node = self.sources(Clients::ThisNode).into_iter().flatten();
             rules.extend(from_node.map(|from| [from, Term::Accept].into()));
         }
-        // The chain's last rule also takes what the maps have no element for.
+        // The last rule also catches packets whose endpoint is missing from the maps.
         rules.push([refusal].into());
         rules
     }
@@ -270,12 +271,13 @@ impl<'a> Front<'a> {
     }
 }
 
-/// A client's entry keeps its first timeout, so another timeout takes another id.
+/// The id of an endpoint in the set `sticky`. An element keeps the timeout that it was added with,
+/// so the id changes with the timeout.
 pub fn sticky_id(plan: &PortPlan, seconds: u32, endpoint: SocketAddr) -> u32 {
     hash(&format!("{} {} {seconds} {endpoint}", plan.name(), plan.port.protocol)) as u32
 }
 
-/// The same in every release, since names and ids outlive the process.
+/// This must give the same result in every release, since chain names and ids outlive the process.
 fn hash(text: &str) -> u64 {
     let digest = digest::digest(&digest::SHA256, text.as_bytes());
     digest.as_ref().iter().take(8).fold(0, |bits, byte| bits << 8 | u64::from(*byte))

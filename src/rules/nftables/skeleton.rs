@@ -1,4 +1,4 @@
-//! The chains that exist whatever the Services.
+//! The chains that exist even without any Service.
 
 use model::Verdict;
 use model::firewall::{Context, Here, SnatMode};
@@ -43,8 +43,9 @@ pub fn guard_chains(family: Family) -> Chains {
     [keep_nat].into_iter().chain((family == Family::V4).then(localnet_guard)).collect()
 }
 
-/// With `route_localnet` on, only this keeps neighbours away from services on 127.0.0.1. It stands
-/// even where we do not turn that on, since the proxy before us may have.
+/// With `route_localnet` on, only this chain keeps neighbours away from programs that listen on
+/// 127.0.0.1. It is installed even where we do not turn that on, since the proxy before us may
+/// have.
 fn localnet_guard() -> (ChainName, Chain) {
     let harmless = [
         Term::Destination(IPV4_LOOPBACK, false),
@@ -66,7 +67,7 @@ pub(super) fn refusal(context: &Context, verdict: Verdict) -> Term {
     if context.feasible(verdict) == Verdict::Reject { Term::Reject } else { Term::Drop }
 }
 
-/// Each stands after those that it jumps to.
+/// Each chain comes after those that it jumps to, which is the order in which they can be added.
 pub(super) fn chains(context: &Context) -> Vec<(ChainName, Chain)> {
     let to_services = || vec![[Term::Jump(SERVICES)].into()];
     let mut chains = vec![
@@ -90,7 +91,7 @@ pub(super) fn chains(context: &Context) -> Vec<(ChainName, Chain)> {
         chains.push(hooked(name, true, point, LEAD_PRIORITY, rules.collect()));
     }
     if context.node_config.drop_invalid {
-        // Such a packet would miss the reverse translation and reset the connection.
+        // An invalid packet would miss the reverse translation, and so reset the connection.
         let rules = vec![[Term::Flow(Flow::Invalid), Term::Drop].into()];
         chains.push(hooked("edge-forward", false, libc::NF_INET_FORWARD, 0, rules));
     }

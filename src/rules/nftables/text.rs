@@ -1,4 +1,4 @@
-//! Our table in the words of `nft`, for `render`, `explain` and messages.
+//! Prints our tables in the syntax of `nft`, for `render`, `explain` and messages.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -7,7 +7,7 @@ use model::net::{Family, Protocol};
 use super::{Chain, Change, Datum, Element, Field, Flow, Ledger, Pick, Rule, Set, Term};
 use crate::nftables::{Chains, GUARD_TABLE, TABLE, guard_chains};
 
-/// Something of a table in this family.
+/// Displays a rule or a change of this family as `nft` would write it.
 pub struct Spelled<T>(pub Family, pub T);
 
 /// Both tables, as `nft -f` reads them.

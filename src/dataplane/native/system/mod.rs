@@ -22,15 +22,16 @@ use crate::host::nftables::{Batch, Objection, Table};
 use crate::host::{self, gap, modules, sysctl};
 
 const TRIAL_TABLE: &str = "edge-kube-proxy-trial";
-/// The marks at a batch's ends.
+/// The size of the messages that begin and end a batch.
 const MARK_BYTES: usize = 40;
-/// So many take less than the smallest usual buffer.
+/// A batch of so many sticky clients fits the smallest usual socket buffer.
 const CLIENTS_PER_BATCH: usize = 500;
-/// Beside a busy neighbour, the notices are read no more often than this.
+/// However often other programs commit, netlink events are read no more often than this.
 const STIR_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct System {
-    /// It is kept, because closing one after a commit waits for the kernel to tidy up.
+    /// The socket stays open, because closing one after a commit waits for the kernel to free old
+    /// objects.
     link: RefCell<Option<Link>>,
     events: Rc<RefCell<NetlinkEvents>>,
     config: OnceCell<KernelConfig>,
@@ -39,12 +40,12 @@ pub struct System {
 
 struct Link {
     netlink: Netlink,
-    /// For changes, as last found.
+    /// How many bytes of changes one batch can have, as last measured.
     room: usize,
 }
 
 impl Link {
-    /// Where it does not matter which message the kernel objects to.
+    /// Commits a batch for which it does not matter which message the kernel refuses.
     fn commit(&mut self, batch: Batch) -> io::Result<()> {
         batch.commit(&mut self.netlink)?.map_err(|objection| objection.error)
     }
@@ -60,7 +61,8 @@ impl System {
         }
     }
 
-    /// After an error the socket may hold half an answer, so the next errand gets a new one.
+    /// Runs `request` on the socket. After an error that may hold half an answer, so it is then
+    /// closed.
     fn with<T>(&self, errand: impl FnOnce(&mut Link) -> io::Result<T>) -> Result<T, Fault> {
         let mut link = self.link.take().map_or_else(|| self.connect(), Ok)?;
         let result = errand(&mut link)?;
@@ -177,7 +179,7 @@ impl Kernel for System {
         if self.has_just_stirred.replace(!self.has_just_stirred.get()) {
             return tokio::time::sleep(STIR_PAUSE).await;
         }
-        // Of tokio's safe wrappers, this one takes any datagram socket.
+        // tokio's `UdpSocket` is the one safe wrapper that takes any datagram socket.
         let doorbell = self.events.borrow().doorbell();
         match doorbell.map(|socket| tokio::net::UdpSocket::from_std(socket.into())) {
             Some(Ok(doorbell)) => drop(doorbell.ready(Interest::READABLE | Interest::ERROR).await),
@@ -214,7 +216,8 @@ impl Kernel for System {
         let config = self.config.get_or_init(KernelConfig::running);
         let absent = kconfig::native_needs(feature, family)
             .filter_map(|symbol| gap::of_module(symbol, config));
-        // The kernel loads what is installed by itself, so such a module is the last to blame.
+        // The kernel loads installed modules by itself, so one that is merely not loaded is the
+        // least likely cause.
         absent.min_by_key(|gap| gap.cause == Absence::NotLoaded).unwrap_or_else(|| {
             let why = format!("the kernel should have it, but a test rule failed: {said}");
             gap::of_symbol(

@@ -1,4 +1,4 @@
-//! Reads our table back. Rules are compared as they stream in, and never held.
+//! Lists a native table. Rules are compared as they stream in, and are never stored.
 
 use std::io;
 
@@ -30,7 +30,8 @@ pub(super) fn list(
     }
     table.dump(netlink, GET_CHAIN, None, &mut |chain| reader.chain(chain))?;
     table.dump(netlink, GET_SET, None, &mut |set| reader.set(set))?;
-    // One dump of all rules would start over for each datagram, and count its way to where it was.
+    // The kernel resumes a dump by counting from its start, so one dump of all rules would take
+    // quadratic time.
     let chains =
         reader.listing.chains.keys().filter(|name| known.is_some() || &***name == SERVICES);
     for chain in chains.cloned().collect::<Vec<_>>() {
@@ -76,7 +77,7 @@ pub struct Reader<'a> {
     table: &'a str,
     known: &'a Chains,
     pub listing: Listing,
-    /// Of the chain whose rules are being read.
+    /// Whether all rules so far were right, in the chain that is being read.
     is_right_so_far: bool,
 }
 
@@ -115,7 +116,7 @@ impl<'a> Reader<'a> {
         };
     }
 
-    /// Those of one chain come in their order.
+    /// The rules of one chain must be given in their order.
     pub fn rule(&mut self, rule: Attributes) {
         let name = rule.text(RULE_CHAIN).unwrap_or_default();
         if let (SERVICES, Some(handle)) =
@@ -161,7 +162,7 @@ impl<'a> Reader<'a> {
         }
         data.extend(match value {
             Some(Field::Verdict) => {
-                // Any other verdict stands as a way to nowhere, and so is replaced.
+                // Any verdict but `goto` is read as a `goto` without a chain, and so gets replaced.
                 let verdict = element.nested(ELEMENT_VALUE)?.nested(2)?;
                 let chain =
                     verdict.text(2).filter(|_| verdict.number(1) == Some(libc::NFT_GOTO as u32));

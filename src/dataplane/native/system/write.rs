@@ -1,4 +1,4 @@
-//! Changes and rules, as netlink messages.
+//! Encodes changes and rules as netlink messages.
 
 use std::net::IpAddr;
 
@@ -125,7 +125,8 @@ fn push_seconds(message: &mut Vec<u8>, kind: u16, seconds: u32) {
     netlink::push_attribute(message, kind, &(u64::from(seconds) * 1000).to_be_bytes());
 }
 
-/// Each is added first, so that one that has timed out meanwhile does not fail the transaction.
+/// Each client is added before it is deleted, so that one that has timed out meanwhile does not
+/// fail the transaction.
 pub(super) fn unstick(table: Table, clients: &[StickyClient]) -> Batch {
     let mut batch = stick(table, clients);
     for client in clients {
@@ -162,7 +163,7 @@ fn push_datum(message: &mut Vec<u8>, datum: Datum) {
     }
 }
 
-/// The number by which `nft` knows the field's type, and its bytes.
+/// The number by which `nft` knows the field's type, and the field's length in bytes.
 pub(super) fn measure(family: Family, field: Field) -> (u32, usize) {
     match field {
         Field::Address => family.pick((7, 4), (8, 16)),
@@ -174,7 +175,7 @@ pub(super) fn measure(family: Family, field: Field) -> (u32, usize) {
     }
 }
 
-/// The attributes that make a set what it is.
+/// The netlink attributes that declare a set's flags and types.
 pub(super) fn declaration(family: Family, set: Set) -> Vec<(u16, u32)> {
     let (_, key, value) = set.shape();
     let measures = key.iter().map(|field| measure(family, *field));
@@ -204,7 +205,7 @@ pub(super) fn program(family: Family, rule: &Rule) -> Program {
     writer.program
 }
 
-/// Keys are put together from here on, and leave room for the others.
+/// A lookup key starts in this register. The longest key ends before `ADDRESS`.
 const KEY: Word = Word(0);
 const ADDRESS: Word = Word(8);
 const PORT: Word = Word(12);
@@ -326,7 +327,7 @@ impl Writer {
                 self.translate(libc::NFT_NAT_SNAT, (7, HAS_ADDRESS | RANDOM_FULLY));
             }
             Term::Masquerade => program.step("masq", &[(1, RANDOM_FULLY)]),
-            // With ICMP's "port unreachable".
+            // It answers with ICMP's "port unreachable".
             Term::Reject => program.step_with("reject", &[(1, 0)], &|settings| {
                 netlink::push_attribute(settings, 2, &[family.pick(3, 4)]);
             }),
@@ -336,7 +337,8 @@ impl Writer {
         }
     }
 
-    /// Its first `bits` bits. Returns the next free register.
+    /// Loads the first `bits` bits of the source or destination address. Returns the next free
+    /// register.
     fn load_address(&mut self, is_source: bool, bits: u8, to: Word) -> Word {
         let mask = octets(self.family.mask(bits));
         let offset = self.family.pick(12, 8) + if is_source { 0 } else { mask.len() as u32 };
@@ -357,7 +359,7 @@ impl Writer {
         self.program.mask(to, &kept.to_ne_bytes(), &flipped.to_ne_bytes());
     }
 
-    /// `nft` cannot print a constant as part of a key, so the id is made from the mark.
+    /// `nft` cannot print a constant as part of a key, so the id is written as `mark & 0 | id`.
     fn load_client(&mut self, id: u32) {
         let next = self.load_address(true, self.family.bits(), KEY);
         self.load_mark(0, id, next);
