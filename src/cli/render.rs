@@ -6,7 +6,7 @@ use model::net::{Family, PerFamily};
 use model::settings::Backend;
 use model::{Cluster, Host, NodeConfig};
 use rules::iptables::{Listing, Planner, restore_text};
-use rules::nftables::{self, Ledger};
+use rules::nftables::{self, TablePlanner};
 
 use super::{Error, sources, terminal};
 use crate::config::{Config, Values};
@@ -36,7 +36,7 @@ pub fn run(settings: &Config) -> Result<(), Error> {
         let node_config = NodeConfig::new(family, settings, cluster.node(), &host);
         let context = Context { node_config, capabilities };
         let (tool, rules) = if settings.prefers_native {
-            ("nft -f", nftables::render(family, &Ledger::of(&context, &cluster)))
+            ("nft -f", nftables::render(family, &TablePlanner::of(&context, &cluster)))
         } else {
             let edits = Planner::of(context, &cluster).edits_from(&Listing::default());
             let tool = family.pick("iptables-restore --noflush", "ip6tables-restore --noflush");

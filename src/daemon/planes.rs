@@ -41,7 +41,7 @@ impl<F: Firewall + 'static> Planes<F> {
                 return Some(Event::Polled(firewall.poll(except, mode), PerFamily::new(drift)));
             }
             FirewallAction::AwaitChange => self.jobs.add(async move {
-                firewall.disturbance().await;
+                firewall.foreign_change().await;
                 Event::NativeTableChanged
             }),
             FirewallAction::Scan(engine, mode) => {

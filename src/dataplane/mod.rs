@@ -56,5 +56,5 @@ pub trait Firewall {
     fn poll(&self, except: Option<Engine>, mode: ScanMode) -> PollResult;
 
     /// Waits until another program has changed our native tables.
-    async fn disturbance(&self);
+    async fn foreign_change(&self);
 }

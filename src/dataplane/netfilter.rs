@@ -116,7 +116,7 @@ impl<I: iptables::Kernel, N: native::Kernel> Firewall for Netfilter<I, N> {
         PollResult { activity: Engine::ALL.map(activity), installed: self.iptables.0.installed() }
     }
 
-    async fn disturbance(&self) {
-        self.native.disturbance().await;
+    async fn foreign_change(&self) {
+        self.native.foreign_change().await;
     }
 }

@@ -17,7 +17,7 @@ use model::kernel::{Capabilities, Feature};
 use model::net::Family;
 use model::{Cluster, Host, NodeConfig};
 use rules::iptables::{Listing, Planner, reconcile, restore_text};
-use rules::nftables::{Draft, Ledger, Set, TABLE};
+use rules::nftables::{Set, TABLE, TablePlanner, Transaction};
 
 /// A name, a sample of good input, and the target.
 pub type Target = (&'static str, &'static [u8], fn(&[u8]));
@@ -104,9 +104,9 @@ fn objects(data: &[u8]) {
 /// Parses the kernel's replies about the native table, and plans the changes that would repair it.
 fn native(data: &[u8]) {
     for family in Family::BOTH {
-        let mut ledger =
-            Ledger::of(&context(family, &Cluster::default(), &[]), &Cluster::default());
-        let mut reader = Reader::new(family, TABLE, ledger.chains());
+        let mut planner =
+            TablePlanner::of(&context(family, &Cluster::default(), &[]), &Cluster::default());
+        let mut reader = Reader::new(family, TABLE, planner.chains());
         for message in netlink::messages(data).flatten().filter(|it| it.outcome().is_none()) {
             let object = netlink::Attributes::after(nftables::HEADER, message.payload);
             match message.kind {
@@ -121,8 +121,8 @@ fn native(data: &[u8]) {
             }
         }
         let listing = reader.listing;
-        ledger.learn(listing);
-        Draft::of(&ledger, &ledger.tasks(false));
+        planner.record_listing(listing);
+        Transaction::of(&planner, &planner.tasks(false));
     }
 }
 

@@ -11,7 +11,9 @@ use lab::random::Random;
 use lab::*;
 use model::net::{Family, Protocol};
 use rules::iptables::ParsedRule;
-use rules::nftables::{Chain, Chains, Change, Element, Key, Listing, Part, Rule, Set, TABLE, Term};
+use rules::nftables::{
+    Chain, Chains, Change, Element, ElementValue, Key, Rule, Set, TABLE, TableListing, Term,
+};
 
 use tables::{Tables, blocks};
 
@@ -101,15 +103,15 @@ fn the_fake_accepts_refuses_and_holds_what_nf_tables_does() {
     let (real, mut fake, mut random) =
         (System::new(Default::default()), table::NativeTable::default(), Random::new(1));
     let ip = |last| [10, 0, 0, last].into();
-    let keys = [1, 2].map(|last| Key::Front(ip(last), Protocol::Tcp, 80));
+    let keys = [1, 2].map(|last| Key::Frontend(ip(last), Protocol::Tcp, 80));
     // A listing leaves out the chains of other programs, so these have names of ours.
     let names @ [first, second] = ["edge-a", "services"];
     let sets = [Set::Services, Set::Endpoints, Set::Lead];
-    let parts = [
-        Part::Address(0, ip(8)),
-        Part::Address(0, ip(9)),
-        Part::Goto(first.into()),
-        Part::Goto(second.into()),
+    let values = [
+        ElementValue::Address(0, ip(8)),
+        ElementValue::Address(0, ip(9)),
+        ElementValue::Goto(first.into()),
+        ElementValue::Goto(second.into()),
     ];
     let rules: [Rule; 3] =
         [[Term::Drop].into(), [Term::Jump(second)].into(), [Term::HasLead, Term::Drop].into()];
@@ -118,7 +120,7 @@ fn the_fake_accepts_refuses_and_holds_what_nf_tables_does() {
     for _ in 0..600 {
         let change = |_| {
             let (name, element) =
-                (random.pick(&names), Element(&keys[random.below(2)], &parts[random.below(4)]));
+                (random.pick(&names), Element(&keys[random.below(2)], &values[random.below(4)]));
             match random.below(38) {
                 0..=2 => Change::Table,
                 3 => Change::DeleteTable,
@@ -140,9 +142,9 @@ fn the_fake_accepts_refuses_and_holds_what_nf_tables_does() {
         let changes = [0; 2].map(change);
         let is_accepted = real.commit(Family::V4, TABLE, &changes).is_ok();
         assert_eq!(fake.commit(&changes).is_ok(), is_accepted, "{changes:?} on {fake:?}");
-        let describe = |mut listing: Listing| {
+        let describe = |mut listing: TableListing| {
             listing.elements.sort();
-            format!("{:?}", Listing { services_handle: 0, ..listing })
+            format!("{:?}", TableListing { services_handle: 0, ..listing })
         };
         for known in [Some(&known), None] {
             let listed = real.list(Family::V4, TABLE, known).unwrap();

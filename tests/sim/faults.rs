@@ -7,7 +7,7 @@ use lab::Mode;
 use model::kernel::Feature;
 use model::net::Family;
 use model::settings::Backend;
-use rules::nftables::{NAT_PREROUTING, Part};
+use rules::nftables::{ElementValue, NAT_PREROUTING};
 
 use crate::World;
 use crate::kernel::Place;
@@ -246,7 +246,7 @@ impl World {
                 .rules
                 .extend_from_within(..),
             _ => match table.elements.iter_mut().nth(pick % elements) {
-                Some((_, Part::TargetPort(port))) => *port += 1,
+                Some((_, ElementValue::TargetPort(port))) => *port += 1,
                 Some((place, _)) => {
                     let place = *place;
                     table.elements.remove(&place);
@@ -254,7 +254,7 @@ impl World {
                 None => {}
             },
         }
-        netfilter.disturbances[family] += 1;
+        netfilter.foreign_changes[family] += 1;
         self.checker.borrow_mut().damaged(false, self.clock.now());
     }
 

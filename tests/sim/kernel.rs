@@ -42,7 +42,7 @@ pub struct Netfilter {
     pub native: PerFamily<NativeTable>,
     pub guard_tables: PerFamily<NativeTable>,
     /// How often another program has changed each of those.
-    pub disturbances: PerFamily<u32>,
+    pub foreign_changes: PerFamily<u32>,
     /// Processes other than listings.
     pub forks: usize,
     pub listings: usize,
@@ -72,7 +72,7 @@ impl Netfilter {
             installed: 0,
             native: PerFamily::default(),
             guard_tables: PerFamily::default(),
-            disturbances: PerFamily::default(),
+            foreign_changes: PerFamily::default(),
             forks: 0,
             listings: 0,
         }

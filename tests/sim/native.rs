@@ -45,7 +45,7 @@ impl Netfilter {
         changes.extend(chains.iter().flat_map(|(name, chain)| chain.changes(name)));
         self.native[family].commit(&changes).expect("kube-proxy's chains");
         self.native[family].other_sets.insert("service-ips".into());
-        self.disturbances[family] += 1;
+        self.foreign_changes[family] += 1;
     }
 
     fn native_table(&mut self, family: Family, name: &str) -> &mut NativeTable {
@@ -66,8 +66,8 @@ impl FakeNative {
     fn check(&self, changes: &[Change]) -> Result<(), Fault> {
         let is_refused = |change: &&Change| match change {
             _ if self.0.has(Trouble::AllRejected) => true,
-            Change::Add(Element(_, part)) | Change::Replace(Element(_, part)) => {
-                matches!(part, Part::TargetPort(6666) | Part::Port(_, 6666))
+            Change::Add(Element(_, value)) | Change::Replace(Element(_, value)) => {
+                matches!(value, ElementValue::TargetPort(6666) | ElementValue::Port(_, 6666))
                     && self.0.has(Trouble::EndpointRefused)
             }
             _ => false,
@@ -78,9 +78,9 @@ impl FakeNative {
 
 impl Kernel for FakeNative {
     fn commit(&self, family: Family, table: &str, changes: &[Change]) -> Result<(), Fault> {
-        let (world, is_flaky, weight) =
-            (&self.0, self.is_flaky(), changes.iter().map(Change::weight).sum());
-        if weight > self.room(weight) {
+        let (world, is_flaky, max_bytes) =
+            (&self.0, self.is_flaky(), changes.iter().map(Change::max_bytes).sum());
+        if max_bytes > self.limit(max_bytes) {
             world.violate("6: a transaction is too large for the socket");
         }
         if !is_flaky || world.below(2) == 0 {
@@ -107,7 +107,7 @@ impl Kernel for FakeNative {
         if is_flaky { Err(Fault::Netlink("no answer".into())) } else { Ok(()) }
     }
 
-    fn room(&self, _: usize) -> usize {
+    fn limit(&self, _: usize) -> usize {
         self.0.board.room
     }
 
@@ -115,7 +115,7 @@ impl Kernel for FakeNative {
         self.0.clock.sleep(millis(1 + self.0.below(3))).await;
     }
 
-    fn try_out(&self, _: Family, changes: &[Change]) -> Result<(), Fault> {
+    fn dry_run(&self, _: Family, changes: &[Change]) -> Result<(), Fault> {
         if self.is_flaky() {
             return Err(Fault::Netlink("no answer".into()));
         }
@@ -123,7 +123,12 @@ impl Kernel for FakeNative {
         NativeTable::default().commit(changes).map_err(|index| rejection(&changes[index]))
     }
 
-    fn list(&self, family: Family, table: &str, known: Option<&Chains>) -> Result<Listing, Fault> {
+    fn list(
+        &self,
+        family: Family,
+        table: &str,
+        known: Option<&Chains>,
+    ) -> Result<TableListing, Fault> {
         let netfilter = &mut *self.0.netfilter.borrow_mut();
         netfilter.listings += usize::from(known.is_some() && table == TABLE);
         match self.0.has(Trouble::ListingsFail) {
@@ -140,20 +145,20 @@ impl Kernel for FakeNative {
         unreachable!("no earlier release has run")
     }
 
-    fn stick(&self, _: Family, _: &[StickyClient]) -> Result<(), Fault> {
+    fn add_sticky_clients(&self, _: Family, _: &[StickyClient]) -> Result<(), Fault> {
         unreachable!("there are no lists to inherit from")
     }
 
-    fn unstick(&self, _: Family, _: &[u32]) -> Result<(), Fault> {
+    fn prune_sticky_clients(&self, _: Family, _: &[u32]) -> Result<(), Fault> {
         Ok(())
     }
 
-    fn disturbances(&self, family: Family) -> u32 {
-        self.0.netfilter.borrow().disturbances[family]
+    fn foreign_changes(&self, family: Family) -> u32 {
+        self.0.netfilter.borrow().foreign_changes[family]
     }
 
     /// Every job is polled whenever anything happens.
-    async fn stir(&self) {
+    async fn wait_for_events(&self) {
         let mut has_waited = false;
         std::future::poll_fn(|_| {
             if std::mem::replace(&mut has_waited, true) { Poll::Ready(()) } else { Poll::Pending }

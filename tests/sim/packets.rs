@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use model::net::Protocol;
-use rules::nftables::{Key, NAT_PREROUTING, Part, Term};
+use rules::nftables::{ElementValue, Key, NAT_PREROUTING, Term};
 
 use crate::table::NativeTable;
 use crate::tables::{Table, Tables, target};
@@ -18,22 +18,29 @@ pub fn endpoints(tables: &Tables, to: SocketAddr) -> Option<BTreeSet<SocketAddr>
 
 /// The same for a native table.
 pub fn native_endpoints(table: &NativeTable, to: SocketAddr) -> Option<BTreeSet<SocketAddr>> {
-    let key = Key::Front(to.ip(), Protocol::Tcp, to.port());
-    let element = |like: Part| table.elements.get(&(key, like.slot()));
+    let key = Key::Frontend(to.ip(), Protocol::Tcp, to.port());
+    let element = |like: ElementValue| table.elements.get(&(key, like.slot()));
     let terms_of =
         |chain: &str| table.chains.get(chain).into_iter().flat_map(|it| &it.rules).flatten();
     let is_entered = terms_of(NAT_PREROUTING).any(|term| *term == Term::Jump("services"))
         && terms_of("services").any(|term| *term == Term::ToService);
-    let chain = element(Part::Goto("".into())).and_then(Part::chain).filter(|_| is_entered)?;
+    let chain = element(ElementValue::Goto("".into()))
+        .and_then(ElementValue::chain)
+        .filter(|_| is_entered)?;
     let picks =
         terms_of(chain).filter_map(|it| if let Term::Pick(pick) = it { Some(pick) } else { None });
     let pick = picks.last()?;
     let endpoint = |index| {
-        let port = if pick.has_one_port { Part::TargetPort(0) } else { Part::Port(index, 0) };
-        match (element(Part::Address(index, to.ip()))?, element(port)?) {
-            (Part::Address(_, ip), Part::TargetPort(port) | Part::Port(_, port)) => {
-                Some((*ip, *port).into())
-            }
+        let port = if pick.has_one_port {
+            ElementValue::TargetPort(0)
+        } else {
+            ElementValue::Port(index, 0)
+        };
+        match (element(ElementValue::Address(index, to.ip()))?, element(port)?) {
+            (
+                ElementValue::Address(_, ip),
+                ElementValue::TargetPort(port) | ElementValue::Port(_, port),
+            ) => Some((*ip, *port).into()),
             _ => None,
         }
     };

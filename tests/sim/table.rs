@@ -15,7 +15,7 @@ pub struct NativeTable {
     pub other_sets: BTreeSet<String>,
     /// The timeout of the elements in the set `lead`, if it has any.
     pub lead: Option<Option<u32>>,
-    pub elements: BTreeMap<(Key, (u8, u32)), Part>,
+    pub elements: BTreeMap<(Key, (u8, u32)), ElementValue>,
 }
 
 impl NativeTable {
@@ -69,7 +69,7 @@ impl NativeTable {
                 self.chains.remove(name)?;
                 let mut terms = self.chains.values().flat_map(|chain| &chain.rules).flatten();
                 let is_used =
-                    self.elements.values().filter_map(Part::chain).any(|to| &**to == name)
+                    self.elements.values().filter_map(ElementValue::chain).any(|to| &**to == name)
                         || terms.any(|term| matches!(term, Term::Jump(to) if *to == name));
                 (!is_used).then_some(())?;
             }
@@ -81,13 +81,17 @@ impl NativeTable {
                 rule.iter().all(is_possible).then_some(())?;
                 self.chains.get_mut(name)?.rules.push(rule.clone());
             }
-            Change::Add(element @ Element(key, part)) => {
-                let has_chain = part.chain().is_none_or(|to| self.chains.contains_key(to));
+            Change::Add(element @ Element(key, value)) => {
+                let has_chain = value.chain().is_none_or(|to| self.chains.contains_key(to));
                 (self.sets.contains(&element.set()) && has_chain).then_some(())?;
-                let copy = part.chain().map_or(part.clone(), |to| Part::Goto((**to).into()));
-                (self.elements.entry((*key, part.slot())).or_insert(copy) == part).then_some(())?;
+                let copy =
+                    value.chain().map_or(value.clone(), |to| ElementValue::Goto((**to).into()));
+                (self.elements.entry((*key, value.slot())).or_insert(copy) == value)
+                    .then_some(())?;
             }
-            Change::Delete(Element(key, part)) => drop(self.elements.remove(&(*key, part.slot()))?),
+            Change::Delete(Element(key, value)) => {
+                drop(self.elements.remove(&(*key, value.slot()))?)
+            }
             Change::Replace(element) => {
                 self.apply(&Change::Delete(element))?;
                 self.apply(&Change::Add(element))?;
@@ -96,9 +100,12 @@ impl NativeTable {
         Some(())
     }
 
-    pub fn list(&self, table: &str, known: Option<&Chains>) -> Listing {
-        let mut listing =
-            Listing { exists: self.exists, sets: self.sets.clone(), ..Listing::default() };
+    pub fn list(&self, table: &str, known: Option<&Chains>) -> TableListing {
+        let mut listing = TableListing {
+            exists: self.exists,
+            sets: self.sets.clone(),
+            ..TableListing::default()
+        };
         for (name, chain) in &self.chains {
             let is_read = known.is_some() || &**name == SERVICES;
             let listed = ListedChain {
@@ -115,7 +122,7 @@ impl NativeTable {
         if known.is_some() {
             listing
                 .elements
-                .extend(self.elements.iter().map(|((key, _), part)| (*key, part.clone())));
+                .extend(self.elements.iter().map(|((key, _), value)| (*key, value.clone())));
             listing.lead.extend(Protocol::ALL.into_iter().filter(|_| self.lead == Some(None)));
         }
         listing

@@ -11,7 +11,7 @@ use model::kernel::Feature;
 use model::net::{Family, Protocol};
 use model::settings::Backend;
 use rules::iptables::Planner;
-use rules::nftables::{Ledger, NAT_PREROUTING, TABLE};
+use rules::nftables::{NAT_PREROUTING, TABLE, TablePlanner};
 
 use super::drop_rule::DropRule;
 use super::{CheckContext, Report, Severity};
@@ -251,12 +251,12 @@ async fn are_right(
     cluster: Option<&Cluster>,
 ) -> Result<Option<bool>, Fault> {
     let Some(tables) = store.tables() else {
-        let mut ledger =
-            cluster.map(|cluster| Ledger::of(rule_context, cluster)).unwrap_or_default();
-        let listing = firewall.native.0.list(store.family, TABLE, Some(ledger.chains()))?;
+        let mut planner =
+            cluster.map(|cluster| TablePlanner::of(rule_context, cluster)).unwrap_or_default();
+        let listing = firewall.native.0.list(store.family, TABLE, Some(planner.chains()))?;
         let is_hooked = listing.chains.contains_key(NAT_PREROUTING);
-        ledger.learn(listing);
-        return Ok(is_hooked.then(|| cluster.is_none() || ledger.is_settled()));
+        planner.record_listing(listing);
+        return Ok(is_hooked.then(|| cluster.is_none() || planner.is_in_sync()));
     };
     let listing = firewall.iptables.list(tables).await?;
     let is_right =

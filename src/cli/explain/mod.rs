@@ -10,7 +10,7 @@ use model::firewall::{Context, Engine};
 use model::net::{Family, PerFamily};
 use model::{Cluster, NodeConfig, NodePortsOn, PortPlan};
 use rules::iptables::{Planner, ServiceRules, Table};
-use rules::nftables::{Ledger, Spelled};
+use rules::nftables::{NftSyntax, TablePlanner};
 
 use super::Error;
 use super::render::{self, is_in_use};
@@ -114,9 +114,9 @@ fn has_ip(plan: &PortPlan, ip: std::net::IpAddr) -> bool {
 
 fn native_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster) -> Vec<Tree> {
     let tree = |(family, context): (Family, &Context)| {
-        let ledger = Ledger::of(context, cluster);
-        let line = |rule| Tree::leaf(paint(Colour::Plain, &Spelled(family, rule).to_string()));
-        let rules = ledger.chains().get(target)?.rules.iter();
+        let planner = TablePlanner::of(context, cluster);
+        let line = |rule| Tree::leaf(paint(Colour::Plain, &NftSyntax(family, rule).to_string()));
+        let rules = planner.chains().get(target)?.rules.iter();
         Some(Tree(format!("{target} ({family})"), rules.map(line).collect()))
     };
     contexts.iter().filter(|(family, _)| is_in_use(*family, cluster)).filter_map(tree).collect()

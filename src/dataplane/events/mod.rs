@@ -25,8 +25,8 @@ const UNKNOWN: u32 = 1 << 16;
 /// Ends the reading even if another program writes faster than we read.
 const MAX_READS: usize = 10_000;
 
-const CROWD: usize = 4;
-const CROWD_WITHIN: Duration = Duration::from_secs(2);
+const BUSY_COMMITS: usize = 4;
+const BUSY_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
@@ -85,7 +85,7 @@ impl NetlinkEvents {
             }
             Err(error) => return Err(error.into()),
         }
-        self.lose_track();
+        self.note_lost_events();
         Ok(true)
     }
 
@@ -104,7 +104,7 @@ impl NetlinkEvents {
     }
 
     /// A copy of the socket, which becomes readable when there are events.
-    pub fn doorbell(&self) -> Option<Socket> {
+    pub fn event_socket(&self) -> Option<Socket> {
         if let Link::Open(socket) = &self.link { socket.try_clone().ok() } else { None }
     }
 
@@ -115,12 +115,12 @@ impl NetlinkEvents {
     }
 
     /// Whether other programs commit several times a second.
-    pub fn is_crowded(&mut self) -> bool {
+    pub fn has_busy_neighbour(&mut self) -> bool {
         self.counts();
-        self.foreign_commits.get(CROWD - 1).is_some_and(|at| at.elapsed() < CROWD_WITHIN)
+        self.foreign_commits.get(BUSY_COMMITS - 1).is_some_and(|at| at.elapsed() < BUSY_WITHIN)
     }
 
-    fn lose_track(&mut self) {
+    fn note_lost_events(&mut self) {
         for counts in &mut self.counts.tables.0 {
             counts.in_our_chains = counts.in_our_chains.wrapping_add(UNKNOWN);
         }
@@ -144,7 +144,7 @@ impl NetlinkEvents {
                 Ok(length) => {
                     netlink::messages(&buffer[..length]).for_each(|message| match message {
                         Ok(message) => self.note(&message),
-                        Err(_) => self.lose_track(),
+                        Err(_) => self.note_lost_events(),
                     })
                 }
                 Err(true) => return,
@@ -158,7 +158,7 @@ impl NetlinkEvents {
     fn overflowed(&mut self) {
         self.link = self.subscribe().map_or(Link::Unopened, Link::Open);
         self.closest = PerFamily::default();
-        self.lose_track();
+        self.note_lost_events();
     }
 
     fn note(&mut self, message: &Message) {
@@ -166,7 +166,7 @@ impl NetlinkEvents {
         if kind == END_OF_COMMIT {
             if !self.closest.0.contains(&Some(Reach::Ours)) {
                 self.foreign_commits.push_front(Instant::now());
-                self.foreign_commits.truncate(CROWD);
+                self.foreign_commits.truncate(BUSY_COMMITS);
             }
             return Family::BOTH.into_iter().for_each(|family| self.count(family));
         }

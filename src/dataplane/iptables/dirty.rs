@@ -39,7 +39,7 @@ impl DirtyChains {
             let of_loss = if edit.table == Table::Nat { Damage::Gone } else { Damage::Altered };
             let of_chain =
                 |(name, is_lost): (String, bool)| match self {
-                    _ if trial::is_trial_chain(&name) => Damage::Litter,
+                    _ if trial::is_trial_chain(&name) => Damage::Leftovers,
                     DirtyChains::Chains(names) if !names.contains(&(edit.table, name)) => {
                         if is_lost { of_loss } else { Damage::Altered }
                     }

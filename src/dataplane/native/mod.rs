@@ -4,9 +4,9 @@
 //! are. This module reaches the host only through [`Kernel`], which `system` implements and the
 //! simulator fakes.
 
-mod inheritance;
 mod plane;
 mod probe;
+mod recent;
 mod removal;
 mod system;
 
@@ -15,15 +15,15 @@ use std::rc::Rc;
 use model::firewall::{Activity, Fault, ProbeScope, Removal, ScanResult};
 use model::kernel::{Feature, Gap, Probe};
 use model::net::Family;
-use rules::nftables::{Chains, Change, GUARD_TABLE, Listing, TABLE};
+use rules::nftables::{Chains, Change, GUARD_TABLE, TABLE, TableListing};
 
-pub use inheritance::StickyClient;
 pub use plane::Plane;
+pub use recent::StickyClient;
 pub use system::{System, read::Reader};
 
 /// The usual limit on a transaction. One of this size delays the health ports, and other programs'
 /// commits, by only milliseconds.
-const USUAL_ROOM: usize = 192 * 1024;
+const USUAL_LIMIT: usize = 192 * 1024;
 
 /// All that this data plane needs from the host. The kernel answers at once, so few methods wait.
 #[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
@@ -33,17 +33,22 @@ pub trait Kernel {
 
     /// How many bytes a transaction can have. The limit is first raised to `wanted`, if that is
     /// permitted.
-    fn room(&self, wanted: usize) -> usize;
+    fn limit(&self, wanted: usize) -> usize;
 
     /// Lets other work go on between two transactions.
     async fn pause(&self);
 
     /// Has the kernel check these changes, in a table that is never committed.
-    fn try_out(&self, family: Family, changes: &[Change]) -> Result<(), Fault>;
+    fn dry_run(&self, family: Family, changes: &[Change]) -> Result<(), Fault>;
 
     /// Lists a table, and compares its chains with `known`. Without those the listing is cheap: it
     /// reads no element, and no rule but those of `services`.
-    fn list(&self, family: Family, table: &str, known: Option<&Chains>) -> Result<Listing, Fault>;
+    fn list(
+        &self,
+        family: Family,
+        table: &str,
+        known: Option<&Chains>,
+    ) -> Result<TableListing, Fault>;
 
     /// The text of one of iptables' lists of recent clients; empty if there is none.
     fn recent_list(&self, name: &str) -> String;
@@ -52,17 +57,17 @@ pub trait Kernel {
     fn released_clients(&self, family: Family) -> Result<Vec<StickyClient>, Fault>;
 
     /// Adds sticky clients, after creating the table and their set if need be.
-    fn stick(&self, family: Family, clients: &[StickyClient]) -> Result<(), Fault>;
+    fn add_sticky_clients(&self, family: Family, clients: &[StickyClient]) -> Result<(), Fault>;
 
     /// Forgets the clients that stick to any endpoint but those with these sorted ids.
-    fn unstick(&self, family: Family, remaining: &[u32]) -> Result<(), Fault>;
+    fn prune_sticky_clients(&self, family: Family, remaining: &[u32]) -> Result<(), Fault>;
 
     /// Goes up by one for each change that another program makes to either table. When events are
     /// lost it changes too, but not in its low 16 bits.
-    fn disturbances(&self, family: Family) -> u32;
+    fn foreign_changes(&self, family: Family) -> u32;
 
     /// Waits for netlink events, after which that count may have changed.
-    async fn stir(&self);
+    async fn wait_for_events(&self);
 
     /// Whether `route_localnet` is on.
     fn routes_localnet(&self) -> bool;
@@ -94,21 +99,21 @@ impl<K: Kernel> Native<K> {
     }
 
     pub(super) fn scan(&self, family: Family) -> Result<ScanResult, Fault> {
-        let count = self.0.disturbances(family);
+        let count = self.0.foreign_changes(family);
         let guard_table = self.0.list(family, GUARD_TABLE, None)?;
         Ok(self.0.list(family, TABLE, None)?.scan_result(&guard_table, count as u16))
     }
 
     pub(super) fn activity(&self) -> Activity {
-        let counts = Family::BOTH.map(|family| u64::from(self.0.disturbances(family)));
+        let counts = Family::BOTH.map(|family| u64::from(self.0.foreign_changes(family)));
         let count = counts.iter().sum();
         Activity { any: count, by_kubernetes: count }
     }
 
-    pub(super) async fn disturbance(&self) {
+    pub(super) async fn foreign_change(&self) {
         let before = self.activity();
         while self.activity() == before {
-            self.0.stir().await;
+            self.0.wait_for_events().await;
         }
     }
 }

@@ -13,12 +13,12 @@ use model::net::Family;
 use model::objects::Name;
 use model::{Effects, PortPlan};
 use rules::nftables::{
-    Change, Draft, GUARD_TABLE, KUBE_PROXY_PREROUTING, Ledger, Listing, Objects, SERVICES, TABLE,
-    Task, guard_chains, pieces, replace_table,
+    Change, GUARD_TABLE, KUBE_PROXY_PREROUTING, Objects, SERVICES, TABLE, TableListing,
+    TablePlanner, Task, Transaction, guard_chains, replace_table, split_changes,
 };
 
-use super::inheritance::Inheritance;
-use super::{Kernel, USUAL_ROOM, removal};
+use super::recent::RecentLists;
+use super::{Kernel, USUAL_LIMIT, removal};
 use crate::dataplane::DataPlane;
 
 /// For so long after we have left, we still go before iptables. That covers a restart.
@@ -33,7 +33,7 @@ pub struct Plane<K> {
 
 #[derive(Default)]
 struct State {
-    ledger: Ledger,
+    planner: TablePlanner,
     /// The effects of the Services that have been staged since the last commit.
     effects: BTreeMap<Name, Effects>,
     /// The Services that the kernel refuses, each with the kernel's error.
@@ -41,7 +41,7 @@ struct State {
     /// The count of foreign changes just before the last listing. `None` makes the next commit or
     /// audit list the tables again.
     compared_at: Option<u32>,
-    standing: Standing,
+    installed: Installed,
     /// True from an adoption until a write has succeeded. Meanwhile the planner cannot tell damage
     /// from a change of the objects.
     relies_on_adopted: bool,
@@ -49,7 +49,7 @@ struct State {
     sticky_ids: Option<Vec<u32>>,
     has_touched_affinity: bool,
     /// Where iptables rules may have kept sticky clients. It is filled only before the first write.
-    inheritances: Vec<Inheritance>,
+    recent_lists: Vec<RecentLists>,
     /// Who has rules in the tables, as of the last listing or the write that followed it.
     scan_result: ScanResult,
     follow_up: FollowUp,
@@ -79,7 +79,7 @@ struct Comparison {
 
 /// Whose rules the table holds.
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Standing {
+enum Installed {
     #[default]
     Foreign,
     /// The rules of an earlier run, which may be newer than our objects. They are left alone while
@@ -94,10 +94,11 @@ impl<K: Kernel> Plane<K> {
     }
 
     fn compare(&self) -> Result<Comparison, Fault> {
-        let (state, count) = (&mut *self.state.borrow_mut(), self.kernel.disturbances(self.family));
+        let (state, count) =
+            (&mut *self.state.borrow_mut(), self.kernel.foreign_changes(self.family));
         let guard = guard_chains(self.family);
         let guard_table = self.kernel.list(self.family, GUARD_TABLE, Some(&guard))?;
-        let mut listing = self.kernel.list(self.family, TABLE, Some(state.ledger.chains()))?;
+        let mut listing = self.kernel.list(self.family, TABLE, Some(state.planner.chains()))?;
         state.scan_result = listing.scan_result(&guard_table, count as u16);
         state.follow_up = FollowUp {
             renews_lead: !listing.holds_lead(),
@@ -108,22 +109,22 @@ impl<K: Kernel> Plane<K> {
         let is_released =
             !has_kube_proxy && !listing.looks_intact() && guard_table.looks_like_intact_release();
         let looks_intact = is_released || listing.looks_intact();
-        let digest = (state.standing != Standing::Ours && looks_intact)
+        let digest = (state.installed != Installed::Ours && looks_intact)
             .then(|| digest(if is_released { &guard_table } else { &listing }));
-        let damage = state.ledger.learn(listing);
+        let damage = state.planner.record_listing(listing);
         state.compared_at = Some(count);
-        let damage = match (state.standing, digest) {
+        let damage = match (state.installed, digest) {
             // kube-proxy's rules serve in place of ours.
-            (Standing::Adopted(_) | Standing::Ours, _) if has_kube_proxy => Damage::Altered,
+            (Installed::Adopted(_) | Installed::Ours, _) if has_kube_proxy => Damage::Altered,
             _ if state.relies_on_adopted && !looks_intact => Damage::Gone,
-            (Standing::Adopted(then), Some(now)) if then != now => Damage::Altered,
+            (Installed::Adopted(then), Some(now)) if then != now => Damage::Altered,
             _ => damage,
         };
         Ok(Comparison { damage, digest, is_released, is_dormant })
     }
 
     async fn write(&self, request: &SyncRequest, commit: &mut Commit) -> Result<(), Fault> {
-        let is_ours = self.state.borrow().standing == Standing::Ours;
+        let is_ours = self.state.borrow().installed == Installed::Ours;
         if is_ours && !request.repair && !request.bisect && self.drift() == Drift::None {
             let outcome = self.write_pending(request, commit).await;
             commit.partial_failed = outcome.is_err();
@@ -138,29 +139,29 @@ impl<K: Kernel> Plane<K> {
             return Err(Fault::OtherProxy);
         }
         // Intact native rules have newer sticky clients than any list that iptables has left.
-        let mut inheritances = std::mem::take(&mut self.state.borrow_mut().inheritances);
-        inheritances.retain(|_| digest.is_none());
-        let standing = self.state.borrow().standing;
+        let mut recent_lists = std::mem::take(&mut self.state.borrow_mut().recent_lists);
+        recent_lists.retain(|_| digest.is_none());
+        let installed = self.state.borrow().installed;
         // Once rules are adopted, only a new context stages every Service again.
         let may_adopt = request.adopt
             && damage == Damage::None
-            && (standing == Standing::Foreign || !request.is_whole);
+            && (installed == Installed::Foreign || !request.is_whole);
         if let Some(digest) = digest.filter(|_| may_adopt) {
-            (self.state.borrow_mut().standing, commit.is_adopted) =
-                (Standing::Adopted(digest), true);
+            (self.state.borrow_mut().installed, commit.is_adopted) =
+                (Installed::Adopted(digest), true);
             // A release's table serves on as it is, until there are objects to replace it from.
             return if is_released { Ok(()) } else { self.follow_up(commit) };
         }
-        self.state.borrow_mut().standing = Standing::Ours;
+        self.state.borrow_mut().installed = Installed::Ours;
         if is_dormant {
             self.kernel.commit(self.family, TABLE, &[Change::WakeTable])?;
         }
         let clients = match is_released {
             true => self.kernel.released_clients(self.family).unwrap_or_default(),
-            false => inheritances.iter().flat_map(|port| port.clients(&*self.kernel)).collect(),
+            false => recent_lists.iter().flat_map(|port| port.clients(&*self.kernel)).collect(),
         };
         if !clients.is_empty() {
-            let _else_they_pick_anew = self.kernel.stick(self.family, &clients);
+            let _else_they_pick_anew = self.kernel.add_sticky_clients(self.family, &clients);
         }
         self.write_pending(request, commit).await
     }
@@ -252,29 +253,33 @@ impl<K: Kernel> Plane<K> {
         tasks: &[Task],
         commit: &mut Commit,
     ) -> (usize, Result<(), Fault>) {
-        let (mut state, room) =
-            (self.state.borrow_mut(), self.kernel.room(USUAL_ROOM).min(USUAL_ROOM));
-        let (Draft { mut changes, weight, outcome, .. }, count) =
-            Draft::within(&state.ledger, tasks, room);
+        let (mut state, limit) =
+            (self.state.borrow_mut(), self.kernel.limit(USUAL_LIMIT).min(USUAL_LIMIT));
+        let (Transaction { mut changes, max_bytes, outcome, .. }, count) =
+            Transaction::within(&state.planner, tasks, limit);
         // kube-proxy may have started since the listing, and filled `services` with its own rules.
         let flush = changes.iter().position(|change| matches!(change, Change::Flush(SERVICES)));
         let check = Change::ExpectNoChain(KUBE_PROXY_PREROUTING);
-        let weight = match flush.filter(|_| request.spares_kube_proxy) {
+        let max_bytes = match flush.filter(|_| request.spares_kube_proxy) {
             Some(at) => {
                 changes.insert(at, check);
-                weight + check.weight()
+                max_bytes + check.max_bytes()
             }
-            None => weight,
+            None => max_bytes,
         };
-        let pieces = pieces(&changes, if weight > room { self.kernel.room(weight) } else { room });
-        let written =
-            pieces.iter().try_for_each(|piece| self.kernel.commit(self.family, TABLE, piece));
+        let split_changes = split_changes(
+            &changes,
+            if max_bytes > limit { self.kernel.limit(max_bytes) } else { limit },
+        );
+        let written = split_changes
+            .iter()
+            .try_for_each(|piece| self.kernel.commit(self.family, TABLE, piece));
         if let Err(fault) = written {
-            if matches!(fault, Fault::Rejected(_)) && pieces.len() == 1 {
+            if matches!(fault, Fault::Rejected(_)) && split_changes.len() == 1 {
                 return (count, Err(fault));
             }
             // A part of the changes may have been written.
-            (state.compared_at, state.ledger.is_in_doubt) = (None, true);
+            (state.compared_at, state.planner.is_uncertain) = (None, true);
             drop(state);
             return (count, self.compare().and(Err(fault)));
         }
@@ -284,17 +289,17 @@ impl<K: Kernel> Plane<K> {
         commit.rules_written[1] += changes.iter().filter(adds).count();
         commit.has_changed |= !changes.is_empty();
         state.has_touched_affinity |= outcome.touches_affinity();
-        state.ledger.absorb(&tasks[..count], outcome);
+        state.planner.record_commit(&tasks[..count], outcome);
         (count, Ok(()))
     }
 
     /// Forgets the clients of removed endpoints, or an endpoint that returns would draw them back.
     /// That takes a listing of all clients, so it is done only when an endpoint has gone.
-    fn unstick(&self, state: &mut State) {
-        let ids = state.ledger.sticky_ids();
+    fn prune_sticky_clients(&self, state: &mut State) {
+        let ids = state.planner.sticky_ids();
         let is_gone = |id: &u32| ids.binary_search(id).is_err();
         if state.sticky_ids.as_ref().is_none_or(|before| before.iter().any(is_gone)) {
-            let _they_time_out_anyway = self.kernel.unstick(self.family, &ids);
+            let _they_time_out_anyway = self.kernel.prune_sticky_clients(self.family, &ids);
         }
         state.sticky_ids = Some(ids);
     }
@@ -310,7 +315,7 @@ impl State {
     }
 
     fn set_context(&mut self, context: &Context) {
-        if self.ledger.set_context(context) {
+        if self.planner.set_context(context) {
             self.compared_at = None;
         }
     }
@@ -319,7 +324,7 @@ impl State {
     /// again.
     fn take_tasks(&mut self, request: &SyncRequest) -> (Vec<Task>, Vec<(Name, Task)>) {
         // While bisecting, any Service may turn out to be refused.
-        let mut tasks = self.ledger.tasks(request.bisect || !self.refused.is_empty());
+        let mut tasks = self.planner.tasks(request.bisect || !self.refused.is_empty());
         let (earlier, mut retries) = (std::mem::take(&mut self.refused), Vec::new());
         tasks.retain(|task| {
             let Task::Service(name, _) = task else { return true };
@@ -333,9 +338,9 @@ impl State {
 
     fn remove_unstaged(&mut self, context: &Context) {
         let is_gone = |name: &&Name| !self.effects.contains_key(*name);
-        let gone: Vec<Name> = self.ledger.services().filter(is_gone).cloned().collect();
+        let gone: Vec<Name> = self.planner.services().filter(is_gone).cloned().collect();
         for name in gone {
-            self.ledger.set(context, &name, &[]);
+            self.planner.set(context, &name, &[]);
             self.effects.insert(name, Effects::default());
         }
     }
@@ -346,7 +351,7 @@ fn describe(Rejection { said, place }: Rejection) -> String {
 }
 
 /// A hash that changes when an element or the length of a chain does.
-fn digest(listing: &Listing) -> u64 {
+fn digest(listing: &TableListing) -> u64 {
     let hasher = BuildHasherDefault::<DefaultHasher>::new();
     let chains = listing.chains.iter().map(|(name, chain)| hasher.hash_one((name, chain.length)));
     chains.chain(listing.elements.iter().map(|it| hasher.hash_one(it))).fold(0, u64::wrapping_add)
@@ -356,9 +361,9 @@ impl<K: Kernel> DataPlane for Plane<K> {
     fn stage(&self, context: &Context, service: &Name, ports: &[PortPlan]) {
         let state = &mut *self.state.borrow_mut();
         state.set_context(context);
-        state.ledger.set(context, service, ports);
-        if state.standing == Standing::Foreign {
-            state.inheritances.extend(ports.iter().filter_map(Inheritance::of));
+        state.planner.set(context, service, ports);
+        if state.installed == Installed::Foreign {
+            state.recent_lists.extend(ports.iter().filter_map(RecentLists::of));
         }
         state.effects.insert(service.clone(), Effects::of(ports));
     }
@@ -383,7 +388,7 @@ impl<K: Kernel> DataPlane for Plane<K> {
         let mut effects = std::mem::take(&mut state.effects);
         if let Err(fault) = outcome {
             // The next attempt starts from a listing, and so reports whatever it repairs.
-            (state.inheritances, state.compared_at) = (Vec::new(), None);
+            (state.recent_lists, state.compared_at) = (Vec::new(), None);
             return Err(SyncError {
                 fault,
                 audit: commit.audit,
@@ -393,10 +398,10 @@ impl<K: Kernel> DataPlane for Plane<K> {
         state.relies_on_adopted = commit.is_adopted;
         // A refused Service may still use endpoints that are no longer wanted.
         if state.refused.is_empty() && std::mem::take(&mut state.has_touched_affinity) {
-            self.unstick(state);
+            self.prune_sticky_clients(state);
         }
         for (service, why) in &state.refused {
-            let endpoints = state.ledger.standing_endpoints(service);
+            let endpoints = state.planner.installed_endpoints(service);
             effects
                 .get_mut(service)
                 .into_iter()
@@ -406,13 +411,13 @@ impl<K: Kernel> DataPlane for Plane<K> {
         }
         Ok(Commit {
             effects: effects.into_iter().collect(),
-            rules: [0, state.ledger.size()],
+            rules: [0, state.planner.size()],
             ..commit
         })
     }
 
     fn drift(&self) -> Drift {
-        match self.state.borrow().compared_at == Some(self.kernel.disturbances(self.family)) {
+        match self.state.borrow().compared_at == Some(self.kernel.foreign_changes(self.family)) {
             true => Drift::None,
             false => Drift::Likely,
         }

@@ -29,16 +29,16 @@ pub(super) async fn run(
     // Each dry run takes the kernel some milliseconds to undo, so all features are first tried
     // together.
     let is_whole = matches!(&scope, ProbeScope::Gaps(it) if TRIED.iter().all(|one| it.capabilities().has(*one)))
-        || refusal(try_out(kernel, family, &TRIED))?.is_none();
+        || refusal(dry_run(kernel, family, &TRIED))?.is_none();
     for feature in TRIED.into_iter().filter(|_| !is_whole) {
         kernel.pause().await;
-        if refusal(try_out(kernel, family, &[feature]))?.is_none() {
+        if refusal(dry_run(kernel, family, &[feature]))?.is_none() {
             continue;
         }
         if feature != Feature::NatTable {
             try_known_good(kernel, family)?;
         }
-        let Some(said) = refusal(try_out(kernel, family, &[feature]))? else { continue };
+        let Some(said) = refusal(dry_run(kernel, family, &[feature]))? else { continue };
         let gap = kernel.explain(family, feature, &said);
         if feature == Feature::NatTable {
             return Ok(gap::without_nat(family, gap));
@@ -56,7 +56,7 @@ pub(super) async fn run(
 }
 
 pub(super) fn try_known_good(kernel: &impl Kernel, family: Family) -> Result<(), Fault> {
-    match try_out(kernel, family, &[]) {
+    match dry_run(kernel, family, &[]) {
         Err(Fault::Rejected(rejection)) => Err(Fault::Unwell(rejection)),
         outcome => outcome,
     }
@@ -70,7 +70,7 @@ fn refusal(outcome: Result<(), Fault>) -> Result<Option<String>, Fault> {
     }
 }
 
-fn try_out(kernel: &impl Kernel, family: Family, features: &[Feature]) -> Result<(), Fault> {
+fn dry_run(kernel: &impl Kernel, family: Family, features: &[Feature]) -> Result<(), Fault> {
     let chain = |point, is_after_routing: bool| {
         let here = features.iter().filter(|it| (**it == Feature::Masquerade) == is_after_routing);
         let rules = here.flat_map(|feature| forms(*feature, family)).collect();
@@ -81,7 +81,7 @@ fn try_out(kernel: &impl Kernel, family: Family, features: &[Feature]) -> Result
     let mut changes = vec![Change::Table];
     changes.extend(Set::ALL.map(Change::Set));
     changes.extend(before.changes("prerouting").chain(after.changes("postrouting")));
-    kernel.try_out(family, &changes)
+    kernel.dry_run(family, &changes)
 }
 
 fn forms(feature: Feature, family: Family) -> Vec<Rule> {
@@ -91,7 +91,8 @@ fn forms(feature: Feature, family: Family) -> Vec<Rule> {
         Feature::Dnat => vec![
             [Term::ToService].into(),
             [tcp(), Term::Pick(pick)].into(),
-            [tcp(), Term::Stick(1, 1), Term::Dnat(SocketAddr::new(family.loopback(), 1))].into(),
+            [tcp(), Term::UpdateSticky(1, 1), Term::Dnat(SocketAddr::new(family.loopback(), 1))]
+                .into(),
         ],
         Feature::Conntrack => vec![[Term::Flow(Flow::Translated)].into()],
         Feature::Masquerade => vec![[Term::Masquerade].into()],

@@ -3,16 +3,16 @@
 use model::firewall::{Fault, Removal};
 use model::net::Family;
 use rules::nftables::{
-    Change, GUARD_TABLE, LOCALNET_GUARD, Objects, TABLE, guard_chains, pieces, replace_table,
+    Change, GUARD_TABLE, LOCALNET_GUARD, Objects, TABLE, guard_chains, replace_table, split_changes,
 };
 
-use super::{Kernel, USUAL_ROOM};
+use super::{Kernel, USUAL_LIMIT};
 
 /// Returns how many chains went.
 pub(super) fn run(kernel: &impl Kernel, family: Family, removal: Removal) -> Result<usize, Fault> {
     let listing = kernel.list(family, TABLE, None)?;
-    let steps = listing.removal(removal.spares_kube_proxy);
-    steps.iter().try_for_each(|objects| delete(kernel, family, objects))?;
+    let ours = listing.removal(removal.spares_kube_proxy);
+    ours.iter().try_for_each(|objects| delete(kernel, family, objects))?;
     if listing.exists && !(removal.spares_kube_proxy && listing.has_kube_proxy()) {
         match kernel.commit(family, TABLE, &[Change::DeleteEmptyTable]) {
             // Another program has something in it.
@@ -20,14 +20,14 @@ pub(super) fn run(kernel: &impl Kernel, family: Family, removal: Removal) -> Res
             outcome => outcome?,
         }
     }
-    let chains: usize = steps.iter().map(|objects| objects.chains.len()).sum();
+    let chains: usize = ours.iter().map(|objects| objects.chains.len()).sum();
     Ok(chains + clear_guard_table(kernel, family, removal)?)
 }
 
 /// Deletes these from the table `kube-proxy`.
 pub(super) fn delete(kernel: &impl Kernel, family: Family, objects: &Objects) -> Result<(), Fault> {
-    let (changes, room) = (objects.deletion(), kernel.room(USUAL_ROOM).min(USUAL_ROOM));
-    pieces(&changes, room).iter().try_for_each(|piece| kernel.commit(family, TABLE, piece))
+    let (changes, limit) = (objects.deletion(), kernel.limit(USUAL_LIMIT).min(USUAL_LIMIT));
+    split_changes(&changes, limit).iter().try_for_each(|piece| kernel.commit(family, TABLE, piece))
 }
 
 /// Returns how many chains went.

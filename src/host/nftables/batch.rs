@@ -9,7 +9,7 @@ use crate::host::netlink::{self, Netlink};
 
 const SUBSYSTEM: [u8; 4] = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
 /// The sequence number of the messages that begin and end a batch.
-const OF_THE_WHOLE: u32 = u32::MAX;
+const BATCH_SEQUENCE: u32 = u32::MAX;
 
 pub struct Batch {
     bytes: Vec<u8>,
@@ -22,15 +22,15 @@ pub struct Batch {
 
 /// The first error that the kernel reports for a batch.
 #[derive(Debug)]
-pub struct Objection {
+pub struct BatchError {
     /// The label of the refused message, or `None` if the error is about the batch as a whole.
     pub to: Option<u32>,
     pub error: io::Error,
 }
 
-impl From<io::Error> for Objection {
-    fn from(error: io::Error) -> Objection {
-        Objection { to: None, error }
+impl From<io::Error> for BatchError {
+    fn from(error: io::Error) -> BatchError {
+        BatchError { to: None, error }
     }
 }
 
@@ -45,7 +45,7 @@ impl Default for Batch {
 impl Batch {
     fn mark(&mut self, kind: i32) {
         let fill = |message: &mut Vec<u8>| message.extend(SUBSYSTEM);
-        netlink::push_message(&mut self.bytes, kind as u16, 0, OF_THE_WHOLE, &fill);
+        netlink::push_message(&mut self.bytes, kind as u16, 0, BATCH_SEQUENCE, &fill);
     }
 
     /// `fill` adds the attributes that follow the table's name.
@@ -73,18 +73,18 @@ impl Batch {
         self.bytes.len()
     }
 
-    pub fn commit(self, netlink: &mut Netlink) -> io::Result<Result<(), Objection>> {
+    pub fn commit(self, netlink: &mut Netlink) -> io::Result<Result<(), BatchError>> {
         self.send(netlink, true)
     }
 
     /// Sends the batch without its end. The kernel checks it like any other, and then aborts it.
-    pub fn try_out(self, netlink: &mut Netlink) -> io::Result<Result<(), Objection>> {
+    pub fn dry_run(self, netlink: &mut Netlink) -> io::Result<Result<(), BatchError>> {
         self.send(netlink, false)
     }
 
     /// The inner error is the kernel's refusal. After the outer one it is not known what the kernel
     /// has done.
-    fn send(mut self, netlink: &mut Netlink, ends: bool) -> io::Result<Result<(), Objection>> {
+    fn send(mut self, netlink: &mut Netlink, ends: bool) -> io::Result<Result<(), BatchError>> {
         if self.last == 0 {
             return Ok(Ok(()));
         }
@@ -97,8 +97,8 @@ impl Batch {
         let mut verdict = None;
         netlink.exchange(&self.bytes, &mut |label, outcome| {
             if !matches!(verdict, Some(Err(_))) {
-                let to = (label != OF_THE_WHOLE).then_some(label);
-                verdict = Some(outcome.map_err(|error| Objection { to, error }));
+                let to = (label != BATCH_SEQUENCE).then_some(label);
+                verdict = Some(outcome.map_err(|error| BatchError { to, error }));
             }
         })?;
         verdict.ok_or_else(|| io::Error::other("the kernel did not answer a transaction"))

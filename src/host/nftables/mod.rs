@@ -1,7 +1,7 @@
 //! The netlink protocol of nf_tables, from `linux/netfilter/nf_tables.h`.
 
 mod batch;
-mod program;
+mod expressions;
 
 use std::io;
 
@@ -10,8 +10,8 @@ use rules::nftables::Hook;
 
 use super::netlink::{self, Attributes, DUMP, Netlink};
 
-pub use batch::{Batch, Objection};
-pub use program::{Meta, Program, Verdict, Word};
+pub use batch::{Batch, BatchError};
+pub use expressions::{Expressions, Meta, Register, Verdict};
 
 /// The bytes before a message's attributes. The first is the table's family.
 pub const HEADER: usize = 4;

@@ -203,8 +203,8 @@ pub struct Audit {
 pub enum Damage {
     #[default]
     None,
-    /// Only the chains of a trial are left over. That is no one else's doing.
-    Litter,
+    /// Only something unused of ours is left over, such as a trial's chains. No one else is to blame.
+    Leftovers,
     Altered,
     /// Rules that Services need are missing.
     Gone,

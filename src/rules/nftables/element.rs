@@ -91,7 +91,7 @@ impl Set {
 /// key, and then one of them wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Key {
-    Front(IpAddr, Protocol, u16),
+    Frontend(IpAddr, Protocol, u16),
     ClosedPort(Protocol, u16),
     /// A source, or the start of its subnet, and an endpoint.
     Hairpin(IpAddr, IpAddr),
@@ -100,7 +100,7 @@ pub enum Key {
 
 /// What sets one element apart from the others of its [`Key`].
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Part {
+pub enum ElementValue {
     Address(u32, IpAddr),
     Port(u32, u16),
     TargetPort(u16),
@@ -109,32 +109,32 @@ pub enum Part {
 }
 
 /// All the values of one key, sorted.
-pub type Parts = Rc<[Part]>;
+pub type ElementValues = Rc<[ElementValue]>;
 
-impl Part {
+impl ElementValue {
     /// Two values with the same slot have the same key in the same set, so the kernel holds only
     /// one of them. Slots sort in the order of their values.
     pub fn slot(&self) -> (u8, u32) {
         match self {
-            Part::Address(index, _) => (0, *index),
-            Part::Port(index, _) => (1, *index),
-            Part::TargetPort(_) => (2, 0),
-            Part::Goto(_) => (3, 0),
-            Part::Member => (4, 0),
+            ElementValue::Address(index, _) => (0, *index),
+            ElementValue::Port(index, _) => (1, *index),
+            ElementValue::TargetPort(_) => (2, 0),
+            ElementValue::Goto(_) => (3, 0),
+            ElementValue::Member => (4, 0),
         }
     }
 
     pub fn chain(&self) -> Option<&ChainName> {
-        if let Part::Goto(chain) = self { Some(chain) } else { None }
+        if let ElementValue::Goto(chain) = self { Some(chain) } else { None }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Element<'a>(pub &'a Key, pub &'a Part);
+pub struct Element<'a>(pub &'a Key, pub &'a ElementValue);
 
 /// The value of a [`Field`].
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Datum<'a> {
+pub enum FieldValue<'a> {
     Address(IpAddr),
     Protocol(Protocol),
     Port(u16),
@@ -152,29 +152,31 @@ impl<'a> Element<'a> {
             (Key::ClosedPort(..), _) => Set::ClosedPorts,
             (Key::Hairpin(..), _) => Set::Hairpins,
             (Key::ClusterIp(_), _) => Set::ClusterIps,
-            (_, Part::Address(..)) => Set::Endpoints,
-            (_, Part::Port(..)) => Set::EndpointPorts,
-            (_, Part::TargetPort(_)) => Set::TargetPorts,
-            (Key::Front(ip, ..), _) if ip.is_unspecified() => Set::NodePorts,
+            (_, ElementValue::Address(..)) => Set::Endpoints,
+            (_, ElementValue::Port(..)) => Set::EndpointPorts,
+            (_, ElementValue::TargetPort(_)) => Set::TargetPorts,
+            (Key::Frontend(ip, ..), _) if ip.is_unspecified() => Set::NodePorts,
             _ => Set::Services,
         }
     }
 
-    pub fn key(self) -> impl Iterator<Item = Datum<'a>> {
+    pub fn key(self) -> impl Iterator<Item = FieldValue<'a>> {
         let index = match self.1 {
-            Part::Address(index, _) | Part::Port(index, _) => Some(Datum::Index(*index)),
+            ElementValue::Address(index, _) | ElementValue::Port(index, _) => {
+                Some(FieldValue::Index(*index))
+            }
             _ => None,
         };
-        let address = |ip| Some(Datum::Address(ip));
+        let address = |ip| Some(FieldValue::Address(ip));
         let fields = match *self.0 {
-            Key::Front(ip, protocol, port) => [
+            Key::Frontend(ip, protocol, port) => [
                 address(ip).filter(|_| self.set() != Set::NodePorts),
-                Some(Datum::Protocol(protocol)),
-                Some(Datum::Port(port)),
+                Some(FieldValue::Protocol(protocol)),
+                Some(FieldValue::Port(port)),
                 index,
             ],
             Key::ClosedPort(protocol, port) => {
-                [Some(Datum::Protocol(protocol)), Some(Datum::Port(port)), None, None]
+                [Some(FieldValue::Protocol(protocol)), Some(FieldValue::Port(port)), None, None]
             }
             Key::Hairpin(source, endpoint) => [address(source), address(endpoint), None, None],
             Key::ClusterIp(ip) => [address(ip), None, None, None],
@@ -182,41 +184,41 @@ impl<'a> Element<'a> {
         fields.into_iter().flatten()
     }
 
-    pub fn value(self) -> Option<Datum<'a>> {
+    pub fn value(self) -> Option<FieldValue<'a>> {
         Some(match self.1 {
-            Part::Address(_, ip) => Datum::Address(*ip),
-            Part::Port(_, port) | Part::TargetPort(port) => Datum::Port(*port),
-            Part::Goto(chain) => Datum::Goto(chain),
-            Part::Member => return None,
+            ElementValue::Address(_, ip) => FieldValue::Address(*ip),
+            ElementValue::Port(_, port) | ElementValue::TargetPort(port) => FieldValue::Port(*port),
+            ElementValue::Goto(chain) => FieldValue::Goto(chain),
+            ElementValue::Member => return None,
         })
     }
 
     /// Reads an element from the fields of its key and its value. Returns `None` for one that we
     /// could never have written.
-    pub fn from_data(family: Family, set: Set, data: &[Datum]) -> Option<(Key, Part)> {
-        use Datum::*;
+    pub fn from_data(family: Family, set: Set, data: &[FieldValue]) -> Option<(Key, ElementValue)> {
+        use FieldValue::*;
         let (key, rest) = match *data {
             [Address(ip), Protocol(protocol), Port(port), ref rest @ ..] => {
-                (Key::Front(ip, protocol, port), rest)
+                (Key::Frontend(ip, protocol, port), rest)
             }
             [Protocol(protocol), Port(port), ref rest @ ..] if set == Set::ClosedPorts => {
                 (Key::ClosedPort(protocol, port), rest)
             }
             [Protocol(protocol), Port(port), ref rest @ ..] => {
-                (Key::Front(family.unspecified(), protocol, port), rest)
+                (Key::Frontend(family.unspecified(), protocol, port), rest)
             }
             [Address(source), Address(endpoint)] => (Key::Hairpin(source, endpoint), &[][..]),
             [Address(ip)] => (Key::ClusterIp(ip), &[][..]),
             _ => return None,
         };
-        let part = match *rest {
-            [Index(index), Address(ip)] => Part::Address(index, ip),
-            [Index(index), Port(port)] => Part::Port(index, port),
-            [Port(port)] => Part::TargetPort(port),
-            [Goto(chain)] => Part::Goto(chain.into()),
-            [] => Part::Member,
+        let value = match *rest {
+            [Index(index), Address(ip)] => ElementValue::Address(index, ip),
+            [Index(index), Port(port)] => ElementValue::Port(index, port),
+            [Port(port)] => ElementValue::TargetPort(port),
+            [Goto(chain)] => ElementValue::Goto(chain.into()),
+            [] => ElementValue::Member,
             _ => return None,
         };
-        (Element(&key, &part).set() == set).then_some((key, part))
+        (Element(&key, &value).set() == set).then_some((key, value))
     }
 }

@@ -7,14 +7,14 @@ use model::net::Protocol;
 
 use super::owner::{self, KUBE_PROXY_OUTPUT, KUBE_PROXY_PREROUTING, Owner};
 use super::skeleton::{self, BASE_CHAIN_PREFIX, LOCALNET_GUARD, SERVICES};
-use super::{ChainName, Chains, Change, Hook, Key, Part, Set, TABLE};
+use super::{ChainName, Chains, Change, ElementValue, Hook, Key, Set, TABLE};
 
-/// The base chains that release 0.1.0 served with, in the table that is now the guard table.
+/// The base chains that an earlier release served with, in the table that is now the guard table.
 const RELEASED_NAT_CHAINS: [&str; 3] = [SERVICES, "nat-prerouting", "nat-output"];
 
 /// The chains and sets of other programs are left out.
 #[derive(Debug, Default)]
-pub struct Listing {
+pub struct TableListing {
     pub exists: bool,
     pub is_dormant: bool,
     /// Our chains, `services`, and kube-proxy's base chains. A sync makes these exactly as wanted,
@@ -24,7 +24,7 @@ pub struct Listing {
     /// Sets that bear one of our names, but have another type or an element that we cannot read.
     pub wrong_sets: BTreeSet<Set>,
     /// In no order, and without those of the sets `sticky` and `lead`.
-    pub elements: Vec<(Key, Part)>,
+    pub elements: Vec<(Key, ElementValue)>,
     /// The elements of the set `lead` that have no timeout.
     pub lead: BTreeSet<Protocol>,
     pub kube_proxy: Objects,
@@ -64,7 +64,7 @@ impl Objects {
     }
 }
 
-impl Listing {
+impl TableListing {
     /// Files a chain of the table `table` under its owner.
     pub fn add_chain(&mut self, table: &str, name: &str, chain: ListedChain) {
         match if table == TABLE { Owner::of_chain(name) } else { Owner::Us } {
@@ -92,7 +92,7 @@ impl Listing {
         !self.has_kube_proxy() && self.serves_with(skeleton::NAT_CHAINS)
     }
 
-    /// The same for the guard table, in which release 0.1.0 kept all its rules.
+    /// The same for the guard table, in which an earlier release kept all its rules.
     pub fn looks_like_intact_release(&self) -> bool {
         self.serves_with(RELEASED_NAT_CHAINS)
     }
@@ -117,7 +117,7 @@ impl Listing {
 
     /// Who has written to the table `kube-proxy`, which is `self`, and to the guard table.
     /// `changes` counts the changes to them that the kernel has reported.
-    pub fn scan_result(&self, guard_table: &Listing, changes: u16) -> ScanResult {
+    pub fn scan_result(&self, guard_table: &TableListing, changes: u16) -> ScanResult {
         let has = |name: &str| self.chains.contains_key(name);
         let is_hooked = has(KUBE_PROXY_PREROUTING) && has(KUBE_PROXY_OUTPUT) && !self.is_dormant;
         let has_sets = !(self.sets.is_empty() && self.wrong_sets.is_empty());

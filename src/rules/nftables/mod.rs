@@ -1,28 +1,28 @@
 //! Builds the contents of the native tables from the model, and works out the changes that bring
 //! the kernel to them. Nothing here does I/O.
 
-mod draft;
 mod element;
-mod ledger;
 mod listing;
 mod owner;
+mod planner;
 mod rule;
 mod service;
 mod skeleton;
 mod text;
+mod transaction;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-pub use draft::{Draft, Task, pieces};
-pub use element::{Datum, Element, Field, Key, Part, Parts, Set};
-pub use ledger::Ledger;
-pub use listing::{ListedChain, Listing, Objects};
+pub use element::{Element, ElementValue, ElementValues, Field, FieldValue, Key, Set};
+pub use listing::{ListedChain, Objects, TableListing};
 pub use owner::KUBE_PROXY_PREROUTING;
+pub use planner::TablePlanner;
 pub use rule::{Flow, Pick, Rule, Term};
 pub use service::{chain_at, sticky_id};
 pub use skeleton::{LOCALNET_GUARD, NAT_PREROUTING, SERVICES, guard_chains};
-pub use text::{Spelled, render};
+pub use text::{NftSyntax, render};
+pub use transaction::{Task, Transaction, split_changes};
 
 /// We serve from kube-proxy's own table, so that kube-proxy replaces or deletes our rules when it
 /// starts, and so that Calico sees that the node uses nftables.
@@ -96,7 +96,7 @@ pub enum Change<'a> {
 
 impl Change<'_> {
     /// An upper bound on the size of the change's netlink messages.
-    pub fn weight(&self) -> usize {
+    pub fn max_bytes(&self) -> usize {
         match self {
             Change::Rule(..) => 1280,
             Change::Replace(element) | Change::Add(element) if element.chain().is_some() => 320,

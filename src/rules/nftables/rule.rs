@@ -33,11 +33,11 @@ pub enum Term {
     /// `hairpins`.
     Hairpin(u8),
     /// The client sticks to the endpoint with this id.
-    Stuck(u32),
+    IsSticky(u32),
 
     /// Records that the client sticks to the endpoint with this id, for so many seconds. The rest
     /// of the rule is skipped if the set is full.
-    Stick(u32, u32),
+    UpdateSticky(u32, u32),
     SetMark(u32),
     FlipMark(u32),
     /// Goes to the chain that the map `services` has for the packet's destination.
@@ -58,7 +58,7 @@ pub enum Flow {
     Invalid,
     New,
     /// Established or related.
-    Known,
+    Established,
     Translated,
 }
 

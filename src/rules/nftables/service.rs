@@ -13,18 +13,20 @@ use model::objects::Policy;
 use model::{Clients, Frontend, Pods, PolicyRule, PortPlan, Precedence, Verdict};
 use ring::digest;
 
-use super::{Chain, ChainName, Chains, Key, Part, Parts, Pick, Rule, Term, skeleton};
+use super::{
+    Chain, ChainName, Chains, ElementValue, ElementValues, Key, Pick, Rule, Term, skeleton,
+};
 
 /// Where a frontend has two pools of endpoints, the indexes of the local pool start here.
 const SECOND_POOL: u32 = 1 << 24;
 
 /// What a Service wants the kernel to hold for its ports. New chains are added to `chains`.
-pub(super) fn claims(
+pub(super) fn desired(
     context: &Context,
     ports: &[PortPlan],
     chains: &mut Chains,
-) -> Vec<(Key, Precedence, Parts)> {
-    let (mut claims, member) = (Vec::new(), Parts::from([Part::Member]));
+) -> Vec<(Key, Precedence, ElementValues)> {
+    let (mut desired, member) = (Vec::new(), ElementValues::from([ElementValue::Member]));
     for plan in ports {
         for frontend in plan.frontends() {
             let (ip, port) = plan.destination(frontend);
@@ -32,49 +34,49 @@ pub(super) fn claims(
             if ip.is_some_and(|ip| ip.is_unspecified()) {
                 continue;
             }
-            let front = Front::new(context, plan, frontend);
-            let key = Key::Front(
+            let builder = FrontendBuilder::new(context, plan, frontend);
+            let key = Key::Frontend(
                 ip.unwrap_or(context.node_config.family.unspecified()),
                 plan.port.protocol,
                 port,
             );
-            claims.push((key, plan.precedence_at(frontend), front.parts(chains)));
+            desired.push((key, plan.precedence_at(frontend), builder.values(chains)));
             if ip.is_none()
-                && front.verdict() != Verdict::Serve
+                && builder.verdict() != Verdict::Serve
                 && !context.node_config.is_in_nftables_mode
             {
-                let closed = Front {
+                let closed = FrontendBuilder {
                     policy_rules: Vec::new(),
                     pools: Vec::new(),
                     target_port: None,
-                    ..front
+                    ..builder
                 };
-                claims.push((
+                desired.push((
                     Key::ClosedPort(plan.port.protocol, port),
                     Precedence::FIRST,
-                    closed.parts(chains),
+                    closed.values(chains),
                 ));
             }
-            let chosen = front.pools.iter().flat_map(|pool| plan.chosen(pool.policy));
+            let chosen = builder.pools.iter().flat_map(|pool| plan.chosen(pool.policy));
             for candidate in chosen.filter(|candidate| plan.may_hairpin(candidate)) {
                 let key =
                     Key::Hairpin(plan.hairpin_sources(candidate).addr(), candidate.address.ip());
-                claims.push((key, Precedence::FIRST, member.clone()));
+                desired.push((key, Precedence::FIRST, member.clone()));
             }
         }
     }
     let closed = ports.first().filter(|_| context.node_config.is_in_nftables_mode);
-    claims.extend(closed.map(|plan| (Key::ClusterIp(plan.cluster_ip), Precedence::FIRST, member)));
-    claims
+    desired.extend(closed.map(|plan| (Key::ClusterIp(plan.cluster_ip), Precedence::FIRST, member)));
+    desired
 }
 
 /// The name of the chain that serves a frontend.
 pub fn chain_at(context: &Context, plan: &PortPlan, frontend: Frontend) -> String {
-    Front::new(context, plan, frontend).name()
+    FrontendBuilder::new(context, plan, frontend).name()
 }
 
 /// Builds the elements and the chain of one frontend of a Service port.
-struct Front<'a> {
+struct FrontendBuilder<'a> {
     context: &'a Context,
     plan: &'a PortPlan<'a>,
     frontend: Frontend,
@@ -91,8 +93,12 @@ struct Pool {
     endpoints: Vec<SocketAddr>,
 }
 
-impl<'a> Front<'a> {
-    fn new(context: &'a Context, plan: &'a PortPlan<'a>, frontend: Frontend) -> Front<'a> {
+impl<'a> FrontendBuilder<'a> {
+    fn new(
+        context: &'a Context,
+        plan: &'a PortPlan<'a>,
+        frontend: Frontend,
+    ) -> FrontendBuilder<'a> {
         let mut policy_rules = plan.policy_rules_at(frontend);
         policy_rules.retain(|policy_rule| plan.verdict(policy_rule.policy) == Verdict::Serve);
         let is_used =
@@ -105,17 +111,19 @@ impl<'a> Front<'a> {
         let pools: Vec<Pool> = policies.zip([0, SECOND_POOL]).map(pool).collect();
         let mut ports = pools.iter().flat_map(|pool| &pool.endpoints).map(SocketAddr::port);
         let target_port = ports.next().filter(|first| ports.all(|port| port == *first));
-        Front { context, plan, frontend, policy_rules, pools, target_port }
+        FrontendBuilder { context, plan, frontend, policy_rules, pools, target_port }
     }
 
-    fn parts(&self, chains: &mut Chains) -> Parts {
+    fn values(&self, chains: &mut Chains) -> ElementValues {
         let indexed =
             || self.pools.iter().flat_map(|pool| (pool.first_index..).zip(&pool.endpoints));
-        let mut parts: Vec<Part> =
-            indexed().map(|(index, to)| Part::Address(index, to.ip())).collect();
+        let mut values: Vec<ElementValue> =
+            indexed().map(|(index, to)| ElementValue::Address(index, to.ip())).collect();
         match self.target_port {
-            Some(port) => parts.push(Part::TargetPort(port)),
-            None => parts.extend(indexed().map(|(index, to)| Part::Port(index, to.port()))),
+            Some(port) => values.push(ElementValue::TargetPort(port)),
+            None => {
+                values.extend(indexed().map(|(index, to)| ElementValue::Port(index, to.port())))
+            }
         }
         let name = self.name();
         let known = chains.get_key_value(&*name).map(|(known, _)| known.clone());
@@ -124,8 +132,8 @@ impl<'a> Front<'a> {
             chains.insert(name.clone(), Chain { hook: None, rules: self.rules() });
             name
         });
-        parts.push(Part::Goto(name));
-        parts.into()
+        values.push(ElementValue::Goto(name));
+        values.into()
     }
 
     fn verdict(&self) -> Verdict {
@@ -189,10 +197,9 @@ impl<'a> Front<'a> {
     fn rules(&self) -> Vec<Rule> {
         let mut rules: Vec<Rule> = Vec::new();
         let allowed = self.allowed_sources();
-        for strangers in
-            allowed.map_or(Vec::new(), |it| all_but(self.context.node_config.family, it))
+        for denied in allowed.map_or(Vec::new(), |it| all_but(self.context.node_config.family, it))
         {
-            rules.push([strangers, Term::Drop].into());
+            rules.push([denied, Term::Drop].into());
         }
         for policy_rule in &self.policy_rules {
             let Some(pool) = self.pools.iter().find(|pool| pool.policy == policy_rule.policy)
@@ -256,10 +263,20 @@ impl<'a> Front<'a> {
             let ids: Vec<u32> =
                 pool.endpoints.iter().map(|to| sticky_id(self.plan, seconds, *to)).collect();
             for (to, id) in pool.endpoints.iter().zip(&ids) {
-                add(&[protocol(), Term::Stuck(*id), Term::Stick(*id, seconds), Term::Dnat(*to)]);
+                add(&[
+                    protocol(),
+                    Term::IsSticky(*id),
+                    Term::UpdateSticky(*id, seconds),
+                    Term::Dnat(*to),
+                ]);
             }
             for ((to, id), left) in pool.endpoints.iter().zip(&ids).zip((1..=count).rev()) {
-                add(&[protocol(), Term::OneIn(left), Term::Stick(*id, seconds), Term::Dnat(*to)]);
+                add(&[
+                    protocol(),
+                    Term::OneIn(left),
+                    Term::UpdateSticky(*id, seconds),
+                    Term::Dnat(*to),
+                ]);
             }
         }
         let (is_node_port, has_one_port) =
@@ -314,15 +331,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn strangers_are_exactly_those_outside_the_allowed_ranges() {
+    fn denied_sources_are_exactly_those_outside_the_allowed_ranges() {
         let ip = |text: &str| text.parse::<IpAddr>().unwrap();
-        let strangers = |ranges: &[&str]| {
+        let denied = |ranges: &[&str]| {
             all_but(Family::V4, ranges.iter().map(|it| it.parse().unwrap()).collect())
         };
-        assert_eq!(strangers(&[]), [Term::SourceBetween(ip("0.0.0.0"), ip("255.255.255.255"))]);
-        assert_eq!(strangers(&["0.0.0.0/0", "10.0.0.0/8"]), []);
+        assert_eq!(denied(&[]), [Term::SourceBetween(ip("0.0.0.0"), ip("255.255.255.255"))]);
+        assert_eq!(denied(&["0.0.0.0/0", "10.0.0.0/8"]), []);
         assert_eq!(
-            strangers(&["128.0.0.0/1", "0.0.0.1/32", "10.1.0.0/16", "10.0.0.0/8", "11.0.0.0/8"]),
+            denied(&["128.0.0.0/1", "0.0.0.1/32", "10.1.0.0/16", "10.0.0.0/8", "11.0.0.0/8"]),
             [
                 Term::Source(ip("0.0.0.0").into(), true),
                 Term::SourceBetween(ip("0.0.0.2"), ip("9.255.255.255")),

@@ -50,7 +50,7 @@ fn localnet_guard() -> (ChainName, Chain) {
     let harmless = [
         Term::Destination(IPV4_LOOPBACK, false),
         Term::FromLoopback,
-        Term::Flow(Flow::Known),
+        Term::Flow(Flow::Established),
         Term::Flow(Flow::Translated),
     ];
     let rules = harmless.into_iter().map(|term| [term, Term::Accept].into());

@@ -4,16 +4,16 @@ use std::fmt::{self, Display, Formatter};
 
 use model::net::{Family, Protocol};
 
-use super::{Chain, Change, Datum, Element, Field, Flow, Ledger, Pick, Rule, Set, Term};
+use super::{Chain, Change, Element, Field, FieldValue, Flow, Pick, Rule, Set, TablePlanner, Term};
 use crate::nftables::{Chains, GUARD_TABLE, TABLE, guard_chains};
 
 /// Displays a rule or a change of this family as `nft` would write it.
-pub struct Spelled<T>(pub Family, pub T);
+pub struct NftSyntax<T>(pub Family, pub T);
 
 /// Both tables, as `nft -f` reads them.
-pub fn render(family: Family, ledger: &Ledger) -> String {
-    let (ip, sets) = (family.pick("ip", "ip6"), sets(family, ledger));
-    let [chains, guard] = [ledger.chains(), &guard_chains(family)].map(|it| chains(family, it));
+pub fn render(family: Family, planner: &TablePlanner) -> String {
+    let (ip, sets) = (family.pick("ip", "ip6"), sets(family, planner));
+    let [chains, guard] = [planner.chains(), &guard_chains(family)].map(|it| chains(family, it));
     format!("table {ip} {TABLE} {{\n{sets}{chains}}}\ntable {ip} {GUARD_TABLE} {{\n{guard}}}\n")
 }
 
@@ -21,7 +21,7 @@ fn block(kind: &str, name: &str, lines: Vec<String>) -> String {
     format!("\t{kind} {name} {{\n\t\t{}\n\t}}\n", lines.join("\n\t\t"))
 }
 
-fn sets(family: Family, ledger: &Ledger) -> String {
+fn sets(family: Family, planner: &TablePlanner) -> String {
     let mut text = String::new();
     for set in Set::ALL {
         let (name, key, value) = set.shape();
@@ -33,9 +33,9 @@ fn sets(family: Family, ledger: &Ledger) -> String {
         if set == Set::Sticky {
             lines.extend([format!("size {}", Set::MOST_STICKY), "flags dynamic,timeout".into()]);
         }
-        let all = ledger
-            .keys()
-            .flat_map(|key| ledger.wanted_parts(key).iter().map(move |part| Element(key, part)));
+        let all = planner.keys().flat_map(|key| {
+            planner.desired_values(key).iter().map(move |value| Element(key, value))
+        });
         let mut elements: Vec<_> =
             all.filter(|it| it.set() == set).map(|it| format!("\t{it},")).collect();
         if set == Set::Lead {
@@ -58,7 +58,7 @@ fn chains(family: Family, chains: &Chains) -> String {
                 ["prerouting", "input", "forward", "output", "postrouting"][hook.point as usize];
             format!("type {} hook {point} priority {}; policy accept;", hook.kind(), hook.priority)
         });
-        let rules = rules.iter().map(|rule| Spelled(family, rule).to_string());
+        let rules = rules.iter().map(|rule| NftSyntax(family, rule).to_string());
         text += &block("chain", name, declaration.into_iter().chain(rules).collect());
     }
     text
@@ -75,28 +75,28 @@ fn type_name(family: Family, field: Field) -> &'static str {
     }
 }
 
-impl Display for Datum<'_> {
+impl Display for FieldValue<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self {
-            Datum::Address(ip) => ip.fmt(f),
-            Datum::Protocol(protocol) => protocol.fmt(f),
-            Datum::Port(port) => port.fmt(f),
-            Datum::Index(index) => write!(f, "{:x}:{:x}", index >> 16, index & 0xffff),
-            Datum::Goto(chain) => write!(f, "goto {chain}"),
+            FieldValue::Address(ip) => ip.fmt(f),
+            FieldValue::Protocol(protocol) => protocol.fmt(f),
+            FieldValue::Port(port) => port.fmt(f),
+            FieldValue::Index(index) => write!(f, "{:x}:{:x}", index >> 16, index & 0xffff),
+            FieldValue::Goto(chain) => write!(f, "goto {chain}"),
         }
     }
 }
 
 impl Display for Element<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        for (index, datum) in self.key().enumerate() {
-            write!(f, "{}{datum}", if index == 0 { "" } else { " . " })?;
+        for (index, field_value) in self.key().enumerate() {
+            write!(f, "{}{field_value}", if index == 0 { "" } else { " . " })?;
         }
         self.value().map_or(Ok(()), |value| write!(f, " : {value}"))
     }
 }
 
-impl Display for Spelled<&Change<'_>> {
+impl Display for NftSyntax<&Change<'_>> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match *self.1 {
             Change::Table => f.write_str("add table"),
@@ -110,7 +110,7 @@ impl Display for Spelled<&Change<'_>> {
             Change::Chain(name, _) => write!(f, "add chain {name}"),
             Change::Flush(name) => write!(f, "flush chain {name}"),
             Change::DeleteChain(name) => write!(f, "delete chain {name}"),
-            Change::Rule(name, rule) => write!(f, "add rule {name} {}", Spelled(self.0, rule)),
+            Change::Rule(name, rule) => write!(f, "add rule {name} {}", NftSyntax(self.0, rule)),
             Change::Add(it) | Change::Replace(it) => {
                 write!(f, "add element {} {{ {it} }}", it.set().name())
             }
@@ -119,17 +119,17 @@ impl Display for Spelled<&Change<'_>> {
     }
 }
 
-impl Display for Spelled<&Rule> {
+impl Display for NftSyntax<&Rule> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         for (index, term) in self.1.iter().enumerate() {
             f.write_str(if index == 0 { "" } else { " " })?;
-            spell(self.0, term, f)?;
+            write_term(self.0, term, f)?;
         }
         Ok(())
     }
 }
 
-fn spell(family: Family, term: &Term, f: &mut Formatter) -> fmt::Result {
+fn write_term(family: Family, term: &Term, f: &mut Formatter) -> fmt::Result {
     const TRANSPORT: &str = "meta l4proto . th dport";
     let (ip, not) = (family.pick("ip", "ip6"), |is: &bool| if *is { "" } else { "!= " });
     let client = |id: &u32| format!("{ip} saddr . meta mark & 0 | {id:#x}");
@@ -147,7 +147,7 @@ fn spell(family: Family, term: &Term, f: &mut Formatter) -> fmt::Result {
         Term::Protocol(protocol) => write!(f, "meta l4proto {protocol}"),
         Term::Flow(Flow::Invalid) => f.write_str("ct state invalid"),
         Term::Flow(Flow::New) => f.write_str("ct state new"),
-        Term::Flow(Flow::Known) => f.write_str("ct state established,related"),
+        Term::Flow(Flow::Established) => f.write_str("ct state established,related"),
         Term::Flow(Flow::Translated) => f.write_str("ct status dnat"),
         Term::Marked(mark) => write!(f, "meta mark & {mark:#x} != 0"),
         Term::OneIn(count) => write!(f, "numgen random mod {count} 0"),
@@ -159,8 +159,8 @@ fn spell(family: Family, term: &Term, f: &mut Formatter) -> fmt::Result {
         Term::Hairpin(bits) => {
             write!(f, "{ip} saddr & {} . {ip} daddr @hairpins", family.mask(*bits))
         }
-        Term::Stuck(id) => write!(f, "{} @sticky", client(id)),
-        Term::Stick(id, seconds) => {
+        Term::IsSticky(id) => write!(f, "{} @sticky", client(id)),
+        Term::UpdateSticky(id, seconds) => {
             write!(f, "update @sticky {{ {} timeout {seconds}s }}", client(id))
         }
         Term::SetMark(mark) => write!(f, "meta mark set meta mark | {mark:#x}"),
@@ -170,7 +170,7 @@ fn spell(family: Family, term: &Term, f: &mut Formatter) -> fmt::Result {
         Term::Pick(Pick { first, count, is_node_port, has_one_port }) => {
             let blank =
                 if *is_node_port { format!(" & {}", family.unspecified()) } else { String::new() };
-            let front = format!("{ip} daddr{blank} . {TRANSPORT}");
+            let frontend = format!("{ip} daddr{blank} . {TRANSPORT}");
             let ports = if *has_one_port {
                 "map @target-ports"
             } else {
@@ -179,7 +179,7 @@ fn spell(family: Family, term: &Term, f: &mut Formatter) -> fmt::Result {
             write!(
                 f,
                 "meta priority set numgen random mod {count} offset {first} meta priority set meta priority \
-                 dnat to {front} . meta priority map @endpoints : {front} {ports}"
+                 dnat to {frontend} . meta priority map @endpoints : {frontend} {ports}"
             )
         }
         Term::Dnat(to) => write!(f, "dnat to {to}"),

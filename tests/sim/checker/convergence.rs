@@ -10,7 +10,7 @@ use model::kernel::Capabilities;
 use model::net::Family;
 use model::settings::Backend;
 use rules::iptables::{Listing, Planner, restore_text};
-use rules::nftables::{Draft, Ledger, TABLE, guard_chains};
+use rules::nftables::{TABLE, TablePlanner, Transaction, guard_chains};
 
 use crate::World;
 use crate::api::SERVICES;
@@ -72,13 +72,15 @@ impl World {
         let (cluster, netfilter) = (self.server.borrow().cluster(), self.netfilter.borrow());
         for family in Family::BOTH {
             let node_config = NodeConfig::new(family, &self.settings, cluster.node(), &self.host());
-            let mut ledger = Ledger::of(
+            let mut planner = TablePlanner::of(
                 &Context { node_config, capabilities: Capabilities::default() },
                 &cluster,
             );
             let mut fresh = NativeTable::default();
-            ledger.learn(fresh.list(TABLE, Some(ledger.chains())));
-            fresh.commit(&Draft::of(&ledger, &ledger.tasks(false)).changes).expect("a fresh start");
+            planner.record_listing(fresh.list(TABLE, Some(planner.chains())));
+            fresh
+                .commit(&Transaction::of(&planner, &planner.tasks(false)).changes)
+                .expect("a fresh start");
             fresh.lead = Some(None);
             if netfilter.guard_tables[family].chains != guard_chains(family) {
                 self.violate(format!("2: the {family} guard table is wrong"));

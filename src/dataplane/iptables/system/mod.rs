@@ -174,8 +174,8 @@ impl System {
         remove_rules(false)?;
         let written: Vec<_> =
             edits.iter().filter(|edit| edit.adds_hooks() || edit.chain_count() > 0).collect();
-        let is_crowded = self.nft.borrow_mut().is_crowded();
-        if is_crowded
+        let has_busy_neighbour = self.nft.borrow_mut().has_busy_neighbour();
+        if has_busy_neighbour
             && written.iter().any(|edit| edit.chain_count() + edit.rules_written() > PIECE_LINES)
         {
             for piece in written.iter().flat_map(|edit| edit.in_pieces(PIECE_LINES)) {

@@ -11,14 +11,14 @@ use std::time::Duration;
 use model::firewall::{Fault, Rejection};
 use model::kernel::{Absence, Feature, Gap};
 use model::net::Family;
-use rules::nftables::{Chains, Change, GUARD_TABLE, Listing, Set, Spelled, TABLE};
+use rules::nftables::{Chains, Change, GUARD_TABLE, NftSyntax, Set, TABLE, TableListing};
 use tokio::io::Interest;
 
 use super::{Kernel, StickyClient};
 use crate::dataplane::NetlinkEvents;
 use crate::host::kconfig::{self, KernelConfig, NATIVE_SINCE, Version};
 use crate::host::netlink::Netlink;
-use crate::host::nftables::{Batch, Objection, Table};
+use crate::host::nftables::{Batch, BatchError, Table};
 use crate::host::{self, gap, modules, sysctl};
 
 const TRIAL_TABLE: &str = "edge-kube-proxy-trial";
@@ -27,53 +27,53 @@ const MARK_BYTES: usize = 40;
 /// A batch of so many sticky clients fits the smallest usual socket buffer.
 const CLIENTS_PER_BATCH: usize = 500;
 /// However often other programs commit, netlink events are read no more often than this.
-const STIR_PAUSE: Duration = Duration::from_millis(100);
+const EVENT_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct System {
     /// The socket stays open, because closing one after a commit waits for the kernel to free old
     /// objects.
-    link: RefCell<Option<Link>>,
+    connection: RefCell<Option<Connection>>,
     events: Rc<RefCell<NetlinkEvents>>,
     config: OnceCell<KernelConfig>,
-    has_just_stirred: Cell<bool>,
+    has_just_woken: Cell<bool>,
 }
 
-struct Link {
+struct Connection {
     netlink: Netlink,
     /// How many bytes of changes one batch can have, as last measured.
-    room: usize,
+    limit: usize,
 }
 
-impl Link {
+impl Connection {
     /// Commits a batch for which it does not matter which message the kernel refuses.
     fn commit(&mut self, batch: Batch) -> io::Result<()> {
-        batch.commit(&mut self.netlink)?.map_err(|objection| objection.error)
+        batch.commit(&mut self.netlink)?.map_err(|refusal| refusal.error)
     }
 }
 
 impl System {
     pub fn new(events: Rc<RefCell<NetlinkEvents>>) -> System {
         System {
-            link: None.into(),
+            connection: None.into(),
             events,
             config: OnceCell::new(),
-            has_just_stirred: false.into(),
+            has_just_woken: false.into(),
         }
     }
 
     /// Runs `request` on the socket. After an error that may hold half an answer, so it is then
     /// closed.
-    fn with<T>(&self, errand: impl FnOnce(&mut Link) -> io::Result<T>) -> Result<T, Fault> {
-        let mut link = self.link.take().map_or_else(|| self.connect(), Ok)?;
-        let result = errand(&mut link)?;
-        self.link.replace(Some(link));
+    fn with<T>(&self, request: impl FnOnce(&mut Connection) -> io::Result<T>) -> Result<T, Fault> {
+        let mut connection = self.connection.take().map_or_else(|| self.connect(), Ok)?;
+        let result = request(&mut connection)?;
+        self.connection.replace(Some(connection));
         Ok(result)
     }
 
-    fn connect(&self) -> io::Result<Link> {
+    fn connect(&self) -> io::Result<Connection> {
         let netlink = Netlink::netfilter()?;
         self.events.borrow_mut().ignore(netlink.identify()?)?;
-        Ok(Link { netlink, room: 0 })
+        Ok(Connection { netlink, limit: 0 })
     }
 
     fn has_nf_tables(&self) -> Result<bool, Fault> {
@@ -88,11 +88,11 @@ impl System {
         ends: bool,
     ) -> Result<(), Fault> {
         let batch = write::batch(Table::new(family, table), family, changes);
-        let verdict = self.with(|Link { netlink, .. }| match ends {
+        let verdict = self.with(|Connection { netlink, .. }| match ends {
             true => batch.commit(netlink),
-            false => batch.try_out(netlink),
+            false => batch.dry_run(netlink),
         })?;
-        verdict.map_err(|Objection { to, error }| {
+        verdict.map_err(|BatchError { to, error }| {
             let change = to.and_then(|label| changes.get(label as usize));
             match (error.kind(), change) {
                 (io::ErrorKind::PermissionDenied, None) => Fault::NoPermission,
@@ -101,7 +101,7 @@ impl System {
                         Some(libc::ENFILE) => "the set is full".into(),
                         _ => error.to_string(),
                     },
-                    place: change.map(|change| format!("`{}`", Spelled(family, change))),
+                    place: change.map(|change| format!("`{}`", NftSyntax(family, change))),
                 }),
             }
         })
@@ -112,34 +112,40 @@ impl Kernel for System {
     fn commit(&self, family: Family, table: &str, changes: &[Change]) -> Result<(), Fault> {
         changes
             .iter()
-            .for_each(|change| log::trace!("{family} {table}: {}", Spelled(family, change)));
+            .for_each(|change| log::trace!("{family} {table}: {}", NftSyntax(family, change)));
         self.send(family, table, changes, true)
     }
 
-    fn room(&self, wanted: usize) -> usize {
-        let room = self.with(|link| {
-            if link.room < wanted {
-                link.room = link.netlink.make_room(wanted + MARK_BYTES)?.saturating_sub(MARK_BYTES);
+    fn limit(&self, wanted: usize) -> usize {
+        let limit = self.with(|connection| {
+            if connection.limit < wanted {
+                connection.limit =
+                    connection.netlink.make_room(wanted + MARK_BYTES)?.saturating_sub(MARK_BYTES);
             }
-            Ok(link.room)
+            Ok(connection.limit)
         });
         // The commit will meet the same error, and report it.
-        room.unwrap_or(wanted)
+        limit.unwrap_or(wanted)
     }
 
     async fn pause(&self) {
         tokio::task::yield_now().await;
     }
 
-    fn try_out(&self, family: Family, changes: &[Change]) -> Result<(), Fault> {
+    fn dry_run(&self, family: Family, changes: &[Change]) -> Result<(), Fault> {
         self.send(family, TRIAL_TABLE, changes, false)
     }
 
-    fn list(&self, family: Family, table: &str, known: Option<&Chains>) -> Result<Listing, Fault> {
+    fn list(
+        &self,
+        family: Family,
+        table: &str,
+        known: Option<&Chains>,
+    ) -> Result<TableListing, Fault> {
         match self.has_nf_tables()? {
             // A proxy on iptables lists too, and should not be left with the socket.
             true => Ok(read::list(&mut Netlink::netfilter()?, family, table, known)?),
-            false => Ok(Listing::default()),
+            false => Ok(TableListing::default()),
         }
     }
 
@@ -150,40 +156,43 @@ impl Kernel for System {
 
     fn released_clients(&self, family: Family) -> Result<Vec<StickyClient>, Fault> {
         let table = Table::new(family, GUARD_TABLE);
-        self.with(|link| read::sticky_clients(&mut link.netlink, table, &|_| true))
+        self.with(|connection| read::sticky_clients(&mut connection.netlink, table, &|_| true))
     }
 
-    fn stick(&self, family: Family, clients: &[StickyClient]) -> Result<(), Fault> {
+    fn add_sticky_clients(&self, family: Family, clients: &[StickyClient]) -> Result<(), Fault> {
         self.commit(family, TABLE, &[Change::Table, Change::Set(Set::Sticky)])?;
         let table = Table::new(family, TABLE);
-        let mut batches = clients.chunks(CLIENTS_PER_BATCH).map(|some| write::stick(table, some));
-        self.with(|link| batches.try_for_each(|batch| link.commit(batch)))
+        let mut batches =
+            clients.chunks(CLIENTS_PER_BATCH).map(|some| write::add_sticky_clients(table, some));
+        self.with(|connection| batches.try_for_each(|batch| connection.commit(batch)))
     }
 
-    fn unstick(&self, family: Family, remaining: &[u32]) -> Result<(), Fault> {
+    fn prune_sticky_clients(&self, family: Family, remaining: &[u32]) -> Result<(), Fault> {
         let (table, is_stale) =
             (Table::new(family, TABLE), |id| remaining.binary_search(&id).is_err());
-        self.with(|link| {
-            let stale = read::sticky_clients(&mut link.netlink, table, &is_stale)?;
+        self.with(|connection| {
+            let stale = read::sticky_clients(&mut connection.netlink, table, &is_stale)?;
             stale
                 .chunks(CLIENTS_PER_BATCH)
-                .try_for_each(|some| link.commit(write::unstick(table, some)))
+                .try_for_each(|some| connection.commit(write::prune_sticky_clients(table, some)))
         })
     }
 
-    fn disturbances(&self, family: Family) -> u32 {
+    fn foreign_changes(&self, family: Family) -> u32 {
         self.events.borrow_mut().counts().native[family]
     }
 
-    async fn stir(&self) {
-        if self.has_just_stirred.replace(!self.has_just_stirred.get()) {
-            return tokio::time::sleep(STIR_PAUSE).await;
+    async fn wait_for_events(&self) {
+        if self.has_just_woken.replace(!self.has_just_woken.get()) {
+            return tokio::time::sleep(EVENT_PAUSE).await;
         }
         // tokio's `UdpSocket` is the one safe wrapper that takes any datagram socket.
-        let doorbell = self.events.borrow().doorbell();
-        match doorbell.map(|socket| tokio::net::UdpSocket::from_std(socket.into())) {
-            Some(Ok(doorbell)) => drop(doorbell.ready(Interest::READABLE | Interest::ERROR).await),
-            _ => tokio::time::sleep(STIR_PAUSE * 10).await,
+        let event_socket = self.events.borrow().event_socket();
+        match event_socket.map(|socket| tokio::net::UdpSocket::from_std(socket.into())) {
+            Some(Ok(event_socket)) => {
+                drop(event_socket.ready(Interest::READABLE | Interest::ERROR).await)
+            }
+            _ => tokio::time::sleep(EVENT_PAUSE * 10).await,
         }
     }
 

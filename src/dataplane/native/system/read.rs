@@ -3,7 +3,9 @@
 use std::io;
 
 use model::net::{Family, Protocol};
-use rules::nftables::{Chains, Datum, Element, Field, ListedChain, Listing, SERVICES, Set};
+use rules::nftables::{
+    Chains, Element, Field, FieldValue, ListedChain, SERVICES, Set, TableListing,
+};
 
 use super::write::{self, ELEMENT_KEY, ELEMENT_TIMEOUT, ELEMENT_VALUE, ELEMENTS, SET_NAME};
 use crate::dataplane::native::StickyClient;
@@ -20,7 +22,7 @@ pub(super) fn list(
     family: Family,
     table: &str,
     known: Option<&Chains>,
-) -> io::Result<Listing> {
+) -> io::Result<TableListing> {
     let no_chains = Chains::new();
     let mut reader = Reader::new(family, table, known.unwrap_or(&no_chains));
     let table = Table::new(family, table);
@@ -76,14 +78,14 @@ pub struct Reader<'a> {
     family: Family,
     table: &'a str,
     known: &'a Chains,
-    pub listing: Listing,
+    pub listing: TableListing,
     /// Whether all rules so far were right, in the chain that is being read.
     is_right_so_far: bool,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(family: Family, table: &'a str, known: &'a Chains) -> Reader<'a> {
-        Reader { family, table, known, listing: Listing::default(), is_right_so_far: false }
+        Reader { family, table, known, listing: TableListing::default(), is_right_so_far: false }
     }
 
     pub fn table(&mut self, table: Attributes) {
@@ -128,7 +130,7 @@ impl<'a> Reader<'a> {
         let wanted = self.known.get(name).map_or(&[][..], |known| &known.rules);
         let is_next = wanted
             .get(listed.length)
-            .is_some_and(|it| write::program(self.family, it).is_listed_as(rule));
+            .is_some_and(|it| write::expressions(self.family, it).is_listed_as(rule));
         self.is_right_so_far = (listed.length == 0 || self.is_right_so_far) && is_next;
         listed.length += 1;
         listed.is_right = self.is_right_so_far && listed.length == wanted.len();
@@ -151,13 +153,13 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn data_of<'b>(&self, set: Set, element: Attributes<'b>) -> Option<Vec<Datum<'b>>> {
+    fn data_of<'b>(&self, set: Set, element: Attributes<'b>) -> Option<Vec<FieldValue<'b>>> {
         let ((_, fields, value), mut data) = (set.shape(), Vec::new());
         let mut key = element.nested(ELEMENT_KEY)?.get(1)?;
         for field in fields {
             let (bytes, rest) =
                 key.split_at_checked(write::measure(self.family, *field).1.next_multiple_of(4))?;
-            data.push(datum(*field, bytes)?);
+            data.push(field_value(*field, bytes)?);
             key = rest;
         }
         data.extend(match value {
@@ -166,9 +168,9 @@ impl<'a> Reader<'a> {
                 let verdict = element.nested(ELEMENT_VALUE)?.nested(2)?;
                 let chain =
                     verdict.text(2).filter(|_| verdict.number(1) == Some(libc::NFT_GOTO as u32));
-                Some(Datum::Goto(chain.unwrap_or_default()))
+                Some(FieldValue::Goto(chain.unwrap_or_default()))
             }
-            Some(field) => Some(datum(field, element.nested(ELEMENT_VALUE)?.get(1)?)?),
+            Some(field) => Some(field_value(field, element.nested(ELEMENT_VALUE)?.get(1)?)?),
             None => None,
         });
         Some(data)
@@ -179,12 +181,12 @@ fn protocol(bytes: &[u8]) -> Option<Protocol> {
     Protocol::ALL.into_iter().find(|it| bytes.first() == Some(&it.number()))
 }
 
-fn datum(field: Field, bytes: &[u8]) -> Option<Datum<'static>> {
+fn field_value(field: Field, bytes: &[u8]) -> Option<FieldValue<'static>> {
     Some(match field {
-        Field::Address => Datum::Address(netlink::ip_from(bytes)?),
-        Field::Protocol => Datum::Protocol(protocol(bytes)?),
-        Field::Port => Datum::Port(u16::from_be_bytes(*bytes.first_chunk()?)),
-        Field::Index | Field::Id => Datum::Index(netlink::u32_at(bytes, 0)?),
+        Field::Address => FieldValue::Address(netlink::ip_from(bytes)?),
+        Field::Protocol => FieldValue::Protocol(protocol(bytes)?),
+        Field::Port => FieldValue::Port(u16::from_be_bytes(*bytes.first_chunk()?)),
+        Field::Index | Field::Id => FieldValue::Index(netlink::u32_at(bytes, 0)?),
         Field::Verdict => return None,
     })
 }

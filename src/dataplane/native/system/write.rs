@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use model::net::{Family, Protocol};
-use rules::nftables::{Change, Datum, Element, Field, Flow, Pick, Rule, Set, Term};
+use rules::nftables::{Change, Element, Field, FieldValue, Flow, Pick, Rule, Set, Term};
 
 use crate::dataplane::native::StickyClient;
 use crate::host::netlink::{self, octets, push_nested, push_number, push_text};
@@ -28,7 +28,10 @@ pub(super) fn batch(table: Table, family: Family, changes: &[Change]) -> Batch {
         let before = batch.bytes();
         batch.label = index;
         add(&mut batch, table, family, change);
-        debug_assert!(batch.bytes() - before <= change.weight(), "{change:?} is heavier");
+        debug_assert!(
+            batch.bytes() - before <= change.max_bytes(),
+            "{change:?} is larger than its bound"
+        );
     }
     batch
 }
@@ -39,13 +42,13 @@ fn add(batch: &mut Batch, table: Table, family: Family, change: &Change) {
         // Each field of a key fills whole registers.
         let key = |message: &mut Vec<u8>| {
             for field in element.key() {
-                push_datum(message, field);
+                push_field(message, field);
                 netlink::pad(message);
             }
         };
         let value = |message: &mut Vec<u8>| match element.value().filter(|_| kind == NEW_ELEMENT) {
-            Some(Datum::Goto(chain)) => Verdict::Goto(chain).write(message, ELEMENT_VALUE),
-            Some(value) => push_data(message, ELEMENT_VALUE, &|it| push_datum(it, value)),
+            Some(FieldValue::Goto(chain)) => Verdict::Goto(chain).write(message, ELEMENT_VALUE),
+            Some(value) => push_data(message, ELEMENT_VALUE, &|it| push_field(it, value)),
             None => {}
         };
         add(kind, &|message| push_element(message, element.set(), &key, &value));
@@ -101,12 +104,12 @@ fn add(batch: &mut Batch, table: Table, family: Family, change: &Change) {
         }
         Change::Rule(name, rule) => add(NEW_RULE, &|message| {
             push_text(message, RULE_CHAIN, name);
-            program(family, rule).write(message);
+            expressions(family, rule).write(message);
         }),
     }
 }
 
-pub(super) fn stick(table: Table, clients: &[StickyClient]) -> Batch {
+pub(super) fn add_sticky_clients(table: Table, clients: &[StickyClient]) -> Batch {
     let mut batch = Batch::default();
     for client @ (.., seconds) in clients {
         let key = |message: &mut Vec<u8>| push_client(message, client);
@@ -127,8 +130,8 @@ fn push_seconds(message: &mut Vec<u8>, kind: u16, seconds: u32) {
 
 /// Each client is added before it is deleted, so that one that has timed out meanwhile does not
 /// fail the transaction.
-pub(super) fn unstick(table: Table, clients: &[StickyClient]) -> Batch {
-    let mut batch = stick(table, clients);
+pub(super) fn prune_sticky_clients(table: Table, clients: &[StickyClient]) -> Batch {
+    let mut batch = add_sticky_clients(table, clients);
     for client in clients {
         let key = |message: &mut Vec<u8>| push_client(message, client);
         batch.add(DELETE_ELEMENT, table, &|it| push_element(it, Set::Sticky, &key, &|_| {}));
@@ -152,14 +155,14 @@ fn push_data(message: &mut Vec<u8>, kind: u16, fill: Fill) {
     push_nested(message, kind, &|data| netlink::push_filled(data, 1, fill));
 }
 
-fn push_datum(message: &mut Vec<u8>, datum: Datum) {
-    match datum {
-        Datum::Address(IpAddr::V4(ip)) => message.extend_from_slice(&ip.octets()),
-        Datum::Address(IpAddr::V6(ip)) => message.extend_from_slice(&ip.octets()),
-        Datum::Protocol(protocol) => message.push(protocol.number()),
-        Datum::Port(port) => message.extend_from_slice(&port.to_be_bytes()),
-        Datum::Index(index) => message.extend_from_slice(&index.to_ne_bytes()),
-        Datum::Goto(_) => {}
+fn push_field(message: &mut Vec<u8>, field_value: FieldValue) {
+    match field_value {
+        FieldValue::Address(IpAddr::V4(ip)) => message.extend_from_slice(&ip.octets()),
+        FieldValue::Address(IpAddr::V6(ip)) => message.extend_from_slice(&ip.octets()),
+        FieldValue::Protocol(protocol) => message.push(protocol.number()),
+        FieldValue::Port(port) => message.extend_from_slice(&port.to_be_bytes()),
+        FieldValue::Index(index) => message.extend_from_slice(&index.to_ne_bytes()),
+        FieldValue::Goto(_) => {}
     }
 }
 
@@ -199,101 +202,101 @@ pub(super) fn declaration(family: Family, set: Set) -> Vec<(u16, u32)> {
     numbers
 }
 
-pub(super) fn program(family: Family, rule: &Rule) -> Program {
-    let mut writer = Writer { family, program: Program::default() };
+pub(super) fn expressions(family: Family, rule: &Rule) -> Expressions {
+    let mut writer = Writer { family, expressions: Expressions::default() };
     rule.iter().for_each(|term| writer.write(term));
-    writer.program
+    writer.expressions
 }
 
 /// A lookup key starts in this register. The longest key ends before `ADDRESS`.
-const KEY: Word = Word(0);
-const ADDRESS: Word = Word(8);
-const PORT: Word = Word(12);
-const RANDOM: Word = Word(14);
-const PRIORITY: Word = Word(15);
+const KEY: Register = Register(0);
+const ADDRESS: Register = Register(8);
+const PORT: Register = Register(12);
+const RANDOM: Register = Register(14);
+const PRIORITY: Register = Register(15);
 
 struct Writer {
     family: Family,
-    program: Program,
+    expressions: Expressions,
 }
 
 impl Writer {
     fn write(&mut self, term: &Term) {
         const LOOPBACK_INDEX: u32 = 1;
         const LOCAL_ROUTE: u32 = 2;
-        let (family, program, key) = (self.family, &mut self.program, KEY.register());
+        let (family, expressions, key) = (self.family, &mut self.expressions, KEY.register());
         match *term {
             Term::Source(range, is_equal) => self.match_range(true, range, is_equal),
             Term::Destination(range, is_equal) => self.match_range(false, range, is_equal),
             Term::SourceBetween(first, last) => {
                 self.load_address(true, family.bits(), KEY);
-                self.program.between(KEY, &octets(first), &octets(last));
+                self.expressions.between(KEY, &octets(first), &octets(last));
             }
             Term::Interface(ref name, is_equal) => {
                 let mut whole = name.as_bytes().to_vec();
                 whole.resize(libc::IFNAMSIZ, 0);
-                program.load_meta(Meta::InputName, KEY);
-                program.compare(
+                expressions.load_meta(Meta::InputName, KEY);
+                expressions.compare(
                     KEY,
                     is_equal,
                     name.strip_suffix('+').map_or(&whole, str::as_bytes),
                 );
             }
             Term::FromLoopback => {
-                program.load_meta(Meta::InputIndex, KEY);
-                program.compare(KEY, true, &LOOPBACK_INDEX.to_ne_bytes());
+                expressions.load_meta(Meta::InputIndex, KEY);
+                expressions.compare(KEY, true, &LOOPBACK_INDEX.to_ne_bytes());
             }
             Term::LocalSource | Term::LocalDestination => {
                 // The type of the route to the source, or to the destination.
-                program.step(
+                expressions.push(
                     "fib",
                     &[(1, key), (2, 3), (3, if *term == Term::LocalSource { 1 } else { 2 })],
                 );
-                program.compare(KEY, true, &LOCAL_ROUTE.to_ne_bytes());
+                expressions.compare(KEY, true, &LOCAL_ROUTE.to_ne_bytes());
             }
             Term::Protocol(protocol) => {
-                program.load_meta(Meta::Protocol, KEY);
-                program.compare(KEY, true, &[protocol.number()]);
+                expressions.load_meta(Meta::Protocol, KEY);
+                expressions.compare(KEY, true, &[protocol.number()]);
             }
             Term::Flow(flow) => {
                 let (what, bits) = match flow {
                     Flow::Invalid => (libc::NFT_CT_STATE, 1),
                     Flow::New => (libc::NFT_CT_STATE, 8),
-                    Flow::Known => (libc::NFT_CT_STATE, 2 | 4),
+                    Flow::Established => (libc::NFT_CT_STATE, 2 | 4),
                     Flow::Translated => (libc::NFT_CT_STATUS, 32),
                 };
-                program.step("ct", &[(1, key), (2, what as u32)]);
+                expressions.push("ct", &[(1, key), (2, what as u32)]);
                 self.match_any_of(bits);
             }
             Term::Marked(mark) => {
-                program.load_meta(Meta::Mark, KEY);
+                expressions.load_meta(Meta::Mark, KEY);
                 self.match_any_of(mark);
             }
             Term::OneIn(count) => {
                 self.draw(0, count, KEY);
-                self.program.compare(KEY, true, &[0; 4]);
+                self.expressions.compare(KEY, true, &[0; 4]);
             }
             Term::ToClusterIp => {
                 self.load_address(false, family.bits(), KEY);
-                self.program.look_up(Set::ClusterIps.name(), KEY, None);
+                self.expressions.look_up(Set::ClusterIps.name(), KEY, None);
             }
             Term::HasLead => {
-                program.load_meta(Meta::Protocol, KEY);
-                program.look_up(Set::Lead.name(), KEY, None);
+                expressions.load_meta(Meta::Protocol, KEY);
+                expressions.look_up(Set::Lead.name(), KEY, None);
             }
             Term::Hairpin(bits) => {
                 let next = self.load_address(true, bits, KEY);
                 self.load_address(false, family.bits(), next);
-                self.program.look_up(Set::Hairpins.name(), KEY, None);
+                self.expressions.look_up(Set::Hairpins.name(), KEY, None);
             }
-            Term::Stuck(id) => {
+            Term::IsSticky(id) => {
                 self.load_client(id);
-                self.program.look_up(Set::Sticky.name(), KEY, None);
+                self.expressions.look_up(Set::Sticky.name(), KEY, None);
             }
-            Term::Stick(id, seconds) => {
+            Term::UpdateSticky(id, seconds) => {
                 self.load_client(id);
                 let update = [(3, libc::NFT_DYNSET_OP_UPDATE as u32), (4, key)];
-                self.program.step_with("dynset", &update, &|settings| {
+                self.expressions.push_with("dynset", &update, &|settings| {
                     push_text(settings, 1, Set::Sticky.name());
                     push_seconds(settings, 6, seconds);
                 });
@@ -304,59 +307,59 @@ impl Writer {
                     mark,
                     KEY,
                 );
-                self.program.set_meta(Meta::Mark, KEY);
+                self.expressions.set_meta(Meta::Mark, KEY);
             }
             Term::ToService => {
                 let next = self.load_address(false, family.bits(), KEY);
                 self.load_transport(next);
-                self.program.look_up(Set::Services.name(), KEY, Some(0));
+                self.expressions.look_up(Set::Services.name(), KEY, Some(0));
             }
             Term::ToPort(map) => {
                 self.load_transport(KEY);
-                self.program.look_up(map.name(), KEY, Some(0));
+                self.expressions.look_up(map.name(), KEY, Some(0));
             }
             Term::Pick(pick) => self.pick(pick),
             Term::Dnat(to) => {
-                program.put(&octets(to.ip()), ADDRESS);
-                program.put(&to.port().to_be_bytes(), PORT);
+                expressions.put(&octets(to.ip()), ADDRESS);
+                expressions.put(&to.port().to_be_bytes(), PORT);
                 self.translate(libc::NFT_NAT_DNAT, (5, PORT.register()));
             }
             Term::Snat(to) => {
                 const HAS_ADDRESS: u32 = 1;
-                program.put(&octets(to), ADDRESS);
+                expressions.put(&octets(to), ADDRESS);
                 self.translate(libc::NFT_NAT_SNAT, (7, HAS_ADDRESS | RANDOM_FULLY));
             }
-            Term::Masquerade => program.step("masq", &[(1, RANDOM_FULLY)]),
+            Term::Masquerade => expressions.push("masq", &[(1, RANDOM_FULLY)]),
             // It answers with ICMP's "port unreachable".
-            Term::Reject => program.step_with("reject", &[(1, 0)], &|settings| {
+            Term::Reject => expressions.push_with("reject", &[(1, 0)], &|settings| {
                 netlink::push_attribute(settings, 2, &[family.pick(3, 4)]);
             }),
-            Term::Drop => program.decide(Verdict::Drop),
-            Term::Accept => program.decide(Verdict::Accept),
-            Term::Jump(chain) => program.decide(Verdict::Jump(chain)),
+            Term::Drop => expressions.decide(Verdict::Drop),
+            Term::Accept => expressions.decide(Verdict::Accept),
+            Term::Jump(chain) => expressions.decide(Verdict::Jump(chain)),
         }
     }
 
     /// Loads the first `bits` bits of the source or destination address. Returns the next free
     /// register.
-    fn load_address(&mut self, is_source: bool, bits: u8, to: Word) -> Word {
+    fn load_address(&mut self, is_source: bool, bits: u8, to: Register) -> Register {
         let mask = octets(self.family.mask(bits));
         let offset = self.family.pick(12, 8) + if is_source { 0 } else { mask.len() as u32 };
-        self.program.load(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, mask.len(), to);
+        self.expressions.load(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, mask.len(), to);
         if bits < self.family.bits() {
-            self.program.mask(to, &mask, &vec![0; mask.len()]);
+            self.expressions.mask(to, &mask, &vec![0; mask.len()]);
         }
         to.after(mask.len())
     }
 
-    fn load_transport(&mut self, to: Word) {
-        self.program.load_meta(Meta::Protocol, to);
-        self.program.load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2, to.after(1));
+    fn load_transport(&mut self, to: Register) {
+        self.expressions.load_meta(Meta::Protocol, to);
+        self.expressions.load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2, to.after(1));
     }
 
-    fn load_mark(&mut self, kept: u32, flipped: u32, to: Word) {
-        self.program.load_meta(Meta::Mark, to);
-        self.program.mask(to, &kept.to_ne_bytes(), &flipped.to_ne_bytes());
+    fn load_mark(&mut self, kept: u32, flipped: u32, to: Register) {
+        self.expressions.load_meta(Meta::Mark, to);
+        self.expressions.mask(to, &kept.to_ne_bytes(), &flipped.to_ne_bytes());
     }
 
     /// `nft` cannot print a constant as part of a key, so the id is written as `mark & 0 | id`.
@@ -367,37 +370,37 @@ impl Writer {
 
     fn match_range(&mut self, is_source: bool, range: IpNet, is_equal: bool) {
         self.load_address(is_source, range.prefix_len(), KEY);
-        self.program.compare(KEY, is_equal, &octets(range.network()));
+        self.expressions.compare(KEY, is_equal, &octets(range.network()));
     }
 
     fn match_any_of(&mut self, bits: u32) {
-        self.program.mask(KEY, &bits.to_ne_bytes(), &[0; 4]);
-        self.program.compare(KEY, false, &[0; 4]);
+        self.expressions.mask(KEY, &bits.to_ne_bytes(), &[0; 4]);
+        self.expressions.compare(KEY, false, &[0; 4]);
     }
 
-    fn draw(&mut self, first: u32, count: u32, to: Word) {
+    fn draw(&mut self, first: u32, count: u32, to: Register) {
         let random = libc::NFT_NG_RANDOM as u32;
-        self.program.step("numgen", &[(1, to.register()), (2, count), (3, random), (4, first)]);
+        self.expressions.push("numgen", &[(1, to.register()), (2, count), (3, random), (4, first)]);
     }
 
     fn pick(&mut self, Pick { first, count, is_node_port, has_one_port }: Pick) {
         let transport =
             self.load_address(false, if is_node_port { 0 } else { self.family.bits() }, KEY);
         self.load_transport(transport);
-        self.program.load_meta(Meta::Priority, PRIORITY);
+        self.expressions.load_meta(Meta::Priority, PRIORITY);
         self.draw(first, count, RANDOM);
-        self.program.set_meta(Meta::Priority, RANDOM);
-        self.program.load_meta(Meta::Priority, transport.after(8));
-        self.program.set_meta(Meta::Priority, PRIORITY);
+        self.expressions.set_meta(Meta::Priority, RANDOM);
+        self.expressions.load_meta(Meta::Priority, transport.after(8));
+        self.expressions.set_meta(Meta::Priority, PRIORITY);
         let ports = if has_one_port { Set::TargetPorts } else { Set::EndpointPorts };
-        self.program.look_up(Set::Endpoints.name(), KEY, Some(ADDRESS.register()));
-        self.program.look_up(ports.name(), KEY, Some(PORT.register()));
+        self.expressions.look_up(Set::Endpoints.name(), KEY, Some(ADDRESS.register()));
+        self.expressions.look_up(ports.name(), KEY, Some(PORT.register()));
         self.translate(libc::NFT_NAT_DNAT, (5, PORT.register()));
     }
 
     fn translate(&mut self, direction: i32, more: (u16, u32)) {
         let family = netlink::family_code(self.family).into();
-        self.program
-            .step("nat", &[(1, direction as u32), (2, family), (3, ADDRESS.register()), more]);
+        self.expressions
+            .push("nat", &[(1, direction as u32), (2, family), (3, ADDRESS.register()), more]);
     }
 }

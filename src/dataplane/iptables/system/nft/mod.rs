@@ -123,7 +123,7 @@ pub(super) fn remove_rules(family: Family, edit: &Edit) -> Result<(), Fault> {
             netlink::push_attribute(rule, RULE_HANDLE, &handle);
         });
         match batch.commit(&mut netlink)? {
-            Err(Objection { error, .. }) if error.kind() != io::ErrorKind::NotFound => {
+            Err(BatchError { error, .. }) if error.kind() != io::ErrorKind::NotFound => {
                 return Err(error.into());
             }
             _ => {}
@@ -147,7 +147,7 @@ pub(super) async fn remove(family: Family, edit: &Edit) -> Result<(), Fault> {
             for chain in chains {
                 batch.add(kind, table, &|message| netlink::push_text(message, attribute, chain));
             }
-            batch.commit(&mut netlink)?.map_err(|objection| objection.error)?;
+            batch.commit(&mut netlink)?.map_err(|refusal| refusal.error)?;
             tokio::task::yield_now().await;
         }
     }

@@ -127,7 +127,7 @@ impl Marker {
                 write_hook(Hook { is_nat: false, point, priority: PRIORITY }, chain);
             })?;
             for (address_at, port_at) in [(family.pick(12, 8), 0), (family.pick(16, 24), 2)] {
-                let (mut program, word) = (Program::default(), Word(0));
+                let (mut expressions, register) = (Expressions::default(), Register(0));
                 for (header, at, value) in [
                     (libc::NFT_PAYLOAD_NETWORK_HEADER, address_at, netlink::octets(client.ip())),
                     (
@@ -136,14 +136,14 @@ impl Marker {
                         client.port().to_be_bytes().into(),
                     ),
                 ] {
-                    program.load(header, at, value.len(), word);
-                    program.compare(word, true, &value);
+                    expressions.load(header, at, value.len(), register);
+                    expressions.compare(register, true, &value);
                 }
-                program.put(&[1], word);
-                program.set_meta(Meta::Trace, word);
+                expressions.put(&[1], register);
+                expressions.set_meta(Meta::Trace, register);
                 marker.send(NEW_RULE, &|rule| {
                     netlink::push_text(rule, RULE_CHAIN, name);
-                    program.write(rule);
+                    expressions.write(rule);
                 })?;
             }
         }
@@ -153,7 +153,7 @@ impl Marker {
     fn send(&mut self, kind: u16, fill: &dyn Fn(&mut Vec<u8>)) -> io::Result<()> {
         let mut batch = Batch::default();
         batch.add(kind, Table::new(self.family, &self.name), fill);
-        batch.commit(&mut self.netlink)?.map_err(|objection| objection.error)
+        batch.commit(&mut self.netlink)?.map_err(|refusal| refusal.error)
     }
 }
 

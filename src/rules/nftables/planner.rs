@@ -10,56 +10,56 @@ use model::firewall::{Context, Damage};
 use model::objects::Name;
 use model::{Cluster, PortPlan, Precedence};
 
-use super::draft::Outcome;
+use super::transaction::ChainStates;
 use super::{
-    ChainName, Chains, Element, Key, ListedChain, Listing, Part, Parts, Set, Task, Term, service,
-    skeleton,
+    ChainName, Chains, Element, ElementValue, ElementValues, Key, ListedChain, Set, TableListing,
+    Task, Term, service, skeleton,
 };
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct TablePlanner {
     context: Option<Context>,
     /// The rules of every desired chain. A chain is forgotten when nothing else holds its name.
     pub(super) chains: Chains,
     pub(super) skeleton: Vec<ChainName>,
     keys_of: BTreeMap<Name, Box<[Key]>>,
     /// What each Service wants for a key, in order of precedence. The first entry wins.
-    claims: BTreeMap<Key, Vec<Claim>>,
+    desired: BTreeMap<Key, Vec<Entry>>,
     elements: usize,
     /// One empty list for all to share, since each `Rc` would be allocated.
-    nothing: Parts,
+    no_values: ElementValues,
 
     pub(super) pending: BTreeMap<Key, Pending>,
-    pub(super) standing_chains: BTreeMap<ChainName, StandingChain>,
+    pub(super) installed_chains: BTreeMap<ChainName, InstalledChain>,
     pub(super) missing_sets: Vec<Set>,
     /// Chains and sets that cannot be changed into what is wanted, and so are deleted and made anew.
     pub(super) wrong_chains: Vec<ChainName>,
     pub(super) wrong_sets: BTreeSet<Set>,
     /// Set when a write's outcome is unknown. Until the next listing, each pending key may hold
     /// anything that we have tried to write.
-    pub is_in_doubt: bool,
+    pub is_uncertain: bool,
     /// Whether the kernel has once held the desired contents, so that a difference counts as
     /// damage. The second flag says the same of the chains, and is cleared when the context
     /// changes.
-    has_settled: bool,
-    has_settled_chains: bool,
+    has_synced: bool,
+    has_synced_chains: bool,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Claim {
+struct Entry {
     precedence: Precedence,
     owner: Name,
-    parts: Parts,
+    values: ElementValues,
 }
 
 pub(super) struct Pending {
-    pub standing: Parts,
+    pub installed: ElementValues,
     /// The Service that last changed the key, or `None` if a listing showed the difference.
     cause: Option<Name>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct StandingChain {
+pub(super) struct InstalledChain {
     /// How many elements lead to the chain.
     pub users: usize,
     /// False if its rules differ from those of the desired chain of its name, or if none is
@@ -67,14 +67,14 @@ pub(super) struct StandingChain {
     pub is_right: bool,
 }
 
-impl Ledger {
-    pub fn of(context: &Context, cluster: &Cluster) -> Ledger {
-        let mut ledger = Ledger::default();
-        ledger.set_context(context);
+impl TablePlanner {
+    pub fn of(context: &Context, cluster: &Cluster) -> TablePlanner {
+        let mut planner = TablePlanner::default();
+        planner.set_context(context);
         for name in cluster.services().map(|service| &service.name) {
-            ledger.set(context, name, &PortPlan::all(cluster, name, &context.node_config));
+            planner.set(context, name, &PortPlan::all(cluster, name, &context.node_config));
         }
-        ledger
+        planner
     }
 
     /// Returns whether the context has changed. If so, every Service must be set again, and the
@@ -89,66 +89,67 @@ impl Ledger {
         for (name, chain) in skeleton {
             self.chains.insert(name, chain);
         }
-        (self.context, self.has_settled_chains) = (Some(context.clone()), false);
+        (self.context, self.has_synced_chains) = (Some(context.clone()), false);
         true
     }
 
     /// Without ports the Service is removed.
     pub fn set(&mut self, context: &Context, owner: &Name, ports: &[PortPlan]) {
-        let mut claims = service::claims(context, ports, &mut self.chains);
+        let mut desired = service::desired(context, ports, &mut self.chains);
         // If the Service wants one key twice, only its first entry can ever win.
-        claims.sort_unstable();
-        claims.dedup_by_key(|(key, ..)| *key);
-        let keys: Box<[Key]> = claims.iter().map(|(key, ..)| *key).collect();
+        desired.sort_unstable();
+        desired.dedup_by_key(|(key, ..)| *key);
+        let keys: Box<[Key]> = desired.iter().map(|(key, ..)| *key).collect();
         let old_keys = match keys.is_empty() {
             true => self.keys_of.remove(owner),
             false => self.keys_of.insert(owner.clone(), keys),
         };
-        let is_given_up = |old: &&Key| claims.binary_search_by_key(*old, |(key, ..)| *key).is_err();
+        let is_given_up =
+            |old: &&Key| desired.binary_search_by_key(*old, |(key, ..)| *key).is_err();
         for key in old_keys.iter().flatten().filter(is_given_up) {
-            self.claim(*key, owner, None);
+            self.entry(*key, owner, None);
         }
-        for (key, precedence, parts) in claims {
-            self.claim(key, owner, Some(Claim { precedence, owner: owner.clone(), parts }));
+        for (key, precedence, values) in desired {
+            self.entry(key, owner, Some(Entry { precedence, owner: owner.clone(), values }));
         }
     }
 
     /// Replaces a Service's entry for one key.
-    fn claim(&mut self, key: Key, owner: &Name, claim: Option<Claim>) {
-        let held = |rivals: &[Claim]| rivals.first().map(|it| it.parts.clone());
-        let rivals = self.claims.entry(key).or_default();
-        let before = held(rivals).unwrap_or_else(|| self.nothing.clone());
-        rivals.retain(|rival| rival.owner != *owner);
-        if let Some(claim) = claim {
-            rivals.reserve_exact(1);
-            rivals.insert(rivals.partition_point(|rival| *rival < claim), claim);
+    fn entry(&mut self, key: Key, owner: &Name, entry: Option<Entry>) {
+        let held = |entries: &[Entry]| entries.first().map(|it| it.values.clone());
+        let entries = self.desired.entry(key).or_default();
+        let before = held(entries).unwrap_or_else(|| self.no_values.clone());
+        entries.retain(|rival| rival.owner != *owner);
+        if let Some(entry) = entry {
+            entries.reserve_exact(1);
+            entries.insert(entries.partition_point(|rival| *rival < entry), entry);
         }
-        let after = held(rivals).unwrap_or_else(|| self.nothing.clone());
-        if rivals.is_empty() {
-            self.claims.remove(&key);
+        let after = held(entries).unwrap_or_else(|| self.no_values.clone());
+        if entries.is_empty() {
+            self.desired.remove(&key);
         }
         self.elements = self.elements + after.len() - before.len();
         if before != after {
             let pending = self
                 .pending
                 .entry(key)
-                .or_insert(Pending { standing: before, cause: Some(owner.clone()) });
-            if pending.standing == after && !self.is_in_doubt {
+                .or_insert(Pending { installed: before, cause: Some(owner.clone()) });
+            if pending.installed == after && !self.is_uncertain {
                 self.pending.remove(&key);
             }
         }
     }
 
-    fn winner(&self, key: &Key) -> Option<&Claim> {
-        self.claims.get(key)?.first()
+    fn winner(&self, key: &Key) -> Option<&Entry> {
+        self.desired.get(key)?.first()
     }
 
-    pub(super) fn wanted_parts(&self, key: &Key) -> &[Part] {
-        self.winner(key).map_or(&[], |claim| &claim.parts)
+    pub(super) fn desired_values(&self, key: &Key) -> &[ElementValue] {
+        self.winner(key).map_or(&[], |entry| &entry.values)
     }
 
     pub(super) fn keys(&self) -> impl Iterator<Item = &Key> {
-        self.claims.keys()
+        self.desired.keys()
     }
 
     pub fn services(&self) -> impl Iterator<Item = &Name> {
@@ -170,32 +171,32 @@ impl Ledger {
     pub fn tasks(&self, spares_hairpins: bool) -> Vec<Task> {
         let mut keys_by_owner: BTreeMap<Option<&Name>, Vec<Key>> = BTreeMap::new();
         for (key, pending) in &self.pending {
-            let winner = self.winner(key).map(|claim| &claim.owner);
+            let winner = self.winner(key).map(|entry| &entry.owner);
             if !(spares_hairpins && winner.is_none() && matches!(key, Key::Hairpin(..))) {
                 keys_by_owner.entry(winner.or(pending.cause.as_ref())).or_default().push(*key);
             }
         }
-        let strays = keys_by_owner.remove(&None).unwrap_or_default().into_iter().map(Task::Stray);
+        let orphans = keys_by_owner.remove(&None).unwrap_or_default().into_iter().map(Task::Orphan);
         let service = |(owner, keys): (Option<&Name>, _)| Some(Task::Service(owner?.clone(), keys));
         let services = keys_by_owner.into_iter().filter_map(service);
-        [Task::Foundation].into_iter().chain(services).chain(strays).chain([Task::Finish]).collect()
+        [Task::Prepare].into_iter().chain(services).chain(orphans).chain([Task::Finish]).collect()
     }
 
     /// Records that the kernel has committed the transaction of these tasks.
-    pub fn absorb(&mut self, tasks: &[Task], outcome: Outcome) {
+    pub fn record_commit(&mut self, tasks: &[Task], outcome: ChainStates) {
         for task in tasks {
             match task {
-                Task::Foundation => {
+                Task::Prepare => {
                     (self.missing_sets, self.wrong_chains, self.wrong_sets) = Default::default()
                 }
-                Task::Finish => (self.has_settled, self.has_settled_chains) = (true, true),
+                Task::Finish => (self.has_synced, self.has_synced_chains) = (true, true),
                 _ => task.keys().iter().for_each(|key| drop(self.pending.remove(key))),
             }
         }
         for (name, chain) in outcome.chains {
             match chain {
-                Some(chain) => self.standing_chains.insert(name, chain),
-                None => self.standing_chains.remove(&name),
+                Some(chain) => self.installed_chains.insert(name, chain),
+                None => self.installed_chains.remove(&name),
             };
         }
         self.chains.retain(|name, _| ChainName::strong_count(name) > 1);
@@ -203,7 +204,7 @@ impl Ledger {
 
     /// Records the listing as what is installed, and returns the damage that other programs have
     /// done.
-    pub fn learn(&mut self, mut listing: Listing) -> Damage {
+    pub fn record_listing(&mut self, mut listing: TableListing) -> Damage {
         let is_wrong = |name: &ChainName, listed: &mut ListedChain| {
             self.chains.get(name).is_some_and(|known| known.hook != listed.hook || listed.drops)
         };
@@ -216,82 +217,83 @@ impl Ledger {
         }
         let is_missing = |set: &Set| !listing.sets.contains(set) || self.wrong_sets.contains(set);
         self.missing_sets = Set::ALL.into_iter().filter(is_missing).collect();
-        self.is_in_doubt = false;
-        let damage = self.learn_chains(&listing).max(self.learn_elements(listing.elements));
-        if self.has_settled { damage } else { Damage::None }
+        self.is_uncertain = false;
+        let damage = self.compare_chains(&listing).max(self.compare_elements(listing.elements));
+        if self.has_synced { damage } else { Damage::None }
     }
 
-    fn learn_chains(&mut self, listing: &Listing) -> Damage {
-        self.standing_chains.clear();
+    fn compare_chains(&mut self, listing: &TableListing) -> Damage {
+        self.installed_chains.clear();
         for (name, listed) in &listing.chains {
             let known = self.chains.get_key_value(name).map(|(known, _)| known);
-            let chain = StandingChain { users: 0, is_right: listed.is_right };
-            self.standing_chains.insert(known.unwrap_or(name).clone(), chain);
+            let chain = InstalledChain { users: 0, is_right: listed.is_right };
+            self.installed_chains.insert(known.unwrap_or(name).clone(), chain);
         }
-        for name in listing.elements.iter().filter_map(|(_, part)| part.chain()) {
-            self.standing_chains.get_mut(name).into_iter().for_each(|chain| chain.users += 1);
+        for name in listing.elements.iter().filter_map(|(_, value)| value.chain()) {
+            self.installed_chains.get_mut(name).into_iter().for_each(|chain| chain.users += 1);
         }
-        let judge = |(name, chain): (&ChainName, &StandingChain)| {
+        let judge = |(name, chain): (&ChainName, &InstalledChain)| {
             let (listed, is_used) =
                 (listing.chains[name], chain.users > 0 || self.skeleton.contains(name));
             match is_used {
                 true if listed.length == 0 => Damage::Gone,
                 true if !chain.is_right
                     && self.chains.contains_key(name)
-                    && self.has_settled_chains =>
+                    && self.has_synced_chains =>
                 {
                     Damage::Altered
                 }
                 true => Damage::None,
-                false if listed.hook.is_some() && self.has_settled_chains => Damage::Altered,
+                false if listed.hook.is_some() && self.has_synced_chains => Damage::Altered,
                 // An unused chain may be left from a commit of ours that failed midway.
-                false => Damage::Litter,
+                false => Damage::Leftovers,
             }
         };
         let lacks = |name: &str| !listing.chains.contains_key(name);
         let of_losses = if listing.is_dormant || skeleton::NAT_CHAINS.into_iter().any(lacks) {
             Damage::Gone
         } else if !self.missing_sets.is_empty()
-            || (self.has_settled_chains && self.skeleton.iter().any(|it| lacks(it)))
+            || (self.has_synced_chains && self.skeleton.iter().any(|it| lacks(it)))
         {
             Damage::Altered
         } else {
             Damage::None
         };
-        self.standing_chains.iter().map(judge).fold(of_losses, Damage::max)
+        self.installed_chains.iter().map(judge).fold(of_losses, Damage::max)
     }
 
-    fn learn_elements(&mut self, mut elements: Vec<(Key, Part)>) -> Damage {
+    fn compare_elements(&mut self, mut elements: Vec<(Key, ElementValue)>) -> Damage {
         elements.sort_unstable();
         // A long listing can repeat an element.
         elements.dedup();
-        let (Ledger { claims, pending, nothing, .. }, mut damage) = (self, Damage::None);
+        let (TablePlanner { desired, pending, no_values, .. }, mut damage) = (self, Damage::None);
         let listed_at = |key: &Key| {
             let rest = &elements[elements.partition_point(|(other, _)| other < key)..];
             &rest[..rest.iter().take_while(|(other, _)| other == key).count()]
         };
-        pending.retain(|key, _| claims.contains_key(key) || !listed_at(key).is_empty());
+        pending.retain(|key, _| desired.contains_key(key) || !listed_at(key).is_empty());
         let listed = elements.chunk_by(|a, b| a.0 == b.0).map(|same| &same[0].0);
-        let unwanted = listed.filter(|key| !claims.contains_key(key)).map(|key| (key, &[][..]));
+        let unwanted = listed.filter(|key| !desired.contains_key(key)).map(|key| (key, &[][..]));
         for (key, wanted) in
-            claims.iter().map(|(key, rivals)| (key, &*rivals[0].parts)).chain(unwanted)
+            desired.iter().map(|(key, entries)| (key, &*entries[0].values)).chain(unwanted)
         {
-            let found = listed_at(key).iter().map(|(_, part)| part);
+            let found = listed_at(key).iter().map(|(_, value)| value);
             if found.clone().eq(wanted) {
                 pending.remove(key);
                 continue;
             }
             let is_lost = wanted.iter().any(|it| it.chain().is_some())
                 && found.clone().all(|it| it.chain().is_none());
-            let entry =
-                pending.entry(*key).or_insert(Pending { standing: nothing.clone(), cause: None });
-            entry.standing =
-                if found.len() == 0 { nothing.clone() } else { found.cloned().collect() };
+            let entry = pending
+                .entry(*key)
+                .or_insert(Pending { installed: no_values.clone(), cause: None });
+            entry.installed =
+                if found.len() == 0 { no_values.clone() } else { found.cloned().collect() };
             damage = damage.max(match (&entry.cause, key) {
                 // A change of ours is pending for this key, so any state may be our own doing.
                 (Some(_), _) => Damage::None,
                 // We may have spared this hairpin, so it must not count as damage at each listing.
-                (None, Key::Hairpin(..)) if wanted.is_empty() => Damage::Litter,
+                (None, Key::Hairpin(..)) if wanted.is_empty() => Damage::Leftovers,
                 _ if is_lost => Damage::Gone,
                 _ => Damage::Altered,
             });
@@ -300,25 +302,26 @@ impl Ledger {
     }
 
     /// Whether the kernel holds all that is wanted, and nothing else.
-    pub fn is_settled(&self) -> bool {
-        super::Draft::of(self, &self.tasks(false)).changes.is_empty()
+    pub fn is_in_sync(&self) -> bool {
+        super::Transaction::of(self, &self.tasks(false)).changes.is_empty()
     }
 
     /// The endpoints to which the installed elements send the connections of a Service.
-    pub fn standing_endpoints(&self, service: &Name) -> BTreeSet<SocketAddr> {
+    pub fn installed_endpoints(&self, service: &Name) -> BTreeSet<SocketAddr> {
         let mut endpoints = BTreeSet::new();
         let given_up = self.pending.iter().filter(|(_, it)| it.cause.as_ref() == Some(service));
         for key in
             self.keys_of.get(service).into_iter().flatten().chain(given_up.map(|(key, _)| key))
         {
-            let parts = self.pending.get(key).map_or(self.wanted_parts(key), |it| &it.standing);
-            let in_slot =
-                |slot| parts.binary_search_by_key(&slot, Part::slot).ok().map(|at| &parts[at]);
-            for part in parts {
-                if let Part::Address(index, ip) = part
-                    && let Some(Part::TargetPort(port) | Part::Port(_, port)) =
-                        in_slot(Part::TargetPort(0).slot())
-                            .or(in_slot(Part::Port(*index, 0).slot()))
+            let values = self.pending.get(key).map_or(self.desired_values(key), |it| &it.installed);
+            let in_slot = |slot| {
+                values.binary_search_by_key(&slot, ElementValue::slot).ok().map(|at| &values[at])
+            };
+            for value in values {
+                if let ElementValue::Address(index, ip) = value
+                    && let Some(ElementValue::TargetPort(port) | ElementValue::Port(_, port)) =
+                        in_slot(ElementValue::TargetPort(0).slot())
+                            .or(in_slot(ElementValue::Port(*index, 0).slot()))
                 {
                     endpoints.insert(SocketAddr::new(*ip, *port));
                 }
@@ -331,7 +334,7 @@ impl Ledger {
     pub fn sticky_ids(&self) -> Vec<u32> {
         let terms = self.chains.values().flat_map(|chain| &chain.rules).flatten();
         let mut ids: Vec<u32> = terms
-            .filter_map(|term| if let Term::Stuck(id) = term { Some(*id) } else { None })
+            .filter_map(|term| if let Term::IsSticky(id) = term { Some(*id) } else { None })
             .collect();
         ids.sort_unstable();
         ids

@@ -8,17 +8,17 @@ use crate::host::netlink::{self, Attributes};
 
 /// One of the sixteen registers of four bytes. A longer value runs on into the next ones.
 #[derive(Clone, Copy)]
-pub struct Word(pub u32);
+pub struct Register(pub u32);
 
-impl Word {
+impl Register {
     /// The register's number in netlink. Every fourth register also has an older number, and the
     /// kernel lists it by that.
     pub fn register(self) -> u32 {
         if self.0.is_multiple_of(4) { 1 + self.0 / 4 } else { 8 + self.0 }
     }
 
-    pub fn after(self, bytes: usize) -> Word {
-        Word(self.0 + bytes.div_ceil(4) as u32)
+    pub fn after(self, bytes: usize) -> Register {
+        Register(self.0 + bytes.div_ceil(4) as u32)
     }
 }
 
@@ -59,11 +59,11 @@ impl Verdict<'_> {
 }
 
 #[derive(Default)]
-pub struct Program(Vec<u8>);
+pub struct Expressions(Vec<u8>);
 
-impl Program {
+impl Expressions {
     /// Adds an expression with these numeric attributes, and whatever `more` appends.
-    pub fn step_with(&mut self, name: &str, numbers: &[(u16, u32)], more: &dyn Fn(&mut Vec<u8>)) {
+    pub fn push_with(&mut self, name: &str, numbers: &[(u16, u32)], more: &dyn Fn(&mut Vec<u8>)) {
         netlink::push_nested(&mut self.0, 1, &|expression| {
             netlink::push_text(expression, 1, name);
             netlink::push_nested(expression, 2, &|settings| {
@@ -73,14 +73,14 @@ impl Program {
         });
     }
 
-    pub fn step(&mut self, name: &str, numbers: &[(u16, u32)]) {
-        self.step_with(name, numbers, &|_| {});
+    pub fn push(&mut self, name: &str, numbers: &[(u16, u32)]) {
+        self.push_with(name, numbers, &|_| {});
     }
 
     /// Adds an expression that also has attributes of raw register data.
-    fn step_on(&mut self, name: &str, numbers: &[(u16, u32)], values: &[(u16, &[u8])]) {
-        self.step_with(name, numbers, &|settings| {
-            values.iter().for_each(|(kind, value)| Program::push_value(settings, *kind, value));
+    fn push_with_data(&mut self, name: &str, numbers: &[(u16, u32)], values: &[(u16, &[u8])]) {
+        self.push_with(name, numbers, &|settings| {
+            values.iter().for_each(|(kind, value)| Expressions::push_value(settings, *kind, value));
         });
     }
 
@@ -89,48 +89,52 @@ impl Program {
     }
 
     /// `header` is an `NFT_PAYLOAD_` number.
-    pub fn load(&mut self, header: i32, offset: u32, length: usize, to: Word) {
+    pub fn load(&mut self, header: i32, offset: u32, length: usize, to: Register) {
         let place = [(1, to.register()), (2, header as u32), (3, offset), (4, length as u32)];
-        self.step("payload", &place);
+        self.push("payload", &place);
     }
 
-    pub fn load_meta(&mut self, key: Meta, to: Word) {
-        self.step("meta", &[(1, to.register()), (2, key as u32)]);
+    pub fn load_meta(&mut self, key: Meta, to: Register) {
+        self.push("meta", &[(1, to.register()), (2, key as u32)]);
     }
 
-    pub fn set_meta(&mut self, key: Meta, from: Word) {
-        self.step("meta", &[(2, key as u32), (3, from.register())]);
+    pub fn set_meta(&mut self, key: Meta, from: Register) {
+        self.push("meta", &[(2, key as u32), (3, from.register())]);
     }
 
-    pub fn put(&mut self, value: &[u8], to: Word) {
-        self.step_on("immediate", &[(1, to.register())], &[(2, value)]);
+    pub fn put(&mut self, value: &[u8], to: Register) {
+        self.push_with_data("immediate", &[(1, to.register())], &[(2, value)]);
     }
 
     /// Keeps the bits of `mask`, and then flips those of `flip`.
-    pub fn mask(&mut self, word: Word, mask: &[u8], flip: &[u8]) {
-        let numbers = [(1, word.register()), (2, word.register()), (3, mask.len() as u32)];
-        self.step_on("bitwise", &numbers, &[(4, mask), (5, flip)]);
+    pub fn mask(&mut self, register: Register, mask: &[u8], flip: &[u8]) {
+        let numbers = [(1, register.register()), (2, register.register()), (3, mask.len() as u32)];
+        self.push_with_data("bitwise", &numbers, &[(4, mask), (5, flip)]);
     }
 
-    pub fn compare(&mut self, word: Word, is_equal: bool, value: &[u8]) {
-        self.step_on("cmp", &[(1, word.register()), (2, (!is_equal).into())], &[(3, value)]);
+    pub fn compare(&mut self, register: Register, is_equal: bool, value: &[u8]) {
+        self.push_with_data(
+            "cmp",
+            &[(1, register.register()), (2, (!is_equal).into())],
+            &[(3, value)],
+        );
     }
 
-    pub fn between(&mut self, word: Word, first: &[u8], last: &[u8]) {
-        self.step_on("range", &[(1, word.register()), (2, 0)], &[(3, first), (4, last)]);
+    pub fn between(&mut self, register: Register, first: &[u8], last: &[u8]) {
+        self.push_with_data("range", &[(1, register.register()), (2, 0)], &[(3, first), (4, last)]);
     }
 
     /// Ends the rule unless the set has the key. A map's value goes to the register `to`, where
     /// 0 takes a verdict.
-    pub fn look_up(&mut self, set: &str, key: Word, to: Option<u32>) {
-        self.step_with("lookup", &[(2, key.register()), (5, 0)], &|settings| {
+    pub fn look_up(&mut self, set: &str, key: Register, to: Option<u32>) {
+        self.push_with("lookup", &[(2, key.register()), (5, 0)], &|settings| {
             netlink::push_text(settings, 1, set);
             to.into_iter().for_each(|register| netlink::push_number(settings, 3, register));
         });
     }
 
     pub fn decide(&mut self, verdict: Verdict) {
-        self.step_with("immediate", &[(1, 0)], &|settings| verdict.write(settings, 2));
+        self.push_with("immediate", &[(1, 0)], &|settings| verdict.write(settings, 2));
     }
 
     pub fn write(&self, rule: &mut Vec<u8>) {
@@ -140,10 +144,10 @@ impl Program {
     /// Whether a listed rule has these expressions. It may have further attributes, since the
     /// kernel also lists those that we left at their default.
     pub fn is_listed_as(&self, rule: Attributes) -> bool {
-        let steps = Attributes::after(0, &self.0);
+        let ours = Attributes::after(0, &self.0);
         rule.nested(RULE_EXPRESSIONS).is_some_and(|listed| {
-            let mut pairs = steps.iter().zip(listed.iter());
-            steps.iter().count() == listed.iter().count()
+            let mut pairs = ours.iter().zip(listed.iter());
+            ours.iter().count() == listed.iter().count()
                 && pairs.all(|((_, ours), (_, theirs))| {
                     Attributes::after(0, ours).are_among(Attributes::after(0, theirs))
                 })

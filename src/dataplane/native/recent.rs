@@ -10,7 +10,7 @@ use rules::nftables::sticky_id;
 use super::Kernel;
 
 /// The xt_recent lists of one Service port with session affinity.
-pub(super) struct Inheritance {
+pub(super) struct RecentLists {
     seconds: u32,
     /// For each endpoint, the name of its list in xt_recent, and its id.
     lists: Vec<(String, u32)>,
@@ -19,34 +19,36 @@ pub(super) struct Inheritance {
 /// A client, the id of its endpoint, and for how many seconds it is to stay there.
 pub type StickyClient = (IpAddr, u32, u32);
 
-impl Inheritance {
-    pub fn of(plan: &PortPlan) -> Option<Inheritance> {
+impl RecentLists {
+    pub fn of(plan: &PortPlan) -> Option<RecentLists> {
         let (seconds, (_, list_of)) =
             (plan.service.affinity_seconds?, chains_of(plan, Policy::Cluster));
         let endpoints = plan.candidates.iter().map(|candidate| candidate.address);
         let lists = endpoints.map(|to| (list_of(to).to_string(), sticky_id(plan, seconds, to)));
-        Some(Inheritance { seconds, lists: lists.collect() })
+        Some(RecentLists { seconds, lists: lists.collect() })
     }
 
     /// A client that has timed out stays in its old list for a while, so the list that saw it last
     /// counts.
     pub fn clients(&self, kernel: &impl Kernel) -> Vec<StickyClient> {
-        let mut sightings = Vec::new();
+        let mut entries = Vec::new();
         for (list, id) in &self.lists {
             let text = kernel.recent_list(list);
-            sightings.extend(
-                text.lines().filter_map(sighting).map(|(client, at)| (client, u64::MAX - at, *id)),
+            entries.extend(
+                text.lines()
+                    .filter_map(parse_entry)
+                    .map(|(client, at)| (client, u64::MAX - at, *id)),
             );
         }
-        sightings.sort_unstable();
-        sightings.dedup_by_key(|(client, ..)| *client);
-        sightings.into_iter().map(|(client, _, id)| (client, id, self.seconds)).collect()
+        entries.sort_unstable();
+        entries.dedup_by_key(|(client, ..)| *client);
+        entries.into_iter().map(|(client, _, id)| (client, id, self.seconds)).collect()
     }
 }
 
 /// Reads `src=192.0.2.1 ttl: 64 last_seen: 4295 …`.
-fn sighting(line: &str) -> Option<(IpAddr, u64)> {
+fn parse_entry(line: &str) -> Option<(IpAddr, u64)> {
     let mut words = line.split(' ');
     let client = words.next()?.strip_prefix("src=")?.parse().ok()?;
-    Some((client, words.skip_while(|word| *word != "last_seen:").nth(1)?.parse().ok()?))
+    Some((client, words.skip_while(|register| *register != "last_seen:").nth(1)?.parse().ok()?))
 }

@@ -1,0 +1,215 @@
+//! Turns pending work into the changes of one nf_tables transaction.
+
+use std::collections::BTreeMap;
+
+use model::objects::Name;
+
+use super::planner::InstalledChain;
+use super::{ChainName, Change, Element, ElementValue, Key, TablePlanner};
+
+/// Work that is never spread over two transactions, unless it is too large for one.
+#[derive(Clone, Debug)]
+pub enum Task {
+    /// Creates the table and its sets, and repairs the chains that Services use.
+    Prepare,
+    Service(Name, Vec<Key>),
+    /// Deletes elements that a listing showed, and that no Service accounts for.
+    Orphan(Key),
+    /// Writes the base chains and deletes unused chains. It comes last, so that a new table sees no
+    /// packet before it is complete.
+    Finish,
+}
+
+impl Task {
+    pub fn keys(&self) -> &[Key] {
+        match self {
+            Task::Service(_, keys) => keys,
+            Task::Orphan(key) => std::slice::from_ref(key),
+            Task::Prepare | Task::Finish => &[],
+        }
+    }
+}
+
+pub struct Transaction<'a> {
+    planner: &'a TablePlanner,
+    /// They are ordered so that, wherever the list is cut, each frontend is served either the old
+    /// way or the new.
+    pub changes: Vec<Change<'a>>,
+    pub max_bytes: usize,
+    pub outcome: ChainStates,
+}
+
+/// The state of each chain that a transaction touches, or `None` for a chain that it deletes.
+#[derive(Default)]
+pub struct ChainStates {
+    pub(super) chains: BTreeMap<ChainName, Option<InstalledChain>>,
+}
+
+impl ChainStates {
+    pub fn touches_affinity(&self) -> bool {
+        self.chains.keys().any(|name| name.contains("-sticky"))
+    }
+}
+
+impl<'a> Transaction<'a> {
+    pub fn of(planner: &'a TablePlanner, tasks: &'a [Task]) -> Transaction<'a> {
+        Transaction::within(planner, tasks, usize::MAX).0
+    }
+
+    /// Builds a transaction of as many tasks as fit into `limit` bytes, and at least of the first
+    /// task that changes anything. Also returns how many tasks it covers.
+    pub fn within(
+        planner: &'a TablePlanner,
+        tasks: &'a [Task],
+        limit: usize,
+    ) -> (Transaction<'a>, usize) {
+        let mut transaction = Transaction {
+            planner,
+            changes: Vec::new(),
+            max_bytes: 0,
+            outcome: ChainStates::default(),
+        };
+        for (count, task) in tasks.iter().enumerate() {
+            let (length, max_bytes) = (transaction.changes.len(), transaction.max_bytes);
+            match task {
+                Task::Prepare => transaction.prepare(),
+                Task::Finish => transaction.finish(),
+                _ => transaction.sync_keys(task.keys()),
+            }
+            transaction.max_bytes +=
+                transaction.changes[length..].iter().map(Change::max_bytes).sum::<usize>();
+            let ends_a_large_one = max_bytes > limit && matches!(task, Task::Finish);
+            if transaction.max_bytes > limit && max_bytes > 0 && !ends_a_large_one {
+                return (Transaction::of(planner, &tasks[..count]), count);
+            }
+            // The transaction is nearly full. Stopping here saves building it again after an
+            // overrun.
+            if (limit - limit / 8..=limit).contains(&transaction.max_bytes)
+                && count + 2 < tasks.len()
+            {
+                return (transaction, count + 1);
+            }
+        }
+        (transaction, tasks.len())
+    }
+
+    fn chain(&self, name: &ChainName) -> Option<InstalledChain> {
+        let changed = self.outcome.chains.get(name).copied();
+        changed.unwrap_or_else(|| self.planner.installed_chains.get(name).copied())
+    }
+
+    /// Writes the chain unless it is installed correctly, and adjusts the count of elements that
+    /// lead to it.
+    fn ensure_chain(&mut self, name: &ChainName, more_users: isize) {
+        let mut chain = self.chain(name).unwrap_or(InstalledChain { users: 0, is_right: false });
+        if let Some((name, known)) =
+            self.planner.chains.get_key_value(name).filter(|_| !chain.is_right && more_users >= 0)
+        {
+            self.changes.extend(known.changes(name));
+            chain.is_right = true;
+        } else if more_users == 0 {
+            return;
+        }
+        chain.users = chain.users.saturating_add_signed(more_users);
+        self.outcome.chains.insert(name.clone(), Some(chain));
+    }
+
+    fn prepare(&mut self) {
+        let planner = self.planner;
+        for name in &planner.wrong_chains {
+            self.changes.extend([Change::Flush(name), Change::DeleteChain(name)]);
+        }
+        if !planner.wrong_sets.is_empty() {
+            self.changes.extend(planner.installed_chains.keys().map(|name| Change::Flush(name)));
+        }
+        for name in planner.wrong_sets.iter().map(|set| set.name()) {
+            self.changes.extend([Change::FlushSet(name), Change::DeleteSet(name)]);
+        }
+        self.changes.extend(planner.missing_sets.first().map(|_| Change::Table));
+        self.changes.extend(planner.missing_sets.iter().map(|set| Change::Set(*set)));
+        for (name, _) in
+            planner.installed_chains.iter().filter(|(_, it)| !it.is_right && it.users > 0)
+        {
+            self.ensure_chain(name, 0);
+        }
+    }
+
+    fn sync_keys(&mut self, keys: &'a [Key]) {
+        // Endpoints are added before the element that leads to them, and deleted after it.
+        let [mut additions, mut switches, mut deletions] = [const { Vec::new() }; 3];
+        for key in keys {
+            let Some(pending) = self.planner.pending.get(key) else { continue };
+            let (old, new) = (&*pending.installed, self.planner.desired_values(key));
+            let in_same_slot = |value: &ElementValue, among: &'a [ElementValue]| {
+                among
+                    .binary_search_by_key(&value.slot(), ElementValue::slot)
+                    .ok()
+                    .map(|at| &among[at])
+            };
+            for value in new {
+                let change = match in_same_slot(value, old) {
+                    Some(installed) if installed == value => continue,
+                    Some(_) => Change::Replace(Element(key, value)),
+                    None => Change::Add(Element(key, value)),
+                };
+                let is_switch = value.chain().is_some() || matches!(key, Key::ClusterIp(_));
+                if is_switch { &mut switches } else { &mut additions }.push(change);
+            }
+            for value in old.iter().filter(|value| in_same_slot(value, new).is_none()) {
+                let change = Change::Delete(Element(key, value));
+                if value.chain().is_some() { &mut switches } else { &mut deletions }.push(change);
+            }
+            let [left, entered] =
+                [old, new].map(|values| values.last().and_then(ElementValue::chain));
+            if left != entered {
+                entered.into_iter().for_each(|name| self.ensure_chain(name, 1));
+                left.filter(|name| self.chain(name).is_some())
+                    .into_iter()
+                    .for_each(|name| self.ensure_chain(name, -1));
+            }
+        }
+        self.changes.extend([additions, switches, deletions].into_iter().flatten());
+    }
+
+    fn finish(&mut self) {
+        let planner = self.planner;
+        planner.skeleton.iter().for_each(|name| self.ensure_chain(name, 0));
+        // There may be thousands of chains, so only those that could be unused are looked up.
+        let changed = self
+            .outcome
+            .chains
+            .keys()
+            .filter_map(|name| planner.installed_chains.get_key_value(name));
+        let were_unused = planner.installed_chains.iter().filter(|(_, chain)| chain.users == 0);
+        let suspects = were_unused.chain(changed.filter(|(_, chain)| chain.users > 0));
+        let is_unused = |name: &&ChainName| {
+            self.chain(name).is_some_and(|chain| chain.users == 0)
+                && !planner.skeleton.contains(name)
+        };
+        let unused: Vec<&ChainName> = suspects.map(|(name, _)| name).filter(is_unused).collect();
+        // Someone may have made one of them jump to another.
+        self.changes.extend(unused.iter().map(|name| Change::Flush(name)));
+        for name in unused {
+            self.changes.push(Change::DeleteChain(name));
+            self.outcome.chains.insert(name.clone(), None);
+        }
+    }
+}
+
+/// Splits changes into transactions of at most `limit` bytes. A chain would serve nothing between
+/// its flush and its new rules, so those are separated only if they cannot fit together.
+pub fn split_changes<'a, 'b>(changes: &'a [Change<'b>], limit: usize) -> Vec<&'a [Change<'b>]> {
+    let bytes_of = |changes: &[Change]| changes.iter().map(Change::max_bytes).sum::<usize>();
+    let (mut split_changes, mut start, mut end, mut max_bytes) = (Vec::new(), 0, 0, 0);
+    for unit in changes.chunk_by(|_, next| matches!(next, Change::Rule(..))) {
+        for value in unit.chunks(if bytes_of(unit) > limit { 1 } else { unit.len() }) {
+            if max_bytes > 0 && max_bytes + bytes_of(value) > limit {
+                split_changes.push(&changes[start..end]);
+                (start, max_bytes) = (end, 0);
+            }
+            (end, max_bytes) = (end + value.len(), max_bytes + bytes_of(value));
+        }
+    }
+    split_changes.extend((start < end).then(|| &changes[start..]));
+    split_changes
+}
