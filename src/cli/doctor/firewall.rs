@@ -11,7 +11,7 @@ use model::kernel::Feature;
 use model::net::{Family, Protocol};
 use model::settings::Backend;
 use rules::iptables::Planner;
-use rules::nftables::{NAT_PREROUTING, TABLE, TablePlanner};
+use rules::nftables::{GUARD_TABLE, NAT_PREROUTING, SERVICES, TABLE, TablePlanner};
 
 use super::drop_rule::DropRule;
 use super::{CheckContext, Report, Severity};
@@ -254,9 +254,13 @@ async fn are_right(
         let mut planner =
             cluster.map(|cluster| TablePlanner::of(rule_context, cluster)).unwrap_or_default();
         let listing = firewall.native.0.list(store.family, TABLE, Some(planner.chains()))?;
-        let is_hooked = listing.chains.contains_key(NAT_PREROUTING);
+        // An earlier release's table is not compared. It serves until the proxy can replace it.
+        if !listing.chains.contains_key(NAT_PREROUTING) {
+            let guard_table = firewall.native.0.list(store.family, GUARD_TABLE, None)?;
+            return Ok(guard_table.chains.contains_key(SERVICES).then_some(true));
+        }
         planner.record_listing(listing);
-        return Ok(is_hooked.then(|| cluster.is_none() || planner.is_in_sync()));
+        return Ok(Some(cluster.is_none() || planner.is_in_sync()));
     };
     let listing = firewall.iptables.list(tables).await?;
     let is_right =
