@@ -85,7 +85,10 @@ fn a_released_table_serves_on_until_the_api_server_is_back() {
     proxy.comes_to_answer(200);
     trip.reaches([Y]);
     let verdict = lab.command(&["doctor"]).stdout;
-    assert!(verdict.contains("snapshot") && !verdict.contains("Service rules"), "{verdict}");
+    assert!(
+        verdict.contains("from the running proxy") && !verdict.contains("Service rules"),
+        "{verdict}"
+    );
     sh("ip link set api0 up");
     lab.comes_to_hold_fresh_rules();
     assert_eq!(homes(&lab, &sticky), first_homes);
