@@ -17,17 +17,17 @@ pub struct Worker(mpsc::Sender<Box<dyn FnOnce() + Send>>);
 
 impl Worker {
     pub fn start(name: &str) -> io::Result<Worker> {
-        let (errands, inbox) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
-        spawn(name, move || inbox.iter().for_each(|errand| errand())).map(|()| Worker(errands))
+        let (tasks, inbox) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+        spawn(name, move || inbox.iter().for_each(|task| task())).map(|()| Worker(tasks))
     }
 
     /// The errand is queued at once, and done even if nobody waits for it.
     pub fn run<T: Send + 'static, E: FnOnce() -> T + Send + 'static>(
         &self,
-        errand: E,
+        task: E,
     ) -> impl Future<Output = T> + use<T, E> {
         let (reply, result) = oneshot::channel();
-        let _thread_outlives_us = self.0.send(Box::new(move || drop(reply.send(errand()))));
+        let _thread_outlives_us = self.0.send(Box::new(move || drop(reply.send(task()))));
         async move {
             match result.await {
                 Ok(result) => result,

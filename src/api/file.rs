@@ -216,8 +216,8 @@ impl<'a> Reader<'a> {
         let mut seen = BTreeSet::new();
         let repeated = |item: &&mut Item| !seen.insert((item.kind, item.name.clone()));
         for item in self.items.iter_mut().filter(repeated) {
-            let complaint = "this object is defined more than once; using the last definition";
-            item.complaint.get_or_insert(complaint.into());
+            let warning = "this object is defined more than once; using the last definition";
+            item.warning.get_or_insert(warning.into());
         }
         self.items
     }
@@ -242,8 +242,8 @@ fn note_unmatched_ports(items: &mut [Item]) {
         let Some(offered) = offered.get(&item.name) else { continue };
         let mut wanted = service.ports.iter().map(|port| (port.name.clone(), port.protocol));
         if let Some((name, protocol)) = wanted.find(|port| !offered.contains(port)) {
-            let complaint = format!("none of its endpoints has a {protocol} port named {name:?}");
-            item.complaint.get_or_insert(complaint);
+            let warning = format!("none of its endpoints has a {protocol} port named {name:?}");
+            item.warning.get_or_insert(warning);
         }
     }
 }
@@ -255,8 +255,8 @@ fn note_missing_services(items: &mut [Item]) {
     let services: BTreeSet<Name> = services.map(|item| item.name.clone()).collect();
     for item in items {
         if let Some(slice) = slice_in(item).filter(|slice| !services.contains(&slice.service)) {
-            let complaint = format!("not used: there is no Service {}", slice.service);
-            item.complaint.get_or_insert(complaint);
+            let warning = format!("not used: there is no Service {}", slice.service);
+            item.warning.get_or_insert(warning);
         }
     }
 }

@@ -125,7 +125,7 @@ impl<S: FnMut(Update)> Watcher<S> {
             // which backs off for longer.
             let wasted = |failure: Failure| match failure.cause {
                 Cause::Unreachable | Cause::Status(500.., None) if page > 0 => {
-                    Failure { cause: Cause::CutShort, ..failure }
+                    Failure { cause: Cause::Truncated, ..failure }
                 }
                 _ => failure,
             };
@@ -162,7 +162,7 @@ impl<S: FnMut(Update)> Watcher<S> {
                 }
                 Err(_) if bytes_left == 0 => return Err(malformed(&"larger than 512 MiB")),
                 Err(error @ stream::Error::Malformed(_)) => return Err(malformed(&error)),
-                Err(cut) => return Err(Failure { cause: Cause::CutShort, ..malformed(&cut) }),
+                Err(cut) => return Err(Failure { cause: Cause::Truncated, ..malformed(&cut) }),
             }
         }
         Err(malformed(&format!("over {MAX_PAGES} pages")))

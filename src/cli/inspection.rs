@@ -62,7 +62,7 @@ impl Inspection<'_> {
         let ipv4 = self.probe_once(ipv4).await?;
         let ipv6 = match self.probe_once(ipv6).await {
             // A broken ip6tables costs only IPv6.
-            Err(fault) if !fault.is_circumstantial() && chosen.engine != Engine::Native => {
+            Err(fault) if !fault.is_unrelated_to_backend() && chosen.engine != Engine::Native => {
                 let (why, fix) = (fault.to_string(), "install the iptables package");
                 gap::without_nat(Family::V6, gap::of_nat(Family::V6, Absence::NoTool, &why, fix))
             }

@@ -27,7 +27,7 @@ pub fn run(settings: &Config) -> Result<(), Error> {
         other => return Err(settings.values.invalid("family", other, "ipv4 or ipv6").into()),
     };
     let cluster = sources::list_once(settings)?;
-    cluster.complaints().for_each(|(object, complaint)| log::warn!("{object}: {complaint}"));
+    cluster.warnings().for_each(|(object, warning)| log::warn!("{object}: {warning}"));
     let host = previewed_host(settings, capabilities);
 
     let is_wanted = |family: &Family| only.map_or(is_in_use(*family, &cluster), |it| it == *family);

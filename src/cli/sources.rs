@@ -6,7 +6,7 @@ use std::path::Path;
 use control::Origin;
 use model::objects::{Kind, Object};
 use model::source::{Cause, Failure, ROLE_FIX};
-use model::{Cluster, Intake};
+use model::{Cluster, ListBuffer};
 
 use super::Error;
 use crate::api::client::Client;
@@ -119,9 +119,9 @@ pub fn list_once(settings: &Config) -> Result<Cluster, Failure> {
         return file::read(path, &settings.node_name).map(Cluster::of);
     }
     let client = Client::new(Location::of(settings));
-    let (mut intake, mut cluster) = (Intake::default(), Cluster::default());
+    let (mut list_buffer, mut cluster) = (ListBuffer::default(), Cluster::default());
     for kind in Kind::ALL {
-        let accept = |update| intake.accept(update, &mut cluster);
+        let accept = |update| list_buffer.accept(update, &mut cluster);
         Watcher::new(client.clone(), kind, &settings.node_name, accept).list()?;
     }
     Ok(cluster)

@@ -171,7 +171,7 @@ impl Control {
                 sweeping.swept(family, outcome, served, step);
             }
             Event::IpvsPruned(family, outcome) => self.ipvs_pruning[family].pruned(outcome, step),
-            Event::Sought(found) => self.roles.searched(found, step),
+            Event::OtherProxySearched(found) => self.roles.searched(found, step),
             Event::Listening(outcome) => self.ports.listening(outcome, &self.settings, step),
         }
     }

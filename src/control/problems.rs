@@ -97,7 +97,7 @@ pub fn split_backends(facts: &Facts, ours: Backend) -> Option<String> {
     let other = ours.other();
     let what = if facts.has_hint(other) && !facts.has_hint(ours) {
         "kubelet's chains"
-    } else if facts.any(other, |rules| rules.has_a_say) {
+    } else if facts.any(other, |rules| rules.does_more_than_accept) {
         "rules or policies of other programs, which act on Service traffic too"
     } else if facts.foreign_rules(other) > 0 && facts.any(ours, |rules| rules.forward_is_closed) {
         "ACCEPT rules, which cannot lift the FORWARD policy of DROP in the backend that Services use"
@@ -210,7 +210,8 @@ impl Control {
         let node_configs = self.host.node_configs.iter().flat_map(PerFamily::iter);
         let is_used = |family: Family| self.services[family] > 0 && self.engine().is_some();
         for (family, node_config) in node_configs.filter(|(family, _)| is_used(*family)) {
-            for (who, text) in node_config.shortcomings(&self.settings, self.source.cluster.node())
+            for (who, text) in
+                node_config.family_problems(&self.settings, self.source.cluster.node())
             {
                 let subject = format!("{family} for the {who}");
                 problems.push(Problem::new(Reason::FamilyUnavailable, subject, text));

@@ -41,7 +41,7 @@ pub enum Event {
     Swept(Family, io::Result<u64>),
     /// With a description of what was removed, if anything was.
     IpvsPruned(Family, io::Result<Option<String>>),
-    Sought(io::Result<Option<OtherProxy>>),
+    OtherProxySearched(io::Result<Option<OtherProxy>>),
     Listening(Listening),
     SnapshotRead(Result<Option<LoadedSnapshot>, String>),
     SnapshotSaved(Result<(), String>),
@@ -92,8 +92,8 @@ pub enum HostAction {
     Sweep(Family, Arc<Sweep>),
     /// Deletes what kube-proxy's IPVS mode has left and the filter does not keep. [`Event::IpvsPruned`]
     PruneIpvs(Family, Box<IpvsFilter>),
-    /// [`Event::Sought`]
-    Seek(Search),
+    /// [`Event::OtherProxySearched`]
+    FindOtherProxy(Search),
     /// [`Event::Listening`]
     Listen(Listeners),
     /// [`Event::SnapshotRead`]

@@ -119,7 +119,7 @@ impl Roles {
             Role::Standby(other) => Search { known: Some(other), by_process: false },
         };
         if self.search.start(step) {
-            step.act(HostAction::Seek(search));
+            step.act(HostAction::FindOtherProxy(search));
         }
     }
 

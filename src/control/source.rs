@@ -6,7 +6,7 @@ use log::Level;
 use model::objects::Object;
 use model::settings::Settings;
 use model::source::{Cause, Failure, ROLE_FIX, ROLES_LOAD_WITHIN, Update};
-use model::{Cluster, Intake, NODE_NAME_FIX, roughly};
+use model::{Cluster, ListBuffer, NODE_NAME_FIX, roughly};
 use serde::{Deserialize, Serialize};
 
 use crate::job::{Backoff, Job};
@@ -28,7 +28,7 @@ pub enum Origin {
 pub(crate) struct Source {
     pub cluster: Cluster,
     pub origin: Origin,
-    intake: Intake,
+    list_buffer: ListBuffer,
     is_file: bool,
     has_snapshots: bool,
     started: Instant,
@@ -53,12 +53,12 @@ pub(crate) struct Source {
 
 impl Source {
     pub fn new(settings: &Settings, now: Instant) -> Source {
-        let (cluster, intake, watching, refused) = Default::default();
+        let (cluster, list_buffer, watching, refused) = Default::default();
         let is_file = settings.from_file.is_some();
         Source {
             cluster,
             origin: Origin::Nowhere,
-            intake,
+            list_buffer,
             is_file,
             // A file is its own snapshot.
             has_snapshots: !is_file && settings.state_dir.is_some(),
@@ -119,8 +119,8 @@ impl Source {
         }
         let is_refused = self.refused.contains(&true);
         self.refused_since = is_refused.then(|| self.refused_since.unwrap_or(step.now));
-        self.intake.accept(update, &mut self.cluster);
-        if self.intake.is_complete() {
+        self.list_buffer.accept(update, &mut self.cluster);
+        if self.list_buffer.is_complete() {
             (self.origin, self.give_up_at) = (Origin::Live, None);
         }
     }
@@ -211,7 +211,7 @@ impl Source {
             Problem::new(Reason::SnapshotFailing, "the snapshot", failure.error.clone())
                 .after(failure)
         }));
-        problems.extend(self.cluster.complaints().map(|(object, text)| {
+        problems.extend(self.cluster.warnings().map(|(object, text)| {
             Problem::new(Reason::InvalidObject, object.clone(), format!("{object}: {text}"))
         }));
         if self.origin != Origin::Nowhere && self.cluster.node().is_none() && !self.is_file {

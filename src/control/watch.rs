@@ -6,21 +6,21 @@ use std::time::{Duration, Instant};
 use model::source::{Cause, Failure, Outcome, ROLES_LOAD_WITHIN, Request};
 
 /// A watch that lasted this long was healthy, whatever ended it.
-const SETTLED: Duration = Duration::from_secs(1);
+const HEALTHY_WATCH: Duration = Duration::from_secs(1);
 /// Nodes whose connections broke together come back spread over this long.
-const SCATTER: Duration = Duration::from_millis(800);
+const RECONNECT_JITTER: Duration = Duration::from_millis(800);
 /// With the requests that follow, a server that is back is in use within five seconds.
-const LONGEST_HOPEFUL_WAIT: Duration = Duration::from_secs(3);
+const MAX_TRANSIENT_BACKOFF: Duration = Duration::from_secs(3);
 /// The least waits after failures in a row that trying again is unlikely to cure. Chance may
 /// double them. The first few outlast a server's start.
-const FUTILE_WAITS: [Duration; 5] = [
+const PERSISTENT_BACKOFF: [Duration; 5] = [
     Duration::from_millis(200),
     Duration::from_secs(1),
     Duration::from_secs(3),
     Duration::from_secs(7),
     Duration::from_secs(30),
 ];
-const LONGEST_RETRY_AFTER: u16 = 600;
+const MAX_RETRY_AFTER: u16 = 600;
 
 pub struct Reconnects {
     request: Request,
@@ -49,11 +49,11 @@ impl Default for Reconnects {
 }
 
 /// Whether waiting longer is likely to lose anything.
-enum Prospect {
-    Fine,
+enum Retry {
+    AtOnce,
     /// The link or the server may be back at any moment.
-    Hopeful(Cause),
-    Futile,
+    Transient(Cause),
+    Persistent,
 }
 
 impl Reconnects {
@@ -62,85 +62,90 @@ impl Reconnects {
     }
 
     /// Takes in what became of the request that began then, and returns how long to wait before
-    /// the next. `chance` lies between 0 and 1, and keeps nodes from acting in step. The caller
+    /// the next. `jitter` lies between 0 and 1, and keeps nodes from acting in step. The caller
     /// ends the wait early when the credentials, the clock or the routes change.
     pub fn step(
         &mut self,
         began: Instant,
         now: Instant,
         outcome: Result<Outcome, Failure>,
-        chance: f64,
+        jitter: f64,
     ) -> Duration {
         let request = std::mem::replace(&mut self.request, Request::List);
         let outcome = outcome.map_err(|failure| failure.cause);
         let watched = matches!(request, Request::Watch(_));
         // On a slow link, a version that expires at once may take seconds to be called so.
-        let least = if outcome == Ok(Outcome::Expired) { FUTILE_WAITS[4] } else { SETTLED };
+        let least =
+            if outcome == Ok(Outcome::Expired) { PERSISTENT_BACKOFF[4] } else { HEALTHY_WATCH };
         let has_lasted = watched && now - began > least && outcome.is_ok();
         if has_lasted {
             (self.outage, self.failed_watches) = (None, 0);
         } else if !watched && outcome.is_ok() {
             self.failed_others = 0;
         }
-        let prospect = match &outcome {
-            Err(cause) => self.prospect_after(*cause, watched, now),
-            Ok(_) if !watched || has_lasted => Prospect::Fine,
-            Ok(Outcome::Expired) if !self.follows_list => Prospect::Fine,
+        let retry = match &outcome {
+            Err(cause) => self.retry_after_failure(*cause, watched, now),
+            Ok(_) if !watched || has_lasted => Retry::AtOnce,
+            Ok(Outcome::Expired) if !self.follows_list => Retry::AtOnce,
             Ok(Outcome::At(to) | Outcome::Broken(to)) if request != Request::Watch(to.clone()) => {
-                Prospect::Hopeful(Cause::Unreachable)
+                Retry::Transient(Cause::Unreachable)
             }
             // It has ended at once, and brought nothing.
-            Ok(_) => Prospect::Futile,
+            Ok(_) => Retry::Persistent,
         };
-        let wait = match prospect {
-            Prospect::Fine if matches!(outcome, Ok(Outcome::Broken(_))) => SCATTER.mul_f64(chance),
-            Prospect::Fine => Duration::ZERO,
-            Prospect::Hopeful(cause) => self.hopeful_wait(cause, now).mul_f64(0.25 + chance * 0.75),
-            Prospect::Futile => {
+        let wait = match retry {
+            Retry::AtOnce if matches!(outcome, Ok(Outcome::Broken(_))) => {
+                RECONNECT_JITTER.mul_f64(jitter)
+            }
+            Retry::AtOnce => Duration::ZERO,
+            Retry::Transient(cause) => {
+                self.transient_backoff(cause, now).mul_f64(0.25 + jitter * 0.75)
+            }
+            Retry::Persistent => {
                 let count =
                     if watched { &mut self.failed_watches } else { &mut self.failed_others };
                 *count += 1;
-                FUTILE_WAITS[(*count).min(FUTILE_WAITS.len()) - 1].mul_f64(1.0 + chance)
+                PERSISTENT_BACKOFF[(*count).min(PERSISTENT_BACKOFF.len()) - 1].mul_f64(1.0 + jitter)
             }
         };
         let asked_for = match outcome {
-            Err(Cause::Status(_, Some(seconds))) => seconds.min(LONGEST_RETRY_AFTER),
+            Err(Cause::Status(_, Some(seconds))) => seconds.min(MAX_RETRY_AFTER),
             _ => 0,
         };
         self.follows_list = request == Request::List;
         self.request = self.next(request, outcome);
-        wait.max(Duration::from_secs(asked_for.into()).mul_f64(1.0 + chance / 2.0))
+        wait.max(Duration::from_secs(asked_for.into()).mul_f64(1.0 + jitter / 2.0))
     }
 
-    fn prospect_after(&mut self, cause: Cause, watched: bool, now: Instant) -> Prospect {
+    fn retry_after_failure(&mut self, cause: Cause, watched: bool, now: Instant) -> Retry {
         if cause == Cause::Unreachable && !watched {
             self.failed_watches = 0;
         }
         match cause {
-            Cause::Status(429, _) => Prospect::Hopeful(cause),
+            Cause::Status(429, _) => Retry::Transient(cause),
             // A load balancer answers so for a server that is away.
             Cause::Unreachable | Cause::Status(500.., _) if !watched => {
-                self.starting_until = Some(now + LONGEST_HOPEFUL_WAIT + ROLES_LOAD_WITHIN);
-                Prospect::Hopeful(cause)
+                self.starting_until = Some(now + MAX_TRANSIENT_BACKOFF + ROLES_LOAD_WITHIN);
+                Retry::Transient(cause)
             }
             Cause::Refused | Cause::Forbidden | Cause::Status(500.., _)
                 if self.starting_until.is_some_and(|until| now < until) =>
             {
-                Prospect::Hopeful(cause)
+                Retry::Transient(cause)
             }
-            _ => Prospect::Futile,
+            _ => Retry::Persistent,
         }
     }
 
-    fn hopeful_wait(&mut self, cause: Cause, now: Instant) -> Duration {
+    fn transient_backoff(&mut self, cause: Cause, now: Instant) -> Duration {
         let (count, since) = self.outage.get_or_insert((0, now));
         *count += 1;
         let longest = match cause {
             // Unlike a connection that fails, an error page costs bytes and comes from a busy server.
             Cause::Status(..) => {
-                ((now - *since) / 200).clamp(LONGEST_HOPEFUL_WAIT, 2 * FUTILE_WAITS[4])
+                ((now - *since) / 200).clamp(MAX_TRANSIENT_BACKOFF, 2 * PERSISTENT_BACKOFF[4])
             }
-            _ => LONGEST_HOPEFUL_WAIT,
+            _ => MAX_TRANSIENT_BACKOFF,
         };
         (Duration::from_millis(200) * 2u32.pow((*count).min(10))).min(longest)
     }
@@ -149,7 +154,9 @@ impl Reconnects {
         match (last, outcome) {
             (_, Ok(Outcome::Expired)) | (Request::List, Err(_)) => Request::List,
             // While no watch is to be had, a list after each long wait keeps Services following.
-            (Request::Watch(_), _) if self.failed_watches >= FUTILE_WAITS.len() => Request::List,
+            (Request::Watch(_), _) if self.failed_watches >= PERSISTENT_BACKOFF.len() => {
+                Request::List
+            }
             (_, Ok(Outcome::At(version))) => Request::Watch(version),
             (_, Ok(Outcome::Broken(version))) => Request::Verify(version),
             // Resuming would meet the same event again.

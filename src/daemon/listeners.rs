@@ -79,7 +79,7 @@ impl Sockets {
         Ok(())
     }
 
-    pub fn seek(
+    pub fn find_other_proxy(
         &mut self,
         search: Search,
     ) -> impl Future<Output = io::Result<Option<OtherProxy>>> + use<> {

@@ -87,7 +87,7 @@ pub async fn run(settings: Config, flags: Values) -> Result<Ending, Error> {
 struct Daemon {
     shared: Rc<Shared>,
     updates: Receiver<Update>,
-    config_changes: Receiver<reload::Judgement>,
+    config_changes: Receiver<reload::ConfigCheck>,
     /// Why the last change to the config file was not applied, if so.
     config_problem: Option<Problem>,
     planes: Planes<HostFirewall>,
@@ -133,12 +133,12 @@ impl Daemon {
                     let more = std::iter::from_fn(|| self.updates.try_recv().ok());
                     Event::Source([first].into_iter().chain(more).take(source::CHANNEL_LENGTH).collect())
                 }
-                Some(judgement) = self.config_changes.recv() => {
-                    if let Ok(Some(path)) = &judgement {
+                Some(check) = self.config_changes.recv() => {
+                    if let Ok(Some(path)) = &check {
                         log::info!("{} has changed; restarting to apply it", path.display());
                         return Ok(Ending::Reload);
                     }
-                    self.config_problem = judgement.err().map(|error| {
+                    self.config_problem = check.err().map(|error| {
                         Problem::new(Reason::ConfigRejected, "the config file", error.to_string())
                     });
                     Event::Wake
@@ -206,7 +206,9 @@ impl Daemon {
                 let pruning = self.sweeper.run(move || ipvs::prune(&filter));
                 self.jobs.add_as(pruning, move |removed| Event::IpvsPruned(family, removed));
             }
-            HostAction::Seek(search) => self.jobs.add_as(self.sockets.seek(search), Event::Sought),
+            HostAction::FindOtherProxy(search) => {
+                self.jobs.add_as(self.sockets.find_other_proxy(search), Event::OtherProxySearched)
+            }
             HostAction::ReadSnapshot => self.jobs.add_as(self.disk.as_ref()?.read(), |read| {
                 Event::SnapshotRead(read.map_err(|error| error.to_string()))
             }),

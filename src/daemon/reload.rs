@@ -24,31 +24,30 @@ pub enum Rejection {
 }
 
 /// The file's path if it now holds other settings, with which a fresh start would succeed.
-pub type Judgement = Result<Option<PathBuf>, Rejection>;
+pub type ConfigCheck = Result<Option<PathBuf>, Rejection>;
 
 /// `flags` are those of the command line.
-pub fn follow(flags: Values, settings: &Config) -> std::io::Result<Receiver<Judgement>> {
-    let (sender, judgements) = mpsc::channel(1);
+pub fn follow(flags: Values, settings: &Config) -> std::io::Result<Receiver<ConfigCheck>> {
+    let (sender, checks) = mpsc::channel(1);
     // A pipe, as from `<(...)`, cannot be read twice.
     let Some(path) = flags.path("config").filter(|path| path.is_file()) else {
-        return Ok(judgements);
+        return Ok(checks);
     };
     let in_effect = settings.values.clone();
     threads::spawn("config", move || {
-        let (mut last_seen, mut is_unjudged) = (FileStamp::of(&path), true);
+        let (mut last_seen, mut is_unchecked) = (FileStamp::of(&path), true);
         loop {
             std::thread::sleep(POLL_EVERY);
             let seen = FileStamp::of(&path);
             if seen != last_seen {
-                (last_seen, is_unjudged) = (seen, true);
-            } else if std::mem::take(&mut is_unjudged) {
-                let judgement =
-                    differs_usably(&flags, &in_effect).map(|is| is.then(|| path.clone()));
-                let _process_is_ending = sender.blocking_send(judgement);
+                (last_seen, is_unchecked) = (seen, true);
+            } else if std::mem::take(&mut is_unchecked) {
+                let check = differs_usably(&flags, &in_effect).map(|is| is.then(|| path.clone()));
+                let _process_is_ending = sender.blocking_send(check);
             }
         }
     })?;
-    Ok(judgements)
+    Ok(checks)
 }
 
 fn differs_usably(flags: &Values, in_effect: &Values) -> Result<bool, Rejection> {

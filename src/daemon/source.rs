@@ -58,13 +58,13 @@ fn keep_current(mut watcher: Watcher<impl FnMut(Update)>, client: &Client) -> ! 
         let is_cut_off = outcome.as_ref().is_err_and(|it| it.cause == Cause::Unreachable);
         let wait = reconnects.step(began, Instant::now(), outcome, watch::random());
         if !wait.is_zero() {
-            wait_for_news(wait, is_cut_off, || client.files() != files);
+            sleep_until_change(wait, is_cut_off, || client.files() != files);
         }
     }
 }
 
 /// Sleeps for `wait`, or until something changes that may have been the cause of a failure.
-fn wait_for_news(wait: Duration, is_cut_off: bool, have_files_changed: impl Fn() -> bool) {
+fn sleep_until_change(wait: Duration, is_cut_off: bool, have_files_changed: impl Fn() -> bool) {
     let (began, time, mut monitor) = (Instant::now(), clock::now(), Monitor::open().ok());
     // Pods' links and routes come and go, which matters only while the server is out of reach.
     let uplink = || {

@@ -89,8 +89,8 @@ pub fn prune(filter: &IpvsFilter) -> io::Result<Option<String>> {
     }
     removed.extend(stale.link.then(|| format!("the link {LINK}")));
     let mut report = format!("removed what kube-proxy's IPVS mode left: {}", removed.join(", "));
-    if !stale.doubtful.is_empty() {
-        let names: Vec<_> = stale.doubtful.iter().map(ToString::to_string).collect();
+    if !stale.maybe_foreign.is_empty() {
+        let names: Vec<_> = stale.maybe_foreign.iter().map(ToString::to_string).collect();
         report += "; kept these virtual servers, which may be another program's: ";
         report += &names.join(", ");
     }

@@ -14,7 +14,7 @@ pub struct Cluster {
     slices: BTreeMap<Name, Arc<Slice>>,
     slices_by_service: BTreeMap<Name, Vec<Arc<Slice>>>,
     node: Option<Arc<Node>>,
-    complaints: BTreeMap<(Kind, Name), String>,
+    warnings: BTreeMap<(Kind, Name), String>,
     changes: Changes,
     revision: u64,
 }
@@ -25,7 +25,7 @@ pub struct Changes {
     /// The Services whose rules may differ.
     pub services: BTreeSet<Name>,
     pub node: bool,
-    pub complaints: bool,
+    pub warnings: bool,
     pub service_count: u64,
     pub slice_count: u64,
     /// When the changes to slices were set off, in seconds since 1970.
@@ -34,7 +34,7 @@ pub struct Changes {
 
 impl Changes {
     pub fn is_empty(&self) -> bool {
-        self.services.is_empty() && !self.node && !self.complaints
+        self.services.is_empty() && !self.node && !self.warnings
     }
 }
 
@@ -46,12 +46,12 @@ impl Cluster {
     }
 
     pub fn put(&mut self, item: Item) {
-        let Item { kind, name, content, complaint } = item;
-        let earlier = match &complaint {
-            Some(text) => self.complaints.insert((kind, name.clone()), text.clone()),
-            None => self.complaints.remove(&(kind, name.clone())),
+        let Item { kind, name, content, warning } = item;
+        let earlier = match &warning {
+            Some(text) => self.warnings.insert((kind, name.clone()), text.clone()),
+            None => self.warnings.remove(&(kind, name.clone())),
         };
-        self.changes.complaints |= earlier != complaint;
+        self.changes.warnings |= earlier != warning;
         match (content, kind) {
             (Content::Unreadable, _) => {}
             (Content::Object(Object::Service(service)), _) => self.set_service(name, Some(service)),
@@ -72,7 +72,7 @@ impl Cluster {
             Content::Object(Object::Slice(slice)) => self.slices.get(&item.name) == Some(slice),
             _ => false,
         };
-        same && self.complaints.get(&(item.kind, item.name.clone())) == item.complaint.as_ref()
+        same && self.warnings.get(&(item.kind, item.name.clone())) == item.warning.as_ref()
     }
 
     fn set_service(&mut self, name: Name, service: Option<Arc<Service>>) {
@@ -154,18 +154,18 @@ impl Cluster {
     }
 
     /// For each object with something wrong: its kind and name, and what is wrong.
-    pub fn complaints(&self) -> impl Iterator<Item = (String, &str)> {
-        self.complaints.iter().map(|((kind, name), text)| (format!("{kind} {name}"), text.as_str()))
+    pub fn warnings(&self) -> impl Iterator<Item = (String, &str)> {
+        self.warnings.iter().map(|((kind, name), text)| (format!("{kind} {name}"), text.as_str()))
     }
 
-    /// Every name of this kind that is known, if only by a complaint.
+    /// Every name of this kind that is known, if only by a warning.
     pub(super) fn names(&self, kind: Kind) -> Vec<Name> {
         let mut names: Vec<Name> = match kind {
             Kind::Service => self.services.keys().cloned().collect(),
             Kind::Slice => self.slices.keys().cloned().collect(),
             Kind::Node => self.node.iter().map(|node| node.name.clone()).collect(),
         };
-        names.extend(self.complaints.keys().filter(|key| key.0 == kind).map(|key| key.1.clone()));
+        names.extend(self.warnings.keys().filter(|key| key.0 == kind).map(|key| key.1.clone()));
         names
     }
 

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use super::flows::{self, Front, UdpFronts};
+use super::flows::{self, FrontendEndpoints, UdpFrontends};
 use super::{Cluster, NodeConfig, NodePortsOn, PortPlan, Verdict};
 use crate::net::Protocol;
 use crate::objects::{Name, Policy};
@@ -16,7 +16,7 @@ pub struct Effects(Option<Box<Parts>>);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Parts {
-    udp: Box<[Front]>,
+    udp: Box<[FrontendEndpoints]>,
     /// The health-check port, and this node's ready pods.
     health_check: Option<(u16, Box<[IpAddr]>)>,
     /// Ports that drop internal and external traffic for want of a local endpoint.
@@ -39,7 +39,7 @@ impl Effects {
         };
         let health_check_port = ports.first().and_then(|plan| plan.service.health_check_port);
         let parts = Parts {
-            udp: flows::fronts_of(ports, Protocol::Udp),
+            udp: flows::frontends_of(ports, Protocol::Udp),
             health_check: health_check_port.map(|port| (port, ready().into_iter().collect())),
             dropping: [
                 dropping(|plan| plan.service.internal_policy),
@@ -65,7 +65,7 @@ impl Effects {
 /// The effects of all of one family's Services.
 #[derive(Default)]
 pub struct Served {
-    pub udp: UdpFronts,
+    pub udp: UdpFrontends,
     health_checks: BTreeMap<Name, (u16, usize)>,
     dropping: BTreeMap<Name, [u32; 2]>,
 }

@@ -50,7 +50,7 @@ pub struct StaleIpvs<'a> {
     /// The link goes last, since it shows that there is something to look for.
     pub link: bool,
     /// The virtual servers on the node's addresses that stay because they may be another program's.
-    pub doubtful: Vec<&'a VirtualServer>,
+    pub maybe_foreign: Vec<&'a VirtualServer>,
 }
 
 impl IpvsFilter {
@@ -86,7 +86,7 @@ impl IpvsFilter {
         for server in &state.servers {
             let ip = server.address.ip();
             if !on_link.contains(&ip) && !self.is_kube_proxys_off_link(server, state) {
-                stale.doubtful.extend(self.local_ips.contains(&ip).then_some(server));
+                stale.maybe_foreign.extend(self.local_ips.contains(&ip).then_some(server));
             } else if !self.family.holds(ip) {
                 keeps_a_server = true;
             } else if let Some(endpoints) = self.served.get(&(server.address, server.protocol)) {
@@ -152,7 +152,7 @@ mod tests {
     #[test]
     fn only_kube_proxys_virtual_servers_go() {
         let direct_routing = |server| VirtualServer { uses_nat: false, ..server };
-        for (server, goes, is_doubtful) in [
+        for (server, goes, is_maybe_foreign) in [
             (server("10.96.0.1:443", &["192.0.2.9:6443"]), true, false),
             (server("192.0.2.1:30001", &["192.0.2.9:8080"]), true, false),
             (server("192.0.2.1:30001", &[]), true, false),
@@ -171,8 +171,8 @@ mod tests {
                 ipset_entries: listed.map(|(ip, port)| (Protocol::Tcp, ip, port)).into(),
             };
             let stale = filter(&[]).stale(&state);
-            let outcome = (!stale.servers.is_empty(), !stale.doubtful.is_empty(), stale.link);
-            assert_eq!(outcome, (goes, is_doubtful, true), "{:?}", state.servers);
+            let outcome = (!stale.servers.is_empty(), !stale.maybe_foreign.is_empty(), stale.link);
+            assert_eq!(outcome, (goes, is_maybe_foreign, true), "{:?}", state.servers);
         }
     }
 

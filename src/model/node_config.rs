@@ -118,7 +118,7 @@ impl NodeConfig {
     }
 
     /// What keeps Services of this family from working here, given that there are some.
-    pub fn shortcomings(
+    pub fn family_problems(
         &self,
         settings: &Settings,
         node: Option<&Node>,

@@ -53,7 +53,7 @@ impl Object {
             Object::Slice(slice) => (Kind::Slice, slice.name.clone()),
             Object::Node(node) => (Kind::Node, node.name.clone()),
         };
-        Item { kind, name, content: Content::Object(self), complaint: None }
+        Item { kind, name, content: Content::Object(self), warning: None }
     }
 }
 

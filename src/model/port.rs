@@ -9,7 +9,7 @@ use crate::net::Protocol;
 use crate::objects::{Endpoint, Hints, Name, Policy, Service, ServicePort, SlicePort};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Place {
+pub enum Locality {
     Local,
     Remote,
     /// It names no node, or our own Node is unknown.
@@ -20,7 +20,7 @@ pub enum Place {
 pub struct Candidate<'a> {
     pub address: SocketAddr,
     pub endpoint: &'a Endpoint,
-    pub place: Place,
+    pub locality: Locality,
     /// Whether each policy sends traffic here.
     in_cluster_set: bool,
     in_local_set: bool,
@@ -54,11 +54,11 @@ impl Candidate<'_> {
     }
 
     /// Why `policy` sends it nothing, if so.
-    pub fn left_out_because(&self, policy: Policy) -> Option<&'static str> {
+    pub fn exclusion_reason(&self, policy: Policy) -> Option<&'static str> {
         let Endpoint { ready, serving, terminating, .. } = *self.endpoint;
         Some(match (ready, terminating) {
             _ if self.is_chosen(policy) => return None,
-            _ if policy == Policy::Local && self.place != Place::Local => "not on this node",
+            _ if policy == Policy::Local && self.locality != Locality::Local => "not on this node",
             (true, _) => "its hints name another node or zone",
             (false, true) if serving => "terminating, and others are ready",
             (false, true) => "terminating",
@@ -74,9 +74,9 @@ impl<'a> PortPlan<'a> {
         let Some(cluster_ip) = node_config.family.first(&service.cluster_ips) else {
             return Vec::new();
         };
-        let offers = Offers::of(cluster, name);
+        let by_port = EndpointsByPort::of(cluster, name);
         let plan = |port| {
-            let mut candidates = offers.gather(port, node_config);
+            let mut candidates = by_port.gather(port, node_config);
             choose(&mut candidates, node_config);
             PortPlan { node_config, service, port, cluster_ip, candidates }
         };
@@ -141,7 +141,7 @@ impl<'a> PortPlan<'a> {
     /// Whether this endpoint's own connection could be sent back to it through this node.
     /// Elsewhere that takes an external address with policy Local, which is not masqueraded.
     pub fn may_hairpin(&self, candidate: &Candidate) -> bool {
-        candidate.place != Place::Remote
+        candidate.locality != Locality::Remote
             || (self.service.external_policy == Policy::Local && self.is_external())
     }
 
@@ -154,23 +154,24 @@ impl<'a> PortPlan<'a> {
     }
 
     pub fn local_ready_ips(&self) -> impl Iterator<Item = IpAddr> {
-        let local = self.candidates.iter().filter(|candidate| candidate.place == Place::Local);
+        let local =
+            self.candidates.iter().filter(|candidate| candidate.locality == Locality::Local);
         local.filter(|candidate| candidate.endpoint.ready).map(|candidate| candidate.address.ip())
     }
 }
 
 /// Each port that a Service's slices offer, with its endpoints. They are sorted, so that a Service
 /// of thousands of ports does not search them all for each.
-struct Offers<'a>(Vec<(&'a SlicePort, &'a [Endpoint])>);
+struct EndpointsByPort<'a>(Vec<(&'a SlicePort, &'a [Endpoint])>);
 
-impl<'a> Offers<'a> {
-    fn of(cluster: &'a Cluster, service: &str) -> Offers<'a> {
-        let mut offers = Vec::new();
+impl<'a> EndpointsByPort<'a> {
+    fn of(cluster: &'a Cluster, service: &str) -> EndpointsByPort<'a> {
+        let mut by_port = Vec::new();
         for group in cluster.slices_of(service).iter().flat_map(|slice| &slice.groups) {
-            offers.extend(group.ports.iter().map(|port| (port, &*group.endpoints)));
+            by_port.extend(group.ports.iter().map(|port| (port, &*group.endpoints)));
         }
-        offers.sort_by_key(|(port, _)| Offers::key(port));
-        Offers(offers)
+        by_port.sort_by_key(|(port, _)| EndpointsByPort::key(port));
+        EndpointsByPort(by_port)
     }
 
     fn key(port: &SlicePort) -> (&str, Protocol) {
@@ -179,26 +180,31 @@ impl<'a> Offers<'a> {
 
     fn gather(&self, port: &ServicePort, node_config: &NodeConfig) -> Vec<Candidate<'a>> {
         let (mut candidates, key) = (Vec::new(), (&*port.name, port.protocol));
-        let first = self.0.partition_point(|(offered, _)| Offers::key(offered) < key);
-        for (target, endpoints) in
-            self.0[first..].iter().take_while(|(offered, _)| Offers::key(offered) == key)
+        let first =
+            self.0.partition_point(|(slice_port, _)| EndpointsByPort::key(slice_port) < key);
+        for (target, endpoints) in self.0[first..]
+            .iter()
+            .take_while(|(slice_port, _)| EndpointsByPort::key(slice_port) == key)
         {
             let endpoints =
                 endpoints.iter().filter(|endpoint| node_config.family.holds(endpoint.ip));
             candidates.extend(endpoints.map(|endpoint| Candidate {
                 address: SocketAddr::new(endpoint.ip, target.port),
                 endpoint,
-                place: match &endpoint.node {
-                    Some(node) if node.eq_ignore_ascii_case(&node_config.node_name) => Place::Local,
-                    Some(_) if node_config.node_known => Place::Remote,
-                    _ => Place::Unknown,
+                locality: match &endpoint.node {
+                    Some(node) if node.eq_ignore_ascii_case(&node_config.node_name) => {
+                        Locality::Local
+                    }
+                    Some(_) if node_config.node_known => Locality::Remote,
+                    _ => Locality::Unknown,
                 },
                 in_cluster_set: false,
                 in_local_set: false,
             }));
         }
         // An endpoint that is moving between slices stands in both; the livelier entry wins.
-        candidates.sort_by_key(|b| (b.address, b.endpoint.terminating, b.place, !b.endpoint.ready));
+        candidates
+            .sort_by_key(|b| (b.address, b.endpoint.terminating, b.locality, !b.endpoint.ready));
         candidates.dedup_by_key(|candidate| candidate.address);
         candidates
     }
@@ -224,13 +230,13 @@ fn choose(candidates: &mut [Candidate], node_config: &NodeConfig) {
         }) && ready().any(|candidate| names_us(*hint, candidate))
     });
     let any_ready = ready().next().is_some();
-    let any_local_ready = ready().any(|candidate| candidate.place == Place::Local);
+    let any_local_ready = ready().any(|candidate| candidate.locality == Locality::Local);
 
     for candidate in candidates {
         let Endpoint { ready, serving, terminating, .. } = *candidate.endpoint;
         let usable = |others_ready| if others_ready { ready } else { serving && terminating };
         candidate.in_cluster_set =
             usable(any_ready) && hint.is_none_or(|hint| names_us(hint, candidate));
-        candidate.in_local_set = candidate.place == Place::Local && usable(any_local_ready);
+        candidate.in_local_set = candidate.locality == Locality::Local && usable(any_local_ready);
     }
 }

@@ -27,7 +27,7 @@ pub struct Item {
     pub name: Name,
     pub content: Content,
     /// What had to be left out, or why the object is unreadable.
-    pub complaint: Option<String>,
+    pub warning: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -65,7 +65,7 @@ pub enum Cause {
     /// The server answered with this error code, and perhaps a `Retry-After` in seconds.
     Status(u16, Option<u16>),
     /// A list broke off midway.
-    CutShort,
+    Truncated,
     BadReply,
 }
 

@@ -89,14 +89,14 @@ fn rules(words: &str) -> ScanResult {
     let kube_proxy_rules = has("theirs") || has("jumps");
     ScanResult {
         kubelet: has("hint"),
-        turns_away: has("firewall"),
+        drops_by_default: has("firewall"),
         foreign_rules: words.split(' ').find_map(|it| it.parse().ok()).unwrap_or(0),
         proxy_rules: has("ours") || kube_proxy_rules,
         own_rules: has("ours"),
         kube_proxy_rules,
         has_had_kube_proxy: has("canary"),
-        is_hooked: kube_proxy_rules,
-        is_filled: has("theirs"),
+        has_jumps: kube_proxy_rules,
+        has_service_rules: has("theirs"),
         ..ScanResult::default()
     }
 }

@@ -121,7 +121,7 @@ fn the_watch_follows_pages_bookmarks_and_expiry() {
 fn bad_replies_are_refused_by_name_and_the_rules_stay() {
     let good = |web: &Service| list("1", std::slice::from_ref(&web.object));
     let many: String = (0..2000).map(|n| format!(r#"{{"metadata":{{"name":"s{n}"}}}},"#)).collect();
-    // What the reply starts with, what then repeats for ever, and the complaint.
+    // What the reply starts with, what then repeats for ever, and the warning.
     let replies = [
         (
             r#"{"metadata":{"resourceVersion":"2"},"items":[{"metadata":"#,
@@ -145,7 +145,7 @@ fn bad_replies_are_refused_by_name_and_the_rules_stay() {
         (r#"{"items":["#, many, "over 100000 objects"),
     ];
     std::thread::scope(|scope| {
-        for (start, repeated, complaint) in &replies {
+        for (start, repeated, warning) in &replies {
             scope.spawn(move || {
                 let (lab, web, mock, proxy) = set_up();
                 mock.answer(LIST, OK, &good(&web));
@@ -157,11 +157,11 @@ fn bad_replies_are_refused_by_name_and_the_rules_stay() {
                 let refused_in_time = repeated.is_empty()
                     || (0..5000).any(|_| client.write_all(repeated.as_bytes()).is_err());
                 drop(client);
-                proxy.comes_to_log(complaint);
+                proxy.comes_to_log(warning);
                 trip.reaches([X]);
                 assert!(
                     refused_in_time && proxy.health() == 200 && proxy.status("VmHWM") < 64 * 1024,
-                    "{complaint}"
+                    "{warning}"
                 );
             });
         }
@@ -174,7 +174,7 @@ fn an_unreadable_object_keeps_its_old_rules_and_holds_up_no_other() {
     mock.answer(LIST, OK, &list("1", std::slice::from_ref(&web.object)));
     let mut watch = mock.answer("watch=true", OK, "");
     let nested = (0..70).fold(json!(1), |inner, _| json!([inner]));
-    for (number, (fields, complaint)) in (20..).zip([
+    for (number, (fields, warning)) in (20..).zip([
         (json!({"spec": {"ports": "many"}}), "not used: invalid type"),
         (json!({"status": {"x": nested}}), "not used: nested deeper than 64 levels"),
         (
@@ -190,7 +190,7 @@ fn an_unreadable_object_keeps_its_old_rules_and_holds_up_no_other() {
             event("ADDED", next.object.clone())
         )
         .unwrap();
-        proxy.comes_to_log(&format!("Service default/web: {complaint}"));
+        proxy.comes_to_log(&format!("Service default/web: {warning}"));
         eventually("the next Service", || {
             lab.backend.save().contains(&format!("10.96.0.{number}"))
         });

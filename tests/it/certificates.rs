@@ -38,7 +38,7 @@ fn what_kubectl_accepts_is_accepted_or_refused_in_plain_words() {
     let for_any = format!("{NAMED}\nextendedKeyUsage=critical,anyExtendedKeyUsage");
     let for_clients = format!("{as_ca}\nextendedKeyUsage=clientAuth");
     let elsewhere = "subjectAltName=IP:198.18.0.9\nbasicConstraints=CA:TRUE";
-    // The signer, key, extensions and kubeconfig; whether kubectl connects, and our complaint.
+    // The signer, key, extensions and kubeconfig; whether kubectl connects, and our warning.
     let shapes = [
         ("ca", "genrsa 2048", "", INSECURE, true, ""),
         ("ca", P256, "", INSECURE, true, ""),
@@ -62,14 +62,14 @@ fn what_kubectl_accepts_is_accepted_or_refused_in_plain_words() {
         ),
         ("ca", "genrsa 1024", NAMED, VERIFIED, true, "under 2048 bits"),
     ];
-    for (signer, key, extensions, trust, by_kubectl, complaint) in shapes {
+    for (signer, key, extensions, trust, by_kubectl, warning) in shapes {
         pki::certificate("shape", signer, key, "/CN=server", extensions, 1);
         sh(&format!("cd {DIR}; cat {signer}.crt >>shape.crt"));
         serve_shape(&lab);
         let (kubectl_connects, refusal) = verdicts(&lab, trust);
         let is_right = refusal
             .as_ref()
-            .map_or(complaint.is_empty(), |it| !complaint.is_empty() && it.contains(complaint));
+            .map_or(warning.is_empty(), |it| !warning.is_empty() && it.contains(warning));
         assert!(
             kubectl_connects == by_kubectl && is_right,
             "{signer} {key} {extensions}: {kubectl_connects} {refusal:?}"

@@ -8,7 +8,7 @@ const CONFIG: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubePr
 
 #[test]
 fn bad_usage_exits_2_with_the_name_and_the_cause() {
-    for (arguments, complaint) in [
+    for (arguments, warning) in [
         (&["--cluster-cdir=x"][..], "unknown flag --cluster-cdir; did you mean --cluster-cidr?"),
         (&["--v"], "missing argument for option '--v'"),
         (&[], "give --kubeconfig, --master or --from-file"),
@@ -28,7 +28,7 @@ fn bad_usage_exits_2_with_the_name_and_the_cause() {
     ] {
         let refusal = run(arguments);
         assert!(
-            refusal.code == 2 && refusal.stderr.contains(complaint) && refusal.stdout.is_empty(),
+            refusal.code == 2 && refusal.stderr.contains(warning) && refusal.stdout.is_empty(),
             "{refusal:?}"
         );
     }

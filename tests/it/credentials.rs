@@ -90,7 +90,7 @@ fn the_server_is_verified_unless_the_kubeconfig_says_otherwise() {
         lists(render(&cluster, &token(), &[], &[]));
     }
     lists(render(unnamed, &token(), &["--master", URL], &[]));
-    for (cluster, complaint) in [
+    for (cluster, warning) in [
         (
             format!("server: '{URL}', certificate-authority: other.crt"),
             "not signed by the kubeconfig's",
@@ -99,7 +99,7 @@ fn the_server_is_verified_unless_the_kubeconfig_says_otherwise() {
         (unnamed.into(), "tls-server-name"),
     ] {
         let refusal = render(&cluster, &token(), &[], &[]);
-        assert!(refusal.code == 1 && refusal.stderr.contains(complaint), "{refusal:?}");
+        assert!(refusal.code == 1 && refusal.stderr.contains(warning), "{refusal:?}");
     }
 }
 
@@ -110,7 +110,7 @@ fn a_wrong_credential_is_named_and_never_shown() {
     pki::proxy_certificate("other", P256, 1);
     pki::proxy_certificate("weak", "genrsa 1024", 1);
     sh(&format!("cd {DIR}; head -c 200 good.crt >cut.crt"));
-    for (user, code, complaint) in [
+    for (user, code, warning) in [
         (
             "client-certificate: good.crt, client-key: other.key",
             2,
@@ -143,7 +143,7 @@ fn a_wrong_credential_is_named_and_never_shown() {
         let refusal = render(CLUSTER, user, &["--v=9"], &[]);
         assert!(
             refusal.code == code
-                && refusal.stderr.contains(complaint)
+                && refusal.stderr.contains(warning)
                 && !refusal.stderr.contains("s3cret"),
             "{refusal:?}"
         );

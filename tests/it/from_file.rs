@@ -42,7 +42,7 @@ fn an_object_over_a_limit_is_skipped_by_name_wherever_its_kind_stands() {
         reader.add(&format!(r#"{prefix}{{"items": [{odd}, {good}], "kind": "List"}}"#)).unwrap();
         let [odd, good] = reader.finish().try_into().unwrap();
         assert_eq!((&*odd.name, odd.content), ("default/odd", Content::Unreadable));
-        assert!(odd.complaint.unwrap().ends_with(limit) && &*good.name == "default/good");
+        assert!(odd.warning.unwrap().ends_with(limit) && &*good.name == "default/good");
     }
 }
 
@@ -87,7 +87,7 @@ fn a_port_name_that_no_endpoint_has_is_pointed_out() {
         .add("kind: Endpoints\nmetadata: {name: a}\nsubsets: [{ports: [{name: http, port: 80}]}]")
         .unwrap();
     assert_eq!(
-        reader.finish()[0].complaint.as_deref(),
+        reader.finish()[0].warning.as_deref(),
         Some("none of its endpoints has a tcp port named \"Http\"")
     );
 }
@@ -102,7 +102,7 @@ fn endpoints_without_their_service_are_pointed_out() {
         reader
             .add(&format!("kind: Service\nmetadata: {{name: a, namespace: {namespace}}}"))
             .unwrap();
-        assert_eq!(reader.finish()[1].complaint.as_deref(), expected);
+        assert_eq!(reader.finish()[1].warning.as_deref(), expected);
     }
 }
 

@@ -127,8 +127,8 @@ fn only_a_catch_all_counts_as_a_firewall(lab: &Lab) {
         for (family, tool) in [(Family::V4, "iptables-save"), (Family::V6, "ip6tables-save")] {
             let read =
                 runtime.block_on(firewall.iptables.list_without_tools(Tables { backend, family }));
-            let verdicts =
-                [Listing::parse(&sh(tool)), read.unwrap()].map(|it| it.scan_result().turns_away);
+            let verdicts = [Listing::parse(&sh(tool)), read.unwrap()]
+                .map(|it| it.scan_result().drops_by_default);
             assert_eq!(verdicts, [catch_alls.contains(&rule); 2], "{family}: {rule}");
         }
     }

@@ -284,9 +284,9 @@ fn a_damaged_foreign_or_unwritable_snapshot_is_a_warning() {
 
     sh("mount -o remount,rw /run/lab/state; ip link set api0 down");
     lab.backend.flush();
-    let is_refused = |complaint: &str| {
+    let is_refused = |warning: &str| {
         let proxy = lab.launch(Kind::Ours, &[]);
-        proxy.comes_to_log(&format!("snapshot {SNAPSHOT}: {complaint}"));
+        proxy.comes_to_log(&format!("snapshot {SNAPSHOT}: {warning}"));
         proxy.comes_to_answer(503);
         assert!(lab.backend.rules().is_empty());
     };

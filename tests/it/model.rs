@@ -95,9 +95,9 @@ fn a_list_takes_effect_only_when_whole() {
         items(&format!("kind: Service\nmetadata: {{name: {name}}}\nspec: {{clusterIP: 10.96.0.1}}"))
             .remove(0)
     };
-    let (mut intake, mut cluster) = (Intake::default(), Cluster::default());
+    let (mut list_buffer, mut cluster) = (ListBuffer::default(), Cluster::default());
     let mut after = |updates: Vec<Update>| {
-        updates.into_iter().for_each(|update| intake.accept(update, &mut cluster));
+        updates.into_iter().for_each(|update| list_buffer.accept(update, &mut cluster));
         cluster.services().map(|service| service.name[8..].to_owned()).collect::<String>()
     };
     let begin = || Update::ListBegins(Kind::Service);

@@ -266,10 +266,10 @@ fn legacy_tables_show_the_same_traces_without_their_tool() {
                 let owners = [traces.kubelet, traces.proxy_rules, traces.kube_proxy_rules];
                 (
                     owners,
-                    traces.turns_away,
+                    traces.drops_by_default,
                     traces.guards_localnet,
                     traces.foreign_rules,
-                    [traces.is_hooked, traces.is_filled],
+                    [traces.has_jumps, traces.has_service_rules],
                 )
             });
             assert_eq!(sketched, saved, "{}", sh(tool));

@@ -29,7 +29,7 @@ fn late_gaps(requests: &[(Duration, Request)], wanted: impl Fn(&Request) -> bool
 fn what_retrying_cannot_cure_is_tried_every_30_to_60_seconds() {
     let version = || Outcome::At("1".into());
     let of_lists =
-        [Cause::Refused, Cause::Forbidden, Cause::Untrusted, Cause::CutShort, Cause::BadReply];
+        [Cause::Refused, Cause::Forbidden, Cause::Untrusted, Cause::Truncated, Cause::BadReply];
     let of_watches = [
         Err(Cause::Forbidden),
         Err(Cause::Unreachable),

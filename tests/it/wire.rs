@@ -28,7 +28,7 @@ fn omitted_and_null_fields_take_the_api_defaults() {
         "sessionAffinity": "ClientIP", "externalTrafficPolicy": "Local", "future": {"a": [1]},
     }));
     let service = served(&item);
-    assert_eq!((&*service.name, &item.complaint), ("default/web", &None));
+    assert_eq!((&*service.name, &item.warning), ("default/web", &None));
     assert_eq!(service.ports[0].protocol, model::net::Protocol::Tcp);
     assert_eq!(service.affinity_seconds, Some(10_800));
     assert_eq!(service.external_policy, Policy::Cluster, "it has no external address");
@@ -42,7 +42,7 @@ fn a_bad_item_costs_only_itself() {
     }));
     assert_eq!(served(&item).external_ips.len(), 1);
     assert_eq!(served(&item).ports.iter().map(|port| port.port).collect::<Vec<_>>(), [80]);
-    assert_eq!(item.complaint.unwrap(), "skipping external IP \"nonsense\": not an IP address");
+    assert_eq!(item.warning.unwrap(), "skipping external IP \"nonsense\": not an IP address");
 }
 
 #[test]
@@ -80,7 +80,7 @@ fn what_kube_proxy_ignores_is_ignored() {
             json!({"metadata": {"name": "unowned"}, "addressType": "IPv4"}),
         ),
     ] {
-        assert_eq!((item.content, item.complaint), (Content::Ignored, None));
+        assert_eq!((item.content, item.warning), (Content::Ignored, None));
     }
     assert!(matches!(labelled("service.kubernetes.io/headless").content, Content::Object(_)));
 }

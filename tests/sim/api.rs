@@ -74,7 +74,7 @@ impl Server {
             return self.write(number, world);
         }
         for kind in [Kind::Service, Kind::Slice] {
-            self.put(Item { kind, name: name(number), content: Content::Ignored, complaint: None });
+            self.put(Item { kind, name: name(number), content: Content::Ignored, warning: None });
         }
     }
 

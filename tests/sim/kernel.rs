@@ -163,7 +163,7 @@ impl FakeKernel {
             if world.has(Trouble::RestoresKilled)
                 || (world.has(Trouble::SomeRestoresKilled) && world.below(3) == 0)
             {
-                return Err(Fault::Starved { program: program(), said: "signal: 9".into() });
+                return Err(Fault::Aborted { program: program(), said: "signal: 9".into() });
             }
             if block.is_empty() {
                 break;
@@ -217,7 +217,7 @@ impl Kernel for FakeKernel {
             false => throwaway.commit(block).map(drop).map_err(String::from),
         };
         let outcome = self.run(place, &trial.text, &mut commit).await;
-        if self.0.board.tries_in_place && matches!(outcome, Err(Fault::Starved { .. })) {
+        if self.0.board.tries_in_place && matches!(outcome, Err(Fault::Aborted { .. })) {
             let _an_audit_clears_what_stays = self.run(place, &trial.undo, commit).await;
         }
         outcome
@@ -235,7 +235,7 @@ impl Kernel for FakeKernel {
         };
         world.clock.sleep(took).await;
         if world.has(Trouble::ListingsFail) {
-            return Err(Fault::Starved {
+            return Err(Fault::Aborted {
                 program: "iptables-save".into(),
                 said: "signal: 9".into(),
             });

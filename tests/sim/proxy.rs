@@ -126,9 +126,9 @@ impl Proxy {
                 let pruned = descriptor().map(|()| world.has_stale_ipvs[family].set(false));
                 self.jobs.add(later(Event::IpvsPruned(family, pruned.map(|()| None))))
             }
-            HostAction::Seek(search) => {
-                self.jobs.add(later(Event::Sought(descriptor().map(|()| self.seek(search)))))
-            }
+            HostAction::FindOtherProxy(search) => self.jobs.add(later(Event::OtherProxySearched(
+                descriptor().map(|()| self.find_other_proxy(search)),
+            ))),
             HostAction::ReadSnapshot => {
                 let recall = |objects| LoadedSnapshot {
                     objects,
@@ -177,7 +177,7 @@ impl Proxy {
         }
     }
 
-    fn seek(&self, search: Search) -> Option<OtherProxy> {
+    fn find_other_proxy(&self, search: Search) -> Option<OtherProxy> {
         let kube_proxy = self.world.kube_proxy.borrow();
         let kube_proxy = kube_proxy.as_ref()?;
         let port =

@@ -42,16 +42,16 @@ impl Parser {
             Resource::Endpoints => slice::parse_endpoints(self, json),
             Resource::Nodes => node::parse(self, json),
         };
-        let complaint = self.warning.take();
+        let warning = self.warning.take();
         let (metadata, object) = match parsed {
             Ok(parsed) => parsed,
             Err(error) => return unreadable(resource, json, &without_position(&error)),
         };
         match check_name(&metadata).and(object) {
-            Ok(Some(object)) => Item { complaint, ..object.into_item() },
+            Ok(Some(object)) => Item { warning, ..object.into_item() },
             Ok(None) => {
                 let name = full_name(resource, &metadata.namespace, &metadata.name);
-                Item { kind: resource.kind(), name, content: Content::Ignored, complaint }
+                Item { kind: resource.kind(), name, content: Content::Ignored, warning }
             }
             Err(cause) => unreadable(resource, json, &cause.to_string()),
         }
@@ -122,7 +122,7 @@ pub fn unreadable(resource: Resource, json: &[u8], cause: &str) -> Item {
         kind: resource.kind(),
         name: full_name(resource, &metadata_field(json, "namespace"), name),
         content: Content::Unreadable,
-        complaint: Some(format!("not used: {}", shorten(cause, 200))),
+        warning: Some(format!("not used: {}", shorten(cause, 200))),
     }
 }
 

@@ -108,7 +108,7 @@ fn fix_for(failure: &Failure) -> &'static str {
         Cause::Forbidden => ROLE_FIX,
         Cause::OutOfDate => SET_CLOCK,
         Cause::Untrusted => "put the cluster's current CA and server name in the kubeconfig",
-        Cause::Unreachable | Cause::Status(..) | Cause::CutShort | Cause::BadReply => {
+        Cause::Unreachable | Cause::Status(..) | Cause::Truncated | Cause::BadReply => {
             "kubectl get --raw /readyz --kubeconfig KUBECONFIG"
         }
     }
@@ -162,7 +162,8 @@ pub fn check(context: &CheckContext, report: &mut Report) {
         }
     }
     for family in context.families_in_use() {
-        for (who, problem) in context.node_configs[family].shortcomings(settings, cluster.node()) {
+        for (who, problem) in context.node_configs[family].family_problems(settings, cluster.node())
+        {
             report.warning(
                 "family",
                 problem,
@@ -172,7 +173,7 @@ pub fn check(context: &CheckContext, report: &mut Report) {
             );
         }
     }
-    for (object, complaint) in cluster.complaints() {
-        report.warning("object", format!("{object}: {complaint}"), "mend or delete the object");
+    for (object, warning) in cluster.warnings() {
+        report.warning("object", format!("{object}: {warning}"), "mend or delete the object");
     }
 }

@@ -204,7 +204,7 @@ fn own_problems(context: &CheckContext, with_gaps: bool, report: &mut Report) {
 
 fn fix_for(fault: &Fault) -> &'static str {
     match fault {
-        Fault::Starved { .. } | Fault::Netlink(_) | Fault::Unwell(_) => {
+        Fault::Aborted { .. } | Fault::Netlink(_) | Fault::RejectsEverything(_) => {
             "see `dmesg`; the node may be short of memory"
         }
         _ => "reinstall the iptables package",

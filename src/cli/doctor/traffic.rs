@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
 use model::net::Protocol;
-use model::{Candidate, Cluster, NodeConfig, Place, PortPlan};
+use model::{Candidate, Cluster, Locality, NodeConfig, PortPlan};
 
 use super::connection::{Connection, Request, describe_error};
 use super::{CheckContext, Report, Severity, pods};
@@ -29,7 +29,7 @@ pub async fn check(
             DNS_SERVICES.iter().flat_map(|name| PortPlan::all(cluster, name, node_config));
         let dns =
             dns_ports.find(|plan| plan.port.protocol == Protocol::Udp && plan.port.port == 53);
-        let (mut reached, mut places) = (Vec::new(), Vec::new());
+        let (mut reached, mut localities) = (Vec::new(), Vec::new());
         for (check, what, plan) in
             [("api-service", "the API Service", api), ("dns", "cluster DNS", dns)]
         {
@@ -39,7 +39,8 @@ pub async fn check(
             let worst = if is_expected_to_fail { Severity::Warning } else { Severity::Error };
             if let Some(connection) = from_the_node(check, what, worst, &plan, report) {
                 if check == "dns" {
-                    places.extend(plan.chosen(plan.service.internal_policy).map(|it| it.place));
+                    localities
+                        .extend(plan.chosen(plan.service.internal_policy).map(|it| it.locality));
                     let remote = to_remote_endpoint(&plan);
                     reached
                         .extend(remote.map(|connection| {
@@ -51,10 +52,10 @@ pub async fn check(
         }
         // If the API server and cluster DNS run on this node, they do not test the path to other
         // nodes, so other Services are tried too.
-        if !pods.is_empty() && places.is_empty() {
+        if !pods.is_empty() && localities.is_empty() {
             reached.extend(other_service(cluster, node_config, "the Service", to_cluster_ip));
         }
-        if !pods.is_empty() && !places.contains(&Place::Remote) {
+        if !pods.is_empty() && !localities.contains(&Locality::Remote) {
             reached.extend(other_service(
                 cluster,
                 node_config,
@@ -90,7 +91,7 @@ fn to_cluster_ip(plan: &PortPlan) -> Option<Connection<'static>> {
 fn to_remote_endpoint(plan: &PortPlan) -> Option<Connection<'static>> {
     let mut endpoints = plan.chosen(plan.service.internal_policy).take(MAX_ENDPOINTS_TRIED);
     Some(Connection {
-        to: endpoints.find(|it| it.place == Place::Remote)?.address,
+        to: endpoints.find(|it| it.locality == Locality::Remote)?.address,
         ..to_cluster_ip(plan)?
     })
 }
@@ -156,11 +157,11 @@ pub fn endpoint_fault(
     candidate: &Candidate,
     error: &io::Error,
 ) -> (String, &'static str) {
-    let (cause, fix) = match (error.kind(), candidate.place) {
+    let (cause, fix) = match (error.kind(), candidate.locality) {
         (ErrorKind::ConnectionRefused, _) => {
             ("No program listens on that port", "read that endpoint's own logs")
         }
-        (_, Place::Remote) => (
+        (_, Locality::Remote) => (
             "This is a fault of the pod network or of that node, unless a NetworkPolicy keeps this node out",
             "check the network plugin on both nodes",
         ),

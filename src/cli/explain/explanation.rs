@@ -7,7 +7,7 @@ use model::firewall::Context;
 use model::kernel::Feature;
 use model::net::{Family, Protocol};
 use model::objects::Policy;
-use model::{Clients, Frontend, Place, Pods, PortPlan, Verdict};
+use model::{Clients, Frontend, Locality, Pods, PortPlan, Verdict};
 use rules::{iptables, nftables};
 use serde::Serialize;
 
@@ -173,9 +173,9 @@ fn group(
         EndpointShare {
             address: candidate.address,
             node: candidate.endpoint.node.as_deref().map(String::from),
-            local: candidate.place == Place::Local,
+            local: candidate.locality == Locality::Local,
             share: index.map_or(0.0, |index| shares[index]),
-            left_out: candidate.left_out_because(policy),
+            left_out: candidate.exclusion_reason(policy),
             packets: counters.and_then(|counters| {
                 counters.packets(context.node_config.family, holder.to_string(), targets)
             }),

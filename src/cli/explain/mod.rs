@@ -151,8 +151,8 @@ fn shared_chains(target: &str, contexts: &PerFamily<Context>, cluster: &Cluster)
 }
 
 fn not_found(target: &str, cluster: &Cluster, from: &str) -> Error {
-    let complaint = cluster.complaints().find(|(object, _)| *object == format!("Service {target}"));
-    let why = complaint.map_or(
+    let warning = cluster.warnings().find(|(object, _)| *object == format!("Service {target}"));
+    let why = warning.map_or(
         "Headless and ExternalName Services are not proxied, nor are those labelled service.kubernetes.io/service-proxy-name".into(),
         |(_, text)| format!("It is {text}"),
     );

@@ -192,7 +192,7 @@ impl<'a> Chooser<'a> {
 
     /// Native rules are the last resort on a host that lacks both backends.
     fn iptables_or_native(&self) -> Result<Chosen, Choice> {
-        let is_absent = |backend: Backend| matches!(self.facts.probe(ipv4(backend)), Some(Ok(probe)) if probe.is_unequipped());
+        let is_absent = |backend: Backend| matches!(self.facts.probe(ipv4(backend)), Some(Ok(probe)) if probe.lacks_prerequisite());
         match self.iptables() {
             Err(Choice::Blocked(..))
                 if Backend::BOTH.into_iter().all(is_absent)
@@ -237,7 +237,7 @@ impl<'a> Chooser<'a> {
         match outcome {
             _ if reason == EngineReason::Flag => false,
             Err(Fault::Locked | Fault::NoPermission) => false,
-            Err(fault) if self.facts.cannot_wait && fault.is_circumstantial() => false,
+            Err(fault) if self.facts.cannot_wait && fault.is_unrelated_to_backend() => false,
             Ok(probe) if lacks_tools(probe) || !is_serving => true,
             Err(Fault::Failed { .. } | Fault::CannotRun { .. }) if is_weak && !is_serving => {
                 has_failed_for(SHORT_FALLBACK_DELAY)
@@ -294,7 +294,7 @@ fn can_serve(outcome: &Probed) -> bool {
 /// Whether a probe's failure may end by itself.
 fn may_pass(outcome: &Probed) -> bool {
     match outcome {
-        Ok(probe) => probe.is_in_doubt_of_rules(),
+        Ok(probe) => probe.has_unexplained_gap_in_rules(),
         Err(fault) => *fault != Fault::NoPermission,
     }
 }

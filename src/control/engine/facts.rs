@@ -91,7 +91,7 @@ impl Facts {
     /// The backend in which a firewall drops all that it has not accepted. Native rules cannot lift
     /// that drop, because an accept only ends the table that it is in.
     pub fn firewall(&self) -> Option<Backend> {
-        Backend::BOTH.into_iter().find(|backend| self.any(*backend, |rules| rules.turns_away))
+        Backend::BOTH.into_iter().find(|backend| self.any(*backend, |rules| rules.drops_by_default))
     }
 
     /// How the engine was last scanned, if it has been.

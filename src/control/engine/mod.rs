@@ -307,7 +307,7 @@ impl Engines {
 pub(crate) fn backoff_after(probe: Option<&Probe>) -> Backoff {
     match probe {
         None => Backoff::Patient,
-        Some(probe) if probe.is_in_doubt() => Backoff::Refused,
+        Some(probe) if probe.has_unexplained_gap() => Backoff::Refused,
         Some(_) => Backoff::Absent,
     }
 }

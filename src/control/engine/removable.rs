@@ -51,12 +51,12 @@ impl Successor {
 /// kube-proxy makes its canary, its chains and its jumps first, and fills the chains last.
 fn progress_of_kube_proxy(facts: &Facts, family: Family) -> Progress {
     let all = Engine::ALL.map(|engine| facts.rules(Store { engine, family }));
-    let is_hooked = |rules: &&ScanResult| rules.kube_proxy_rules && rules.is_hooked;
+    let has_jumps = |rules: &&ScanResult| rules.kube_proxy_rules && rules.has_jumps;
     match facts.ipvs {
         Ipvs::AddingServices => Progress::Writing,
         Ipvs::Serving => Progress::Serving,
-        _ if all.iter().filter(is_hooked).any(|rules| rules.is_filled) => Progress::Serving,
-        _ if all.iter().any(|rules| is_hooked(&rules)) => Progress::Writing,
+        _ if all.iter().filter(has_jumps).any(|rules| rules.has_service_rules) => Progress::Serving,
+        _ if all.iter().any(|rules| has_jumps(&rules)) => Progress::Writing,
         _ => Progress::NotBegun,
     }
 }

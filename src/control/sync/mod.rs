@@ -80,7 +80,9 @@ impl FamilySyncer {
             true if writing.has_committed && !writing.is_adopted => Progress::Serving,
             true if !writing.has_committed && writing.job.failure().is_some() => Progress::Failing,
             true => Progress::Writing,
-            false if probe.is_some_and(|it| !it.is_in_doubt_of_rules()) => Progress::Impossible,
+            false if probe.is_some_and(|it| !it.has_unexplained_gap_in_rules()) => {
+                Progress::Impossible
+            }
             false => Progress::NotBegun,
         }
     }

@@ -254,7 +254,7 @@ impl State {
         let repairs = self.planner.as_ref().map_or(Vec::new(), |p| p.repairs(&listing));
         let scan_result = listing.scan_result();
         // After a change of capabilities any rule may differ, and only lost jumps prove damage.
-        let proven = if scan_result.is_hooked { Damage::None } else { Damage::Gone };
+        let proven = if scan_result.has_jumps { Damage::None } else { Damage::Gone };
         let mut damage_beside = |dirty: &DirtyChains| {
             undo.dirty = dirty.clone();
             undo.dirty.add(&own_edits);

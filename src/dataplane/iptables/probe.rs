@@ -51,7 +51,7 @@ pub(super) async fn try_after(
 ) -> Result<Result<(), Fault>, Fault> {
     match kernel.try_out(tables, known_good).await {
         Ok(()) => Ok(kernel.try_out(tables, trial).await),
-        Err(Fault::Rejected(rejection)) => Err(Fault::Unwell(rejection)),
+        Err(Fault::Rejected(rejection)) => Err(Fault::RejectsEverything(rejection)),
         Err(fault) => Err(fault),
     }
 }

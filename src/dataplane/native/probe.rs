@@ -57,7 +57,7 @@ pub(super) async fn run(
 
 pub(super) fn try_known_good(kernel: &impl Kernel, family: Family) -> Result<(), Fault> {
     match dry_run(kernel, family, &[]) {
-        Err(Fault::Rejected(rejection)) => Err(Fault::Unwell(rejection)),
+        Err(Fault::Rejected(rejection)) => Err(Fault::RejectsEverything(rejection)),
         outcome => outcome,
     }
 }

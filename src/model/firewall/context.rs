@@ -16,7 +16,7 @@ pub struct Context {
 
 /// Some of this host's addresses.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Here {
+pub enum LocalAddresses {
     /// Whichever the kernel calls local, but for these.
     Any {
         except: Option<IpNet>,
@@ -53,21 +53,21 @@ impl Context {
     }
 
     /// Alternatives that together cover this host's addresses.
-    pub fn local_addresses(&self, except_loopback: bool) -> Vec<Here> {
+    pub fn local_addresses(&self, except_loopback: bool) -> Vec<LocalAddresses> {
         let except = except_loopback.then(|| self.node_config.family.loopback_range());
         let listed = self.node_config.local_ranges().filter(|range| except != Some(*range));
         match self.has(Feature::AddrType) {
-            true => vec![Here::Any { except }],
-            false => listed.map(Here::Range).collect(),
+            true => vec![LocalAddresses::Any { except }],
+            false => listed.map(LocalAddresses::Range).collect(),
         }
     }
 
-    pub fn node_port_addresses(&self) -> Vec<Here> {
+    pub fn node_port_addresses(&self) -> Vec<LocalAddresses> {
         match &self.node_config.node_ports_on {
             NodePortsOn::AnyLocalAddress => self.local_addresses(!self.serves_localhost()),
             NodePortsOn::Only(ips) => (ips.iter().copied())
                 .chain(self.serves_localhost().then(|| self.node_config.family.loopback()))
-                .map(|ip| Here::Range(ip.into()))
+                .map(|ip| LocalAddresses::Range(ip.into()))
                 .collect(),
         }
     }

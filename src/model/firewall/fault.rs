@@ -25,7 +25,7 @@ pub enum Fault {
     Hung { program: PathBuf, after: Duration },
     /// Killed from outside, or short of memory or descriptors.
     #[error("{} could not finish: {said}", program.display())]
-    Starved { program: PathBuf, said: String },
+    Aborted { program: PathBuf, said: String },
     /// It crashed, or gave a reason that we do not know.
     #[error("{} failed: {said}", program.display())]
     Failed { program: PathBuf, said: String },
@@ -40,14 +40,14 @@ pub enum Fault {
     #[error("{0}")]
     Rejected(Rejection),
     #[error("the kernel currently rejects even the simplest rule: {0}")]
-    Unwell(Rejection),
+    RejectsEverything(Rejection),
 }
 
 impl Fault {
     /// Whether it comes of the moment or of who asks, and so says nothing about a backend.
-    pub fn is_circumstantial(&self) -> bool {
+    pub fn is_unrelated_to_backend(&self) -> bool {
         use Fault::*;
-        matches!(self, Locked | NoPermission | Hung { .. } | Starved { .. } | Unwell(_))
+        matches!(self, Locked | NoPermission | Hung { .. } | Aborted { .. } | RejectsEverything(_))
     }
 }
 

@@ -6,7 +6,7 @@ mod fault;
 
 use std::fmt;
 
-pub use context::{Context, Here, SnatMode};
+pub use context::{Context, LocalAddresses, SnatMode};
 pub use fault::{Fault, Rejection};
 
 use crate::Effects;
@@ -218,21 +218,21 @@ pub struct ScanResult {
     /// How many rules belong to other programs.
     pub foreign_rules: usize,
     /// Whether any such rule, or a policy, does more than accept.
-    pub has_a_say: bool,
+    pub does_more_than_accept: bool,
     /// FORWARD drops by policy, and has no rule that may let connections through to pods.
     pub forward_is_closed: bool,
     /// INPUT or FORWARD drops what nothing has accepted. Only a rule in that very chain can let
     /// Service traffic and health checks pass.
-    pub turns_away: bool,
+    pub drops_by_default: bool,
     pub guards_localnet: bool,
     /// Whether there are rules of any proxy, ours or kube-proxy's.
     pub proxy_rules: bool,
     /// Whether there are rules of ours that kube-proxy has not taken over.
     pub own_rules: bool,
     /// Whether the jumps stand that lead packets into those rules.
-    pub is_hooked: bool,
+    pub has_jumps: bool,
     /// Whether the chain that they lead to holds anything.
-    pub is_filled: bool,
+    pub has_service_rules: bool,
     /// kube-proxy has written here since we last did, or its rules have been restored.
     pub kube_proxy_rules: bool,
     /// Changes when those do, if they are read by the same means.

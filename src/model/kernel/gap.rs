@@ -47,16 +47,16 @@ impl Probe {
     }
 
     /// Whether something is turned down that the kernel seems to have, and so may pass by itself.
-    pub fn is_in_doubt(&self) -> bool {
+    pub fn has_unexplained_gap(&self) -> bool {
         self.gaps.values().any(|gap| gap.cause == Absence::Refused)
     }
 
-    pub fn is_in_doubt_of_rules(&self) -> bool {
+    pub fn has_unexplained_gap_in_rules(&self) -> bool {
         self.gap_in_rules().is_some_and(|(_, gap)| gap.cause == Absence::Refused)
     }
 
     /// Whether it cannot serve for want of something that is simply not on this host.
-    pub fn is_unequipped(&self) -> bool {
+    pub fn lacks_prerequisite(&self) -> bool {
         use Absence::*;
         let is_absent = |(_, gap): (_, &Gap)| matches!(gap.cause, NoTool | NotBuilt | NotInstalled);
         !self.capabilities().can_serve() && self.reportable().any(is_absent)

@@ -175,14 +175,15 @@ impl Listing {
         let scan_result = &mut self.scan_result;
         scan_result.kubelet |= KUBELET_HINTS.contains(&name);
         scan_result.has_had_kube_proxy |= name == "KUBE-PROXY-CANARY";
-        scan_result.has_a_say |= policy.starts_with("DROP");
+        scan_result.does_more_than_accept |= policy.starts_with("DROP");
         let Some(Some(table)) = self.current else { return };
         // We delete the canary from the tables that we write, and kube-proxy makes it at start.
         scan_result.kube_proxy_rules |= name == "KUBE-PROXY-CANARY";
         // Old kubelets make some of our chains, but not this one.
         scan_result.proxy_rules |= name == "KUBE-SERVICES";
         self.forward_policy_drops |= name == "FORWARD" && policy.starts_with("DROP");
-        scan_result.turns_away |= INBOUND_CHAINS.contains(&name) && policy.starts_with("DROP");
+        scan_result.drops_by_default |=
+            INBOUND_CHAINS.contains(&name) && policy.starts_with("DROP");
         let listed = &mut self.tables[table as usize];
         listed.has_firewall_chain |= name == "KUBE-FIREWALL";
         if table.owns(name) {
@@ -219,7 +220,7 @@ impl Listing {
             }
         } else if !is_shared {
             self.forward_has_plugin_rules |= chain == "FORWARD" && may_admit_outsiders(rule);
-            self.scan_result.turns_away |= INBOUND_CHAINS.contains(&chain)
+            self.scan_result.drops_by_default |= INBOUND_CHAINS.contains(&chain)
                 && ["DROP", "REJECT"].contains(&parsed.target)
                 && position != listed.network_policy_end(chain)
                 && !is_narrow(rule);
@@ -234,7 +235,8 @@ impl Listing {
     fn note_foreign(&mut self, rule: &ParsedRule) {
         self.scan_result.foreign_rules += 1;
         let only_counts = rule.target.is_empty() && !rule.has_unread_part;
-        self.scan_result.has_a_say |= !only_counts && !["ACCEPT", "RETURN"].contains(&rule.target);
+        self.scan_result.does_more_than_accept |=
+            !only_counts && !["ACCEPT", "RETURN"].contains(&rule.target);
     }
 
     pub(super) fn table(&self, table: Table) -> &TableListing {
@@ -247,16 +249,16 @@ impl Listing {
 
     pub fn scan_result(&self) -> ScanResult {
         let forward_is_closed = self.forward_policy_drops && !self.forward_has_plugin_rules;
-        let turns_away = self.scan_result.turns_away || self.ends_in_a_drop();
+        let drops_by_default = self.scan_result.drops_by_default || self.ends_in_a_drop();
         let kube_proxy_digest = if self.scan_result.kube_proxy_rules { self.digest() } else { 0 };
-        let is_hooked = self.enters_services("PREROUTING") && self.enters_services("OUTPUT");
-        let is_filled = self.has_rules_in(Table::Nat, "KUBE-SERVICES");
+        let has_jumps = self.enters_services("PREROUTING") && self.enters_services("OUTPUT");
+        let has_service_rules = self.has_rules_in(Table::Nat, "KUBE-SERVICES");
         ScanResult {
             forward_is_closed,
-            turns_away,
+            drops_by_default,
             kube_proxy_digest,
-            is_hooked,
-            is_filled,
+            has_jumps,
+            has_service_rules,
             own_rules: self.scan_result.proxy_rules && !self.scan_result.kube_proxy_rules,
             ..self.scan_result
         }

@@ -2,7 +2,7 @@
 //!
 //! Names and comments are kube-proxy's to the letter, because it and kubelet look for that text.
 
-use model::firewall::{Here, SnatMode};
+use model::firewall::{LocalAddresses, SnatMode};
 use model::kernel::Feature;
 use model::net::IPV4_LOOPBACK;
 
@@ -66,10 +66,10 @@ pub fn localnet_guard(with_comments: bool) -> [Hook; 3] {
     ]
 }
 
-fn addressed_to(here: Here) -> impl Iterator<Item = Match> {
-    let (except, to) = match here {
-        Here::Any { except } => (except, Match::LocalDestination),
-        Here::Range(range) => (None, Match::Destination(range)),
+fn addressed_to(local: LocalAddresses) -> impl Iterator<Item = Match> {
+    let (except, to) = match local {
+        LocalAddresses::Any { except } => (except, Match::LocalDestination),
+        LocalAddresses::Range(range) => (None, Match::Destination(range)),
     };
     except.map(Match::NotDestination).into_iter().chain([to])
 }
@@ -91,7 +91,7 @@ pub(super) fn fixed_chains(context: &Context) -> Vec<(TreeId, Vec<Rule>)> {
     let to_closed_ports = context
         .local_addresses(false)
         .into_iter()
-        .map(|here| Rule::jump(addressed_to(here), Chain::ClosedNodePorts));
+        .map(|local| Rule::jump(addressed_to(local), Chain::ClosedNodePorts));
     let mut chains = vec![
         ((Table::Nat, Chain::Services), to_node_ports(context)),
         ((Table::Nat, Chain::NodePorts), vec![]),
@@ -119,9 +119,9 @@ fn comment(context: &Context, text: &'static str) -> Option<Match> {
 
 /// Alternatives that together match any packet from this host.
 pub(super) fn local_sources(context: &Context) -> Vec<Match> {
-    let source = |here| match here {
-        Here::Any { .. } => Match::LocalSource,
-        Here::Range(range) => Match::Source(range),
+    let source = |local| match local {
+        LocalAddresses::Any { .. } => Match::LocalSource,
+        LocalAddresses::Range(range) => Match::Source(range),
     };
     context.local_addresses(false).into_iter().map(source).collect()
 }
@@ -129,7 +129,7 @@ pub(super) fn local_sources(context: &Context) -> Vec<Match> {
 fn to_node_ports(context: &Context) -> Vec<Rule> {
     let note = "kubernetes service nodeports; NOTE: this must be the last rule in this chain";
     let rule =
-        |here| Rule::jump(addressed_to(here).chain(comment(context, note)), Chain::NodePorts);
+        |local| Rule::jump(addressed_to(local).chain(comment(context, note)), Chain::NodePorts);
     context.node_port_addresses().into_iter().map(rule).collect()
 }
 

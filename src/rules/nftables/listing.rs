@@ -119,7 +119,7 @@ impl TableListing {
     /// `changes` counts the changes to them that the kernel has reported.
     pub fn scan_result(&self, guard_table: &TableListing, changes: u16) -> ScanResult {
         let has = |name: &str| self.chains.contains_key(name);
-        let is_hooked = has(KUBE_PROXY_PREROUTING) && has(KUBE_PROXY_OUTPUT) && !self.is_dormant;
+        let has_jumps = has(KUBE_PROXY_PREROUTING) && has(KUBE_PROXY_OUTPUT) && !self.is_dormant;
         let has_sets = !(self.sets.is_empty() && self.wrong_sets.is_empty());
         ScanResult {
             proxy_rules: !self.chains.is_empty()
@@ -132,8 +132,9 @@ impl TableListing {
             kube_proxy_rules: self.has_kube_proxy(),
             // The events of a large sync may be lost, but a full sync also rewrites `services`.
             kube_proxy_digest: self.services_handle << 16 | u64::from(changes),
-            is_hooked,
-            is_filled: is_hooked && self.chains.get(SERVICES).is_some_and(|it| it.length > 0),
+            has_jumps,
+            has_service_rules: has_jumps
+                && self.chains.get(SERVICES).is_some_and(|it| it.length > 0),
             ..ScanResult::default()
         }
     }

@@ -7,7 +7,7 @@ use std::fmt::Write;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
-use model::firewall::{Context, Here};
+use model::firewall::{Context, LocalAddresses};
 use model::net::{self, Family};
 use model::objects::Policy;
 use model::{Clients, Frontend, Pods, PolicyRule, PortPlan, Precedence, Verdict};
@@ -241,9 +241,9 @@ impl<'a> FrontendBuilder<'a> {
             Pods::Source(range) => Some(Term::Source(*range, is_pods)),
             Pods::Interface(name) => Some(Term::Interface(name.clone(), is_pods)),
         };
-        let of_node = |here| match here {
-            Here::Any { .. } => Some(Term::LocalSource),
-            Here::Range(range) => Some(Term::Source(range, true)),
+        let of_node = |local| match local {
+            LocalAddresses::Any { .. } => Some(Term::LocalSource),
+            LocalAddresses::Range(range) => Some(Term::Source(range, true)),
         };
         match clients {
             Clients::All => vec![None],

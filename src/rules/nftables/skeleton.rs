@@ -1,7 +1,7 @@
 //! The chains that exist even without any Service.
 
 use model::Verdict;
-use model::firewall::{Context, Here, SnatMode};
+use model::firewall::{Context, LocalAddresses, SnatMode};
 use model::net::{Family, IPV4_LOOPBACK};
 
 use super::{Chain, ChainName, Chains, Flow, Rule, Set, Term};
@@ -104,18 +104,18 @@ pub(super) fn chains(context: &Context) -> Vec<(ChainName, Chain)> {
 
 /// Alternatives that together match the packets to the node's own addresses.
 pub(super) fn to_this_node(context: &Context) -> impl Iterator<Item = Term> {
-    context.local_addresses(false).into_iter().map(|here| match here {
-        Here::Any { .. } => Term::LocalDestination,
-        Here::Range(range) => Term::Destination(range, true),
+    context.local_addresses(false).into_iter().map(|local| match local {
+        LocalAddresses::Any { .. } => Term::LocalDestination,
+        LocalAddresses::Range(range) => Term::Destination(range, true),
     })
 }
 
 fn services(context: &Context) -> Vec<Rule> {
     let mut rules: Vec<Rule> = vec![[Term::ToService].into()];
-    for here in context.node_port_addresses() {
-        let (except, to) = match here {
-            Here::Any { except } => (except, Term::LocalDestination),
-            Here::Range(range) => (None, Term::Destination(range, true)),
+    for local in context.node_port_addresses() {
+        let (except, to) = match local {
+            LocalAddresses::Any { except } => (except, Term::LocalDestination),
+            LocalAddresses::Range(range) => (None, Term::Destination(range, true)),
         };
         let except = except.map(|range| Term::Destination(range, false));
         rules.push(except.into_iter().chain([to, Term::ToPort(Set::NodePorts)]).collect());

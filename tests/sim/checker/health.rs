@@ -172,7 +172,7 @@ impl World {
         }
     }
 
-    /// Invariant 7 at rest: exactly the lasting shortcomings of this node are reported.
+    /// Invariant 7 at rest: exactly the lasting problems of this node are reported.
     pub fn check_problems_at_rest(&self, control: &Control) {
         let problems = control.problems(self.clock.now());
         let is_native = control.engine() == Some(Engine::Native);

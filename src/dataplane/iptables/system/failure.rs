@@ -38,9 +38,9 @@ pub(super) fn classify(program: PathBuf, exit: &Exit, input: impl FnOnce() -> St
     let line = line_named_in(&said);
     match signal {
         Some(libc::SIGSEGV | libc::SIGABRT | libc::SIGILL) => Fault::Failed { program, said },
-        Some(_) => Fault::Starved { program, said },
+        Some(_) => Fault::Aborted { program, said },
         None if has("holding the xtables lock") && line.is_none() => Fault::Locked,
-        None if SHORTAGES.into_iter().any(has) => Fault::Starved { program, said },
+        None if SHORTAGES.into_iter().any(has) => Fault::Aborted { program, said },
         None if has("Permission denied") || has("must be root") => Fault::NoPermission,
         None if exit.status.code() < Some(126)
             && (line.is_some() || REJECTIONS.into_iter().any(has)) =>
@@ -103,7 +103,7 @@ mod tests {
             (4 << 8, "line 3: RULE_APPEND failed (Cannot allocate memory)"),
             (1 << 8, "unable to initialize table 'nat': Too many open files"),
         ] {
-            assert!(matches!(fault(status, message), Fault::Starved { .. }), "{message}");
+            assert!(matches!(fault(status, message), Fault::Aborted { .. }), "{message}");
         }
         for (status, message) in [
             (libc::SIGSEGV, "signal: 11"),

@@ -104,7 +104,7 @@ impl Tool {
         let extra_work = TRIAL_ALLOWANCE + TIME_PER_RULE * trial.text.lines().count() as u32;
         let run = Run { extra_work, isolated, ..Run::default() };
         let outcome = self.feed(&|| Box::new([trial.text.clone() + hook].into_iter()), run).await;
-        if !isolated && matches!(outcome, Err(Fault::Starved { .. } | Fault::Failed { .. })) {
+        if !isolated && matches!(outcome, Err(Fault::Aborted { .. } | Fault::Failed { .. })) {
             let _best_effort = self.feed(&|| Box::new([trial.undo.clone()].into_iter()), run).await;
         }
         outcome

@@ -7,7 +7,7 @@ use crate::objects::{Kind, Name};
 use crate::source::{Content, Item, Update};
 
 #[derive(Default)]
-pub struct Intake {
+pub struct ListBuffer {
     /// Indexed by [`Kind`].
     lists: [Option<List>; 3],
     complete: bool,
@@ -20,7 +20,7 @@ struct List {
     ended: bool,
 }
 
-impl Intake {
+impl ListBuffer {
     /// Whether all three kinds have been listed whole at least once.
     pub fn is_complete(&self) -> bool {
         self.complete
@@ -76,5 +76,5 @@ impl Intake {
 }
 
 fn absent(kind: Kind, name: Name) -> Item {
-    Item { kind, name, content: Content::Ignored, complaint: None }
+    Item { kind, name, content: Content::Ignored, warning: None }
 }
