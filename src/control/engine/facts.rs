@@ -101,7 +101,11 @@ impl Facts {
 
     /// Whether every engine has been scanned at least this thoroughly, or cannot be.
     pub(super) fn are_scanned(&self, mode: ScanMode) -> bool {
-        self.engines.iter().all(|engine| engine.mode >= Some(mode) || engine.is_unscannable)
+        Engine::ALL.into_iter().zip(&self.engines).all(|(engine, facts)| {
+            // Tools add nothing to a scan of the native tables, and none is made while we use them.
+            let needed = if engine == Engine::Native { ScanMode::WithoutTools } else { mode };
+            facts.mode >= Some(needed) || facts.is_unscannable
+        })
     }
 
     /// Returns whether kube-proxy has written to the engine since its last scan.
