@@ -1,18 +1,18 @@
-//! Threads. Those that the proxy cannot do without are started with it and kept, since a node
-//! that has run out of them later must still be served.
+//! Starts threads. The proxy starts all that it needs at once and keeps them, so that it still
+//! works if the node later runs out of threads.
 
 use std::io;
 use std::sync::mpsc;
 
 use tokio::sync::oneshot;
 
-/// Rust's default stack of 2 MiB would count against a data limit.
+/// Starts a thread with a small stack, since Rust's default of 2 MiB counts against a data limit.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let stack_bytes = if cfg!(debug_assertions) { 8 << 20 } else { 1 << 20 };
     std::thread::Builder::new().name(name.into()).stack_size(stack_bytes).spawn(work).map(drop)
 }
 
-/// A thread for work that blocks, which does one errand after another.
+/// A thread that runs blocking tasks, one after another.
 pub struct Worker(mpsc::Sender<Box<dyn FnOnce() + Send>>);
 
 impl Worker {
@@ -21,7 +21,7 @@ impl Worker {
         spawn(name, move || inbox.iter().for_each(|task| task())).map(|()| Worker(tasks))
     }
 
-    /// The errand is queued at once, and done even if nobody waits for it.
+    /// The task is queued at once, and runs even if nobody awaits its result.
     pub fn run<T: Send + 'static, E: FnOnce() -> T + Send + 'static>(
         &self,
         task: E,

@@ -21,12 +21,12 @@ pub(crate) struct HostState {
     /// Both are `None` until the host has been read.
     pub host: Option<Host>,
     pub node_configs: Option<PerFamily<NodeConfig>>,
-    /// A probe loads modules, and their sysctls shape the rules. So writes wait for the next reading.
+    /// Whether writes must wait until the host is read again. A probe loads modules, whose sysctls
+    /// affect the rules.
     pub awaits_reading: bool,
-    /// It runs at every poll, so only its failure is used.
+    /// The host is read at every poll, so this job only records failures.
     reading: Job<String>,
-    /// When an address was last added to the interface of kube-proxy's IPVS mode, unless we have
-    /// been the node's only proxy since.
+    /// When an address was last added to `kube-ipvs0`. It is cleared once we are the only proxy.
     pub ipvs_grew_at: Option<Instant>,
 
     /// The conntrack sysctls that could not be set, and when to try them again.
@@ -41,7 +41,7 @@ pub(crate) struct HostState {
 }
 
 impl HostState {
-    /// Call once the kernel has been probed, which loads conntrack and br_netfilter.
+    /// Call this after the kernel has been probed, since that loads conntrack and br_netfilter.
     pub fn kernel_probed(&mut self, step: &mut Step) {
         self.awaits_reading = true;
         self.reroute();
@@ -56,7 +56,8 @@ impl HostState {
 
     /// Returns whether the host has changed.
     pub fn read(&mut self, outcome: io::Result<Option<Host>>, now: Instant) -> bool {
-        // If the reading has failed, an older one is better than no rules.
+        // Writes go ahead even if this read has failed, since old addresses are better than no
+        // rules.
         self.awaits_reading = false;
         let host = match outcome {
             Ok(host) => host,
@@ -87,7 +88,7 @@ impl HostState {
         }
     }
 
-    /// Works out what the rules must now be made for.
+    /// Computes each family's node config again.
     pub fn reconfigure(&mut self, settings: &Settings, node: Option<&Node>) {
         let of = |host| PerFamily::new(|family| NodeConfig::new(family, settings, node, host));
         self.node_configs = self.host.as_ref().map(of);
@@ -136,7 +137,7 @@ impl HostState {
         }
     }
 
-    /// On standby we set no sysctls and no routes, so their failures are over.
+    /// Forgets the failures of sysctls and routes, since we set neither on standby.
     pub fn forget_failures(&mut self) {
         (self.refused_sysctls, self.localhost_error, self.routing) = Default::default();
     }

@@ -1,4 +1,4 @@
-//! What control has to tell the operator.
+//! The log lines, events and measurements that control produces.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ pub enum Note {
     /// This engine is now in use. The log line also names the tool that writes to it.
     Chosen(Engine, EngineReason),
     Measured(Family, Measurement),
-    /// We have become the node's proxy, or stopped being it. For the log and an event.
+    /// We have become the node's proxy, or stopped being it. This is logged and posted as an event.
     Changed(Milestone, String),
 }
 
@@ -33,7 +33,8 @@ pub enum Measurement {
         from_listing: bool,
         rules_written: [usize; 2],
     },
-    /// Changes that were set off at these times, in seconds since 1970, are now in the kernel.
+    /// The changes that were triggered at these times, in seconds since 1970, are now in the
+    /// kernel.
     Programmed(Vec<f64>),
     RestoreFailed {
         was_partial: bool,

@@ -13,7 +13,7 @@ use crate::job::{Backoff, Job};
 use crate::step::Step;
 use crate::{Action, Fatal, HostAction, LoadedSnapshot, Problem, Reason, timers};
 
-/// Where the objects in force came from.
+/// Where the current objects came from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Origin {
     #[default]
@@ -32,7 +32,7 @@ pub(crate) struct Source {
     is_file: bool,
     has_snapshots: bool,
     started: Instant,
-    /// When to stop waiting for the first lists. `None` once that is over.
+    /// When to stop waiting for the first lists and read the snapshot. It is `None` afterwards.
     give_up_at: Option<Instant>,
     /// Both are indexed by `Kind`.
     watching: [bool; 3],
@@ -44,9 +44,10 @@ pub(crate) struct Source {
     pub failures: u64,
     /// The last failure, with how many there have been since all watches were last open.
     outage: Option<(Failure, u32)>,
-    /// The cluster's revision that the snapshot holds, or is being given.
+    /// The revision of the cluster that is in the snapshot, or is being written to it.
     saved_revision: Option<u64>,
-    /// It also holds the failure to read the snapshot, until one has been written.
+    /// The job that writes the snapshot. It also holds a failure to read it, until a write
+    /// succeeds.
     saving: Job<String>,
     pub snapshot_writes: u64,
 }
@@ -60,7 +61,7 @@ impl Source {
             origin: Origin::Nowhere,
             list_buffer,
             is_file,
-            // A file is its own snapshot.
+            // A `--from-file` input is on disk already, so it needs no snapshot.
             has_snapshots: !is_file && settings.state_dir.is_some(),
             started: now,
             give_up_at: Some(now + timers::FIRST_ANSWER),
@@ -82,7 +83,7 @@ impl Source {
         self.is_file && self.origin == Origin::Nowhere
     }
 
-    /// For how long the objects have gone unconfirmed; 0 while all watches are open.
+    /// How long the objects may have been out of date. It is 0 while all watches are open.
     pub fn age(&self, now: Instant) -> Duration {
         self.stale.map_or(Duration::ZERO, |(since, head_start)| head_start + (now - since))
     }

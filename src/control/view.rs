@@ -1,4 +1,4 @@
-//! What the health and metrics ports read of control. All of it is derived, and none of it steers control.
+//! The read-only view of control for the health and metrics ports. All of it is derived.
 
 use std::time::{Duration, Instant};
 
@@ -19,9 +19,9 @@ pub struct FamilyView {
     pub services: usize,
     pub can_serve: bool,
     pub in_force: bool,
-    /// In the filter and nat tables.
+    /// How many rules we have in the filter and nat tables.
     pub rules: [usize; 2],
-    /// Ports whose internal and external policy is Local, yet have no local endpoint.
+    /// How many ports have policy Local but no local endpoint, for internal and external traffic.
     pub without_local_endpoints: [usize; 2],
     pub refused_services: usize,
     pub routes: usize,
@@ -51,7 +51,8 @@ impl Control {
         self.is_live(now) && !self.source.is_locked_out(now)
     }
 
-    /// Whether a load balancer may use this node: we keep its rules, or another proxy does or just did.
+    /// Whether a load balancer may use this node. It may if our rules are current, if another proxy
+    /// serves the node, or if we have only just taken over from one.
     pub fn passes_health_checks(&self, now: Instant) -> bool {
         let is_unwritten = self.syncers.0.iter().any(|syncer| !syncer.writing.has_written());
         let is_taking_over =
@@ -64,24 +65,24 @@ impl Control {
         self.source.is_being_checked()
     }
 
-    /// Who else is the proxy here, while we stand by.
+    /// The other proxy that serves this node, while we are on standby.
     pub fn other_proxy(&self) -> Option<OtherProxy> {
         if let Role::Standby(other_proxy) = self.roles.role { Some(other_proxy) } else { None }
     }
 
-    /// `None` until it is chosen, and on standby.
+    /// The engine in use. It is `None` until one is chosen, and on standby.
     pub fn engine(&self) -> Option<Engine> {
         self.engines.engine()
     }
 
-    /// While no engine can serve: the probe that says why, and how many have failed. Native rules that
-    /// are only being waited for do not count, since iptables is still to be tried.
+    /// While no engine can serve, returns the probe that says why, and the number of attempts. A
+    /// failing native engine does not count, since iptables is still to be tried.
     pub(crate) fn blocked(&self) -> Option<(&Probed, u32)> {
         let Failure { error: (store, outcome), attempts, .. } = self.engines.blocked()?;
         (store.engine != Engine::Native).then_some((outcome, *attempts))
     }
 
-    /// `None` until the kernel has been probed.
+    /// The family's probe result, or `None` until the kernel has been probed.
     pub fn probe(&self, family: Family) -> Option<&Probe> {
         let blocked = self.blocked().and_then(|(outcome, _)| outcome.as_deref().ok());
         let unservable =
@@ -118,12 +119,12 @@ impl Control {
         self.source.origin
     }
 
-    /// For how long the objects have gone unconfirmed; 0 while all watches are open.
+    /// How long the objects may have been out of date. It is 0 while all watches are open.
     pub fn data_age(&self, now: Instant) -> Duration {
         self.source.age(now)
     }
 
-    /// In seconds since 1970.
+    /// When the credential expires, in seconds since 1970.
     pub fn credential_expiry(&self) -> Option<f64> {
         self.source.credential_expiry
     }
@@ -136,7 +137,7 @@ impl Control {
         self.source.snapshot_writes
     }
 
-    /// All that have been seen, and those of them that wait for a write.
+    /// The counts of all changes so far, and of those that are not in the kernel yet.
     pub fn changes(&self) -> (ChangeCounts, ChangeCounts) {
         (self.seen, self.pending)
     }

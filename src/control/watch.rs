@@ -1,5 +1,5 @@
-//! When a watcher lists, watches, resumes and waits. Each kind of object has one such machine,
-//! which is driven by a thread of its own.
+//! Decides when a watcher lists, watches, resumes and waits. Each kind of object has one such state
+//! machine, which its own thread drives.
 
 use std::time::{Duration, Instant};
 
@@ -7,12 +7,12 @@ use model::source::{Cause, Failure, Outcome, ROLES_LOAD_WITHIN, Request};
 
 /// A watch that lasted this long was healthy, whatever ended it.
 const HEALTHY_WATCH: Duration = Duration::from_secs(1);
-/// Nodes whose connections broke together come back spread over this long.
+/// Reconnects are spread over this long, so that nodes that were cut off together return apart.
 const RECONNECT_JITTER: Duration = Duration::from_millis(800);
-/// With the requests that follow, a server that is back is in use within five seconds.
+/// This cap lets us use a server within five seconds of its return, including our requests.
 const MAX_TRANSIENT_BACKOFF: Duration = Duration::from_secs(3);
-/// The least waits after failures in a row that trying again is unlikely to cure. Chance may
-/// double them. The first few outlast a server's start.
+/// The backoff after each failure in a row that a retry is unlikely to cure. Jitter may double it.
+/// The first few steps together last longer than a server takes to start.
 const PERSISTENT_BACKOFF: [Duration; 5] = [
     Duration::from_millis(200),
     Duration::from_secs(1),
@@ -26,11 +26,11 @@ pub struct Reconnects {
     request: Request,
     /// Whether the request is the first watch after a list.
     follows_list: bool,
-    /// Failures in a row that may end at any moment, and since when.
+    /// The number of transient failures in a row, and the time of the first.
     outage: Option<(u32, Instant)>,
-    /// A server that has just come back refuses requests for a moment. Until when that is expected.
+    /// Until this time refusals are transient, because a server refuses requests while it starts.
     starting_until: Option<Instant>,
-    /// Futile attempts in a row. Watches count on their own, since lists may work between them.
+    /// Persistent failures in a row. Watches are counted apart, since lists may work between them.
     failed_watches: usize,
     failed_others: usize,
 }
@@ -48,7 +48,7 @@ impl Default for Reconnects {
     }
 }
 
-/// Whether waiting longer is likely to lose anything.
+/// How soon the next request is worth sending.
 enum Retry {
     AtOnce,
     /// The link or the server may be back at any moment.
@@ -61,9 +61,9 @@ impl Reconnects {
         &self.request
     }
 
-    /// Takes in what became of the request that began then, and returns how long to wait before
-    /// the next. `jitter` lies between 0 and 1, and keeps nodes from acting in step. The caller
-    /// ends the wait early when the credentials, the clock or the routes change.
+    /// Takes the outcome of the request that started at `began`, and returns how long to wait
+    /// before the next. `jitter` is a random number between 0 and 1. The caller ends the wait early
+    /// when the credentials, the clock or the routes change.
     pub fn step(
         &mut self,
         began: Instant,
@@ -74,7 +74,8 @@ impl Reconnects {
         let request = std::mem::replace(&mut self.request, Request::List);
         let outcome = outcome.map_err(|failure| failure.cause);
         let watched = matches!(request, Request::Watch(_));
-        // On a slow link, a version that expires at once may take seconds to be called so.
+        // On a slow link, the reply that a version has expired can take seconds. That is not
+        // health.
         let least =
             if outcome == Ok(Outcome::Expired) { PERSISTENT_BACKOFF[4] } else { HEALTHY_WATCH };
         let has_lasted = watched && now - began > least && outcome.is_ok();
@@ -90,7 +91,7 @@ impl Reconnects {
             Ok(Outcome::At(to) | Outcome::Broken(to)) if request != Request::Watch(to.clone()) => {
                 Retry::Transient(Cause::Unreachable)
             }
-            // It has ended at once, and brought nothing.
+            // The watch ended at once, and delivered nothing.
             Ok(_) => Retry::Persistent,
         };
         let wait = match retry {
@@ -123,7 +124,7 @@ impl Reconnects {
         }
         match cause {
             Cause::Status(429, _) => Retry::Transient(cause),
-            // A load balancer answers so for a server that is away.
+            // A load balancer answers with 5xx while the server behind it is down.
             Cause::Unreachable | Cause::Status(500.., _) if !watched => {
                 self.starting_until = Some(now + MAX_TRANSIENT_BACKOFF + ROLES_LOAD_WITHIN);
                 Retry::Transient(cause)
@@ -141,7 +142,8 @@ impl Reconnects {
         let (count, since) = self.outage.get_or_insert((0, now));
         *count += 1;
         let longest = match cause {
-            // Unlike a connection that fails, an error page costs bytes and comes from a busy server.
+            // An HTTP error costs traffic and may come from a busy server, so the backoff grows
+            // longer.
             Cause::Status(..) => {
                 ((now - *since) / 200).clamp(MAX_TRANSIENT_BACKOFF, 2 * PERSISTENT_BACKOFF[4])
             }
@@ -153,16 +155,17 @@ impl Reconnects {
     fn next(&self, last: Request, outcome: Result<Outcome, Cause>) -> Request {
         match (last, outcome) {
             (_, Ok(Outcome::Expired)) | (Request::List, Err(_)) => Request::List,
-            // While no watch is to be had, a list after each long wait keeps Services following.
+            // While watches keep failing, a list after each long wait keeps the Services up to
+            // date.
             (Request::Watch(_), _) if self.failed_watches >= PERSISTENT_BACKOFF.len() => {
                 Request::List
             }
             (_, Ok(Outcome::At(version))) => Request::Watch(version),
             (_, Ok(Outcome::Broken(version))) => Request::Verify(version),
-            // Resuming would meet the same event again.
+            // A resumed watch would deliver the same unreadable event again.
             (_, Err(Cause::BadReply)) => Request::List,
             (same, Err(Cause::Status(429, _))) => same,
-            // The server may have lost the very resource, with a downgrade.
+            // After a downgrade, the server may no longer have this resource.
             (Request::Verify(_), Err(Cause::Status(..500, _))) => Request::List,
             (Request::Watch(version) | Request::Verify(version), Err(_)) => {
                 Request::Verify(version)

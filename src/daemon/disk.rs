@@ -11,8 +11,8 @@ use crate::api::client::Client;
 use crate::api::snapshot::{self, LoadError, SaveError, Snapshot};
 use crate::threads::Worker;
 
-/// Holds the id of a boot that has had fresh data, which a snapshot on a read-only disk cannot say.
-/// It is outside our folder in /run, since systemd removes that at each stop.
+/// This file holds the boot id once we have had fresh objects, which a snapshot on a read-only disk
+/// cannot record. It is outside our folder in /run, since systemd removes that at each stop.
 const FRESH_BOOT: &str = "/run/edge-kube-proxy.boot";
 
 pub struct Disk {
@@ -28,7 +28,7 @@ struct Place {
 }
 
 impl Disk {
-    /// `None` where no snapshot is kept.
+    /// Returns `None` if no snapshot is kept.
     pub fn start(settings: &Settings, client: Option<Client>) -> std::io::Result<Option<Disk>> {
         let Some((dir, client)) = settings.state_dir.clone().zip(client) else { return Ok(None) };
         let place = Place { dir, client, node_name: settings.node_name.clone() };
@@ -38,11 +38,12 @@ impl Disk {
     pub fn read(&self) -> impl Future<Output = Result<Option<LoadedSnapshot>, LoadError>> + use<> {
         let Place { dir, client, node_name } = self.place.clone();
         self.worker.run(move || {
-            // A kubeconfig that is not there yet names no other cluster.
+            // While the kubeconfig is missing, the snapshot is assumed to be of the right cluster.
             let cluster = client.check().ok().map(|access| access.cluster_identity());
             Ok(Snapshot::load_for(&dir, cluster.as_deref(), &node_name)?.map(|snapshot| {
                 let is_from_this_boot = snapshot.is_from_this_boot();
-                // After a reboot, rules may also stand because a firewall service has restored them.
+                // Rules that exist after a reboot may be old ones that a firewall service has
+                // restored.
                 let had_fresh_data =
                     std::fs::read_to_string(FRESH_BOOT).is_ok_and(|id| id == snapshot::boot_id());
                 LoadedSnapshot {

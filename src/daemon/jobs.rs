@@ -1,4 +1,4 @@
-//! The actions that are under way. Each ends in an event, or is cancelled by being dropped.
+//! The actions that are running. Each ends with an event, or is cancelled by being dropped.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -13,7 +13,7 @@ impl Jobs {
         self.0.push(Box::pin(job));
     }
 
-    /// The same for a job whose result still has to be made an event.
+    /// Adds a job, and a function that turns its result into an event.
     pub fn add_as<T>(
         &mut self,
         job: impl Future<Output = T> + 'static,
@@ -22,7 +22,7 @@ impl Jobs {
         self.add(async move { event(job.await) });
     }
 
-    /// There are never more than a handful, so all are polled, in the order in which they began.
+    /// Polls all jobs in the order in which they began. There are never more than a handful.
     pub fn poll(&mut self, context: &mut Context) -> Poll<Event> {
         for index in 0..self.0.len() {
             if let Poll::Ready(event) = self.0[index].as_mut().poll(context) {

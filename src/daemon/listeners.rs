@@ -14,9 +14,9 @@ use crate::status::http::{self, Handler, Listener, Server};
 use crate::status::socket::{self, ProxyState};
 use crate::status::{Shared, health, other_proxy};
 
-/// Enough for a health check on every port of both families.
+/// This many file descriptors allow a health check on every port of both families.
 const WANTED_DESCRIPTORS: usize = 1 << 17;
-/// Never given to health checks: writing rules and watching the API server need these.
+/// Health checks never get these descriptors, since rule writes and API watches need them.
 const RESERVED_DESCRIPTORS: usize = 96 + http::MAX_CONNECTIONS;
 
 type Route = fn(&str, &Shared) -> http::Response;
@@ -28,7 +28,7 @@ pub struct Sockets {
     /// The health port and the metrics port.
     main: [Option<(SocketAddr, Listener)>; 2],
     checks: BTreeMap<SocketAddr, (Rc<RefCell<HealthCheck>>, Listener)>,
-    /// `Some(None)` if it could not be opened, which costs only those commands.
+    /// The socket for `doctor` and `explain`. It is `Some(None)` if it could not be opened.
     own_socket: Option<Option<socket::Opened>>,
     last_answer: Rc<other_proxy::LastAnswer>,
 }
@@ -92,7 +92,8 @@ impl Sockets {
             if let Some(twin) = twin? {
                 return Ok(Some(twin));
             }
-            // A port that answers says more than a process does.
+            // A proxy that answers on a port is stronger evidence than a process with the right
+            // name.
             Ok(match (candidates?.find(&last_answer).await?, search.known) {
                 (Some(by_port), _) => Some(by_port),
                 (_, Some(OtherProxy::Process(pid))) if other_proxy::is_still_running(pid)? => {
@@ -106,7 +107,8 @@ impl Sockets {
         }
     }
 
-    /// False if another edge-kube-proxy has it.
+    /// Opens the socket for `doctor` and `explain`. Returns false if another edge-kube-proxy has
+    /// it.
     fn claim_socket(&mut self) -> io::Result<bool> {
         if self.own_socket.is_none() && !socket::is_taken()? {
             let shared = self.shared.clone();

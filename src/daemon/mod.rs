@@ -1,5 +1,5 @@
-//! The running proxy: turns the world into events for `control`, and its actions into calls.
-//! It decides nothing.
+//! The running proxy. It turns what happens outside into events for `control`, and carries out the
+//! actions that come back. It decides nothing itself.
 
 mod disk;
 mod jobs;
@@ -37,7 +37,7 @@ pub use planes::Planes;
 /// A disk that hangs must not hold up a shutdown.
 const EXIT_WAIT: Duration = Duration::from_secs(3);
 
-/// kubelet gives this score to a critical pod, which may not lower it, and need not.
+/// The OOM score that kubelet gives a critical pod. It is low enough, and the pod cannot lower it.
 const CRITICAL_POD_SCORE: i64 = -997;
 const EVENT_DELAY: Duration = Duration::from_secs(1);
 
@@ -51,14 +51,14 @@ pub enum Error {
     CannotStart(#[from] std::io::Error),
 }
 
-/// Why the loop ended. The rules stay either way.
+/// Why the event loop ended. The rules stay in the kernel in both cases.
 pub enum Ending {
     Signal,
     /// The config file has changed, and the process should start afresh.
     Reload,
 }
 
-/// Runs until a signal. `flags` are those of the command line, for judging a changed config file.
+/// Runs the proxy until a signal or a config change. `flags` are those of the command line.
 pub async fn run(settings: Config, flags: Values) -> Result<Ending, Error> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -91,12 +91,12 @@ struct Daemon {
     /// Why the last change to the config file was not applied, if so.
     config_problem: Option<Problem>,
     planes: Planes<HostFirewall>,
-    /// What is under way on the host, beside the firewall.
+    /// The running jobs that do not concern the firewall.
     jobs: Jobs,
     sockets: Sockets,
     network: Network,
     disk: Option<Disk>,
-    /// Sweeps conntrack and prunes IPVS. Either can take so long that the health ports would notice.
+    /// The thread that sweeps conntrack and prunes IPVS, which would stall the health ports.
     sweeper: Worker,
     recorder: Option<Recorder>,
     started: Instant,
@@ -151,7 +151,7 @@ impl Daemon {
         }
     }
 
-    /// Steps until every action has either been answered or is under way.
+    /// Feeds an event to control, and then each immediate answer to the actions that it returns.
     fn dispatch(&mut self, first: Event) -> Result<(), Error> {
         let mut events = VecDeque::from([first]);
         while let Some(event) = events.pop_front() {
@@ -175,7 +175,7 @@ impl Daemon {
         Ok(())
     }
 
-    /// Returns the answer if there is one at once.
+    /// Returns the action's result if it is ready at once. Otherwise a job delivers it later.
     fn perform(&mut self, action: HostAction) -> Option<Event> {
         let control = self.shared.control.borrow();
         match action {
@@ -226,7 +226,7 @@ impl Daemon {
     }
 
     fn post_events(&mut self) {
-        // The first lists and rules have the link and the CPU to themselves.
+        // Events wait at start, so that they do not slow down the first lists and the first sync.
         if self.started.elapsed() < EVENT_DELAY {
             return;
         }
@@ -248,7 +248,7 @@ impl Daemon {
     }
 
     async fn save_on_exit(&mut self) {
-        // No child of ours is to outlive us, or to write while we wait for the disk.
+        // This kills our child processes, so that none outlives us or writes rules while we save.
         self.planes.close();
         let saving = {
             let control = self.shared.control.borrow();

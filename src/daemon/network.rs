@@ -10,7 +10,7 @@ use crate::host::routes::Routes;
 
 pub struct Network {
     monitor: Monitor,
-    /// `None` until a reading has succeeded since the last change.
+    /// This is `None` until the addresses have been read since their last change.
     host: Option<Host>,
 }
 
@@ -19,7 +19,7 @@ impl Network {
         Ok(Network { monitor: Monitor::open()?, host: None })
     }
 
-    /// `None` if nothing has changed since the last reading.
+    /// Returns `None` if nothing has changed since the last call.
     pub fn read(&mut self) -> io::Result<Option<Host>> {
         if self.monitor.saw_change() {
             self.host = None;
@@ -32,7 +32,7 @@ impl Network {
     }
 }
 
-/// Returns how many routes were ours before, and how many are now.
+/// Updates our Service routes, and returns how many there were before and how many there are now.
 pub fn route(
     family: Family,
     from: Option<RouteSource>,

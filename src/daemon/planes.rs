@@ -1,4 +1,4 @@
-//! Carries out control's actions on the firewall. The simulator uses this as it is.
+//! Carries out control's actions on the firewall. The simulator runs this same code.
 
 use std::rc::Rc;
 
@@ -25,13 +25,13 @@ impl<F: Firewall + 'static> Planes<F> {
         self.open[Family::V4].as_ref().map(|plane| plane.describe()).unwrap_or_default()
     }
 
-    /// Ends all jobs, and leaves the rules to serve on their own.
+    /// Cancels all jobs. The rules stay in the kernel and keep working.
     pub fn close(&mut self) {
         self.jobs = Jobs::default();
         self.open.0.iter_mut().filter_map(Option::take).for_each(|plane| plane.leave());
     }
 
-    /// Returns the answer if there is one at once. Otherwise it will come from the jobs.
+    /// Returns the action's result if it is ready at once. Otherwise a job delivers it later.
     pub fn perform(&mut self, action: FirewallAction, cluster: &Cluster) -> Option<Event> {
         let firewall = self.firewall.clone();
         match action {

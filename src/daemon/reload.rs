@@ -12,7 +12,7 @@ use crate::api::kubeconfig::Location;
 use crate::config::{self, Config, Values};
 use crate::threads;
 
-/// A changed file is judged once it has rested for this long.
+/// A changed file is checked once it has stayed the same for this long.
 const POLL_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
@@ -23,10 +23,10 @@ pub enum Rejection {
     Source(#[from] Failure),
 }
 
-/// The file's path if it now holds other settings, with which a fresh start would succeed.
+/// Holds the file's path if its settings have changed, and a restart with them would succeed.
 pub type ConfigCheck = Result<Option<PathBuf>, Rejection>;
 
-/// `flags` are those of the command line.
+/// Starts watching the config file. `flags` are those of the command line.
 pub fn follow(flags: Values, settings: &Config) -> std::io::Result<Receiver<ConfigCheck>> {
     let (sender, checks) = mpsc::channel(1);
     // A pipe, as from `<(...)`, cannot be read twice.

@@ -21,10 +21,10 @@ use crate::{clock, threads};
 
 pub const CHANNEL_LENGTH: usize = 128;
 
-/// Returns what they send, and the client, unless the objects come from a file.
+/// Returns the channel of updates, and the API client unless the objects come from a file.
 pub fn start(settings: &Settings) -> Result<(Receiver<Update>, Option<Client>), Error> {
     let (sender, updates) = mpsc::channel(CHANNEL_LENGTH);
-    // The receiver goes only when the process does.
+    // Sending fails only while the process exits.
     let send = move |update| drop(sender.blocking_send(update));
     let name = settings.node_name.clone();
     if let Some(path) = settings.from_file.clone() {
@@ -52,7 +52,7 @@ pub fn start(settings: &Settings) -> Result<(Receiver<Update>, Option<Client>), 
 fn keep_current(mut watcher: Watcher<impl FnMut(Update)>, client: &Client) -> ! {
     let mut reconnects = Reconnects::default();
     loop {
-        // From before the request, so that no change during it is missed.
+        // The credential files are noted before the request, so that no change during it is missed.
         let (began, files) = (Instant::now(), client.files());
         let outcome = watcher.perform(reconnects.request());
         let is_cut_off = outcome.as_ref().is_err_and(|it| it.cause == Cause::Unreachable);
@@ -66,7 +66,7 @@ fn keep_current(mut watcher: Watcher<impl FnMut(Update)>, client: &Client) -> ! 
 /// Sleeps for `wait`, or until something changes that may have been the cause of a failure.
 fn sleep_until_change(wait: Duration, is_cut_off: bool, have_files_changed: impl Fn() -> bool) {
     let (began, time, mut monitor) = (Instant::now(), clock::now(), Monitor::open().ok());
-    // Pods' links and routes come and go, which matters only while the server is out of reach.
+    // Pods' links and routes change often. They end the wait only if the server is unreachable.
     let uplink = || {
         let default_routes =
             Family::BOTH.map(|family| Routes::read(family).is_ok_and(|it| it.has_default()));

@@ -8,8 +8,8 @@ use std::time::Duration;
 use crate::logging::printable;
 use crate::status::Shared;
 
-/// Runs in the event loop's own task, so a loop that blocks stops the watchdog's feed. A loop
-/// that waits is healthy: each of its waits has a deadline.
+/// Sends the status and watchdog pings. It runs in the event loop's task, so the pings stop if that
+/// loop blocks. A loop that only waits is healthy, since each wait has a deadline.
 pub async fn keep_informed(shared: &Shared) -> Infallible {
     let Some((socket, address)) = connect() else { return std::future::pending().await };
     let watchdog = std::env::var("WATCHDOG_USEC").ok().and_then(|micros| micros.parse().ok());
@@ -22,7 +22,8 @@ pub async fn keep_informed(shared: &Shared) -> Infallible {
     loop {
         let summary = printable(&shared.status().summary());
         if summary != told || unfed + pause > feed_every {
-            // Ready at once: a boot must not wait for an API server that may be away.
+            // We report ready at once, because a boot must not wait for an API server that may be
+            // down.
             let message = format!("READY=1\nWATCHDOG=1\nSTATUS={summary}\n");
             if socket.send_to_addr(message.as_bytes(), &address).is_ok() {
                 (told, unfed) = (summary, Duration::ZERO);

@@ -1,4 +1,4 @@
-//! The objects in force, and which Services their changes have touched.
+//! The current API objects, and the Services that their changes affect.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -28,7 +28,7 @@ pub struct Changes {
     pub warnings: bool,
     pub service_count: u64,
     pub slice_count: u64,
-    /// When the changes to slices were set off, in seconds since 1970.
+    /// When each change to an EndpointSlice was triggered, in seconds since 1970.
     pub triggered_at: Vec<f64>,
 }
 
@@ -106,7 +106,7 @@ impl Cluster {
             let siblings = self.slices_by_service.entry(slice.service.clone()).or_default();
             // Most Services have one slice.
             siblings.reserve_exact(1);
-            // In name order, so that nothing depends on the order of arrival.
+            // Slices are sorted by name, so that nothing depends on the order of their arrival.
             siblings.insert(siblings.partition_point(|sibling| sibling.name < name), slice.clone());
             self.changes.services.insert(slice.service.clone());
             self.changes.triggered_at.extend(slice.triggered_at);
@@ -120,7 +120,7 @@ impl Cluster {
         self.node = node;
     }
 
-    /// Grows with every change to an object.
+    /// A number that grows with every change to an object.
     pub fn revision(&self) -> u64 {
         self.revision
     }
@@ -158,7 +158,7 @@ impl Cluster {
         self.warnings.iter().map(|((kind, name), text)| (format!("{kind} {name}"), text.as_str()))
     }
 
-    /// Every name of this kind that is known, if only by a warning.
+    /// The names of all known objects of this kind, including those that only have a warning.
     pub(super) fn names(&self, kind: Kind) -> Vec<Name> {
         let mut names: Vec<Name> = match kind {
             Kind::Service => self.services.keys().cloned().collect(),

@@ -1,4 +1,4 @@
-//! Two settings that an operator types in, and that the cluster can show to be wrong.
+//! Checks `--cluster-cidr` and the node name against the cluster's objects.
 
 use std::net::IpAddr;
 
@@ -11,7 +11,7 @@ pub const CLUSTER_CIDR_FIX: &str =
 pub const NODE_NAME_FIX: &str =
     "set --hostname-override to this node's name in `kubectl get nodes`";
 
-/// The endpoints of the site's family.
+/// All endpoints in the family of `node_config`.
 fn endpoints<'a>(
     cluster: &'a Cluster,
     node_config: &NodeConfig,
@@ -21,7 +21,7 @@ fn endpoints<'a>(
     all.filter(move |endpoint| node_config.family.holds(endpoint.ip))
 }
 
-/// The endpoints on this node that have an address of their own.
+/// The addresses of the endpoints on this node, except those that use the host's network.
 pub fn local_pod_ips(cluster: &Cluster, node_config: &NodeConfig) -> impl Iterator<Item = IpAddr> {
     let is_here = |node: &str| node.eq_ignore_ascii_case(&node_config.node_name);
     let here =
@@ -30,8 +30,8 @@ pub fn local_pod_ips(cluster: &Cluster, node_config: &NodeConfig) -> impl Iterat
     here.map(|endpoint| endpoint.ip).filter(move |ip| !node_config.is_local(*ip) && !is_nodes(ip))
 }
 
-/// What shows that this node's pods lie outside `--cluster-cidr`, if anything does. Their own
-/// addresses count for more than the Node's podCIDR, which Calico does not use.
+/// Returns a message if this node's pods lie outside `--cluster-cidr`. The pods' own addresses
+/// count for more than the Node's podCIDR, which Calico does not use.
 pub fn wrong_cluster_cidr(cluster: &Cluster, node_config: &NodeConfig) -> Option<String> {
     let range =
         node_config.cluster_cidr.filter(|range| node_config.pods == Some(Pods::Source(*range)))?;
@@ -62,11 +62,12 @@ pub fn wrong_cluster_cidr(cluster: &Cluster, node_config: &NodeConfig) -> Option
     ))
 }
 
-/// What shows that the Node which we are named after is another machine, if anything does.
+/// Returns a message if the Node with our node name seems to be another machine.
 pub fn wrong_node(cluster: &Cluster, node_configs: &PerFamily<NodeConfig>) -> Option<String> {
     let node = cluster.node()?;
     let local_ips = || node_configs.0.iter().flat_map(|node_config| &node_config.local_ips);
-    // After a new lease, kubelet has yet to report the address, but the pods' gateway is still here.
+    // After a new DHCP lease the Node's address is out of date, but the pods' gateway is still
+    // here.
     let is_nodes = |ip: &IpAddr| {
         node.addresses.contains(ip) || node.pod_cidrs.iter().any(|net| net.contains(ip))
     };

@@ -1,5 +1,5 @@
-//! What follows from a Service's rules once they are in the kernel: the answer of its
-//! health-check port, which UDP flows are stale, and a metric.
+//! What depends on a Service's rules once they are in the kernel: the answer of its health-check
+//! port, which UDP flows are stale, and a metric.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -9,8 +9,8 @@ use super::{Cluster, NodeConfig, NodePortsOn, PortPlan, Verdict};
 use crate::net::Protocol;
 use crate::objects::{Name, Policy};
 
-/// Most Services have none, and a first sync holds those of all at once, so they are boxed.
-/// The default is that of a Service that is gone.
+/// The effects of one Service. They are boxed, because most Services have none and a first sync
+/// holds them for all Services at once. A deleted Service has the default.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Effects(Option<Box<Parts>>);
 
@@ -19,7 +19,7 @@ struct Parts {
     udp: Box<[FrontendEndpoints]>,
     /// The health-check port, and this node's ready pods.
     health_check: Option<(u16, Box<[IpAddr]>)>,
-    /// Ports that drop internal and external traffic for want of a local endpoint.
+    /// How many ports drop internal and external traffic because they have no local endpoint.
     dropping: [u32; 2],
 }
 
@@ -49,7 +49,7 @@ impl Effects {
         Effects((parts != Parts::default()).then(|| parts.into()))
     }
 
-    /// For a Service whose rules in the kernel lead to `endpoints`, and not to the wanted ones.
+    /// Adjusts the effects for a Service whose installed rules still lead to the old `endpoints`.
     pub fn limited_to(mut self, endpoints: &BTreeSet<SocketAddr>) -> Effects {
         let Some(parts) = &mut self.0 else { return self };
         let serving: flows::Serving = endpoints.iter().copied().collect();
@@ -89,7 +89,7 @@ impl Served {
         self.udp.names().chain(self.health_checks.keys()).chain(self.dropping.keys())
     }
 
-    /// Ports whose internal and external policy is Local, yet have no local endpoint.
+    /// How many ports have policy Local but no local endpoint, for internal and external traffic.
     pub fn without_local_endpoints(&self) -> [usize; 2] {
         [0, 1].map(|policy| self.dropping.values().map(|counts| counts[policy] as usize).sum())
     }
@@ -111,7 +111,7 @@ impl Served {
     }
 }
 
-/// The health checks that the objects call for, whoever writes the rules.
+/// The health checks that the Services need, even if another proxy writes the rules.
 pub fn wanted_health_checks(cluster: &Cluster, node_config: &NodeConfig) -> Vec<HealthCheck> {
     let mut served = Served::default();
     for service in cluster.services().filter(|service| service.health_check_port.is_some()) {

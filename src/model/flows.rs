@@ -1,4 +1,4 @@
-//! Which tracked flows are stale.
+//! Decides which conntrack entries are stale.
 //!
 //! NAT is decided on a flow's first packet. A UDP client that keeps its source port would be
 //! sent to a dead endpoint, or to none, for as long as it keeps retrying. So would a TCP client
@@ -15,12 +15,12 @@ use crate::objects::{Name, Policy};
 /// An address and port that clients send to. Without an address it is a node port.
 type Destination = (Option<IpAddr>, u16);
 
-/// The endpoints behind a front.
+/// The endpoints that serve a frontend.
 pub(super) type Serving = Arc<[SocketAddr]>;
 
 pub(super) type FrontendEndpoints = (Destination, Serving);
 
-/// While sweeps fail, no more fronts that are gone are remembered than this.
+/// While sweeps fail, at most this many deleted frontends are kept for the next attempt.
 const MAX_GONE_FRONTENDS: usize = 4096;
 
 #[derive(Clone, Copy, Debug)]
@@ -31,14 +31,15 @@ pub struct Flow {
     pub is_answered: bool,
 }
 
-/// The UDP fronts of one family, and which of them have changed.
+/// The UDP frontends of one family, and which of them have changed since the last sweep.
 #[derive(Default)]
 pub struct UdpFrontends {
     by_service: BTreeMap<Name, Box<[FrontendEndpoints]>>,
     changed: BTreeSet<Destination>,
 }
 
-/// For each changed front, the endpoints still serving behind it; `None` if it is gone.
+/// One pass over conntrack. It has the endpoints of each changed frontend, or `None` if the
+/// frontend was deleted.
 #[derive(Debug)]
 pub struct Sweep {
     pub protocol: Protocol,
@@ -61,8 +62,8 @@ pub(super) fn frontends_of(ports: &[PortPlan], protocol: Protocol) -> Box<[Front
 impl UdpFrontends {
     pub(super) fn update(&mut self, service: &Name, frontends: Box<[FrontendEndpoints]>) {
         let old = self.by_service.remove(service).unwrap_or_default();
-        // An endpoint's place or hints can turn a dropped front into a served one, so any change
-        // to a UDP Service counts.
+        // A change of an endpoint's node or hints can make a frontend serve that dropped packets
+        // before. So any change to a UDP Service counts.
         self.changed.extend(old.iter().chain(&frontends).map(|(frontend, _)| *frontend));
         if !frontends.is_empty() {
             self.by_service.insert(service.clone(), frontends);
@@ -73,12 +74,12 @@ impl UdpFrontends {
         self.by_service.keys()
     }
 
-    /// Flows that began while the rules were missing were never translated.
+    /// Marks every frontend as changed, since flows that began without rules were never translated.
     pub fn suspect_all(&mut self) {
         self.changed.extend(self.by_service.values().flatten().map(|(frontend, _)| *frontend));
     }
 
-    /// Takes back the fronts of a sweep that failed.
+    /// Marks the frontends of a failed sweep as changed again.
     pub fn retry(&mut self, sweep: &Sweep) {
         let (served, gone): (Vec<_>, Vec<_>) =
             sweep.frontends.iter().partition(|(_, serving)| serving.is_some());
@@ -104,7 +105,7 @@ impl UdpFrontends {
 }
 
 impl Sweep {
-    /// For the TCP ports of Services whose rules in the kernel are as `cluster` has them.
+    /// A sweep for the TCP ports of `services`, whose installed rules must match `cluster`.
     pub fn of_tcp(cluster: &Cluster, services: &[Name], node_config: &NodeConfig) -> Sweep {
         let mut frontends = BTreeMap::<_, Option<Vec<_>>>::new();
         for name in services {
@@ -126,7 +127,7 @@ impl Sweep {
     }
 
     pub fn is_stale(&self, flow: Flow) -> bool {
-        // A connection is its endpoint's to end, even one that has left the Service.
+        // An established TCP connection is kept, even if its endpoint has left the Service.
         if self.protocol == Protocol::Tcp && flow.is_answered {
             return false;
         }

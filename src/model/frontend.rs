@@ -1,4 +1,4 @@
-//! The addresses at which clients reach a port, and who wins when two Services claim the same one.
+//! The addresses at which clients reach a port, and which Service wins if two claim the same.
 
 use std::net::IpAddr;
 
@@ -15,8 +15,8 @@ pub enum Frontend {
     NodePort(u16),
 }
 
-/// Of the claims to one address and port, the least holds, and then that of the first Service by
-/// name. So no Service can shut another's address, or take its ClusterIP for an external use.
+/// Of the claims to one address and port, the lowest wins, and the Service's name breaks a tie. So
+/// no Service can block another's address, or take over its ClusterIP as an external IP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Precedence {
     is_refusal: bool,
@@ -42,7 +42,7 @@ impl PortPlan<'_> {
             .chain(self.port.node_port.map(Frontend::NodePort))
     }
 
-    /// A node port has no address of its own.
+    /// The frontend's address and port. A node port has no address of its own.
     pub fn destination(&self, frontend: Frontend) -> (Option<IpAddr>, u16) {
         match frontend {
             Frontend::ClusterIp(ip) | Frontend::ExternalIp(ip) | Frontend::LoadBalancer(ip) => {
@@ -59,13 +59,13 @@ impl PortPlan<'_> {
         }
     }
 
-    /// Who may use it, or `None` for everyone.
+    /// The clients that may use the frontend, or `None` if all may.
     pub fn sources_at(&self, frontend: Frontend) -> Option<Vec<IpNet>> {
         matches!(frontend, Frontend::LoadBalancer(_)).then(|| self.allowed_sources())?
     }
 
-    /// Whether the node's own connections leave it untouched while there is no endpoint. In iptables
-    /// mode an external address is closed only to what enters the node or passes through it.
+    /// Whether the node's own connections to a frontend without endpoints pass unchanged. iptables
+    /// mode rejects only incoming and forwarded packets at an external address.
     pub fn lets_this_node_out_at(&self, frontend: Frontend) -> bool {
         matches!(frontend, Frontend::ExternalIp(_) | Frontend::LoadBalancer(_))
             && !self.node_config.is_in_nftables_mode

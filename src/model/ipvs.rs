@@ -1,6 +1,6 @@
-//! Which of the things that kube-proxy's IPVS mode has left behind may stay. Our rules take every
-//! new connection before IPVS sees it, but open connections still run through IPVS. So what a
-//! Service still serves stays, and the rest goes, since it would answer in the Service's place.
+//! Decides which leftovers of kube-proxy's IPVS mode to delete. Our rules take every new connection
+//! before IPVS sees it, but open connections still run through IPVS. So whatever a Service still
+//! uses stays. The rest is deleted, since it would answer for a Service that is gone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -11,12 +11,12 @@ use ipnet::IpNet;
 use crate::net::{Family, Protocol};
 use crate::{Cluster, Frontend, NodeConfig, NodePortsOn, PortPlan, Verdict};
 
-/// What the kernel holds, in both families.
+/// The kernel's IPVS state, in both families.
 #[derive(Debug, Default)]
 pub struct IpvsState {
     /// The addresses on `kube-ipvs0`.
     pub addresses: Vec<IpNet>,
-    /// Those of other programs too.
+    /// All virtual servers, including those of other programs.
     pub servers: Vec<VirtualServer>,
     /// The entries of kube-proxy's ipsets. A node port has no address.
     pub ipset_entries: BTreeSet<(Protocol, Option<IpAddr>, u16)>,
@@ -27,7 +27,7 @@ pub struct VirtualServer {
     pub protocol: Protocol,
     pub address: SocketAddr,
     pub real_servers: Vec<SocketAddr>,
-    /// Whether it forwards to all of them by NAT, as kube-proxy's virtual servers do.
+    /// Whether it reaches all its real servers by NAT, as kube-proxy's virtual servers do.
     pub uses_nat: bool,
 }
 
@@ -47,7 +47,7 @@ pub struct StaleIpvs<'a> {
     pub real_servers: Vec<(&'a VirtualServer, SocketAddr)>,
     pub servers: Vec<&'a VirtualServer>,
     pub addresses: Vec<IpNet>,
-    /// The link goes last, since it shows that there is something to look for.
+    /// Whether to delete `kube-ipvs0`. It goes last, because it is how we notice leftovers.
     pub link: bool,
     /// The virtual servers on the node's addresses that stay because they may be another program's.
     pub maybe_foreign: Vec<&'a VirtualServer>,
@@ -104,8 +104,8 @@ impl IpvsFilter {
         stale
     }
 
-    /// kube-proxy does not put the node's own addresses on its link. keepalived and kube-vip have
-    /// virtual servers on such addresses too, so it takes more to show whose one is.
+    /// Whether a virtual server whose address is not on `kube-ipvs0` is kube-proxy's. kube-proxy
+    /// puts none of the node's own addresses there, but keepalived and kube-vip use those too.
     fn is_kube_proxys_off_link(&self, server: &VirtualServer, state: &IpvsState) -> bool {
         let (ip, port, reals) = (server.address.ip(), server.address.port(), &server.real_servers);
         let is_listed = |ip| state.ipset_entries.contains(&(server.protocol, ip, port));

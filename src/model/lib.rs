@@ -1,5 +1,5 @@
-//! From API objects to decisions: for each Service port, its addresses, its chosen endpoints and
-//! its policies. Nothing here does I/O or knows of iptables.
+//! Turns API objects into decisions: the addresses, endpoints and policies of each Service port.
+//! Nothing here does I/O or writes rules.
 
 mod cluster;
 mod config_checks;

@@ -1,4 +1,4 @@
-//! Holds lists back until they are complete, so that rules are never made from part of one.
+//! Buffers each list until it is complete, so that rules are never made from a partial list.
 
 use std::collections::BTreeMap;
 
@@ -57,7 +57,7 @@ impl ListBuffer {
         }
     }
 
-    /// Lists that run at the same time take effect together. The first three always do.
+    /// Applies the buffered lists once all have ended. The first time, all three kinds are needed.
     fn commit(&mut self, cluster: &mut Cluster) {
         if !self.lists.iter().all(|list| list.as_ref().map_or(self.complete, |list| list.ended)) {
             return;

@@ -1,4 +1,4 @@
-//! What the settings, the Node and the host's addresses together mean for one family.
+//! Combines the settings, the Node and the host's addresses into the config of one family.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -10,15 +10,15 @@ use crate::net::{Family, PerFamily};
 use crate::objects::{Name, Node};
 use crate::settings::{NodePortAddresses, PodDetection, Settings};
 
-/// What the kernel says of this machine.
+/// This machine's addresses and sysctls, as the kernel reports them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Host {
-    /// Without IPv6 link-local ones, which come and go with every pod.
+    /// IPv6 link-local addresses are left out, since they come and go with every pod.
     pub addresses: Vec<HostAddress>,
     /// Whether packets between two ports of a bridge visit iptables.
     pub bridges_filtered: PerFamily<bool>,
     pub tcp_be_liberal: bool,
-    /// 1 for the interface of kube-proxy's IPVS mode, and 1 for each address on it.
+    /// Counts the interface of kube-proxy's IPVS mode, and each address on it.
     pub ipvs_footprint: usize,
 }
 
@@ -47,7 +47,7 @@ pub enum NodePortsOn {
 pub struct NodeConfig {
     pub family: Family,
     pub node_name: Name,
-    /// Without our Node our name may be wrong, so no endpoint is known to be elsewhere.
+    /// Whether our Node exists. If not, our name may be wrong, so no endpoint counts as remote.
     pub node_known: bool,
     pub zone: Option<Name>,
     pub node_ip: Option<IpAddr>,
@@ -59,7 +59,7 @@ pub struct NodeConfig {
     pub localhost_node_ports: bool,
     /// The host's addresses, without loopback.
     pub local_ips: Vec<IpAddr>,
-    /// Subnets within which a reply would miss the reverse translation.
+    /// The subnets of bridges that bypass iptables, where a reply would miss the reverse NAT.
     pub unfiltered_bridges: Vec<IpNet>,
     pub drop_invalid: bool,
     /// Which of kube-proxy's modes the native plane follows where they differ. In nftables mode a
@@ -117,7 +117,7 @@ impl NodeConfig {
         }
     }
 
-    /// What keeps Services of this family from working here, given that there are some.
+    /// Why Services of this family cannot work here. Each message comes with who lacks the family.
     pub fn family_problems(
         &self,
         settings: &Settings,
@@ -141,7 +141,7 @@ impl NodeConfig {
         found
     }
 
-    /// Everything that counts as this host, for kernels that cannot be asked per packet.
+    /// All of this host's addresses, for kernels that cannot match local addresses by type.
     pub fn local_ranges(&self) -> impl Iterator<Item = IpNet> {
         self.local_ips.iter().map(|ip| IpNet::from(*ip)).chain([self.family.loopback_range()])
     }
@@ -150,7 +150,7 @@ impl NodeConfig {
         ip.is_loopback() || self.local_ips.contains(&ip)
     }
 
-    /// The address that this node should speak from: the Node's if the host has it, else any.
+    /// The source address for this node's own packets: the Node's if the host has it, or else any.
     pub fn source_ip(&self) -> Option<IpAddr> {
         let is_pods = |ip: &IpAddr| self.cluster_cidr.is_some_and(|pods| pods.contains(ip));
         (self.node_ip.filter(|ip| self.local_ips.is_empty() || self.local_ips.contains(ip)))
@@ -179,7 +179,7 @@ fn node_ports_on(
     )
 }
 
-/// The address that our routes speak from, and its interface.
+/// The source address of our Service routes, and its interface.
 #[derive(Clone, Copy, Debug)]
 pub struct RouteSource {
     pub source: IpAddr,

@@ -1,4 +1,4 @@
-//! The little that a proxy needs to know of each API object.
+//! The fields of each API object that a proxy needs.
 //!
 //! The snapshot stores these types as they serialise: a new field needs a default, and no field
 //! may be renamed.
@@ -61,12 +61,12 @@ impl Object {
 #[serde(default)]
 pub struct Service {
     pub name: Name,
-    /// At most one for each family.
+    /// There is at most one ClusterIP for each family.
     pub cluster_ips: Box<[IpAddr]>,
     pub ports: Box<[ServicePort]>,
     pub external_ips: Box<[IpAddr]>,
     pub load_balancer_ips: Box<[IpAddr]>,
-    /// Who may use the load-balancer addresses. `None` is everyone; empty is no one.
+    /// The clients that may use the load-balancer addresses. `None` allows all; empty allows none.
     pub source_ranges: Option<Box<[IpNet]>>,
     pub internal_policy: Policy,
     pub external_policy: Policy,
@@ -138,6 +138,6 @@ pub struct Node {
     pub addresses: Box<[IpAddr]>,
     pub pod_cidrs: Box<[IpNet]>,
     pub zone: Option<Name>,
-    /// Being deleted, so load balancers should stop using it.
+    /// The Node is being deleted, so load balancers should stop using it.
     pub leaving: bool,
 }

@@ -1,4 +1,4 @@
-//! Who gets which endpoints at each of a port's addresses, and who is masqueraded.
+//! Which clients get which endpoints at each of a port's addresses, and which are masqueraded.
 
 use super::{Frontend, PortPlan};
 use crate::objects::Policy;
@@ -7,7 +7,7 @@ use crate::objects::Policy;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Clients {
     All,
-    /// These two are used only where the site can recognise pods.
+    /// `Pods` and `NotPods` are used only if the node config can recognise traffic from pods.
     Pods,
     NotPods,
     ThisNode,
@@ -23,7 +23,8 @@ pub struct PolicyRule {
 }
 
 impl PortPlan<'_> {
-    /// Replies to a pod return through this node anyway. Replies to others might not.
+    /// The clients to masquerade at the ClusterIP. Replies to a pod pass this node anyway, but
+    /// replies to other clients might not.
     pub fn masqueraded_at_cluster_ip(&self) -> Option<Clients> {
         match self.node_config.masquerade_all {
             true => Some(Clients::All),
@@ -31,7 +32,8 @@ impl PortPlan<'_> {
         }
     }
 
-    /// For any of its addresses. The first that matches a client holds, and the last matches all.
+    /// The rules for one frontend. The first that matches a client applies, and the last matches
+    /// all.
     pub fn policy_rules_at(&self, frontend: Frontend) -> Vec<PolicyRule> {
         if frontend.is_external() {
             return self.external_policy_rules();
@@ -43,15 +45,14 @@ impl PortPlan<'_> {
         first.into_iter().chain((masqueraded != Some(Clients::All)).then_some(others)).collect()
     }
 
-    /// For the node port and the external and load-balancer addresses. The first that matches a
-    /// client holds, and the last matches all.
+    /// The rules for the node port and the external and load-balancer addresses, in the same order.
     pub fn external_policy_rules(&self) -> Vec<PolicyRule> {
         let policy_rule =
             |clients, policy, is_masqueraded| PolicyRule { clients, policy, is_masqueraded };
         if self.service.external_policy == Policy::Cluster {
             return vec![policy_rule(Clients::All, Policy::Cluster, true)];
         }
-        // Pods and the node itself are served as if they had gone out to the balancer.
+        // Pods and the node itself reach all endpoints, as they would through the load balancer.
         let pods = self
             .node_config
             .pods

@@ -12,7 +12,7 @@ use crate::objects::{Endpoint, Hints, Name, Policy, Service, ServicePort, SliceP
 pub enum Locality {
     Local,
     Remote,
-    /// It names no node, or our own Node is unknown.
+    /// The endpoint names no node, or our own Node is unknown.
     Unknown,
 }
 
@@ -41,7 +41,7 @@ pub struct PortPlan<'a> {
     pub service: &'a Service,
     pub port: &'a ServicePort,
     pub cluster_ip: IpAddr,
-    /// In address order, including those that get no traffic.
+    /// The port's endpoints, sorted by address. Those that get no traffic are included.
     pub candidates: Vec<Candidate<'a>>,
 }
 
@@ -53,7 +53,7 @@ impl Candidate<'_> {
         }
     }
 
-    /// Why `policy` sends it nothing, if so.
+    /// Why this endpoint gets no traffic under `policy`, or `None` if it gets some.
     pub fn exclusion_reason(&self, policy: Policy) -> Option<&'static str> {
         let Endpoint { ready, serving, terminating, .. } = *self.endpoint;
         Some(match (ready, terminating) {
@@ -68,7 +68,8 @@ impl Candidate<'_> {
 }
 
 impl<'a> PortPlan<'a> {
-    /// The ports of the named Service; none if it is gone, or has no address in the site's family.
+    /// The ports of the named Service. It has none if it is gone, or has no ClusterIP in the
+    /// family.
     pub fn all(cluster: &'a Cluster, name: &str, node_config: &'a NodeConfig) -> Vec<PortPlan<'a>> {
         let Some(service) = cluster.service(name) else { return Vec::new() };
         let Some(cluster_ip) = node_config.family.first(&service.cluster_ips) else {
@@ -122,12 +123,12 @@ impl<'a> PortPlan<'a> {
         self.port.node_port.is_some() || self.outer_ips().next().is_some()
     }
 
-    /// Who may use the load-balancer addresses, or `None` for everyone.
+    /// The clients that may use the load-balancer addresses, or `None` if all may.
     pub fn allowed_sources(&self) -> Option<Vec<IpNet>> {
         let ranges = self.service.source_ranges.as_ref()?.iter().copied();
         let mut allowed: Vec<IpNet> =
             ranges.filter(|r| self.node_config.family.holds(r.addr())).collect();
-        // A node that holds the balancer's address also uses it as the source.
+        // A node that has the load balancer's address also connects from that address.
         if self
             .node_config
             .node_ip
@@ -138,8 +139,8 @@ impl<'a> PortPlan<'a> {
         Some(allowed)
     }
 
-    /// Whether this endpoint's own connection could be sent back to it through this node.
-    /// Elsewhere that takes an external address with policy Local, which is not masqueraded.
+    /// Whether this node could send an endpoint's own connection back to it. For a remote endpoint,
+    /// that needs an external address with policy Local, which is not masqueraded.
     pub fn may_hairpin(&self, candidate: &Candidate) -> bool {
         candidate.locality != Locality::Remote
             || (self.service.external_policy == Policy::Local && self.is_external())
@@ -160,8 +161,8 @@ impl<'a> PortPlan<'a> {
     }
 }
 
-/// Each port that a Service's slices offer, with its endpoints. They are sorted, so that a Service
-/// of thousands of ports does not search them all for each.
+/// Each port of a Service's EndpointSlices, with its endpoints. The list is sorted, so that lookups
+/// stay fast for a Service with thousands of ports.
 struct EndpointsByPort<'a>(Vec<(&'a SlicePort, &'a [Endpoint])>);
 
 impl<'a> EndpointsByPort<'a> {
@@ -202,7 +203,7 @@ impl<'a> EndpointsByPort<'a> {
                 in_local_set: false,
             }));
         }
-        // An endpoint that is moving between slices stands in both; the livelier entry wins.
+        // An endpoint that moves between slices appears in both. The more usable entry is kept.
         candidates
             .sort_by_key(|b| (b.address, b.endpoint.terminating, b.locality, !b.endpoint.ready));
         candidates.dedup_by_key(|candidate| candidate.address);
@@ -221,7 +222,7 @@ fn choose(candidates: &mut [Candidate], node_config: &NodeConfig) {
             .is_some_and(|(hints, us)| of(hints).contains(us))
     };
     let ready = || candidates.iter().filter(|candidate| candidate.endpoint.ready);
-    // A kind of hint counts only if every ready endpoint has it, and one of them names us.
+    // Node or zone hints count only if every ready endpoint has them, and one of them names us.
     let kinds: [Hint; 2] =
         [(|h| &h.nodes, Some(&node_config.node_name)), (|h| &h.zones, node_config.zone.as_ref())];
     let hint = kinds.into_iter().find(|hint| {

@@ -27,7 +27,7 @@ pub struct Settings {
     pub json_logs: bool,
     /// The mode is nftables, so iptables is only the fallback.
     pub prefers_native: bool,
-    /// `None` lets the host's evidence decide.
+    /// If this is `None`, the backend is chosen by the rules that are on the host.
     pub backend: Option<Backend>,
     pub iptables_dir: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,

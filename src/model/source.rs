@@ -7,7 +7,7 @@ use crate::objects::{Kind, Name, Object};
 pub enum Update {
     /// Starts a list, and discards an unfinished one of the same kind.
     ListBegins(Kind),
-    /// Part of a list. It must not take effect before the list ends.
+    /// One object of a list. It must not take effect before the list ends.
     Listed(Item),
     /// The objects of this kind are now exactly those listed.
     ListEnds(Kind),
@@ -26,16 +26,16 @@ pub struct Item {
     pub kind: Kind,
     pub name: Name,
     pub content: Content,
-    /// What had to be left out, or why the object is unreadable.
+    /// Says which part of the object was skipped, or why the object is unreadable.
     pub warning: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Content {
     Object(Object),
-    /// Not to be proxied, such as a headless Service.
+    /// The object needs no rules, as with a headless Service.
     Ignored,
-    /// The version known before, if there is one, stays in force.
+    /// The object is invalid. Its previous version, if there is one, stays in use.
     Unreadable,
 }
 
@@ -60,7 +60,7 @@ pub enum Cause {
     OutOfDate,
     /// The server refuses our credentials.
     Refused,
-    /// It says that they lack a permission, as it also does while it starts and loads its roles.
+    /// The server denies a permission. It also does so while it starts and loads its roles.
     Forbidden,
     /// The server answered with this error code, and perhaps a `Retry-After` in seconds.
     Status(u16, Option<u16>),
@@ -86,18 +86,18 @@ impl Cause {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
     List,
-    /// From this version.
+    /// Watch from this resource version.
     Watch(String),
-    /// After a failure: whether the server still has all that we know, up to this version.
+    /// After a failure, check that the server has not lost anything up to this resource version.
     Verify(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
-    /// All is known up to this version, and a watch can go on from it.
+    /// We have every change up to this resource version, and a watch can resume from it.
     At(String),
-    /// The connection broke after this version.
+    /// The connection broke after this resource version.
     Broken(String),
-    /// The server cannot go on from our version.
+    /// The server cannot resume from our resource version, so we must list again.
     Expired,
 }

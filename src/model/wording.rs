@@ -1,4 +1,4 @@
-//! Puts figures into words for messages.
+//! Formats durations for messages.
 
 /// A span of time in its largest natural unit: `40 s`, `12 min`, `3 h`, `9 days`.
 pub fn roughly(seconds: f64) -> String {

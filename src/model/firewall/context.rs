@@ -1,4 +1,4 @@
-//! What a site comes to on a kernel that may lack features. Both data planes follow it.
+//! The node config together with the kernel's features. Both data planes build their rules from it.
 
 use std::net::IpAddr;
 
@@ -17,7 +17,7 @@ pub struct Context {
 /// Some of this host's addresses.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum LocalAddresses {
-    /// Whichever the kernel calls local, but for these.
+    /// Every address that the kernel considers local, except those in one range.
     Any {
         except: Option<IpNet>,
     },
@@ -36,8 +36,8 @@ impl Context {
         self.capabilities.has(feature)
     }
 
-    /// How pods are told apart for masquerading. Without a mark that is decided in POSTROUTING,
-    /// which cannot see the incoming interface.
+    /// How traffic from pods is recognised for masquerading. Without a packet mark that is decided
+    /// in POSTROUTING, which cannot see the incoming interface.
     pub fn masquerading_pods(&self) -> Option<Pods> {
         match &self.node_config.pods {
             Some(Pods::Interface(_)) if !self.has(Feature::Mark) => {
@@ -47,7 +47,7 @@ impl Context {
         }
     }
 
-    /// Localhost node ports are safe only behind their guard, which is a filter rule.
+    /// Node ports on localhost are safe only with the localnet guard, which needs the filter table.
     pub fn serves_localhost(&self) -> bool {
         self.node_config.localhost_node_ports && self.has(Feature::FilterTable)
     }
@@ -72,7 +72,7 @@ impl Context {
         }
     }
 
-    /// `None` if the kernel cannot masquerade and there is, as yet, no address to use.
+    /// Returns `None` if the kernel cannot masquerade and the node has no address for SNAT yet.
     pub fn snat_mode(&self) -> Option<SnatMode> {
         match self.has(Feature::Masquerade) {
             true => Some(SnatMode::Masquerade),
@@ -80,7 +80,7 @@ impl Context {
         }
     }
 
-    /// A kernel that cannot reject drops.
+    /// The verdict that this kernel can carry out: without REJECT, it drops instead.
     pub fn feasible(&self, verdict: Verdict) -> Verdict {
         if verdict == Verdict::Reject && !self.has(Feature::Reject) {
             Verdict::Drop

@@ -1,5 +1,5 @@
-//! Why a data plane could not do something. Every fault is taken to pass. Even a [`Rejection`]
-//! proves a rule at fault only if a known-good one is accepted just after.
+//! Why a data plane could not do something. Every fault is treated as temporary. Even a
+//! [`Rejection`] proves a rule wrong only if a known-good rule is accepted just after it.
 
 use std::io;
 use std::path::PathBuf;
@@ -23,10 +23,10 @@ pub enum Fault {
     CannotRun { program: PathBuf, cause: String },
     #[error("{} hung for {after:.0?} and was killed", program.display())]
     Hung { program: PathBuf, after: Duration },
-    /// Killed from outside, or short of memory or descriptors.
+    /// The program was killed by someone else, or ran out of memory or file descriptors.
     #[error("{} could not finish: {said}", program.display())]
     Aborted { program: PathBuf, said: String },
-    /// It crashed, or gave a reason that we do not know.
+    /// The program crashed, or printed an error that we do not recognise.
     #[error("{} failed: {said}", program.display())]
     Failed { program: PathBuf, said: String },
     #[error("cannot talk to nf_tables: {0}")]
@@ -44,14 +44,14 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// Whether it comes of the moment or of who asks, and so says nothing about a backend.
+    /// Whether the cause is a passing condition or our privileges, and not the backend itself.
     pub fn is_unrelated_to_backend(&self) -> bool {
         use Fault::*;
         matches!(self, Locked | NoPermission | Hung { .. } | Aborted { .. } | RejectsEverything(_))
     }
 }
 
-/// Of a netlink socket.
+/// Converts the error of a netlink socket.
 impl From<io::Error> for Fault {
     fn from(error: io::Error) -> Fault {
         match error.kind() {
@@ -61,11 +61,11 @@ impl From<io::Error> for Fault {
     }
 }
 
-/// The tool or the kernel turned rules down.
+/// The tool or the kernel rejected some rules.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rejection {
     pub said: String,
-    /// The line that it named, in words.
+    /// A description of the line that the error message named.
     pub place: Option<String>,
 }
 

@@ -1,5 +1,5 @@
-//! The words in which control and the data planes talk: where rules are kept, what to write, and
-//! what came of it.
+//! The types that control and the data planes share: where rules are kept, what to write, and the
+//! result of writing it.
 
 mod context;
 mod fault;
@@ -33,7 +33,7 @@ impl Engine {
         if let Engine::Iptables(backend) = self { Some(backend) } else { None }
     }
 
-    /// Its place in [`Engine::ALL`].
+    /// The engine's index in [`Engine::ALL`].
     pub fn index(self) -> usize {
         self.backend().map_or(2, |backend| backend as usize)
     }
@@ -43,13 +43,13 @@ impl Engine {
         if self == Engine::Native { ScanMode::WithoutTools } else { ScanMode::WithTools }
     }
 
-    /// Of kube-proxy's modes, the one that it corresponds to.
+    /// The kube-proxy mode that corresponds to this engine.
     pub fn mode(self) -> &'static str {
         if self == Engine::Native { "nftables" } else { "iptables" }
     }
 }
 
-/// As in "the native backend".
+/// Prints the word that fits into "the ... backend".
 impl fmt::Display for Engine {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -65,10 +65,10 @@ impl From<Backend> for Engine {
     }
 }
 
-/// How iptables' tables are read. The greater mode learns more.
+/// How the iptables tables are read. The later variant finds out more.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ScanMode {
-    /// Straight from the kernel, without starting any process.
+    /// Read them from the kernel, without starting any process.
     #[default]
     WithoutTools,
     WithTools,
@@ -118,17 +118,17 @@ impl fmt::Display for Tables {
     }
 }
 
-/// How to commit.
+/// Tells a data plane how to commit the staged Services.
 #[derive(Clone, Debug)]
 pub struct SyncRequest {
     pub context: Context,
-    /// Every Service has been staged, so any other is gone.
+    /// Every Service has been staged, so the rules of any other Service are stale.
     pub is_whole: bool,
     /// Start from what the kernel holds, not from what was last written.
     pub repair: bool,
-    /// First find the Services that the kernel refuses, and set them aside.
+    /// First find the Services whose rules the kernel rejects, and skip them.
     pub bisect: bool,
-    /// The objects may be older than the rules that stand. Leave those alone while they are whole.
+    /// The objects may be older than the installed rules, so keep those rules if they are intact.
     pub adopt: bool,
     /// If kube-proxy's chains are in the native table, write nothing and fail with [`Fault::OtherProxy`].
     pub spares_kube_proxy: bool,
@@ -136,7 +136,7 @@ pub struct SyncRequest {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Removal {
-    /// The rule that guards `route_localnet` goes too.
+    /// Whether to remove the rule that guards `route_localnet` too.
     pub takes_localnet_guard: bool,
     /// Under a FORWARD policy of DROP, the rules that let Service traffic through stay. That policy
     /// applies whichever backend translates the packet.
@@ -145,30 +145,30 @@ pub struct Removal {
     pub spares_kube_proxy: bool,
 }
 
-/// What is now in the kernel.
+/// The result of a successful commit.
 #[derive(Debug, Default)]
 pub struct Commit {
-    /// For each staged Service, unless it keeps the rules that it had.
+    /// The effects of each staged Service, except those that keep their old rules.
     pub effects: Vec<(Name, Effects)>,
-    /// All Services that are set aside, not only the new ones.
+    /// All Services whose rules the kernel rejects, including those found by earlier commits.
     pub refused: Vec<Refusal>,
-    /// What the comparison found, if the commit started from the kernel.
+    /// How the kernel's rules differed from ours, if the commit listed them first.
     pub audit: Option<Audit>,
-    /// The rules that stood were left as they are.
+    /// The rules of an earlier run were kept as they are.
     pub is_adopted: bool,
     /// In the filter and nat tables: how many rules are ours, and how many were just written. The
     /// rules and elements of a native table all count as nat.
     pub rules: [usize; 2],
     pub rules_written: [usize; 2],
     pub has_changed: bool,
-    /// The change alone was rejected, and then written from a listing.
+    /// The partial sync was rejected, so a full sync was done instead.
     pub partial_failed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal {
     pub service: Name,
-    /// The rule, and what was said of it.
+    /// The rejected rule, and the error message.
     pub why: String,
     pub keeps_old_rules: bool,
 }
@@ -177,9 +177,9 @@ pub struct Refusal {
 #[derive(Debug)]
 pub struct SyncError {
     pub fault: Fault,
-    /// What the comparison found, if it got that far.
+    /// How the kernel's rules differed from ours, if they were listed before the failure.
     pub audit: Option<Audit>,
-    /// An attempt to write the change alone was among what failed.
+    /// A partial sync was among the attempts that failed.
     pub partial_failed: bool,
 }
 
@@ -187,7 +187,7 @@ pub struct SyncError {
 pub enum Drift {
     #[default]
     None,
-    /// Something changed beside our rules, or where it cannot be told from them.
+    /// Something has changed in the tables, but perhaps not in our rules.
     Possible,
     Likely,
 }
@@ -203,7 +203,7 @@ pub struct Audit {
 pub enum Damage {
     #[default]
     None,
-    /// Only something unused of ours is left over, such as a trial's chains. No one else is to blame.
+    /// Only unused rules of ours remain, such as a trial's chains. No other program is at fault.
     Leftovers,
     Altered,
     /// Rules that Services need are missing.
@@ -217,7 +217,7 @@ pub struct ScanResult {
     pub kubelet: bool,
     /// How many rules belong to other programs.
     pub foreign_rules: usize,
-    /// Whether any such rule, or a policy, does more than accept.
+    /// Whether another program's rule, or a chain's policy, does more than accept packets.
     pub does_more_than_accept: bool,
     /// FORWARD drops by policy, and has no rule that may let connections through to pods.
     pub forward_is_closed: bool,
@@ -229,23 +229,23 @@ pub struct ScanResult {
     pub proxy_rules: bool,
     /// Whether there are rules of ours that kube-proxy has not taken over.
     pub own_rules: bool,
-    /// Whether the jumps stand that lead packets into those rules.
+    /// Whether the jumps exist that lead packets into a proxy's rules.
     pub has_jumps: bool,
-    /// Whether the chain that they lead to holds anything.
+    /// Whether the chain that those jumps lead to has any rules.
     pub has_service_rules: bool,
     /// kube-proxy has written here since we last did, or its rules have been restored.
     pub kube_proxy_rules: bool,
-    /// Changes when those do, if they are read by the same means.
+    /// A hash of kube-proxy's rules. It is comparable only between scans of the same mode.
     pub kube_proxy_digest: u64,
     /// kube-proxy has run here since the last boot. We never delete its canary in the mangle table.
     pub has_had_kube_proxy: bool,
 }
 
-/// What one engine holds, and what else speaks for or against it.
+/// The rules that one engine holds, and the other evidence for choosing an engine.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scan {
     pub families: PerFamily<ScanResult>,
-    /// The engine's activity throughout the scan. If that changed meanwhile, a value that no poll gives.
+    /// The engine's activity during the scan. If it changed meanwhile, this matches no poll.
     pub activity: Activity,
     /// Equal in the scans of both backends only if kubelet changed neither from the start of the
     /// first scan to the end of the second.
@@ -256,30 +256,30 @@ pub struct Scan {
     pub plain: Option<Backend>,
 }
 
-/// What can be seen without a listing. The numbers mean nothing, but change when something happens.
+/// What a poll sees without listing rules. The numbers mean nothing; only their changes do.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct PollResult {
     /// Indexed by [`Engine::index`]; `None` for an engine that was not asked about.
     pub activity: [Option<Activity>; 3],
-    /// Changes when modules or tools are installed, loaded or removed.
+    /// This changes when modules or tools are installed, loaded or removed.
     pub installed: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Activity {
-    /// Changes with any write to an engine's tables.
+    /// This changes with any write to an engine's tables.
     pub any: u64,
-    /// Changes with a write that may be kubelet's or kube-proxy's.
+    /// This changes with a write that may be kubelet's or kube-proxy's.
     pub by_kubernetes: u64,
 }
 
 #[derive(Clone, Debug)]
 pub enum ProbeScope {
-    /// Nothing is known yet.
+    /// Probe every feature for the first time.
     First,
-    /// Everything again, since rules that the last probe allowed have been rejected.
+    /// Probe every feature again, since the kernel has rejected rules that the last probe allowed.
     Recheck,
-    /// Only what this probe found missing.
+    /// Probe only the features that this earlier probe found missing.
     Gaps(std::rc::Rc<Probe>),
 }
 

@@ -1,4 +1,4 @@
-//! What a kernel can do, and what is done where it cannot.
+//! The kernel features that rules use, and the fallback for each.
 
 use serde::{Deserialize, Serialize};
 
@@ -43,7 +43,7 @@ impl Feature {
         ]
     };
 
-    /// Its name, what is used without it, and what that costs.
+    /// The feature's name, the fallback that replaces it, and what the fallback costs.
     fn description(self) -> [&'static str; 3] {
         match self {
             Feature::NatTable => ["nat table", "nothing", "no Service works"],

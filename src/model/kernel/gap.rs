@@ -1,4 +1,4 @@
-//! What a kernel lacks, why, and how to mend it.
+//! Which features a kernel lacks, why, and how to get them.
 
 use std::collections::BTreeMap;
 
@@ -17,11 +17,11 @@ pub enum Absence {
     NotLoaded,
     NoExtension,
     NoTool,
-    /// The kernel is too old for it.
+    /// The kernel is too old to have the feature.
     TooOld,
-    /// The kernel seems to have it, yet the rule was turned down.
+    /// The kernel seems to have the feature, but rejected a rule that uses it.
     Refused,
-    /// It could not be tried without something else that is missing.
+    /// The feature could not be probed, because it depends on another that is missing.
     Untried,
 }
 
@@ -29,7 +29,7 @@ pub enum Absence {
 pub struct Gap {
     pub cause: Absence,
     pub module: String,
-    /// With its `CONFIG_` prefix.
+    /// The kernel config symbol, with its `CONFIG_` prefix.
     pub symbol: String,
     pub why: String,
     pub fix: String,
@@ -46,7 +46,7 @@ impl Probe {
         Capabilities::without(self.gaps.keys().copied())
     }
 
-    /// Whether something is turned down that the kernel seems to have, and so may pass by itself.
+    /// Whether the kernel rejected a feature that it seems to have. A later probe may succeed.
     pub fn has_unexplained_gap(&self) -> bool {
         self.gaps.values().any(|gap| gap.cause == Absence::Refused)
     }
@@ -55,19 +55,20 @@ impl Probe {
         self.gap_in_rules().is_some_and(|(_, gap)| gap.cause == Absence::Refused)
     }
 
-    /// Whether it cannot serve for want of something that is simply not on this host.
+    /// Whether no Service can work because a tool or a module is not installed on this host.
     pub fn lacks_prerequisite(&self) -> bool {
         use Absence::*;
         let is_absent = |(_, gap): (_, &Gap)| matches!(gap.cause, NoTool | NotBuilt | NotInstalled);
         !self.capabilities().can_serve() && self.reportable().any(is_absent)
     }
 
-    /// The first gap that the rules of Services would feel. A family that is turned off has none.
+    /// The first gap that affects the rules of Services. A family that is turned off has none.
     pub fn gap_in_rules(&self) -> Option<(Feature, &Gap)> {
         self.reportable().find(|(feature, gap)| feature.is_in_rules() && gap.why != IPV6_IS_OFF)
     }
 
-    /// The gaps worth a message. Where nothing can be served, only the reason for that is.
+    /// The gaps to tell the user about. If no Service can work, only the essential ones are
+    /// returned.
     pub fn reportable(&self) -> impl Iterator<Item = (Feature, &Gap)> {
         let can_serve = self.capabilities().can_serve();
         let gaps = self.gaps.iter().filter(|(_, gap)| gap.cause != Absence::Untried);
