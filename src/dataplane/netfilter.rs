@@ -11,12 +11,11 @@ use model::objects::Name;
 
 use super::iptables::system::Loading;
 use super::iptables::{self, Iptables};
-use super::native::{self, Native};
-use super::{DataPlane, Firewall};
+use super::{DataPlane, Firewall, native};
 
 pub struct Netfilter<I, N> {
     pub iptables: Iptables<I>,
-    pub native: Native<N>,
+    pub native: Rc<N>,
 }
 
 pub type HostFirewall = Netfilter<iptables::system::System, native::System>;
@@ -26,10 +25,8 @@ impl HostFirewall {
     pub fn new(tools_in: Option<&Path>, loading: Loading) -> HostFirewall {
         let events = Rc::default();
         let iptables = iptables::system::System::new(tools_in, loading, Rc::clone(&events));
-        Netfilter {
-            iptables: Iptables(iptables.into()),
-            native: Native(native::System::new(events).into()),
-        }
+        let native = native::System::new(events);
+        Netfilter { iptables: Iptables(iptables.into()), native: native.into() }
     }
 }
 
@@ -79,8 +76,10 @@ impl<I: iptables::Kernel, N: native::Kernel> Firewall for Netfilter<I, N> {
 
     fn open(&self, store: Store) -> Plane<I, N> {
         match store.tables() {
-            Some(tables) => Plane::Iptables(self.iptables.open(tables).into()),
-            None => Plane::Native(self.native.open(store.family).into()),
+            Some(tables) => {
+                Plane::Iptables(iptables::Plane::new(self.iptables.0.clone(), tables).into())
+            }
+            None => Plane::Native(native::Plane::new(self.native.clone(), store.family).into()),
         }
     }
 
@@ -88,22 +87,22 @@ impl<I: iptables::Kernel, N: native::Kernel> Firewall for Netfilter<I, N> {
         if let Engine::Iptables(backend) = engine {
             return self.iptables.scan(backend, mode).await;
         }
-        let activity = self.native.activity();
-        let [ipv4, ipv6] = Family::BOTH.map(|family| self.native.scan(family));
+        let activity = native::activity(&*self.native);
+        let [ipv4, ipv6] = Family::BOTH.map(|family| native::scan(&*self.native, family));
         Ok(Scan { families: PerFamily([ipv4?, ipv6?]), activity, ..Scan::default() })
     }
 
     async fn probe(&self, store: Store, scope: ProbeScope) -> Result<Probe, Fault> {
         match store.tables() {
-            Some(tables) => self.iptables.probe(tables, scope).await,
-            None => self.native.probe(store.family, scope).await,
+            Some(tables) => iptables::probe::run(&*self.iptables.0, tables, scope).await,
+            None => native::probe::run(&*self.native, store.family, scope).await,
         }
     }
 
     async fn remove(&self, store: Store, removal: Removal) -> Result<usize, Fault> {
         match store.tables() {
             Some(tables) => self.iptables.remove(tables, removal).await,
-            None => self.native.remove(store.family, removal),
+            None => native::removal::run(&*self.native, store.family, removal),
         }
     }
 
@@ -111,12 +110,15 @@ impl<I: iptables::Kernel, N: native::Kernel> Firewall for Netfilter<I, N> {
         let activity = |engine| match engine {
             _ if Some(engine) == except => None,
             Engine::Iptables(backend) => Some(self.iptables.activity(backend, mode)),
-            Engine::Native => Some(self.native.activity()),
+            Engine::Native => Some(native::activity(&*self.native)),
         };
         PollResult { activity: Engine::ALL.map(activity), installed: self.iptables.0.installed() }
     }
 
     async fn foreign_change(&self) {
-        self.native.foreign_change().await;
+        let before = native::activity(&*self.native);
+        while native::activity(&*self.native) == before {
+            self.native.wait_for_events().await;
+        }
     }
 }

@@ -25,8 +25,7 @@ const PROTOCOL_NUMBER: u16 = 1;
 const HEADER: usize = 4;
 
 pub fn is_available() -> io::Result<bool> {
-    match Netlink::netfilter().and_then(|mut n| n.request(GET_STATS, 0, &[0; HEADER], &mut |_| {}))
-    {
+    match Netlink::netfilter().and_then(|mut netlink| netlink.send(GET_STATS, 0, &[0; HEADER])) {
         Ok(()) => Ok(true),
         Err(error) if netlink::means_absent(&error) => Ok(false),
         Err(error) => Err(error),
@@ -57,10 +56,9 @@ pub fn delete_flows(
         let mut message = header.to_vec();
         netlink::push_attribute(&mut message, TUPLE_ORIGINAL | NESTED, tuple);
         for kind in [ID, ZONE] {
-            entry
-                .get(kind)
-                .into_iter()
-                .for_each(|value| netlink::push_attribute(&mut message, kind, value));
+            if let Some(value) = entry.get(kind) {
+                netlink::push_attribute(&mut message, kind, value);
+            }
         }
         let mut delete = || {
             if protocol == Protocol::Tcp {
@@ -71,7 +69,7 @@ pub fn delete_flows(
                     return Ok(0);
                 }
             }
-            deleter.request(DELETE, 0, &message, &mut |_| {}).map(|()| 1)
+            deleter.send(DELETE, 0, &message).map(|()| 1)
         };
         match delete() {
             Ok(count) => deleted += count,
@@ -83,17 +81,12 @@ pub fn delete_flows(
 }
 
 fn flow(family: Family, protocol: Protocol, entry: Attributes) -> Option<Flow> {
-    let number = match protocol {
-        Protocol::Tcp => libc::IPPROTO_TCP,
-        Protocol::Udp => libc::IPPROTO_UDP,
-        Protocol::Sctp => libc::IPPROTO_SCTP,
-    };
     // `side` is 0 for a tuple's source and 1 for its destination.
     let end = |tuple: u16, side: u16| {
         let tuple = entry.nested(tuple)?;
-        let protocol = tuple.nested(TUPLE_PROTOCOL)?;
-        protocol.get(PROTOCOL_NUMBER).filter(|found| *found == [number as u8])?;
-        let port = u16::from_be_bytes(*protocol.get(2 + side)?.first_chunk()?);
+        let transport = tuple.nested(TUPLE_PROTOCOL)?;
+        transport.get(PROTOCOL_NUMBER).filter(|found| *found == [protocol.number()])?;
+        let port = u16::from_be_bytes(*transport.get(2 + side)?.first_chunk()?);
         Some(SocketAddr::new(tuple.nested(TUPLE_IP)?.ip(family.pick(1, 3) + side)?, port))
     };
     Some(Flow {

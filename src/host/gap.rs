@@ -56,27 +56,27 @@ pub fn not_built(symbol: &Symbol, why: &str) -> Gap {
 
 /// Why the running kernel lacks `symbol`; `None` if it seems to have it.
 pub fn of_module(symbol: &Symbol, config: &KernelConfig) -> Option<Gap> {
-    let (module, directory) = (symbol.module, modules::directory());
+    let (module, directory) = (symbol.module, modules::directory().display().to_string());
     Some(match modules::availability(symbol, config) {
         Availability::InKernel => return None,
         Availability::NotBuilt => not_built(symbol, "this kernel was built without it"),
-        Availability::NotFound => {
-            not_built(symbol, &format!("not built, or not in {}", directory.display()))
+        Availability::NotFound => not_built(symbol, &format!("not built, or not in {directory}")),
+        Availability::NotInstalled => {
+            let why = "built as a module, but not installed for the running kernel";
+            let fix = format!(
+                "put {module}.ko under {directory} and run depmod; after a kernel upgrade, reboot"
+            );
+            of_symbol(symbol, Absence::NotInstalled, why, &fix)
         }
-        Availability::NotInstalled => of_symbol(
-            symbol,
-            Absence::NotInstalled,
-            "built as a module, but not installed for the running kernel",
-            &format!(
-                "put {module}.ko under {} and run depmod; after a kernel upgrade, reboot",
-                directory.display()
-            ),
-        ),
-        Availability::Installed => of_symbol(
-            symbol,
-            Absence::NotLoaded,
-            "installed, but not loaded",
-            &format!("modprobe {module}"),
-        ),
+        Availability::Installed => {
+            let fix = format!("modprobe {module}");
+            of_symbol(symbol, Absence::NotLoaded, "installed, but not loaded", &fix)
+        }
     })
+}
+
+/// The gap of a feature whose test rule failed with `error`, though the kernel seems to have it.
+pub fn refused(symbol: &Symbol, error: &str, fix: &str) -> Gap {
+    let why = format!("the kernel should have it, but a test rule failed: {error}");
+    of_symbol(symbol, Absence::Refused, &why, fix)
 }

@@ -145,10 +145,8 @@ fn read_ipsets(state: &mut IpvsState) -> io::Result<()> {
     let mut netfilter = Netlink::netfilter()?;
     for (name, implied_protocol) in IPSETS {
         let mut note_entries = |reply: &[u8]| {
-            let entries = Attributes::after(HEADER, reply).nested(SET_ENTRIES);
-            let entries = entries.into_iter().flat_map(Attributes::iter);
-            let parse = |(_, entry)| parse_entry(Attributes::after(0, entry), implied_protocol);
-            state.ipset_entries.extend(entries.filter_map(parse));
+            let entries = Attributes::after(HEADER, reply).list(SET_ENTRIES);
+            state.ipset_entries.extend(entries.filter_map(|it| parse_entry(it, implied_protocol)));
         };
         for prefix in ["KUBE-", "KUBE-6-"] {
             let mut message = vec![0; HEADER];
@@ -178,7 +176,7 @@ fn delete_servers(servers: Vec<(&VirtualServer, Option<SocketAddr>)>) -> io::Res
     if servers.is_empty() {
         return Ok(());
     }
-    let mut generic = Netlink::generic()?;
+    let mut generic = Netlink::open(libc::NETLINK_GENERIC)?;
     let kind = generic_family(&mut generic, "IPVS")?;
     let push_address = |message: &mut Vec<u8>, [ip, port]: [u16; 2], address: SocketAddr| {
         let mut octets = netlink::octets(address.ip());
@@ -212,7 +210,7 @@ fn generic_family(generic: &mut Netlink, name: &str) -> io::Result<u16> {
     netlink::push_text(&mut message, libc::CTRL_ATTR_FAMILY_NAME as u16, name);
     generic.request(libc::GENL_ID_CTRL as u16, 0, &message, &mut |reply| {
         let bytes = Attributes::after(HEADER, reply).get(libc::CTRL_ATTR_FAMILY_ID as u16);
-        id = bytes.and_then(|bytes| bytes.first_chunk().copied()).map(u16::from_ne_bytes);
+        id = bytes.and_then(|bytes| netlink::u16_at(bytes, 0));
     })?;
     id.ok_or(io::ErrorKind::InvalidData.into())
 }
@@ -227,7 +225,7 @@ fn address_message(link: u32, address: IpNet) -> Vec<u8> {
 /// It is no failure if someone else has deleted the thing first.
 fn delete(netlink: &mut Netlink, kind: u16, message: &[u8]) -> io::Result<()> {
     let gone = [libc::ESRCH, libc::ENOENT, libc::ENODEV, libc::EADDRNOTAVAIL].map(Some);
-    match netlink.request(kind, 0, message, &mut |_| {}) {
+    match netlink.send(kind, 0, message) {
         Err(error) if gone.contains(&error.raw_os_error()) => Ok(()),
         outcome => outcome,
     }

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::kconfig::{KernelConfig, Symbol};
+use super::kconfig::{KernelConfig, Symbol, Version};
 use super::process::{Job, find_program};
 
 pub const EXTENSION_DIRS: [&str; 7] = [
@@ -35,6 +35,11 @@ pub fn release() -> String {
     fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().to_owned()
 }
 
+/// Whether the running kernel is known to be older than `version`.
+pub fn kernel_is_older_than(version: Version) -> bool {
+    Version::parse(&release()).is_some_and(|running| running < version)
+}
+
 pub fn directory() -> PathBuf {
     Path::new("/lib/modules").join(release())
 }
@@ -61,15 +66,9 @@ pub fn availability(symbol: &Symbol, config: &KernelConfig) -> Availability {
 
 /// Runs `modprobe`, if that is installed. The next probe shows whether it has helped.
 pub async fn load(module: &str) {
-    let Some(program) = find_program("modprobe").filter(|_| !module.is_empty()) else { return };
-    let deadline = Duration::from_secs(10);
-    let job = Job {
-        program: &program,
-        arguments: &["-q", module],
-        deadline,
-        idle_limit: deadline,
-        isolated: false,
-    };
+    let Some(program) = &find_program("modprobe").filter(|_| !module.is_empty()) else { return };
+    let (arguments, deadline) = (&["-q", module], Duration::from_secs(10));
+    let job = Job { program, arguments, deadline, idle_limit: deadline, isolated: false };
     if let Err(error) = job.run(&mut std::iter::empty(), &mut |_| {}).await {
         log::debug!("modprobe {module}: {error}");
     }

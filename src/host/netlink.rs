@@ -29,15 +29,7 @@ impl Netlink {
         Netlink::open(libc::NETLINK_NETFILTER)
     }
 
-    pub fn generic() -> io::Result<Netlink> {
-        Netlink::open(libc::NETLINK_GENERIC)
-    }
-
-    pub fn sock_diag() -> io::Result<Netlink> {
-        Netlink::open(libc::NETLINK_SOCK_DIAG)
-    }
-
-    fn open(protocol: libc::c_int) -> io::Result<Netlink> {
+    pub fn open(protocol: libc::c_int) -> io::Result<Netlink> {
         let socket = socket(protocol)?;
         socket.set_read_timeout(Some(Duration::from_secs(5)))?;
         Ok(Netlink { socket, buffer: vec![0; BUFFER_BYTES], sequence: 0 })
@@ -54,12 +46,15 @@ impl Netlink {
         // A dump ends with NLMSG_DONE. Any other request asks for an acknowledgement, to mark its end.
         let acknowledge = if flags == DUMP { 0 } else { libc::NLM_F_ACK as u16 };
         self.sequence = self.sequence.wrapping_add(1);
-        let mut message = Vec::new();
-        push_message(&mut message, kind, flags | acknowledge, self.sequence, &|it| {
-            it.extend(payload)
-        });
+        let (mut message, flags) = (Vec::new(), flags | acknowledge);
+        push_message(&mut message, kind, flags, self.sequence, &|it| it.extend(payload));
         self.socket.write_all(&message)?;
         self.read_replies(each)
+    }
+
+    /// Sends a message whose replies hold nothing of interest.
+    pub fn send(&mut self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<()> {
+        self.request(kind, flags, payload, &mut |_| {})
     }
 
     /// Sends several messages at once, and calls `each` with the sequence number and outcome of
@@ -97,7 +92,7 @@ impl Netlink {
     /// Binds the socket and returns its port ID, which the netlink events of our own changes carry.
     /// It also tells the kernel not to copy a failed request into its error reply.
     pub fn identify(&self) -> io::Result<u32> {
-        sys::shorten_netlink_errors(&self.socket)?;
+        sys::set_option(&self.socket, libc::SOL_NETLINK, libc::NETLINK_CAP_ACK, 1)?;
         sys::join_netlink_groups(&self.socket, 0)?;
         sys::netlink_port(&self.socket)
     }
@@ -146,7 +141,7 @@ pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = io::Result<Message<
             return Some(Err(io::ErrorKind::InvalidData.into()));
         };
         datagram = whole.get(length.next_multiple_of(4)..).unwrap_or_default();
-        let (kind, sequence) = (u16::from_ne_bytes([whole[4], whole[5]]), u32_at(whole, 8)?);
+        let (kind, sequence) = (u16_at(whole, 4)?, u32_at(whole, 8)?);
         Some(Ok(Message { kind, sequence, payload }))
     })
 }
@@ -159,6 +154,10 @@ pub fn means_absent(error: &io::Error) -> bool {
 
 pub fn socket(protocol: libc::c_int) -> io::Result<Socket> {
     Socket::new(Domain::from(libc::AF_NETLINK), Type::DGRAM, Some(protocol.into()))
+}
+
+pub fn u16_at(bytes: &[u8], at: usize) -> Option<u16> {
+    bytes.get(at..)?.first_chunk().copied().map(u16::from_ne_bytes)
 }
 
 pub fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
@@ -182,11 +181,10 @@ impl<'a> Attributes<'a> {
     fn with_flags(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         let mut rest = self.0;
         std::iter::from_fn(move || {
-            let [a, b, c, d] = *rest.first_chunk()?;
-            let length = usize::from(u16::from_ne_bytes([a, b]));
+            let (length, kind) = (usize::from(u16_at(rest, 0)?), u16_at(rest, 2)?);
             let value = rest.get(4..length)?;
             rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
-            Some((u16::from_ne_bytes([c, d]), value))
+            Some((kind, value))
         })
     }
 
@@ -208,6 +206,15 @@ impl<'a> Attributes<'a> {
         self.get(wanted)?.first_chunk().copied().map(u32::from_be_bytes)
     }
 
+    pub fn number64(self, wanted: u16) -> Option<u64> {
+        self.get(wanted)?.first_chunk().copied().map(u64::from_be_bytes)
+    }
+
+    /// The items of a nested list. An absent list has none.
+    pub fn list(self, wanted: u16) -> impl Iterator<Item = Attributes<'a>> {
+        Attributes(self.get(wanted).unwrap_or_default()).iter().map(|(_, item)| Attributes(item))
+    }
+
     pub fn nested(self, wanted: u16) -> Option<Attributes<'a>> {
         self.get(wanted).map(Attributes)
     }
@@ -221,14 +228,11 @@ impl<'a> Attributes<'a> {
     }
 }
 
+/// Appends a part of a message.
+pub type Fill<'a> = &'a dyn Fn(&mut Vec<u8>);
+
 /// Appends a request, whose payload `fill` writes.
-pub fn push_message(
-    datagram: &mut Vec<u8>,
-    kind: u16,
-    flags: u16,
-    sequence: u32,
-    fill: &dyn Fn(&mut Vec<u8>),
-) {
+pub fn push_message(datagram: &mut Vec<u8>, kind: u16, flags: u16, sequence: u32, fill: Fill) {
     let (start, flags) = (datagram.len(), flags | libc::NLM_F_REQUEST as u16);
     for part in
         [&[0; 4][..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &sequence.to_ne_bytes(), &[0; 4]]
@@ -246,7 +250,7 @@ pub fn ask_for_acknowledgement(message: &mut [u8]) {
 }
 
 /// Appends an attribute, whose value `fill` writes.
-pub fn push_filled(message: &mut Vec<u8>, kind: u16, fill: &dyn Fn(&mut Vec<u8>)) {
+pub fn push_filled(message: &mut Vec<u8>, kind: u16, fill: Fill) {
     let (start, [first, second]) = (message.len(), kind.to_ne_bytes());
     message.extend_from_slice(&[0, 0, first, second]);
     fill(message);
@@ -256,12 +260,10 @@ pub fn push_filled(message: &mut Vec<u8>, kind: u16, fill: &dyn Fn(&mut Vec<u8>)
 
 /// Pads the message to a multiple of four bytes.
 pub fn pad(message: &mut Vec<u8>) {
-    while !message.len().is_multiple_of(4) {
-        message.push(0);
-    }
+    message.resize(message.len().next_multiple_of(4), 0);
 }
 
-pub fn push_nested(message: &mut Vec<u8>, kind: u16, fill: &dyn Fn(&mut Vec<u8>)) {
+pub fn push_nested(message: &mut Vec<u8>, kind: u16, fill: Fill) {
     push_filled(message, kind | NESTED, fill);
 }
 

@@ -76,7 +76,7 @@ impl Routes {
             if from.is_some_and(|from| source == Some(from.source)) && uncovered.remove(&to) {
                 self.ours.push((to, source));
             } else {
-                match netlink.request(libc::RTM_DELROUTE, 0, &self.message(to, None), &mut |_| {}) {
+                match netlink.send(libc::RTM_DELROUTE, 0, &self.message(to, None)) {
                     Err(error) if error.raw_os_error() != Some(libc::ESRCH) => return Err(error),
                     _ => {}
                 }
@@ -87,12 +87,7 @@ impl Routes {
         uncovered.retain(|ip| !lookup(&mut netlink, *ip));
         for to in uncovered {
             let flags = (libc::NLM_F_CREATE | libc::NLM_F_EXCL) as u16;
-            netlink.request(
-                libc::RTM_NEWROUTE,
-                flags,
-                &self.message(to, Some(from)),
-                &mut |_| {},
-            )?;
+            netlink.send(libc::RTM_NEWROUTE, flags, &self.message(to, Some(from)))?;
             self.ours.push((to, Some(from.source)));
         }
         Ok(())

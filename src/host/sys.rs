@@ -84,10 +84,6 @@ pub fn netlink_port(socket: &Socket) -> io::Result<u32> {
     Ok(address[1])
 }
 
-pub fn shorten_netlink_errors(socket: &Socket) -> io::Result<()> {
-    set_option(socket, libc::SOL_NETLINK, libc::NETLINK_CAP_ACK, 1)
-}
-
 pub fn join_netlink_groups(socket: &Socket, groups: u32) -> io::Result<()> {
     // SAFETY: `sockaddr_nl` holds only integers, so all zeroes is a valid value.
     let mut address: libc::sockaddr_nl = unsafe { std::mem::zeroed() };
@@ -109,7 +105,7 @@ pub fn enlarge_send_buffer(socket: &Socket, bytes: i32) -> io::Result<()> {
         .or_else(|_| set_option(socket, libc::SOL_SOCKET, libc::SO_SNDBUF, bytes))
 }
 
-fn set_option(socket: &Socket, level: i32, name: i32, value: i32) -> io::Result<()> {
+pub(super) fn set_option(socket: &Socket, level: i32, name: i32, value: i32) -> io::Result<()> {
     let (descriptor, length) = (socket.as_raw_fd(), size_of_val(&value) as libc::socklen_t);
     // SAFETY: the pointer and length describe `value`, which outlives the call.
     check(unsafe { libc::setsockopt(descriptor, level, name, (&raw const value).cast(), length) })

@@ -42,7 +42,7 @@ pub fn read(ports: &[u16]) -> io::Result<Vec<TcpListener>> {
 }
 
 fn from_sock_diag(ports: &[u16]) -> io::Result<Vec<TcpListener>> {
-    let (mut netlink, mut listeners) = (Netlink::sock_diag()?, Vec::new());
+    let (mut netlink, mut listeners) = (Netlink::open(libc::NETLINK_SOCK_DIAG)?, Vec::new());
     for family in Family::BOTH {
         let header = [netlink::family_code(family), libc::IPPROTO_TCP as u8, 0, 0];
         let mut request = [header, (1_u32 << STATE_LISTEN).to_ne_bytes()].concat();

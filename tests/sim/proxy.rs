@@ -10,7 +10,6 @@ use control::*;
 use edge_kube_proxy::daemon::{Jobs, Planes};
 use edge_kube_proxy::dataplane::Netfilter;
 use edge_kube_proxy::dataplane::iptables::Iptables;
-use edge_kube_proxy::dataplane::native::Native;
 use model::Host;
 use model::objects::Kind;
 
@@ -44,7 +43,7 @@ impl Proxy {
             control: Control::new(world.settings.clone(), now),
             planes: Planes::new(Netfilter {
                 iptables: Iptables(FakeKernel(world.clone()).into()),
-                native: Native(FakeNative(world.clone()).into()),
+                native: FakeNative(world.clone()).into(),
             }),
             jobs: Jobs::default(),
             watchers: Kind::ALL.map(|kind| FakeWatcher::new(kind, now)),

@@ -253,10 +253,10 @@ async fn are_right(
     let Some(tables) = store.tables() else {
         let mut planner =
             cluster.map(|cluster| TablePlanner::of(rule_context, cluster)).unwrap_or_default();
-        let listing = firewall.native.0.list(store.family, TABLE, Some(planner.chains()))?;
+        let listing = firewall.native.list(store.family, TABLE, Some(planner.chains()))?;
         // An earlier release's table is not compared. It serves until the proxy can replace it.
         if !listing.chains.contains_key(NAT_PREROUTING) {
-            let guard_table = firewall.native.0.list(store.family, GUARD_TABLE, None)?;
+            let guard_table = firewall.native.list(store.family, GUARD_TABLE, None)?;
             return Ok(guard_table.chains.contains_key(SERVICES).then_some(true));
         }
         planner.record_listing(listing);

@@ -14,8 +14,7 @@ use rules::nftables::{GUARD_TABLE, TABLE as SHARED_TABLE};
 use socket2::{SockFilter, Socket};
 
 use crate::host::netlink::{self, Attributes, Message};
-use crate::host::nftables;
-use crate::host::nftables::*;
+use crate::host::nftables::{self, *};
 
 use reach::Reach;
 pub use reach::Transactions;
@@ -132,23 +131,20 @@ impl NetlinkEvents {
         for _ in 0..MAX_READS {
             let Link::Open(socket) = &mut self.link else { return };
             // Nearly always there is no event, and then no buffer is allocated.
-            let is_quiet = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
-            if buffer.is_empty() {
-                match socket.peek(&mut []) {
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                    Err(_) => return self.overflowed(),
-                    Ok(_) => buffer.resize(netlink::BUFFER_BYTES, 0),
+            let received = socket.peek(&mut []).and_then(|_| {
+                buffer.resize(netlink::BUFFER_BYTES, 0);
+                socket.read(&mut buffer)
+            });
+            let length = match received {
+                Ok(length) => length,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(_) => return self.overflowed(),
+            };
+            for message in netlink::messages(&buffer[..length]) {
+                match message {
+                    Ok(message) => self.note(&message),
+                    Err(_) => self.note_lost_events(),
                 }
-            }
-            match socket.read(&mut buffer).map_err(is_quiet) {
-                Ok(length) => {
-                    netlink::messages(&buffer[..length]).for_each(|message| match message {
-                        Ok(message) => self.note(&message),
-                        Err(_) => self.note_lost_events(),
-                    })
-                }
-                Err(true) => return,
-                Err(false) => return self.overflowed(),
             }
         }
     }

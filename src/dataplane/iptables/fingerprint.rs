@@ -34,7 +34,7 @@ impl Fingerprint {
 
     /// How much of the change to `after` is not explained by `edits`. `rules` is how many of our
     /// rules each table should hold.
-    fn unexplained(self, edits: &[Edit], after: Fingerprint, rules: [usize; 2]) -> Drift {
+    pub(super) fn unexplained(self, edits: &[Edit], after: Self, rules: [usize; 2]) -> Drift {
         match (self, after) {
             (Fingerprint::Nft(before), Fingerprint::Nft(after)) => {
                 let in_ours = after.in_our_chains.wrapping_sub(before.in_our_chains) as usize;
@@ -64,24 +64,5 @@ impl Fingerprint {
             }
             _ => Drift::Likely,
         }
-    }
-}
-
-/// Remembers whether the tables have changed in a way that our own writes do not explain.
-pub(super) struct DriftTracker {
-    last: Fingerprint,
-    pub drift: Drift,
-}
-
-impl DriftTracker {
-    pub fn new(now: Fingerprint) -> DriftTracker {
-        DriftTracker { last: now, drift: Drift::None }
-    }
-
-    /// Call this just before and just after each write of ours. Only the predicted fingerprint is
-    /// accepted, or else a flush during our write would go unnoticed.
-    pub fn observe(&mut self, now: Fingerprint, our_edits: &[Edit], rules: [usize; 2]) {
-        self.drift = self.drift.max(self.last.unexplained(our_edits, now, rules));
-        self.last = now;
     }
 }

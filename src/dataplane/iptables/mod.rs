@@ -3,19 +3,18 @@
 //! The `rules` crate builds the rules. The files here reach the host only through [`Kernel`], which `system`
 //! implements and the simulator fakes.
 
-mod batch;
 mod dirty;
 pub mod fingerprint;
 mod plane;
-mod probe;
+pub(super) mod probe;
 mod refusals;
 pub mod system;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
-use model::firewall::{Activity, Description, Fault, ProbeScope, Removal, Scan, ScanMode, Tables};
-use model::kernel::{Feature, Gap, Probe};
+use model::firewall::{Activity, Description, Fault, Removal, Scan, ScanMode, Tables};
+use model::kernel::{Feature, Gap};
 use model::net::{Family, PerFamily};
 use model::settings::Backend;
 use rules::iptables::trial::Trial;
@@ -78,7 +77,9 @@ pub struct Iptables<K>(pub Rc<K>);
 
 impl<K: Kernel> Iptables<K> {
     pub async fn list(&self, tables: Tables) -> Result<Listing, Fault> {
-        read_into(&*self.0, tables, Listing::default()).await
+        let mut listing = Listing::default();
+        self.0.save(tables, &mut |line| listing.read_line(line)).await?;
+        Ok(listing)
     }
 
     pub async fn list_without_tools(&self, tables: Tables) -> Result<Listing, Fault> {
@@ -102,10 +103,6 @@ impl<K: Kernel> Iptables<K> {
             any: hasher.hash_one((any, policies)),
             by_kubernetes: hasher.hash_one(fingerprints.map(Fingerprint::kubernetes_part)),
         }
-    }
-
-    pub fn open(&self, tables: Tables) -> Plane<K> {
-        Plane::new(self.0.clone(), tables)
     }
 
     pub(super) async fn scan(&self, backend: Backend, scan_mode: ScanMode) -> Result<Scan, Fault> {
@@ -146,10 +143,6 @@ impl<K: Kernel> Iptables<K> {
         of(Backend::Legacy) ^ of(Backend::Nft).rotate_left(1)
     }
 
-    pub(super) async fn probe(&self, tables: Tables, scope: ProbeScope) -> Result<Probe, Fault> {
-        probe::run(&*self.0, tables, scope).await
-    }
-
     /// Removes a proxy's rules, and returns how many chains went.
     pub(super) async fn remove(&self, tables: Tables, removal: Removal) -> Result<usize, Fault> {
         let listing = self.list_without_tools(tables).await?;
@@ -162,13 +155,4 @@ impl<K: Kernel> Iptables<K> {
         }
         Ok(edits.iter().map(Edit::chain_count).sum())
     }
-}
-
-async fn read_into(
-    kernel: &impl Kernel,
-    tables: Tables,
-    mut listing: Listing,
-) -> Result<Listing, Fault> {
-    kernel.save(tables, &mut |line| listing.read_line(line)).await?;
-    Ok(listing)
 }

@@ -2,6 +2,7 @@
 //! last successful commit wrote, so a failed commit is rolled back in memory.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use model::firewall::{
@@ -12,11 +13,10 @@ use model::objects::Name;
 use model::{Effects, PortPlan};
 use rules::iptables::{Checksum, Edit, Listing, Planner, ServiceRules, Table, reconcile};
 
-use super::batch::Batch;
+use super::Kernel;
 use super::dirty::DirtyChains;
-use super::fingerprint::DriftTracker;
+use super::fingerprint::Fingerprint;
 use super::refusals::Refusals;
-use super::{Kernel, read_into};
 use crate::dataplane::DataPlane;
 
 pub struct Plane<K> {
@@ -32,11 +32,21 @@ struct State {
     baseline: Baseline,
     staged: Batch,
     refusals: Refusals,
-    drift_tracker: DriftTracker,
+    last_fingerprint: Fingerprint,
+    /// Whether the tables have changed in a way that our own writes do not explain.
+    drift: Drift,
     is_writing: bool,
     /// The checksum and scan result of the last listing, if it showed no damage and there has been
     /// no commit since.
     last_clean_audit: Option<(u64, ScanResult)>,
+}
+
+/// What one commit changes.
+#[derive(Default)]
+pub(super) struct Batch {
+    /// Only the Services whose rules differ from the planner's.
+    pub rules: BTreeMap<Name, ServiceRules>,
+    pub effects: BTreeMap<Name, Effects>,
 }
 
 /// How the kernel relates to the planner.
@@ -52,13 +62,14 @@ enum Baseline {
 }
 
 impl<K: Kernel> Plane<K> {
-    pub(super) fn new(kernel: Rc<K>, tables: Tables) -> Plane<K> {
+    pub fn new(kernel: Rc<K>, tables: Tables) -> Plane<K> {
         let state = State {
             planner: None,
             baseline: Baseline::Foreign,
             staged: Batch::default(),
             refusals: Refusals::default(),
-            drift_tracker: DriftTracker::new(kernel.fingerprint(tables)),
+            last_fingerprint: kernel.fingerprint(tables),
+            drift: Drift::None,
             is_writing: false,
             last_clean_audit: None,
         };
@@ -67,11 +78,10 @@ impl<K: Kernel> Plane<K> {
 
     async fn list(&self) -> Result<Listing, Fault> {
         let (drift, mut listing) = (self.drift(), Listing::default());
-        self.state.borrow_mut().drift_tracker.drift = Drift::None;
+        self.state.borrow_mut().drift = Drift::None;
         listing.notes_targets = self.state.borrow().refusals.has_inherited();
-        read_into(&*self.kernel, self.tables, listing)
-            .await
-            .inspect_err(|_| self.state.borrow_mut().drift_tracker.drift = drift)
+        let saved = self.kernel.save(self.tables, &mut |line| listing.read_line(line)).await;
+        saved.map(|()| listing).inspect_err(|_| self.state.borrow_mut().drift = drift)
     }
 
     /// Makes one attempt to write, starting from `listing` if there is one. A failure leaves
@@ -106,11 +116,8 @@ impl<K: Kernel> Plane<K> {
         if edits.is_empty() {
             return Ok(());
         }
-        {
-            let mut state = self.state.borrow_mut();
-            state.observe(self, &[]);
-            state.is_writing = true;
-        }
+        self.state.borrow_mut().observe(self, &[]);
+        self.state.borrow_mut().is_writing = true;
         let outcome = self.kernel.restore(self.tables, edits).await;
         let mut state = self.state.borrow_mut();
         state.is_writing = false;
@@ -118,26 +125,7 @@ impl<K: Kernel> Plane<K> {
         outcome
     }
 
-    async fn write(&self, request: &SyncRequest, commit: &mut Commit) -> Result<(), Fault> {
-        let mut batch = self.state.borrow_mut().take_batch(request);
-
-        let earlier = self.state.borrow().refusals.clone();
-        let outcome = self.write_batch(request, &mut batch, commit).await;
-        let mut state = self.state.borrow_mut();
-        if outcome.is_err() {
-            state.refusals.keep_also(earlier);
-            return outcome;
-        }
-        if !commit.is_adopted {
-            state.baseline = Baseline::InSync;
-        }
-        commit.effects = batch.effects.into_iter().collect();
-        commit.refused = state.refusals.describe();
-        commit.rules = state.rule_counts();
-        Ok(())
-    }
-
-    async fn write_batch(
+    async fn write(
         &self,
         request: &SyncRequest,
         batch: &mut Batch,
@@ -184,13 +172,16 @@ impl State {
         Table::BOTH.map(count)
     }
 
+    /// Call this just before and just after each write of ours. Only the predicted fingerprint is
+    /// accepted, or else a flush during our write would go unnoticed.
     fn observe<K: Kernel>(&mut self, plane: &Plane<K>, our_edits: &[Edit]) -> Drift {
         // Halfway through a write, the fingerprint is neither the old one nor the new.
         if !self.is_writing {
             let now = plane.kernel.fingerprint(plane.tables);
-            self.drift_tracker.observe(now, our_edits, self.rule_counts());
+            let drift = self.last_fingerprint.unexplained(our_edits, now, self.rule_counts());
+            (self.last_fingerprint, self.drift) = (now, self.drift.max(drift));
         }
-        self.drift_tracker.drift
+        self.drift
     }
 
     fn take_batch(&mut self, request: &SyncRequest) -> Batch {
@@ -325,12 +316,20 @@ impl<K: Kernel> DataPlane for Plane<K> {
 
     async fn commit(&self, request: SyncRequest) -> Result<Commit, SyncError> {
         let mut commit = Commit::default();
-        match self.write(&request, &mut commit).await {
-            Ok(()) => Ok(commit),
-            Err(fault) => {
-                Err(SyncError { fault, audit: commit.audit, partial_failed: commit.partial_failed })
-            }
+        let mut batch = self.state.borrow_mut().take_batch(&request);
+        let earlier = self.state.borrow().refusals.clone();
+        let outcome = self.write(&request, &mut batch, &mut commit).await;
+        let mut state = self.state.borrow_mut();
+        if let Err(fault) = outcome {
+            state.refusals.keep_also(earlier);
+            let Commit { audit, partial_failed, .. } = commit;
+            return Err(SyncError { fault, audit, partial_failed });
         }
+        if !commit.is_adopted {
+            state.baseline = Baseline::InSync;
+        }
+        commit.effects = batch.effects.into_iter().collect();
+        Ok(Commit { refused: state.refusals.describe(), rules: state.rule_counts(), ..commit })
     }
 
     fn drift(&self) -> Drift {

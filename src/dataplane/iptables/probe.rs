@@ -9,11 +9,7 @@ use rules::iptables::trial::Trial;
 use super::Kernel;
 use crate::host::gap;
 
-pub(super) async fn run(
-    kernel: &impl Kernel,
-    tables: Tables,
-    scope: ProbeScope,
-) -> Result<Probe, Fault> {
+pub async fn run(kernel: &impl Kernel, tables: Tables, scope: ProbeScope) -> Result<Probe, Fault> {
     if let Some(gap) = kernel.missing_prerequisite(tables).await? {
         return Ok(gap::without_nat(tables.family, gap));
     }

@@ -10,7 +10,7 @@ use model::objects::Name;
 use rules::iptables::trial::Trial;
 use rules::iptables::{Chain, Listing, Rule, ServiceRules, Table};
 
-use super::batch::Batch;
+use super::plane::Batch;
 use super::{Kernel, probe};
 
 #[derive(Clone, Default)]

@@ -5,15 +5,13 @@
 //! simulator fakes.
 
 mod plane;
-mod probe;
+pub(super) mod probe;
 mod recent;
-mod removal;
+pub(super) mod removal;
 mod system;
 
-use std::rc::Rc;
-
-use model::firewall::{Activity, Fault, ProbeScope, Removal, ScanResult};
-use model::kernel::{Feature, Gap, Probe};
+use model::firewall::{Activity, Fault, ScanResult};
+use model::kernel::{Feature, Gap};
 use model::net::Family;
 use rules::nftables::{Chains, Change, GUARD_TABLE, TABLE, TableListing};
 
@@ -82,38 +80,13 @@ pub trait Kernel {
     fn explain(&self, family: Family, feature: Feature, said: &str) -> Gap;
 }
 
-pub struct Native<K>(pub Rc<K>);
+pub(super) fn scan(kernel: &impl Kernel, family: Family) -> Result<ScanResult, Fault> {
+    let count = kernel.foreign_changes(family);
+    let guard_table = kernel.list(family, GUARD_TABLE, None)?;
+    Ok(kernel.list(family, TABLE, None)?.scan_result(&guard_table, count as u16))
+}
 
-impl<K: Kernel> Native<K> {
-    pub fn open(&self, family: Family) -> Plane<K> {
-        Plane::new(self.0.clone(), family)
-    }
-
-    pub(super) async fn probe(&self, family: Family, scope: ProbeScope) -> Result<Probe, Fault> {
-        probe::run(&*self.0, family, scope).await
-    }
-
-    /// Returns how many chains went.
-    pub(super) fn remove(&self, family: Family, removal: Removal) -> Result<usize, Fault> {
-        removal::run(&*self.0, family, removal)
-    }
-
-    pub(super) fn scan(&self, family: Family) -> Result<ScanResult, Fault> {
-        let count = self.0.foreign_changes(family);
-        let guard_table = self.0.list(family, GUARD_TABLE, None)?;
-        Ok(self.0.list(family, TABLE, None)?.scan_result(&guard_table, count as u16))
-    }
-
-    pub(super) fn activity(&self) -> Activity {
-        let counts = Family::BOTH.map(|family| u64::from(self.0.foreign_changes(family)));
-        let count = counts.iter().sum();
-        Activity { any: count, by_kubernetes: count }
-    }
-
-    pub(super) async fn foreign_change(&self) {
-        let before = self.activity();
-        while self.activity() == before {
-            self.0.wait_for_events().await;
-        }
-    }
+pub(super) fn activity(kernel: &impl Kernel) -> Activity {
+    let count = Family::BOTH.map(|family| u64::from(kernel.foreign_changes(family))).iter().sum();
+    Activity { any: count, by_kubernetes: count }
 }

@@ -89,7 +89,7 @@ enum Installed {
 }
 
 impl<K: Kernel> Plane<K> {
-    pub(super) fn new(kernel: Rc<K>, family: Family) -> Plane<K> {
+    pub fn new(kernel: Rc<K>, family: Family) -> Plane<K> {
         Plane { kernel, family, state: RefCell::default() }
     }
 
@@ -255,27 +255,19 @@ impl<K: Kernel> Plane<K> {
     ) -> (usize, Result<(), Fault>) {
         let (mut state, limit) =
             (self.state.borrow_mut(), self.kernel.limit(USUAL_LIMIT).min(USUAL_LIMIT));
-        let (Transaction { mut changes, max_bytes, outcome, .. }, count) =
+        let (Transaction { mut changes, mut max_bytes, outcome, .. }, count) =
             Transaction::within(&state.planner, tasks, limit);
         // kube-proxy may have started since the listing, and filled `services` with its own rules.
         let flush = changes.iter().position(|change| matches!(change, Change::Flush(SERVICES)));
-        let check = Change::ExpectNoChain(KUBE_PROXY_PREROUTING);
-        let max_bytes = match flush.filter(|_| request.spares_kube_proxy) {
-            Some(at) => {
-                changes.insert(at, check);
-                max_bytes + check.max_bytes()
-            }
-            None => max_bytes,
-        };
-        let split_changes = split_changes(
-            &changes,
-            if max_bytes > limit { self.kernel.limit(max_bytes) } else { limit },
-        );
-        let written = split_changes
-            .iter()
-            .try_for_each(|piece| self.kernel.commit(self.family, TABLE, piece));
+        if let Some(at) = flush.filter(|_| request.spares_kube_proxy) {
+            changes.insert(at, Change::ExpectNoChain(KUBE_PROXY_PREROUTING));
+            max_bytes += changes[at].max_bytes();
+        }
+        let limit = if max_bytes > limit { self.kernel.limit(max_bytes) } else { limit };
+        let pieces = split_changes(&changes, limit);
+        let written = pieces.iter().try_for_each(|it| self.kernel.commit(self.family, TABLE, it));
         if let Err(fault) = written {
-            if matches!(fault, Fault::Rejected(_)) && split_changes.len() == 1 {
+            if matches!(fault, Fault::Rejected(_)) && pieces.len() == 1 {
                 return (count, Err(fault));
             }
             // A part of the changes may have been written.
@@ -370,12 +362,9 @@ impl<K: Kernel> DataPlane for Plane<K> {
 
     async fn commit(&self, request: SyncRequest) -> Result<Commit, SyncError> {
         let mut commit = Commit::default();
-        {
-            let state = &mut *self.state.borrow_mut();
-            state.set_context(&request.context);
-            if request.is_whole {
-                state.remove_unstaged(&request.context);
-            }
+        self.state.borrow_mut().set_context(&request.context);
+        if request.is_whole {
+            self.state.borrow_mut().remove_unstaged(&request.context);
         }
         let had_refusals = request.bisect || !self.state.borrow().refused.is_empty();
         let mut outcome = self.write(&request, &mut commit).await;
@@ -389,11 +378,8 @@ impl<K: Kernel> DataPlane for Plane<K> {
         if let Err(fault) = outcome {
             // The next attempt starts from a listing, and so reports whatever it repairs.
             (state.recent_lists, state.compared_at) = (Vec::new(), None);
-            return Err(SyncError {
-                fault,
-                audit: commit.audit,
-                partial_failed: commit.partial_failed,
-            });
+            let Commit { audit, partial_failed, .. } = commit;
+            return Err(SyncError { fault, audit, partial_failed });
         }
         state.relies_on_adopted = commit.is_adopted;
         // A refused Service may still use endpoints that are no longer wanted.
@@ -402,18 +388,15 @@ impl<K: Kernel> DataPlane for Plane<K> {
         }
         for (service, why) in &state.refused {
             let endpoints = state.planner.installed_endpoints(service);
-            effects
-                .get_mut(service)
-                .into_iter()
-                .for_each(|it| *it = std::mem::take(it).limited_to(&endpoints));
+            if let Some(effects) = effects.get_mut(service) {
+                *effects = std::mem::take(effects).limited_to(&endpoints);
+            }
             let (service, why) = (service.clone(), why.clone());
             commit.refused.push(Refusal { service, why, keeps_old_rules: !endpoints.is_empty() });
         }
-        Ok(Commit {
-            effects: effects.into_iter().collect(),
-            rules: [0, state.planner.size()],
-            ..commit
-        })
+        commit.effects = effects.into_iter().collect();
+        commit.rules = [0, state.planner.size()];
+        Ok(commit)
     }
 
     fn drift(&self) -> Drift {

@@ -17,11 +17,7 @@ const TRIED: [Feature; 6] = {
     [NatTable, Dnat, Conntrack, Masquerade, AddrType, Reject]
 };
 
-pub(super) async fn run(
-    kernel: &impl Kernel,
-    family: Family,
-    scope: ProbeScope,
-) -> Result<Probe, Fault> {
+pub async fn run(kernel: &impl Kernel, family: Family, scope: ProbeScope) -> Result<Probe, Fault> {
     if let Some(gap) = kernel.obstacle(family)? {
         return Ok(gap::without_nat(family, gap));
     }

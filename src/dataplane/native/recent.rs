@@ -1,5 +1,6 @@
 //! Carries sticky clients over from iptables rules, ours or kube-proxy's, when native ones replace them.
 
+use std::cmp::Reverse;
 use std::net::IpAddr;
 
 use model::PortPlan;
@@ -33,12 +34,9 @@ impl RecentLists {
     pub fn clients(&self, kernel: &impl Kernel) -> Vec<StickyClient> {
         let mut entries = Vec::new();
         for (list, id) in &self.lists {
-            let text = kernel.recent_list(list);
-            entries.extend(
-                text.lines()
-                    .filter_map(parse_entry)
-                    .map(|(client, at)| (client, u64::MAX - at, *id)),
-            );
+            for (client, at) in kernel.recent_list(list).lines().filter_map(parse_entry) {
+                entries.push((client, Reverse(at), *id));
+            }
         }
         entries.sort_unstable();
         entries.dedup_by_key(|(client, ..)| *client);
@@ -50,5 +48,5 @@ impl RecentLists {
 fn parse_entry(line: &str) -> Option<(IpAddr, u64)> {
     let mut words = line.split(' ');
     let client = words.next()?.strip_prefix("src=")?.parse().ok()?;
-    Some((client, words.skip_while(|register| *register != "last_seen:").nth(1)?.parse().ok()?))
+    Some((client, words.skip_while(|word| *word != "last_seen:").nth(1)?.parse().ok()?))
 }

@@ -9,7 +9,7 @@ use rules::nftables::{
 use super::{Kernel, USUAL_LIMIT};
 
 /// Returns how many chains went.
-pub(super) fn run(kernel: &impl Kernel, family: Family, removal: Removal) -> Result<usize, Fault> {
+pub fn run(kernel: &impl Kernel, family: Family, removal: Removal) -> Result<usize, Fault> {
     let listing = kernel.list(family, TABLE, None)?;
     let ours = listing.removal(removal.spares_kube_proxy);
     ours.iter().try_for_each(|objects| delete(kernel, family, objects))?;

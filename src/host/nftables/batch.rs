@@ -2,12 +2,11 @@
 
 use std::io;
 
-use super::{
-    DELETE_CHAIN, DELETE_ELEMENT, DELETE_RULE, DELETE_SET, DELETE_TABLE, NEW_RULE, TABLE, Table,
-};
-use crate::host::netlink::{self, Netlink};
+use super::*;
+use crate::host::netlink::{self, Fill, Netlink};
 
-const SUBSYSTEM: [u8; 4] = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
+/// The payload of the messages that begin and end a batch.
+const SUBSYSTEM_HEADER: [u8; 4] = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
 /// The sequence number of the messages that begin and end a batch.
 const BATCH_SEQUENCE: u32 = u32::MAX;
 
@@ -24,14 +23,8 @@ pub struct Batch {
 #[derive(Debug)]
 pub struct BatchError {
     /// The label of the refused message, or `None` if the error is about the batch as a whole.
-    pub to: Option<u32>,
+    pub label: Option<u32>,
     pub error: io::Error,
-}
-
-impl From<io::Error> for BatchError {
-    fn from(error: io::Error) -> BatchError {
-        BatchError { to: None, error }
-    }
 }
 
 impl Default for Batch {
@@ -44,12 +37,12 @@ impl Default for Batch {
 
 impl Batch {
     fn mark(&mut self, kind: i32) {
-        let fill = |message: &mut Vec<u8>| message.extend(SUBSYSTEM);
+        let fill = |message: &mut Vec<u8>| message.extend(SUBSYSTEM_HEADER);
         netlink::push_message(&mut self.bytes, kind as u16, 0, BATCH_SEQUENCE, &fill);
     }
 
     /// `fill` adds the attributes that follow the table's name.
-    pub fn add(&mut self, kind: u16, table: Table, fill: &dyn Fn(&mut Vec<u8>)) {
+    pub fn add(&mut self, kind: u16, table: Table, fill: Fill) {
         let flags = match kind {
             DELETE_TABLE | DELETE_CHAIN | DELETE_RULE | DELETE_SET | DELETE_ELEMENT => 0,
             NEW_RULE => libc::NLM_F_CREATE | libc::NLM_F_APPEND,
@@ -59,7 +52,7 @@ impl Batch {
     }
 
     /// The same with other `NLM_F_` flags than the usual ones.
-    pub fn add_with(&mut self, kind: u16, flags: i32, table: Table, fill: &dyn Fn(&mut Vec<u8>)) {
+    pub fn add_with(&mut self, kind: u16, flags: i32, table: Table, fill: Fill) {
         self.last = self.bytes.len();
         netlink::push_message(&mut self.bytes, kind, flags as u16, self.label, &|message| {
             message.extend([table.code, 0, 0, 0]);
@@ -73,18 +66,14 @@ impl Batch {
         self.bytes.len()
     }
 
-    pub fn commit(self, netlink: &mut Netlink) -> io::Result<Result<(), BatchError>> {
-        self.send(netlink, true)
+    /// Commits the batch, for a caller that need not know which message the kernel refuses.
+    pub fn commit(self, netlink: &mut Netlink) -> io::Result<()> {
+        self.send(netlink, true)?.map_err(|refusal| refusal.error)
     }
 
-    /// Sends the batch without its end. The kernel checks it like any other, and then aborts it.
-    pub fn dry_run(self, netlink: &mut Netlink) -> io::Result<Result<(), BatchError>> {
-        self.send(netlink, false)
-    }
-
-    /// The inner error is the kernel's refusal. After the outer one it is not known what the kernel
-    /// has done.
-    fn send(mut self, netlink: &mut Netlink, ends: bool) -> io::Result<Result<(), BatchError>> {
+    /// Unless the batch `ends`, it is a dry run: the kernel checks it, and then aborts it. The inner
+    /// error is the kernel's refusal. After the outer one it is not known what the kernel has done.
+    pub fn send(mut self, netlink: &mut Netlink, ends: bool) -> io::Result<Result<(), BatchError>> {
         if self.last == 0 {
             return Ok(Ok(()));
         }
@@ -97,8 +86,8 @@ impl Batch {
         let mut verdict = None;
         netlink.exchange(&self.bytes, &mut |label, outcome| {
             if !matches!(verdict, Some(Err(_))) {
-                let to = (label != BATCH_SEQUENCE).then_some(label);
-                verdict = Some(outcome.map_err(|error| BatchError { to, error }));
+                let label = (label != BATCH_SEQUENCE).then_some(label);
+                verdict = Some(outcome.map_err(|error| BatchError { label, error }));
             }
         })?;
         verdict.ok_or_else(|| io::Error::other("the kernel did not answer a transaction"))

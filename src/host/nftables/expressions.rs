@@ -4,7 +4,7 @@
 //! two.
 
 use super::RULE_EXPRESSIONS;
-use crate::host::netlink::{self, Attributes};
+use crate::host::netlink::{self, Attributes, Fill};
 
 /// One of the sixteen registers of four bytes. A longer value runs on into the next ones.
 #[derive(Clone, Copy)]
@@ -58,12 +58,17 @@ impl Verdict<'_> {
     }
 }
 
+/// Appends raw register data, which `fill` writes, as the attribute `kind`.
+pub fn push_data(message: &mut Vec<u8>, kind: u16, fill: Fill) {
+    netlink::push_nested(message, kind, &|data| netlink::push_filled(data, 1, fill));
+}
+
 #[derive(Default)]
 pub struct Expressions(Vec<u8>);
 
 impl Expressions {
     /// Adds an expression with these numeric attributes, and whatever `more` appends.
-    pub fn push_with(&mut self, name: &str, numbers: &[(u16, u32)], more: &dyn Fn(&mut Vec<u8>)) {
+    pub fn push_with(&mut self, name: &str, numbers: &[(u16, u32)], more: Fill) {
         netlink::push_nested(&mut self.0, 1, &|expression| {
             netlink::push_text(expression, 1, name);
             netlink::push_nested(expression, 2, &|settings| {
@@ -80,12 +85,10 @@ impl Expressions {
     /// Adds an expression that also has attributes of raw register data.
     fn push_with_data(&mut self, name: &str, numbers: &[(u16, u32)], values: &[(u16, &[u8])]) {
         self.push_with(name, numbers, &|settings| {
-            values.iter().for_each(|(kind, value)| Expressions::push_value(settings, *kind, value));
+            for (kind, value) in values {
+                push_data(settings, *kind, &|data| data.extend_from_slice(value));
+            }
         });
-    }
-
-    pub fn push_value(message: &mut Vec<u8>, kind: u16, value: &[u8]) {
-        netlink::push_nested(message, kind, &|data| netlink::push_attribute(data, 1, value));
     }
 
     /// `header` is an `NFT_PAYLOAD_` number.
@@ -113,11 +116,8 @@ impl Expressions {
     }
 
     pub fn compare(&mut self, register: Register, is_equal: bool, value: &[u8]) {
-        self.push_with_data(
-            "cmp",
-            &[(1, register.register()), (2, (!is_equal).into())],
-            &[(3, value)],
-        );
+        let numbers = [(1, register.register()), (2, (!is_equal).into())];
+        self.push_with_data("cmp", &numbers, &[(3, value)]);
     }
 
     pub fn between(&mut self, register: Register, first: &[u8], last: &[u8]) {
@@ -144,13 +144,9 @@ impl Expressions {
     /// Whether a listed rule has these expressions. It may have further attributes, since the
     /// kernel also lists those that we left at their default.
     pub fn is_listed_as(&self, rule: Attributes) -> bool {
-        let ours = Attributes::after(0, &self.0);
-        rule.nested(RULE_EXPRESSIONS).is_some_and(|listed| {
-            let mut pairs = ours.iter().zip(listed.iter());
-            ours.iter().count() == listed.iter().count()
-                && pairs.all(|((_, ours), (_, theirs))| {
-                    Attributes::after(0, ours).are_among(Attributes::after(0, theirs))
-                })
-        })
+        let ours = || Attributes::after(0, &self.0).iter().map(|(_, it)| Attributes::after(0, it));
+        let listed = || rule.list(RULE_EXPRESSIONS);
+        ours().count() == listed().count()
+            && ours().zip(listed()).all(|(ours, listed)| ours.are_among(listed))
     }
 }

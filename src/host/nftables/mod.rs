@@ -11,7 +11,7 @@ use rules::nftables::Hook;
 use super::netlink::{self, Attributes, DUMP, Netlink};
 
 pub use batch::{Batch, BatchError};
-pub use expressions::{Expressions, Meta, Register, Verdict};
+pub use expressions::{Expressions, Meta, Register, Verdict, push_data};
 
 /// The bytes before a message's attributes. The first is the table's family.
 pub const HEADER: usize = 4;
@@ -82,7 +82,7 @@ impl Table<'_> {
     }
 
     /// The start of a request about the table, or about the chain or set that `member` names.
-    pub fn address(self, member: Option<(u16, &str)>) -> Vec<u8> {
+    fn address(self, member: Option<(u16, &str)>) -> Vec<u8> {
         let mut message = vec![self.code, 0, 0, 0];
         netlink::push_text(&mut message, TABLE, self.name);
         member.into_iter().for_each(|(kind, name)| netlink::push_text(&mut message, kind, name));
@@ -109,7 +109,7 @@ impl Table<'_> {
     }
 
     pub fn has_chain(self, netlink: &mut Netlink, chain: &str) -> io::Result<bool> {
-        match netlink.request(GET_CHAIN, 0, &self.address(Some((CHAIN_NAME, chain))), &mut |_| {}) {
+        match netlink.send(GET_CHAIN, 0, &self.address(Some((CHAIN_NAME, chain)))) {
             Err(error) if netlink::means_absent(&error) => Ok(false),
             outcome => outcome.map(|()| true),
         }
@@ -122,17 +122,17 @@ pub fn family_of(payload: &[u8]) -> Option<Family> {
 
 /// Asks for the count of commits, which any kernel with nf_tables can tell.
 pub fn ping() -> io::Result<()> {
-    Netlink::netfilter()?.request(GET_GENERATION, 0, &[0; HEADER], &mut |_| {})
+    Netlink::netfilter()?.send(GET_GENERATION, 0, &[0; HEADER])
 }
 
-/// The tables of the `ip` and `ip6` families.
-pub fn tables() -> io::Result<Vec<(Family, String)>> {
-    let mut tables = Vec::new();
+/// Whether the `ip` or the `ip6` family has a table of this name.
+pub fn has_table(name: &str) -> io::Result<bool> {
+    let mut exists = false;
     Netlink::netfilter()?.request(GET_TABLE, DUMP, &[0; HEADER], &mut |payload| {
-        let name = Attributes::after(HEADER, payload).text(TABLE);
-        tables.extend(family_of(payload).zip(name.map(String::from)));
+        let table = Attributes::after(HEADER, payload);
+        exists |= family_of(payload).is_some() && table.text(TABLE) == Some(name);
     })?;
-    Ok(tables)
+    Ok(exists)
 }
 
 /// A non-blocking socket that receives one of nfnetlink's multicast groups.

@@ -5,6 +5,7 @@
 use std::borrow::Cow;
 use std::fmt::Write;
 
+use libc::{NFT_PAYLOAD_NETWORK_HEADER, NFT_PAYLOAD_TRANSPORT_HEADER};
 use model::net::Family;
 use rules::iptables::UNREAD;
 
@@ -14,11 +15,6 @@ use crate::host::nftables::RULE_EXPRESSIONS;
 
 // From linux/netfilter/nf_tables.h.
 const RULE_USER_DATA: u16 = 7;
-const NETWORK_HEADER: u32 = 1;
-const TRANSPORT_HEADER: u32 = 2;
-const META_MARK: u32 = 3;
-const META_INPUT_NAME: u32 = 6;
-const META_PROTOCOL: u32 = 16;
 const AT_MOST: u32 = 3;
 
 #[derive(Debug, Default)]
@@ -50,8 +46,7 @@ struct Decoder<'a> {
 impl Decoded {
     pub fn of(family: Family, rule: Attributes) -> Decoded {
         let mut decoder = Decoder { family, loaded: None, mask: None, rule: Decoded::default() };
-        for (_, expression) in rule.nested(RULE_EXPRESSIONS).iter().flat_map(|list| list.iter()) {
-            let expression = Attributes::after(0, expression);
+        for expression in rule.list(RULE_EXPRESSIONS) {
             let name = expression.text(1).unwrap_or_default();
             if expression.nested(2).and_then(|data| decoder.read(name, data)).is_none() {
                 decoder.rule.is_native |= name != "match" && name != "target";
@@ -92,15 +87,15 @@ impl<'a> Decoder<'a> {
             "cmp" if data.number(2)? == AT_MOST => self.compare("", &[0, 0], Some(value(3)?))?,
             "cmp" => self.compare(negation(data)?, value(3)?, None)?,
             "range" => self.compare(negation(data)?, value(3)?, Some(value(4)?))?,
-            "counter" => self.rule.packets = u64::from_be_bytes(*data.get(2)?.first_chunk()?),
+            "counter" => self.rule.packets = data.number64(2)?,
             "immediate" => {
                 let verdict = data.nested(2)?.nested(2)?;
                 match (verdict.number(1)? as i32, verdict.text(2).map(word)) {
-                    (0, _) => self.say(format_args!("-j DROP")),
-                    (1, _) => self.say(format_args!("-j ACCEPT")),
-                    (-3, chain) => self.say(format_args!("-j {}", chain?)),
-                    (-4, chain) => self.say(format_args!("-g {}", chain?)),
-                    (-5, _) => self.say(format_args!("-j RETURN")),
+                    (libc::NF_DROP, _) => self.say(format_args!("-j DROP")),
+                    (libc::NF_ACCEPT, _) => self.say(format_args!("-j ACCEPT")),
+                    (libc::NFT_JUMP, chain) => self.say(format_args!("-j {}", chain?)),
+                    (libc::NFT_GOTO, chain) => self.say(format_args!("-g {}", chain?)),
+                    (libc::NFT_RETURN, _) => self.say(format_args!("-j RETURN")),
                     _ => return None,
                 }
             }
@@ -123,15 +118,19 @@ impl<'a> Decoder<'a> {
         // Without a register to load into, the expression changes the packet.
         data.get(1)?;
         let pick = |v4, v6| Some(self.family.pick(v4, v6));
-        Some(match (name, data.number(2)?, data.number(3)) {
-            ("meta", META_MARK, _) => Loaded::Mark,
-            ("meta", META_INPUT_NAME, _) => Loaded::Interface,
-            ("meta", META_PROTOCOL, _) => Loaded::Protocol,
-            ("payload", NETWORK_HEADER, at) if at == pick(12, 8) => Loaded::Address("-s"),
-            ("payload", NETWORK_HEADER, at) if at == pick(16, 24) => Loaded::Address("-d"),
-            ("payload", NETWORK_HEADER, at) if at == pick(9, 6) => Loaded::Protocol,
-            ("payload", TRANSPORT_HEADER, Some(0)) => Loaded::Port("--sport"),
-            ("payload", TRANSPORT_HEADER, Some(2)) => Loaded::Port("--dport"),
+        Some(match (name, data.number(2)? as i32, data.number(3)) {
+            ("meta", libc::NFT_META_MARK, _) => Loaded::Mark,
+            ("meta", libc::NFT_META_IIFNAME, _) => Loaded::Interface,
+            ("meta", libc::NFT_META_L4PROTO, _) => Loaded::Protocol,
+            ("payload", NFT_PAYLOAD_NETWORK_HEADER, at) if at == pick(12, 8) => {
+                Loaded::Address("-s")
+            }
+            ("payload", NFT_PAYLOAD_NETWORK_HEADER, at) if at == pick(16, 24) => {
+                Loaded::Address("-d")
+            }
+            ("payload", NFT_PAYLOAD_NETWORK_HEADER, at) if at == pick(9, 6) => Loaded::Protocol,
+            ("payload", NFT_PAYLOAD_TRANSPORT_HEADER, Some(0)) => Loaded::Port("--sport"),
+            ("payload", NFT_PAYLOAD_TRANSPORT_HEADER, Some(2)) => Loaded::Port("--dport"),
             _ => return None,
         })
     }
@@ -162,7 +161,7 @@ impl<'a> Decoder<'a> {
             },
             // A name that is compared without its final zero is a prefix.
             (Loaded::Interface, ..) => {
-                let name = String::from_utf8_lossy(value.split(|byte| *byte == 0).next()?);
+                let name = extensions::c_text(value);
                 format!("-i {}{}", word(&name), if value.contains(&0) { "" } else { "+" })
             }
         };

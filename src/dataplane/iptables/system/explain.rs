@@ -28,41 +28,28 @@ pub(super) fn symbol(tables: Tables, feature: Feature, config: &KernelConfig) ->
 pub(super) fn gap(tables: Tables, feature: Feature, said: &str, config: &KernelConfig) -> Gap {
     use Feature::*;
     let (symbol, name) = (symbol(tables, feature, config), feature.name());
+    let no_extension =
+        |why: &str, fix: &str| gap::of_symbol(symbol, Absence::NoExtension, why, fix);
     if let Some(library) = missing_library(said) {
         let why = format!("iptables cannot load the shared library {library}");
         let fix = format!(
             "install {library}, or reinstall the iptables package; the kernel is not at fault"
         );
-        return gap::of_symbol(symbol, Absence::NoExtension, &why, &fix);
+        return no_extension(&why, &fix);
     }
     let extensions =
         [Dnat, Masquerade, Reject, Conntrack, Mark, Comment, AddrType, Statistic, Recent, Sctp];
     if extensions.contains(&feature) && modules::lacks_extension(name) {
         let why = format!("iptables lacks its `{name}` extension");
-        return gap::of_symbol(
-            symbol,
-            Absence::NoExtension,
-            &why,
-            "install the full iptables package",
-        );
+        return no_extension(&why, "install the full iptables package");
     }
     if feature == RandomFully {
         let why = "this iptables has no such option";
-        return gap::of_symbol(
-            symbol,
-            Absence::NoExtension,
-            why,
-            "none is needed; iptables 1.6.2 and later have it",
-        );
+        return no_extension(why, "none is needed; iptables 1.6.2 and later have it");
     }
-    gap::of_module(symbol, config).unwrap_or_else(|| {
-        let why = format!("the kernel should have it, but a test rule failed: {said}");
-        let fix = format!(
-            "see `dmesg`, and check that iptables suits this kernel and its {}",
-            symbol.line()
-        );
-        gap::of_symbol(symbol, Absence::Refused, &why, &fix)
-    })
+    let line = symbol.line();
+    let fix = format!("see `dmesg`, and check that iptables suits this kernel and its {line}");
+    gap::of_module(symbol, config).unwrap_or_else(|| gap::refused(symbol, said, &fix))
 }
 
 /// The file that the dynamic loader says it could not find, or could not use.

@@ -39,12 +39,14 @@ const PIECE_LINES: usize = 400;
 const HOOKS_PER_NAMESPACE: Version = Version(4, 13);
 
 /// Whether to run `modprobe` for what fails. Loading br_netfilter changes how a host behaves.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Loading {
     Modprobe,
+    #[default]
     Never,
 }
 
+#[derive(Default)]
 pub struct System {
     only_in: Option<PathBuf>,
     loading: Loading,
@@ -60,7 +62,7 @@ pub struct System {
     /// Whether the last large restore had `-S` and failed. Some versions cannot list rules that we
     /// can decode.
     listing_has_failed: RefCell<PerFamily<bool>>,
-    nft: Rc<RefCell<NetlinkEvents>>,
+    events: Rc<RefCell<NetlinkEvents>>,
     sole_nat: Cell<Option<Backend>>,
     config: OnceCell<KernelConfig>,
 }
@@ -72,19 +74,8 @@ impl System {
         loading: Loading,
         events: Rc<RefCell<NetlinkEvents>>,
     ) -> System {
-        System {
-            only_in: only_in.map(Path::to_owned),
-            loading,
-            installed_tools: None.into(),
-            searching: Default::default(),
-            may_isolate: true.into(),
-            has_hung: Default::default(),
-            is_listable: Default::default(),
-            listing_has_failed: Default::default(),
-            nft: events,
-            sole_nat: None.into(),
-            config: OnceCell::new(),
-        }
+        let only_in = only_in.map(Path::to_owned);
+        System { only_in, loading, events, may_isolate: true.into(), ..System::default() }
     }
 
     fn dirs(&self) -> Vec<PathBuf> {
@@ -138,7 +129,7 @@ impl System {
     /// Whether this process may configure the firewall of its network namespace.
     pub fn is_privileged(&self) -> bool {
         crate::host::may_configure_network()
-            && self.nft.borrow_mut().is_available() != Err(Fault::NoPermission)
+            && self.events.borrow_mut().is_available() != Err(Fault::NoPermission)
     }
 
     /// With `with_counters`, each rule starts with `[packets:bytes]`.
@@ -152,7 +143,7 @@ impl System {
         match tables.backend {
             Backend::Legacy if legacy::tables(family).is_ok_and(|names| names.is_empty()) => Ok(()),
             Backend::Legacy => self.needed_tool(tables).await?.save(with_counters, each_line).await,
-            Backend::Nft if !self.nft.borrow_mut().is_available()? => Ok(()),
+            Backend::Nft if !self.events.borrow_mut().is_available()? => Ok(()),
             Backend::Nft => {
                 let has_native_rules = nft::list(family, with_counters, each_line).await?;
                 self.is_listable.borrow_mut()[family] = !has_native_rules;
@@ -174,7 +165,7 @@ impl System {
         remove_rules(false)?;
         let written: Vec<_> =
             edits.iter().filter(|edit| edit.adds_hooks() || edit.chain_count() > 0).collect();
-        let has_busy_neighbour = self.nft.borrow_mut().has_busy_neighbour();
+        let has_busy_neighbour = self.events.borrow_mut().has_busy_neighbour();
         if has_busy_neighbour
             && written.iter().any(|edit| edit.chain_count() + edit.rules_written() > PIECE_LINES)
         {
@@ -195,11 +186,9 @@ impl System {
         let may_list = self.is_listable.borrow()[family]
             && !self.listing_has_failed.borrow()[family]
             && tool.version >= Some([1, 8, 5]);
-        let text = || -> Box<dyn Iterator<Item = String>> {
-            Box::new(edits.iter().flat_map(move |edit| edit.text_without_removals(may_list)))
-        };
-        let outcome =
-            tool.restore(&text, edits.iter().map(|edit| edit.rules_written()).sum()).await;
+        let text = || edits.iter().flat_map(move |edit| edit.text_without_removals(may_list));
+        let rules = edits.iter().map(|edit| edit.rules_written()).sum();
+        let outcome = tool.restore(&|| Box::new(text()), rules).await;
         if edits.iter().any(|edit| edit.is_large()) {
             self.listing_has_failed.borrow_mut()[family] = may_list && outcome.is_err();
         }
@@ -211,7 +200,7 @@ impl System {
     async fn load_hooking_modules(&self, backend: Backend) {
         const TABLES: [&str; 4] =
             ["iptable_filter", "iptable_nat", "ip6table_filter", "ip6table_nat"];
-        if self.may_isolate.get() && is_older_than(HOOKS_PER_NAMESPACE) {
+        if self.may_isolate.get() && modules::kernel_is_older_than(HOOKS_PER_NAMESPACE) {
             let tables = TABLES.into_iter().filter(|_| backend == Backend::Legacy);
             // The trial would load the tables' modules anyway, so [`Loading`] does not apply to
             // them.
@@ -230,7 +219,7 @@ impl System {
 
     /// Before Linux 4.18, the backend whose nat table was registered first, possibly by us.
     fn sole_nat(&self, has_nft_nat: bool) -> Option<Backend> {
-        if self.sole_nat.get().is_none() && is_older_than(SHARED_NAT_HOOKS) {
+        if self.sole_nat.get().is_none() && modules::kernel_is_older_than(SHARED_NAT_HOOKS) {
             let first = legacy::has_nat().then_some(Backend::Legacy);
             self.sole_nat.set(first.or(has_nft_nat.then_some(Backend::Nft)));
         }
@@ -241,11 +230,10 @@ impl System {
 impl Kernel for System {
     async fn restore(&self, tables: Tables, edits: &[Edit]) -> Result<(), Fault> {
         let tool = self.needed_tool(tables).await?;
-        let text =
-            || -> Box<dyn Iterator<Item = String>> { Box::new(edits.iter().flat_map(Edit::text)) };
         let outcome = match tables.backend {
             Backend::Legacy => {
-                tool.restore(&text, edits.iter().map(Edit::rules_written).sum()).await
+                let rules = edits.iter().map(Edit::rules_written).sum();
+                tool.restore(&|| Box::new(edits.iter().flat_map(Edit::text)), rules).await
             }
             Backend::Nft => self.restore_nft(&tool, edits).await,
         };
@@ -305,7 +293,9 @@ impl Kernel for System {
     fn fingerprint(&self, tables: Tables) -> Fingerprint {
         match tables.backend {
             Backend::Legacy => legacy::fingerprint(tables.family),
-            Backend::Nft => Fingerprint::Nft(self.nft.borrow_mut().counts().tables[tables.family]),
+            Backend::Nft => {
+                Fingerprint::Nft(self.events.borrow_mut().counts().tables[tables.family])
+            }
         }
     }
 
@@ -332,7 +322,7 @@ impl Kernel for System {
             tool.measure_startup().await?;
         }
         // Without nf_tables, iptables-nft 1.8.3 loops for ever.
-        let lacks_nft = backend == Backend::Nft && !self.nft.borrow_mut().ask_again()?;
+        let lacks_nft = backend == Backend::Nft && !self.events.borrow_mut().ask_again()?;
         Ok(lacks_nft
             .then(|| self.explain(tables, Feature::NatTable, "the kernel has no nf_tables")))
     }
@@ -355,17 +345,10 @@ impl Kernel for System {
         if scan_mode == ScanMode::WithTools {
             self.find_tools().await;
         }
-        let has_nft = backend == Backend::Nft && self.nft.borrow_mut().is_available()?;
-        let tables = if has_nft { nftables::tables()? } else { Vec::new() };
-        Ok(Scan {
-            sole_nat: self.sole_nat(tables.iter().any(|(_, name)| name == "nat")),
-            plain: self
-                .installed_tools
-                .borrow()
-                .as_ref()
-                .and_then(|(_, installed_tools)| installed_tools.plain),
-            ..Scan::default()
-        })
+        let has_nft = backend == Backend::Nft && self.events.borrow_mut().is_available()?;
+        let sole_nat = self.sole_nat(has_nft && nftables::has_table("nat")?);
+        let plain = self.installed_tools.borrow().as_ref().and_then(|(_, tools)| tools.plain);
+        Ok(Scan { sole_nat, plain, ..Scan::default() })
     }
 
     fn installed(&self) -> u64 {
@@ -379,10 +362,6 @@ impl Kernel for System {
         let no_tool = Description { tool: "no tools".into(), caveat: None };
         self.tool(tables).map_or(no_tool, |tool| tool.describe())
     }
-}
-
-fn is_older_than(version: Version) -> bool {
-    Version::parse(&modules::release()).is_some_and(|running| running < version)
 }
 
 /// A hash that changes when one of these files does, or the entries of one of these folders.

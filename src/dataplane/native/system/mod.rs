@@ -16,9 +16,9 @@ use tokio::io::Interest;
 
 use super::{Kernel, StickyClient};
 use crate::dataplane::NetlinkEvents;
-use crate::host::kconfig::{self, KernelConfig, NATIVE_SINCE, Version};
+use crate::host::kconfig::{self, KernelConfig, NATIVE_SINCE};
 use crate::host::netlink::Netlink;
-use crate::host::nftables::{Batch, BatchError, Table};
+use crate::host::nftables::{BatchError, Table};
 use crate::host::{self, gap, modules, sysctl};
 
 const TRIAL_TABLE: &str = "edge-kube-proxy-trial";
@@ -29,55 +29,34 @@ const CLIENTS_PER_BATCH: usize = 500;
 /// However often other programs commit, netlink events are read no more often than this.
 const EVENT_PAUSE: Duration = Duration::from_millis(100);
 
+#[derive(Default)]
 pub struct System {
     /// The socket stays open, because closing one after a commit waits for the kernel to free old
     /// objects.
-    connection: RefCell<Option<Connection>>,
+    netlink: RefCell<Option<Netlink>>,
     events: Rc<RefCell<NetlinkEvents>>,
     config: OnceCell<KernelConfig>,
     has_just_woken: Cell<bool>,
 }
 
-struct Connection {
-    netlink: Netlink,
-    /// How many bytes of changes one batch can have, as last measured.
-    limit: usize,
-}
-
-impl Connection {
-    /// Commits a batch for which it does not matter which message the kernel refuses.
-    fn commit(&mut self, batch: Batch) -> io::Result<()> {
-        batch.commit(&mut self.netlink)?.map_err(|refusal| refusal.error)
-    }
-}
-
 impl System {
     pub fn new(events: Rc<RefCell<NetlinkEvents>>) -> System {
-        System {
-            connection: None.into(),
-            events,
-            config: OnceCell::new(),
-            has_just_woken: false.into(),
-        }
+        System { events, ..System::default() }
     }
 
-    /// Runs `request` on the socket. After an error that may hold half an answer, so it is then
-    /// closed.
-    fn with<T>(&self, request: impl FnOnce(&mut Connection) -> io::Result<T>) -> Result<T, Fault> {
-        let mut connection = self.connection.take().map_or_else(|| self.connect(), Ok)?;
-        let result = request(&mut connection)?;
-        self.connection.replace(Some(connection));
+    /// Runs `request` on the socket. After an error the socket may hold half an answer, so it is
+    /// then closed.
+    fn with<T>(&self, request: impl FnOnce(&mut Netlink) -> io::Result<T>) -> Result<T, Fault> {
+        let mut netlink = self.netlink.take().map_or_else(|| self.connect(), Ok)?;
+        let result = request(&mut netlink)?;
+        self.netlink.replace(Some(netlink));
         Ok(result)
     }
 
-    fn connect(&self) -> io::Result<Connection> {
+    fn connect(&self) -> io::Result<Netlink> {
         let netlink = Netlink::netfilter()?;
         self.events.borrow_mut().ignore(netlink.identify()?)?;
-        Ok(Connection { netlink, limit: 0 })
-    }
-
-    fn has_nf_tables(&self) -> Result<bool, Fault> {
-        self.events.borrow_mut().is_available()
+        Ok(netlink)
     }
 
     fn send(
@@ -88,12 +67,9 @@ impl System {
         ends: bool,
     ) -> Result<(), Fault> {
         let batch = write::batch(Table::new(family, table), family, changes);
-        let verdict = self.with(|Connection { netlink, .. }| match ends {
-            true => batch.commit(netlink),
-            false => batch.dry_run(netlink),
-        })?;
-        verdict.map_err(|BatchError { to, error }| {
-            let change = to.and_then(|label| changes.get(label as usize));
+        let verdict = self.with(|netlink| batch.send(netlink, ends))?;
+        verdict.map_err(|BatchError { label, error }| {
+            let change = label.and_then(|label| changes.get(label as usize));
             match (error.kind(), change) {
                 (io::ErrorKind::PermissionDenied, None) => Fault::NoPermission,
                 _ => Fault::Rejected(Rejection {
@@ -117,15 +93,9 @@ impl Kernel for System {
     }
 
     fn limit(&self, wanted: usize) -> usize {
-        let limit = self.with(|connection| {
-            if connection.limit < wanted {
-                connection.limit =
-                    connection.netlink.make_room(wanted + MARK_BYTES)?.saturating_sub(MARK_BYTES);
-            }
-            Ok(connection.limit)
-        });
-        // The commit will meet the same error, and report it.
-        limit.unwrap_or(wanted)
+        let room = self.with(|netlink| netlink.make_room(wanted + MARK_BYTES));
+        // After an error, the commit will meet the same one and report it.
+        room.map_or(wanted, |bytes| bytes.saturating_sub(MARK_BYTES))
     }
 
     async fn pause(&self) {
@@ -142,7 +112,7 @@ impl Kernel for System {
         table: &str,
         known: Option<&Chains>,
     ) -> Result<TableListing, Fault> {
-        match self.has_nf_tables()? {
+        match self.events.borrow_mut().is_available()? {
             // A proxy on iptables lists too, and should not be left with the socket.
             true => Ok(read::list(&mut Netlink::netfilter()?, family, table, known)?),
             false => Ok(TableListing::default()),
@@ -156,7 +126,7 @@ impl Kernel for System {
 
     fn released_clients(&self, family: Family) -> Result<Vec<StickyClient>, Fault> {
         let table = Table::new(family, GUARD_TABLE);
-        self.with(|connection| read::sticky_clients(&mut connection.netlink, table, &|_| true))
+        self.with(|netlink| read::sticky_clients(netlink, table, &|_| true))
     }
 
     fn add_sticky_clients(&self, family: Family, clients: &[StickyClient]) -> Result<(), Fault> {
@@ -164,17 +134,17 @@ impl Kernel for System {
         let table = Table::new(family, TABLE);
         let mut batches =
             clients.chunks(CLIENTS_PER_BATCH).map(|some| write::add_sticky_clients(table, some));
-        self.with(|connection| batches.try_for_each(|batch| connection.commit(batch)))
+        self.with(|netlink| batches.try_for_each(|batch| batch.commit(netlink)))
     }
 
     fn prune_sticky_clients(&self, family: Family, remaining: &[u32]) -> Result<(), Fault> {
         let (table, is_stale) =
             (Table::new(family, TABLE), |id| remaining.binary_search(&id).is_err());
-        self.with(|connection| {
-            let stale = read::sticky_clients(&mut connection.netlink, table, &is_stale)?;
-            stale
-                .chunks(CLIENTS_PER_BATCH)
-                .try_for_each(|some| connection.commit(write::prune_sticky_clients(table, some)))
+        self.with(|netlink| {
+            for some in read::sticky_clients(netlink, table, &is_stale)?.chunks(CLIENTS_PER_BATCH) {
+                write::prune_sticky_clients(table, some).commit(netlink)?;
+            }
+            Ok(())
         })
     }
 
@@ -204,15 +174,12 @@ impl Kernel for System {
         if !host::may_configure_network() {
             return Err(Fault::NoPermission);
         }
-        if Version::parse(&modules::release()).is_some_and(|running| running < NATIVE_SINCE) {
+        if modules::kernel_is_older_than(NATIVE_SINCE) {
             return Ok(Some(gap::too_old_for_native()));
         }
         if !self.events.borrow_mut().ask_again()? {
-            return Ok(Some(self.explain(
-                family,
-                Feature::NatTable,
-                "the kernel has no nf_tables",
-            )));
+            let gap = self.explain(family, Feature::NatTable, "the kernel has no nf_tables");
+            return Ok(Some(gap));
         }
         Ok(gap::of_family(family))
     }
@@ -228,13 +195,7 @@ impl Kernel for System {
         // The kernel loads installed modules by itself, so one that is merely not loaded is the
         // least likely cause.
         absent.min_by_key(|gap| gap.cause == Absence::NotLoaded).unwrap_or_else(|| {
-            let why = format!("the kernel should have it, but a test rule failed: {said}");
-            gap::of_symbol(
-                kconfig::native_symbol(feature, family, config),
-                Absence::Refused,
-                &why,
-                "see `dmesg`",
-            )
+            gap::refused(kconfig::native_symbol(feature, family, config), said, "see `dmesg`")
         })
     }
 }

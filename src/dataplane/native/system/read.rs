@@ -55,22 +55,14 @@ pub(super) fn sticky_clients(
 ) -> io::Result<Vec<StickyClient>> {
     let client = |element: Attributes| {
         let (address, id) = element.nested(ELEMENT_KEY)?.get(1)?.split_last_chunk()?;
-        let timeout = element.get(ELEMENT_TIMEOUT).and_then(<[u8]>::first_chunk);
-        let seconds = timeout.map_or(0, |millis| u64::from_be_bytes(*millis) / 1000);
+        let seconds = element.number64(ELEMENT_TIMEOUT).unwrap_or(0) / 1000;
         Some((netlink::ip_from(address)?, u32::from_ne_bytes(*id), seconds as u32))
     };
     let mut clients = Vec::new();
-    table.dump(netlink, GET_ELEMENT, Some((SET_NAME, Set::Sticky.name())), &mut |list| {
-        clients.extend(elements_in(list).filter_map(client).filter(|(_, id, _)| is_wanted(*id)));
+    table.dump(netlink, GET_ELEMENT, Some((SET_NAME, Set::Sticky.name())), &mut |reply| {
+        clients.extend(reply.list(ELEMENTS).filter_map(client).filter(|(_, id, _)| is_wanted(*id)));
     })?;
     Ok(clients)
-}
-
-fn elements_in(list: Attributes) -> impl Iterator<Item = Attributes> {
-    list.nested(ELEMENTS)
-        .into_iter()
-        .flat_map(Attributes::iter)
-        .map(|(_, it)| Attributes::after(0, it))
 }
 
 /// Takes in the kernel's replies, one object at a time.
@@ -121,10 +113,8 @@ impl<'a> Reader<'a> {
     /// The rules of one chain must be given in their order.
     pub fn rule(&mut self, rule: Attributes) {
         let name = rule.text(RULE_CHAIN).unwrap_or_default();
-        if let (SERVICES, Some(handle)) =
-            (name, rule.get(RULE_HANDLE).and_then(<[u8]>::first_chunk))
-        {
-            self.listing.services_handle = u64::from_be_bytes(*handle);
+        if let (SERVICES, Some(handle)) = (name, rule.number64(RULE_HANDLE)) {
+            self.listing.services_handle = handle;
         }
         let Some(listed) = self.listing.chains.get_mut(name) else { return };
         let wanted = self.known.get(name).map_or(&[][..], |known| &known.rules);
@@ -136,17 +126,15 @@ impl<'a> Reader<'a> {
         listed.is_right = self.is_right_so_far && listed.length == wanted.len();
     }
 
-    pub fn elements(&mut self, set: Set, list: Attributes) {
+    pub fn elements(&mut self, set: Set, reply: Attributes) {
         if set == Set::Lead {
-            let lasting = elements_in(list).filter(|it| it.get(ELEMENT_EXPIRATION).is_none());
+            let lasting = reply.list(ELEMENTS).filter(|it| it.get(ELEMENT_EXPIRATION).is_none());
             let protocols = lasting.filter_map(|it| protocol(it.nested(ELEMENT_KEY)?.get(1)?));
             return self.listing.lead.extend(protocols);
         }
-        for element in elements_in(list) {
-            match self
-                .data_of(set, element)
-                .and_then(|data| Element::from_data(self.family, set, &data))
-            {
+        for element in reply.list(ELEMENTS) {
+            let data = self.data_of(set, element);
+            match data.and_then(|data| Element::from_data(self.family, set, &data)) {
                 Some(element) => self.listing.elements.push(element),
                 None => drop(self.listing.wrong_sets.insert(set)),
             }

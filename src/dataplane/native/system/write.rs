@@ -7,12 +7,12 @@ use model::net::{Family, Protocol};
 use rules::nftables::{Change, Element, Field, FieldValue, Flow, Pick, Rule, Set, Term};
 
 use crate::dataplane::native::StickyClient;
-use crate::host::netlink::{self, octets, push_nested, push_number, push_text};
+use crate::host::netlink::{self, Fill, octets, push_nested, push_number, push_text};
 use crate::host::nftables::*;
 
 // From linux/netfilter/nf_tables.h.
 pub(super) const SET_NAME: u16 = 2;
-pub(super) const SET_FLAGS: u16 = 3;
+const SET_FLAGS: u16 = 3;
 const SET_DESCRIPTION: u16 = 9;
 const SET_ID: u16 = 10;
 pub(super) const ELEMENTS: u16 = 3;
@@ -139,8 +139,6 @@ pub(super) fn prune_sticky_clients(table: Table, clients: &[StickyClient]) -> Ba
     batch
 }
 
-type Fill<'a> = &'a dyn Fn(&mut Vec<u8>);
-
 fn push_element(message: &mut Vec<u8>, set: Set, key: Fill, more: Fill) {
     push_text(message, SET_NAME, set.name());
     push_nested(message, ELEMENTS, &|list| {
@@ -149,10 +147,6 @@ fn push_element(message: &mut Vec<u8>, set: Set, key: Fill, more: Fill) {
             more(element);
         });
     });
-}
-
-fn push_data(message: &mut Vec<u8>, kind: u16, fill: Fill) {
-    push_nested(message, kind, &|data| netlink::push_filled(data, 1, fill));
 }
 
 fn push_field(message: &mut Vec<u8>, field_value: FieldValue) {
@@ -193,12 +187,9 @@ pub(super) fn declaration(family: Family, set: Set) -> Vec<(u16, u32)> {
         None => 0,
     };
     let mut numbers = vec![(SET_FLAGS, flags as u32), (4, kind), (5, length as u32)];
-    numbers.extend(
-        value
-            .map(|field| measure(family, field))
-            .into_iter()
-            .flat_map(|(kind, length)| [(6, kind), (7, length as u32)]),
-    );
+    if let Some((kind, length)) = value.map(|field| measure(family, field)) {
+        numbers.extend([(6, kind), (7, length as u32)]);
+    }
     numbers
 }
 
@@ -236,11 +227,8 @@ impl Writer {
                 let mut whole = name.as_bytes().to_vec();
                 whole.resize(libc::IFNAMSIZ, 0);
                 expressions.load_meta(Meta::InputName, KEY);
-                expressions.compare(
-                    KEY,
-                    is_equal,
-                    name.strip_suffix('+').map_or(&whole, str::as_bytes),
-                );
+                let compared = name.strip_suffix('+').map_or(&whole[..], str::as_bytes);
+                expressions.compare(KEY, is_equal, compared);
             }
             Term::FromLoopback => {
                 expressions.load_meta(Meta::InputIndex, KEY);
@@ -248,10 +236,8 @@ impl Writer {
             }
             Term::LocalSource | Term::LocalDestination => {
                 // The type of the route to the source, or to the destination.
-                expressions.push(
-                    "fib",
-                    &[(1, key), (2, 3), (3, if *term == Term::LocalSource { 1 } else { 2 })],
-                );
+                let side = if *term == Term::LocalSource { 1 } else { 2 };
+                expressions.push("fib", &[(1, key), (2, 3), (3, side)]);
                 expressions.compare(KEY, true, &LOCAL_ROUTE.to_ne_bytes());
             }
             Term::Protocol(protocol) => {
@@ -302,11 +288,8 @@ impl Writer {
                 });
             }
             Term::SetMark(mark) | Term::FlipMark(mark) => {
-                self.load_mark(
-                    if *term == Term::SetMark(mark) { !mark } else { u32::MAX },
-                    mark,
-                    KEY,
-                );
+                let kept = if *term == Term::SetMark(mark) { !mark } else { u32::MAX };
+                self.load_mark(kept, mark, KEY);
                 self.expressions.set_meta(Meta::Mark, KEY);
             }
             Term::ToService => {

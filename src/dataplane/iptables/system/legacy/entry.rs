@@ -1,12 +1,10 @@
 //! One entry of a legacy table: `struct ipt_entry` or `struct ip6t_entry`, with its matches and
 //! its target. The layout is the same on x86-64 and on 64-bit and 32-bit ARM.
 
-use std::fmt::Write;
-
 use model::net::Family;
 use rules::iptables::UNREAD;
 
-use crate::host::netlink::u32_at;
+use crate::host::netlink::{u16_at, u32_at};
 use crate::host::xtables::{extensions, word};
 
 /// A match or a target starts with its length, name and revision.
@@ -24,7 +22,7 @@ pub(super) struct Entry<'a> {
     addresses: &'a [u8],
     /// The interfaces and their masks.
     interfaces: &'a [u8],
-    protocol: usize,
+    protocol: u16,
     /// A bit for each of the fields above that is negated.
     inverted: u8,
     is_goto: bool,
@@ -38,10 +36,6 @@ struct Extension<'a> {
     settings: &'a [u8],
 }
 
-fn u16_at(bytes: &[u8], at: usize) -> Option<usize> {
-    bytes.get(at..)?.first_chunk().map(|pair| u16::from_ne_bytes(*pair).into())
-}
-
 fn name_in(bytes: &[u8]) -> String {
     word(&extensions::c_text(bytes)).into()
 }
@@ -49,7 +43,7 @@ fn name_in(bytes: &[u8]) -> String {
 impl<'a> Extension<'a> {
     /// Splits the first match or target off `bytes`.
     fn first_of(bytes: &'a [u8]) -> Option<(Extension<'a>, &'a [u8])> {
-        let (own, rest) = bytes.split_at_checked(u16_at(bytes, 0)?)?;
+        let (own, rest) = bytes.split_at_checked(u16_at(bytes, 0)?.into())?;
         let ([_, _, name @ .., revision], settings) = own.split_first_chunk::<EXTENSION_HEAD>()?;
         Some((Extension { name: name_in(name), revision: (*revision).into(), settings }, rest))
     }
@@ -58,7 +52,8 @@ impl<'a> Extension<'a> {
 impl<'a> Entry<'a> {
     pub fn at(family: Family, table: &'a [u8], at: usize) -> Option<Entry<'a>> {
         let (bytes, lengths_at) = (table.get(at..)?, family.pick(88, 140));
-        let (target_at, length) = (u16_at(bytes, lengths_at)?, u16_at(bytes, lengths_at + 2)?);
+        let target_at = usize::from(u16_at(bytes, lengths_at)?);
+        let length = usize::from(u16_at(bytes, lengths_at + 2)?);
         Some(Entry {
             at,
             bytes: bytes.get(..length)?,
@@ -113,20 +108,19 @@ impl<'a> Entry<'a> {
         {
             let not = if self.inverted & bit == 0 { "" } else { " !" };
             if mask.iter().any(|byte| *byte != 0) {
-                let _infallible =
-                    write!(text, "{not} {option} {}", extensions::range(family, value, mask));
+                text += &format!("{not} {option} {}", extensions::range(family, value, mask));
             }
         }
         if self.protocol != 0 {
             let not = if self.inverted & 64 == 0 { "" } else { " !" };
-            let _infallible = write!(text, "{not} -p {}", self.protocol);
+            text += &format!("{not} -p {}", self.protocol);
         }
         if self.interfaces.iter().any(|byte| *byte != 0) {
-            let _infallible = write!(text, " {UNREAD}");
+            text += &format!(" {UNREAD}");
         }
         while let Some((Extension { name, revision, settings }, more)) = Extension::first_of(rest) {
             let words = extensions::of_match(family, &name, revision, settings);
-            let _infallible = write!(text, " -m {name} {}", words.as_deref().unwrap_or(UNREAD));
+            text += &format!(" -m {name} {}", words.as_deref().unwrap_or(UNREAD));
             rest = more;
         }
         text

@@ -8,10 +8,9 @@ use std::io;
 
 use model::firewall::Fault;
 use model::net::Family;
-use rules::iptables::{BUILT_IN, Edit, Table};
+use rules::iptables::{self, BUILT_IN, Edit};
 
 use crate::host::netlink::{self, Attributes, DUMP, Netlink};
-use crate::host::nftables;
 use crate::host::nftables::*;
 use crate::host::xtables::{Decoded, IPTABLES_TABLES, word};
 
@@ -23,7 +22,7 @@ const CHAINS_PER_BATCH: usize = 1000;
 
 /// Whether the nat table has its OUTPUT chain.
 pub(super) fn has_nat_hook(family: Family) -> Result<bool, Fault> {
-    Ok(nftables::Table::new(family, "nat").has_chain(&mut Netlink::netfilter()?, "OUTPUT")?)
+    Ok(Table::new(family, "nat").has_chain(&mut Netlink::netfilter()?, "OUTPUT")?)
 }
 
 /// Prints a family's tables as `iptables-save` would. Returns whether the filter or nat table has
@@ -41,7 +40,7 @@ pub(super) async fn list(
     for (table, chains) in
         IPTABLES_TABLES.into_iter().zip(chains).filter(|(_, all)| !all.is_empty())
     {
-        let is_written = Table::BOTH.iter().any(|ours| ours.name() == table);
+        let is_written = iptables::Table::BOTH.iter().any(|ours| ours.name() == table);
         each_line(&format!("*{table}"));
         for (name, policy) in &chains {
             has_native |= is_written && policy.is_some() != BUILT_IN.contains(&&**name);
@@ -57,7 +56,7 @@ pub(super) async fn list(
                     if with_counters { format!("[{packets}:0] ") } else { String::new() };
                 each_line(&format!("{counters}-A {name}{text}"));
             };
-            each_rule(&mut netlink, nftables::Table::new(family, table), chain, &mut print)?;
+            each_rule(&mut netlink, Table::new(family, table), chain, &mut print)?;
             if (index + 1) % CHAINS_PER_TURN == 0 {
                 tokio::task::yield_now().await;
             }
@@ -92,7 +91,7 @@ fn chains(netlink: &mut Netlink, family: Family) -> io::Result<[Vec<Declaration>
 
 fn each_rule(
     netlink: &mut Netlink,
-    table: nftables::Table,
+    table: Table,
     chain: &str,
     each: &mut dyn FnMut(Attributes),
 ) -> io::Result<()> {
@@ -100,7 +99,7 @@ fn each_rule(
     // would be deleted as a duplicate.
     let (is_shared, mut handles) = (BUILT_IN.contains(&chain), BTreeSet::new());
     table.dump(netlink, GET_RULE, Some((RULE_CHAIN, chain)), &mut |rule| {
-        if !is_shared || handles.insert(rule.get(RULE_HANDLE).map(<[u8]>::to_vec)) {
+        if !is_shared || handles.insert(rule.number64(RULE_HANDLE)) {
             each(rule);
         }
     })
@@ -109,24 +108,22 @@ fn each_rule(
 /// Deletes the first rule with the text of each of the edit's removals. A rule that is already gone
 /// is no error.
 pub(super) fn remove_rules(family: Family, edit: &Edit) -> Result<(), Fault> {
-    let table = nftables::Table::new(family, edit.table.name());
+    let table = Table::new(family, edit.table.name());
     for (chain, text) in &edit.removals {
         let (mut netlink, mut batch, mut handle) = (Netlink::netfilter()?, Batch::default(), None);
         each_rule(&mut netlink, table, chain, &mut |rule| {
             if handle.is_none() && Decoded::of(family, rule).text == *text {
-                handle = rule.get(RULE_HANDLE).map(<[u8]>::to_vec);
+                handle = rule.number64(RULE_HANDLE);
             }
         })?;
         let Some(handle) = handle else { continue };
         batch.add(DELETE_RULE, table, &|rule| {
             netlink::push_text(rule, RULE_CHAIN, chain);
-            netlink::push_attribute(rule, RULE_HANDLE, &handle);
+            netlink::push_attribute(rule, RULE_HANDLE, &handle.to_be_bytes());
         });
-        match batch.commit(&mut netlink)? {
-            Err(BatchError { error, .. }) if error.kind() != io::ErrorKind::NotFound => {
-                return Err(error.into());
-            }
-            _ => {}
+        match batch.commit(&mut netlink) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            outcome => outcome?,
         }
     }
     Ok(())
@@ -135,8 +132,7 @@ pub(super) fn remove_rules(family: Family, edit: &Edit) -> Result<(), Fault> {
 /// Carries out an edit that only takes away, which needs no tool.
 pub(super) async fn remove(family: Family, edit: &Edit) -> Result<(), Fault> {
     remove_rules(family, edit)?;
-    let (mut netlink, table) =
-        (Netlink::netfilter()?, nftables::Table::new(family, edit.table.name()));
+    let (mut netlink, table) = (Netlink::netfilter()?, Table::new(family, edit.table.name()));
     // A chain can go only when no other jumps to it.
     let all = [&edit.emptied[..], &edit.deleted].concat();
     for (kind, attribute, chains) in
@@ -147,7 +143,7 @@ pub(super) async fn remove(family: Family, edit: &Edit) -> Result<(), Fault> {
             for chain in chains {
                 batch.add(kind, table, &|message| netlink::push_text(message, attribute, chain));
             }
-            batch.commit(&mut netlink)?.map_err(|refusal| refusal.error)?;
+            batch.commit(&mut netlink)?;
             tokio::task::yield_now().await;
         }
     }

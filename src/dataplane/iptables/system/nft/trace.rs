@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use model::net::Family;
 use rules::nftables::Hook;
 
-use crate::host::netlink::{self, Attributes, Netlink};
+use crate::host::netlink::{self, Attributes, Fill, Netlink};
 use crate::host::nftables::*;
 use crate::host::xtables::Decoded;
 
@@ -59,11 +59,11 @@ pub fn find_drop(client: SocketAddr, connect: impl FnOnce()) -> io::Result<Optio
     drop(marker);
     let mut buffer = vec![0; netlink::BUFFER_BYTES];
     while let Ok(length) = reports.read(&mut buffer) {
-        for message in netlink::messages(&buffer[..length]).flatten() {
-            if let Some(dropped) = (message.kind == TRACE).then(|| read(message.payload)).flatten()
-            {
-                return Ok(Some(dropped));
-            }
+        let messages = netlink::messages(&buffer[..length]).flatten();
+        if let Some(dropped) =
+            messages.filter(|it| it.kind == TRACE).find_map(|it| read(it.payload))
+        {
+            return Ok(Some(dropped));
         }
     }
     Ok(None)
@@ -77,7 +77,7 @@ fn read(payload: &[u8]) -> Option<Dropped> {
     let rule = match report.number(TRACE_KIND)? {
         OF_POLICY if is_drop(report.number(TRACE_POLICY)) => None,
         OF_RULE if is_drop(report.nested(TRACE_VERDICT)?.number(1)) => {
-            Some(look_up(code, table, chain, report.get(RULE_HANDLE)?)?)
+            Some(look_up(code, table, chain, report.number64(RULE_HANDLE)?)?)
         }
         _ => return None,
     };
@@ -91,18 +91,18 @@ fn read(payload: &[u8]) -> Option<Dropped> {
     Some(Dropped { family, table: table.into(), chain: chain.into(), rule })
 }
 
-fn look_up(code: u8, table: &str, chain: &str, handle: &[u8]) -> Option<TracedRule> {
+fn look_up(code: u8, table: &str, chain: &str, handle: u64) -> Option<TracedRule> {
     let family = family_of(&[code]).unwrap_or(Family::V4);
     let (mut count, mut found) = (0, None);
     let mut note = |rule: Attributes| {
         count += 1;
-        if rule.get(RULE_HANDLE) == Some(handle) {
+        if rule.number64(RULE_HANDLE) == Some(handle) {
             found = Some((count, Decoded::of(family, rule).text));
         }
     };
     let table = Table { code, name: table };
     super::each_rule(&mut Netlink::netfilter().ok()?, table, chain, &mut note).ok()?;
-    let ((position, text), handle) = (found?, u64::from_be_bytes(*handle.first_chunk()?));
+    let (position, text) = found?;
     Some(TracedRule { handle, position, is_last: position == count, text })
 }
 
@@ -128,17 +128,11 @@ impl Marker {
             })?;
             for (address_at, port_at) in [(family.pick(12, 8), 0), (family.pick(16, 24), 2)] {
                 let (mut expressions, register) = (Expressions::default(), Register(0));
-                for (header, at, value) in [
-                    (libc::NFT_PAYLOAD_NETWORK_HEADER, address_at, netlink::octets(client.ip())),
-                    (
-                        libc::NFT_PAYLOAD_TRANSPORT_HEADER,
-                        port_at,
-                        client.port().to_be_bytes().into(),
-                    ),
-                ] {
-                    expressions.load(header, at, value.len(), register);
-                    expressions.compare(register, true, &value);
-                }
+                let (ip, port) = (netlink::octets(client.ip()), client.port().to_be_bytes());
+                expressions.load(libc::NFT_PAYLOAD_NETWORK_HEADER, address_at, ip.len(), register);
+                expressions.compare(register, true, &ip);
+                expressions.load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, port_at, port.len(), register);
+                expressions.compare(register, true, &port);
                 expressions.put(&[1], register);
                 expressions.set_meta(Meta::Trace, register);
                 marker.send(NEW_RULE, &|rule| {
@@ -150,10 +144,10 @@ impl Marker {
         Ok(marker)
     }
 
-    fn send(&mut self, kind: u16, fill: &dyn Fn(&mut Vec<u8>)) -> io::Result<()> {
+    fn send(&mut self, kind: u16, fill: Fill) -> io::Result<()> {
         let mut batch = Batch::default();
         batch.add(kind, Table::new(self.family, &self.name), fill);
-        batch.commit(&mut self.netlink)?.map_err(|refusal| refusal.error)
+        batch.commit(&mut self.netlink)
     }
 }
 
