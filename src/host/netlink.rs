@@ -49,7 +49,20 @@ impl Netlink {
         let (mut message, flags) = (Vec::new(), flags | acknowledge);
         push_message(&mut message, kind, flags, self.sequence, &|it| it.extend(payload));
         self.socket.write_all(&message)?;
-        self.read_replies(each)
+        loop {
+            let received = match self.socket.read(&mut self.buffer) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                received => received?,
+            };
+            for message in messages(&self.buffer[..received]) {
+                let message = message?;
+                match message.outcome() {
+                    _ if message.sequence != self.sequence => {}
+                    Some(outcome) => return outcome,
+                    None => each(message.payload),
+                }
+            }
+        }
     }
 
     /// Sends a message whose replies hold nothing of interest.
@@ -95,23 +108,6 @@ impl Netlink {
         sys::set_option(&self.socket, libc::SOL_NETLINK, libc::NETLINK_CAP_ACK, 1)?;
         sys::join_netlink_groups(&self.socket, 0)?;
         sys::netlink_port(&self.socket)
-    }
-
-    fn read_replies(&mut self, each: &mut dyn FnMut(&[u8])) -> io::Result<()> {
-        loop {
-            let received = match self.socket.read(&mut self.buffer) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                received => received?,
-            };
-            for message in messages(&self.buffer[..received]) {
-                let message = message?;
-                match message.outcome() {
-                    _ if message.sequence != self.sequence => {}
-                    Some(outcome) => return outcome,
-                    None => each(message.payload),
-                }
-            }
-        }
     }
 }
 

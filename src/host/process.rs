@@ -96,16 +96,13 @@ impl Job<'_> {
         };
         let feed = async move {
             let mut stdin = BufWriter::new(stdin);
-            let write = async {
-                for piece in input {
-                    stdin.write_all(piece.as_bytes()).await?;
-                }
-                stdin.flush().await
-            };
-            // A child that stops reading has failed, and says why on standard error.
-            let _ = write.await;
-            io::Result::Ok(())
+            for piece in input {
+                stdin.write_all(piece.as_bytes()).await?;
+            }
+            stdin.flush().await
         };
+        // A child that stops reading has failed, and says why on standard error.
+        let feed = async { feed.await.or(io::Result::Ok(())) };
         let read = async {
             let (mut stdout, mut line) = (BufReader::new(stdout), Vec::new());
             while (&mut stdout).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await? > 0 {
@@ -130,11 +127,8 @@ impl Job<'_> {
             error = self.watchdog(group) => return Err(error),
         };
         let text = String::from_utf8_lossy(&text);
-        let lines = text
-            .lines()
-            .map(str::trim)
-            .filter(|line| !line.is_empty() && !line.starts_with("Try `"));
-        let message = lines.collect::<Vec<_>>().join("; ");
+        let is_useful = |line: &&str| !line.is_empty() && !line.starts_with("Try `");
+        let message = text.lines().map(str::trim).filter(is_useful).collect::<Vec<_>>().join("; ");
         Ok(Exit { status, message: if message.is_empty() { status.to_string() } else { message } })
     }
 

@@ -13,6 +13,8 @@ use crate::host::process::is_executable;
 #[derive(Default)]
 pub(super) struct InstalledTools {
     tools: Vec<Rc<Tool>>,
+    /// The stamp that the folders had at the time of the search. `None` before the first search.
+    stamp: Option<u64>,
     /// The backend of the command that is called just `iptables`.
     pub plain: Option<Backend>,
     /// The tools that failed when asked for their version, with the backend in their name if there
@@ -21,8 +23,8 @@ pub(super) struct InstalledTools {
 }
 
 impl InstalledTools {
-    pub async fn discover(dirs: &[PathBuf]) -> InstalledTools {
-        let mut installed_tools = InstalledTools::default();
+    pub async fn discover(dirs: &[PathBuf], stamp: u64) -> InstalledTools {
+        let mut installed_tools = InstalledTools { stamp: Some(stamp), ..Default::default() };
         for dir in dirs {
             for family in Family::BOTH {
                 for named in [Some(Backend::Legacy), Some(Backend::Nft), None] {
@@ -69,8 +71,8 @@ impl InstalledTools {
         tool.cloned().ok_or_else(|| why_not().unwrap_or(Fault::NoTool(tables)))
     }
 
-    /// Whether a second search could find more than the first.
-    pub fn is_incomplete(&self) -> bool {
-        !self.unidentified.is_empty()
+    /// Whether another search would find the same, now that the folders have this stamp.
+    pub fn is_current(&self, stamp: u64) -> bool {
+        self.stamp == Some(stamp) && self.unidentified.is_empty()
     }
 }

@@ -1,7 +1,7 @@
 //! The xtables lock, which keeps two programs from replacing a legacy table at the same time.
 
-use std::fs::{File, TryLockError};
-use std::io;
+use std::fs::File;
+use std::io::{self, ErrorKind};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
@@ -32,29 +32,24 @@ pub struct XtablesLock {
 pub async fn acquire() -> Result<XtablesLock, Fault> {
     let (_turn, started) = (our_turn().await, Instant::now());
     loop {
-        match try_acquire() {
-            Ok(Some((_file, _socket))) => return Ok(XtablesLock { _file, _socket, _turn }),
-            Ok(None) if started.elapsed() >= WAIT => return Err(Fault::Locked),
-            Ok(None) => tokio::time::sleep(Duration::from_millis(50)).await,
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                return Err(Fault::NoPermission);
-            }
-            Err(error) => return Err(Fault::CannotLock(error.to_string())),
+        let error = match try_acquire() {
+            Ok((_file, _socket)) => return Ok(XtablesLock { _file, _socket, _turn }),
+            Err(error) => error,
+        };
+        // These errors mean that another program holds the file or the socket.
+        let is_held = matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::AddrInUse);
+        match error.kind() {
+            ErrorKind::PermissionDenied => return Err(Fault::NoPermission),
+            _ if !is_held => return Err(Fault::CannotLock(error.to_string())),
+            _ if started.elapsed() >= WAIT => return Err(Fault::Locked),
+            _ => tokio::time::sleep(Duration::from_millis(50)).await,
         }
     }
 }
 
-/// `None` if another program holds the file or the socket.
-fn try_acquire() -> io::Result<Option<(File, UnixListener)>> {
+fn try_acquire() -> io::Result<(File, UnixListener)> {
     let path = std::env::var_os("XTABLES_LOCKFILE").unwrap_or("/run/xtables.lock".into());
     let file = File::options().append(true).create(true).mode(0o600).open(&path)?;
-    match file.try_lock() {
-        Ok(()) => {}
-        Err(TryLockError::WouldBlock) => return Ok(None),
-        Err(TryLockError::Error(error)) => return Err(error),
-    }
-    match UnixListener::bind_addr(&SocketAddr::from_abstract_name("xtables")?) {
-        Err(error) if error.kind() == io::ErrorKind::AddrInUse => Ok(None),
-        socket => Ok(Some((file, socket?))),
-    }
+    file.try_lock()?;
+    Ok((file, UnixListener::bind_addr(&SocketAddr::from_abstract_name("xtables")?)?))
 }

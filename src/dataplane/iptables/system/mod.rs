@@ -50,8 +50,7 @@ pub enum Loading {
 pub struct System {
     only_in: Option<PathBuf>,
     loading: Loading,
-    /// The tools that were found, with the stamp that their folders had at that time.
-    installed_tools: RefCell<Option<(u64, InstalledTools)>>,
+    installed_tools: RefCell<InstalledTools>,
     /// Lets the scans of both backends, which run at the same time, share one search for the tools.
     searching: tokio::sync::Mutex<()>,
     may_isolate: Cell<bool>,
@@ -96,16 +95,13 @@ impl System {
     pub async fn find_tools(&self) {
         let _turn = self.searching.lock().await;
         let stamp = self.tools_stamp();
-        let is_current =
-            |(then, tools): &(u64, InstalledTools)| *then == stamp && !tools.is_incomplete();
-        if !self.installed_tools.borrow().as_ref().is_some_and(is_current) {
-            let installed_tools = InstalledTools::discover(&self.dirs()).await;
-            self.installed_tools.replace(Some((stamp, installed_tools)));
+        if !self.installed_tools.borrow().is_current(stamp) {
+            self.installed_tools.replace(InstalledTools::discover(&self.dirs(), stamp).await);
         }
     }
 
     fn tool(&self, tables: Tables) -> Result<Rc<Tool>, Fault> {
-        self.installed_tools.borrow().as_ref().ok_or(Fault::NoTool(tables))?.1.get(tables)
+        self.installed_tools.borrow().get(tables)
     }
 
     /// Returns the tool. If it was missing or could not be identified, this searches again first.
@@ -347,8 +343,7 @@ impl Kernel for System {
         }
         let has_nft = backend == Backend::Nft && self.events.borrow_mut().is_available()?;
         let sole_nat = self.sole_nat(has_nft && nftables::has_table("nat")?);
-        let plain = self.installed_tools.borrow().as_ref().and_then(|(_, tools)| tools.plain);
-        Ok(Scan { sole_nat, plain, ..Scan::default() })
+        Ok(Scan { sole_nat, plain: self.installed_tools.borrow().plain, ..Scan::default() })
     }
 
     fn installed(&self) -> u64 {
