@@ -3,17 +3,10 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use model::net::Family;
+use super::netlink;
 
-use super::netlink::{self, DUMP, Netlink, u32_at};
-
-// From linux/sock_diag.h and linux/inet_diag.h.
-const DIAG_BY_FAMILY: u16 = 20;
-const DIAG_REQUEST_BYTES: usize = 56;
-const STATE_LISTEN: u32 = 10;
-/// The same state, as `/proc` prints it.
+/// The state of a listening socket, as `/proc` prints it.
 const LISTEN: &str = "0A";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,41 +18,9 @@ pub struct TcpListener {
     pub inode: u64,
 }
 
-/// Those that listen on any of `ports`. Some vendors' kernels lack sock_diag, so `/proc` is read
-/// there. That can take milliseconds, since the kernel walks its hash table of connections.
+/// Those that listen on any of `ports`. This can take milliseconds, since the kernel walks its hash
+/// table of connections. It reads `/proc` because some vendors' kernels lack sock_diag.
 pub fn read(ports: &[u16]) -> io::Result<Vec<TcpListener>> {
-    // A kernel without sock_diag would start modprobe at each request.
-    static LACKS_SOCK_DIAG: AtomicBool = AtomicBool::new(false);
-    if !LACKS_SOCK_DIAG.load(Ordering::Relaxed) {
-        match from_sock_diag(ports) {
-            Err(error) if netlink::means_absent(&error) => {
-                LACKS_SOCK_DIAG.store(true, Ordering::Relaxed)
-            }
-            outcome => return outcome,
-        }
-    }
-    from_proc(ports)
-}
-
-fn from_sock_diag(ports: &[u16]) -> io::Result<Vec<TcpListener>> {
-    let (mut netlink, mut listeners) = (Netlink::open(libc::NETLINK_SOCK_DIAG)?, Vec::new());
-    for family in Family::BOTH {
-        let header = [netlink::family_code(family), libc::IPPROTO_TCP as u8, 0, 0];
-        let mut request = [header, (1_u32 << STATE_LISTEN).to_ne_bytes()].concat();
-        request.resize(DIAG_REQUEST_BYTES, 0);
-        // The offsets are those of `struct inet_diag_msg`.
-        let parse = |reply: &[u8]| {
-            let port = u16::from_be_bytes(*reply.get(4..)?.first_chunk()?);
-            let ip = netlink::ip_from(reply.get(8..family.pick(12, 24))?)?.to_canonical();
-            let (uid, inode) = (u32_at(reply, 64)?, u32_at(reply, 68)?.into());
-            ports.contains(&port).then_some(TcpListener { address: (ip, port).into(), uid, inode })
-        };
-        netlink.request(DIAG_BY_FAMILY, DUMP, &request, &mut |it| listeners.extend(parse(it)))?;
-    }
-    Ok(listeners)
-}
-
-fn from_proc(ports: &[u16]) -> io::Result<Vec<TcpListener>> {
     let mut listeners = Vec::new();
     for path in ["/proc/thread-self/net/tcp", "/proc/thread-self/net/tcp6"] {
         let file = match File::open(path) {
@@ -103,7 +64,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_sources_give_a_listeners_address_owner_and_inode() {
+    fn a_listeners_address_owner_and_inode_are_read() {
         for ip in ["127.0.0.2", "::", "::ffff:127.0.0.3"] {
             let ip: IpAddr = ip.parse().unwrap();
             let socket = std::net::TcpListener::bind((ip, 0)).unwrap();
@@ -111,7 +72,6 @@ mod tests {
             let file = std::fs::metadata(format!("/proc/self/fd/{}", socket.as_raw_fd())).unwrap();
             let address = SocketAddr::new(ip.to_canonical(), port);
             let expected = TcpListener { address, uid: file.uid(), inode: file.ino() };
-            assert!(from_proc(&[port]).unwrap().contains(&expected), "{address} in /proc");
             assert!(read(&[port]).unwrap().contains(&expected), "{address}");
         }
     }
