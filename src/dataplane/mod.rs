@@ -1,5 +1,6 @@
-//! The seam between deciding and writing. Above it a Service is a list of [`PortPlan`]s; below it
-//! are rules, tools and tables. Nothing below it tries again after a failure: `control` decides when.
+//! The interface between deciding and writing. Callers describe a Service as a list of
+//! [`PortPlan`]s, and a data plane turns those into rules. A data plane never retries after a
+//! failure, because `control` decides when to do that.
 
 mod events;
 pub mod iptables;
@@ -20,19 +21,19 @@ use model::objects::Name;
 /// The rules of one family in one engine. An audit and a commit never run at the same time.
 #[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
 pub trait DataPlane {
-    /// Sets what the next commit is to make of a Service. Without ports it is removed.
+    /// Sets the ports that the next commit writes for a Service. With no ports, it is removed.
     fn stage(&self, context: &Context, service: &Name, ports: &[PortPlan]);
 
-    /// Writes what has been staged. After a failure it must be staged again.
+    /// Writes what has been staged. After a failure, the caller must stage it again.
     async fn commit(&self, request: SyncRequest) -> Result<Commit, SyncError>;
 
-    /// Whether someone else may have changed the rules since they were last compared. It is cheap.
+    /// Whether another program may have changed the rules since the last audit. This is cheap.
     fn drift(&self) -> Drift;
 
     /// Compares the kernel with what has been committed, and changes nothing.
     async fn audit(&self) -> Result<Audit, Fault>;
 
-    /// Tells the rules that nobody will keep them current from now on. They go on serving.
+    /// Called when this process stops updating the rules. They stay in the kernel and keep working.
     fn leave(&self) {}
 
     fn describe(&self) -> Description;
@@ -49,10 +50,10 @@ pub trait Firewall {
 
     async fn probe(&self, store: Store, scope: ProbeScope) -> Result<Probe, Fault>;
 
-    /// Returns how many chains went.
+    /// Removes a proxy's rules, and returns how many chains were deleted.
     async fn remove(&self, store: Store, removal: Removal) -> Result<usize, Fault>;
 
-    /// What can be seen without a listing or a process, of every engine but one.
+    /// Checks every engine but `except` for changes, without listing rules or starting a process.
     fn poll(&self, except: Option<Engine>, mode: ScanMode) -> PollResult;
 
     /// Waits until another program has changed our native tables.

@@ -43,7 +43,8 @@ pub struct Job<'a> {
     pub program: &'a Path,
     pub arguments: &'a [&'a str],
     pub deadline: Duration,
-    /// How long it may sleep without using the CPU. A slow board is slow at work, not asleep.
+    /// How long it may sleep without using the CPU. On a slow board a child is busy, not idle, so
+    /// this limit can be short.
     pub idle_limit: Duration,
     /// Run it in a throwaway network namespace.
     pub isolated: bool,
@@ -65,7 +66,7 @@ pub enum Error {
     Overdue,
 }
 
-/// Ends the whole process group if the child is abandoned: at its deadline, or on SIGTERM.
+/// Kills the whole process group if the child is abandoned: at its deadline, or on SIGTERM.
 struct Running(Child);
 
 impl Drop for Running {
@@ -156,7 +157,7 @@ fn ticks_while_asleep(group: u32) -> Option<u64> {
         let ticks = fields.get(11..13)?.iter().filter_map(|field| field.parse::<u64>().ok()).sum();
         Some((!["R", "D"].contains(&fields[0]), fields[2].parse::<u32>().ok()?, ticks))
     };
-    // The leader is nearly always the one at work, which spares the search.
+    // If the group's leader is awake, as it nearly always is, /proc need not be searched.
     read(&group.to_string()).filter(|(is_asleep, ..)| *is_asleep)?;
     let processes = std::fs::read_dir("/proc").ok()?.flatten();
     let stats = processes.filter_map(|entry| read(entry.file_name().to_str()?));

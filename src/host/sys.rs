@@ -113,7 +113,7 @@ pub(super) fn set_option(socket: &Socket, level: i32, name: i32, value: i32) -> 
 
 /// Gives the child an empty network namespace of its own, or fails to start it.
 pub fn isolate(command: &mut tokio::process::Command) {
-    // SAFETY: the hook makes one system call and touches no memory or lock, as befits a fork.
+    // SAFETY: the hook makes one system call and touches no memory or lock, so it is safe after fork.
     unsafe { command.pre_exec(|| check(libc::unshare(libc::CLONE_NEWNET))) };
 }
 

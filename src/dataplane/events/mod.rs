@@ -38,7 +38,7 @@ pub struct Counts {
 pub struct NetlinkEvents {
     link: Link,
     counts: Counts,
-    /// The closest that the commit being read has come to our iptables rules so far.
+    /// The most relevant kind of iptables chain that the commit being read has changed so far.
     closest: PerFamily<Option<Reach>>,
     /// The netlink port from which the native plane writes.
     own_port: Option<u32>,

@@ -1,4 +1,4 @@
-//! How close a change that the kernel reports has come to a proxy's iptables rules.
+//! Classifies a netlink event by whose iptables chain it has changed.
 
 use model::net::Family;
 use rules::iptables::{BUILT_IN, KUBELET_HINTS, ParsedRule, Table};
@@ -7,7 +7,7 @@ use crate::host::netlink::Attributes;
 use crate::host::nftables::*;
 use crate::host::xtables::{Decoded, IPTABLES_TABLES};
 
-/// How many transactions there have been, each counted by the closest that it came to our rules.
+/// How many transactions there have been, each counted in the first field that applies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
 pub struct Transactions {
     /// Those that touched a proxy's chains or jumps, or kubelet's hint.
@@ -17,7 +17,7 @@ pub struct Transactions {
     pub in_other_chains: u32,
 }
 
-/// Whose chain a commit has touched.
+/// Whose chain a commit has changed, from the least to the most relevant.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
     Other,

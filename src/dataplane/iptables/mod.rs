@@ -1,7 +1,7 @@
 //! The data plane that drives `iptables-restore`.
 //!
-//! The `rules` crate builds the rules. The files here reach the host only through [`Kernel`], which `system`
-//! implements and the simulator fakes.
+//! The `rules` crate builds the rules. The files here reach the host only through [`Kernel`], which
+//! `system` implements and the simulator fakes.
 
 mod dirty;
 pub mod fingerprint;
@@ -30,7 +30,7 @@ pub trait Kernel {
     /// Commits each edit in turn, so a fault may leave some of them made.
     async fn restore(&self, tables: Tables, edits: &[Edit]) -> Result<(), Fault>;
 
-    /// Commits edits that only take away, which needs no tool. They must be planned from
+    /// Commits edits that only delete, which needs no tool. They must be planned from
     /// [`Kernel::save_without_tools`].
     async fn remove(&self, tables: Tables, edits: &[Edit]) -> Result<(), Fault>;
 
@@ -118,7 +118,7 @@ impl<K: Kernel> Iptables<K> {
             };
             let listing = match listed {
                 Err(Fault::NoTool(_)) => self.list_without_tools(tables).await,
-                // A broken ip6tables must not cost IPv4.
+                // A broken ip6tables must not keep IPv4 from being served.
                 Err(Fault::Failed { .. }) if family == Family::V6 => {
                     self.list_without_tools(tables).await
                 }
@@ -143,7 +143,7 @@ impl<K: Kernel> Iptables<K> {
         of(Backend::Legacy) ^ of(Backend::Nft).rotate_left(1)
     }
 
-    /// Removes a proxy's rules, and returns how many chains went.
+    /// Removes a proxy's rules, and returns how many chains were deleted.
     pub(super) async fn remove(&self, tables: Tables, removal: Removal) -> Result<usize, Fault> {
         let listing = self.list_without_tools(tables).await?;
         if removal.spares_kube_proxy && listing.scan_result().kube_proxy_rules {

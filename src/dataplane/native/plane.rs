@@ -21,7 +21,8 @@ use super::recent::RecentLists;
 use super::{Kernel, USUAL_LIMIT, removal};
 use crate::dataplane::DataPlane;
 
-/// For so long after we have left, we still go before iptables. That covers a restart.
+/// For this long after we stop, our rules still come before those of iptables.
+/// That covers a restart.
 const LEAD_SECONDS: u32 = 60;
 
 pub struct Plane<K> {
@@ -420,7 +421,7 @@ impl<K: Kernel> DataPlane for Plane<K> {
     }
 
     fn leave(&self) {
-        // A lead that has run out must not come back for rules that we have not looked after.
+        // If the set `lead` has timed out, it must not be refilled for rules that we never updated.
         if self.state.borrow().has_followed_up {
             let lead = [Change::Lead(Some(LEAD_SECONDS))];
             if let Err(fault) = self.kernel.commit(self.family, TABLE, &lead) {

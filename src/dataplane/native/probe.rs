@@ -1,5 +1,5 @@
 //! Finds out what the running kernel can do, by having it check the real rule forms. A feature is
-//! missing only if its form is turned down before and after a known-good one is accepted.
+//! missing only if its form is rejected before and after a known-good one is accepted.
 
 use std::net::SocketAddr;
 

@@ -8,7 +8,7 @@ use rules::nftables::{
 
 use super::{Kernel, USUAL_LIMIT};
 
-/// Returns how many chains went.
+/// Returns how many chains were deleted.
 pub fn run(kernel: &impl Kernel, family: Family, removal: Removal) -> Result<usize, Fault> {
     let listing = kernel.list(family, TABLE, None)?;
     let ours = listing.removal(removal.spares_kube_proxy);
@@ -30,7 +30,7 @@ pub(super) fn delete(kernel: &impl Kernel, family: Family, objects: &Objects) ->
     split_changes(&changes, limit).iter().try_for_each(|piece| kernel.commit(family, TABLE, piece))
 }
 
-/// Returns how many chains went.
+/// Returns how many chains were deleted.
 fn clear_guard_table(
     kernel: &impl Kernel,
     family: Family,

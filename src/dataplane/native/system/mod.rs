@@ -24,7 +24,7 @@ use crate::host::{self, gap, modules, sysctl};
 const TRIAL_TABLE: &str = "edge-kube-proxy-trial";
 /// The size of the messages that begin and end a batch.
 const MARK_BYTES: usize = 40;
-/// A batch of so many sticky clients fits the smallest usual socket buffer.
+/// A batch of this many sticky clients fits the smallest usual socket buffer.
 const CLIENTS_PER_BATCH: usize = 500;
 /// However often other programs commit, netlink events are read no more often than this.
 const EVENT_PAUSE: Duration = Duration::from_millis(100);
@@ -113,7 +113,7 @@ impl Kernel for System {
         known: Option<&Chains>,
     ) -> Result<TableListing, Fault> {
         match self.events.borrow_mut().is_available()? {
-            // A proxy on iptables lists too, and should not be left with the socket.
+            // This uses a socket of its own, so that a proxy on iptables does not keep one open.
             true => Ok(read::list(&mut Netlink::netfilter()?, family, table, known)?),
             false => Ok(TableListing::default()),
         }

@@ -66,7 +66,7 @@ pub fn print(family: Family, each_line: &mut dyn FnMut(&str)) -> io::Result<()> 
     Ok(())
 }
 
-/// Carries out an edit that only takes away, in one atomic step. The caller holds the xtables lock.
+/// Carries out an edit that only deletes, in one atomic step. The caller holds the xtables lock.
 pub(super) fn remove(family: Family, edit: &Edit) -> io::Result<()> {
     let name = edit.table.name();
     let (old, old_count) = read(family, name)?;

@@ -75,7 +75,7 @@ impl RawTable {
         }
     }
 
-    /// The table without what `edit` takes away, and the old index of each entry that stays.
+    /// The table without what `edit` deletes, and the old index of each entry that stays.
     /// Those keep their order and their bytes, except for the offsets to which they jump.
     pub fn without(&self, edit: &Edit) -> Result<(RawTable, Vec<usize>), String> {
         let chains = self.chains();

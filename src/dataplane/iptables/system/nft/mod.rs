@@ -129,7 +129,7 @@ pub(super) fn remove_rules(family: Family, edit: &Edit) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Carries out an edit that only takes away, which needs no tool.
+/// Carries out an edit that only deletes, which needs no tool.
 pub(super) async fn remove(family: Family, edit: &Edit) -> Result<(), Fault> {
     remove_rules(family, edit)?;
     let (mut netlink, table) = (Netlink::netfilter()?, Table::new(family, edit.table.name()));
