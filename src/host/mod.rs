@@ -35,7 +35,7 @@ pub fn may_configure_network() -> bool {
 
 /// Whether the host has one of the two features that no trial rule can show: conntrack's netlink
 /// interface, or br_netfilter.
-pub fn offers(family: Family, feature: Feature) -> std::io::Result<bool> {
+pub fn has_feature(family: Family, feature: Feature) -> std::io::Result<bool> {
     match feature {
         Feature::ConntrackNetlink => conntrack::is_available(),
         _ => Ok(std::path::Path::new(sysctl::bridge_filter(family)).exists()),

@@ -93,7 +93,7 @@ impl Netlink {
     }
 
     /// Tries to enlarge the send buffer for a datagram of `bytes`, and returns the size that fits.
-    pub fn make_room(&self, bytes: usize) -> io::Result<usize> {
+    pub fn grow_send_buffer(&self, bytes: usize) -> io::Result<usize> {
         /// The kernel keeps this much of the buffer for itself.
         const OVERHEAD: usize = 32;
         if self.socket.send_buffer_size()? < bytes + OVERHEAD {
@@ -104,7 +104,7 @@ impl Netlink {
 
     /// Binds the socket and returns its port ID, which the netlink events of our own changes carry.
     /// It also tells the kernel not to copy a failed request into its error reply.
-    pub fn identify(&self) -> io::Result<u32> {
+    pub fn bind(&self) -> io::Result<u32> {
         sys::set_option(&self.socket, libc::SOL_NETLINK, libc::NETLINK_CAP_ACK, 1)?;
         sys::join_netlink_groups(&self.socket, 0)?;
         sys::netlink_port(&self.socket)

@@ -270,7 +270,7 @@ impl Kernel for FakeKernel {
         Ok((self.0.board.mode == Mode::WithoutIptables).then(gap))
     }
 
-    fn offers(&self, _: Family, _: Feature) -> Result<bool, Fault> {
+    fn has_feature(&self, _: Family, _: Feature) -> Result<bool, Fault> {
         Ok(true)
     }
 

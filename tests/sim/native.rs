@@ -170,11 +170,11 @@ impl Kernel for FakeNative {
         true
     }
 
-    fn obstacle(&self, _: Family) -> Result<Option<Gap>, Fault> {
+    fn missing_prerequisite(&self, _: Family) -> Result<Option<Gap>, Fault> {
         Ok(None)
     }
 
-    fn offers(&self, _: Family, _: Feature) -> Result<bool, Fault> {
+    fn has_feature(&self, _: Family, _: Feature) -> Result<bool, Fault> {
         Ok(true)
     }
 

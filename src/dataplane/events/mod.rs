@@ -1,7 +1,7 @@
 //! Reads the netlink events of nf_tables, which say what table and chain each commit has changed.
 //! So another program's writes to its own chains cost us no listing. Both data planes share this.
 
-mod reach;
+mod owner;
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
@@ -16,8 +16,8 @@ use socket2::{SockFilter, Socket};
 use crate::host::netlink::{self, Attributes, Message};
 use crate::host::nftables::{self, *};
 
-use reach::Reach;
-pub use reach::Transactions;
+use owner::Owner;
+pub use owner::Transactions;
 
 /// Added to a count when messages were lost, so that no write of ours can explain it.
 const UNKNOWN: u32 = 1 << 16;
@@ -36,10 +36,10 @@ pub struct Counts {
 
 #[derive(Default)]
 pub struct NetlinkEvents {
-    link: Link,
+    subscription: Subscription,
     counts: Counts,
     /// The most relevant kind of iptables chain that the commit being read has changed so far.
-    closest: PerFamily<Option<Reach>>,
+    touched: PerFamily<Option<Owner>>,
     /// The netlink port from which the native plane writes.
     own_port: Option<u32>,
     /// The times of the last few commits that touched no iptables chain of ours.
@@ -47,7 +47,7 @@ pub struct NetlinkEvents {
 }
 
 #[derive(Default)]
-enum Link {
+enum Subscription {
     #[default]
     Unopened,
     Open(Socket),
@@ -65,21 +65,21 @@ fn has_module() -> bool {
 impl NetlinkEvents {
     /// Whether the kernel has nf_tables.
     pub fn is_available(&mut self) -> Result<bool, Fault> {
-        match self.link {
-            Link::Open(_) => Ok(true),
-            Link::Absent { has_module: had } if had == has_module() => Ok(false),
-            _ => self.ask_again(),
+        match self.subscription {
+            Subscription::Open(_) => Ok(true),
+            Subscription::Absent { has_module: had } if had == has_module() => Ok(false),
+            _ => self.recheck_availability(),
         }
     }
 
-    pub fn ask_again(&mut self) -> Result<bool, Fault> {
-        if matches!(self.link, Link::Open(_)) {
+    pub fn recheck_availability(&mut self) -> Result<bool, Fault> {
+        if matches!(self.subscription, Subscription::Open(_)) {
             return Ok(true);
         }
         match nftables::ping().and_then(|()| self.subscribe()) {
-            Ok(socket) => self.link = Link::Open(socket),
+            Ok(socket) => self.subscription = Subscription::Open(socket),
             Err(error) if netlink::means_absent(&error) => {
-                self.link = Link::Absent { has_module: has_module() };
+                self.subscription = Subscription::Absent { has_module: has_module() };
                 return Ok(false);
             }
             Err(error) => return Err(error.into()),
@@ -98,13 +98,17 @@ impl NetlinkEvents {
     /// Has the kernel drop the events of whatever is written from this netlink port.
     pub fn ignore(&mut self, port: u32) -> io::Result<()> {
         self.own_port = Some(port);
-        let Link::Open(socket) = &self.link else { return Ok(()) };
+        let Subscription::Open(socket) = &self.subscription else { return Ok(()) };
         filter_out(socket, port)
     }
 
     /// A copy of the socket, which becomes readable when there are events.
     pub fn event_socket(&self) -> Option<Socket> {
-        if let Link::Open(socket) = &self.link { socket.try_clone().ok() } else { None }
+        if let Subscription::Open(socket) = &self.subscription {
+            socket.try_clone().ok()
+        } else {
+            None
+        }
     }
 
     fn subscribe(&self) -> io::Result<Socket> {
@@ -129,7 +133,7 @@ impl NetlinkEvents {
     fn drain(&mut self) {
         let mut buffer = Vec::new();
         for _ in 0..MAX_READS {
-            let Link::Open(socket) = &mut self.link else { return };
+            let Subscription::Open(socket) = &mut self.subscription else { return };
             // Nearly always there is no event, and then no buffer is allocated.
             let received = socket.peek(&mut []).and_then(|_| {
                 buffer.resize(netlink::BUFFER_BYTES, 0);
@@ -152,15 +156,15 @@ impl NetlinkEvents {
     /// Events were lost, so all tables must be listed again. A new socket is quicker than reading
     /// what is still queued.
     fn overflowed(&mut self) {
-        self.link = self.subscribe().map_or(Link::Unopened, Link::Open);
-        self.closest = PerFamily::default();
+        self.subscription = self.subscribe().map_or(Subscription::Unopened, Subscription::Open);
+        self.touched = PerFamily::default();
         self.note_lost_events();
     }
 
     fn note(&mut self, message: &Message) {
         let (kind, object) = (message.kind, Attributes::after(HEADER, message.payload));
         if kind == END_OF_COMMIT {
-            if !self.closest.0.contains(&Some(Reach::Ours)) {
+            if !self.touched.0.contains(&Some(Owner::Ours)) {
                 self.foreign_commits.push_front(Instant::now());
                 self.foreign_commits.truncate(BUSY_COMMITS);
             }
@@ -171,17 +175,17 @@ impl NetlinkEvents {
         };
         if [SHARED_TABLE, GUARD_TABLE].contains(&table) {
             self.counts.native[family] = self.counts.native[family].wrapping_add(1);
-        } else if self.closest[family] != Some(Reach::Ours) {
-            self.closest[family] = self.closest[family].max(Reach::of(kind, family, table, object));
+        } else if self.touched[family] != Some(Owner::Ours) {
+            self.touched[family] = self.touched[family].max(Owner::of(kind, family, table, object));
         }
     }
 
     fn count(&mut self, family: Family) {
         let counts = &mut self.counts.tables[family];
-        let count = match self.closest[family].take() {
-            Some(Reach::Ours) => &mut counts.in_our_chains,
-            Some(Reach::Shared) => &mut counts.in_shared_chains,
-            Some(Reach::Other) => &mut counts.in_other_chains,
+        let count = match self.touched[family].take() {
+            Some(Owner::Ours) => &mut counts.in_our_chains,
+            Some(Owner::Shared) => &mut counts.in_shared_chains,
+            Some(Owner::Other) => &mut counts.in_other_chains,
             None => return,
         };
         *count = count.wrapping_add(1);

@@ -57,7 +57,7 @@ pub trait Kernel {
     async fn missing_prerequisite(&self, tables: Tables) -> Result<Option<Gap>, Fault>;
 
     /// Whether the host has a feature that cannot be tested with a rule.
-    fn offers(&self, family: Family, feature: Feature) -> Result<bool, Fault>;
+    fn has_feature(&self, family: Family, feature: Feature) -> Result<bool, Fault>;
 
     async fn load_module(&self, tables: Tables, feature: Feature);
 

@@ -70,12 +70,12 @@ impl<K: Kernel> Prober<'_, K> {
     async fn check(&self, feature: Feature) -> Result<Option<Gap>, Fault> {
         let (kernel, tables, trial) = (self.kernel, self.tables, self.trial(&[feature]));
         if trial.is_empty() {
-            if !kernel.offers(tables.family, feature)? {
+            if !kernel.has_feature(tables.family, feature)? {
                 kernel.load_module(tables, feature).await;
             }
             let gap =
                 || kernel.explain(tables, feature, "it is not available in this network namespace");
-            return Ok((!kernel.offers(tables.family, feature)?).then(gap));
+            return Ok((!kernel.has_feature(tables.family, feature)?).then(gap));
         }
         let is_known_gap = matches!(&self.scope, ProbeScope::Gaps(earlier)
             if earlier.reportable().any(|(missing, _)| missing == feature));

@@ -71,10 +71,10 @@ pub trait Kernel {
     fn routes_localnet(&self) -> bool;
 
     /// The reason why no rule can even be tried in this family, if there is one.
-    fn obstacle(&self, family: Family) -> Result<Option<Gap>, Fault>;
+    fn missing_prerequisite(&self, family: Family) -> Result<Option<Gap>, Fault>;
 
     /// Whether the host has a feature that no rule can test, such as bridge filtering.
-    fn offers(&self, family: Family, feature: Feature) -> Result<bool, Fault>;
+    fn has_feature(&self, family: Family, feature: Feature) -> Result<bool, Fault>;
 
     /// Why a feature is missing and how to get it, given the kernel's error for its test rule.
     fn explain(&self, family: Family, feature: Feature, said: &str) -> Gap;

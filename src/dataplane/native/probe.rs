@@ -18,7 +18,7 @@ const TRIED: [Feature; 6] = {
 };
 
 pub async fn run(kernel: &impl Kernel, family: Family, scope: ProbeScope) -> Result<Probe, Fault> {
-    if let Some(gap) = kernel.obstacle(family)? {
+    if let Some(gap) = kernel.missing_prerequisite(family)? {
         return Ok(gap::without_nat(family, gap));
     }
     let mut probe = Probe::default();
@@ -42,7 +42,7 @@ pub async fn run(kernel: &impl Kernel, family: Family, scope: ProbeScope) -> Res
         probe.gaps.insert(feature, gap);
     }
     for feature in Feature::ALL.into_iter().filter(|feature| !feature.is_in_rules()) {
-        if !kernel.offers(family, feature)? {
+        if !kernel.has_feature(family, feature)? {
             let gap =
                 kernel.explain(family, feature, "it is not available in this network namespace");
             probe.gaps.insert(feature, gap);

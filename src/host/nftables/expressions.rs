@@ -133,7 +133,7 @@ impl Expressions {
         });
     }
 
-    pub fn decide(&mut self, verdict: Verdict) {
+    pub fn verdict(&mut self, verdict: Verdict) {
         self.push_with("immediate", &[(1, 0)], &|settings| verdict.write(settings, 2));
     }
 

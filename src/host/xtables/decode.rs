@@ -50,13 +50,13 @@ impl Decoded {
             let name = expression.text(1).unwrap_or_default();
             if expression.nested(2).and_then(|data| decoder.read(name, data)).is_none() {
                 decoder.rule.is_native |= name != "match" && name != "target";
-                decoder.say(format_args!("{UNREAD}"));
+                decoder.append(format_args!("{UNREAD}"));
             }
         }
         // Some versions keep the comment here: a type, a length and the text.
         if let Some([0, length, text @ ..]) = rule.get(RULE_USER_DATA) {
             let comment = extensions::comment(text.get(..usize::from(*length)).unwrap_or(text));
-            decoder.say(format_args!("{comment}"));
+            decoder.append(format_args!("{comment}"));
         }
         decoder.rule
     }
@@ -69,7 +69,7 @@ pub fn word(name: &str) -> Cow<'_, str> {
 }
 
 impl<'a> Decoder<'a> {
-    fn say(&mut self, words: std::fmt::Arguments) {
+    fn append(&mut self, words: std::fmt::Arguments) {
         let _infallible = write!(self.rule.text, " {words}");
     }
 
@@ -91,11 +91,11 @@ impl<'a> Decoder<'a> {
             "immediate" => {
                 let verdict = data.nested(2)?.nested(2)?;
                 match (verdict.number(1)? as i32, verdict.text(2).map(word)) {
-                    (libc::NF_DROP, _) => self.say(format_args!("-j DROP")),
-                    (libc::NF_ACCEPT, _) => self.say(format_args!("-j ACCEPT")),
-                    (libc::NFT_JUMP, chain) => self.say(format_args!("-j {}", chain?)),
-                    (libc::NFT_GOTO, chain) => self.say(format_args!("-g {}", chain?)),
-                    (libc::NFT_RETURN, _) => self.say(format_args!("-j RETURN")),
+                    (libc::NF_DROP, _) => self.append(format_args!("-j DROP")),
+                    (libc::NF_ACCEPT, _) => self.append(format_args!("-j ACCEPT")),
+                    (libc::NFT_JUMP, chain) => self.append(format_args!("-j {}", chain?)),
+                    (libc::NFT_GOTO, chain) => self.append(format_args!("-g {}", chain?)),
+                    (libc::NFT_RETURN, _) => self.append(format_args!("-j RETURN")),
                     _ => return None,
                 }
             }
@@ -104,7 +104,7 @@ impl<'a> Decoder<'a> {
                 let words = if name == "match" {
                     extensions::of_match(self.family, extension, revision, info)?
                 } else {
-                    self.say(format_args!("-j {}", word(extension)));
+                    self.append(format_args!("-j {}", word(extension)));
                     extensions::of_target(self.family, extension, revision, info)?
                 };
                 self.rule.text.extend([" ", &words].into_iter().filter(|_| !words.is_empty()));
@@ -165,7 +165,7 @@ impl<'a> Decoder<'a> {
                 format!("-i {}{}", word(&name), if value.contains(&0) { "" } else { "+" })
             }
         };
-        self.say(format_args!("{not}{words}"));
+        self.append(format_args!("{not}{words}"));
         Some(())
     }
 }

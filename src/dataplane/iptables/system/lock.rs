@@ -16,7 +16,7 @@ pub const WAIT: Duration = Duration::from_secs(2);
 /// Queues this process's own users of the lock, so that a held lock always means another program.
 /// Otherwise one IP family would time out during the other's long restore, and plan all its rules
 /// anew for each retry. On a slow core that starves the restore that it waits for.
-pub async fn our_turn() -> MutexGuard<'static, ()> {
+pub async fn wait_in_queue() -> MutexGuard<'static, ()> {
     static QUEUE: Mutex<()> = Mutex::const_new(());
     QUEUE.lock().await
 }
@@ -30,7 +30,7 @@ pub struct XtablesLock {
 
 /// Takes the lock for a write that no iptables tool takes it for.
 pub async fn acquire() -> Result<XtablesLock, Fault> {
-    let (_turn, started) = (our_turn().await, Instant::now());
+    let (_turn, started) = (wait_in_queue().await, Instant::now());
     loop {
         let error = match try_acquire() {
             Ok((_file, _socket)) => return Ok(XtablesLock { _file, _socket, _turn }),

@@ -318,13 +318,14 @@ impl Kernel for System {
             tool.measure_startup().await?;
         }
         // Without nf_tables, iptables-nft 1.8.3 loops for ever.
-        let lacks_nft = backend == Backend::Nft && !self.events.borrow_mut().ask_again()?;
+        let lacks_nft =
+            backend == Backend::Nft && !self.events.borrow_mut().recheck_availability()?;
         Ok(lacks_nft
             .then(|| self.explain(tables, Feature::NatTable, "the kernel has no nf_tables")))
     }
 
-    fn offers(&self, family: Family, feature: Feature) -> Result<bool, Fault> {
-        Ok(crate::host::offers(family, feature)?)
+    fn has_feature(&self, family: Family, feature: Feature) -> Result<bool, Fault> {
+        Ok(crate::host::has_feature(family, feature)?)
     }
 
     async fn load_module(&self, tables: Tables, feature: Feature) {

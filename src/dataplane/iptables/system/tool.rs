@@ -125,7 +125,7 @@ impl Tool {
         let arguments: &[&str] = match (self.tables.backend, self.version) {
             (Backend::Nft, _) => &["--noflush"],
             (Backend::Legacy, Some(version)) if version >= [1, 6, 2] => {
-                _turn = lock::our_turn().await;
+                _turn = lock::wait_in_queue().await;
                 match version < [1, 8, 8] {
                     // Without `-W`, these versions try the lock only once a second.
                     true => &["-w", &wait, "-W", "100000", "--noflush"],

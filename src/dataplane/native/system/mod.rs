@@ -55,7 +55,7 @@ impl System {
 
     fn connect(&self) -> io::Result<Netlink> {
         let netlink = Netlink::netfilter()?;
-        self.events.borrow_mut().ignore(netlink.identify()?)?;
+        self.events.borrow_mut().ignore(netlink.bind()?)?;
         Ok(netlink)
     }
 
@@ -93,7 +93,7 @@ impl Kernel for System {
     }
 
     fn limit(&self, wanted: usize) -> usize {
-        let room = self.with(|netlink| netlink.make_room(wanted + MARK_BYTES));
+        let room = self.with(|netlink| netlink.grow_send_buffer(wanted + MARK_BYTES));
         // After an error, the commit will meet the same one and report it.
         room.map_or(wanted, |bytes| bytes.saturating_sub(MARK_BYTES))
     }
@@ -170,22 +170,22 @@ impl Kernel for System {
         sysctl::read(sysctl::ROUTE_LOCALNET) != Some(0)
     }
 
-    fn obstacle(&self, family: Family) -> Result<Option<Gap>, Fault> {
+    fn missing_prerequisite(&self, family: Family) -> Result<Option<Gap>, Fault> {
         if !host::may_configure_network() {
             return Err(Fault::NoPermission);
         }
         if modules::kernel_is_older_than(NATIVE_SINCE) {
             return Ok(Some(gap::too_old_for_native()));
         }
-        if !self.events.borrow_mut().ask_again()? {
+        if !self.events.borrow_mut().recheck_availability()? {
             let gap = self.explain(family, Feature::NatTable, "the kernel has no nf_tables");
             return Ok(Some(gap));
         }
         Ok(gap::of_family(family))
     }
 
-    fn offers(&self, family: Family, feature: Feature) -> Result<bool, Fault> {
-        Ok(host::offers(family, feature)?)
+    fn has_feature(&self, family: Family, feature: Feature) -> Result<bool, Fault> {
+        Ok(host::has_feature(family, feature)?)
     }
 
     fn explain(&self, family: Family, feature: Feature, said: &str) -> Gap {

@@ -161,7 +161,7 @@ fn push_field(message: &mut Vec<u8>, field_value: FieldValue) {
 }
 
 /// The number by which `nft` knows the field's type, and the field's length in bytes.
-pub(super) fn measure(family: Family, field: Field) -> (u32, usize) {
+pub(super) fn type_and_length(family: Family, field: Field) -> (u32, usize) {
     match field {
         Field::Address => family.pick((7, 4), (8, 16)),
         Field::Protocol => (12, 1),
@@ -175,8 +175,8 @@ pub(super) fn measure(family: Family, field: Field) -> (u32, usize) {
 /// The netlink attributes that declare a set's flags and types.
 pub(super) fn declaration(family: Family, set: Set) -> Vec<(u16, u32)> {
     let (_, key, value) = set.shape();
-    let measures = key.iter().map(|field| measure(family, *field));
-    let (kind, length) = measures.fold((0, 0), |(kinds, sum), (kind, length)| {
+    let fields = key.iter().map(|field| type_and_length(family, *field));
+    let (kind, length) = fields.fold((0, 0), |(kinds, sum), (kind, length)| {
         // Each field of a concatenation fills whole registers.
         (kinds << 6 | kind, sum + length.next_multiple_of(if key.len() > 1 { 4 } else { 1 }))
     });
@@ -187,7 +187,7 @@ pub(super) fn declaration(family: Family, set: Set) -> Vec<(u16, u32)> {
         None => 0,
     };
     let mut numbers = vec![(SET_FLAGS, flags as u32), (4, kind), (5, length as u32)];
-    if let Some((kind, length)) = value.map(|field| measure(family, field)) {
+    if let Some((kind, length)) = value.map(|field| type_and_length(family, field)) {
         numbers.extend([(6, kind), (7, length as u32)]);
     }
     numbers
@@ -259,7 +259,7 @@ impl Writer {
                 self.match_any_of(mark);
             }
             Term::OneIn(count) => {
-                self.draw(0, count, KEY);
+                self.load_random(0, count, KEY);
                 self.expressions.compare(KEY, true, &[0; 4]);
             }
             Term::ToClusterIp => {
@@ -317,9 +317,9 @@ impl Writer {
             Term::Reject => expressions.push_with("reject", &[(1, 0)], &|settings| {
                 netlink::push_attribute(settings, 2, &[family.pick(3, 4)]);
             }),
-            Term::Drop => expressions.decide(Verdict::Drop),
-            Term::Accept => expressions.decide(Verdict::Accept),
-            Term::Jump(chain) => expressions.decide(Verdict::Jump(chain)),
+            Term::Drop => expressions.verdict(Verdict::Drop),
+            Term::Accept => expressions.verdict(Verdict::Accept),
+            Term::Jump(chain) => expressions.verdict(Verdict::Jump(chain)),
         }
     }
 
@@ -361,7 +361,7 @@ impl Writer {
         self.expressions.compare(KEY, false, &[0; 4]);
     }
 
-    fn draw(&mut self, first: u32, count: u32, to: Register) {
+    fn load_random(&mut self, first: u32, count: u32, to: Register) {
         let random = libc::NFT_NG_RANDOM as u32;
         self.expressions.push("numgen", &[(1, to.register()), (2, count), (3, random), (4, first)]);
     }
@@ -371,7 +371,7 @@ impl Writer {
             self.load_address(false, if is_node_port { 0 } else { self.family.bits() }, KEY);
         self.load_transport(transport);
         self.expressions.load_meta(Meta::Priority, PRIORITY);
-        self.draw(first, count, RANDOM);
+        self.load_random(first, count, RANDOM);
         self.expressions.set_meta(Meta::Priority, RANDOM);
         self.expressions.load_meta(Meta::Priority, transport.after(8));
         self.expressions.set_meta(Meta::Priority, PRIORITY);

@@ -19,15 +19,15 @@ pub struct Transactions {
 
 /// Whose chain a commit has changed, from the least to the most relevant.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reach {
+pub enum Owner {
     Other,
     Shared,
     Ours,
 }
 
-impl Reach {
+impl Owner {
     /// Classifies one event. Returns `None` if it is no change to iptables' tables.
-    pub fn of(kind: u16, family: Family, table: &str, object: Attributes) -> Option<Reach> {
+    pub fn of(kind: u16, family: Family, table: &str, object: Attributes) -> Option<Owner> {
         let written = Table::BOTH.into_iter().find(|ours| ours.name() == table);
         let is_ours = |chain: &str| {
             written.is_some_and(|table| table.owns(chain) || chain == "KUBE-FIREWALL")
@@ -35,7 +35,7 @@ impl Reach {
         let (chain, is_rule) = match kind {
             _ if !IPTABLES_TABLES.contains(&table) => return None,
             // Each chain that goes with a table has a message of its own.
-            NEW_TABLE | DELETE_TABLE | DESTROY_TABLE => return Some(Reach::Other),
+            NEW_TABLE | DELETE_TABLE | DESTROY_TABLE => return Some(Owner::Other),
             NEW_CHAIN | DELETE_CHAIN | DESTROY_CHAIN => (object.text(CHAIN_NAME)?, false),
             NEW_RULE | DELETE_RULE | DESTROY_RULE => (object.text(RULE_CHAIN)?, true),
             _ => return None,
@@ -43,11 +43,11 @@ impl Reach {
         let is_hook =
             || is_rule && is_ours(ParsedRule::of(&Decoded::of(family, object).text).target);
         Some(match written.is_some() && BUILT_IN.contains(&chain) {
-            _ if is_ours(chain) => Reach::Ours,
-            true if is_hook() => Reach::Ours,
-            true => Reach::Shared,
-            false if KUBELET_HINTS.contains(&chain) => Reach::Ours,
-            false => Reach::Other,
+            _ if is_ours(chain) => Owner::Ours,
+            true if is_hook() => Owner::Ours,
+            true => Owner::Shared,
+            false if KUBELET_HINTS.contains(&chain) => Owner::Ours,
+            false => Owner::Other,
         })
     }
 }
