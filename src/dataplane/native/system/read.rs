@@ -145,9 +145,8 @@ impl<'a> Reader<'a> {
         let ((_, fields, value), mut data) = (set.shape(), Vec::new());
         let mut key = element.nested(ELEMENT_KEY)?.get(1)?;
         for field in fields {
-            let (bytes, rest) = key.split_at_checked(
-                write::type_and_length(self.family, *field).1.next_multiple_of(4),
-            )?;
+            let (_, length) = write::type_and_length(self.family, *field);
+            let (bytes, rest) = key.split_at_checked(length.next_multiple_of(4))?;
             data.push(field_value(*field, bytes)?);
             key = rest;
         }

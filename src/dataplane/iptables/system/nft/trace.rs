@@ -60,9 +60,8 @@ pub fn find_drop(client: SocketAddr, connect: impl FnOnce()) -> io::Result<Optio
     let mut buffer = vec![0; netlink::BUFFER_BYTES];
     while let Ok(length) = reports.read(&mut buffer) {
         let messages = netlink::messages(&buffer[..length]).flatten();
-        if let Some(dropped) =
-            messages.filter(|it| it.kind == TRACE).find_map(|it| read(it.payload))
-        {
+        let mut traces = messages.filter(|message| message.kind == TRACE);
+        if let Some(dropped) = traces.find_map(|trace| read(trace.payload)) {
             return Ok(Some(dropped));
         }
     }
