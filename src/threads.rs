@@ -13,6 +13,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()>
 }
 
 /// A thread that runs blocking tasks, one after another.
+#[derive(Clone)]
 pub struct Worker(mpsc::Sender<Box<dyn FnOnce() + Send>>);
 
 impl Worker {

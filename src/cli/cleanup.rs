@@ -40,7 +40,7 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
         return Err(refusal("edge-kube-proxy"));
     } else if let Some(other_proxy) = other_proxy.map(|it| it.to_string()) {
         remove_beside_kube_proxy(&firewall, &mut tally).await;
-        if tally.report.is_empty() && tally.failures.is_empty() {
+        if tally.is_empty() {
             return Err(refusal(&other_proxy));
         }
         tally.report += "kube-proxy is running, so nothing else was removed\n";
@@ -48,23 +48,22 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
         remove_all(&firewall, &mut tally).await;
         remove_routes(&mut tally);
         if let Err(error) = remove_ipvs(settings, &mut tally) {
-            tally
-                .failures
-                .push(format!("cannot remove what kube-proxy's IPVS mode has left: {error}"));
+            let failure = format!("cannot remove what kube-proxy's IPVS mode has left: {error}");
+            tally.failures.push(failure);
         }
     } else {
         return Err(Error::Failed(Fault::NoPermission.to_string()));
     }
-    let Tally { report, failures } = tally;
-    terminal::print(if report.is_empty() && failures.is_empty() {
-        "nothing to remove\n"
-    } else {
-        &report
-    })?;
+    terminal::print(if tally.is_empty() { "nothing to remove\n" } else { &tally.report })?;
+    let failures = tally.failures;
     if failures.is_empty() { Ok(()) } else { Err(Error::Failed(failures.join("; "))) }
 }
 
 impl Tally {
+    fn is_empty(&self) -> bool {
+        self.report.is_empty() && self.failures.is_empty()
+    }
+
     fn add(&mut self, Store { engine, family }: Store, removed: Result<usize, Fault>) {
         match removed {
             Ok(0) => {}

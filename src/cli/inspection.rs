@@ -76,14 +76,12 @@ impl Inspection<'_> {
             match engine::choose(settings, &self.facts, None) {
                 Choice::Use(chosen) | Choice::Blocked(chosen, _) => return chosen,
                 Choice::Scan(mode) => self.scan(mode).await,
-                Choice::Probe(store) => self.probe(store).await,
+                Choice::Probe(store) => {
+                    let outcome = self.firewall.probe(store, ProbeScope::First).await;
+                    self.facts.probed(store, outcome, Instant::now());
+                }
             }
         }
-    }
-
-    async fn probe(&mut self, store: Store) {
-        let outcome = self.firewall.probe(store, ProbeScope::First).await;
-        self.facts.probed(store, outcome, Instant::now());
     }
 
     async fn probe_once(&mut self, store: Store) -> Result<Probe, Fault> {

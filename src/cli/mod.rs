@@ -104,7 +104,9 @@ async fn proxy(settings: Config, flags: Values) -> Result<(), Error> {
                 std::process::Command::new(program).args(std::env::args_os().skip(1)).exec();
             Err(Error::Failed(format!("cannot restart with the new config: {error}")))
         }
-        Err(daemon::Error::BadSource(failure)) => Err(Error::Usage(failure.message)),
+        Err(daemon::Error::Fatal(control::Fatal::BadSource(failure))) => {
+            Err(Error::Usage(failure.message))
+        }
         Err(error) => Err(Error::Failed(error.to_string())),
     }
 }

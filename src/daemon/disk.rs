@@ -15,13 +15,9 @@ use crate::threads::Worker;
 /// cannot record. It is outside our folder in /run, since systemd removes that at each stop.
 const FRESH_BOOT: &str = "/run/edge-kube-proxy.boot";
 
+#[derive(Clone)]
 pub struct Disk {
     worker: Worker,
-    place: Place,
-}
-
-#[derive(Clone)]
-struct Place {
     dir: PathBuf,
     client: Client,
     node_name: String,
@@ -31,13 +27,13 @@ impl Disk {
     /// Returns `None` if no snapshot is kept.
     pub fn start(settings: &Settings, client: Option<Client>) -> std::io::Result<Option<Disk>> {
         let Some((dir, client)) = settings.state_dir.clone().zip(client) else { return Ok(None) };
-        let place = Place { dir, client, node_name: settings.node_name.clone() };
-        Ok(Some(Disk { worker: Worker::start("disk")?, place }))
+        let node_name = settings.node_name.clone();
+        Ok(Some(Disk { worker: Worker::start("disk")?, dir, client, node_name }))
     }
 
     pub fn read(&self) -> impl Future<Output = Result<Option<LoadedSnapshot>, LoadError>> + use<> {
-        let Place { dir, client, node_name } = self.place.clone();
-        self.worker.run(move || {
+        let Disk { worker, dir, client, node_name } = self.clone();
+        worker.run(move || {
             // While the kubeconfig is missing, the snapshot is assumed to be of the right cluster.
             let cluster = client.check().ok().map(|access| access.cluster_identity());
             Ok(Snapshot::load_for(&dir, cluster.as_deref(), &node_name)?.map(|snapshot| {
@@ -61,8 +57,8 @@ impl Disk {
         objects: Vec<Object>,
         age: Duration,
     ) -> impl Future<Output = Result<(), SaveError>> + use<> {
-        let Place { dir, client, node_name } = self.place.clone();
-        self.worker.run(move || {
+        let Disk { worker, dir, client, node_name } = self.clone();
+        worker.run(move || {
             let _best_effort = std::fs::write(FRESH_BOOT, snapshot::boot_id());
             let mut snapshot =
                 Snapshot::new(client.check()?.cluster_identity(), &node_name, objects);

@@ -15,8 +15,8 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use control::{Action, Event, Fatal, HostAction, Milestone, Note, Problem, Reason};
-use model::source::{Failure, Update};
+use control::{Action, Event, Fatal, HostAction, Milestone, Problem, Reason};
+use model::source::Update;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::Receiver;
 
@@ -44,9 +44,7 @@ const EVENT_DELAY: Duration = Duration::from_secs(1);
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    BadSource(Failure),
-    #[error(transparent)]
-    Fatal(Fatal),
+    Fatal(#[from] Fatal),
     #[error("cannot start: {0}")]
     CannotStart(#[from] std::io::Error),
 }
@@ -139,7 +137,8 @@ impl Daemon {
                         return Ok(Ending::Reload);
                     }
                     self.config_problem = check.err().map(|error| {
-                        Problem::new(Reason::ConfigRejected, "the config file", error.to_string())
+                        let message = format!("ignoring the changed config: {error}");
+                        Problem::new(Reason::ConfigRejected, "the config file", message)
                     });
                     Event::Wake
                 }
@@ -159,16 +158,14 @@ impl Daemon {
             for action in actions {
                 match action {
                     Action::Firewall(action) => {
-                        events.extend(
-                            self.planes.perform(action, self.shared.control.borrow().cluster()),
-                        );
+                        let control = self.shared.control.borrow();
+                        events.extend(self.planes.perform(action, control.cluster()));
                     }
                     Action::Host(action) => events.extend(self.perform(action)),
-                    Action::Note(note) => self.note(note),
-                    Action::Quit(Fatal::BadSource(failure)) => {
-                        return Err(Error::BadSource(failure));
+                    Action::Note(note) => {
+                        self.shared.records.borrow_mut().take(note, || self.planes.describe())
                     }
-                    Action::Quit(fatal) => return Err(Error::Fatal(fatal)),
+                    Action::Quit(fatal) => return Err(fatal.into()),
                 }
             }
         }
@@ -187,10 +184,8 @@ impl Daemon {
                 return Some(Event::LocalhostOpened(sysctl::set(sysctl::ROUTE_LOCALNET, 1)));
             }
             HostAction::Route(family, from) => {
-                return Some(Event::Routed(
-                    family,
-                    network::route(family, from, control.cluster()),
-                ));
+                let counts = network::route(family, from, control.cluster());
+                return Some(Event::Routed(family, counts));
             }
             HostAction::Listen(listeners) => {
                 return Some(Event::Listening(self.sockets.listen(listeners)));
@@ -221,42 +216,31 @@ impl Daemon {
         None
     }
 
-    fn note(&self, note: Note) {
-        self.shared.records.borrow_mut().take(note, || self.planes.describe());
-    }
-
     fn post_events(&mut self) {
         // Events wait at start, so that they do not slow down the first lists and the first sync.
         if self.started.elapsed() < EVENT_DELAY {
             return;
         }
         let records = &mut *self.shared.records.borrow_mut();
-        let milestones = records
-            .unposted
-            .drain(..)
-            .map(|(what, text)| (EventType::Normal, format!("{what:?}"), text));
-        let problems = records
-            .problems
-            .unposted
-            .drain(..)
-            .map(|(why, text)| (EventType::Warning, why.name().into(), text));
-        for (tone, reason, message) in milestones.chain(problems) {
+        let mut post = |tone, reason, message: String| {
             if let Some(recorder) = &mut self.recorder {
                 recorder.post(tone, reason, &message);
             }
+        };
+        for (milestone, message) in records.unposted.drain(..) {
+            post(EventType::Normal, format!("{milestone:?}"), message);
+        }
+        for (reason, message) in records.problems.unposted.drain(..) {
+            post(EventType::Warning, reason.name().into(), message);
         }
     }
 
     async fn save_on_exit(&mut self) {
         // This kills our child processes, so that none outlives us or writes rules while we save.
         self.planes.close();
-        let saving = {
-            let control = self.shared.control.borrow();
-            let save =
-                |(disk, objects): (&Disk, _)| disk.save(objects, control.data_age(Instant::now()));
-            self.disk.as_ref().zip(control.last_snapshot()).map(save)
-        };
-        let Some(saving) = saving else { return };
+        let objects = self.shared.control.borrow().last_snapshot();
+        let (Some(disk), Some(objects)) = (&self.disk, objects) else { return };
+        let saving = disk.save(objects, self.shared.control.borrow().data_age(Instant::now()));
         match tokio::time::timeout(EXIT_WAIT, saving).await {
             Ok(Ok(())) => {}
             Ok(Err(error)) => log::warn!("{error}"),

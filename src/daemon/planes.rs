@@ -44,14 +44,14 @@ impl<F: Firewall + 'static> Planes<F> {
                 firewall.foreign_change().await;
                 Event::NativeTableChanged
             }),
-            FirewallAction::Scan(engine, mode) => {
-                self.jobs
-                    .add(async move { Event::Scanned(engine, firewall.scan(engine, mode).await) });
-            }
-            FirewallAction::Probe(store, scope) => {
-                self.jobs
-                    .add(async move { Event::Probed(store, firewall.probe(store, scope).await) });
-            }
+            FirewallAction::Scan(engine, mode) => self.jobs.add(async move {
+                let outcome = firewall.scan(engine, mode).await;
+                Event::Scanned(engine, outcome)
+            }),
+            FirewallAction::Probe(store, scope) => self.jobs.add(async move {
+                let outcome = firewall.probe(store, scope).await;
+                Event::Probed(store, outcome)
+            }),
             FirewallAction::Open(store) => {
                 self.open[store.family] = Some(firewall.open(store).into())
             }
@@ -59,11 +59,8 @@ impl<F: Firewall + 'static> Planes<F> {
                 let (context, family) = (&order.context, order.context.node_config.family);
                 let plane = self.open[family].clone()?;
                 for name in services {
-                    plane.stage(
-                        context,
-                        &name,
-                        &PortPlan::all(cluster, &name, &context.node_config),
-                    );
+                    let ports = PortPlan::all(cluster, &name, &context.node_config);
+                    plane.stage(context, &name, &ports);
                 }
                 self.jobs.add(async move { Event::Committed(family, plane.commit(order).await) });
             }
@@ -71,11 +68,10 @@ impl<F: Firewall + 'static> Planes<F> {
                 let plane = self.open[family].clone()?;
                 self.jobs.add(async move { Event::Audited(family, plane.audit().await) });
             }
-            FirewallAction::Remove(store, removal) => {
-                self.jobs.add(async move {
-                    Event::Removed(store, firewall.remove(store, removal).await)
-                });
-            }
+            FirewallAction::Remove(store, removal) => self.jobs.add(async move {
+                let outcome = firewall.remove(store, removal).await;
+                Event::Removed(store, outcome)
+            }),
             FirewallAction::Reset => self.close(),
         }
         None

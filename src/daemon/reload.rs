@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use model::source::{Cause, Failure};
+use model::source::Cause;
 use tokio::sync::mpsc::{self, Receiver};
 
 use crate::api::client::Client;
@@ -15,16 +15,8 @@ use crate::threads;
 /// A changed file is checked once it has stayed the same for this long.
 const POLL_EVERY: Duration = Duration::from_secs(1);
 
-#[derive(Debug, thiserror::Error)]
-pub enum Rejection {
-    #[error("ignoring the changed config: {0}")]
-    Config(#[from] config::Error),
-    #[error("ignoring the changed config: {0}")]
-    Source(#[from] Failure),
-}
-
 /// Holds the file's path if its settings have changed, and a restart with them would succeed.
-pub type ConfigCheck = Result<Option<PathBuf>, Rejection>;
+pub type ConfigCheck = Result<Option<PathBuf>, String>;
 
 /// Starts watching the config file. `flags` are those of the command line.
 pub fn follow(flags: Values, settings: &Config) -> std::io::Result<Receiver<ConfigCheck>> {
@@ -50,8 +42,8 @@ pub fn follow(flags: Values, settings: &Config) -> std::io::Result<Receiver<Conf
     Ok(checks)
 }
 
-fn differs_usably(flags: &Values, in_effect: &Values) -> Result<bool, Rejection> {
-    let (settings, _) = config::load(flags)?;
+fn differs_usably(flags: &Values, in_effect: &Values) -> Result<bool, String> {
+    let (settings, _) = config::load(flags).map_err(|error| error.to_string())?;
     if settings.values == *in_effect {
         return Ok(false);
     }
@@ -60,7 +52,7 @@ fn differs_usably(flags: &Values, in_effect: &Values) -> Result<bool, Rejection>
         None => Client::new(Location::of(&settings)).check().map(drop),
     };
     match source {
-        Err(failure) if failure.cause != Cause::NoKubeconfig => Err(failure.into()),
+        Err(failure) if failure.cause != Cause::NoKubeconfig => Err(failure.message),
         _ => Ok(true),
     }
 }

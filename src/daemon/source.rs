@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use control::Fatal;
 use control::watch::Reconnects;
 use model::net::Family;
 use model::objects::Kind;
@@ -36,7 +37,7 @@ pub fn start(settings: &Settings) -> Result<(Receiver<Update>, Option<Client>), 
     match client.check() {
         Ok(access) => log::info!("watching the API server at {}", access.server),
         Err(failure) if failure.cause == Cause::NoKubeconfig => {}
-        Err(failure) => return Err(Error::BadSource(failure)),
+        Err(failure) => return Err(Fatal::BadSource(failure).into()),
     }
     if !sys::has_randomness() {
         log::warn!("the kernel has not gathered enough entropy for TLS yet; waiting for it");

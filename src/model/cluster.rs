@@ -7,6 +7,7 @@ use std::sync::Arc;
 use crate::net::Family;
 use crate::objects::{Kind, Name, Node, Object, Service, Slice};
 use crate::source::{Content, Item};
+use crate::{NodeConfig, PortPlan};
 
 #[derive(Default)]
 pub struct Cluster {
@@ -25,7 +26,6 @@ pub struct Changes {
     /// The Services whose rules may differ.
     pub services: BTreeSet<Name>,
     pub node: bool,
-    pub warnings: bool,
     pub service_count: u64,
     pub slice_count: u64,
     /// When each change to an EndpointSlice was triggered, in seconds since 1970.
@@ -34,7 +34,7 @@ pub struct Changes {
 
 impl Changes {
     pub fn is_empty(&self) -> bool {
-        self.services.is_empty() && !self.node && !self.warnings
+        self.services.is_empty() && !self.node
     }
 }
 
@@ -47,11 +47,10 @@ impl Cluster {
 
     pub fn put(&mut self, item: Item) {
         let Item { kind, name, content, warning } = item;
-        let earlier = match &warning {
-            Some(text) => self.warnings.insert((kind, name.clone()), text.clone()),
+        match warning {
+            Some(text) => self.warnings.insert((kind, name.clone()), text),
             None => self.warnings.remove(&(kind, name.clone())),
         };
-        self.changes.warnings |= earlier != warning;
         match (content, kind) {
             (Content::Unreadable, _) => {}
             (Content::Object(Object::Service(service)), _) => self.set_service(name, Some(service)),
@@ -143,6 +142,11 @@ impl Cluster {
 
     pub fn cluster_ips(&self, family: Family) -> impl Iterator<Item = IpAddr> {
         self.services().filter_map(move |service| family.first(&service.cluster_ips))
+    }
+
+    /// The ports of all Services that have a ClusterIP in the family of `node_config`.
+    pub fn ports<'a>(&'a self, node_config: &'a NodeConfig) -> impl Iterator<Item = PortPlan<'a>> {
+        self.services.keys().flat_map(|name| PortPlan::all(self, name, node_config))
     }
 
     pub fn slices_of(&self, service: &str) -> &[Arc<Slice>] {

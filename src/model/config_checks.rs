@@ -40,8 +40,8 @@ pub fn wrong_cluster_cidr(cluster: &Cluster, node_config: &NodeConfig) -> Option
     if local.any(|ip| range.contains(&ip)) {
         return None;
     }
-    let mut pod_cidrs = cluster.node().into_iter().flat_map(|node| &node.pod_cidrs);
-    let pod_cidr = pod_cidrs.find(|net| node_config.family.holds(net.addr()));
+    let pod_cidr =
+        cluster.node().and_then(|node| node_config.family.ranges(&node.pod_cidrs).next());
     let evidence = match (example, pod_cidr) {
         (Some(ip), None) => format!("this node's pods have addresses such as {ip}"),
         (Some(ip), Some(net)) if !net.contains(&ip) => {
@@ -53,7 +53,7 @@ pub fn wrong_cluster_cidr(cluster: &Cluster, node_config: &NodeConfig) -> Option
         {
             return None;
         }
-        (_, Some(net)) if !range.contains(net) => format!("this node's podCIDR is {net}"),
+        (_, Some(net)) if !range.contains(&net) => format!("this node's podCIDR is {net}"),
         _ => return None,
     };
     Some(format!(

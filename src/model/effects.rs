@@ -101,11 +101,9 @@ impl Served {
         };
         let mut checks = Vec::new();
         for (service, &(port, local_endpoints)) in &self.health_checks {
-            checks.extend(ips.iter().map(|ip| HealthCheck {
-                service: service.clone(),
-                address: SocketAddr::new(*ip, port),
-                local_endpoints,
-            }));
+            for address in ips.iter().map(|ip| SocketAddr::new(*ip, port)) {
+                checks.push(HealthCheck { service: service.clone(), address, local_endpoints });
+            }
         }
         checks
     }
@@ -115,10 +113,8 @@ impl Served {
 pub fn wanted_health_checks(cluster: &Cluster, node_config: &NodeConfig) -> Vec<HealthCheck> {
     let mut served = Served::default();
     for service in cluster.services().filter(|service| service.health_check_port.is_some()) {
-        served.update(
-            &service.name,
-            Effects::of(&PortPlan::all(cluster, &service.name, node_config)),
-        );
+        let ports = PortPlan::all(cluster, &service.name, node_config);
+        served.update(&service.name, Effects::of(&ports));
     }
     served.health_checks(node_config)
 }

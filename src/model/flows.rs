@@ -109,14 +109,9 @@ impl Sweep {
     pub fn of_tcp(cluster: &Cluster, services: &[Name], node_config: &NodeConfig) -> Sweep {
         let mut frontends = BTreeMap::<_, Option<Vec<_>>>::new();
         for name in services {
-            for (frontend, serving) in
-                frontends_of(&PortPlan::all(cluster, name, node_config), Protocol::Tcp)
-            {
-                frontends
-                    .entry(frontend)
-                    .or_default()
-                    .get_or_insert_default()
-                    .extend(serving.iter());
+            let ports = PortPlan::all(cluster, name, node_config);
+            for (at, serving) in frontends_of(&ports, Protocol::Tcp) {
+                frontends.entry(at).or_default().get_or_insert_default().extend(serving.iter());
             }
         }
         Sweep { protocol: Protocol::Tcp, frontends, node_config: node_config.clone() }

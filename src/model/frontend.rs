@@ -2,8 +2,6 @@
 
 use std::net::IpAddr;
 
-use ipnet::IpNet;
-
 use super::{PortPlan, Verdict};
 use crate::objects::Policy;
 
@@ -28,6 +26,10 @@ impl Precedence {
 }
 
 impl Frontend {
+    pub fn is_node_port(self) -> bool {
+        matches!(self, Frontend::NodePort(_))
+    }
+
     pub fn is_external(self) -> bool {
         !matches!(self, Frontend::ClusterIp(_))
     }
@@ -59,11 +61,6 @@ impl PortPlan<'_> {
         }
     }
 
-    /// The clients that may use the frontend, or `None` if all may.
-    pub fn sources_at(&self, frontend: Frontend) -> Option<Vec<IpNet>> {
-        matches!(frontend, Frontend::LoadBalancer(_)).then(|| self.allowed_sources())?
-    }
-
     /// Whether the node's own connections to a frontend without endpoints pass unchanged. iptables
     /// mode rejects only incoming and forwarded packets at an external address.
     pub fn lets_this_node_out_at(&self, frontend: Frontend) -> bool {
@@ -71,13 +68,17 @@ impl PortPlan<'_> {
             && !self.node_config.is_in_nftables_mode
     }
 
-    pub fn precedence_at(&self, frontend: Frontend) -> Precedence {
-        let is_refusal = match self.verdict(self.policy_at(frontend)) {
-            Verdict::Serve => false,
+    pub fn serves_anyone_at(&self, frontend: Frontend) -> bool {
+        match self.verdict(self.policy_at(frontend)) {
+            Verdict::Serve => true,
             // Pods and the node itself are still served at an external address.
-            Verdict::Drop => !frontend.is_external(),
-            Verdict::Reject => true,
-        };
+            Verdict::Drop => frontend.is_external(),
+            Verdict::Reject => false,
+        }
+    }
+
+    pub fn precedence_at(&self, frontend: Frontend) -> Precedence {
+        let is_refusal = !self.serves_anyone_at(frontend);
         Precedence { is_refusal, is_external: frontend.is_external() }
     }
 }

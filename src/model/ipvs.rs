@@ -9,7 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 
 use crate::net::{Family, Protocol};
-use crate::{Cluster, Frontend, NodeConfig, NodePortsOn, PortPlan, Verdict};
+use crate::{Cluster, NodeConfig, NodePortsOn};
 
 /// The kernel's IPVS state, in both families.
 #[derive(Debug, Default)]
@@ -60,14 +60,9 @@ impl IpvsFilter {
             NodePortsOn::Only(ips) => ips,
         };
         let mut served = BTreeMap::<_, Vec<_>>::new();
-        for plan in cluster.services().flat_map(|it| PortPlan::all(cluster, &it.name, node)) {
-            let is_served = |at: &Frontend| match plan.verdict(plan.policy_at(*at)) {
-                Verdict::Serve => true,
-                // Pods and the node itself are still served at an external address.
-                Verdict::Drop => at.is_external(),
-                Verdict::Reject => false,
-            };
-            for (ip, port) in plan.frontends().filter(is_served).map(|at| plan.destination(at)) {
+        for plan in cluster.ports(node) {
+            for frontend in plan.frontends().filter(|at| plan.serves_anyone_at(*at)) {
+                let (ip, port) = plan.destination(frontend);
                 for &ip in if ip.is_some() { ip.as_slice() } else { node_port_ips } {
                     // An endpoint that is not ready keeps its open connections, as in our rules.
                     let endpoints = plan.candidates.iter().map(|candidate| candidate.address);

@@ -28,9 +28,18 @@ impl Family {
         Family::of(address) == self
     }
 
-    /// The first of `addresses` in this family.
+    /// Those of `addresses` that are in this family.
+    pub fn among(self, addresses: &[IpAddr]) -> impl Iterator<Item = IpAddr> {
+        addresses.iter().copied().filter(move |address| self.holds(*address))
+    }
+
     pub fn first(self, addresses: &[IpAddr]) -> Option<IpAddr> {
-        addresses.iter().copied().find(|address| self.holds(*address))
+        self.among(addresses).next()
+    }
+
+    /// Those of `ranges` that are in this family.
+    pub fn ranges(self, ranges: &[IpNet]) -> impl Iterator<Item = IpNet> {
+        ranges.iter().copied().filter(move |range| self.holds(range.addr()))
     }
 
     pub fn pick<T>(self, v4: T, v6: T) -> T {
@@ -115,11 +124,7 @@ impl Protocol {
     }
 
     pub fn name(self) -> &'static str {
-        match self {
-            Protocol::Tcp => "tcp",
-            Protocol::Udp => "udp",
-            Protocol::Sctp => "sctp",
-        }
+        ["tcp", "udp", "sctp"][self as usize]
     }
 }
 

@@ -75,7 +75,7 @@ impl NodeConfig {
         host: &Host,
     ) -> NodeConfig {
         let traffic = &settings.traffic;
-        let in_family = |nets: &[IpNet]| nets.iter().copied().find(|net| family.holds(net.addr()));
+        let in_family = |ranges: &[IpNet]| family.ranges(ranges).next();
         let addresses = || host.addresses.iter().filter(|address| family.holds(address.net.addr()));
         let mut local_ips: Vec<IpAddr> =
             addresses().map(|address| address.net.addr()).filter(|ip| !ip.is_loopback()).collect();
@@ -124,8 +124,7 @@ impl NodeConfig {
         node: Option<&Node>,
     ) -> Vec<(&'static str, String)> {
         let family = self.family;
-        let lacks =
-            |ranges: &[IpNet]| !ranges.is_empty() && !ranges.iter().any(|r| family.holds(r.addr()));
+        let lacks = |ranges: &[IpNet]| !ranges.is_empty() && family.ranges(ranges).count() == 0;
         let mut found = Vec::new();
         if self.local_ips.is_empty() {
             found.push(("node", format!(
@@ -165,18 +164,15 @@ fn node_ports_on(
     node_ip: Option<IpAddr>,
     local_ips: &[IpAddr],
 ) -> (NodePortsOn, bool) {
-    let mut ranges: Vec<_> =
-        setting.ranges.iter().copied().filter(|r| family.holds(r.addr())).collect();
+    let mut ranges: Vec<_> = family.ranges(&setting.ranges).collect();
     if (ranges.is_empty() && !setting.primary) || ranges.iter().any(|range| range.prefix_len() == 0)
     {
         return (NodePortsOn::AnyLocalAddress, true);
     }
     ranges.extend(node_ip.filter(|_| setting.primary).map(IpNet::from));
     let covered = |ip: &IpAddr| ranges.iter().any(|range| range.contains(ip));
-    (
-        NodePortsOn::Only(local_ips.iter().copied().filter(covered).collect()),
-        covered(&family.loopback()),
-    )
+    let ips = local_ips.iter().copied().filter(covered).collect();
+    (NodePortsOn::Only(ips), covered(&family.loopback()))
 }
 
 /// The source address of our Service routes, and its interface.

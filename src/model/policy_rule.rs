@@ -53,15 +53,12 @@ impl PortPlan<'_> {
             return vec![policy_rule(Clients::All, Policy::Cluster, true)];
         }
         // Pods and the node itself reach all endpoints, as they would through the load balancer.
-        let pods = self
-            .node_config
-            .pods
-            .as_ref()
-            .map(|_| policy_rule(Clients::Pods, Policy::Cluster, false));
-        let others = [
-            policy_rule(Clients::ThisNode, Policy::Cluster, true),
-            policy_rule(Clients::All, Policy::Local, false),
-        ];
-        pods.into_iter().chain(others).collect()
+        let mut rules = Vec::new();
+        if self.node_config.pods.is_some() {
+            rules.push(policy_rule(Clients::Pods, Policy::Cluster, false));
+        }
+        rules.push(policy_rule(Clients::ThisNode, Policy::Cluster, true));
+        rules.push(policy_rule(Clients::All, Policy::Local, false));
+        rules
     }
 }

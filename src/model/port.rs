@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::{Cluster, NodeConfig};
 use crate::net::Protocol;
-use crate::objects::{Endpoint, Hints, Name, Policy, Service, ServicePort, SlicePort};
+use crate::objects::{Endpoint, Hints, Name, Policy, Service, ServicePort};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Locality {
@@ -75,9 +75,9 @@ impl<'a> PortPlan<'a> {
         let Some(cluster_ip) = node_config.family.first(&service.cluster_ips) else {
             return Vec::new();
         };
-        let by_port = EndpointsByPort::of(cluster, name);
+        let by_port = endpoints_by_port(cluster, name);
         let plan = |port| {
-            let mut candidates = by_port.gather(port, node_config);
+            let mut candidates = candidates(&by_port, port, node_config);
             choose(&mut candidates, node_config);
             PortPlan { node_config, service, port, cluster_ip, candidates }
         };
@@ -103,15 +103,11 @@ impl<'a> PortPlan<'a> {
     }
 
     pub fn external_ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.service.external_ips.iter().copied().filter(|ip| self.node_config.family.holds(*ip))
+        self.node_config.family.among(&self.service.external_ips)
     }
 
     pub fn load_balancer_ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.service
-            .load_balancer_ips
-            .iter()
-            .copied()
-            .filter(|ip| self.node_config.family.holds(*ip))
+        self.node_config.family.among(&self.service.load_balancer_ips)
     }
 
     /// The external and load-balancer addresses.
@@ -125,15 +121,10 @@ impl<'a> PortPlan<'a> {
 
     /// The clients that may use the load-balancer addresses, or `None` if all may.
     pub fn allowed_sources(&self) -> Option<Vec<IpNet>> {
-        let ranges = self.service.source_ranges.as_ref()?.iter().copied();
-        let mut allowed: Vec<IpNet> =
-            ranges.filter(|r| self.node_config.family.holds(r.addr())).collect();
+        let NodeConfig { family, node_ip, .. } = *self.node_config;
+        let mut allowed: Vec<_> = family.ranges(self.service.source_ranges.as_ref()?).collect();
         // A node that has the load balancer's address also connects from that address.
-        if self
-            .node_config
-            .node_ip
-            .is_some_and(|ip| allowed.iter().any(|range| range.contains(&ip)))
-        {
+        if node_ip.is_some_and(|ip| allowed.iter().any(|range| range.contains(&ip))) {
             allowed.extend(self.load_balancer_ips().map(IpNet::from));
         }
         Some(allowed)
@@ -163,72 +154,61 @@ impl<'a> PortPlan<'a> {
 
 /// Each port of a Service's EndpointSlices, with its endpoints. The list is sorted, so that lookups
 /// stay fast for a Service with thousands of ports.
-struct EndpointsByPort<'a>(Vec<(&'a SlicePort, &'a [Endpoint])>);
-
-impl<'a> EndpointsByPort<'a> {
-    fn of(cluster: &'a Cluster, service: &str) -> EndpointsByPort<'a> {
-        let mut by_port = Vec::new();
-        for group in cluster.slices_of(service).iter().flat_map(|slice| &slice.groups) {
-            by_port.extend(group.ports.iter().map(|port| (port, &*group.endpoints)));
+fn endpoints_by_port<'a>(cluster: &'a Cluster, service: &str) -> Vec<PortEndpoints<'a>> {
+    let mut by_port = Vec::new();
+    for group in cluster.slices_of(service).iter().flat_map(|slice| &slice.groups) {
+        for port in &group.ports {
+            by_port.push(((&*port.name, port.protocol), port.port, &*group.endpoints));
         }
-        by_port.sort_by_key(|(port, _)| EndpointsByPort::key(port));
-        EndpointsByPort(by_port)
     }
+    by_port.sort_by_key(|(key, ..)| *key);
+    by_port
+}
 
-    fn key(port: &SlicePort) -> (&str, Protocol) {
-        (&port.name, port.protocol)
-    }
+/// A port's name and protocol, its number on the endpoints, and the endpoints.
+type PortEndpoints<'a> = ((&'a str, Protocol), u16, &'a [Endpoint]);
 
-    fn gather(&self, port: &ServicePort, node_config: &NodeConfig) -> Vec<Candidate<'a>> {
-        let (mut candidates, key) = (Vec::new(), (&*port.name, port.protocol));
-        let first =
-            self.0.partition_point(|(slice_port, _)| EndpointsByPort::key(slice_port) < key);
-        for (target, endpoints) in self.0[first..]
-            .iter()
-            .take_while(|(slice_port, _)| EndpointsByPort::key(slice_port) == key)
-        {
-            let endpoints =
-                endpoints.iter().filter(|endpoint| node_config.family.holds(endpoint.ip));
-            candidates.extend(endpoints.map(|endpoint| Candidate {
-                address: SocketAddr::new(endpoint.ip, target.port),
-                endpoint,
-                locality: match &endpoint.node {
-                    Some(node) if node.eq_ignore_ascii_case(&node_config.node_name) => {
-                        Locality::Local
-                    }
-                    Some(_) if node_config.node_known => Locality::Remote,
-                    _ => Locality::Unknown,
-                },
-                in_cluster_set: false,
-                in_local_set: false,
-            }));
-        }
-        // An endpoint that moves between slices appears in both. The more usable entry is kept.
-        candidates
-            .sort_by_key(|b| (b.address, b.endpoint.terminating, b.locality, !b.endpoint.ready));
-        candidates.dedup_by_key(|candidate| candidate.address);
-        candidates
+fn candidates<'a>(
+    by_port: &[PortEndpoints<'a>],
+    port: &ServicePort,
+    node_config: &NodeConfig,
+) -> Vec<Candidate<'a>> {
+    let (mut candidates, wanted) = (Vec::new(), (&*port.name, port.protocol));
+    let first = by_port.partition_point(|(key, ..)| *key < wanted);
+    for (_, number, endpoints) in by_port[first..].iter().take_while(|(key, ..)| *key == wanted) {
+        let endpoints = endpoints.iter().filter(|endpoint| node_config.family.holds(endpoint.ip));
+        candidates.extend(endpoints.map(|endpoint| Candidate {
+            address: SocketAddr::new(endpoint.ip, *number),
+            endpoint,
+            locality: match &endpoint.node {
+                Some(node) if node.eq_ignore_ascii_case(&node_config.node_name) => Locality::Local,
+                Some(_) if node_config.node_known => Locality::Remote,
+                _ => Locality::Unknown,
+            },
+            in_cluster_set: false,
+            in_local_set: false,
+        }));
     }
+    // An endpoint that moves between slices appears in both. The more usable entry is kept.
+    candidates.sort_by_key(|b| (b.address, b.endpoint.terminating, b.locality, !b.endpoint.ready));
+    candidates.dedup_by_key(|candidate| candidate.address);
+    candidates
 }
 
 fn choose(candidates: &mut [Candidate], node_config: &NodeConfig) {
+    /// Where an endpoint keeps one kind of hint, and the name that stands for us there.
     type Hint<'a> = (fn(&Hints) -> &[Name], Option<&'a Name>);
-    let names_us = |(of, us): Hint, candidate: &Candidate| {
-        candidate
-            .endpoint
-            .hints
-            .as_deref()
-            .zip(us)
-            .is_some_and(|(hints, us)| of(hints).contains(us))
-    };
+    fn names<'a>((of, _): Hint, candidate: &Candidate<'a>) -> &'a [Name] {
+        candidate.endpoint.hints.as_deref().map_or(&[], of)
+    }
+    let names_us =
+        |hint: Hint, it: &Candidate| hint.1.is_some_and(|us| names(hint, it).contains(us));
     let ready = || candidates.iter().filter(|candidate| candidate.endpoint.ready);
     // Node or zone hints count only if every ready endpoint has them, and one of them names us.
     let kinds: [Hint; 2] =
         [(|h| &h.nodes, Some(&node_config.node_name)), (|h| &h.zones, node_config.zone.as_ref())];
     let hint = kinds.into_iter().find(|hint| {
-        ready().all(|candidate| {
-            candidate.endpoint.hints.as_deref().is_some_and(|h| !hint.0(h).is_empty())
-        }) && ready().any(|candidate| names_us(*hint, candidate))
+        ready().all(|it| !names(*hint, it).is_empty()) && ready().any(|it| names_us(*hint, it))
     });
     let any_ready = ready().next().is_some();
     let any_local_ready = ready().any(|candidate| candidate.locality == Locality::Local);

@@ -27,11 +27,8 @@ pub struct SourceResult {
 pub fn read_source(sources: &Sources, has_other_proxy: bool, report: &mut Report) -> SourceResult {
     if clock::now() < EARLIEST_PLAUSIBLE_TIME {
         let now = clock::rfc3339(clock::now());
-        report.latent_error(
-            "clock",
-            format!("the clock says {now}, so no certificate is valid"),
-            SET_CLOCK,
-        );
+        let problem = format!("the clock says {now}, so no certificate is valid");
+        report.latent_error("clock", problem, SET_CLOCK);
     }
     let running = sources.running.as_ref();
     // Installed rules keep working while the API server is down, and so does another proxy.
@@ -51,17 +48,20 @@ pub fn read_source(sources: &Sources, has_other_proxy: bool, report: &mut Report
                 report.add(severity, "api", message, super::firewall::read_log(sources));
                 has_failed |= !sources.has_own_source;
             }
-            Reason::CredentialExpiring => report.warning(
-                "credential",
-                message,
-                "make a kubeconfig that lasts with edge-kube-proxy-kubeconfig",
-            ),
+            Reason::CredentialExpiring => {
+                let fix = "make a kubeconfig that lasts with edge-kube-proxy-kubeconfig";
+                report.warning("credential", message, fix);
+            }
             _ => {}
         }
     }
     let objects = read.ok().flatten();
-    if objects.is_some() {
-        compare_clocks(sources, report);
+    if objects.is_some()
+        && let Some(skew) = clock_skew(sources)
+        && skew > TOLERATED_SKEW_SECONDS
+    {
+        let problem = format!("the clock is {} away from the API server's", model::roughly(skew));
+        report.warning("clock", problem, SET_CLOCK);
     }
     SourceResult { objects, has_failed }
 }
@@ -80,21 +80,11 @@ fn read_with_retries(sources: &Sources) -> Result<LoadedCluster, Failure> {
     }
 }
 
-fn compare_clocks(sources: &Sources, report: &mut Report) {
-    let session =
-        || Client::new(Location::of(&sources.settings)).session(Duration::from_secs(5)).ok();
-    let server_time =
-        sources.settings.from_file.is_none().then(|| session()?.server_time()).flatten();
-    if let Some(skew) = server_time
-        .map(|time| (time - clock::now()).abs())
-        .filter(|skew| *skew > TOLERATED_SKEW_SECONDS)
-    {
-        report.warning(
-            "clock",
-            format!("the clock is {} away from the API server's", model::roughly(skew)),
-            SET_CLOCK,
-        );
-    }
+/// By how many seconds our clock differs from the API server's, if there is a server.
+fn clock_skew(Sources { settings, .. }: &Sources) -> Option<f64> {
+    let client = settings.from_file.is_none().then(|| Client::new(Location::of(settings)))?;
+    let server_time = client.session(Duration::from_secs(5)).ok()?.server_time()?;
+    Some((server_time - clock::now()).abs())
 }
 
 fn fix_for(failure: &Failure) -> &'static str {
@@ -121,9 +111,7 @@ pub fn check(context: &CheckContext, report: &mut Report) {
     let is_local = |policy| policy == Policy::Local;
     let has_local_services =
         cluster.services().any(|it| is_local(it.internal_policy) || is_local(it.external_policy));
-    let is_here = |ip: &_| {
-        context.node_configs.0.iter().any(|node_config| node_config.local_ips.contains(ip))
-    };
+    let is_here = |ip: &_| context.node_configs.0.iter().any(|it| it.local_ips.contains(ip));
     match (cluster.node(), &wrong_node) {
         (_, Some(problem)) => {
             let severity = if has_local_services { Severity::Error } else { Severity::LatentError };
@@ -141,17 +129,12 @@ pub fn check(context: &CheckContext, report: &mut Report) {
             let problem = format!(
                 "Node {name} has no address yet. ClusterIPs work, but with --nodeport-addresses=primary no node port does"
             );
-            report.warning(
-                "node-address",
-                problem,
-                "check kubelet's --node-ip, or the cloud provider",
-            );
+            let fix = "check kubelet's --node-ip, or the cloud provider";
+            report.warning("node-address", problem, fix);
         }
         (Some(node), _) if !node.addresses.iter().any(is_here) => {
-            let problem = format!(
-                "Node {name} has the address {}, which no interface here has",
-                node.addresses[0]
-            );
+            let ip = node.addresses[0];
+            let problem = format!("Node {name} has the address {ip}, which no interface here has");
             report.warning("node-address", problem, "check kubelet's --node-ip");
         }
         (Some(_), _) => {}
@@ -162,15 +145,12 @@ pub fn check(context: &CheckContext, report: &mut Report) {
         }
     }
     for family in context.families_in_use() {
-        for (who, problem) in context.node_configs[family].family_problems(settings, cluster.node())
-        {
-            report.warning(
-                "family",
-                problem,
-                format!(
-                    "give the {who} {family}, or list the other family first in the Service range"
-                ),
+        let node_config = &context.node_configs[family];
+        for (who, problem) in node_config.family_problems(settings, cluster.node()) {
+            let fix = format!(
+                "give the {who} {family}, or list the other family first in the Service range"
             );
+            report.warning("family", problem, fix);
         }
     }
     for (object, warning) in cluster.warnings() {

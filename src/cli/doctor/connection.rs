@@ -76,21 +76,17 @@ impl<'a> Connection<'a> {
     }
 
     /// Tries all connections at the same time, since each failure takes seconds.
-    pub fn attempt_all(connections: &[Connection]) -> Vec<io::Result<()>> {
+    pub fn attempt_all(connections: &[Connection<'a>]) -> Vec<io::Result<()>> {
         std::thread::scope(|scope| {
-            let start = |&connection| {
-                (
-                    connection,
-                    std::thread::Builder::new()
-                        .spawn_scoped(scope, move || Connection::attempt(connection)),
-                )
+            let start = |&connection: &Connection<'a>| {
+                std::thread::Builder::new().spawn_scoped(scope, move || connection.attempt()).ok()
             };
             let threads: Vec<_> = connections.iter().map(start).collect();
-            let joined = threads
-                .into_iter()
-                .map(|(connection, it)| (connection, it.ok().and_then(|it| it.join().ok())));
-            joined
-                .map(|(connection, outcome)| outcome.unwrap_or_else(|| connection.attempt()))
+            // A connection that got no thread of its own is tried on this one.
+            let outcomes = threads.into_iter().map(|thread| thread?.join().ok());
+            outcomes
+                .zip(connections)
+                .map(|(outcome, it)| outcome.unwrap_or_else(|| it.attempt()))
                 .collect()
         })
     }

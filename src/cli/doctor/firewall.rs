@@ -21,7 +21,6 @@ use crate::dataplane::HostFirewall;
 use crate::dataplane::native::Kernel;
 use crate::host::addresses;
 use crate::status::other_proxy;
-use crate::status::socket::ProxyState;
 
 const START: &str = "systemctl enable --now edge-kube-proxy";
 
@@ -45,11 +44,8 @@ pub async fn check(context: &CheckContext, report: &mut Report) {
         let why = "that takes the iptables tools of the proxy's pod; run doctor there too";
         report.untested.push(format!("the kernel's features and the rules, because {why}"));
         if running.is_some_and(|proxy| proxy.is_unhealthy) {
-            report.latent_error(
-                "rules",
-                "the proxy's rules are not in force",
-                read_log(&context.sources),
-            );
+            let fix = read_log(&context.sources);
+            report.latent_error("rules", "the proxy's rules are not in force", fix);
         }
         return match &context.other_proxy {
             Some(other_proxy) => report_standby(other_proxy, report),
@@ -99,17 +95,17 @@ pub async fn check(context: &CheckContext, report: &mut Report) {
             format!("kube-proxy is running as process {pid}, so two proxies serve this node");
         report.warning("other-proxy", problem, "stop one of them; docs/install.md says how");
     }
-    if running.is_none() && facts.any(Engine::Native, |rules| rules.kube_proxy_rules) {
-        let problem = "kube-proxy's nftables mode has left its table behind, so a deleted Service may still answer";
-        report.warning("leftovers", problem, "start the proxy, or: edge-kube-proxy cleanup");
-    }
-    // A running proxy prunes these itself, and reports a problem if it cannot.
-    if running.is_none() && addresses::read().is_ok_and(|host| host.ipvs_footprint > 0) {
-        let problem =
-            "kube-proxy's IPVS mode has left state behind, so a deleted Service may still answer";
-        report.warning("leftovers", problem, "start the proxy, or: edge-kube-proxy cleanup");
-    }
+    // A running proxy removes these leftovers itself, and reports a problem if it cannot.
     if running.is_none() {
+        let fix = "start the proxy, or: edge-kube-proxy cleanup";
+        if facts.any(Engine::Native, |rules| rules.kube_proxy_rules) {
+            let problem = "kube-proxy's nftables mode has left its table behind, so a deleted Service may still answer";
+            report.warning("leftovers", problem, fix);
+        }
+        if addresses::read().is_ok_and(|host| host.ipvs_footprint > 0) {
+            let problem = "kube-proxy's IPVS mode has left state behind, so a deleted Service may still answer";
+            report.warning("leftovers", problem, fix);
+        }
         let problem =
             "no proxy is running, so the rules no longer follow changes to Services and pods";
         report.latent_error("not-running", problem, START);
@@ -142,63 +138,45 @@ async fn lacks_its_tools(context: &CheckContext, in_use: Option<Engine>) -> bool
 
 fn report_standby(other_proxy: &str, report: &mut Report) {
     let fix = "to switch, stop kube-proxy on this node; docs/install.md says how";
-    report.warning(
-        "other-proxy",
-        format!("{other_proxy}, so edge-kube-proxy writes no rules"),
-        fix,
-    );
+    let problem = format!("{other_proxy}, so edge-kube-proxy writes no rules");
+    report.warning("other-proxy", problem, fix);
 }
 
 /// Reports the problems that the running proxy itself has found.
 fn own_problems(context: &CheckContext, with_gaps: bool, report: &mut Report) {
-    for (reason, message) in context.sources.running.iter().flat_map(|it| it.problems()) {
-        match reason {
-            Reason::SyncFailing => report.latent_error("sync", message, read_log(&context.sources)),
+    let Some(proxy) = &context.sources.running else { return };
+    let log = read_log(&context.sources);
+    for (reason, message) in proxy.problems() {
+        let (check, fix) = match reason {
+            Reason::SyncFailing => ("sync", log),
             Reason::KernelFeatureMissing if with_gaps => {
-                let can_serve = |it: &ProxyState| it.capabilities[Family::V4].can_serve();
-                let severity = if context.sources.running.as_ref().is_some_and(can_serve) {
-                    Severity::Warning
-                } else {
-                    Severity::Error
-                };
-                report.add(
-                    severity,
-                    "kernel",
-                    message,
-                    "run `edge-kube-proxy probe` in the proxy's pod",
-                );
+                ("kernel", "run `edge-kube-proxy probe` in the proxy's pod")
             }
-            Reason::ServiceRefused => report.warning("refused-service", message, "dmesg | tail"),
-            Reason::ModeNotInUse => report.warning(
-                "mode",
-                message,
-                "none is needed; `edge-kube-proxy probe --proxy-mode=nftables` tells more",
-            ),
-            Reason::FirewallInTheWay => {
-                report.warning("firewall", message, "install the iptables package")
+            Reason::ServiceRefused => ("refused-service", "dmesg | tail"),
+            Reason::ModeNotInUse => {
+                ("mode", "none is needed; `edge-kube-proxy probe --proxy-mode=nftables` tells more")
             }
-            Reason::ProxyLeftovers => {
-                report.warning("leftovers", message, read_log(&context.sources))
+            Reason::FirewallInTheWay => ("firewall", "install the iptables package"),
+            Reason::ProxyLeftovers => ("leftovers", log),
+            Reason::PortInUse => ("port", "ss -ltnp"),
+            Reason::SnapshotFailing => {
+                ("snapshot", "free or remount the disk, or change --state-dir")
             }
-            Reason::PortInUse => report.warning("port", message, "ss -ltnp"),
-            Reason::SnapshotFailing => report.warning(
-                "snapshot",
-                message,
-                "free or remount the disk, or change --state-dir",
-            ),
-            Reason::ConfigRejected => {
-                report.warning("config", message, "mend the file before the next restart")
+            Reason::ConfigRejected => ("config", "mend the file before the next restart"),
+            Reason::LocalhostClosed => ("sysctl", "sysctl -w net.ipv4.conf.all.route_localnet=1"),
+            Reason::RulesDisturbed => {
+                ("disturbed", "stop the firewall service from flushing the proxy's rules")
             }
-            Reason::LocalhostClosed => {
-                report.warning("sysctl", message, "sysctl -w net.ipv4.conf.all.route_localnet=1")
+            _ => continue,
+        };
+        let severity = match reason {
+            Reason::SyncFailing => Severity::LatentError,
+            Reason::KernelFeatureMissing if !proxy.capabilities[Family::V4].can_serve() => {
+                Severity::Error
             }
-            Reason::RulesDisturbed => report.warning(
-                "disturbed",
-                message,
-                "stop the firewall service from flushing the proxy's rules",
-            ),
-            _ => {}
-        }
+            _ => Severity::Warning,
+        };
+        report.add(severity, check, message, fix);
     }
 }
 
@@ -231,12 +209,8 @@ fn kernel_gaps(context: &CheckContext, choice: &ProbedEngine, report: &mut Repor
             if matters && !said_already {
                 let severity =
                     if feature.is_essential() { Severity::Error } else { Severity::Warning };
-                report.add(
-                    severity,
-                    "kernel",
-                    gap.problem(feature, (family == Family::V6).then_some(family)),
-                    &gap.fix,
-                );
+                let problem = gap.problem(feature, (family == Family::V6).then_some(family));
+                report.add(severity, "kernel", problem, &gap.fix);
             }
         }
     }
@@ -285,29 +259,20 @@ async fn rules(
     let cluster = context.cluster.as_ref().filter(|_| !differs_on_purpose);
     let verdict = are_right(firewall, store, &rule_context, cluster).await?;
     if verdict.is_none() {
-        report.error(
-            "rules",
-            format!("there are no {family} Service rules in the {engine} backend"),
-            fix,
-        );
+        let problem = format!("there are no {family} Service rules in the {engine} backend");
+        report.error("rules", problem, fix);
     } else if verdict == Some(false) {
         // A running proxy may be in the middle of an update, so compare a few more times.
+        let ask = || Sources::find(&Default::default()).ok()?.take_running_cluster();
         for _ in 0..3 {
-            let Some((cluster, _)) = running
-                .and_then(|_| Sources::find(&Default::default()).ok()?.take_running_cluster())
-            else {
-                break;
-            };
+            let Some((cluster, _)) = running.and_then(|_| ask()) else { break };
             if are_right(firewall, store, &rule_context, Some(&cluster)).await? == Some(true) {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(600)).await;
         }
-        report.latent_error(
-            "rules",
-            format!("the {family} rules differ from what the Services call for"),
-            fix,
-        );
+        let problem = format!("the {family} rules differ from what the Services call for");
+        report.latent_error("rules", problem, fix);
     }
     Ok(())
 }

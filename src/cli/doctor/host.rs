@@ -52,20 +52,14 @@ pub fn check(context: &CheckContext, report: &mut Report) {
         let problem = format!(
             "the conntrack table holds {count} of {limit} flows; when full, new connections are dropped"
         );
-        report.add(
-            severity,
-            "conntrack",
-            problem,
-            format!("sysctl -w {}={}", sysctl::dotted(sysctl::CONNTRACK_MAX), limit * 2),
-        );
+        let fix = format!("sysctl -w {}={}", sysctl::dotted(sysctl::CONNTRACK_MAX), limit * 2);
+        report.add(severity, "conntrack", problem, fix);
     }
     // Only an active proxy has tried to set the conntrack sysctls.
     if context.sources.running.as_ref().is_some_and(|proxy| proxy.standby.is_none()) {
         for (path, wanted) in sysctl::conntrack_changes(&settings.conntrack) {
-            let problem = format!(
-                "{} is not {wanted}; it is read-only here, or was changed",
-                sysctl::dotted(&path)
-            );
+            let name = sysctl::dotted(&path);
+            let problem = format!("{name} is not {wanted}; it is read-only here, or was changed");
             report.warning("sysctl", problem, format!("on the host: echo {wanted} > {path}"));
         }
     }

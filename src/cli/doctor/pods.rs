@@ -19,23 +19,16 @@ const CHECK: &str = "pod-path";
 /// Finds this node's pods. Other containers have veth pairs too, so a pod is recognised by its
 /// address, or by the name that the container runtime gives its namespace.
 pub fn find(context: &CheckContext, report: &mut Report) -> Vec<PodNamespace> {
-    let endpoints = context.cluster.iter().flat_map(|cluster| {
-        context
-            .node_configs
-            .0
-            .iter()
-            .flat_map(|node_config| model::local_pod_ips(cluster, node_config))
-    });
-    let ranges: Vec<IpNet> = context.pod_ranges().chain(endpoints.map(IpNet::from)).collect();
-    let is_pod = |pod_namespace: &PodNamespace| {
-        pod_namespace.path.to_string_lossy().starts_with("/run/netns/cni-")
-            || pod_namespace
-                .addresses
-                .iter()
-                .any(|net| ranges.iter().any(|it| it.contains(&net.addr())))
+    let mut ranges: Vec<IpNet> = context.pod_ranges().collect();
+    if let Some(cluster) = &context.cluster {
+        let endpoints = |node_config| model::local_pod_ips(cluster, node_config);
+        ranges.extend(context.node_configs.0.iter().flat_map(endpoints).map(IpNet::from));
+    }
+    let is_pod = |it: &PodNamespace| {
+        it.path.to_string_lossy().starts_with("/run/netns/cni-")
+            || it.addresses.iter().any(|net| ranges.iter().any(|range| range.contains(&net.addr())))
     };
-    let pods = pod_namespaces::find()
-        .map(|pod_namespaces| pod_namespaces.into_iter().filter(is_pod).collect::<Vec<_>>());
+    let pods = pod_namespaces::find().map(|all| Vec::from_iter(all.into_iter().filter(is_pod)));
     let why = match pods {
         Ok(pods) if !pods.is_empty() => return pods,
         _ if crate::host::is_in_pod() => {
@@ -70,12 +63,8 @@ pub fn check_links(pods: &[PodNamespace], report: &mut Report) {
         let Some(ip) = pod.addresses.first().map(IpNet::addr) else { continue };
         let problem = format!("the link {} is down, so the pod at {ip} reaches nothing", link.name);
         let severity = if pods.iter().any(is_linked) { Severity::Warning } else { Severity::Error };
-        report.add(
-            severity,
-            CHECK,
-            problem,
-            format!("{prefix}ip link set {} up", quoted(&link.name)),
-        );
+        let fix = format!("{prefix}ip link set {} up", quoted(&link.name));
+        report.add(severity, CHECK, problem, fix);
     }
 }
 
@@ -91,12 +80,8 @@ pub fn try_from_some(pods: &[PodNamespace], request: Request, to: SocketAddr) ->
         let ip = Family::of(to.ip()).first(&PodNamespace::ips(pod_namespace))?;
         Some(Connection { request, from: Some(Pod { pod_namespace, ip }), to })
     };
-    let connections: Vec<_> = pods
-        .iter()
-        .filter(|pod| is_linked(pod))
-        .filter_map(connection)
-        .take(MAX_PODS_TRIED)
-        .collect();
+    let linked = pods.iter().filter(|pod| is_linked(pod));
+    let connections: Vec<_> = linked.filter_map(connection).take(MAX_PODS_TRIED).collect();
     Outcomes(connections.iter().copied().zip(Connection::attempt_all(&connections)).collect())
 }
 
@@ -117,25 +102,21 @@ impl Outcomes<'_> {
             let (Err(error), Some(Pod { ip, pod_namespace })) = (outcome, connection.from) else {
                 continue;
             };
-            let failure = format!("the pod at {ip} cannot reach {what} at {}", connection.to);
+            let to = connection.to;
+            let failure = format!("the pod at {ip} cannot reach {what} at {to}");
             match tracing::find_drop_rule(&context.firewall.iptables.0, *connection).await {
                 Some(drop_rule) if drop_rule.is_network_policy() => denied.push(drop_rule),
                 Some(drop_rule) => {
                     let severity = if is_reached { Severity::Warning } else { Severity::Error };
+                    let ranges = context.ranges_to_admit(Family::of(ip), Some(pod_namespace));
                     let fix = match drop_rule.is_ours() {
-                        true => format!(
-                            "check --cluster-cidr, and see: edge-kube-proxy explain {}",
-                            connection.to
-                        ),
-                        false => drop_rule
-                            .fix(&context.ranges_to_admit(Family::of(ip), Some(pod_namespace))),
+                        true => {
+                            format!("check --cluster-cidr, and see: edge-kube-proxy explain {to}")
+                        }
+                        false => drop_rule.fix(&ranges),
                     };
-                    report.add(
-                        severity,
-                        CHECK,
-                        format!("{failure}: {drop_rule} drops its packets"),
-                        fix,
-                    );
+                    let problem = format!("{failure}: {drop_rule} drops its packets");
+                    report.add(severity, CHECK, problem, fix);
                     return true;
                 }
                 None if connection.is_inconclusive(error) => {}

@@ -9,6 +9,7 @@ use model::objects::{Policy, split_name};
 use model::{Candidate, Cluster, NodePortsOn, PortPlan, Verdict};
 
 use super::connection::{Connection, Request, describe_error};
+use super::drop_rule::quoted;
 use super::{CheckContext, Report, Tried, pods, traffic};
 use crate::host::pod_namespaces::PodNamespace;
 
@@ -22,12 +23,8 @@ pub async fn check(
     pods: &[PodNamespace],
     report: &mut Report,
 ) {
-    let plans: Vec<_> = context
-        .node_configs
-        .0
-        .iter()
-        .flat_map(|node_config| PortPlan::all(cluster, name, node_config))
-        .collect();
+    let ports = |node_config| PortPlan::all(cluster, name, node_config);
+    let plans: Vec<_> = context.node_configs.0.iter().flat_map(ports).collect();
     if plans.is_empty() {
         let problem =
             format!("there is no Service {name} with a ClusterIP for this proxy to serve");
@@ -47,11 +44,7 @@ pub async fn check(
 
 fn kubectl(service: &str, command: &str) -> String {
     let (namespace, name) = split_name(service);
-    format!(
-        "kubectl -n {} {command} {}",
-        super::drop_rule::quoted(namespace),
-        super::drop_rule::quoted(name)
-    )
+    format!("kubectl -n {} {command} {}", quoted(namespace), quoted(name))
 }
 
 struct Port<'a> {
@@ -99,11 +92,8 @@ impl Port<'_> {
                 }
                 _ => "Its pods are not ready",
             };
-            report.error(
-                CHECK,
-                format!("{what} has no ready endpoint. {why}"),
-                kubectl(name, "describe service"),
-            );
+            let problem = format!("{what} has no ready endpoint. {why}");
+            report.error(CHECK, problem, kubectl(name, "describe service"));
             return false;
         }
         if endpoints.len() > MAX_ENDPOINTS_TRIED {
@@ -122,13 +112,11 @@ impl Port<'_> {
         let refusals =
             faults.iter().filter(|(_, error)| error.kind() == ErrorKind::ConnectionRefused);
         if refusals.count() == endpoints.len() {
+            let open_ports = endpoints.iter().find_map(|it| self.open_ports(it.address.ip()));
             let problem = format!(
                 "no endpoint of {what} listens on port {}, so its targetPort is probably wrong{}",
                 endpoints[0].address.port(),
-                endpoints
-                    .iter()
-                    .find_map(|it| self.open_ports(it.address.ip()))
-                    .unwrap_or(", unless a NetworkPolicy rejects this node".into())
+                open_ports.unwrap_or(", unless a NetworkPolicy rejects this node".into())
             );
             report.error("target-port", problem, kubectl(name, "edit service"));
         } else {
@@ -158,8 +146,7 @@ impl Port<'_> {
             let port = u16::from_str_radix(port, 16).ok()?;
             Some(if is_loopback { format!("{port} (on localhost only)") } else { port.to_string() })
         };
-        let ports: Vec<_> =
-            sockets.lines().filter_map(place).collect::<BTreeSet<_>>().into_iter().collect();
+        let ports = Vec::from_iter(BTreeSet::from_iter(sockets.lines().filter_map(place)));
         (!ports.is_empty()).then(|| format!(". The pod at {ip} listens on {}", ports.join(", ")))
     }
 

@@ -122,10 +122,8 @@ struct Counts {
 impl Counts {
     async fn read(system: &System, tables: Tables) -> Option<Counts> {
         let mut counts = Counts::default();
-        system
-            .print(tables, true, &mut |line| counts.read_line(line).unwrap_or_default())
-            .await
-            .ok()?;
+        let mut each_line = |line: &str| counts.read_line(line).unwrap_or_default();
+        system.print(tables, true, &mut each_line).await.ok()?;
         Some(counts)
     }
 

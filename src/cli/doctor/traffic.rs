@@ -37,18 +37,16 @@ pub async fn check(
             // The other Services do not need the API server.
             let is_expected_to_fail = check == "api-service" && context.is_api_server_down;
             let worst = if is_expected_to_fail { Severity::Warning } else { Severity::Error };
-            if let Some(connection) = from_the_node(check, what, worst, &plan, report) {
-                if check == "dns" {
-                    localities
-                        .extend(plan.chosen(plan.service.internal_policy).map(|it| it.locality));
-                    let remote = to_remote_endpoint(&plan);
-                    reached
-                        .extend(remote.map(|connection| {
-                            (format!("an endpoint of {what}"), connection, true)
-                        }));
+            let Some(connection) = from_the_node(check, what, worst, &plan, report) else {
+                continue;
+            };
+            if check == "dns" {
+                localities.extend(plan.chosen(plan.service.internal_policy).map(|it| it.locality));
+                if let Some(remote) = to_remote_endpoint(&plan) {
+                    reached.push((format!("an endpoint of {what}"), remote, true));
                 }
-                reached.push((what.to_owned(), connection, true));
             }
+            reached.push((what.to_owned(), connection, true));
         }
         // If the API server and cluster DNS run on this node, they do not test the path to other
         // nodes, so other Services are tried too.
@@ -56,22 +54,13 @@ pub async fn check(
             reached.extend(other_service(cluster, node_config, "the Service", to_cluster_ip));
         }
         if !pods.is_empty() && !localities.contains(&Locality::Remote) {
-            reached.extend(other_service(
-                cluster,
-                node_config,
-                "an endpoint of the Service",
-                to_remote_endpoint,
-            ));
+            let what = "an endpoint of the Service";
+            reached.extend(other_service(cluster, node_config, what, to_remote_endpoint));
         }
-        if reached.is_empty()
-            && !pods.is_empty()
-            && cluster.cluster_ips(node_config.family).next().is_some()
-        {
+        let family = node_config.family;
+        if reached.is_empty() && !pods.is_empty() && cluster.cluster_ips(family).next().is_some() {
             let why = "the node itself reached none to compare with";
-            report.untested.push(format!(
-                "the way from pods to {} Services, because {why}",
-                node_config.family
-            ));
+            report.untested.push(format!("the way from pods to {family} Services, because {why}"));
         }
         for (what, Connection { request, to, .. }, is_open_to_all) in reached {
             let outcomes = pods::try_from_some(pods, request, to);
@@ -90,10 +79,8 @@ fn to_cluster_ip(plan: &PortPlan) -> Option<Connection<'static>> {
 /// A ClusterIP picks its endpoint by chance, so one on another node is first asked directly.
 fn to_remote_endpoint(plan: &PortPlan) -> Option<Connection<'static>> {
     let mut endpoints = plan.chosen(plan.service.internal_policy).take(MAX_ENDPOINTS_TRIED);
-    Some(Connection {
-        to: endpoints.find(|it| it.locality == Locality::Remote)?.address,
-        ..to_cluster_ip(plan)?
-    })
+    let to = endpoints.find(|it| it.locality == Locality::Remote)?.address;
+    Some(Connection { to, ..to_cluster_ip(plan)? })
 }
 
 /// Some other TCP Service that this node reaches, and that is not served by the node itself.
@@ -103,14 +90,12 @@ fn other_service(
     what: &str,
     connection: fn(&PortPlan) -> Option<Connection<'static>>,
 ) -> Option<(String, Connection<'static>, bool)> {
-    let others = cluster.services().filter(|service| &*service.name != API_SERVICE);
-    let plans = others
-        .flat_map(|service| PortPlan::all(cluster, &service.name, node_config))
-        .filter(|plan| {
-            let mut endpoints = plan.chosen(plan.service.internal_policy);
-            plan.port.protocol == Protocol::Tcp
-                && endpoints.any(|it| !node_config.is_local(it.address.ip()))
-        });
+    let plans = cluster.ports(node_config).filter(|plan| {
+        let mut endpoints = plan.chosen(plan.service.internal_policy);
+        &*plan.service.name != API_SERVICE
+            && plan.port.protocol == Protocol::Tcp
+            && endpoints.any(|it| !node_config.is_local(it.address.ip()))
+    });
     let connections = plans.filter_map(|plan| {
         Some((format!("{what} {}", plan.service.name), connection(&plan)?, false))
     });

@@ -76,10 +76,8 @@ impl Explanation {
             let leads_there = |at: &Frontend| {
                 plan.policy_rules_at(*at).iter().any(|one| one.policy == group.policy)
             };
-            let chains = plan
-                .frontends()
-                .filter(leads_there)
-                .map(|at| nftables::chain_at(context, plan, at));
+            let frontends = plan.frontends().filter(leads_there);
+            let chains = frontends.map(|at| nftables::chain_at(context, plan, at));
             group.chain = Vec::from_iter(BTreeSet::from_iter(chains)).join(", ");
         }
         let matters = |feature: &Feature| match feature {

@@ -53,8 +53,7 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
 
     let mut explanations = Vec::new();
     for context in &contexts.0 {
-        let (services, node_config) = (cluster.services(), &context.node_config);
-        let plans = services.flat_map(|it| PortPlan::all(&cluster, &it.name, node_config));
+        let plans = cluster.ports(&context.node_config);
         for plan in plans.filter(|plan| matches_target(target, context, plan)) {
             explanations.push(Explanation::new(context, &plan, is_native, counters.as_ref()));
         }

@@ -37,10 +37,8 @@ fn address(address: &Address) -> Tree {
             ranges.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
         ),
     }));
-    Tree(
-        format!("{kind} {at}  policy {policy:?}, masqueraded {masquerade}"),
-        notes.into_iter().map(Tree::leaf).collect(),
-    )
+    let title = format!("{kind} {at}  policy {policy:?}, masqueraded {masquerade}");
+    Tree(title, notes.into_iter().map(Tree::leaf).collect())
 }
 
 fn group(group: &EndpointGroup) -> Tree {
@@ -48,12 +46,8 @@ fn group(group: &EndpointGroup) -> Tree {
         "served" => paint(Colour::Dim, &group.chain),
         verdict => paint(Colour::Red, &format!("none usable, so connections are {verdict}")),
     };
-    let width = group
-        .endpoints
-        .iter()
-        .map(|endpoint| endpoint.address.to_string().len())
-        .max()
-        .unwrap_or(0);
+    let widths = group.endpoints.iter().map(|endpoint| endpoint.address.to_string().len());
+    let width = widths.max().unwrap_or(0);
     let endpoints = group.endpoints.iter().map(|endpoint| endpoint_line(endpoint, width)).collect();
     Tree(format!("{:?} endpoints  {outcome}", group.policy), endpoints)
 }

@@ -82,10 +82,9 @@ impl Context {
 
     /// The verdict that this kernel can carry out: without REJECT, it drops instead.
     pub fn feasible(&self, verdict: Verdict) -> Verdict {
-        if verdict == Verdict::Reject && !self.has(Feature::Reject) {
-            Verdict::Drop
-        } else {
-            verdict
+        match verdict {
+            Verdict::Reject if !self.has(Feature::Reject) => Verdict::Drop,
+            _ => verdict,
         }
     }
 }

@@ -4,8 +4,9 @@ use std::fmt::{self, Write};
 
 use ring::digest;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Table {
+    #[default]
     Filter,
     Nat,
 }

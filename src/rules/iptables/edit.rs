@@ -9,7 +9,7 @@ use super::{Chain, Rule, Table};
 const CHAIN_ENTRIES: i64 = 2;
 const MANY_CHAINS: usize = 1000;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Edit {
     pub table: Table,
     /// Whether a jump into our chains, or a rule of ours in a shared one, was missing altogether.
@@ -29,18 +29,7 @@ pub struct Edit {
 
 impl Edit {
     pub(super) fn new(table: Table) -> Edit {
-        let (written, emptied, deleted, additions, removals) = Default::default();
-        Edit {
-            table,
-            lacks_hooks: false,
-            written,
-            emptied,
-            deleted,
-            additions,
-            removals,
-            rule_growth: 0,
-            chain_growth: 0,
-        }
+        Edit { table, ..Edit::default() }
     }
 
     /// `old_length` is how many rules the chain holds now, if it exists.

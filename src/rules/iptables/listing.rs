@@ -248,19 +248,15 @@ impl Listing {
     }
 
     pub fn scan_result(&self) -> ScanResult {
-        let forward_is_closed = self.forward_policy_drops && !self.forward_has_plugin_rules;
-        let drops_by_default = self.scan_result.drops_by_default || self.ends_in_a_drop();
-        let kube_proxy_digest = if self.scan_result.kube_proxy_rules { self.digest() } else { 0 };
-        let has_jumps = self.enters_services("PREROUTING") && self.enters_services("OUTPUT");
-        let has_service_rules = self.has_rules_in(Table::Nat, "KUBE-SERVICES");
+        let found = self.scan_result;
         ScanResult {
-            forward_is_closed,
-            drops_by_default,
-            kube_proxy_digest,
-            has_jumps,
-            has_service_rules,
-            own_rules: self.scan_result.proxy_rules && !self.scan_result.kube_proxy_rules,
-            ..self.scan_result
+            forward_is_closed: self.forward_policy_drops && !self.forward_has_plugin_rules,
+            drops_by_default: found.drops_by_default || self.ends_in_a_drop(),
+            kube_proxy_digest: if found.kube_proxy_rules { self.digest() } else { 0 },
+            has_jumps: self.enters_services("PREROUTING") && self.enters_services("OUTPUT"),
+            has_service_rules: self.has_rules_in(Table::Nat, "KUBE-SERVICES"),
+            own_rules: found.proxy_rules && !found.kube_proxy_rules,
+            ..found
         }
     }
 

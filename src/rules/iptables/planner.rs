@@ -88,9 +88,7 @@ impl Planner {
     pub fn take_edits(&mut self) -> Vec<Edit> {
         self.refresh();
         let mut edits = Vec::from(Table::BOTH.map(|table| self.ruleset.take_edit(table)));
-        edits.retain(|edit| {
-            !edit.is_empty() && skeleton::tables(&self.context).any(|table| table == edit.table)
-        });
+        edits.retain(|edit| !edit.is_empty() && skeleton::has_table(&self.context, edit.table));
         edits
     }
 

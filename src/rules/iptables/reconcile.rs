@@ -40,25 +40,23 @@ pub(super) fn repairs(context: &Context, wanted: &Ruleset, listing: &Listing) ->
         remove(stale, listed, &[], &mut edit);
         edit
     };
-    skeleton::tables(context).map(repair).filter(|edit| !edit.is_empty()).collect()
+    let tables = Table::BOTH.into_iter().filter(|table| skeleton::has_table(context, *table));
+    tables.map(repair).filter(|edit| !edit.is_empty()).collect()
 }
 
 /// Whether rules from an earlier run look usable: their hooks exist, and no chain was flushed.
 pub fn looks_intact(context: &Context, listing: &Listing) -> bool {
     let hooked = |hook: &Hook| {
-        skeleton::tables(context).all(|table| table != hook.table)
+        !skeleton::has_table(context, hook.table)
             || !copies(hook, listing.table(hook.table)).is_empty()
     };
     let may_be_empty = |name: &str| {
         name.starts_with("KUBE-FW-")
             || ["-MASQ", "NODEPORTS", "CANARY"].iter().any(|part| name.contains(part))
     };
+    let mut chains = listing.table(Table::Nat).owned.iter();
     skeleton::hooks(context).iter().all(hooked)
-        && listing
-            .table(Table::Nat)
-            .owned
-            .iter()
-            .all(|(name, chain)| chain.length > 0 || may_be_empty(name))
+        && chains.all(|(name, chain)| chain.length > 0 || may_be_empty(name))
 }
 
 /// Removes all that a proxy wrote. The localnet guard never goes if kubelet has a use for it.
@@ -88,11 +86,8 @@ pub fn removal(listing: &Listing, removal: Removal) -> Vec<Edit> {
         remove(names, listed, &hooks, &mut edit);
         edit
     };
-    [Table::Nat, Table::Filter]
-        .into_iter()
-        .map(edit_table)
-        .filter(|edit| !edit.is_empty())
-        .collect()
+    let edits = [Table::Nat, Table::Filter].map(edit_table);
+    edits.into_iter().filter(|edit| !edit.is_empty()).collect()
 }
 
 /// Whether `KUBE-FIREWALL` holds the localnet guard, and no other program uses that chain.
@@ -120,11 +115,8 @@ fn holds(listed: &TableListing, name: &str, found: ListedChain, rules: &[Rule]) 
         return true;
     }
     // Kubelets before 1.27 append their own version of these rules, again each minute.
-    let mut installed = listed
-        .shared
-        .iter()
-        .filter(|rule| rule.chain == name)
-        .map(|rule| ParsedRule::of(&rule.text));
+    let in_chain = listed.shared.iter().filter(|rule| rule.chain == name);
+    let mut installed = in_chain.map(|rule| ParsedRule::of(&rule.text));
     SHARED_WITH_KUBELET.contains(&name)
         && installed.by_ref().take(rules.len()).fold(0, |digest, rule| rule.extend(digest))
             == digest

@@ -101,10 +101,8 @@ impl Match {
     fn module(&self) -> Option<&'static str> {
         use Match::*;
         match self {
-            Source(_) | NotSource(_) | SourceBits { .. } | Destination(_) | NotDestination(_) => {
-                None
-            }
-            Interface(_) | NotInterface(_) | Protocol(_) => None,
+            Source(_) | NotSource(_) | SourceBits { .. } | Protocol(_) => None,
+            Destination(_) | NotDestination(_) | Interface(_) | NotInterface(_) => None,
             Ports(protocol, ..) | SourcePorts(protocol, ..) => Some(protocol.name()),
             State(_) | NotState(_) | OriginalDestination(_) | OriginalPorts(..) => {
                 Some("conntrack")
@@ -146,12 +144,8 @@ impl fmt::Display for Match {
             Match::Source(net) => write!(f, "-s {net}"),
             Match::NotSource(net) => write!(f, "! -s {net}"),
             Match::SourceBits { family, bits, mask } => {
-                write!(
-                    f,
-                    "-s {}/{}",
-                    family.address((*bits).into()),
-                    family.address((*mask).into())
-                )
+                let [bits, mask] = [*bits, *mask].map(|low_bits| family.address(low_bits.into()));
+                write!(f, "-s {bits}/{mask}")
             }
             Match::Destination(net) => write!(f, "-d {net}"),
             Match::NotDestination(net) => write!(f, "! -d {net}"),
@@ -171,11 +165,8 @@ impl fmt::Display for Match {
                 write!(f, "--mode random --probability 0.{ten_digits:010}")
             }
             Match::Recent(endpoint, seconds) => {
-                write!(
-                    f,
-                    "--update --seconds {seconds} --reap --name {}",
-                    Chain::Endpoint(*endpoint)
-                )
+                let list = Chain::Endpoint(*endpoint);
+                write!(f, "--update --seconds {seconds} --reap --name {list}")
             }
             Match::Remember(endpoint) => write!(f, "--set --name {}", Chain::Endpoint(*endpoint)),
             Match::Comment(text) => write!(f, "--comment \"{text}\""),

@@ -51,9 +51,3 @@ impl Ruleset {
         edit
     }
 }
-
-impl PartialEq for Ruleset {
-    fn eq(&self, other: &Ruleset) -> bool {
-        self.chains == other.chains
-    }
-}

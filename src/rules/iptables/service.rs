@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::rc::Rc;
 
+use ipnet::IpNet;
 use model::kernel::Feature;
 use model::net::Protocol;
 use model::objects::Policy;
@@ -26,13 +27,12 @@ pub struct ServiceRules {
 impl ServiceRules {
     pub fn new(context: &Context, ports: &[PortPlan]) -> ServiceRules {
         let (mut chains, mut claims) = (BTreeMap::new(), Vec::new());
-        for plan in
-            ports.iter().filter(|p| p.port.protocol != Protocol::Sctp || context.has(Feature::Sctp))
-        {
+        let is_supported = |protocol| protocol != Protocol::Sctp || context.has(Feature::Sctp);
+        for plan in ports.iter().filter(|plan| is_supported(plan.port.protocol)) {
             let hash = port_hash(plan);
             PortRules { context, plan, hash, chains: &mut chains, claims: &mut claims }.write();
         }
-        claims.retain(|claim| skeleton::tables(context).any(|table| table == claim.tree.0));
+        claims.retain(|claim| skeleton::has_table(context, claim.tree.0));
         claims.sort();
         claims.dedup();
         ServiceRules { chains: chains.into_iter().collect(), claims: claims.into() }
@@ -50,7 +50,7 @@ impl ServiceRules {
         let own = self
             .chains
             .iter()
-            .flat_map(|(chain, rules)| rules.iter().map(|r| (Table::Nat, *chain, r)));
+            .flat_map(|(chain, rules)| rules.iter().map(|rule| (Table::Nat, *chain, rule)));
         own.chain(self.entries())
     }
 
@@ -139,12 +139,8 @@ impl PortRules<'_> {
         }
         if let Some(port) = self.plan.service.health_check_port {
             let rule = Rule::new(Match::port(Protocol::Tcp, port), Target::Accept);
-            self.push(
-                (Table::Filter, Chain::NodePorts),
-                Key::new(None, Protocol::Tcp, port),
-                Precedence::FIRST,
-                rule,
-            );
+            let key = Key::new(None, Protocol::Tcp, port);
+            self.push((Table::Filter, Chain::NodePorts), key, Precedence::FIRST, rule);
         }
     }
 
@@ -159,17 +155,15 @@ impl PortRules<'_> {
         for sources in masqueraded.map_or(Vec::new(), |clients| self.sources(clients)) {
             if self.context.has(Feature::Mark) {
                 // External traffic passes this chain too, but its masquerading is already decided.
-                let only_cluster_ip = self
-                    .plan
-                    .is_external()
-                    .then(|| Match::Destination(self.plan.cluster_ip.into()));
+                let to_cluster_ip = Match::Destination(self.plan.cluster_ip.into());
+                let only_cluster_ip = self.plan.is_external().then_some(to_cluster_ip);
                 head.push(Rule::jump(sources.into_iter().chain(only_cluster_ip), Chain::MarkMasq));
             } else {
                 self.masquerade_without_mark(frontend, sources.as_slice());
             }
         }
         let chain = self.picking_chain(policy, head);
-        self.claim((Table::Nat, Chain::Services), frontend, Target::Jump(chain));
+        self.send_to(chain, frontend);
     }
 
     /// Alternatives that together match the connections of `clients`.
@@ -199,31 +193,25 @@ impl PortRules<'_> {
         let frontends = || plan.frontends().filter(|frontend| frontend.is_external());
         if let Some(refusal) = self.refusal(policy) {
             for frontend in frontends() {
-                let is_node_port = matches!(frontend, Frontend::NodePort(_));
-                let root =
-                    if is_node_port { Chain::ClosedNodePorts } else { Chain::ExternalServices };
+                let root = match frontend {
+                    Frontend::NodePort(_) => Chain::ClosedNodePorts,
+                    _ => Chain::ExternalServices,
+                };
                 self.claim((Table::Filter, root), frontend, refusal);
             }
         }
         if plan.verdict(policy) == Verdict::Reject {
             return;
         }
-        let external = self.external_chain();
-        for ip in plan.external_ips() {
-            self.claim(
-                (Table::Nat, Chain::Services),
-                Frontend::ExternalIp(ip),
-                Target::Jump(external),
-            );
+        let (external, allowed) = (self.external_chain(), plan.allowed_sources());
+        for frontend in frontends() {
+            match (frontend, &allowed) {
+                (Frontend::LoadBalancer(_), Some(ranges)) => {
+                    self.restrict(frontend, ranges, external)
+                }
+                _ => self.send_to(external, frontend),
+            }
         }
-        if let Some(port) = plan.port.node_port {
-            self.claim(
-                (Table::Nat, Chain::NodePorts),
-                Frontend::NodePort(port),
-                Target::Jump(external),
-            );
-        }
-        self.load_balancer(external);
         if !self.context.has(Feature::Mark) {
             for sources in self.masqueraded_outside() {
                 frontends().for_each(|frontend| self.masquerade_without_mark(frontend, &sources));
@@ -271,28 +259,15 @@ impl PortRules<'_> {
         Chain::External(self.hash)
     }
 
-    fn load_balancer(&mut self, external: Chain) {
-        let plan = self.plan;
-        let allowed = plan.allowed_sources();
-        let entry = if allowed.is_some() { Chain::SourceRanges(self.hash) } else { external };
-        for ip in plan.load_balancer_ips() {
-            self.claim(
-                (Table::Nat, Chain::Services),
-                Frontend::LoadBalancer(ip),
-                Target::Jump(entry),
-            );
-            if let Some(allowed) = &allowed {
-                let admit = |range: &_| Rule::jump([Match::Source(*range)], external);
-                self.chains.entry(entry).or_insert_with(|| allowed.iter().map(admit).collect());
-                // A client outside the source ranges is not translated, so its packets reach the
-                // filter table with this address.
-                self.claim(
-                    (Table::Filter, Chain::ProxyFirewall),
-                    Frontend::LoadBalancer(ip),
-                    Target::Drop,
-                );
-            }
-        }
+    /// Sends only the `allowed` clients of a load balancer on to the chain `external`.
+    fn restrict(&mut self, frontend: Frontend, allowed: &[IpNet], external: Chain) {
+        let chain = Chain::SourceRanges(self.hash);
+        let admit = |range: &_| Rule::jump([Match::Source(*range)], external);
+        self.chains.entry(chain).or_insert_with(|| allowed.iter().map(admit).collect());
+        self.send_to(chain, frontend);
+        // A client outside the source ranges is not translated, so its packets reach the filter
+        // table with this address.
+        self.claim((Table::Filter, Chain::ProxyFirewall), frontend, Target::Drop);
     }
 
     /// Writes the chain that picks an endpoint, unless this port has it already.
@@ -316,10 +291,8 @@ impl PortRules<'_> {
             Rule::new(matches, targets[index])
         };
         if let Some(seconds) = affinity {
-            rules.extend(
-                (0..targets.len())
-                    .map(|index| rule(vec![Match::Recent(memory(index), seconds)], index)),
-            );
+            let recall = |index| rule(vec![Match::Recent(memory(index), seconds)], index);
+            rules.extend((0..targets.len()).map(recall));
         }
         let pick_among = |members: Range<usize>| {
             let picks = balance::picks(self.context, plan, &addresses[members.clone()]);
@@ -345,29 +318,22 @@ impl PortRules<'_> {
 
     /// The DNAT target, or a jump to a chain that first marks hairpin traffic for masquerading.
     fn endpoint_target(&mut self, candidate: &Candidate) -> Target {
-        let (ip, dnat) = (
-            candidate.address.ip(),
-            Target::Dnat(candidate.address.ip(), candidate.address.port()),
-        );
+        let ip = candidate.address.ip();
+        let dnat = Target::Dnat(ip, candidate.address.port());
         if !self.plan.may_hairpin(candidate) {
             return dnat;
         }
         let hairpin = Match::Source(self.plan.hairpin_sources(candidate));
         if !self.context.has(Feature::Mark) {
             let matches = vec![hairpin, Match::Destination(ip.into()), Match::State("DNAT")];
-            self.claim_masquerade(
-                Chain::MasqHairpins,
-                Key::new(Some(ip), Protocol::Tcp, 0),
-                matches,
-            );
+            let key = Key::new(Some(ip), Protocol::Tcp, 0);
+            self.claim_masquerade(Chain::MasqHairpins, key, matches);
             return dnat;
         }
         let chain = Chain::Endpoint(endpoint_hash(self.plan, candidate.address));
         let protocol = Match::Protocol(self.plan.port.protocol);
-        self.chains.insert(
-            chain,
-            [Rule::jump([hairpin], Chain::MarkMasq), Rule::new([protocol], dnat)].into(),
-        );
+        let rules = [Rule::jump([hairpin], Chain::MarkMasq), Rule::new([protocol], dnat)];
+        self.chains.insert(chain, rules.into());
         Target::Jump(chain)
     }
 
@@ -379,13 +345,17 @@ impl PortRules<'_> {
         }
     }
 
+    /// Adds the nat rule that sends packets for `frontend` to `chain`.
+    fn send_to(&mut self, chain: Chain, frontend: Frontend) {
+        let root = if frontend.is_node_port() { Chain::NodePorts } else { Chain::Services };
+        self.claim((Table::Nat, root), frontend, Target::Jump(chain));
+    }
+
     /// Adds a rule that sends packets for `frontend` to `target`.
     fn claim(&mut self, tree: TreeId, frontend: Frontend, target: Target) {
         let ((ip, port), protocol) = (self.plan.destination(frontend), self.plan.port.protocol);
-        let matches = ip
-            .map(|ip| Match::Destination(ip.into()))
-            .into_iter()
-            .chain(Match::port(protocol, port));
+        let address = ip.map(|ip| Match::Destination(ip.into()));
+        let matches = address.into_iter().chain(Match::port(protocol, port));
         let precedence = self.plan.precedence_at(frontend);
         self.push(tree, Key::new(ip, protocol, port), precedence, Rule::new(matches, target));
     }
@@ -403,19 +373,11 @@ impl PortRules<'_> {
     /// Without xt_mark, the same matches both masquerade a connection and accept it in FORWARD.
     fn claim_masquerade(&mut self, root: Chain, key: Key, matches: Vec<Match>) {
         if let Some(masquerade) = skeleton::masquerade(self.context) {
-            self.push(
-                (Table::Nat, root),
-                key,
-                Precedence::FIRST,
-                Rule::new(matches.clone(), masquerade),
-            );
+            let rule = Rule::new(matches.clone(), masquerade);
+            self.push((Table::Nat, root), key, Precedence::FIRST, rule);
         }
-        self.push(
-            (Table::Filter, root),
-            key,
-            Precedence::FIRST,
-            Rule::new(matches, Target::Accept),
-        );
+        let rule = Rule::new(matches, Target::Accept);
+        self.push((Table::Filter, root), key, Precedence::FIRST, rule);
     }
 
     fn push(&mut self, tree: TreeId, key: Key, precedence: Precedence, rule: Rule) {

@@ -74,10 +74,8 @@ fn addressed_to(local: LocalAddresses) -> impl Iterator<Item = Match> {
     except.map(Match::NotDestination).into_iter().chain([to])
 }
 
-pub fn tables(context: &Context) -> impl Iterator<Item = Table> {
-    Table::BOTH
-        .into_iter()
-        .filter(|table| *table == Table::Nat || context.has(Feature::FilterTable))
+pub fn has_table(context: &Context, table: Table) -> bool {
+    table == Table::Nat || context.has(Feature::FilterTable)
 }
 
 pub(super) fn hooks(context: &Context) -> Vec<Hook> {
@@ -109,7 +107,7 @@ pub(super) fn fixed_chains(context: &Context) -> Vec<(TreeId, Vec<Rule>)> {
             chains.extend(Table::BOTH.map(|table| ((table, chain), vec![])));
         }
     }
-    chains.retain(|((table, _), _)| tables(context).any(|usable| usable == *table));
+    chains.retain(|((table, _), _)| has_table(context, *table));
     chains
 }
 
@@ -169,10 +167,8 @@ fn forward(context: &Context) -> Vec<Rule> {
     let accept =
         |text, what| Rule::new(comment(context, text).into_iter().chain([what]), Target::Accept);
     if context.has(Feature::Mark) {
-        rules.push(accept(
-            "kubernetes forwarding rules",
-            Match::Marked(context.node_config.masquerade_mark),
-        ));
+        let marked = Match::Marked(context.node_config.masquerade_mark);
+        rules.push(accept("kubernetes forwarding rules", marked));
     }
     rules.push(accept("kubernetes forwarding conntrack rule", Match::State("RELATED,ESTABLISHED")));
     if !context.has(Feature::Mark) {

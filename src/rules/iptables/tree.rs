@@ -227,36 +227,24 @@ impl Tree {
         let original = matches!(self.id.1, Chain::MasqAddresses | Chain::MasqNodePorts);
         if by_address {
             let free_bits = (span.0.address() ^ span.1.address()).count_ones() as u8;
-            let net = IpNet::new_assert(
-                self.family.address(span.0.address()),
-                self.family.bits() - free_bits,
-            );
-            return vec![if original {
-                Match::OriginalDestination(net)
-            } else {
-                Match::Destination(net)
-            }];
+            let start = self.family.address(span.0.address());
+            let net = IpNet::new_assert(start, self.family.bits() - free_bits);
+            let destination =
+                if original { Match::OriginalDestination } else { Match::Destination };
+            return vec![destination(net)];
         }
         let protocol = Protocol::ALL[(span.0.port >> 16) as usize];
         let (first, last) = (span.0.port as u16, span.1.port as u16);
-        let ports = if original {
-            Match::OriginalPorts(first, last)
-        } else {
-            Match::Ports(protocol, first, last)
+        let ports = match original {
+            true => Match::OriginalPorts(first, last),
+            false => Match::Ports(protocol, first, last),
         };
         vec![Match::Protocol(protocol), ports]
     }
 
     fn chain(&self, (first, last): Span) -> Chain {
-        let name = format!(
-            "{} {} {} {} {}",
-            self.id.1,
-            first.address(),
-            first.port,
-            last.address(),
-            last.port
-        );
-        Chain::Branch(Hash::of(name.as_bytes()))
+        let [first, last] = [first, last].map(|key| format!("{} {}", key.address(), key.port));
+        Chain::Branch(Hash::of(format!("{} {first} {last}", self.id.1).as_bytes()))
     }
 }
 

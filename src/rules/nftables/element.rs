@@ -124,6 +124,11 @@ impl ElementValue {
         }
     }
 
+    /// The one of the sorted `values` that has the same slot as this value.
+    pub(super) fn in_same_slot<'a>(&self, values: &'a [ElementValue]) -> Option<&'a ElementValue> {
+        values.binary_search_by_key(&self.slot(), ElementValue::slot).ok().map(|at| &values[at])
+    }
+
     pub fn chain(&self) -> Option<&ChainName> {
         if let ElementValue::Goto(chain) = self { Some(chain) } else { None }
     }

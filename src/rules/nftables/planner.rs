@@ -85,10 +85,7 @@ impl TablePlanner {
         }
         let skeleton = skeleton::chains(context);
         self.skeleton = skeleton.iter().map(|(name, _)| name.clone()).collect();
-        self.chains = Chains::new();
-        for (name, chain) in skeleton {
-            self.chains.insert(name, chain);
-        }
+        self.chains = skeleton.into_iter().collect();
         (self.context, self.has_synced_chains) = (Some(context.clone()), false);
         true
     }
@@ -130,10 +127,8 @@ impl TablePlanner {
         }
         self.elements = self.elements + after.len() - before.len();
         if before != after {
-            let pending = self
-                .pending
-                .entry(key)
-                .or_insert(Pending { installed: before, cause: Some(owner.clone()) });
+            let first_change = Pending { installed: before, cause: Some(owner.clone()) };
+            let pending = self.pending.entry(key).or_insert(first_change);
             if pending.installed == after && !self.is_uncertain {
                 self.pending.remove(&key);
             }
@@ -235,14 +230,10 @@ impl TablePlanner {
         let judge = |(name, chain): (&ChainName, &InstalledChain)| {
             let (listed, is_used) =
                 (listing.chains[name], chain.users > 0 || self.skeleton.contains(name));
+            let is_altered = !chain.is_right && self.chains.contains_key(name);
             match is_used {
                 true if listed.length == 0 => Damage::Gone,
-                true if !chain.is_right
-                    && self.chains.contains_key(name)
-                    && self.has_synced_chains =>
-                {
-                    Damage::Altered
-                }
+                true if is_altered && self.has_synced_chains => Damage::Altered,
                 true => Damage::None,
                 false if listed.hook.is_some() && self.has_synced_chains => Damage::Altered,
                 // An unused chain may be left from a commit of ours that failed midway.
@@ -314,14 +305,11 @@ impl TablePlanner {
             self.keys_of.get(service).into_iter().flatten().chain(given_up.map(|(key, _)| key))
         {
             let values = self.pending.get(key).map_or(self.desired_values(key), |it| &it.installed);
-            let in_slot = |slot| {
-                values.binary_search_by_key(&slot, ElementValue::slot).ok().map(|at| &values[at])
-            };
             for value in values {
                 if let ElementValue::Address(index, ip) = value
                     && let Some(ElementValue::TargetPort(port) | ElementValue::Port(_, port)) =
-                        in_slot(ElementValue::TargetPort(0).slot())
-                            .or(in_slot(ElementValue::Port(*index, 0).slot()))
+                        (ElementValue::TargetPort(0).in_same_slot(values))
+                            .or(ElementValue::Port(*index, 0).in_same_slot(values))
                 {
                     endpoints.insert(SocketAddr::new(*ip, *port));
                 }

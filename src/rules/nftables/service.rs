@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use model::firewall::{Context, LocalAddresses};
 use model::net::{self, Family};
 use model::objects::Policy;
-use model::{Clients, Frontend, Pods, PolicyRule, PortPlan, Precedence, Verdict};
+use model::{Clients, Frontend, NodeConfig, Pods, PolicyRule, PortPlan, Precedence, Verdict};
 use ring::digest;
 
 use super::{
@@ -27,7 +27,9 @@ pub(super) fn desired(
     chains: &mut Chains,
 ) -> Vec<(Key, Precedence, ElementValues)> {
     let (mut desired, member) = (Vec::new(), ElementValues::from([ElementValue::Member]));
+    let NodeConfig { family, is_in_nftables_mode, .. } = context.node_config;
     for plan in ports {
+        let protocol = plan.port.protocol;
         for frontend in plan.frontends() {
             let (ip, port) = plan.destination(frontend);
             // No packet has the address 0, and in the maps it stands for the node ports.
@@ -35,27 +37,13 @@ pub(super) fn desired(
                 continue;
             }
             let builder = FrontendBuilder::new(context, plan, frontend);
-            let key = Key::Frontend(
-                ip.unwrap_or(context.node_config.family.unspecified()),
-                plan.port.protocol,
-                port,
-            );
+            let key = Key::Frontend(ip.unwrap_or(family.unspecified()), protocol, port);
             desired.push((key, plan.precedence_at(frontend), builder.values(chains)));
-            if ip.is_none()
-                && builder.verdict() != Verdict::Serve
-                && !context.node_config.is_in_nftables_mode
-            {
-                let closed = FrontendBuilder {
-                    policy_rules: Vec::new(),
-                    pools: Vec::new(),
-                    target_port: None,
-                    ..builder
-                };
-                desired.push((
-                    Key::ClosedPort(plan.port.protocol, port),
-                    Precedence::FIRST,
-                    closed.values(chains),
-                ));
+            if ip.is_none() && builder.verdict() != Verdict::Serve && !is_in_nftables_mode {
+                let (policy_rules, pools) = (Vec::new(), Vec::new());
+                let closed = FrontendBuilder { policy_rules, pools, target_port: None, ..builder };
+                let key = Key::ClosedPort(protocol, port);
+                desired.push((key, Precedence::FIRST, closed.values(chains)));
             }
             let chosen = builder.pools.iter().flat_map(|pool| plan.chosen(pool.policy));
             for candidate in chosen.filter(|candidate| plan.may_hairpin(candidate)) {
@@ -65,7 +53,7 @@ pub(super) fn desired(
             }
         }
     }
-    let closed = ports.first().filter(|_| context.node_config.is_in_nftables_mode);
+    let closed = ports.first().filter(|_| is_in_nftables_mode);
     desired.extend(closed.map(|plan| (Key::ClusterIp(plan.cluster_ip), Precedence::FIRST, member)));
     desired
 }
@@ -94,11 +82,7 @@ struct Pool {
 }
 
 impl<'a> FrontendBuilder<'a> {
-    fn new(
-        context: &'a Context,
-        plan: &'a PortPlan<'a>,
-        frontend: Frontend,
-    ) -> FrontendBuilder<'a> {
+    fn new(context: &'a Context, plan: &'a PortPlan<'a>, frontend: Frontend) -> Self {
         let mut policy_rules = plan.policy_rules_at(frontend);
         policy_rules.retain(|policy_rule| plan.verdict(policy_rule.policy) == Verdict::Serve);
         let is_used =
@@ -144,7 +128,10 @@ impl<'a> FrontendBuilder<'a> {
     /// and rejects every client alike.
     fn allowed_sources(&self) -> Option<Vec<IpNet>> {
         let is_guarded = !self.pools.is_empty() || self.context.node_config.is_in_nftables_mode;
-        self.plan.sources_at(self.frontend).filter(|_| is_guarded)
+        match self.frontend {
+            Frontend::LoadBalancer(_) if is_guarded => self.plan.allowed_sources(),
+            _ => None,
+        }
     }
 
     fn lets_this_node_out(&self) -> bool {
@@ -152,9 +139,8 @@ impl<'a> FrontendBuilder<'a> {
     }
 
     fn name(&self) -> String {
-        let (plan, counts) = (self.plan, |index: usize| {
-            self.pools.get(index).map_or(0, |pool| pool.endpoints.len())
-        });
+        let plan = self.plan;
+        let counts = |index: usize| self.pools.get(index).map_or(0, |pool| pool.endpoints.len());
         let kind = match self.frontend {
             Frontend::ClusterIp(_) => "cluster-ip",
             Frontend::NodePort(_) => "node-port",
@@ -178,10 +164,9 @@ impl<'a> FrontendBuilder<'a> {
         if let Some(seconds) = plan.service.affinity_seconds.filter(|_| !self.pools.is_empty()) {
             name += "-sticky";
             let _infallible = write!(own, "{} {seconds}", plan.name());
-            self.pools
-                .iter()
-                .flat_map(|pool| &pool.endpoints)
-                .for_each(|to| own += &format!(" {to}"));
+            for to in self.pools.iter().flat_map(|pool| &pool.endpoints) {
+                own += &format!(" {to}");
+            }
         }
         if let Some(allowed) = self.allowed_sources() {
             name += "-sources";
@@ -257,34 +242,25 @@ impl<'a> FrontendBuilder<'a> {
     }
 
     fn choose_in(&self, pool: &Pool, add: &mut dyn FnMut(&[Term])) {
-        let (protocol, count) =
-            (|| Term::Protocol(self.plan.port.protocol), pool.endpoints.len() as u32);
+        let (protocol, count) = (self.plan.port.protocol, pool.endpoints.len() as u32);
         if let Some(seconds) = self.plan.service.affinity_seconds {
             let ids: Vec<u32> =
                 pool.endpoints.iter().map(|to| sticky_id(self.plan, seconds, *to)).collect();
+            let mut stick = |condition, id, to| {
+                let update = Term::UpdateSticky(id, seconds);
+                add(&[Term::Protocol(protocol), condition, update, Term::Dnat(to)]);
+            };
             for (to, id) in pool.endpoints.iter().zip(&ids) {
-                add(&[
-                    protocol(),
-                    Term::IsSticky(*id),
-                    Term::UpdateSticky(*id, seconds),
-                    Term::Dnat(*to),
-                ]);
+                stick(Term::IsSticky(*id), *id, *to);
             }
             for ((to, id), left) in pool.endpoints.iter().zip(&ids).zip((1..=count).rev()) {
-                add(&[
-                    protocol(),
-                    Term::OneIn(left),
-                    Term::UpdateSticky(*id, seconds),
-                    Term::Dnat(*to),
-                ]);
+                stick(Term::OneIn(left), *id, *to);
             }
         }
         let (is_node_port, has_one_port) =
-            (matches!(self.frontend, Frontend::NodePort(_)), self.target_port.is_some());
-        add(&[
-            protocol(),
-            Term::Pick(Pick { first: pool.first_index, count, is_node_port, has_one_port }),
-        ]);
+            (self.frontend.is_node_port(), self.target_port.is_some());
+        let pick = Pick { first: pool.first_index, count, is_node_port, has_one_port };
+        add(&[Term::Protocol(protocol), Term::Pick(pick)]);
     }
 }
 
@@ -314,11 +290,8 @@ fn all_but(family: Family, mut allowed: Vec<IpNet>) -> Vec<Term> {
     // The lowest address that is not yet accounted for.
     let (mut next, mut terms, highest) = (Some(0), Vec::new(), u128::MAX >> (128 - family.bits()));
     for range in allowed {
-        let (Some(open), first, last) =
-            (next, net::bits_of(range.network()), net::bits_of(range.broadcast()))
-        else {
-            break;
-        };
+        let Some(open) = next else { break };
+        let [first, last] = [range.network(), range.broadcast()].map(net::bits_of);
         terms.extend((open < first).then(|| span(open, first - 1)));
         next = (last < highest).then(|| open.max(last + 1));
     }

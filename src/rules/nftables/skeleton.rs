@@ -1,11 +1,13 @@
 //! The chains that exist even without any Service.
 
+use libc::{
+    NF_INET_FORWARD, NF_INET_LOCAL_IN, NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING,
+};
 use model::Verdict;
 use model::firewall::{Context, LocalAddresses, SnatMode};
 use model::net::{Family, IPV4_LOOPBACK};
 
-use super::{Chain, ChainName, Chains, Flow, Rule, Set, Term};
-use crate::nftables::Hook;
+use super::{Chain, ChainName, Chains, Flow, Hook, Rule, Set, Term};
 
 pub const SERVICES: &str = "services";
 /// Our base chains cannot have kube-proxy's names, since theirs have other priorities.
@@ -23,14 +25,12 @@ const LEAD_PRIORITY: i32 = -101;
 /// Just before iptables, so that we see the mark that we set.
 const SNAT_PRIORITY: i32 = 99;
 
-fn hooked(
-    name: &str,
-    is_nat: bool,
-    point: i32,
-    priority: i32,
-    rules: Vec<Rule>,
-) -> (ChainName, Chain) {
-    (name.into(), Chain { hook: Some(Hook { is_nat, point, priority }), rules })
+fn nat_chain(name: &str, point: i32, priority: i32, rules: Vec<Rule>) -> (ChainName, Chain) {
+    (name.into(), Chain { hook: Some(Hook { is_nat: true, point, priority }), rules })
+}
+
+fn filter_chain(name: &str, point: i32, rules: Vec<Rule>) -> (ChainName, Chain) {
+    (name.into(), Chain { hook: Some(Hook { is_nat: false, point, priority: 0 }), rules })
 }
 
 /// The contents of the guard table. kube-proxy in iptables mode deletes the table `kube-proxy` some
@@ -39,7 +39,7 @@ pub fn guard_chains(family: Family) -> Chains {
     // The kernel translates open connections only while some nat chain exists, and tracks them only
     // while some rule asks for their state.
     let rules = vec![[Term::Flow(Flow::New), Term::Accept].into()];
-    let keep_nat = hooked("keep-nat", true, libc::NF_INET_LOCAL_OUT, DNAT_PRIORITY, rules);
+    let keep_nat = nat_chain("keep-nat", NF_INET_LOCAL_OUT, DNAT_PRIORITY, rules);
     [keep_nat].into_iter().chain((family == Family::V4).then(localnet_guard)).collect()
 }
 
@@ -54,13 +54,7 @@ fn localnet_guard() -> (ChainName, Chain) {
         Term::Flow(Flow::Translated),
     ];
     let rules = harmless.into_iter().map(|term| [term, Term::Accept].into());
-    hooked(
-        LOCALNET_GUARD,
-        false,
-        libc::NF_INET_LOCAL_IN,
-        0,
-        rules.chain([[Term::Drop].into()]).collect(),
-    )
+    filter_chain(LOCALNET_GUARD, NF_INET_LOCAL_IN, rules.chain([[Term::Drop].into()]).collect())
 }
 
 pub(super) fn refusal(context: &Context, verdict: Verdict) -> Term {
@@ -72,32 +66,25 @@ pub(super) fn chains(context: &Context) -> Vec<(ChainName, Chain)> {
     let to_services = || vec![[Term::Jump(SERVICES)].into()];
     let mut chains = vec![
         (SERVICES.into(), Chain { hook: None, rules: services(context) }),
-        hooked(
-            "edge-postrouting",
-            true,
-            libc::NF_INET_POST_ROUTING,
-            SNAT_PRIORITY,
-            masquerading(context),
-        ),
-        hooked(NAT_OUTPUT, true, libc::NF_INET_LOCAL_OUT, DNAT_PRIORITY, to_services()),
-        hooked(NAT_PREROUTING, true, libc::NF_INET_PRE_ROUTING, DNAT_PRIORITY, to_services()),
+        nat_chain("edge-postrouting", NF_INET_POST_ROUTING, SNAT_PRIORITY, masquerading(context)),
+        nat_chain(NAT_OUTPUT, NF_INET_LOCAL_OUT, DNAT_PRIORITY, to_services()),
+        nat_chain(NAT_PREROUTING, NF_INET_PRE_ROUTING, DNAT_PRIORITY, to_services()),
     ];
-    for (name, point) in [
-        ("edge-lead-output", libc::NF_INET_LOCAL_OUT),
-        ("edge-lead-prerouting", libc::NF_INET_PRE_ROUTING),
-    ] {
+    for (name, point) in
+        [("edge-lead-output", NF_INET_LOCAL_OUT), ("edge-lead-prerouting", NF_INET_PRE_ROUTING)]
+    {
         let rules =
             to_this_node(context).map(|to| [Term::HasLead, to, Term::Jump(SERVICES)].into());
-        chains.push(hooked(name, true, point, LEAD_PRIORITY, rules.collect()));
+        chains.push(nat_chain(name, point, LEAD_PRIORITY, rules.collect()));
     }
     if context.node_config.drop_invalid {
         // An invalid packet would miss the reverse translation, and so reset the connection.
         let rules = vec![[Term::Flow(Flow::Invalid), Term::Drop].into()];
-        chains.push(hooked("edge-forward", false, libc::NF_INET_FORWARD, 0, rules));
+        chains.push(filter_chain("edge-forward", NF_INET_FORWARD, rules));
     }
     if !context.node_config.is_in_nftables_mode {
         let rules = vec![[Term::Flow(Flow::New), Term::ToPort(Set::ClosedPorts)].into()];
-        chains.push(hooked("edge-input", false, libc::NF_INET_LOCAL_IN, 0, rules));
+        chains.push(filter_chain("edge-input", NF_INET_LOCAL_IN, rules));
     }
     chains
 }

@@ -4,8 +4,10 @@ use std::fmt::{self, Display, Formatter};
 
 use model::net::{Family, Protocol};
 
-use super::{Chain, Change, Element, Field, FieldValue, Flow, Pick, Rule, Set, TablePlanner, Term};
-use crate::nftables::{Chains, GUARD_TABLE, TABLE, guard_chains};
+use super::{
+    Chain, Chains, Change, Element, Field, FieldValue, Flow, GUARD_TABLE, Pick, Rule, Set, TABLE,
+    TablePlanner, Term, guard_chains,
+};
 
 /// Displays a rule or a change of this family as `nft` would write it.
 pub struct NftSyntax<T>(pub Family, pub T);

@@ -63,12 +63,8 @@ impl<'a> Transaction<'a> {
         tasks: &'a [Task],
         limit: usize,
     ) -> (Transaction<'a>, usize) {
-        let mut transaction = Transaction {
-            planner,
-            changes: Vec::new(),
-            max_bytes: 0,
-            outcome: ChainStates::default(),
-        };
+        let (changes, outcome) = Default::default();
+        let mut transaction = Transaction { planner, changes, max_bytes: 0, outcome };
         for (count, task) in tasks.iter().enumerate() {
             let (length, max_bytes) = (transaction.changes.len(), transaction.max_bytes);
             match task {
@@ -140,14 +136,8 @@ impl<'a> Transaction<'a> {
         for key in keys {
             let Some(pending) = self.planner.pending.get(key) else { continue };
             let (old, new) = (&*pending.installed, self.planner.desired_values(key));
-            let in_same_slot = |value: &ElementValue, among: &'a [ElementValue]| {
-                among
-                    .binary_search_by_key(&value.slot(), ElementValue::slot)
-                    .ok()
-                    .map(|at| &among[at])
-            };
             for value in new {
-                let change = match in_same_slot(value, old) {
+                let change = match value.in_same_slot(old) {
                     Some(installed) if installed == value => continue,
                     Some(_) => Change::Replace(Element(key, value)),
                     None => Change::Add(Element(key, value)),
@@ -155,7 +145,7 @@ impl<'a> Transaction<'a> {
                 let is_switch = value.chain().is_some() || matches!(key, Key::ClusterIp(_));
                 if is_switch { &mut switches } else { &mut additions }.push(change);
             }
-            for value in old.iter().filter(|value| in_same_slot(value, new).is_none()) {
+            for value in old.iter().filter(|value| value.in_same_slot(new).is_none()) {
                 let change = Change::Delete(Element(key, value));
                 if value.chain().is_some() { &mut switches } else { &mut deletions }.push(change);
             }
@@ -163,9 +153,9 @@ impl<'a> Transaction<'a> {
                 [old, new].map(|values| values.last().and_then(ElementValue::chain));
             if left != entered {
                 entered.into_iter().for_each(|name| self.ensure_chain(name, 1));
-                left.filter(|name| self.chain(name).is_some())
-                    .into_iter()
-                    .for_each(|name| self.ensure_chain(name, -1));
+                if let Some(name) = left.filter(|name| self.chain(name).is_some()) {
+                    self.ensure_chain(name, -1);
+                }
             }
         }
         self.changes.extend([additions, switches, deletions].into_iter().flatten());
@@ -175,12 +165,9 @@ impl<'a> Transaction<'a> {
         let planner = self.planner;
         planner.skeleton.iter().for_each(|name| self.ensure_chain(name, 0));
         // There may be thousands of chains, so only those that could be unused are looked up.
-        let changed = self
-            .outcome
-            .chains
-            .keys()
-            .filter_map(|name| planner.installed_chains.get_key_value(name));
-        let were_unused = planner.installed_chains.iter().filter(|(_, chain)| chain.users == 0);
+        let installed = &planner.installed_chains;
+        let changed = self.outcome.chains.keys().filter_map(|name| installed.get_key_value(name));
+        let were_unused = installed.iter().filter(|(_, chain)| chain.users == 0);
         let suspects = were_unused.chain(changed.filter(|(_, chain)| chain.users > 0));
         let is_unused = |name: &&ChainName| {
             self.chain(name).is_some_and(|chain| chain.users == 0)
@@ -200,16 +187,16 @@ impl<'a> Transaction<'a> {
 /// its flush and its new rules, so those are separated only if they cannot fit together.
 pub fn split_changes<'a, 'b>(changes: &'a [Change<'b>], limit: usize) -> Vec<&'a [Change<'b>]> {
     let bytes_of = |changes: &[Change]| changes.iter().map(Change::max_bytes).sum::<usize>();
-    let (mut split_changes, mut start, mut end, mut max_bytes) = (Vec::new(), 0, 0, 0);
+    let (mut pieces, mut start, mut end, mut max_bytes) = (Vec::new(), 0, 0, 0);
     for unit in changes.chunk_by(|_, next| matches!(next, Change::Rule(..))) {
         for value in unit.chunks(if bytes_of(unit) > limit { 1 } else { unit.len() }) {
             if max_bytes > 0 && max_bytes + bytes_of(value) > limit {
-                split_changes.push(&changes[start..end]);
+                pieces.push(&changes[start..end]);
                 (start, max_bytes) = (end, 0);
             }
             (end, max_bytes) = (end + value.len(), max_bytes + bytes_of(value));
         }
     }
-    split_changes.extend((start < end).then(|| &changes[start..]));
-    split_changes
+    pieces.extend((start < end).then(|| &changes[start..]));
+    pieces
 }
