@@ -165,19 +165,3 @@ pub fn parse_cidr(text: &str) -> Option<IpNet> {
 fn parse_digits(text: &str) -> Option<u8> {
     text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn addresses_are_read_as_kubernetes_reads_them() {
-        assert_eq!(parse_ip("010.0.0.01"), "10.0.0.1".parse().ok());
-        assert_eq!(parse_ip("::ffff:1.2.3.4"), "1.2.3.4".parse().ok());
-        assert_eq!(parse_cidr(" 198.51.100.9/28"), "198.51.100.0/28".parse().ok());
-        for bad in ["", "1.2.3", "1.2.3.4.5", "1.2.3.256", "+1.2.3.4", "fe80::1%eth0"] {
-            assert_eq!(parse_ip(bad), None, "{bad}");
-        }
-        assert_eq!(parse_cidr("10.0.0.0/33"), None);
-    }
-}

@@ -2,7 +2,7 @@
 
 use edge_kube_proxy::api::file::{Reader, as_lists};
 use edge_kube_proxy::config::{self, Invocation};
-use model::net::Family;
+use model::net::{Family, parse_cidr, parse_ip};
 use model::objects::{Kind, Policy};
 use model::source::{Cause, Item, Update};
 use model::*;
@@ -115,4 +115,15 @@ fn a_list_takes_effect_only_when_whole() {
         after(vec![begin(), Update::Listed(broken_b), Update::Listed(service("d")), end()]),
         "bd"
     );
+}
+
+#[test]
+fn addresses_are_read_as_kubernetes_reads_them() {
+    assert_eq!(parse_ip("010.0.0.01"), "10.0.0.1".parse().ok());
+    assert_eq!(parse_ip("::ffff:1.2.3.4"), "1.2.3.4".parse().ok());
+    assert_eq!(parse_cidr(" 198.51.100.9/28"), "198.51.100.0/28".parse().ok());
+    for bad in ["", "1.2.3", "1.2.3.4.5", "1.2.3.256", "+1.2.3.4", "fe80::1%eth0"] {
+        assert_eq!(parse_ip(bad), None, "{bad}");
+    }
+    assert_eq!(parse_cidr("10.0.0.0/33"), None);
 }

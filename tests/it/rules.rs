@@ -12,7 +12,7 @@ use model::kernel::{Capabilities, Feature};
 use model::net::Family;
 use model::source::{Content, Item};
 use model::{Cluster, Host, NodeConfig, PortPlan};
-use rules::iptables::{Listing, Planner, ServiceRules, restore_text};
+use rules::iptables::{Listing, ParsedRule, Planner, ServiceRules, restore_text};
 use serde_json::{Value, json};
 
 on_both_backends!(Lab::with_file:
@@ -293,4 +293,25 @@ fn a_thousand_services_take_under_45_percent_of_kube_proxys_rules(lab: &Lab) {
     });
     println!("{ours} rules for kube-proxy's {theirs}");
     assert!(ours * 100 <= theirs * 45, "{ours} rules for kube-proxy's {theirs}");
+}
+
+#[test]
+fn only_a_change_of_effect_changes_the_parsed_rule() {
+    let written =
+        "-p tcp ! -s 10.0.0.1/32 -m statistic --mode random --probability 0.3333333333 -j REJECT";
+    let saved = "! -s 10.0.0.1 -p 6 -m statistic --mode random --probability 0.33333333349 \
+                 -j REJECT --reject-with icmp-port-unreachable";
+    assert_eq!(ParsedRule::of(written), ParsedRule::of(saved));
+    for (from, to) in
+        [("! ", ""), (".1/32", ".2/32"), ("0.33", "0.34"), ("tcp", "udp"), ("-j", "-g")]
+    {
+        assert_ne!(ParsedRule::of(written), ParsedRule::of(&written.replace(from, to)), "{from}");
+    }
+}
+
+#[test]
+fn a_comment_cannot_pose_as_a_target() {
+    let parsed = ParsedRule::of(r#"-m comment --comment "a \" -j KUBE-SERVICES b" -j ACCEPT"#);
+    assert_eq!(parsed.target, "ACCEPT");
+    assert_eq!(ParsedRule::of(r#"-j LOG --log-prefix "x -j KUBE-SERVICES""#).target, "LOG");
 }

@@ -103,32 +103,3 @@ fn words(mut text: &str) -> impl Iterator<Item = &str> {
         Some(word).filter(|word| !word.is_empty())
     })
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_change_of_effect_changes_the_parsed_rule() {
-        let written = "-p tcp ! -s 10.0.0.1/32 -m statistic --mode random --probability 0.3333333333 -j REJECT";
-        let saved = "! -s 10.0.0.1 -p 6 -m statistic --mode random --probability 0.33333333349 \
-                     -j REJECT --reject-with icmp-port-unreachable";
-        assert_eq!(ParsedRule::of(written), ParsedRule::of(saved));
-        for (from, to) in
-            [("! ", ""), (".1/32", ".2/32"), ("0.33", "0.34"), ("tcp", "udp"), ("-j", "-g")]
-        {
-            assert_ne!(
-                ParsedRule::of(written),
-                ParsedRule::of(&written.replace(from, to)),
-                "{from}"
-            );
-        }
-    }
-
-    #[test]
-    fn a_comment_cannot_pose_as_a_target() {
-        let parsed = ParsedRule::of(r#"-m comment --comment "a \" -j KUBE-SERVICES b" -j ACCEPT"#);
-        assert_eq!(parsed.target, "ACCEPT");
-        assert_eq!(ParsedRule::of(r#"-j LOG --log-prefix "x -j KUBE-SERVICES""#).target, "LOG");
-    }
-}
