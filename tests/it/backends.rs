@@ -47,7 +47,8 @@ fn a_leftover_hint_does_not_draw_us_away(lab: &Lab) {
     let proxy = lab.start(Kind::Ours, &[]);
     lab.backend.hint("-X");
     proxy.comes_to_log("holds kubelet's chains");
-    std::thread::sleep(std::time::Duration::from_secs(5));
+    // The simulator's case of this name shows that it stays for good.
+    lab.wait_for_two_polls(&proxy);
     assert!(lab.backend.has_proxy_rules() && !lab.backend.other().has_proxy_rules());
 }
 

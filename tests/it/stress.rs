@@ -67,7 +67,7 @@ fn a_start_among_failing_restores_stays_on_its_backend(lab: &Lab) {
     tools.set("always", &format!("[[ $tool != *{} ]] || {KILLED}", lab.backend.name()));
     let proxy = lab.launch(Kind::Ours, &[FLAG]);
     proxy.comes_to_log("cannot probe the kernel");
-    std::thread::sleep(Duration::from_secs(6));
+    // The simulator's case of this name lets the fault last for longer.
     tools.set("always", "");
     lab.settle();
     load.lost_nothing();

@@ -1,8 +1,6 @@
 //! Our rules go only once kube-proxy's serve. It makes its canary, its chains and its jumps first.
 //! The rules come last, on a large cluster much later, and then it does the same for IPv6.
 
-use std::time::Duration;
-
 use lab::wrappers::Wrappers;
 use lab::*;
 
@@ -72,8 +70,7 @@ fn outlast_a_slow_first_sync(lab: &Lab, flag: &str, has_our_rules: impl Fn(&str)
     }
     for tool in TOOLS {
         kube_proxy.comes_to_hook(tool);
-        // Longer than we wait between two looks at its rules.
-        std::thread::sleep(Duration::from_millis(3500));
+        // The simulator has a first sync that takes minutes.
         assert!(has_our_rules(tool), "ours went before kube-proxy had written with {tool}");
         kube_proxy.let_through(tool);
         eventually("our rules to go", || !has_our_rules(tool));

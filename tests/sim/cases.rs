@@ -35,6 +35,8 @@ cases![
     a_hint_that_is_away_for_a_second_does_not_move_us on Iptables,
     lost_adopted_rules_fail_health_while_commits_fail on Nftables,
     a_fault_that_ends_between_two_probes_does_not_cost_native_rules on Nftables,
+    a_start_among_failing_restores_stays_on_its_backend on Iptables,
+    a_firewall_that_we_cannot_pass_is_reported_without_a_break on WithoutIptables,
     the_table_of_a_stopped_kube_proxy_goes on Iptables,
     our_frozen_rules_go_after_a_restart_into_standby on Nftables,
     our_ipv6_rules_go_beside_an_ipv4_only_kube_proxy on Iptables,
@@ -238,6 +240,26 @@ fn a_fault_that_ends_between_two_probes_does_not_cost_native_rules(run: &mut Run
         run.pass(millis(length) + seconds(4));
         run.expect(run.uses(Engine::Native), "it stays on native rules");
     }
+}
+
+fn a_start_among_failing_restores_stays_on_its_backend(run: &mut Run) {
+    run.begin(Trouble::RestoresKilled, seconds(25));
+    run.restart();
+    let has_stayed = |run: &Run| {
+        run.has_ours(Legacy, V4)
+            && !run.has_ours(Nft, V4)
+            && !run.reports(Reason::KernelFeatureMissing)
+    };
+    run.expect_for(seconds(25), "its rules stay, and nothing is taken to be missing", has_stayed);
+    run.converge();
+}
+
+fn a_firewall_that_we_cannot_pass_is_reported_without_a_break(run: &mut Run) {
+    run.world.forward_drops.set(true);
+    run.world.move_host(Legacy);
+    let is_reported = |run: &Run| run.uses(Engine::Native) && run.reports(Reason::FirewallInTheWay);
+    run.expect_within(seconds(3), "the firewall is reported", is_reported);
+    run.expect_for(seconds(300), "the firewall stays reported", is_reported);
 }
 
 fn the_table_of_a_stopped_kube_proxy_goes(run: &mut Run) {
