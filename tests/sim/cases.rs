@@ -36,6 +36,7 @@ cases![
     lost_adopted_rules_fail_health_while_commits_fail on Nftables,
     a_fault_that_ends_between_two_probes_does_not_cost_native_rules on Nftables,
     a_start_among_failing_restores_stays_on_its_backend on Iptables,
+    a_firewall_that_appears_moves_us_off_native_rules on Nftables,
     a_firewall_that_we_cannot_pass_is_reported_without_a_break on WithoutIptables,
     the_table_of_a_stopped_kube_proxy_goes on Iptables,
     our_frozen_rules_go_after_a_restart_into_standby on Nftables,
@@ -251,6 +252,14 @@ fn a_start_among_failing_restores_stays_on_its_backend(run: &mut Run) {
             && !run.reports(Reason::KernelFeatureMissing)
     };
     run.expect_for(seconds(25), "its rules stay, and nothing is taken to be missing", has_stayed);
+    run.converge();
+}
+
+fn a_firewall_that_appears_moves_us_off_native_rules(run: &mut Run) {
+    run.expect(run.uses(Engine::Native), "it starts on native rules");
+    run.world.forward_drops.set(true);
+    run.world.move_host(Legacy);
+    run.expect_within(seconds(4), "it moves", |run| run.uses(Legacy));
     run.converge();
 }
 

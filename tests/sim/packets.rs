@@ -27,9 +27,9 @@ pub fn native_endpoints(table: &NativeTable, to: SocketAddr) -> Option<BTreeSet<
     let chain = element(ElementValue::Goto("".into()))
         .and_then(ElementValue::chain)
         .filter(|_| is_entered)?;
-    let picks =
+    let mut picks =
         terms_of(chain).filter_map(|it| if let Term::Pick(pick) = it { Some(pick) } else { None });
-    let pick = picks.last()?;
+    let pick = picks.next_back()?;
     let endpoint = |index| {
         let port = if pick.has_one_port {
             ElementValue::TargetPort(0)
