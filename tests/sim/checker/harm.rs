@@ -72,7 +72,7 @@ impl World {
             .is_some_and(|place| drops(netfilter.at(place)) && !drops(netfilter.as_listed(place)))
     }
 
-    /// Rules may go only when the node's proxy serves their family, or is not going to.
+    /// Rules that serve may go only when the node's proxy serves their family, or is not going to.
     pub(super) fn check_removal(&self, store: Store, control: &Control) {
         let (checker, family, now) = (self.checker.borrow(), store.family, self.clock.now());
         let kube_proxy = self.kube_proxy.borrow();
@@ -97,6 +97,7 @@ impl World {
                 let has_none = !self.can_serve(family) || (family == Family::V6 && is_ipv4_only);
                 // On standby the rules are scanned only every few seconds, so damage may be unknown.
                 self.kube_proxy_serves(family)
+                    || !self.translates(store).contains(&true)
                     || has_none
                     || checker.is_damaged && self.has_kube_proxy_marks(family)
                     || self.ipvs_footprint.get() > 1
