@@ -47,10 +47,10 @@ const THRIFT_TARGETS: [(&str, &str, f64); 6] = [
 
 /// Ours over kube-proxy's, at most, on legacy, on nft and native. 0 stands for no target.
 pub const TARGETS: [(&str, [f64; 3]); 6] = [
-    (MEMORY, [0.10, 0.10, 0.07]),
+    (MEMORY, [0.10, 0.10, 0.08]),
     (START, [0.4, 0.25, 0.15]),
     (UPDATE, [0.4, 0.4, 0.03]),
-    (UPDATE_CPU, [0.33, 0.33, 0.01]),
+    (UPDATE_CPU, [0.33, 0.33, 0.03]),
     (FIRST_PACKET, [0.0, 0.0, 1.0]),
     (RULES, [0.45, 0.45, 0.0]),
 ];

@@ -94,7 +94,8 @@ fn stronger_evidence_overrules_weaker_and_only_the_winner_is_probed() {
 fn at_start_a_failing_engine_is_given_up_after_its_delay() {
     let (other, mode) = (Ok((LEGACY, OtherFails)), Ok((NATIVE, Mode)));
     // The decisions at once, after 5 s and after 30 s. The host's `iptables` command uses nft.
-    let table: [(bool, [&str; 3], [Kernel; 3], [Decision; 3]); 14] = [
+    type Row = (bool, [&'static str; 3], [Kernel; 3], [Decision; 3]);
+    let table: [Row; 14] = [
         (false, ["", "", ""], [Works, NoNat, Works], [other; 3]),
         (false, ["", "ours", ""], [Works, NoTool, Works], [other; 3]),
         (false, ["", "ours", ""], [Works, Refuses, Works], [Err(NFT), Err(NFT), other]),

@@ -10,10 +10,12 @@ use crate::{Action, HostAction, Listening};
 const CHECK: u16 = 31_000;
 const STANDBY: Role = Role::Standby(OtherProxy::Process(7));
 
-/// Each row is a time, our role, the ports that others hold, the ports that we must then hold, and
-/// how many problems there must be.
+/// A time, our role, the ports that others hold, the ports that we must then hold, and how many
+/// problems there must be.
+type Row<'a> = (f64, Role, &'a [u16], &'a [u16], usize);
+
 #[track_caller]
-fn play(rows: &[(f64, Role, &[u16], &[u16], usize)]) {
+fn play(rows: &[Row]) {
     let (mut ports, settings, mut held) = (Ports::default(), settings(), Vec::new());
     let address = ([0, 0, 0, 0], CHECK).into();
     ports.want_checks(vec![HealthCheck { service: "a/b".into(), address, local_endpoints: 1 }]);

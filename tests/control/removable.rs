@@ -18,7 +18,8 @@ fn may_go(facts: &Facts, successor: Successor) -> String {
 #[test]
 fn while_we_are_active_all_other_rules_go_once_ours_serve_their_family() {
     let both = "ours/ours";
-    let table: [(Engine, [Progress; 2], u64, [&str; 3], &str); 10] = [
+    type Row = (Engine, [Progress; 2], u64, [&'static str; 3], &'static str);
+    let table: [Row; 10] = [
         (LEGACY, [Serving; 2], 0, [both, "", ""], ""),
         (LEGACY, [Serving; 2], 0, [both, both, "theirs"], "nft IPv4, native IPv4!, nft IPv6"),
         (NATIVE, [Serving; 2], 0, ["jumps", "/theirs", both], "legacy IPv4!, nft IPv6!"),
