@@ -9,13 +9,9 @@ use super::{Cluster, NodeConfig, NodePortsOn, PortPlan, Verdict};
 use crate::net::Protocol;
 use crate::objects::{Name, Policy};
 
-/// The effects of one Service. They are boxed, because most Services have none and a first sync
-/// holds them for all Services at once. A deleted Service has the default.
+/// The effects of one Service. A deleted Service has the default.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Effects(Option<Box<Parts>>);
-
-#[derive(Clone, Debug, Default, PartialEq)]
-struct Parts {
+pub struct Effects {
     udp: Box<[FrontendEndpoints]>,
     /// The health-check port, and this node's ready pods.
     health_check: Option<(u16, Box<[IpAddr]>)>,
@@ -38,23 +34,21 @@ impl Effects {
             ports.iter().filter(|plan| plan.verdict(policy(plan)) == Verdict::Drop).count() as u32
         };
         let health_check_port = ports.first().and_then(|plan| plan.service.health_check_port);
-        let parts = Parts {
+        Effects {
             udp: flows::frontends_of(ports, Protocol::Udp),
             health_check: health_check_port.map(|port| (port, ready().into_iter().collect())),
             dropping: [
                 dropping(|plan| plan.service.internal_policy),
                 dropping(|plan| plan.service.external_policy),
             ],
-        };
-        Effects((parts != Parts::default()).then(|| parts.into()))
+        }
     }
 
     /// Adjusts the effects for a Service whose installed rules still lead to the old `endpoints`.
     pub fn limited_to(mut self, endpoints: &BTreeSet<SocketAddr>) -> Effects {
-        let Some(parts) = &mut self.0 else { return self };
         let serving: flows::Serving = endpoints.iter().copied().collect();
-        parts.udp.iter_mut().for_each(|(_, behind)| *behind = serving.clone());
-        if let Some((_, ready)) = &mut parts.health_check {
+        self.udp.iter_mut().for_each(|(_, behind)| *behind = serving.clone());
+        if let Some((_, ready)) = &mut self.health_check {
             let is_reached = |ip: &IpAddr| endpoints.iter().any(|endpoint| endpoint.ip() == *ip);
             *ready = ready.iter().copied().filter(is_reached).collect();
         }
@@ -72,7 +66,6 @@ pub struct Served {
 
 impl Served {
     pub fn update(&mut self, name: &Name, effects: Effects) {
-        let effects = effects.0.map_or_else(Parts::default, |parts| *parts);
         self.udp.update(name, effects.udp);
         match effects.health_check {
             Some((port, ready)) => self.health_checks.insert(name.clone(), (port, ready.len())),

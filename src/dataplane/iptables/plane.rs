@@ -6,12 +6,11 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use model::firewall::{
-    Audit, Commit, Context, Damage, Description, Drift, Fault, ScanResult, SyncError, SyncRequest,
-    Tables,
+    Audit, Commit, Context, Damage, Description, Drift, Fault, SyncError, SyncRequest, Tables,
 };
 use model::objects::Name;
 use model::{Effects, PortPlan};
-use rules::iptables::{Checksum, Edit, Listing, Planner, ServiceRules, Table, reconcile};
+use rules::iptables::{Edit, Listing, Planner, ServiceRules, Table, reconcile};
 
 use super::Kernel;
 use super::dirty::DirtyChains;
@@ -36,9 +35,6 @@ struct State {
     /// Whether the tables have changed in a way that our own writes do not explain.
     drift: Drift,
     is_writing: bool,
-    /// The checksum and scan result of the last listing, if it showed no damage and there has been
-    /// no commit since.
-    last_clean_audit: Option<(u64, ScanResult)>,
 }
 
 /// What one commit changes.
@@ -71,7 +67,6 @@ impl<K: Kernel> Plane<K> {
             last_fingerprint: kernel.fingerprint(tables),
             drift: Drift::None,
             is_writing: false,
-            last_clean_audit: None,
         };
         Plane { kernel, tables, state: state.into() }
     }
@@ -186,7 +181,6 @@ impl State {
 
     fn take_batch(&mut self, request: &SyncRequest) -> Batch {
         let mut batch = std::mem::take(&mut self.staged);
-        self.last_clean_audit = None;
         if request.is_whole {
             let planned = self.planner.iter().flat_map(|planner| planner.services().keys());
             for name in planned.chain(self.refusals.names()) {
@@ -337,23 +331,11 @@ impl<K: Kernel> DataPlane for Plane<K> {
     }
 
     async fn audit(&self) -> Result<Audit, Fault> {
-        let (drift, last_clean) = (self.drift(), self.state.borrow().last_clean_audit);
-        // At rest nearly every audit ends here, without a rule having been parsed.
-        if let Some((checksum, scan_result)) = last_clean.filter(|_| drift == Drift::None) {
-            let mut now = Checksum::default();
-            self.kernel.save(self.tables, &mut |line| now.add(line)).await?;
-            if now.value() == checksum {
-                return Ok(Audit { damage: Damage::None, scan_result });
-            }
-        }
-        self.state.borrow_mut().last_clean_audit = None;
+        let trusts_unread = self.drift() < Drift::Likely;
         let mut listing = self.list().await?;
-        listing.trusts_unread = drift < Drift::Likely;
-        let mut state = self.state.borrow_mut();
-        let (damage, scan_result) = (state.damage_in(&mut listing), listing.scan_result());
-        state.last_clean_audit =
-            (damage == Damage::None).then(|| (listing.checksum(), scan_result));
-        Ok(Audit { damage, scan_result })
+        listing.trusts_unread = trusts_unread;
+        let damage = self.state.borrow().damage_in(&mut listing);
+        Ok(Audit { damage, scan_result: listing.scan_result() })
     }
 
     fn describe(&self) -> Description {

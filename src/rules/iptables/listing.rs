@@ -2,7 +2,6 @@
 //! is never in memory whole.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{DefaultHasher, Hasher};
 use std::net::SocketAddr;
 
 use model::firewall::ScanResult;
@@ -16,7 +15,6 @@ pub struct Listing {
     /// The table being read. It is `Some(None)` for a table that we do not write, such as mangle.
     current: Option<Option<Table>>,
     scan_result: ScanResult,
-    checksum: Checksum,
     pub(super) forward_policy_drops: bool,
     /// Whether another program has a rule in FORWARD that may let connections through to pods.
     forward_has_plugin_rules: bool,
@@ -80,25 +78,6 @@ const NETWORK_POLICY_CHAINS: [&str; 5] =
 /// The first release's probe leaves this in the nat table on iptables-nft 1.8.4.
 pub(super) const OLD_TRIAL: (&str, &str) = ("OUTPUT", " -p 253");
 
-/// A checksum of a listing's text, without the dates and counters that change by themselves.
-#[derive(Debug, Default)]
-pub struct Checksum(DefaultHasher);
-
-impl Checksum {
-    pub fn add(&mut self, line: &str) {
-        let steady = match line.as_bytes().first() {
-            Some(b'#') => "",
-            Some(b':') => line.split_once(" [").map_or(line, |(declaration, _)| declaration),
-            _ => line,
-        };
-        self.0.write(steady.as_bytes());
-    }
-
-    pub fn value(&self) -> u64 {
-        self.0.finish()
-    }
-}
-
 /// Whether a FORWARD rule may let outside clients reach pods. Docker's rules do not, nor do rules
 /// that only accept outgoing connections or replies.
 fn may_admit_outsiders(rule: &str) -> bool {
@@ -158,7 +137,6 @@ impl Listing {
     }
 
     pub fn read_line(&mut self, line: &str) {
-        self.checksum.add(line);
         let table_named = |name: &str| Table::BOTH.into_iter().find(|table| table.name() == name);
         if let Some(name) = line.strip_prefix('*') {
             self.current = Some(table_named(name.trim()));
@@ -241,10 +219,6 @@ impl Listing {
 
     pub(super) fn table(&self, table: Table) -> &TableListing {
         &self.tables[table as usize]
-    }
-
-    pub fn checksum(&self) -> u64 {
-        self.checksum.value()
     }
 
     pub fn scan_result(&self) -> ScanResult {

@@ -18,7 +18,7 @@ pub mod trial;
 pub use balance::shares;
 pub use chain::{Chain, Table};
 pub use edit::{Edit, restore_text};
-pub use listing::{BUILT_IN, Checksum, KUBELET_HINTS, Listing};
+pub use listing::{BUILT_IN, KUBELET_HINTS, Listing};
 pub use parse::{ParsedRule, UNREAD};
 pub use planner::Planner;
 pub use rule::{Match, Rule, Target};
