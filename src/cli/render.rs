@@ -7,6 +7,7 @@ use model::settings::Backend;
 use model::{Cluster, Host, NodeConfig};
 use rules::iptables::{Listing, Planner, restore_text};
 use rules::nftables::{self, TablePlanner};
+use strum::IntoEnumIterator;
 
 use super::{Error, sources, terminal};
 use crate::config::{Config, Values};
@@ -88,14 +89,14 @@ pub fn previewed(values: &Values, is_native: bool) -> Result<Capabilities, Error
             let matches = |it: &Feature| {
                 names_of(*it, is_native).iter().any(|name| name.eq_ignore_ascii_case(word))
             };
-            Feature::ALL.into_iter().find(matches)
+            Feature::iter().find(matches)
         };
         named(is_native).map(Some).or(named(!is_native).map(|_| None)).ok_or_else(|| {
-            let short = Feature::ALL.map(|feature| match feature {
+            let short = Feature::iter().map(|feature| match feature {
                 Feature::RandomFully => feature.name().into(),
                 _ => names_of(feature, false).remove(0),
             });
-            values.invalid("without", word, &format!("one of {}", short.join(", ")))
+            values.invalid("without", word, &format!("one of {}", Vec::from_iter(short).join(", ")))
         })
     };
     let missing = values.list("without").map(find).collect::<Result<Vec<_>, _>>()?;

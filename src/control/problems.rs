@@ -37,23 +37,21 @@ impl Problem {
     }
 }
 
-macro_rules! reasons {
-    ($($name:ident),* $(,)?) => {
-        /// The names are the reasons of events and the values of a metric's label, so never change one.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-        pub enum Reason { $($name),* }
-
-        impl Reason {
-            pub const ALL: &[Reason] = &[$(Reason::$name),*];
-
-            pub fn name(self) -> &'static str {
-                match self { $(Reason::$name => stringify!($name)),* }
-            }
-        }
-    };
-}
-
-reasons![
+/// The names are the reasons of events and the values of a metric's label, so never change one.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumIter,
+)]
+pub enum Reason {
     SyncFailing,
     KernelFeatureMissing,
     OptionalFeatureMissing,
@@ -78,7 +76,7 @@ reasons![
     PortInUse,
     SnapshotFailing,
     ConfigRejected,
-];
+}
 
 impl Reason {
     pub fn is_kernel_gap(self) -> bool {

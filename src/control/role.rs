@@ -3,7 +3,6 @@
 //! Only a running proxy makes us stand by. kube-proxy's rules alone may be a restored copy, so they
 //! only start a conflict check: we go on serving, and free the metrics port for it to take.
 
-use std::fmt;
 use std::io;
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -17,25 +16,18 @@ use crate::{HostAction, Milestone, Note, Search, timers};
 /// kube-proxy's rules must appear this many times in a row to prove on their own that it runs.
 const WRITES_AS_PROOF: u32 = 4;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
 pub enum OtherProxy {
     /// Another edge-kube-proxy holds the socket under `/run`.
+    #[strum(to_string = "another edge-kube-proxy is running")]
     Twin,
+    #[strum(to_string = "another proxy answers on {0}")]
     Port(SocketAddr),
+    #[strum(to_string = "kube-proxy is running as process {0}")]
     Process(u32),
     /// A kube-proxy whose ports and process we cannot see keeps writing its rules.
+    #[strum(to_string = "a kube-proxy keeps writing its rules")]
     Rules,
-}
-
-impl fmt::Display for OtherProxy {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            OtherProxy::Twin => f.write_str("another edge-kube-proxy is running"),
-            OtherProxy::Port(address) => write!(f, "another proxy answers on {address}"),
-            OtherProxy::Process(pid) => write!(f, "kube-proxy is running as process {pid}"),
-            OtherProxy::Rules => f.write_str("a kube-proxy keeps writing its rules"),
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -231,7 +231,7 @@ impl Daemon {
             post(EventType::Normal, format!("{milestone:?}"), message);
         }
         for (reason, message) in records.problems.unposted.drain(..) {
-            post(EventType::Warning, reason.name().into(), message);
+            post(EventType::Warning, reason.to_string(), message);
         }
     }
 

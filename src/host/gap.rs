@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use model::kernel::{Absence, Feature, Gap, IPV6_IS_OFF, Probe};
 use model::net::Family;
+use strum::IntoEnumIterator;
 
 use super::kconfig::{self, KernelConfig, Symbol};
 use super::modules::{self, Availability};
@@ -15,7 +16,7 @@ pub fn without_nat(family: Family, gap: Gap) -> Probe {
         let symbol = kconfig::symbol_for(feature, family, &config);
         (feature, of_symbol(symbol, Absence::Untried, "it cannot be tried without a nat table", ""))
     };
-    let mut gaps: BTreeMap<_, _> = Feature::ALL.into_iter().map(untried).collect();
+    let mut gaps: BTreeMap<_, _> = Feature::iter().map(untried).collect();
     gaps.insert(Feature::NatTable, gap);
     Probe { gaps }
 }

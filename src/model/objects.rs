@@ -3,7 +3,6 @@
 //! The snapshot stores these types as they serialise: a new field needs a default, and no field
 //! may be renamed.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -13,22 +12,17 @@ use serde::{Deserialize, Serialize};
 use crate::net::Protocol;
 use crate::source::{Content, Item};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 pub enum Kind {
     Service,
     /// An EndpointSlice or, on old clusters, an Endpoints object.
+    #[strum(to_string = "EndpointSlice")]
     Slice,
     Node,
 }
 
 impl Kind {
     pub const ALL: [Kind; 3] = [Kind::Service, Kind::Slice, Kind::Node];
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(["Service", "EndpointSlice", "Node"][*self as usize])
-    }
 }
 
 /// `namespace/name`, or a Node's bare name.

@@ -1,6 +1,5 @@
 //! The settings in effect, typed and checked.
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,6 +7,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use strum::Display;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -74,8 +74,9 @@ pub struct ConntrackTuning {
     pub udp_stream: Duration,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Backend {
     Legacy,
     Nft,
@@ -86,11 +87,5 @@ impl Backend {
 
     pub fn other(self) -> Backend {
         Backend::BOTH[1 - self as usize]
-    }
-}
-
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(["legacy", "nft"][*self as usize])
     }
 }

@@ -141,6 +141,6 @@ impl Status<'_> {
         }
         let counts = self.records.problems.counts();
         let reasons = counts.filter(|(reason, count)| *count > 0 && !reason.is_kernel_gap());
-        reasons.fold(line, |line, (reason, _)| format!("{line}; {}", reason.name()))
+        reasons.fold(line, |line, (reason, _)| format!("{line}; {reason}"))
     }
 }

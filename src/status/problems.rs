@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use control::{Problem, Reason};
 use log::Level;
+use strum::IntoEnumIterator;
 
 const FIRST_REMINDER: Duration = Duration::from_secs(30);
 const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
@@ -47,13 +48,13 @@ impl Problems {
             self.current.insert(key, known);
         }
         for (reason, count) in started.into_iter().filter(|(_, count)| *count > MAX_LOGGED) {
-            log::warn!("and {} more problems of the kind {}", count - MAX_LOGGED, reason.name());
+            log::warn!("and {} more problems of the kind {reason}", count - MAX_LOGGED);
         }
         let mut recovered = BTreeMap::new();
         for ((reason, subject), Known { attempts, .. }) in ended {
             match attempts {
                 _ if !counts_up(&mut recovered, reason) => {}
-                0 => log::info!("recovered: {subject} is no longer a problem ({})", reason.name()),
+                0 => log::info!("recovered: {subject} is no longer a problem ({reason})"),
                 _ => {
                     log::info!("recovered: {subject} works again, after {attempts} failed attempts")
                 }
@@ -63,7 +64,7 @@ impl Problems {
 
     pub fn counts(&self) -> impl Iterator<Item = (Reason, usize)> {
         let count = |reason| self.messages().filter(|(of, _)| *of == reason).count();
-        Reason::ALL.iter().map(move |reason| (*reason, count(*reason)))
+        Reason::iter().map(move |reason| (reason, count(reason)))
     }
 
     pub fn messages(&self) -> impl Iterator<Item = (Reason, &str)> {

@@ -119,7 +119,8 @@ fn play(probe: Probe, rows: &[(f64, Input, &str)]) {
             is_listing = *commit != "write";
         }
         syncer.problems(step.now, &mut problems);
-        words.extend(problems.iter().map(|problem| Reason::name(problem.reason)));
+        let reasons = Vec::from_iter(problems.iter().map(|problem| problem.reason.to_string()));
+        words.extend(reasons.iter().map(String::as_str));
         words.extend((!syncer.writing.is_in_force(step.now, &settings)).then_some("503"));
         assert_eq!(words.join(" "), *wanted, "after {input:?} at {now}");
     }

@@ -18,6 +18,7 @@ use model::net::Family;
 use model::{Cluster, Host, NodeConfig};
 use rules::iptables::{Listing, Planner, reconcile, restore_text};
 use rules::nftables::{Set, TABLE, TablePlanner, Transaction};
+use strum::IntoEnumIterator;
 
 /// A name, a sample of good input, and the target.
 pub type Target = (&'static str, &'static [u8], fn(&[u8]));
@@ -62,7 +63,7 @@ pub const ALL: [Target; 13] = [
     ("legacy", include_bytes!("../data/legacy.entries"), legacy_table),
     ("kconfig", include_bytes!("../../kernel-config/proxy.config"), |data| {
         if let Ok(config) = KernelConfig::parse(data.into(), "x-4.9", None) {
-            let _ = Feature::ALL.map(|feature| config.feature_state(feature, Family::V6));
+            Feature::iter().for_each(|it| drop(config.feature_state(it, Family::V6)));
         }
     }),
     ("certificate", CERTIFICATE, |data| {
@@ -114,8 +115,7 @@ fn native(data: &[u8]) {
                 nftables::NEW_CHAIN => reader.chain(object),
                 nftables::NEW_SET => reader.set(object),
                 nftables::NEW_RULE => reader.rule(object),
-                _ => Set::ALL
-                    .into_iter()
+                _ => Set::iter()
                     .filter(|set| object.text(2) == Some(set.name()))
                     .for_each(|set| reader.elements(set, object)),
             }

@@ -3,6 +3,7 @@
 use edge_kube_proxy::config;
 use edge_kube_proxy::config::table::{Role, SETTINGS};
 use edge_kube_proxy::status::metrics::METRICS;
+use strum::IntoEnumIterator;
 
 use crate::{assert_matches_file, checkout};
 
@@ -66,7 +67,7 @@ fn the_man_page_is_in_step_with_the_help() {
 #[test]
 fn troubleshooting_covers_every_reason() {
     let page = std::fs::read_to_string(checkout("docs/troubleshooting.md")).unwrap();
-    for reason in control::Reason::ALL {
-        assert!(page.contains(reason.name()), "{reason:?}");
+    for reason in control::Reason::iter() {
+        assert!(page.contains(&reason.to_string()), "{reason:?}");
     }
 }

@@ -7,6 +7,7 @@ use edge_kube_proxy::host::kconfig::{
 use model::kernel::Feature;
 use model::net::Family;
 use model::settings::Backend;
+use strum::IntoEnumIterator;
 
 /// What owners of a TX2 had to add before a cluster worked, beyond what this proxy needs.
 const TX2_EXTRAS: &str = "NETFILTER_XT_MATCH_RECENT NETFILTER_XT_MATCH_MULTIPORT NETFILTER_XT_MATCH_PHYSDEV \
@@ -51,7 +52,7 @@ pub fn files() -> Vec<(String, String)> {
     let any = KernelConfig::all_off(Version::FIRST, Version::LAST);
     let recent = KernelConfig::all_off(Version(6, 17), Version::LAST);
     let proxy = |family, config: &KernelConfig| {
-        Feature::ALL.map(|feature| symbol_for(feature, family, config))
+        Vec::from_iter(Feature::iter().map(|feature| symbol_for(feature, family, config)))
     };
     let nft = || {
         Family::BOTH.into_iter().flat_map(|family| needs(Feature::NatTable, family, Backend::Nft))

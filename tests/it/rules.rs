@@ -14,6 +14,7 @@ use model::source::{Content, Item};
 use model::{Cluster, Host, NodeConfig, PortPlan};
 use rules::iptables::{Listing, ParsedRule, Planner, ServiceRules, restore_text};
 use serde_json::{Value, json};
+use strum::IntoEnumIterator;
 
 on_both_backends!(Lab::with_file:
     any_history_leaves_the_rules_of_a_fresh_start,
@@ -107,8 +108,7 @@ fn any_sequence_of_changes_leaves_the_rules_of_a_fresh_start() {
         let (mut random, family) = (Random::new(seed), Family::BOTH[seed as usize % 2]);
         let mut cluster = Cluster::of(items(&[objects::node(NODE1)]));
         let context = |cluster: &Cluster, random: &mut Random| {
-            let optional = Feature::ALL
-                .into_iter()
+            let optional = Feature::iter()
                 .filter(|feature| !feature.is_essential() && *feature != Feature::FilterTable);
             let capabilities =
                 Capabilities::without(optional.filter(|_| random.one_in(5)).collect::<Vec<_>>());

@@ -6,6 +6,7 @@ use model::firewall::{Engine, ScanMode, Store};
 use model::kernel::{Absence, Feature, Gap, Probe};
 use model::net::Family;
 use model::settings::Backend;
+use strum::IntoEnumIterator;
 
 use super::{Error, terminal};
 use crate::cli::inspection::{self, Inspection};
@@ -104,7 +105,7 @@ pub async fn run(settings: &Config) -> Result<(), Error> {
 }
 
 fn features() -> impl Iterator<Item = (Feature, Family)> {
-    Family::BOTH.into_iter().flat_map(|family| Feature::ALL.map(|feature| (feature, family)))
+    Family::BOTH.into_iter().flat_map(|family| Feature::iter().map(|feature| (feature, family)))
 }
 
 fn symbol_of(
@@ -143,7 +144,7 @@ fn row_in_kernel(need: Need, symbol: &'static Symbol, config: &KernelConfig) -> 
 
 fn of_config(config: KernelConfig, name: &str, prefers_native: bool) -> Report {
     let lacks = |feature, family| config.native_state(feature, family) == State::Missing;
-    let essentials = || Feature::ALL.into_iter().filter(|feature| feature.is_essential());
+    let essentials = || Feature::iter().filter(|feature| feature.is_essential());
     let has_ipv6 = config.value("IPV6") != Some('n');
     let native_gap = features().find(|(feature, family)| {
         feature.is_in_rules()

@@ -5,6 +5,7 @@ use model::firewall::{Fault, ProbeScope, Tables};
 use model::kernel::{Feature, Gap, Probe};
 use model::settings::Backend;
 use rules::iptables::trial::Trial;
+use strum::IntoEnumIterator;
 
 use super::Kernel;
 use crate::host::gap;
@@ -14,7 +15,7 @@ pub async fn run(kernel: &impl Kernel, tables: Tables, scope: ProbeScope) -> Res
         return Ok(gap::without_nat(tables.family, gap));
     }
     let mut prober = Prober { kernel, tables, scope, probe: Probe::default() };
-    let mut features = Vec::from(Feature::ALL);
+    let mut features = Vec::from_iter(Feature::iter());
     match &prober.scope {
         ProbeScope::Gaps(earlier) if earlier.capabilities().has(Feature::NatTable) => {
             features.retain(|feature| earlier.gaps.contains_key(feature));

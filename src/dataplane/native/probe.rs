@@ -7,6 +7,7 @@ use model::firewall::{Fault, ProbeScope};
 use model::kernel::{Feature, Probe};
 use model::net::{Family, Protocol};
 use rules::nftables::{Chain, Change, Flow, Hook, Pick, Rule, Set, Term};
+use strum::IntoEnumIterator;
 
 use super::Kernel;
 use crate::host::gap;
@@ -41,7 +42,7 @@ pub async fn run(kernel: &impl Kernel, family: Family, scope: ProbeScope) -> Res
         }
         probe.gaps.insert(feature, gap);
     }
-    for feature in Feature::ALL.into_iter().filter(|feature| !feature.is_in_rules()) {
+    for feature in Feature::iter().filter(|feature| !feature.is_in_rules()) {
         if !kernel.has_feature(family, feature)? {
             let gap =
                 kernel.explain(family, feature, "it is not available in this network namespace");
@@ -75,7 +76,7 @@ fn dry_run(kernel: &impl Kernel, family: Family, features: &[Feature]) -> Result
     let (before, after) =
         (chain(libc::NF_INET_PRE_ROUTING, false), chain(libc::NF_INET_POST_ROUTING, true));
     let mut changes = vec![Change::Table];
-    changes.extend(Set::ALL.map(Change::Set));
+    changes.extend(Set::iter().map(Change::Set));
     changes.extend(before.changes("prerouting").chain(after.changes("postrouting")));
     kernel.dry_run(family, &changes)
 }

@@ -1,8 +1,9 @@
 //! The kernel features that rules use, and the fallback for each.
 
 use serde::{Deserialize, Serialize};
+use strum::{EnumIter, IntoEnumIterator};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, EnumIter)]
 pub enum Feature {
     NatTable,
     Dnat,
@@ -22,27 +23,6 @@ pub enum Feature {
 }
 
 impl Feature {
-    pub const ALL: [Feature; 15] = {
-        use Feature::*;
-        [
-            NatTable,
-            Dnat,
-            Conntrack,
-            FilterTable,
-            Masquerade,
-            RandomFully,
-            Mark,
-            Comment,
-            AddrType,
-            Statistic,
-            Recent,
-            Reject,
-            Sctp,
-            BridgeNetfilter,
-            ConntrackNetlink,
-        ]
-    };
-
     /// The feature's name, the fallback that replaces it, and what the fallback costs.
     fn description(self) -> [&'static str; 3] {
         match self {
@@ -134,7 +114,7 @@ impl Capabilities {
     }
 
     pub fn missing(self) -> impl Iterator<Item = Feature> {
-        Feature::ALL.into_iter().filter(move |feature| !self.has(*feature))
+        Feature::iter().filter(move |feature| !self.has(*feature))
     }
 
     pub fn can_serve(self) -> bool {

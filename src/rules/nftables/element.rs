@@ -11,7 +11,7 @@ use model::net::{Family, Protocol};
 
 use super::ChainName;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::EnumIter)]
 pub enum Set {
     /// For each address and port of a Service, the chain that serves it.
     Services,
@@ -46,21 +46,6 @@ pub enum Field {
 }
 
 impl Set {
-    pub const ALL: [Set; 10] = {
-        use Set::*;
-        [
-            Services,
-            NodePorts,
-            ClosedPorts,
-            Endpoints,
-            TargetPorts,
-            EndpointPorts,
-            Hairpins,
-            ClusterIps,
-            Sticky,
-            Lead,
-        ]
-    };
     /// The size of the set `sticky`. Further clients are served without affinity. The kernel
     /// preallocates by the low 16 bits of the size, so those are zero.
     pub const MOST_STICKY: u32 = 1 << 18;

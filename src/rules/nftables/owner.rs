@@ -93,6 +93,8 @@ fn starts_with_any(name: &str, prefixes: &[&str]) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use strum::IntoEnumIterator;
+
     use super::*;
     use crate::nftables::Set;
 
@@ -112,6 +114,6 @@ mod tests {
         ] {
             assert_eq!(Owner::of_chain(name), owner, "{name}");
         }
-        assert_eq!(Set::ALL.into_iter().find(|set| is_kube_proxy_set(set.name())), None);
+        assert_eq!(Set::iter().find(|set| is_kube_proxy_set(set.name())), None);
     }
 }

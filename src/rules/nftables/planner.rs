@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use model::firewall::{Context, Damage};
 use model::objects::Name;
 use model::{Cluster, PortPlan, Precedence};
+use strum::IntoEnumIterator;
 
 use super::transaction::ChainStates;
 use super::{
@@ -211,7 +212,7 @@ impl TablePlanner {
             listing.elements.retain(|(key, it)| !self.wrong_sets.contains(&Element(key, it).set()));
         }
         let is_missing = |set: &Set| !listing.sets.contains(set) || self.wrong_sets.contains(set);
-        self.missing_sets = Set::ALL.into_iter().filter(is_missing).collect();
+        self.missing_sets = Set::iter().filter(is_missing).collect();
         self.is_uncertain = false;
         let damage = self.compare_chains(&listing).max(self.compare_elements(listing.elements));
         if self.has_synced { damage } else { Damage::None }

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use model::net::{Family, Protocol};
+use strum::IntoEnumIterator;
 
 use super::{
     Chain, Chains, Change, Element, Field, FieldValue, Flow, GUARD_TABLE, Pick, Rule, Set, TABLE,
@@ -25,7 +26,7 @@ fn block(kind: &str, name: &str, lines: Vec<String>) -> String {
 
 fn sets(family: Family, planner: &TablePlanner) -> String {
     let mut text = String::new();
-    for set in Set::ALL {
+    for set in Set::iter() {
         let (name, key, value) = set.shape();
         let of = |field: &Field| type_name(family, *field);
         let (key, to) =

@@ -64,7 +64,7 @@ pub static METRICS: &[Metric] = &[
     ("edge_kube_proxy_kernel_feature_missing", "gauge", "1 for each feature that the kernel lacks, with its module.",
         missing_features),
     ("edge_kube_proxy_problems", "gauge", "Current problems, by reason; troubleshooting.md lists the reasons.",
-        |out, s| s.records.problems.counts().for_each(|(reason, count)| out.add(&[("reason", &reason.name())], count))),
+        |out, s| s.records.problems.counts().for_each(|(reason, count)| out.add(&[("reason", &reason)], count))),
     ("edge_kube_proxy_data_age_seconds", "gauge", "How long the proxy's copy of the cluster's objects may have been out of date; 0 while all watches are open.",
         |out, s| out.add(&[], s.control.data_age(s.now).as_secs_f64())),
     ("edge_kube_proxy_source_failures_total", "counter", "Failed attempts to read the API server or file.",

@@ -6,6 +6,7 @@ use model::net::{Family, Protocol};
 use rules::nftables::{
     Chains, Element, Field, FieldValue, ListedChain, SERVICES, Set, TableListing,
 };
+use strum::IntoEnumIterator;
 
 use super::write::{self, ELEMENT_KEY, ELEMENT_TIMEOUT, ELEMENT_VALUE, ELEMENTS, SET_NAME};
 use crate::dataplane::native::StickyClient;
@@ -98,7 +99,7 @@ impl<'a> Reader<'a> {
 
     pub fn set(&mut self, listed: Attributes) {
         let name = listed.text(SET_NAME).unwrap_or_default();
-        let Some(set) = Set::ALL.into_iter().find(|set| set.name() == name) else {
+        let Some(set) = Set::iter().find(|set| set.name() == name) else {
             return self.listing.add_other_set(name);
         };
         let number = |kind| listed.number(kind).unwrap_or_default();
