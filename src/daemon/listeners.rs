@@ -15,7 +15,7 @@ use crate::status::socket::{self, ProxyState};
 use crate::status::{Shared, health, other_proxy};
 
 /// This many file descriptors allow a health check on every port of both families.
-const WANTED_DESCRIPTORS: usize = 1 << 17;
+const WANTED_DESCRIPTORS: u64 = 1 << 17;
 /// Health checks never get these descriptors, since rule writes and API watches need them.
 const RESERVED_DESCRIPTORS: usize = 96 + http::MAX_CONNECTIONS;
 

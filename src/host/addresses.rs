@@ -79,7 +79,7 @@ impl Monitor {
             | libc::RTMGRP_IPV6_IFADDR
             | libc::RTMGRP_IPV4_ROUTE
             | libc::RTMGRP_IPV6_ROUTE;
-        sys::join_netlink_groups(&socket, groups as u32)?;
+        sys::bind_netlink(&socket, groups as u32)?;
         socket.set_nonblocking(true)?;
         Ok(Monitor(socket))
     }

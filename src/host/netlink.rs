@@ -4,6 +4,8 @@ use std::io::{self, Read, Write};
 use std::net::IpAddr;
 use std::time::Duration;
 
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 use socket2::{Domain, Socket, Type};
 
 use super::sys;
@@ -79,11 +81,11 @@ impl Netlink {
     ) -> io::Result<()> {
         self.socket.write_all(datagram)?;
         loop {
-            let received = match sys::read_if_ready(&self.socket, &mut self.buffer) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+            let received = match recv(&self.socket, &mut self.buffer[..], RecvFlags::DONTWAIT) {
+                Err(Errno::AGAIN) => return Ok(()),
                 // There were more errors than the queue holds. The first ones can still be read.
-                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => continue,
-                received => received?,
+                Err(Errno::NOBUFS) => continue,
+                received => received?.0,
             };
             for message in messages(&self.buffer[..received]) {
                 let message = message?;
@@ -106,8 +108,7 @@ impl Netlink {
     /// It also tells the kernel not to copy a failed request into its error reply.
     pub fn bind(&self) -> io::Result<u32> {
         sys::set_option(&self.socket, libc::SOL_NETLINK, libc::NETLINK_CAP_ACK, 1)?;
-        sys::join_netlink_groups(&self.socket, 0)?;
-        sys::netlink_port(&self.socket)
+        sys::bind_netlink(&self.socket, 0)
     }
 }
 

@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use ipnet::IpNet;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
+use super::addresses;
 use super::links::{self, Link};
 use super::netlink::{self, Attributes, Netlink, u32_at};
-use super::{addresses, sys};
 
 // From linux/net_namespace.h.
 const GET_NAMESPACE_ID: u16 = 90;
@@ -88,7 +89,10 @@ impl PodNamespace {
 /// Runs `work` on a new thread, so that the calling thread can never be left in the namespace.
 fn enter<T: Send>(namespace: &File, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     std::thread::scope(|scope| {
-        let inside = || sys::join_network(namespace).and_then(|()| work());
+        let inside = || {
+            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+            work()
+        };
         let thread = std::thread::Builder::new().spawn_scoped(scope, inside)?;
         thread.join().unwrap_or(Err(io::ErrorKind::Other.into()))
     })

@@ -5,6 +5,9 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use model::net::Family;
+use rustix::net::netlink::SocketAddrNetlink;
+use rustix::process::{Pid, Resource, Signal, getrlimit, kill_process_group, setrlimit};
+use rustix::rand::{GetRandomFlags, getrandom};
 use socket2::Socket;
 
 fn check(result: libc::c_int) -> io::Result<()> {
@@ -66,32 +69,10 @@ fn legacy_socket(family: Family) -> io::Result<(Socket, i32)> {
     Ok((Socket::new(domain, socket2::Type::DGRAM, None)?, level))
 }
 
-pub fn read_if_ready(socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
-    let (to, length) = (buffer.as_mut_ptr().cast(), buffer.len());
-    // SAFETY: the kernel writes at most `length` bytes to `buffer`.
-    let read = unsafe { libc::recv(socket.as_raw_fd(), to, length, libc::MSG_DONTWAIT) };
-    usize::try_from(read).map_err(|_| io::Error::last_os_error())
-}
-
-pub fn netlink_port(socket: &Socket) -> io::Result<u32> {
-    // `struct sockaddr_nl`: the family, the port and the groups.
-    let mut address = [0u32; 3];
-    let mut length = size_of_val(&address) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `length` bytes to `address`.
-    check(unsafe {
-        libc::getsockname(socket.as_raw_fd(), (&raw mut address).cast(), &mut length)
-    })?;
-    Ok(address[1])
-}
-
-pub fn join_netlink_groups(socket: &Socket, groups: u32) -> io::Result<()> {
-    // SAFETY: `sockaddr_nl` holds only integers, so all zeroes is a valid value.
-    let mut address: libc::sockaddr_nl = unsafe { std::mem::zeroed() };
-    address.nl_family = libc::AF_NETLINK as libc::sa_family_t;
-    address.nl_groups = groups;
-    let length = size_of_val(&address) as libc::socklen_t;
-    // SAFETY: the pointer and length describe `address`, which outlives the call.
-    check(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) })
+/// Binds a netlink socket to these multicast groups, and returns its port.
+pub fn bind_netlink(socket: &Socket, groups: u32) -> io::Result<u32> {
+    rustix::net::bind(socket, &SocketAddrNetlink::new(0, groups))?;
+    Ok(SocketAddrNetlink::try_from(rustix::net::getsockname(socket)?)?.pid())
 }
 
 /// Exceeds the system's limit if we have the privilege for that.
@@ -117,40 +98,20 @@ pub fn isolate(command: &mut tokio::process::Command) {
     unsafe { command.pre_exec(|| check(libc::unshare(libc::CLONE_NEWNET))) };
 }
 
-/// Moves the calling thread into a network namespace.
-pub fn join_network(namespace: &std::fs::File) -> io::Result<()> {
-    // SAFETY: the call takes no pointers, and the descriptor is open.
-    check(unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) })
-}
-
 /// Raises the limit on open files towards `wanted`, as far as we may, and returns it.
-pub fn raise_descriptor_limit(wanted: usize) -> usize {
-    let (mut limit, wanted) = (libc::rlimit { rlim_cur: 0, rlim_max: 0 }, wanted as libc::rlim_t);
-    // SAFETY: each call reads or writes only the one `rlimit` that it is given.
-    unsafe {
-        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
-        limit.rlim_cur = limit.rlim_cur.max(wanted.min(limit.rlim_max));
-        libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
-    }
-    usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX)
+pub fn raise_descriptor_limit(wanted: u64) -> usize {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.current.map(|now| now.max(wanted.min(limit.maximum.unwrap_or(wanted))));
+    let _read_back_below = setrlimit(Resource::Nofile, limit);
+    getrlimit(Resource::Nofile).current.and_then(|it| it.try_into().ok()).unwrap_or(usize::MAX)
 }
 
 /// Kills a child that leads its own process group, and whatever a wrapper script started.
 pub fn kill_group(leader: u32) {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::killpg(leader as libc::pid_t, libc::SIGKILL) };
+    let _has_ended = Pid::from_raw(leader as i32).map(|it| kill_process_group(it, Signal::KILL));
 }
 
 /// Returns false early in a boot, when TLS would block until the kernel has gathered entropy.
 pub fn has_randomness() -> bool {
-    let mut byte = 0u8;
-    // SAFETY: the kernel writes at most one byte to `byte`.
-    let result = unsafe { libc::getrandom((&raw mut byte).cast(), 1, libc::GRND_NONBLOCK) };
-    result == 1 || io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock
-}
-
-pub fn page_size() -> u64 {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+    getrandom(&mut [0; 1], GetRandomFlags::NONBLOCK) != Err(rustix::io::Errno::AGAIN)
 }

@@ -140,7 +140,7 @@ pub fn subscribe(group: i32) -> io::Result<socket2::Socket> {
     /// Room for a second of a busy neighbour's messages. The kernel uses only what is queued.
     const QUEUE_BYTES: i32 = 1 << 20;
     let socket = netlink::socket(libc::NETLINK_NETFILTER)?;
-    super::sys::join_netlink_groups(&socket, 1 << (group - 1))?;
+    super::sys::bind_netlink(&socket, 1 << (group - 1))?;
     super::sys::enlarge_receive_buffer(&socket, QUEUE_BYTES)?;
     socket.set_nonblocking(true)?;
     Ok(socket)

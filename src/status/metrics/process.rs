@@ -2,8 +2,6 @@
 
 use std::fs;
 
-use crate::host::sys;
-
 /// `/proc` counts time in hundredths of a second on every architecture that we build for.
 const TICKS_PER_SECOND: f64 = 100.0;
 
@@ -30,7 +28,7 @@ pub fn children_cpu_seconds() -> f64 {
 }
 
 pub fn resident_bytes() -> f64 {
-    stat(24) * sys::page_size() as f64
+    labelled("/proc/self/status", "VmRSS:") * 1024.0
 }
 
 pub fn virtual_bytes() -> f64 {
