@@ -8,7 +8,7 @@ use model::{Cluster, Effects, Host, NodeConfig, PortPlan};
 
 use super::{LEGACY, lacking, settings, step};
 use crate::sync::{FamilySyncer, Inputs};
-use crate::{Action, FirewallAction, HostAction, Origin, Reason};
+use crate::{Action, FirewallAction, HostAction, Origin};
 
 #[derive(Clone, Debug)]
 enum Input {

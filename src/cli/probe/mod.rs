@@ -105,7 +105,7 @@ pub async fn run(settings: &Config) -> Result<(), Error> {
 }
 
 fn features() -> impl Iterator<Item = (Feature, Family)> {
-    Family::BOTH.into_iter().flat_map(|family| Feature::iter().map(|feature| (feature, family)))
+    Family::BOTH.into_iter().flat_map(|family| Feature::iter().map(move |it| (it, family)))
 }
 
 fn symbol_of(

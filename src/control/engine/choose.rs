@@ -3,8 +3,6 @@
 //! Rules in the iptables backend that the host does not use are accepted, and then conflict with
 //! the host's own. So most of this is about finding the backend that the host uses.
 
-use std::fmt;
-
 use model::firewall::{Engine, Fault, ScanMode, Store};
 use model::kernel::{Absence, Feature, Gap, Probe};
 use model::net::Family;
@@ -34,35 +32,32 @@ pub struct Chosen {
 }
 
 /// Why an engine is the one to use.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
 pub enum EngineReason {
+    #[strum(to_string = "--iptables-backend selects it")]
     Flag,
+    #[strum(
+        to_string = "its nat table was registered first, and before Linux 4.18 only the first one sees packets"
+    )]
     SoleNat,
+    #[strum(to_string = "kubelet's chains are in this backend")]
     Kubelet,
+    #[strum(to_string = "other programs have more rules in this backend than in the other one")]
     ForeignRules,
+    #[strum(to_string = "this backend already holds a proxy's Service rules")]
     ProxyRules,
+    #[strum(to_string = "the host's `iptables` command uses this backend")]
     Plain,
+    #[strum(to_string = "it is the default when nothing shows which backend the host uses")]
     NoEvidence,
+    #[strum(
+        to_string = "the other backend failed a test of the iptables features that Services need"
+    )]
     OtherFails,
+    #[strum(to_string = "the proxy mode is nftables")]
     Mode,
+    #[strum(to_string = "this host lacks the tools or the modules of iptables")]
     NoIptables,
-}
-
-impl fmt::Display for EngineReason {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Flag => "--iptables-backend selects it",
-            Self::SoleNat => "its nat table was registered first, and before Linux 4.18 only the first one sees packets",
-            Self::Kubelet => "kubelet's chains are in this backend",
-            Self::ForeignRules => "other programs have more rules in this backend than in the other one",
-            Self::ProxyRules => "this backend already holds a proxy's Service rules",
-            Self::Plain => "the host's `iptables` command uses this backend",
-            Self::NoEvidence => "it is the default when nothing shows which backend the host uses",
-            Self::OtherFails => "the other backend failed a test of the iptables features that Services need",
-            Self::Mode => "the proxy mode is nftables",
-            Self::NoIptables => "this host lacks the tools or the modules of iptables",
-        })
-    }
 }
 
 /// `current` is the engine in use, and whether it serves IPv6 Services. A move must not lose those.

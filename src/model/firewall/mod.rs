@@ -6,6 +6,9 @@ mod fault;
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+use strum::Display;
+
 pub use context::{Context, LocalAddresses, SnatMode};
 pub use fault::{Fault, Rejection};
 
@@ -15,11 +18,11 @@ use crate::net::{Family, PerFamily};
 use crate::objects::Name;
 use crate::settings::Backend;
 
-/// What writes the rules.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
-)]
+/// What writes the rules. It prints as the word that fits into "the ... backend".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Engine {
+    #[strum(transparent)]
     Iptables(Backend),
     /// nftables, straight over netlink.
     Native,
@@ -46,16 +49,6 @@ impl Engine {
     /// The kube-proxy mode that corresponds to this engine.
     pub fn mode(self) -> &'static str {
         if self == Engine::Native { "nftables" } else { "iptables" }
-    }
-}
-
-/// Prints the word that fits into "the ... backend".
-impl fmt::Display for Engine {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Engine::Iptables(backend) => backend.fmt(f),
-            Engine::Native => f.pad("native"),
-        }
     }
 }
 
