@@ -55,24 +55,3 @@ fn parse_ip(hex: &str) -> Option<IpAddr> {
     }
     Some(netlink::ip_from(&octets)?.to_canonical())
 }
-
-#[cfg(test)]
-mod tests {
-    use std::os::fd::AsRawFd;
-    use std::os::unix::fs::MetadataExt;
-
-    use super::*;
-
-    #[test]
-    fn a_listeners_address_owner_and_inode_are_read() {
-        for ip in ["127.0.0.2", "::", "::ffff:127.0.0.3"] {
-            let ip: IpAddr = ip.parse().unwrap();
-            let socket = std::net::TcpListener::bind((ip, 0)).unwrap();
-            let port = socket.local_addr().unwrap().port();
-            let file = std::fs::metadata(format!("/proc/self/fd/{}", socket.as_raw_fd())).unwrap();
-            let address = SocketAddr::new(ip.to_canonical(), port);
-            let expected = TcpListener { address, uid: file.uid(), inode: file.ino() };
-            assert!(read(&[port]).unwrap().contains(&expected), "{address}");
-        }
-    }
-}

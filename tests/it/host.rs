@@ -1,7 +1,11 @@
 //! The node itself: its name, addresses, routes, sysctls and conntrack table.
 
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
+use edge_kube_proxy::host::tcp_listeners::{self, TcpListener};
 use lab::*;
 use serde_json::json;
 
@@ -140,4 +144,17 @@ fn clearing_udp_flows_streams_the_table_and_spares_other_flows() {
     eventually("the second sweep", || deleted() >= 2.0);
     assert_eq!(deleted(), 2.0);
     assert!(proxy.status("RssAnon") < memory + 1024, "the table was held in memory");
+}
+
+#[test]
+fn a_listeners_address_owner_and_inode_are_read() {
+    for ip in ["127.0.0.2", "::", "::ffff:127.0.0.3"] {
+        let ip: IpAddr = ip.parse().unwrap();
+        let socket = std::net::TcpListener::bind((ip, 0)).unwrap();
+        let port = socket.local_addr().unwrap().port();
+        let file = std::fs::metadata(format!("/proc/self/fd/{}", socket.as_raw_fd())).unwrap();
+        let address = SocketAddr::new(ip.to_canonical(), port);
+        let expected = TcpListener { address, uid: file.uid(), inode: file.ino() };
+        assert!(tcp_listeners::read(&[port]).unwrap().contains(&expected), "{address}");
+    }
 }

@@ -12,7 +12,7 @@ use model::kernel::{Capabilities, Feature};
 use model::net::Family;
 use model::source::{Content, Item};
 use model::{Cluster, Host, NodeConfig, PortPlan};
-use rules::iptables::{Listing, ParsedRule, Planner, ServiceRules, restore_text};
+use rules::iptables::{Listing, ParsedRule, Planner, ServiceRules, Table, restore_text};
 use serde_json::{Value, json};
 use strum::IntoEnumIterator;
 
@@ -314,4 +314,13 @@ fn a_comment_cannot_pose_as_a_target() {
     let parsed = ParsedRule::of(r#"-m comment --comment "a \" -j KUBE-SERVICES b" -j ACCEPT"#);
     assert_eq!(parsed.target, "ACCEPT");
     assert_eq!(ParsedRule::of(r#"-j LOG --log-prefix "x -j KUBE-SERVICES""#).target, "LOG");
+}
+
+#[test]
+fn the_chains_of_kubelet_and_network_plugins_are_not_ours() {
+    for name in
+        ["KUBE-FIREWALL", "KUBE-MARK-DROP", "KUBE-KUBELET-CANARY", "KUBE-POD-FW-X", "DOCKER"]
+    {
+        assert!(Table::BOTH.iter().all(|table| !table.owns(name)), "{name}");
+    }
 }

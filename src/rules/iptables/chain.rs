@@ -144,13 +144,4 @@ mod tests {
         let chain = Chain::Service(Hash::of(b"default/kubernetes:httpstcp"));
         assert_eq!(chain.to_string(), "KUBE-SVC-NPX46M4PTMTKRN6Y");
     }
-
-    #[test]
-    fn the_chains_of_kubelet_and_network_plugins_are_not_ours() {
-        for name in
-            ["KUBE-FIREWALL", "KUBE-MARK-DROP", "KUBE-KUBELET-CANARY", "KUBE-POD-FW-X", "DOCKER"]
-        {
-            assert!(Table::BOTH.iter().all(|table| !table.owns(name)), "{name}");
-        }
-    }
 }
