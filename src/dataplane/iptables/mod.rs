@@ -92,10 +92,10 @@ impl<K: Kernel> Iptables<K> {
         let fingerprints =
             Family::BOTH.map(|family| self.0.fingerprint(Tables { backend, family }));
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
-        // A native proxy must notice a new DROP policy, but not changes to other programs' own
-        // chains.
-        let policies = (backend == Backend::Legacy && scan_mode == ScanMode::WithoutTools)
+        // A change of policy shows in no legacy fingerprint.
+        let policies = (backend == Backend::Legacy)
             .then(|| Family::BOTH.map(|family| self.0.legacy_policies(family)));
+        // Beside native rules, changes to other programs' own chains do not matter.
         let any = fingerprints.map(|it| {
             if scan_mode == ScanMode::WithoutTools { it.without_other_chains() } else { it }
         });
