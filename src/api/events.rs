@@ -38,7 +38,7 @@ impl Recorder {
         Recorder { node_name: node_name.to_owned(), queue }
     }
 
-    pub fn post(&self, event_type: EventType, reason: String, message: &str) {
+    pub fn post(&self, event_type: EventType, reason: impl ToString, message: &str) {
         let _dropped_if_full = self.queue.try_send(json!({
             "apiVersion": "v1",
             "kind": "Event",
@@ -47,7 +47,7 @@ impl Recorder {
             "involvedObject": {"kind": "Node", "name": self.node_name, "uid": self.node_name},
             "source": {"component": "edge-kube-proxy", "host": self.node_name},
             "type": format!("{event_type:?}"),
-            "reason": reason,
+            "reason": reason.to_string(),
             "message": shorten(message, 1000),
             "count": 1,
         }));

@@ -18,7 +18,7 @@ pub enum Note {
 }
 
 /// The names are the reasons of Normal events, so never change one.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
 pub enum Milestone {
     Started,
     TookOver,

@@ -39,7 +39,6 @@ const EXIT_WAIT: Duration = Duration::from_secs(3);
 
 /// The OOM score that kubelet gives a critical pod. It is low enough, and the pod cannot lower it.
 const CRITICAL_POD_SCORE: i64 = -997;
-const EVENT_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -97,7 +96,6 @@ struct Daemon {
     /// The thread that sweeps conntrack and prunes IPVS, which would stall the health ports.
     sweeper: Worker,
     recorder: Option<Recorder>,
-    started: Instant,
 }
 
 impl Daemon {
@@ -116,7 +114,6 @@ impl Daemon {
             disk: Disk::start(&settings, client.clone())?,
             sweeper: Worker::start("flows")?,
             recorder: client.map(|client| Recorder::new(client, &settings.node_name)),
-            started: Instant::now(),
             shared,
         })
     }
@@ -216,22 +213,13 @@ impl Daemon {
         None
     }
 
-    fn post_events(&mut self) {
-        // Events wait at start, so that they do not slow down the first lists and the first sync.
-        if self.started.elapsed() < EVENT_DELAY {
-            return;
-        }
-        let records = &mut *self.shared.records.borrow_mut();
-        let mut post = |tone, reason, message: String| {
-            if let Some(recorder) = &mut self.recorder {
-                recorder.post(tone, reason, &message);
-            }
-        };
+    fn post_events(&self) {
+        let (records, recorder) = (&mut *self.shared.records.borrow_mut(), &self.recorder);
         for (milestone, message) in records.unposted.drain(..) {
-            post(EventType::Normal, format!("{milestone:?}"), message);
+            recorder.iter().for_each(|it| it.post(EventType::Normal, milestone, &message));
         }
         for (reason, message) in records.problems.unposted.drain(..) {
-            post(EventType::Warning, reason.to_string(), message);
+            recorder.iter().for_each(|it| it.post(EventType::Warning, reason, &message));
         }
     }
 
