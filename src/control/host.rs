@@ -143,20 +143,19 @@ impl HostState {
     }
 
     pub fn problems(&self, problems: &mut Vec<Problem>) {
-        problems.extend(self.reading.failure().map(|failure| {
-            let message = format!("cannot read the host's addresses: {}; retrying", failure.error);
-            Problem::new(Reason::RouteFailed, "reading the host's addresses", message)
-                .after(failure)
-        }));
+        if let Some(failure) = self.reading.failure() {
+            let what = "cannot read the host's addresses";
+            problems.push(failure.problem(
+                Reason::RouteFailed,
+                "reading the host's addresses",
+                what,
+            ));
+        }
         for (family, job) in self.routing.iter() {
-            problems.extend(job.failure().map(|failure| {
-                let message = format!(
-                    "cannot add a route for an {family} ClusterIP that has none: {}",
-                    failure.error
-                );
-                Problem::new(Reason::RouteFailed, format!("routing {family} ClusterIPs"), message)
-                    .after(failure)
-            }));
+            let Some(failure) = job.failure() else { continue };
+            let subject = format!("routing {family} ClusterIPs");
+            let what = format!("cannot add a route for an {family} ClusterIP that has none");
+            problems.push(failure.problem(Reason::RouteFailed, &subject, &what));
         }
         problems.extend(self.refused_sysctls.iter().map(|error| {
             let message =

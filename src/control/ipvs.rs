@@ -50,12 +50,10 @@ impl IpvsPruning {
     }
 
     pub fn problem(&self, family: Family) -> Option<Problem> {
-        let failure = self.job.failure()?;
-        let message = format!(
-            "cannot remove what kube-proxy's IPVS mode has left for {family}, so a deleted Service may still answer: {}; retrying",
-            failure.error
+        let what = format!(
+            "cannot remove what kube-proxy's IPVS mode has left for {family}, so a deleted Service may still answer"
         );
         let subject = format!("removing {family} IPVS leftovers");
-        Some(Problem::new(Reason::ProxyLeftovers, subject, message).after(failure))
+        Some(self.job.failure()?.problem(Reason::ProxyLeftovers, &subject, &what))
     }
 }

@@ -1,9 +1,10 @@
 //! What is wrong now. Problems are derived from the state whenever they are asked for, so none can
 //! outlive its cause. `doctor` derives those of the firewall with the same functions.
 
+use std::fmt::Display;
 use std::time::Instant;
 
-use model::firewall::Engine;
+use model::firewall::{Engine, Store};
 use model::kernel::Feature;
 use model::net::{Family, PerFamily};
 use model::settings::Backend;
@@ -31,9 +32,13 @@ impl Problem {
     pub fn new(reason: Reason, subject: impl Into<String>, message: String) -> Problem {
         Problem { reason, subject: subject.into(), message, attempts: 0 }
     }
+}
 
-    pub(crate) fn after<E>(self, failure: &Failure<E>) -> Problem {
-        Problem { attempts: failure.attempts, ..self }
+impl<E: Display> Failure<E> {
+    /// Reports that work is being retried. The message is `what` has failed, and then the error.
+    pub(crate) fn problem(&self, reason: Reason, subject: &str, what: &str) -> Problem {
+        let message = format!("{what}: {}", self.error);
+        Problem { reason, subject: subject.into(), message, attempts: self.attempts }
     }
 }
 
@@ -117,11 +122,8 @@ pub(crate) fn of_config(cluster: &Cluster, node_configs: &PerFamily<NodeConfig>)
     let wrong_range = |(family, node_config)| {
         let problem = model::wrong_cluster_cidr(cluster, node_config)?;
         let message = format!("{problem}. Fix: {CLUSTER_CIDR_FIX}");
-        Some(Problem::new(
-            Reason::ClusterCidrMismatch,
-            format!("the {family} --cluster-cidr"),
-            message,
-        ))
+        let subject = format!("the {family} --cluster-cidr");
+        Some(Problem::new(Reason::ClusterCidrMismatch, subject, message))
     };
     node_configs.iter().filter_map(wrong_range).collect()
 }
@@ -167,14 +169,11 @@ impl Control {
             let message = format!("cannot probe the kernel: {fault}");
             Problem { attempts, ..Problem::new(Reason::SyncFailing, "probing the kernel", message) }
         }));
-        problems.extend(engines.failed_removals().map(|(store, failure)| {
-            let message = format!(
-                "cannot remove the old {} rules from the {} backend: {}",
-                store.family, store.engine, failure.error
-            );
-            Problem::new(Reason::SyncFailing, format!("removing the old {store} rules"), message)
-                .after(failure)
-        }));
+        for (store @ Store { engine, family }, failure) in engines.failed_removals() {
+            let subject = format!("removing the old {store} rules");
+            let what = format!("cannot remove the old {family} rules from the {engine} backend");
+            problems.push(failure.problem(Reason::SyncFailing, &subject, &what));
+        }
 
         let Some(current) = &engines.current else { return };
         if let Some(why) = current.objection.as_ref().filter(|_| self.settings.prefers_native) {
@@ -192,11 +191,8 @@ impl Control {
         }
         if let Some(split) = current.engine.backend().and_then(|ours| split_backends(facts, ours)) {
             let message = format!("{split}. Fix: {SPLIT_FIX}");
-            problems.push(Problem::new(
-                Reason::SplitBackends,
-                "the split between backends",
-                message,
-            ));
+            let subject = "the split between backends";
+            problems.push(Problem::new(Reason::SplitBackends, subject, message));
         }
         if self.has_ipvs_leftovers() {
             problems.extend(self.ipvs_pruning.iter().filter_map(|(family, it)| it.problem(family)));

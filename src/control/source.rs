@@ -173,11 +173,8 @@ impl Source {
             Ok(Some(loaded)) => loaded,
             Ok(None) => return,
             Err(cause) => {
-                return self.saving.fail(
-                    format!("{cause}; not using it"),
-                    Backoff::Urgent,
-                    step.now,
-                );
+                let error = format!("{cause}; not using it");
+                return self.saving.fail(error, Backoff::Urgent, step.now);
             }
         };
         let caveat = if is_from_this_boot {
@@ -208,10 +205,11 @@ impl Source {
             let problem = Problem::new(Reason::SourceFailing, subject, message);
             problems.push(Problem { attempts: *attempts, ..problem });
         }
-        problems.extend(self.saving.failure().map(|failure| {
-            Problem::new(Reason::SnapshotFailing, "the snapshot", failure.error.clone())
-                .after(failure)
-        }));
+        if let Some(failure) = self.saving.failure() {
+            let problem =
+                Problem::new(Reason::SnapshotFailing, "the snapshot", failure.error.clone());
+            problems.push(Problem { attempts: failure.attempts, ..problem });
+        }
         problems.extend(self.cluster.warnings().map(|(object, text)| {
             Problem::new(Reason::InvalidObject, object.clone(), format!("{object}: {text}"))
         }));

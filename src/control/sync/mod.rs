@@ -180,34 +180,28 @@ impl FamilySyncer {
 
     pub fn problems(&self, now: Instant, problems: &mut Vec<Problem>) {
         let family = self.family;
-        let failing = |doing: &str, message: String| {
-            Problem::new(Reason::SyncFailing, format!("{doing} the {family} rules"), message)
-        };
         if let (None, Some(failure)) = (&self.probing.probe, self.probing.job.failure())
             && let Some(fault) = &failure.error
         {
             let message = format!("cannot probe the kernel for {family}: {fault}");
-            problems.push(
-                Problem::new(Reason::SyncFailing, format!("probing {family}"), message)
-                    .after(failure),
-            );
+            let problem = Problem::new(Reason::SyncFailing, format!("probing {family}"), message);
+            problems.push(Problem { attempts: failure.attempts, ..problem });
         }
-        problems.extend(self.writing.failure().map(|failure| {
-            failing("writing", format!("cannot write the {family} rules: {}", failure.error))
-                .after(failure)
-        }));
-        problems.extend(self.auditing.job.failure().map(|failure| {
-            let message = format!(
-                "cannot check the {family} rules, which stay as they are: {}",
-                failure.error
-            );
-            failing("checking", message).after(failure)
-        }));
-        problems.extend(self.auditing.recent_repairs(now).map(|attempts| {
+        let subject = |doing: &str| format!("{doing} the {family} rules");
+        if let Some(failure) = self.writing.failure() {
+            let what = format!("cannot write the {family} rules");
+            problems.push(failure.problem(Reason::SyncFailing, &subject("writing"), &what));
+        }
+        if let Some(failure) = self.auditing.job.failure() {
+            let what = format!("cannot check the {family} rules, which stay as they are");
+            problems.push(failure.problem(Reason::SyncFailing, &subject("checking"), &what));
+        }
+        if let Some(attempts) = self.auditing.recent_repairs(now) {
+            let (reason, subject) = (Reason::RulesDisturbed, subject("keeping"));
             let message =
                 format!("another program changed the {family} rules; they have been repaired");
-            Problem { reason: Reason::RulesDisturbed, attempts, ..failing("keeping", message) }
-        }));
+            problems.push(Problem { reason, subject, message, attempts });
+        }
         problems.extend(self.writing.refused.iter().map(|refusal| {
             let (name, why) = (&refusal.service, &refusal.why);
             let keeps =
@@ -217,12 +211,9 @@ impl FamilySyncer {
             );
             Problem::new(Reason::ServiceRefused, format!("Service {name} ({family})"), message)
         }));
-        problems.extend(self.sweeping.job.failure().filter(|_| self.store.is_some()).map(
-            |failure| {
-                let subject = format!("clearing stale {family} flows");
-                let message = format!("{subject}: {}", failure.error);
-                Problem::new(Reason::ConntrackFailing, subject, message).after(failure)
-            },
-        ));
+        if let Some(failure) = self.sweeping.job.failure().filter(|_| self.store.is_some()) {
+            let subject = format!("clearing stale {family} flows");
+            problems.push(failure.problem(Reason::ConntrackFailing, &subject, &subject));
+        }
     }
 }
