@@ -24,7 +24,7 @@ pub(crate) struct Ports {
     vacant_since: BTreeMap<SocketAddr, Instant>,
     has_listened: bool,
     /// The ports that could not be opened at the last attempt.
-    problems: Vec<Problem>,
+    pub problems: Vec<Problem>,
 }
 
 impl Ports {
@@ -79,12 +79,8 @@ impl Ports {
         }
         self.failed = failed.iter().map(|(address, _)| *address).collect();
 
-        let services: BTreeMap<_, _> = match failed.is_empty() {
-            true => BTreeMap::new(),
-            false => {
-                self.asked.checks.iter().map(|check| (check.address, &check.service)).collect()
-            }
-        };
+        let unserved = self.asked.checks.iter().filter(|it| self.failed.contains(&it.address));
+        let services: BTreeMap<_, _> = unserved.map(|it| (it.address, &it.service)).collect();
         self.problems.clear();
         // On standby, a port that is taken is the other proxy's.
         for (address, error) in failed.into_iter().filter(|_| !matches!(role, Role::Standby(_))) {
@@ -102,9 +98,5 @@ impl Ports {
             self.problems.push(Problem::new(Reason::PortInUse, address.to_string(), message));
         }
         self.has_listened |= role == Role::Active;
-    }
-
-    pub fn problems(&self, problems: &mut Vec<Problem>) {
-        problems.extend_from_slice(&self.problems);
     }
 }

@@ -133,7 +133,7 @@ impl Control {
         let mut problems = self.config_problems.clone();
         self.source.problems(&self.settings, now, &mut problems);
         self.host.problems(&mut problems);
-        self.ports.problems(&mut problems);
+        problems.extend_from_slice(&self.ports.problems);
         self.syncers.0.iter().for_each(|syncer| syncer.problems(now, &mut problems));
         self.kernel_problems(&mut problems);
         self.engine_problems(&mut problems);

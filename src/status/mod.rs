@@ -90,11 +90,10 @@ impl Records {
                 caveat.into_iter().for_each(|caveat| log::warn!("{caveat}"));
             }
             Note::Changed(milestone, message) => {
-                let is_standby = milestone == Milestone::StandingBy;
-                log::log!(
-                    if is_standby { log::Level::Warn } else { log::Level::Info },
-                    "{message}"
-                );
+                match milestone {
+                    Milestone::StandingBy => log::warn!("{message}"),
+                    _ => log::info!("{message}"),
+                }
                 self.unposted.push((milestone, message));
             }
             Note::Measured(family, measurement) => {

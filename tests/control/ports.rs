@@ -20,7 +20,7 @@ fn play(rows: &[Row]) {
     let address = ([0, 0, 0, 0], CHECK).into();
     ports.want_checks(vec![HealthCheck { service: "a/b".into(), address, local_endpoints: 1 }]);
     for &(now, role, taken, wanted, problem_count) in rows {
-        let (step, mut problems) = (&mut step(now), Vec::new());
+        let step = &mut step(now);
         ports.advance(role, &settings, step);
         if let Some(Action::Host(HostAction::Listen(asked))) = step.actions.pop() {
             let is_free = |address: &SocketAddr| !taken.contains(&address.port());
@@ -40,8 +40,7 @@ fn play(rows: &[Row]) {
                 step,
             );
         }
-        ports.problems(&mut problems);
-        assert_eq!((&held[..], problems.len()), (wanted, problem_count), "at {now}");
+        assert_eq!((&held[..], ports.problems.len()), (wanted, problem_count), "at {now}");
     }
 }
 

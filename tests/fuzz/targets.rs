@@ -63,7 +63,9 @@ pub const ALL: [Target; 13] = [
     ("legacy", include_bytes!("../data/legacy.entries"), legacy_table),
     ("kconfig", include_bytes!("../../kernel-config/proxy.config"), |data| {
         if let Ok(config) = KernelConfig::parse(data.into(), "x-4.9", None) {
-            Feature::iter().for_each(|it| drop(config.feature_state(it, Family::V6)));
+            for feature in Feature::iter() {
+let _ = config.feature_state(feature, Family::V6);
+}
         }
     }),
     ("certificate", CERTIFICATE, |data| {
