@@ -35,7 +35,7 @@ demo: build
 test: lint
 	tests/setup.sh network cluster
 	$(EVERY_TEST) $(FULL:%=--skip %)
-	$(MAKE) simulate NODE_HOURS=1000
+	$(MAKE) simulate NODE_HOURS=200
 
 # All that `make test` leaves out. Its last step needs root. A static binary is mostly built on one
 # core, so the earlier releases are built meanwhile.
@@ -43,6 +43,7 @@ test-full:
 	tests/setup.sh network cluster checks firewalls
 	tests/setup.sh released & $(MAKE) dist ARCHES="$(sort aarch64 $(HOST_ARCH))" && wait $$!
 	$(EVERY_TEST) $(FULL)
+	$(MAKE) simulate FIRST_SEED=1000 NODE_HOURS=800
 	tests/kconfig.sh $(TARGET_DIR)/debug/edge-kube-proxy
 	tests/vm/run.sh tx2 systemd ipvs
 	$(MAKE) test-cluster
