@@ -55,14 +55,14 @@ impl<F: Firewall + 'static> Planes<F> {
             FirewallAction::Open(store) => {
                 self.open[store.family] = Some(firewall.open(store).into())
             }
-            FirewallAction::Commit(order, services) => {
-                let (context, family) = (&order.context, order.context.node_config.family);
+            FirewallAction::Commit(request, services) => {
+                let (context, family) = (&request.context, request.context.node_config.family);
                 let plane = self.open[family].clone()?;
                 for name in services {
                     let ports = PortPlan::all(cluster, &name, &context.node_config);
                     plane.stage(context, &name, &ports);
                 }
-                self.jobs.add(async move { Event::Committed(family, plane.commit(order).await) });
+                self.jobs.add(async move { Event::Committed(family, plane.commit(request).await) });
             }
             FirewallAction::Audit(family) => {
                 let plane = self.open[family].clone()?;

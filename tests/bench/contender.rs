@@ -97,7 +97,7 @@ pub fn bare_node() -> Lab {
 pub fn trip(lab: &Lab, service: &[Value]) -> Trip {
     let address = address(service);
     lab.from(A)
-        .to(Front { ips: [address.ip(); 2], port: address.port() })
+        .to(Frontend { ips: [address.ip(); 2], port: address.port() })
         .within(Duration::from_millis(2))
 }
 

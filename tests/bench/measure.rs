@@ -14,19 +14,21 @@ use crate::{HEADLINE, first_packet};
 /// One after the other, but for the first packet, which is timed on their nodes in turn.
 pub fn run(
     stage: &Stage,
-    rivals: &[Contender],
+    contenders: &[Contender],
     services: &[Vec<Value>],
     title: &str,
     results: &mut Results,
 ) {
-    let mut samples: Vec<Samples> = rivals.iter().map(|_| Samples::default()).collect();
-    let mut nodes: Vec<(Lab, &mut Samples)> = (rivals.iter().zip(&mut samples))
-        .filter_map(|(rival, samples)| Some((alone(stage, *rival, services, samples)?, samples)))
+    let mut samples: Vec<Samples> = contenders.iter().map(|_| Samples::default()).collect();
+    let mut nodes: Vec<(Lab, &mut Samples)> = (contenders.iter().zip(&mut samples))
+        .filter_map(|(contender, samples)| {
+            Some((alone(stage, *contender, services, samples)?, samples))
+        })
         .collect();
     first_packet::compare(&mut nodes, services);
     drop(nodes);
-    for (rival, samples) in rivals.iter().zip(samples) {
-        *results.scenario(title, *rival) = samples;
+    for (contender, samples) in contenders.iter().zip(samples) {
+        *results.scenario(title, *contender) = samples;
     }
 }
 

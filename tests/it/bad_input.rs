@@ -57,7 +57,7 @@ impl Mock {
     /// Answers the next request, which must contain `expected`.
     #[track_caller]
     fn answer(&self, expected: &str, status: &str, body: &str) -> TcpStream {
-        let (request, mut client) = self.0.recv_timeout(PATIENCE).expect("a request");
+        let (request, mut client) = self.0.recv_timeout(TIMEOUT).expect("a request");
         assert!(request.contains(expected), "expected {expected} in {request}");
         reply(&mut client, status, body);
         client

@@ -56,7 +56,7 @@ fn stand_in() {
         listener.map(serve)
     });
     // A change of user has cancelled the signal that would end this process with its test.
-    std::thread::sleep(5 * PATIENCE);
+    std::thread::sleep(5 * TIMEOUT);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use lab::*;
 const SERVICES: u8 = 8;
 const CLIENTS: [Host; 4] = [NODE1, A, X, OUTSIDE];
 
-type Observations = BTreeMap<(Host, Front, Way), BTreeSet<Answer>>;
+type Observations = BTreeMap<(Host, Frontend, Way), BTreeSet<Answer>>;
 
 const SETUPS: [(Backend, Mode); 4] = [
     (Backend::Legacy, Mode::Iptables),
@@ -146,13 +146,16 @@ fn observe(
         services.iter().flat_map(|service| CLIENTS.map(|client| (service, client)))
     {
         let node_port = service.node_port();
-        let mut fronts =
+        let mut frontends =
             vec![service.cluster_ip(), service.external_ip(), service.load_balancer(), node_port];
-        fronts.push(Front::at(NODE1.gateway(), node_port.port));
-        fronts.extend((client == NODE1).then(|| Front::new("127.0.0.1", "::1", node_port.port)));
+        frontends.push(Frontend::at(NODE1.gateway(), node_port.port));
+        frontends
+            .extend((client == NODE1).then(|| Frontend::new("127.0.0.1", "::1", node_port.port)));
         let is_sticky = !service.object["spec"]["sessionAffinity"].is_null();
         trips.extend(
-            fronts.into_iter().map(|front| (client, front, lab.from(client).to(front), is_sticky)),
+            frontends
+                .into_iter()
+                .map(|frontend| (client, frontend, lab.from(client).to(frontend), is_sticky)),
         );
     }
     // The first tries mostly wait out drops, so they are made all at once. They also settle every
@@ -168,14 +171,15 @@ fn observe(
     });
 
     let (mut observations, mut firsts) = (Observations::new(), firsts.into_iter());
-    for (client, front, trip, is_sticky) in &trips {
+    for (client, frontend, trip, is_sticky) in &trips {
         for (way, first) in Way::ALL.into_iter().zip(&mut firsts) {
-            let key = (*client, *front, way);
+            let key = (*client, *frontend, way);
             // A deliberate difference: we do not drop what goes to a ClusterIP that no Service has.
             let is_vacant = |service: &Service| {
                 let (ip, listed) =
-                    (front.address(way).ip().to_string(), &service.object["spec"]["clusterIPs"]);
-                service.cluster_ip() == *front && !listed.as_array().unwrap().contains(&ip.into())
+                    (frontend.address(way).ip().to_string(), &service.object["spec"]["clusterIPs"]);
+                service.cluster_ip() == *frontend
+                    && !listed.as_array().unwrap().contains(&ip.into())
             };
             if lab.mode == Mode::Nftables && services.iter().any(is_vacant) {
                 continue;

@@ -49,7 +49,7 @@ fn serves_without(lab: &Lab, lacking: &[&str]) {
         .into_iter()
         .for_each(|service| lab.write(service));
     let proxy = lab.start(Kind::Ours, &[FLAG]);
-    let trip = |client, front| lab.from(client).to(front).from_many_ports();
+    let trip = |client, frontend| lab.from(client).to(frontend).from_many_ports();
 
     trip(A, web.cluster_ip()).reaches([B, X, Y]).keeps_its_address();
     trip(OUTSIDE, web.cluster_ip()).is_masqueraded();
@@ -57,10 +57,10 @@ fn serves_without(lab: &Lab, lacking: &[&str]) {
     trip(A, alone.cluster_ip()).reaches([A]).is_masqueraded();
     trip(OUTSIDE, local.node_port()).reaches([B]).keeps_its_address();
     trip(NODE1, local.node_port()).reaches([B, X]).is_masqueraded();
-    trip(NODE1, Front::new("127.0.0.1", "::1", web.node_port().port))
+    trip(NODE1, Frontend::new("127.0.0.1", "::1", web.node_port().port))
         .by(Way::IPV4)
         .reaches([B, X, Y]);
-    trip(A, Front::at(X, 8080)).keeps_its_address();
+    trip(A, Frontend::at(X, 8080)).keeps_its_address();
     for way in Way::ALL {
         let homes =
             (0..32).map(|index| trip(OUTSIDE.alias(index), sticky.cluster_ip()).sample(way, 3));
@@ -228,7 +228,7 @@ fn listed_addresses_follow_the_host(lab: &Lab) {
     let web = lab.deploy(Service::new("web", 10).with_node_port().on([X]));
     sh("ip addr add 192.0.2.11/24 dev eth0; ip addr add fd00:1::11/64 dev eth0 nodad");
     lab.from(OUTSIDE)
-        .to(Front::new("192.0.2.11", "fd00:1::11", web.node_port().port))
+        .to(Frontend::new("192.0.2.11", "fd00:1::11", web.node_port().port))
         .comes_to_reach(X);
     sh("ip addr del 192.0.2.11/24 dev eth0");
     eventually("the address to go", || !lab.backend.save().contains("192.0.2.11"));

@@ -52,7 +52,7 @@ impl Node<'_> {
         self.lab.from(client).to(self.front_for(client)).gets_no_answer();
     }
 
-    fn front_for(&self, client: Host) -> Front {
+    fn front_for(&self, client: Host) -> Frontend {
         if client == OUTSIDE { self.web.node_port() } else { self.web.cluster_ip() }
     }
 
@@ -60,14 +60,14 @@ impl Node<'_> {
     #[track_caller]
     fn is_open(&self) {
         for host in [NODE1, A] {
-            self.lab.from(OUTSIDE).to(Front::at(host, 8080)).reaches([host]);
+            self.lab.from(OUTSIDE).to(Frontend::at(host, 8080)).reaches([host]);
         }
     }
 
     #[track_caller]
     fn is_closed(&self) {
         for host in [NODE1, A] {
-            let trip = self.lab.from(OUTSIDE).to(Front::at(host, 8080));
+            let trip = self.lab.from(OUTSIDE).to(Frontend::at(host, 8080));
             for way in Way::ALL {
                 let answer = trip.clone().within(Duration::from_millis(100)).once(way);
                 assert_eq!(answer.pod(), None, "{} is open by {way:?}", host.name);

@@ -28,14 +28,14 @@ fn a_node_without_addresses_is_served_and_then_followed() {
     with_addresses(&[]);
     proxy.comes_to_log("recovered: Node node1");
     lab.from(OUTSIDE).to(web.node_port()).is_refused();
-    lab.from(NODE1).to(Front::new("127.0.0.1", "::1", web.node_port().port)).is_refused();
+    lab.from(NODE1).to(Frontend::new("127.0.0.1", "::1", web.node_port().port)).is_refused();
     with_addresses(&["192.0.2.1", "fd00:1::1"]);
     lab.from(OUTSIDE).to(web.node_port()).comes_to_reach(X);
 
     with_addresses(&["192.0.2.11"]);
     sh("ip addr add 192.0.2.11/24 dev eth0");
     lab.from(OUTSIDE)
-        .to(Front::new("192.0.2.11", "::1", web.node_port().port))
+        .to(Frontend::new("192.0.2.11", "::1", web.node_port().port))
         .by(Way::IPV4)
         .comes_to_reach(X);
     lab.from(OUTSIDE).to(web.node_port()).by(Way::IPV4).is_refused();

@@ -73,7 +73,7 @@ fn network_policies_also_apply_to_node_ports(lab: &Lab) {
         };
         policy_applies();
         lab.from(A).to(empty.cluster_ip()).by([Way::TCP4, Way::TCP6]).is_refused();
-        let barred = lab.from(OUTSIDE.alias(1)).to(Front::at(NODE1, health_check.1));
+        let barred = lab.from(OUTSIDE.alias(1)).to(Frontend::at(NODE1, health_check.1));
         assert!(barred.open(Way::TCP4).is_err(), "the health check is open despite {rules}");
         eventually("health", || lab.on(OUTSIDE, || http_get(health_check.into(), "/").0) == 200);
 

@@ -5,7 +5,7 @@ use lab::*;
 
 on_every_engine!(Lab::with_file: an_address_stays_on_the_link_only_while_a_service_serves_it);
 
-fn leave_addresses(frontends: &[Front]) {
+fn leave_addresses(frontends: &[Frontend]) {
     sh("ip link add kube-ipvs0 type bridge");
     for ip in frontends.iter().flat_map(|frontend| frontend.ips) {
         sh(&format!("ip addr add {ip} dev kube-ipvs0 {}", if ip.is_ipv6() { "nodad" } else { "" }));
@@ -13,7 +13,7 @@ fn leave_addresses(frontends: &[Front]) {
 }
 
 #[track_caller]
-fn link_comes_to_hold(frontends: &[Front]) {
+fn link_comes_to_hold(frontends: &[Frontend]) {
     let mut expected: Vec<_> = frontends.iter().flat_map(|frontend| frontend.ips).collect();
     expected.sort();
     eventually(&format!("kube-ipvs0 to hold {expected:?}"), || {
@@ -38,7 +38,7 @@ fn an_address_stays_on_the_link_only_while_a_service_serves_it(lab: &Lab) {
     sh(&format!("ip addr add {} dev kube-ipvs0", deleted.load_balancer().ips[0]));
     let _nodes_own_server = std::net::TcpListener::bind("[::]:80").unwrap();
     let reaches_the_node = |service: &Service| {
-        let (address, wait) = (service.load_balancer().address(Way::TCP4), PATIENCE / 40);
+        let (address, wait) = (service.load_balancer().address(Way::TCP4), TIMEOUT / 40);
         lab.on(OUTSIDE, || std::net::TcpStream::connect_timeout(&address, wait).is_ok())
     };
     assert!(reaches_the_node(&deleted));

@@ -20,7 +20,7 @@ fn under_load(lab: &Lab, moves: impl FnOnce()) {
         (NODE1, web.cluster_ip()),
         (OUTSIDE, web.node_port()),
     ];
-    let loads = trips.map(|(client, front)| lab.from(client).to(front).keep_busy());
+    let loads = trips.map(|(client, frontend)| lab.from(client).to(frontend).keep_busy());
     moves();
     println!("{:?} requests", loads.map(|load| load.lost_nothing()));
 }

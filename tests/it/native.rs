@@ -106,7 +106,7 @@ fn the_table_is_what_render_prints_and_a_restart_writes_nothing() {
         .to(Service::new("mixed", 15).cluster_ip())
         .by(Way::IPV4)
         .reaches_names(&["b", "x2"]);
-    lab.from(A).to(Front { port: 7, ..web.cluster_ip() }).is_refused();
+    lab.from(A).to(Frontend { port: 7, ..web.cluster_ip() }).is_refused();
 
     let (before, first_homes) = (handles(), homes(&lab));
     proxy.stop();
@@ -254,14 +254,15 @@ fn a_service_goes_before_a_host_port_and_after_an_add_on(lab: &Lab) {
     for (way, tool, flag) in [(Way::TCP4, "iptables", ""), (Way::TCP6, "ip6tables", "nodad")] {
         let [balancer, cluster_ip] =
             [web.load_balancer(), meshed.cluster_ip()].map(|it| it.address(way).ip());
-        let to_pod = format!("-p tcp --dport 80 -j DNAT --to {}", Front::at(C, 8080).address(way));
+        let to_pod =
+            format!("-p tcp --dport 80 -j DNAT --to {}", Frontend::at(C, 8080).address(way));
         sh(&format!(
             "ip address add {balancer} dev eth0 {flag}; for chain in PREROUTING OUTPUT; do
              {tool} -w -t nat -A $chain -m addrtype --dst-type LOCAL {to_pod}
              {tool} -w -t nat -I $chain -d {cluster_ip} {to_pod}; done"
         ));
     }
-    let trip = |client, front| lab.from(client).to(front).by([Way::TCP4, Way::TCP6]);
+    let trip = |client, frontend| lab.from(client).to(frontend).by([Way::TCP4, Way::TCP6]);
     let start = || lab.start(Kind::Ours, &["--proxy-mode=nftables"]);
     let the_service_wins = || {
         trip(OUTSIDE, web.load_balancer()).reaches([B]).keeps_its_address();
@@ -270,7 +271,7 @@ fn a_service_goes_before_a_host_port_and_after_an_add_on(lab: &Lab) {
     let mut proxy = start();
     assert!(proxy.mode() == "nftables" && !native::lead_runs_out());
     the_service_wins();
-    trip(OUTSIDE, Front::at(NODE1, 80)).reaches([C]);
+    trip(OUTSIDE, Frontend::at(NODE1, 80)).reaches([C]);
     trip(A, meshed.cluster_ip()).reaches([C]);
     trip(NODE1, meshed.cluster_ip()).reaches([C]);
 
@@ -352,7 +353,7 @@ fn a_refused_service_costs_only_itself_and_keeps_its_rules_across_a_restart() {
         lab.from(A).to(big.cluster_ip()).by(Way::IPV4).reaches([X]);
         lab.from(OUTSIDE).to(grown.load_balancer()).by([Way::TCP4]).gets_no_answer();
         assert_eq!(
-            http_get(Front::at(NODE1, grown.health_check_port()).address(Way::TCP4), "/").0,
+            http_get(Frontend::at(NODE1, grown.health_check_port()).address(Way::TCP4), "/").0,
             503
         );
         assert_eq!((proxy.health(), proxy.metric("edge_kube_proxy_refused_services")), (200, 1.0));

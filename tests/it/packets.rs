@@ -69,14 +69,14 @@ fn a_service_without_endpoints_refuses(lab: &Lab, proxy: Kind) {
     lab.from(NODE1).to(web.cluster_ip()).is_refused();
     // Without its rule, a node port would be answered by whatever listens there.
     let _squatter = std::net::TcpListener::bind(("::", web.node_port().port)).unwrap();
-    for front in [web.cluster_ip(), web.node_port(), web.external_ip(), web.load_balancer()] {
-        lab.from(A).to(front).is_refused();
-        lab.from(OUTSIDE).to(front).is_refused();
+    for frontend in [web.cluster_ip(), web.node_port(), web.external_ip(), web.load_balancer()] {
+        lab.from(A).to(frontend).is_refused();
+        lab.from(OUTSIDE).to(frontend).is_refused();
     }
-    for front in [web.external_ip(), web.load_balancer()] {
+    for frontend in [web.external_ip(), web.load_balancer()] {
         match lab.mode {
-            Mode::Nftables => lab.from(NODE1).to(front).is_refused(),
-            _ => lab.from(NODE1).to(front).gets_no_answer(),
+            Mode::Nftables => lab.from(NODE1).to(frontend).is_refused(),
+            _ => lab.from(NODE1).to(frontend).gets_no_answer(),
         }
     }
     // An external address of its own is closed to the node too.
@@ -92,9 +92,9 @@ fn node_ports_and_external_addresses_masquerade(lab: &Lab, proxy: Kind) {
     let _proxy = lab.start(proxy, &[]);
     let web =
         lab.deploy(Service::new("web", 10).with_load_balancer("VIP").with_external_ip().on([B, X]));
-    for front in [web.node_port(), web.external_ip(), web.load_balancer()] {
+    for frontend in [web.node_port(), web.external_ip(), web.load_balancer()] {
         for client in [OUTSIDE, A, NODE1] {
-            lab.from(client).to(front).reaches([B, X]).is_masqueraded();
+            lab.from(client).to(frontend).reaches([B, X]).is_masqueraded();
         }
     }
     let behind_a_proxy = lab.deploy(web.with_load_balancer("Proxy"));
@@ -116,17 +116,17 @@ fn services_are_forwarded_under_a_drop_policy(lab: &Lab, proxy: Kind) {
         }
     }
     trip.reaches([B, X]);
-    lab.from(OUTSIDE).to(Front::at(B, 8080)).gets_no_answer();
+    lab.from(OUTSIDE).to(Frontend::at(B, 8080)).gets_no_answer();
 }
 
 fn external_policy_local_keeps_the_client_and_the_node(lab: &Lab, proxy: Kind) {
     let _proxy = lab.start(proxy, &[]);
     let web =
         lab.deploy(Service::new("web", 10).with_load_balancer("VIP").externally_local().on([B, X]));
-    for front in [web.node_port(), web.load_balancer()] {
-        lab.from(OUTSIDE).to(front).reaches([B]).keeps_its_address();
-        lab.from(A).to(front).reaches([B, X]).keeps_its_address();
-        lab.from(NODE1).to(front).reaches([B, X]).is_masqueraded();
+    for frontend in [web.node_port(), web.load_balancer()] {
+        lab.from(OUTSIDE).to(frontend).reaches([B]).keeps_its_address();
+        lab.from(A).to(frontend).reaches([B, X]).keeps_its_address();
+        lab.from(NODE1).to(frontend).reaches([B, X]).is_masqueraded();
     }
     let elsewhere = lab.deploy(web.on([X]));
     lab.from(OUTSIDE).to(elsewhere.node_port()).gets_no_answer();
@@ -145,7 +145,8 @@ fn health_check_ports_count_local_ready_endpoints(lab: &Lab, proxy: Kind) {
     let port = web.health_check_port();
     let comes_to_say = |code: u16, count: usize| {
         for way in [Way::TCP4, Way::TCP6] {
-            let ask = || lab.on(OUTSIDE, || http_get(Front::at(NODE1, port).address(way), "/any"));
+            let ask =
+                || lab.on(OUTSIDE, || http_get(Frontend::at(NODE1, port).address(way), "/any"));
             eventually("the health check", || ask().0 == code);
             let (_, head, body) = ask();
             let service = json!({"namespace": "default", "name": "web"});
@@ -255,7 +256,10 @@ fn slices_and_ports_merge_by_name(lab: &Lab, proxy: Kind) {
     lab.put(&second);
     let web = lab.deploy(web.on([B]));
     lab.from(A).to(web.cluster_ip()).by([Way::TCP4]).reaches_names(&["b", "x2"]);
-    lab.from(A).to(Front { port: 81, ..web.cluster_ip() }).by([Way::TCP4]).reaches_names(&["b2"]);
+    lab.from(A)
+        .to(Frontend { port: 81, ..web.cluster_ip() })
+        .by([Way::TCP4])
+        .reaches_names(&["b2"]);
 }
 
 fn either_family_may_come_first_or_alone(lab: &Lab, proxy: Kind) {
@@ -340,7 +344,7 @@ fn masquerade_all_and_the_mark_bit(lab: &Lab, proxy: Kind) {
 fn node_port_addresses_limit_where_node_ports_answer(lab: &Lab, proxy: Kind) {
     let web = Service::new("web", 10).with_node_port().on([X]);
     lab.write(&web);
-    let on_the_bridge = Front::at(NODE1.gateway(), web.node_port().port);
+    let on_the_bridge = Frontend::at(NODE1.gateway(), web.node_port().port);
     for (flag, open, closed) in [
         ("--nodeport-addresses=primary", web.node_port(), on_the_bridge),
         ("--nodeport-addresses=10.244.0.0/16,fd00:244::/48", on_the_bridge, web.node_port()),
@@ -348,14 +352,14 @@ fn node_port_addresses_limit_where_node_ports_answer(lab: &Lab, proxy: Kind) {
         let _proxy = lab.start(proxy, &[flag]);
         lab.from(A).to(open).reaches([X]);
         lab.from(A).to(closed).is_refused();
-        lab.from(NODE1).to(Front::new("127.0.0.1", "::1", open.port)).is_refused();
+        lab.from(NODE1).to(Frontend::new("127.0.0.1", "::1", open.port)).is_refused();
     }
 }
 
 fn localhost_node_ports_work_behind_their_guard(lab: &Lab, proxy: Kind) {
     let running = lab.start(proxy, &[]);
     let web = lab.deploy(Service::new("web", 10).with_node_port().on([X]));
-    let localhost = lab.from(NODE1).to(Front::new("127.0.0.1", "::1", web.node_port().port));
+    let localhost = lab.from(NODE1).to(Frontend::new("127.0.0.1", "::1", web.node_port().port));
     // That mode has none by default.
     if lab.mode == Mode::Nftables {
         return localhost.is_refused();
@@ -366,7 +370,7 @@ fn localhost_node_ports_work_behind_their_guard(lab: &Lab, proxy: Kind) {
     lab.on(OUTSIDE, || {
         sh("echo 1 >/proc/sys/net/ipv4/conf/all/route_localnet; ip route del local 127.0.0.0/8 table local")
     });
-    let neighbour = lab.from(OUTSIDE).to(Front::new("127.0.0.9", "::1", 8080)).by([Way::TCP4]);
+    let neighbour = lab.from(OUTSIDE).to(Frontend::new("127.0.0.9", "::1", 8080)).by([Way::TCP4]);
     neighbour.gets_no_answer();
     drop(running);
     sh(match lab.mode {
@@ -384,10 +388,10 @@ fn udp_flows_follow_the_endpoints(lab: &Lab, proxy: Kind) {
     let dns = Service::new("dns", 10).with_node_port().on([B]);
     // These flows begin before the Service exists, and so are tracked untranslated.
     let mut flows = Vec::new();
-    for (client, front) in [(A, dns.cluster_ip()), (OUTSIDE, dns.node_port())] {
+    for (client, frontend) in [(A, dns.cluster_ip()), (OUTSIDE, dns.node_port())] {
         for way in [Way::UDP4, Way::UDP6] {
             flows.push(
-                lab.from(client).to(front).within(Duration::from_millis(100)).open(way).unwrap(),
+                lab.from(client).to(frontend).within(Duration::from_millis(100)).open(way).unwrap(),
             );
         }
     }
@@ -415,8 +419,11 @@ fn node_port_keywords_mix_with_ranges(lab: &Lab) {
     let web = Service::new("web", 10).with_node_port().on([X]);
     lab.write(&web);
     let port = web.node_port().port;
-    let places =
-        [web.node_port(), Front::at(NODE1.gateway(), port), Front::new("127.0.0.1", "::1", port)];
+    let places = [
+        web.node_port(),
+        Frontend::at(NODE1.gateway(), port),
+        Frontend::new("127.0.0.1", "::1", port),
+    ];
     for (flag, open) in [
         ("primary,localhost", [true, false, true]),
         ("localhost", [false, false, true]),
@@ -424,7 +431,8 @@ fn node_port_keywords_mix_with_ranges(lab: &Lab) {
         ("primary,all", [true, true, true]),
     ] {
         let _proxy = lab.start(Kind::Ours, &["--nodeport-addresses", flag]);
-        let answers = |way| places.map(|front| lab.from(NODE1).to(front).once(way).pod().is_some());
+        let answers =
+            |way| places.map(|frontend| lab.from(NODE1).to(frontend).once(way).pod().is_some());
         // IPv6 has no way to translate a packet to localhost.
         assert_eq!(
             (answers(Way::TCP4), answers(Way::TCP6)),
@@ -442,8 +450,8 @@ fn unanswered_tcp_flows_follow_the_endpoints(lab: &Lab) {
     let mut nfs = lab.deploy(Service::new("nfs", 10).with_node_port().on([X]));
     let mut established = lab.from(A).to(nfs.cluster_ip()).open(Way::TCP4).unwrap();
     lab.on(X, || sh(ignore_new_connections));
-    let trips = [(A, nfs.cluster_ip()), (OUTSIDE, nfs.node_port())].map(|(client, front)| {
-        lab.from(client).to(front).by([Way::TCP4, Way::TCP6]).from_port(700)
+    let trips = [(A, nfs.cluster_ip()), (OUTSIDE, nfs.node_port())].map(|(client, frontend)| {
+        lab.from(client).to(frontend).by([Way::TCP4, Way::TCP6]).from_port(700)
     });
     trips.iter().for_each(|trip| trip.gets_no_answer());
     nfs = lab.deploy(nfs.on([Y]));

@@ -131,7 +131,7 @@ fn the_fix_for_a_policy_lets_outside_clients_in_too(lab: &Lab) {
         lab.from(OUTSIDE).to(local.load_balancer()).by(Way::IPV4).gets_no_answer();
         sh(&first_error(lab, &[], "pod-path", &["the DROP policy"]));
         lab.from(OUTSIDE).to(local.load_balancer()).reaches([B]).keeps_its_address();
-        lab.from(OUTSIDE).to(Front::at(NODE1, 88)).by([Way::TCP4]).reaches([B]);
+        lab.from(OUTSIDE).to(Frontend::at(NODE1, 88)).by([Way::TCP4]).reaches([B]);
         lab.from(OUTSIDE).to(on_host.node_port()).reaches([NODE2]);
         assert!(!findings(lab, &[]).contains(&"warning forward-policy".into()));
     }

@@ -111,7 +111,7 @@ fn the_way_back_through_iptables_loses_no_connection(lab: &Lab) {
     lab.write(&web());
     let mut ours = lab.start(Kind::Ours, &[NFTABLES]);
     let trips = [(A, web().cluster_ip()), (OUTSIDE, web().node_port())];
-    let loads = trips.map(|(client, front)| lab.from(client).to(front).keep_busy());
+    let loads = trips.map(|(client, frontend)| lab.from(client).to(frontend).keep_busy());
     ours.stop();
     ours = lab.start(Kind::Ours, &[]);
     eventually("the native tables to go", || native::list().is_empty());
@@ -139,7 +139,7 @@ fn open_connections_and_the_localnet_guard_outlive_the_table() {
     lab.on(OUTSIDE, || {
         sh("echo 1 >/proc/sys/net/ipv4/conf/all/route_localnet; ip route del local 127.0.0.0/8 table local")
     });
-    let neighbour = lab.from(OUTSIDE).to(Front::new("127.0.0.9", "::1", 8080)).by([Way::TCP4]);
+    let neighbour = lab.from(OUTSIDE).to(Frontend::new("127.0.0.9", "::1", 8080)).by([Way::TCP4]);
     neighbour.gets_no_answer();
     sh("nft flush chain ip edge-kube-proxy localnet-guard");
     neighbour.reaches([NODE1]);

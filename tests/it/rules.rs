@@ -225,13 +225,13 @@ fn the_deepest_tree_loads_and_routes(lab: &Lab) {
         Service::new("crowded", 11).spec(json!({"type": "NodePort", "ports": ports})).on([X]);
     lab.write(&crowded);
     let _proxy = lab.start(Kind::Ours, &[]);
-    let reaches = |front: Front, way, host: lab::Host| {
-        assert_eq!(lab.from(OUTSIDE).to(front).once(way).pod(), Some(host.name), "{front:?}")
+    let reaches = |frontend: Frontend, way, host: lab::Host| {
+        assert_eq!(lab.from(OUTSIDE).to(frontend).once(way).pod(), Some(host.name), "{frontend:?}")
     };
-    ips.iter().for_each(|ip| reaches(Front { ips: [(*ip).into(); 2], port: 80 }, Way::TCP6, B));
+    ips.iter().for_each(|ip| reaches(Frontend { ips: [(*ip).into(); 2], port: 80 }, Way::TCP6, B));
     for n in 0..300 {
-        reaches(Front { port: 1 + n * 200, ..crowded.cluster_ip() }, Way::TCP4, X);
-        reaches(Front::at(NODE1, 30100 + n), Way::TCP4, X);
+        reaches(Frontend { port: 1 + n * 200, ..crowded.cluster_ip() }, Way::TCP4, X);
+        reaches(Frontend::at(NODE1, 30100 + n), Way::TCP4, X);
     }
 }
 
@@ -248,7 +248,7 @@ fn hundreds_of_endpoints_get_equal_shares_and_small_updates(lab: &Lab) {
     assert_eq!(shares.len(), COUNT);
     assert!(shares.iter().all(|share| (share * COUNT as f64 - 1.0).abs() < 1e-6), "{shares:?}");
 
-    let trip = lab.from(A).to(Front::new("10.96.1.0", "::", 80));
+    let trip = lab.from(A).to(Frontend::new("10.96.1.0", "::", 80));
     assert_eq!(trip.sample(Way::TCP4, 1000).len(), 1);
     let story = lab.command(&["explain", "bulk-0", "--json"]).json();
     let members = story["ports"][0]["pools"][0]["endpoints"].as_array().unwrap();

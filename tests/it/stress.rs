@@ -95,7 +95,7 @@ fn hung_restores_earn_no_longer_wait_and_a_slow_tool_is_waited_for() {
     let proxy = lab.launch(Kind::Ours, &[FLAG]);
     let trip = lab.from(A).to(web.cluster_ip()).by([Way::TCP4]);
     proxy.comes_to_log("IPv4 rules are in force");
-    // With waits that double, there would be no fifth attempt within the lab's patience.
+    // With waits that double, there would be no fifth attempt within the lab's timeout.
     tools.set("always", "exec sleep 600");
     lab.write(&web.clone().on([Y]));
     eventually("five attempts", || proxy.metric(FAILURES) >= 5.0);
@@ -161,7 +161,7 @@ fn health_checks_never_take_the_descriptors_that_writing_needs() {
         lab.settle();
         proxy.comes_to_answer(200);
         let addresses = [Way::TCP4, Way::TCP6]
-            .map(|way| (0..510).map(move |n| Front::at(NODE1, port(n)).address(way)));
+            .map(|way| (0..510).map(move |n| Frontend::at(NODE1, port(n)).address(way)));
         let passing =
             addresses.into_iter().flatten().filter(|address| http_get(*address, "/").0 == 200);
         assert_eq!(passing.count(), answered);
@@ -225,7 +225,7 @@ fn an_edit_of_equal_size_is_found_within_the_period_however_many_the_rules() {
     let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
     let wide = Service::new("wide", 10).families(&[false]).with_ports(12_000).on([X]);
     lab.write(&wide);
-    // Stretched by the number of rules, this period would outlast the lab's patience.
+    // Stretched by the number of rules, this period would outlast the lab's timeout.
     let proxy = lab.launch(Kind::Ours, &["--iptables-sync-period=4s"]);
     proxy.comes_to_log("IPv4 rules are in force");
     sh(

@@ -218,14 +218,14 @@ fn tell_event(world: &World, event: &Event) {
 fn tell_action(world: &World, action: &Action) {
     let tell = |what: &dyn Fn() -> String| world.clock.tell("proxy", what);
     match action {
-        Action::Firewall(FirewallAction::Commit(order, names)) => {
+        Action::Firewall(FirewallAction::Commit(request, names)) => {
             tell(&|| {
                 format!(
                     "commits {} {} Services (repair: {}, bisect: {})",
                     names.len(),
-                    order.context.node_config.family,
-                    order.repair,
-                    order.bisect
+                    request.context.node_config.family,
+                    request.repair,
+                    request.bisect
                 )
             });
         }

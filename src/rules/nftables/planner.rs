@@ -117,10 +117,10 @@ impl TablePlanner {
         let held = |entries: &[Entry]| entries.first().map(|it| it.values.clone());
         let entries = self.desired.entry(key).or_default();
         let before = held(entries).unwrap_or_else(|| self.no_values.clone());
-        entries.retain(|rival| rival.owner != *owner);
+        entries.retain(|other| other.owner != *owner);
         if let Some(entry) = entry {
             entries.reserve_exact(1);
-            entries.insert(entries.partition_point(|rival| *rival < entry), entry);
+            entries.insert(entries.partition_point(|other| *other < entry), entry);
         }
         let after = held(entries).unwrap_or_else(|| self.no_values.clone());
         if entries.is_empty() {

@@ -33,10 +33,10 @@ struct Keeper {
     server: Option<Process>,
 }
 
-type Errand = Box<dyn FnOnce(&mut Keeper) + Send>;
+type Task = Box<dyn FnOnce(&mut Keeper) + Send>;
 
 pub struct ApiServer {
-    errands: Sender<Errand>,
+    tasks: Sender<Task>,
     pub namespace: Namespace,
     agent: ureq::Agent,
 }
@@ -67,11 +67,11 @@ impl ApiServer {
     }
 
     fn start(program: PathBuf, is_old: bool) -> ApiServer {
-        let (errands, inbox) = mpsc::channel::<Errand>();
+        let (tasks, inbox) = mpsc::channel::<Task>();
         std::thread::spawn(move || {
             sys::isolate_thread();
             let mut keeper = Keeper { program, is_old, etcd: None, server: None };
-            inbox.iter().for_each(|errand| errand(&mut keeper));
+            inbox.iter().for_each(|task| task(&mut keeper));
         });
         #[expect(deprecated, reason = "the product uses ring too")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
@@ -84,7 +84,7 @@ impl ApiServer {
             .proxy(None);
         let agent =
             config.timeout_recv_response(Some(Duration::from_secs(120))).build().new_agent();
-        let mut server = ApiServer { errands, namespace: Namespace::current(), agent };
+        let mut server = ApiServer { tasks, namespace: Namespace::current(), agent };
         server.namespace = server.keeper(|_| {
             std::fs::write(
                 format!("{DIR}/tokens.csv"),
@@ -99,13 +99,10 @@ impl ApiServer {
         server
     }
 
-    fn keeper<T: Send + 'static>(
-        &self,
-        errand: impl FnOnce(&mut Keeper) -> T + Send + 'static,
-    ) -> T {
+    fn keeper<T: Send + 'static>(&self, task: impl FnOnce(&mut Keeper) -> T + Send + 'static) -> T {
         let (reply, result) = mpsc::channel();
-        self.errands
-            .send(Box::new(move |keeper| drop(reply.send(errand(keeper)))))
+        self.tasks
+            .send(Box::new(move |keeper| drop(reply.send(task(keeper)))))
             .expect("the keeper");
         result.recv().expect("the API server's keeper failed")
     }

@@ -19,7 +19,7 @@ use crate::sys::{self, Namespace};
 use crate::{Backend, DIR, Host, NODE1, NODE2, eventually, pki, replace_file, sh, tools};
 
 /// Pods take far longer to come and go than rules do.
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 pub struct Cluster {
     pub nodes: [Node; 2],
@@ -171,7 +171,7 @@ impl Node {
     /// Waits until a script succeeds.
     #[track_caller]
     pub fn comes_to_pass(&self, script: &str) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while self.run(script).code != 0 {
             if Instant::now() > deadline {
                 return drop(self.sh(script));

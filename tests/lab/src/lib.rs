@@ -38,7 +38,7 @@ pub use process::{Output, sh};
 pub use proxy::{
     AS_UNDER_THE_UNIT, Backend, Kind, Mode, NO_TOOLS, Proxy, http_get, local_get, try_http_get,
 };
-pub use traffic::{Answer, Front, Way};
+pub use traffic::{Answer, Frontend, Way};
 
 use api_server::{ApiServer, Lease};
 use network::Network;
@@ -50,7 +50,7 @@ pub const CLUSTER_CIDR: &str = "--cluster-cidr=10.244.0.0/16,fd00:244::/48";
 
 /// Tests wait this long for what normally takes a second. How long it really takes is the
 /// benchmark's business.
-pub const PATIENCE: Duration = Duration::from_secs(40);
+pub const TIMEOUT: Duration = Duration::from_secs(40);
 
 pub struct Lab {
     /// Our binary.
@@ -215,7 +215,7 @@ impl Lab {
 /// Waits for `condition`, and fails the test if it never holds.
 #[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(20));

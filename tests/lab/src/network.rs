@@ -93,8 +93,8 @@ impl Network {
     }
 
     fn script(&self, host: Host) -> String {
-        let attach = |guest: &Host, bridge: &str| {
-            let (name, namespace) = (guest.name, self.namespace(*guest).path());
+        let attach = |peer: &Host, bridge: &str| {
+            let (name, namespace) = (peer.name, self.namespace(*peer).path());
             format!(
                 "link add veth-{name} type veth peer name eth0 netns {namespace}\nlink set veth-{name} master {bridge} up\n"
             )

@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use crate::random::Random;
-use crate::{A, B, C, Front, Host, NODE1, NODE2, Y};
+use crate::{A, B, C, Frontend, Host, NODE1, NODE2, Y};
 
 pub fn node(host: Host) -> Value {
     let address = |ipv6| json!({"type": "InternalIP", "address": host.ip(ipv6)});
@@ -158,24 +158,28 @@ impl Service {
         self.spec(json!({"sessionAffinity": "ClientIP", "sessionAffinityConfig": {"clientIP": {"timeoutSeconds": seconds}}}))
     }
 
-    fn front(&self, v4: &str, v6: &str) -> Front {
-        Front::new(&format!("{v4}.{}", self.number), &format!("{v6}::{}", self.number), self.port)
+    fn frontend(&self, v4: &str, v6: &str) -> Frontend {
+        Frontend::new(
+            &format!("{v4}.{}", self.number),
+            &format!("{v6}::{}", self.number),
+            self.port,
+        )
     }
 
-    pub fn cluster_ip(&self) -> Front {
-        self.front("10.96.0", "fd00:96")
+    pub fn cluster_ip(&self) -> Frontend {
+        self.frontend("10.96.0", "fd00:96")
     }
 
-    pub fn external_ip(&self) -> Front {
-        self.front("198.51.100", "2001:db8:1")
+    pub fn external_ip(&self) -> Frontend {
+        self.frontend("198.51.100", "2001:db8:1")
     }
 
-    pub fn load_balancer(&self) -> Front {
-        self.front("203.0.113", "2001:db8:2")
+    pub fn load_balancer(&self) -> Frontend {
+        self.frontend("203.0.113", "2001:db8:2")
     }
 
-    pub fn node_port(&self) -> Front {
-        Front::at(NODE1, 30_000 + u16::from(self.number))
+    pub fn node_port(&self) -> Frontend {
+        Frontend::at(NODE1, 30_000 + u16::from(self.number))
     }
 
     pub fn health_check_port(&self) -> u16 {

@@ -39,18 +39,18 @@ impl Way {
 
 /// Where a client sends: a port at an IPv4 address and at its IPv6 twin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Front {
+pub struct Frontend {
     pub ips: [IpAddr; 2],
     pub port: u16,
 }
 
-impl Front {
-    pub fn new(v4: &str, v6: &str, port: u16) -> Front {
-        Front { ips: [v4, v6].map(|text| text.parse().expect("an address")), port }
+impl Frontend {
+    pub fn new(v4: &str, v6: &str, port: u16) -> Frontend {
+        Frontend { ips: [v4, v6].map(|text| text.parse().expect("an address")), port }
     }
 
-    pub fn at(host: Host, port: u16) -> Front {
-        Front { ips: [host.ip(false), host.ip(true)], port }
+    pub fn at(host: Host, port: u16) -> Frontend {
+        Frontend { ips: [host.ip(false), host.ip(true)], port }
     }
 
     pub fn address(self, way: Way) -> SocketAddr {
@@ -94,10 +94,10 @@ impl Client {
         Client { host, namespace }
     }
 
-    pub fn to(self, front: Front) -> Trip {
+    pub fn to(self, frontend: Frontend) -> Trip {
         Trip {
             client: self,
-            front,
+            frontend,
             ways: Way::ALL.into(),
             silence: None,
             source_port: SourcePort::Any,
@@ -108,7 +108,7 @@ impl Client {
 #[derive(Clone)]
 pub struct Trip {
     client: Client,
-    front: Front,
+    frontend: Frontend,
     ways: Vec<Way>,
     silence: Option<Duration>,
     source_port: SourcePort,
@@ -181,10 +181,10 @@ impl Trip {
             let bound = (0..100).any(bind);
             assert!(bound, "cannot bind to {source}");
         }
-        let patience = self.silence.unwrap_or(SLOW_ANSWER);
-        socket.connect_timeout(&self.front.address(way).into(), patience).map_err(Answer::of)?;
+        let timeout = self.silence.unwrap_or(SLOW_ANSWER);
+        socket.connect_timeout(&self.frontend.address(way).into(), timeout).map_err(Answer::of)?;
         socket
-            .set_read_timeout(Some(if way.udp { patience } else { SLOW_ANSWER }))
+            .set_read_timeout(Some(if way.udp { timeout } else { SLOW_ANSWER }))
             .expect("a timeout");
         // Closing with a reset leaves no TIME_WAIT behind, so tests can open very many.
         socket.set_linger(Some(Duration::ZERO)).expect("linger");
@@ -212,7 +212,7 @@ impl Trip {
             "{} to {} {}",
             self.client.host.name,
             if way.udp { "UDP" } else { "TCP" },
-            self.front.address(way)
+            self.frontend.address(way)
         )
     }
 
