@@ -36,6 +36,7 @@ build_with_cross() {
         cross build --locked --release --target "$1" --config "target.$1.rustflags=[$trim_flag]"
 }
 
+# build_with_zig TARGET  Sets `built` to the folder that it has built in.
 # zig is the C compiler for ring, the linker, and the source of musl.
 build_with_zig() {
     local target="$1" venv="$CACHE/zig-$ZIG" version sources
@@ -47,6 +48,7 @@ build_with_zig() {
     fi
     local PATH="$venv/bin:$PATH"
     if has_target "$target"; then
+        built="$TARGET_DIR"
         cargo zigbuild --locked --release --target "$target" --config "target.$target.rustflags=[$trim_flag]"
         return
     fi
@@ -55,7 +57,10 @@ build_with_zig() {
     sources="$CACHE/rust-src-$version"
     conda_install "$sources" --no-deps "rust-src=$version" ||
         die "building for $target needs Docker or Podman, 'rustup target add', or micromamba"
-    RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT="$sources/lib/rustlib/src/rust/library" \
+    # Some build scripts run again whenever RUSTC_BOOTSTRAP changes. In a shared folder, each route
+    # would make the other build and link everything anew.
+    built="$TARGET_DIR/with-std"
+    CARGO_TARGET_DIR="$built" RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT="$sources/lib/rustlib/src/rust/library" \
         cargo zigbuild --locked --release --target "$target" -Zbuild-std=std,panic_abort \
         -Zbuild-std-features= --config "target.$target.rustflags=[$trim_flag,'-Clink-self-contained=no']"
 }
@@ -71,10 +76,10 @@ for arch in "$@"; do
     # each of those has a folder of its own.
     built="$TARGET_DIR/cross/$arch"
     if ! can_use_cross; then
-        built="$TARGET_DIR" && build_with_zig "$target"
+        build_with_zig "$target"
     elif ! build_with_cross "$target" "$built"; then
         say "cross failed for $arch; building with zig instead"
-        built="$TARGET_DIR" && build_with_zig "$target"
+        build_with_zig "$target"
     fi
     install -m 755 "$built/$target/release/edge-kube-proxy" "dist/edge-kube-proxy-$arch"
 done
