@@ -41,6 +41,7 @@ cases![
     the_table_of_a_stopped_kube_proxy_goes on Iptables,
     our_frozen_rules_go_after_a_restart_into_standby on Nftables,
     our_ipv6_rules_go_beside_an_ipv4_only_kube_proxy on Iptables,
+    ipv4_rules_that_we_repaired_last_stay_beside_kube_proxy on Iptables,
     our_rules_outlast_a_first_sync_of_minutes on Nftables,
     our_rules_outlast_ipvs_mode_adding_its_services on Iptables,
     ipvs_is_pruned_after_the_conflict_check_and_after_each_change on Iptables,
@@ -292,6 +293,18 @@ fn our_ipv6_rules_go_beside_an_ipv4_only_kube_proxy(run: &mut Run) {
     run.expect_for(seconds(29), "our IPv6 rules stay", |run| run.has_ours(Legacy, V6));
     run.expect_within(seconds(5), "our IPv6 rules go", |run| !run.has_ours(Legacy, V6));
     run.expect(run.world.kube_proxy_serves(V4), "kube-proxy's rules stay");
+}
+
+/// Our repair wipes kube-proxy's marks, and it does not write again until something changes.
+fn ipv4_rules_that_we_repaired_last_stay_beside_kube_proxy(run: &mut Run) {
+    run.start_kube_proxy(Setup::default());
+    while run.kube_proxy_steps_left() > 2 {
+        run.world.kube_proxy.borrow_mut().iter_mut().for_each(|it| it.step(&run.world));
+    }
+    run.stall_kube_proxy(seconds(3));
+    run.expect_within(seconds(3), "we repair the rules", |run| run.has_ours(Legacy, V4));
+    run.expect_within(seconds(10), "it stands by", Run::stands_by);
+    run.expect_for(seconds(120), "the IPv4 rules stay", |run| run.has_ours(Legacy, V4));
 }
 
 /// kube-proxy writes its jumps, and much later its rules, for one family after the other.

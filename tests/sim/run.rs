@@ -96,8 +96,9 @@ impl Run {
         world.clock.tell("world", || "all faults are over".into());
         // Work that has failed for over three minutes is retried less often, up to every 30 s.
         let longest = std::mem::take(&mut world.checker.borrow_mut().longest_trouble);
+        let stood_by = self.proxy.control.other_proxy() == Some(OtherProxy::Rules);
         self.pass(CONVERGENCE + (longest / 60).min(seconds(30)).saturating_sub(seconds(3)));
-        self.outlast_kube_proxys_rules();
+        self.outlast_kube_proxys_rules(stood_by);
         let hidden_damage_at = world.checker.borrow_mut().hidden_damage_at.take();
         if hidden_damage_at.is_some() {
             self.pass(world.settings.sync_period.saturating_sub(CONVERGENCE));
@@ -107,10 +108,10 @@ impl Run {
 
     /// Rules of kube-proxy that have just appeared start a conflict check, and those that kept coming
     /// back a standby. The checker bounds the standby, and the check must end here.
-    fn outlast_kube_proxys_rules(&mut self) {
+    fn outlast_kube_proxys_rules(&mut self, stood_by: bool) {
         let world = self.world.clone();
         let Some((_, wrote_at)) = world.checker.borrow().kube_proxy_writes else { return };
-        let mut has_waited = world.clock.now() - wrote_at < seconds(10);
+        let mut has_waited = stood_by || world.clock.now() - wrote_at < seconds(10);
         while self.proxy.control.other_proxy() == Some(OtherProxy::Rules)
             && world.violation.borrow().is_none()
         {

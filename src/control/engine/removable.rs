@@ -57,7 +57,8 @@ fn progress_of_kube_proxy(facts: &Facts, family: Family) -> Progress {
         Ipvs::Serving => Progress::Serving,
         _ if all.iter().filter(has_jumps).any(|rules| rules.has_service_rules) => Progress::Serving,
         _ if all.iter().any(|rules| has_jumps(&rules)) => Progress::Writing,
-        _ => Progress::NotBegun,
+        // It always writes IPv4. If that shows nowhere, our last repair has wiped its marks.
+        _ => family.pick(Progress::Writing, Progress::NotBegun),
     }
 }
 

@@ -9,15 +9,15 @@ use std::time::{Duration, Instant};
 
 use control::{Action, Control, Event, FirewallAction, HostAction};
 use lab::Mode;
-use model::firewall::{Engine, Fault, Store};
+use model::firewall::{Engine, Fault, Store, Damage};
 use model::net::{Family, PerFamily};
 use model::objects::Name;
-
-pub use convergence::fresh_rules;
 
 use crate::World;
 use crate::kernel::Place;
 use crate::time::seconds;
+
+pub use convergence::fresh_rules;
 
 pub const CONVERGENCE: Duration = Duration::from_secs(5);
 
@@ -97,6 +97,10 @@ impl Checker {
                 let since = term.native_failing[*family].map_or(now, |(since, _)| since);
                 term.native_failing[*family] = has_failed.then_some((since, now));
                 self.may_fork |= now - since >= seconds(5);
+            }
+            // During a conflict check the repair may be held back, and waits all the same.
+            Event::Audited(family, Ok(audit)) if audit.damage != Damage::None => {
+                term.waiting_since[*family].get_or_insert(now);
             }
             Event::Committed(_, Err(error)) if error.fault == Fault::OtherProxy => {}
             Event::Committed(family, Err(_)) => term.failed_commits[*family] += 1,
