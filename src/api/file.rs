@@ -1,6 +1,6 @@
 //! `--from-file`: reads objects from a file or a folder of files, and again whenever they change.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -126,7 +126,7 @@ fn files_at(path: &Path) -> std::io::Result<Vec<PathBuf>> {
             files.push(entry.path());
         }
     }
-    files.sort();
+    files.sort_unstable();
     Ok(files)
 }
 
@@ -207,7 +207,7 @@ impl<'a> Reader<'a> {
     /// Service. Only the slices are then kept, because they hold more detail.
     pub fn finish(mut self) -> Vec<Item> {
         let service_of = |item: &Item| Some(slice_in(item)?.service.clone());
-        let sliced: BTreeSet<Name> = self.items.iter().filter_map(service_of).collect();
+        let sliced: HashSet<Name> = self.items.iter().filter_map(service_of).collect();
         self.from_endpoints
             .retain(|item| service_of(item).is_none_or(|name| !sliced.contains(&name)));
         self.items.append(&mut self.from_endpoints);
@@ -230,7 +230,7 @@ fn slice_in(item: &Item) -> Option<&Slice> {
 /// Warns of each Service port whose name matches none of its endpoints' ports. No controller keeps
 /// these names in step in a file, and a typo would look like a Service without pods.
 fn note_unmatched_ports(items: &mut [Item]) {
-    let mut offered: BTreeMap<Name, BTreeSet<_>> = BTreeMap::new();
+    let mut offered: BTreeMap<Name, HashSet<_>> = BTreeMap::new();
     for slice in items.iter().filter_map(slice_in) {
         for port in slice.groups.iter().flat_map(|group| &group.ports) {
             let ports = offered.entry(slice.service.clone()).or_default();
@@ -252,7 +252,7 @@ fn note_unmatched_ports(items: &mut [Item]) {
 /// or a namespace, which leaves the intended Service without endpoints.
 fn note_missing_services(items: &mut [Item]) {
     let services = items.iter().filter(|item| item.kind == Kind::Service);
-    let services: BTreeSet<Name> = services.map(|item| item.name.clone()).collect();
+    let services: HashSet<Name> = services.map(|item| item.name.clone()).collect();
     for item in items {
         if let Some(slice) = slice_in(item).filter(|slice| !services.contains(&slice.service)) {
             let warning = format!("not used: there is no Service {}", slice.service);

@@ -45,7 +45,7 @@ impl Resource {
         }
         let letters = |text: &str| {
             let mut letters = text.to_ascii_lowercase().into_bytes();
-            letters.sort();
+            letters.sort_unstable();
             letters
         };
         let is_near = |name| edit_distance(kind, name) <= 1 || letters(kind) == letters(name);

@@ -1,7 +1,7 @@
 //! Which ports to listen on. kube-proxy tries for a health-check port only when it next syncs, so
 //! on standby we keep those that we hold, and take any that nobody has.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::time::Instant;
 
@@ -20,8 +20,8 @@ pub(crate) struct Ports {
     role: Option<Role>,
     is_stale: bool,
     ask_again_at: Option<Instant>,
-    failed: BTreeSet<SocketAddr>,
-    vacant_since: BTreeMap<SocketAddr, Instant>,
+    failed: HashSet<SocketAddr>,
+    vacant_since: HashMap<SocketAddr, Instant>,
     has_listened: bool,
     /// The ports that could not be opened at the last attempt.
     pub problems: Vec<Problem>,
@@ -48,7 +48,7 @@ impl Ports {
             Role::Starting | Role::Standby(OtherProxy::Twin) => {}
             Role::Standby(_) => {
                 let asked = self.asked.checks.iter().map(|check| check.address);
-                let held: BTreeSet<_> = asked.filter(|port| !self.failed.contains(port)).collect();
+                let held: HashSet<_> = asked.filter(|port| !self.failed.contains(port)).collect();
                 for check in &self.wanted_checks {
                     let vacant_since = self.vacant_since.get(&check.address);
                     let is_abandoned =
@@ -80,7 +80,7 @@ impl Ports {
         self.failed = failed.iter().map(|(address, _)| *address).collect();
 
         let unserved = self.asked.checks.iter().filter(|it| self.failed.contains(&it.address));
-        let services: BTreeMap<_, _> = unserved.map(|it| (it.address, &it.service)).collect();
+        let services: HashMap<_, _> = unserved.map(|it| (it.address, &it.service)).collect();
         self.problems.clear();
         // On standby, a port that is taken is the other proxy's.
         for (address, error) in failed.into_iter().filter(|_| !matches!(role, Role::Standby(_))) {

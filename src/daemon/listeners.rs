@@ -1,7 +1,7 @@
 //! Opens and closes the ports that control asks for, and the socket for `doctor` and `explain`.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -27,7 +27,7 @@ pub struct Sockets {
     descriptor_limit: usize,
     /// The health port and the metrics port.
     main: [Option<(SocketAddr, Listener)>; 2],
-    checks: BTreeMap<SocketAddr, (Rc<RefCell<HealthCheck>>, Listener)>,
+    checks: HashMap<SocketAddr, (Rc<RefCell<HealthCheck>>, Listener)>,
     /// The socket for `doctor` and `explain`. It is `Some(None)` if it could not be opened.
     own_socket: Option<Option<socket::Opened>>,
     last_answer: Rc<other_proxy::LastAnswer>,
@@ -53,9 +53,9 @@ impl Sockets {
                 Err(error) => failed.push((address, error.into())),
             }
         }
-        let checks: BTreeMap<_, _> = wanted.checks.into_iter().map(|it| (it.address, it)).collect();
-        self.checks.retain(|address, _| checks.contains_key(address));
-        for (address, check) in checks {
+        let addresses: HashSet<_> = wanted.checks.iter().map(|it| it.address).collect();
+        self.checks.retain(|address, _| addresses.contains(address));
+        for check @ HealthCheck { address, .. } in wanted.checks {
             failed.extend(self.serve(check).err().map(|error| (address, error)));
         }
         let vacant = wanted.watched.into_iter().filter(|address| http::is_vacant(*address));

@@ -1,7 +1,5 @@
 //! Explains a missing kernel feature: which module and symbol it is, and how to get it on this host.
 
-use std::collections::BTreeMap;
-
 use model::kernel::{Absence, Feature, Gap, IPV6_IS_OFF, Probe};
 use model::net::Family;
 use strum::IntoEnumIterator;
@@ -16,9 +14,9 @@ pub fn without_nat(family: Family, gap: Gap) -> Probe {
         let symbol = kconfig::symbol_for(feature, family, &config);
         (feature, of_symbol(symbol, Absence::Untried, "it cannot be tried without a nat table", ""))
     };
-    let mut gaps: BTreeMap<_, _> = Feature::iter().map(untried).collect();
-    gaps.insert(Feature::NatTable, gap);
-    Probe { gaps }
+    let mut probe = Probe::default();
+    probe.gaps.extend(Feature::iter().map(untried).chain([(Feature::NatTable, gap)]));
+    probe
 }
 
 pub fn of_symbol(symbol: &Symbol, cause: Absence, why: &str, fix: &str) -> Gap {

@@ -1,7 +1,7 @@
 //! Routes for ClusterIPs that no route covers. A program on the node needs some route before NAT
 //! runs, or it gets "network is unreachable"; which route does not matter.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::io;
 use std::net::IpAddr;
 
@@ -70,7 +70,7 @@ impl Routes {
         from: Option<RouteSource>,
     ) -> io::Result<()> {
         let mut netlink = Netlink::routing()?;
-        let mut uncovered: BTreeSet<IpAddr> =
+        let mut uncovered: HashSet<IpAddr> =
             cluster_ips.filter(|ip| !self.foreign.iter().any(|net| net.contains(ip))).collect();
         for (to, source) in std::mem::take(&mut self.ours) {
             if from.is_some_and(|from| source == Some(from.source)) && uncovered.remove(&to) {

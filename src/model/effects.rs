@@ -1,7 +1,7 @@
 //! What depends on a Service's rules once they are in the kernel: the answer of its health-check
 //! port, which UDP flows are stale, and a metric.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
 use super::flows::{self, FrontendEndpoints, UdpFrontends};
@@ -14,7 +14,7 @@ use crate::objects::{Name, Policy};
 pub struct Effects {
     udp: Box<[FrontendEndpoints]>,
     /// The health-check port, and this node's ready pods.
-    health_check: Option<(u16, Box<[IpAddr]>)>,
+    health_check: Option<(u16, HashSet<IpAddr>)>,
     /// How many ports drop internal and external traffic because they have no local endpoint.
     dropping: [u32; 2],
 }
@@ -29,14 +29,14 @@ pub struct HealthCheck {
 
 impl Effects {
     pub fn of(ports: &[PortPlan]) -> Effects {
-        let ready = || ports.iter().flat_map(PortPlan::local_ready_ips).collect::<BTreeSet<_>>();
+        let ready = || ports.iter().flat_map(PortPlan::local_ready_ips).collect::<HashSet<_>>();
         let dropping = |policy: fn(&PortPlan) -> Policy| {
             ports.iter().filter(|plan| plan.verdict(policy(plan)) == Verdict::Drop).count() as u32
         };
         let health_check_port = ports.first().and_then(|plan| plan.service.health_check_port);
         Effects {
             udp: flows::frontends_of(ports, Protocol::Udp),
-            health_check: health_check_port.map(|port| (port, ready().into_iter().collect())),
+            health_check: health_check_port.map(|port| (port, ready())),
             dropping: [
                 dropping(|plan| plan.service.internal_policy),
                 dropping(|plan| plan.service.external_policy),
@@ -49,8 +49,7 @@ impl Effects {
         let serving: flows::Serving = endpoints.iter().copied().collect();
         self.udp.iter_mut().for_each(|(_, behind)| *behind = serving.clone());
         if let Some((_, ready)) = &mut self.health_check {
-            let is_reached = |ip: &IpAddr| endpoints.iter().any(|endpoint| endpoint.ip() == *ip);
-            *ready = ready.iter().copied().filter(is_reached).collect();
+            ready.retain(|ip| endpoints.iter().any(|endpoint| endpoint.ip() == *ip));
         }
         self
     }
@@ -61,7 +60,7 @@ impl Effects {
 pub struct Served {
     pub udp: UdpFrontends,
     health_checks: BTreeMap<Name, (u16, usize)>,
-    dropping: BTreeMap<Name, [u32; 2]>,
+    dropping: HashMap<Name, [u32; 2]>,
 }
 
 impl Served {

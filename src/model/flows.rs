@@ -93,8 +93,8 @@ impl UdpFrontends {
 
     pub fn take_sweep(&mut self, node_config: &NodeConfig) -> Sweep {
         let changed = std::mem::take(&mut self.changed);
-        let mut frontends: BTreeMap<_, Option<Vec<_>>> =
-            changed.into_iter().map(|f| (f, None)).collect();
+        let mut frontends = BTreeMap::<_, Option<Vec<_>>>::new();
+        frontends.extend(changed.into_iter().map(|frontend| (frontend, None)));
         for (frontend, serving) in self.by_service.values().flatten() {
             if let Some(known) = frontends.get_mut(frontend) {
                 known.get_or_insert_default().extend(serving.iter());

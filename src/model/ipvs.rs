@@ -2,7 +2,7 @@
 //! before IPVS sees it, but open connections still run through IPVS. So whatever a Service still
 //! uses stays. The rest is deleted, since it would answer for a Service that is gone.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
@@ -76,7 +76,7 @@ impl IpvsFilter {
     }
 
     pub fn stale<'a>(&self, state: &'a IpvsState) -> StaleIpvs<'a> {
-        let on_link: BTreeSet<IpAddr> = state.addresses.iter().map(IpNet::addr).collect();
+        let on_link: HashSet<IpAddr> = state.addresses.iter().map(IpNet::addr).collect();
         let (mut stale, mut keeps_a_server) = (StaleIpvs::default(), false);
         for server in &state.servers {
             let ip = server.address.ip();
@@ -92,7 +92,7 @@ impl IpvsFilter {
                 stale.servers.push(server);
             }
         }
-        let served_ips: BTreeSet<IpAddr> = self.served.keys().map(|(at, _)| at.ip()).collect();
+        let served_ips: HashSet<IpAddr> = self.served.keys().map(|(at, _)| at.ip()).collect();
         let is_stale = |ip| self.family.holds(ip) && !served_ips.contains(&ip);
         stale.addresses.extend(state.addresses.iter().filter(|net| is_stale(net.addr())));
         stale.link = !keeps_a_server && stale.addresses.len() == state.addresses.len();

@@ -79,7 +79,7 @@ impl NodeConfig {
         let addresses = || host.addresses.iter().filter(|address| family.holds(address.net.addr()));
         let mut local_ips: Vec<IpAddr> =
             addresses().map(|address| address.net.addr()).filter(|ip| !ip.is_loopback()).collect();
-        local_ips.sort();
+        local_ips.sort_unstable();
         local_ips.dedup();
 
         let cluster_cidr = in_family(&traffic.cluster_cidrs);

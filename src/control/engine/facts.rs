@@ -2,7 +2,7 @@
 //!
 //! kubelet's hint is a chain that kubelet creates to show which iptables backend it uses.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -29,7 +29,7 @@ pub struct Facts {
     /// The probes of the present attempt to choose, oldest first.
     probes: Vec<(Store, Probed)>,
     /// For each store whose probes keep failing: when the first one failed, and when the last.
-    failing: BTreeMap<Store, (Instant, Instant)>,
+    failing: HashMap<Store, (Instant, Instant)>,
     /// Set by the commands that ask only once. They cannot wait to see whether a failure lasts.
     pub(super) cannot_wait: bool,
 

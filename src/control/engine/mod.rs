@@ -10,7 +10,7 @@ mod facts;
 mod removable;
 mod scanner;
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -48,7 +48,7 @@ pub(crate) struct Engines {
     /// When the node's proxy was first seen to serve a family.
     served_since: Option<Instant>,
     /// The removals that are running or have failed.
-    removals: BTreeMap<Store, (Job, Removal)>,
+    removals: HashMap<Store, (Job, Removal)>,
 }
 
 impl Default for Engines {
@@ -63,7 +63,7 @@ impl Default for Engines {
             is_move_blocked: false,
             wants_move_since: None,
             served_since: None,
-            removals: BTreeMap::new(),
+            removals: HashMap::new(),
         }
     }
 }

@@ -19,7 +19,9 @@ use crate::objects::Name;
 use crate::settings::Backend;
 
 /// What writes the rules. It prints as the word that fits into "the ... backend".
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
+)]
 #[strum(serialize_all = "lowercase")]
 pub enum Engine {
     #[strum(transparent)]
@@ -68,7 +70,7 @@ pub enum ScanMode {
 }
 
 /// Where one family's rules are kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Store {
     pub engine: Engine,
     pub family: Family,

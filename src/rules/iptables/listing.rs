@@ -1,7 +1,7 @@
 //! A summary of what `iptables-save` printed. It is built line by line, so that a large node's text
 //! is never in memory whole.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 
 use model::firewall::ScanResult;
@@ -22,7 +22,7 @@ pub struct Listing {
     unconditional_jumps: Vec<(String, String)>,
     /// Set this before reading to record where each nat chain leads, for [`Listing::exclude`].
     pub notes_targets: bool,
-    targets: BTreeMap<String, Vec<String>>,
+    targets: HashMap<String, Vec<String>>,
     /// Whether a chain with an unread rule counts as correct if it has the right length. A later
     /// iptables may encode our rules in new ways, and they must not be rewritten at every audit.
     pub trusts_unread: bool,

@@ -121,7 +121,8 @@ impl Planner {
     /// Rebuilds the trees that have changed. Every fixed chain is the root of one, which may be
     /// empty.
     fn refresh(&mut self) {
-        let fixed: BTreeMap<_, _> = skeleton::fixed_chains(&self.context).into_iter().collect();
+        let mut fixed = BTreeMap::new();
+        fixed.extend(skeleton::fixed_chains(&self.context));
         for id in fixed.keys() {
             self.tree(*id);
         }

@@ -1,7 +1,7 @@
 //! The edits between a listing of the kernel and what is wanted there. One mechanism serves the
 //! first sync, the takeover from kube-proxy, every repair, and `cleanup`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fmt::Write;
 
 use model::firewall::Removal;
@@ -191,7 +191,7 @@ fn remove(names: BTreeSet<&str>, listed: &TableListing, unhooked: &[Hook], edit:
         return;
     }
     let leaving: Vec<_> = unhooked.iter().flat_map(|hook| copies(hook, listed)).collect();
-    let entered: BTreeSet<&str> = (listed.shared.iter())
+    let entered: HashSet<&str> = (listed.shared.iter())
         .filter(|rule| !listed.owned.contains_key(rule.chain.as_str()))
         .filter(|rule| !leaving.iter().any(|copy| std::ptr::eq(*copy, *rule)))
         .map(|rule| ParsedRule::of(&rule.text).target)

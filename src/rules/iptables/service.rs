@@ -33,7 +33,7 @@ impl ServiceRules {
             PortRules { context, plan, hash, chains: &mut chains, claims: &mut claims }.write();
         }
         claims.retain(|claim| skeleton::has_table(context, claim.tree.0));
-        claims.sort();
+        claims.sort_unstable();
         claims.dedup();
         ServiceRules { chains: chains.into_iter().collect(), claims: claims.into() }
     }

@@ -87,10 +87,10 @@ impl World {
                             && checker.refused[family].contains(&service))
                 };
                 let is_late = checker.term.serves_since.is_some_and(|at| now - at >= seconds(30));
-let is_given_up = match control.family(family, now).can_serve {
-true => is_late && checker.term.failed_commits[family] > 1,
-false => is_late || !self.can_serve(family),
-};
+                let is_given_up = match control.family(family, now).can_serve {
+                    true => is_late && checker.term.failed_commits[family] > 1,
+                    false => is_late || !self.can_serve(family),
+                };
                 is_given_up
                     || (0..STEADY.len()).all(|index| ours[index] || is_excused(name(STEADY[index])))
             }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use control::{Action, Control, Event, FirewallAction, HostAction};
 use lab::Mode;
-use model::firewall::{Engine, Fault, Store, Damage};
+use model::firewall::{Damage, Engine, Fault, Store};
 use model::net::{Family, PerFamily};
 use model::objects::Name;
 

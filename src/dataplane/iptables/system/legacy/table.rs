@@ -3,7 +3,7 @@
 //! A built-in chain is its rules and then its policy. A user-defined chain is an entry with its
 //! name, its rules, and then a RETURN. One more entry ends the table.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
 use model::net::Family;
 use rules::iptables::Edit;
@@ -52,7 +52,7 @@ impl RawTable {
             .filter_map(|(name, it)| Some((it?.0, name.to_string())));
         let user_defined = self.entries().filter_map(|it| Some((it.at, it.heads_chain()?)));
         let mut chains: Vec<_> = built_in.chain(user_defined).collect();
-        chains.sort();
+        chains.sort_unstable();
         Chains(chains)
     }
 
@@ -80,7 +80,7 @@ impl RawTable {
     pub fn without(&self, edit: &Edit) -> Result<(RawTable, Vec<usize>), String> {
         let chains = self.chains();
         let [deleted, emptied] = [&edit.deleted, &edit.emptied]
-            .map(|names| names.iter().map(String::as_str).collect::<BTreeSet<_>>());
+            .map(|names| names.iter().map(String::as_str).collect::<HashSet<_>>());
         let mut removals: Vec<_> = edit.removals.iter().collect();
         let (mut kept, mut indices, mut size) = (Vec::new(), Vec::new(), 0);
         for (index, entry) in self.entries().enumerate() {

@@ -83,7 +83,7 @@ fn chains(netlink: &mut Netlink, family: Family) -> io::Result<[Vec<Declaration>
     // Another program's commit can make the dump repeat or skip a chain. A skipped chain of ours is
     // merely written again.
     for table in &mut chains {
-        table.sort();
+        table.sort_unstable();
         table.dedup_by(|a, b| a.0 == b.0);
     }
     Ok(chains)
