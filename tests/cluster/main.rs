@@ -210,8 +210,8 @@ impl Run {
             manual.follow(node, "image-nftables.tar");
         }
         manual.follow(node1, "0.1.0-nftables");
-        // node1 uses legacy, whose rules that image can only overrule.
-        node1.comes_to_pass(&format!("{IS_NATIVE} && edge-kube-proxy doctor | grep 'cannot remove the old IPv. rules from the legacy'"));
+        // node1 has rules in legacy, which that image removes without any tool.
+        comes_to_be_native(node1);
         comes_to_be_native(node2);
         self.checked("the bare image: switched");
         self.replace_pods("the bare image");
