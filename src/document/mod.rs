@@ -63,8 +63,9 @@ pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
 /// Decodes UTF-8, or UTF-16 with a byte order mark, which is what PowerShell's `>` writes.
 /// An invalid byte, such as Latin-1 in a comment, becomes U+FFFD.
 pub fn decode(bytes: &[u8]) -> String {
+    let (text, _) = encoding::decode(bytes, encoding::DecoderTrap::Replace, encoding::all::UTF_8);
     // Files that were joined with `cat` have byte order marks in the middle too.
-    encoding_rs::UTF_8.decode(bytes).0.replace('\u{feff}', "")
+    text.unwrap_or_default().replace('\u{feff}', "")
 }
 
 /// Parses a boolean in any spelling that Go's flags or YAML 1.1 accept.
