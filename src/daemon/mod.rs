@@ -39,6 +39,8 @@ const EXIT_WAIT: Duration = Duration::from_secs(3);
 
 /// The OOM score that kubelet gives a critical pod. It is low enough, and the pod cannot lower it.
 const CRITICAL_POD_SCORE: i64 = -997;
+/// Events wait at start, so that they do not slow down the first lists and the first sync.
+const EVENT_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -119,6 +121,7 @@ impl Daemon {
     }
 
     async fn serve(&mut self) -> Result<Ending, Error> {
+        let started = Instant::now();
         loop {
             let deadline = self.shared.control.borrow().deadline();
             let event = tokio::select! {
@@ -143,7 +146,9 @@ impl Daemon {
             };
             self.dispatch(event)?;
             self.shared.update_problems(self.config_problem.clone());
-            self.post_events();
+            if started.elapsed() >= EVENT_DELAY {
+                self.post_events();
+            }
         }
     }
 
