@@ -11,6 +11,7 @@ use rules::iptables::reconcile;
 
 use super::inspection::{self, Inspection};
 use super::{Error, terminal};
+use crate::config::Config;
 use crate::dataplane::iptables::system::Loading;
 use crate::dataplane::{Firewall, HostFirewall};
 use crate::host::routes::Routes;
@@ -25,7 +26,7 @@ struct Tally {
     failures: Vec<String>,
 }
 
-pub async fn run(settings: &Settings) -> Result<(), Error> {
+pub async fn run(settings: &Config) -> Result<(), Error> {
     let refusal = |who: &str| {
         Error::Failed(format!("a proxy is running ({who}); stop it first. Nothing was removed"))
     };
@@ -47,7 +48,9 @@ pub async fn run(settings: &Settings) -> Result<(), Error> {
     } else if firewall.iptables.0.is_privileged() {
         remove_all(&firewall, &mut tally).await;
         remove_routes(&mut tally);
-        if let Err(error) = remove_ipvs(settings, &mut tally) {
+        if settings.values.switch("cleanup-ipvs")
+            && let Err(error) = remove_ipvs(settings, &mut tally)
+        {
             let failure = format!("cannot remove what kube-proxy's IPVS mode has left: {error}");
             tally.failures.push(failure);
         }
@@ -172,7 +175,8 @@ fn remove_ipvs(settings: &Settings, tally: &mut Tally) -> std::io::Result<()> {
     for family in Family::BOTH {
         // The filter of a cluster without Services keeps nothing.
         let node_config = NodeConfig::new(family, settings, None, &host);
-        let removed = ipvs::prune(&IpvsFilter::new(&Cluster::default(), &node_config))?;
+        let filter = IpvsFilter::new(&Cluster::default(), &node_config, &settings.ipvs_excluded);
+        let removed = ipvs::prune(&filter)?;
         tally.report.extend(removed.map(|description| description + "\n"));
     }
     Ok(())

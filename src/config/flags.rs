@@ -73,7 +73,9 @@ impl Invocation {
 
 fn command(words: &[&str], flags: &Values) -> Result<Command, Error> {
     let command = match words {
-        [] if flags.switch("cleanup") => Command::Cleanup,
+        // As in kube-proxy, this flag only writes its file, whatever else is asked for.
+        [] if flags.path("write-config-to").is_some() => Command::Run,
+        [] if flags.switch("cleanup") || flags.switch("cleanup-iptables") => Command::Cleanup,
         [] => Command::Run,
         ["probe"] => Command::Probe,
         ["doctor"] => Command::Doctor(None),

@@ -5,6 +5,7 @@ use std::io;
 
 use log::Level;
 use model::net::Family;
+use model::settings::Settings;
 use model::{Cluster, IpvsFilter, NodeConfig};
 
 use crate::job::{Backoff, Job};
@@ -26,10 +27,16 @@ impl IpvsPruning {
     }
 
     /// Call only while there are leftovers, and we may remove them.
-    pub fn advance(&mut self, cluster: &Cluster, node_config: &NodeConfig, step: &mut Step) {
+    pub fn advance(
+        &mut self,
+        cluster: &Cluster,
+        node_config: &NodeConfig,
+        settings: &Settings,
+        step: &mut Step,
+    ) {
         if self.pruned_for != Some(cluster.revision()) && self.job.start(step) {
             self.pruned_for = Some(cluster.revision());
-            let filter = Box::new(IpvsFilter::new(cluster, node_config));
+            let filter = Box::new(IpvsFilter::new(cluster, node_config, &settings.ipvs_excluded));
             step.act(HostAction::PruneIpvs(node_config.family, filter));
         }
     }

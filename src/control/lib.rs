@@ -443,7 +443,8 @@ impl Control {
         }
         for (family, node_config) in self.host.node_configs.iter().flat_map(PerFamily::iter) {
             if self.syncers[family].writing.is_installed() || self.is_unservable(family) {
-                self.ipvs_pruning[family].advance(&self.source.cluster, node_config, step);
+                let pruning = &mut self.ipvs_pruning[family];
+                pruning.advance(&self.source.cluster, node_config, &self.settings, step);
             }
         }
     }

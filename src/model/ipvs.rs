@@ -39,6 +39,8 @@ pub struct IpvsFilter {
     pub served: BTreeMap<(SocketAddr, Protocol), Vec<SocketAddr>>,
     pub local_ips: Vec<IpAddr>,
     pub pod_range: Option<IpNet>,
+    /// The ranges in which no virtual server is deleted.
+    pub excluded: Vec<IpNet>,
 }
 
 /// What is to be deleted, in this order.
@@ -54,7 +56,7 @@ pub struct StaleIpvs<'a> {
 }
 
 impl IpvsFilter {
-    pub fn new(cluster: &Cluster, node: &NodeConfig) -> IpvsFilter {
+    pub fn new(cluster: &Cluster, node: &NodeConfig, excluded: &[IpNet]) -> IpvsFilter {
         let node_port_ips = match &node.node_ports_on {
             NodePortsOn::AnyLocalAddress => &node.local_ips,
             NodePortsOn::Only(ips) => ips,
@@ -71,8 +73,14 @@ impl IpvsFilter {
                 }
             }
         }
-        let local_ips = node.local_ips.clone();
-        IpvsFilter { family: node.family, served, local_ips, pod_range: node.cluster_cidr }
+        let (local_ips, excluded) = (node.local_ips.clone(), excluded.to_vec());
+        IpvsFilter {
+            family: node.family,
+            served,
+            local_ips,
+            pod_range: node.cluster_cidr,
+            excluded,
+        }
     }
 
     pub fn stale<'a>(&self, state: &'a IpvsState) -> StaleIpvs<'a> {
@@ -88,7 +96,7 @@ impl IpvsFilter {
                 keeps_a_server = true;
                 let gone = server.real_servers.iter().filter(|real| !endpoints.contains(real));
                 stale.real_servers.extend(gone.map(|real| (server, *real)));
-            } else {
+            } else if !self.excluded.iter().any(|range| range.contains(&ip)) {
                 stale.servers.push(server);
             }
         }

@@ -32,6 +32,8 @@ pub struct Settings {
     pub iptables_dir: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,
     pub service_routes: bool,
+    /// The ranges in which no IPVS virtual server is deleted.
+    pub ipvs_excluded: Vec<IpNet>,
 }
 
 /// The settings that shape the rules.

@@ -73,6 +73,7 @@ fn settings() -> Settings {
         iptables_dir: None,
         state_dir: Some("/state".into()),
         service_routes: true,
+        ipvs_excluded: Vec::new(),
     }
 }
 

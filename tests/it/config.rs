@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use edge_kube_proxy::config::{Config, Error, Invocation, combine, duration};
+use edge_kube_proxy::config::{Command, Config, Error, Invocation, combine, duration};
 use model::settings::NodePortAddresses;
 
 const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
@@ -59,6 +59,21 @@ fn meaningless_flags_share_one_warning() {
     assert!(
         warnings[0].ends_with("--feature-gates, --ipvs-scheduler, --conntrack-max, --logtostderr")
     );
+}
+
+#[test]
+fn only_a_wish_to_clean_up_cleans_up() {
+    for (flags, command) in [
+        ("--cleanup", Command::Cleanup),
+        ("--cleanup-iptables", Command::Cleanup),
+        ("--cleanup-iptables=false", Command::Run),
+        ("--cleanup-ipvs", Command::Run),
+        ("--cleanup --write-config-to=file", Command::Run),
+    ] {
+        assert_eq!(Invocation::parse(flags.split(' ')).unwrap().command, command, "{flags}");
+    }
+    let settings = read("", Some("ipvs: {excludeCIDRs: [192.0.2.0/24]}")).unwrap().0;
+    assert_eq!(settings.ipvs_excluded, ["192.0.2.0/24".parse().unwrap()]);
 }
 
 #[test]

@@ -78,6 +78,8 @@ fn nothing_goes_while_kube_proxy_runs_and_cleanup_removes_all() {
     assert!(!doctor().stdout.contains("IPVS"));
     ours.stop();
     assert!(doctor().stdout.contains("IPVS mode has left state behind"));
+    let report = lab.command(&["--cleanup-iptables", "--cleanup-ipvs=false"]).ok();
+    assert!(report.contains("chains from the nft backend") && has_link(), "{report}");
     let report = lab.command(&["cleanup"]).ok();
     assert!(report.contains("the link kube-ipvs0") && !has_link(), "{report}");
 }

@@ -21,6 +21,7 @@ fn filter(served: &[&str]) -> IpvsFilter {
         served: served.iter().map(entry).collect(),
         local_ips: vec!["192.0.2.1".parse().unwrap()],
         pod_range: "10.244.0.0/16".parse().ok(),
+        excluded: Vec::new(),
     }
 }
 
@@ -81,4 +82,15 @@ fn the_other_family_is_left_alone() {
         ..IpvsState::default()
     };
     assert_eq!(filter(&[]).stale(&state), StaleIpvs::default());
+}
+
+#[test]
+fn a_virtual_server_in_an_excluded_range_stays() {
+    let state = IpvsState {
+        addresses: vec!["10.96.0.1/32".parse().unwrap()],
+        servers: ["192.0.2.1:80", "10.96.0.1:80"].map(|at| server(at, &["10.244.2.2:80"])).into(),
+        ..IpvsState::default()
+    };
+    let filter = IpvsFilter { excluded: vec!["192.0.2.0/24".parse().unwrap()], ..filter(&[]) };
+    assert_eq!(filter.stale(&state).servers, [&state.servers[1]]);
 }
