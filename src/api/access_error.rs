@@ -39,6 +39,16 @@ pub enum AccessError {
     BadProxy(&'static str),
     #[error("{0} is neither true nor false")]
     NotASwitch(&'static str),
+    #[error("{0} holds a list or a mapping, and not a single value")]
+    NotText(&'static str),
+    #[error("{0} holds something other than names of one line each")]
+    NotNames(&'static str),
+    #[error("as-user-extra is not a mapping from keys to lists")]
+    ExtraNotAMapping,
+    #[error("as-uid, as-groups and as-user-extra need `as`, which names the user to act as")]
+    ImpersonationWithoutUser,
+    #[error("a token and a username are both set; remove one of them")]
+    TokenAndUsername,
     #[error("{0} and {0}-data are both set")]
     FileAndData(&'static str),
     #[error("{0}-data is not base64")]
@@ -51,6 +61,11 @@ pub enum AccessError {
     BadToken,
     #[error("the `exec` entry has no `command`")]
     NoExecCommand,
+    #[error("the `exec` entry has `interactiveMode: Always`, but a proxy has no terminal")]
+    InteractiveExec,
+    /// Holds the `installHint` of the `exec` entry.
+    #[error("no such program. {0}")]
+    NotInstalled(String),
     #[error("the command printed no ExecCredential with a token or a certificate")]
     NoExecCredential,
 

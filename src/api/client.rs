@@ -49,8 +49,9 @@ pub struct Session {
     server: String,
     in_cluster: bool,
     authorization: Option<String>,
+    impersonation: Vec<(String, String)>,
     compress: bool,
-    pub credential_expiry: Option<f64>,
+    credential_expiry: Option<f64>,
 }
 
 pub type Body = Box<dyn BufRead + Send>;
@@ -131,6 +132,7 @@ impl Channel {
             compress: !access.disable_compression && !is_loopback,
             agent: agent.clone(),
             server: access.server,
+            impersonation: access.impersonation,
             in_cluster: access.in_cluster,
             credential_expiry,
         })
@@ -201,6 +203,10 @@ impl Session {
         self.send("POST", path, object.to_string()).map(drop)
     }
 
+    pub fn patch(&self, path: &str, fields: &Value) -> Result<(), Failure> {
+        self.send("PATCH", path, fields.to_string()).map(drop)
+    }
+
     /// The server's clock, in seconds since 1970.
     pub fn server_time(&self) -> Option<f64> {
         let response = self.send("GET", "/version", ()).ok()?;
@@ -217,8 +223,13 @@ impl Session {
         if let Some(authorization) = &self.authorization {
             request = request.header("authorization", authorization);
         }
+        for (name, value) in &self.impersonation {
+            request = request.header(name, value.as_bytes());
+        }
         if method == "POST" {
             request = request.header("content-type", "application/json");
+        } else if method == "PATCH" {
+            request = request.header("content-type", "application/merge-patch+json");
         } else if self.compress && !path.contains("&watch=") {
             request = request.header("accept-encoding", "gzip");
         }

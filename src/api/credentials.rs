@@ -1,6 +1,6 @@
 //! Runs a kubeconfig's `exec` plugin, and finds out when a credential expires.
 
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
@@ -28,7 +28,10 @@ pub struct ExecCredential {
 pub fn issue(exec: &Exec) -> Result<ExecCredential, AccessError> {
     let origin = format!("exec plugin {}", exec.command.display());
     let named = |cause: AccessError| cause.within(&origin);
-    let output = run(exec).map_err(|error| named(error.into()))?;
+    let output = run(exec).map_err(|error| match (error.kind(), &exec.install_hint) {
+        (ErrorKind::NotFound, Some(hint)) => named(AccessError::NotInstalled(hint.clone())),
+        _ => named(error.into()),
+    })?;
     // Discard the parser's error, because its message could quote the token.
     let reply: Value = serde_json::from_slice(&output).unwrap_or_default();
     let field = |name: &str| reply["status"][name].as_str().filter(|text| !text.is_empty());

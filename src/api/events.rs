@@ -1,71 +1,95 @@
 //! Posts Events on this Node, so that `kubectl get events` shows which proxy serves it and what
 //! needs fixing.
 
-use std::sync::mpsc::{self, SyncSender};
-use std::time::Duration;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use model::source::{Cause, Failure};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::client::Client;
+pub use super::event_series::EventType;
+use super::event_series::{Next, Series, SeriesTable};
 use super::wire::shorten;
 use crate::{clock, threads};
 
-/// While the server is unreachable, this many Events are queued. Further ones appear only in the
-/// log.
-const QUEUE_LENGTH: usize = 32;
-const RETRY_AFTER: Duration = Duration::from_secs(5);
+const EVENTS: &str = "/api/v1/namespaces/default/events";
+const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Debug)]
-pub enum EventType {
-    Normal,
-    Warning,
-}
-
+#[derive(Clone, Default)]
 pub struct Recorder {
-    node_name: String,
-    queue: SyncSender<Value>,
+    table: Arc<Mutex<SeriesTable>>,
+    has_changed: Arc<Condvar>,
 }
 
 impl Recorder {
-    /// Starts the thread that posts.
+    /// Starts the thread that writes.
     pub fn new(client: Client, node_name: &str) -> Recorder {
-        let (queue, events) = mpsc::sync_channel(QUEUE_LENGTH);
-        let post_all = move || events.iter().for_each(|event| deliver(&client, event));
-        if let Err(error) = threads::spawn("events", post_all) {
+        let (recorder, node_name) = (Recorder::default(), node_name.to_owned());
+        let in_thread = recorder.clone();
+        if let Err(error) = threads::spawn("events", move || in_thread.run(&client, &node_name)) {
             log::debug!("cannot post events: {error}");
         }
-        Recorder { node_name: node_name.to_owned(), queue }
+        recorder
     }
 
     pub fn post(&self, event_type: EventType, reason: impl ToString, message: &str) {
-        let _dropped_if_full = self.queue.try_send(json!({
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"generateName": "edge-kube-proxy-"},
-            // kubectl finds a Node's events under a uid equal to its name, as kubelet writes them.
-            "involvedObject": {"kind": "Node", "name": self.node_name, "uid": self.node_name},
-            "source": {"component": "edge-kube-proxy", "host": self.node_name},
-            "type": format!("{event_type:?}"),
-            "reason": reason.to_string(),
-            "message": shorten(message, 1000),
-            "count": 1,
-        }));
+        let (reason, message) = (reason.to_string(), shorten(message, 950));
+        self.table().record(event_type, &reason, &message, Instant::now());
+        self.has_changed.notify_one();
     }
-}
 
-fn deliver(client: &Client, mut event: Value) {
-    while let Err(failure) = post(client, &mut event) {
-        log::debug!("cannot post an event: {failure}");
-        if matches!(failure.cause, Cause::Refused | Cause::Forbidden | Cause::Status(..429, _)) {
-            return;
+    fn table(&self) -> MutexGuard<'_, SeriesTable> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run(&self, client: &Client, node_name: &str) -> ! {
+        // We choose the names, so that a write which is repeated after a lost reply adds no Event.
+        let process = RandomState::new().hash_one(node_name);
+        loop {
+            let table = self.table();
+            match table.next(Instant::now()) {
+                Next::Idle => drop(self.has_changed.wait(table)),
+                Next::WaitUntil(at) => {
+                    drop(self.has_changed.wait_timeout(table, at - Instant::now()))
+                }
+                Next::Write(series) => {
+                    drop(table);
+                    let name = format!("edge-kube-proxy-{process:016x}-{}", series.id);
+                    let outcome = write(client, node_name, &name, &series)
+                        .inspect_err(|failure| log::debug!("cannot post an event: {failure}"));
+                    self.table().wrote(&series, outcome.map_err(|it| it.cause), Instant::now());
+                }
+            }
         }
-        std::thread::sleep(RETRY_AFTER);
     }
 }
 
-fn post(client: &Client, event: &mut Value) -> Result<(), Failure> {
-    event["firstTimestamp"] = clock::rfc3339(clock::now()).into();
-    event["lastTimestamp"] = event["firstTimestamp"].clone();
-    client.session(RETRY_AFTER)?.post("/api/v1/namespaces/default/events", event)
+fn write(client: &Client, node_name: &str, name: &str, series: &Series) -> Result<(), Failure> {
+    // Count back from now, because the clock may have been set since the Event happened.
+    let date = |at: Instant| clock::rfc3339(clock::now() - at.elapsed().as_secs_f64());
+    let event = json!({
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"name": name},
+        // kubectl finds a Node's events under a uid equal to its name, as kubelet writes them.
+        "involvedObject": {"kind": "Node", "name": node_name, "uid": node_name},
+        "source": {"component": "edge-kube-proxy", "host": node_name},
+        "type": format!("{:?}", series.event_type),
+        "reason": series.reason,
+        "message": series.message,
+        "count": series.count,
+        "firstTimestamp": date(series.first),
+        "lastTimestamp": date(series.last),
+    });
+    let session = client.session(IDLE_TIMEOUT)?;
+    let create = || session.post(EVENTS, &event);
+    let update = || session.patch(&format!("{EVENTS}/{name}"), &event);
+    match if series.is_on_server { update() } else { create() } {
+        // The server has expired the Event.
+        Err(Failure { cause: Cause::Status(404, _), .. }) if series.is_on_server => create(),
+        Err(Failure { cause: Cause::Status(409, _), .. }) => update(),
+        outcome => outcome,
+    }
 }

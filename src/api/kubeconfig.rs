@@ -7,13 +7,25 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use model::settings::Settings;
 use model::source::{Cause, Failure};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use ureq::http::Uri;
 
 use super::AccessError;
+use super::url::Url;
 use crate::document::{self, MIB};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+/// What is escaped when a key of `as-user-extra` becomes part of a header's name.
+const ESCAPED_IN_HEADER: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+/// The fields of a cluster or user that hold a single value.
+#[rustfmt::skip]
+const TEXT_FIELDS: [&str; 17] = [
+    "server", "tls-server-name", "insecure-skip-tls-verify", "certificate-authority",
+    "certificate-authority-data", "proxy-url", "disable-compression", "client-certificate",
+    "client-certificate-data", "client-key", "client-key-data", "token", "tokenFile", "username",
+    "password", "as", "as-uid",
+];
 
 /// Where the connection settings come from. They are read again for every request, so that rotated
 /// credentials take effect.
@@ -44,6 +56,8 @@ pub struct Access {
     pub proxy_url: Option<String>,
     pub credential: Credential,
     pub exec: Option<Exec>,
+    /// The `Impersonate-` headers of every request.
+    pub impersonation: Vec<(String, String)>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -62,6 +76,7 @@ pub struct Exec {
     pub environment: Vec<(String, String)>,
     /// The value of `KUBERNETES_EXEC_INFO`.
     pub request: String,
+    pub install_hint: Option<String>,
 }
 
 impl Location {
@@ -84,7 +99,10 @@ impl Location {
                     .map_err(|cause| cause.within(path.display()))
             }
             (None, Some(master)) => server_url(master, false)
-                .map(|server| Access { server, ..Access::default() })
+                .map(|(server, authorization)| {
+                    let credential = Credential { authorization, ..Credential::default() };
+                    Access { server, credential, ..Access::default() }
+                })
                 .map_err(|cause| cause.within("--master")),
             (None, None) => in_cluster(),
         };
@@ -105,6 +123,13 @@ impl Access {
 pub fn parse(text: &str, path: &Path, master: Option<&str>) -> Result<Access, AccessError> {
     let config = document::to_mapping(text)?;
     let (cluster, user) = select(&config, master.is_some())?;
+    // A list or a mapping in such a field would otherwise read as if the field were absent.
+    let is_nested = |value: &Value| value.is_array() || value.is_object();
+    if let Some(field) =
+        TEXT_FIELDS.iter().find(|it| is_nested(&cluster[it]) || is_nested(&user[it]))
+    {
+        return Err(AccessError::NotText(field));
+    }
     let (cluster, user) = (Section { fields: cluster, path }, Section { fields: user, path });
 
     let authority = cluster.pem("certificate-authority")?;
@@ -115,7 +140,7 @@ pub fn parse(text: &str, path: &Path, master: Option<&str>) -> Result<Access, Ac
     if user.fields.get("auth-provider").is_some() {
         return Err(AccessError::AuthProvider);
     }
-    let credential = Credential {
+    let mut credential = Credential {
         authorization: user.authorization()?,
         certificate: user.pem("client-certificate")?,
         key: user.pem("client-key")?,
@@ -123,14 +148,18 @@ pub fn parse(text: &str, path: &Path, master: Option<&str>) -> Result<Access, Ac
     let server =
         master.map(String::from).or(cluster.text("server")).ok_or(AccessError::NoServer)?;
     let has_tls = authority.is_some() || credential.certificate.is_some() || skip_verification;
+    let (url, login) = server_url(&server, has_tls)?;
+    let exec = user.exec(|| cluster.for_plugin(&server, authority.as_ref()))?;
+    credential.authorization = credential.authorization.or(login.filter(|_| exec.is_none()));
     Ok(Access {
-        server: server_url(&server, has_tls)?,
+        server: url,
         in_cluster: false,
         server_name: cluster.text("tls-server-name"),
         skip_verification,
         disable_compression: cluster.switch("disable-compression")?,
         proxy_url: cluster.text("proxy-url"),
-        exec: user.exec(|| cluster.for_plugin(&server, authority.as_ref()))?,
+        impersonation: user.impersonation()?,
+        exec,
         authority,
         credential,
     })
@@ -203,14 +232,45 @@ impl Section<'_> {
         let from_file =
             self.text("tokenFile").map(|name| read_token(&self.beside_kubeconfig(&name)));
         match (from_file, self.text("token"), self.text("username")) {
+            (Some(_), _, Some(_)) | (_, Some(_), Some(_)) => Err(AccessError::TokenAndUsername),
             (Some(Ok(authorization)), ..) => Ok(Some(authorization)),
             (_, Some(token), _) => bearer(&token).map(Some),
             (Some(Err(cause)), ..) => Err(cause),
             (None, None, Some(user)) => {
                 let password = self.text("password").unwrap_or_default();
-                Ok(Some(format!("Basic {}", BASE64.encode(format!("{user}:{password}")))))
+                Ok(Some(basic(user.as_bytes(), password.as_bytes())))
             }
             (None, None, None) => Ok(None),
+        }
+    }
+
+    fn impersonation(&self) -> Result<Vec<(String, String)>, AccessError> {
+        let mut headers = Vec::new();
+        let mut add = |field, header: &str, values: &Value| {
+            let values = match values {
+                Value::Null => &[],
+                Value::Array(values) => &values[..],
+                value => std::slice::from_ref(value),
+            };
+            for value in values.iter().filter(|value| *value != "") {
+                let text = scalar(value).filter(|text| !text.contains(char::is_control));
+                let text = text.ok_or(AccessError::NotNames(field))?;
+                headers.push((format!("impersonate-{header}"), text));
+            }
+            Ok::<_, AccessError>(())
+        };
+        for (field, header) in [("as", "user"), ("as-uid", "uid"), ("as-groups", "group")] {
+            add(field, header, &self.fields[field])?;
+        }
+        if let Some(extra) = self.fields.get("as-user-extra") {
+            for (key, values) in extra.as_object().ok_or(AccessError::ExtraNotAMapping)? {
+                let key = utf8_percent_encode(key, ESCAPED_IN_HEADER);
+                add("as-user-extra", &format!("extra-{key}"), values)?;
+            }
+        }
+        match self.text("as") {
+            None if !headers.is_empty() => Err(AccessError::ImpersonationWithoutUser),
+            _ => Ok(headers),
         }
     }
 
@@ -236,12 +296,15 @@ impl Section<'_> {
     fn exec(&self, cluster: impl FnOnce() -> Value) -> Result<Option<Exec>, AccessError> {
         let Some(exec) = self.fields.get("exec") else { return Ok(None) };
         let command = scalar(&exec["command"]).ok_or(AccessError::NoExecCommand)?;
+        if exec["interactiveMode"] == "Always" {
+            return Err(AccessError::InteractiveExec);
+        }
         let items = |field: &str| exec[field].as_array().into_iter().flatten();
         let verbatim = |value: &Value| value.as_str().map(String::from).or(scalar(value));
         let mut request = serde_json::json!({
             "apiVersion": exec["apiVersion"], "kind": "ExecCredential", "spec": {"interactive": false},
         });
-        if exec["provideClusterInfo"] == true {
+        if (Section { fields: exec, path: self.path }).switch("provideClusterInfo")? {
             request["spec"]["cluster"] = cluster();
         }
         Ok(Some(Exec {
@@ -255,6 +318,7 @@ impl Section<'_> {
                 .filter_map(|entry| Some((scalar(&entry["name"])?, verbatim(&entry["value"])?)))
                 .collect(),
             request: request.to_string(),
+            install_hint: scalar(&exec["installHint"]),
         }))
     }
 }
@@ -271,7 +335,7 @@ fn in_cluster() -> Result<Access, AccessError> {
     let no_account = |cause| AccessError::NoServiceAccount(Box::new(cause), host.clone());
     let authorization = Some(read_token(&account.join("token")).map_err(no_account)?);
     Ok(Access {
-        server: server_url(&format!("{host}:{port}"), true)?,
+        server: server_url(&format!("{host}:{port}"), true)?.0,
         in_cluster: true,
         authority: Some(read_pem(&account.join("ca.crt"))?),
         credential: Credential { authorization, ..Credential::default() },
@@ -298,18 +362,21 @@ pub(super) fn bearer(token: &str) -> Result<String, AccessError> {
     Ok(format!("Bearer {token}"))
 }
 
-/// As in client-go, an address without a scheme is HTTPS only if TLS is configured.
-fn server_url(text: &str, has_tls: bool) -> Result<String, AccessError> {
-    let (scheme, rest) =
-        text.split_once("://").unwrap_or((if has_tls { "https" } else { "http" }, text));
-    // A password in the URL must not reach a log.
-    let rest = rest.rsplit_once('@').map_or(rest, |(_, host)| host).trim_end_matches('/');
-    let url = format!("{}://{rest}", scheme.to_lowercase());
-    let usable = url.parse::<Uri>().is_ok_and(|uri| {
-        let plain_port =
-            |host| uri.port().is_some() || uri.authority().is_some_and(|all| all == host);
-        matches!(uri.scheme_str(), Some("http" | "https"))
-            && uri.host().is_some_and(|host| !host.is_empty() && plain_port(host))
+pub(super) fn basic(user: &[u8], password: &[u8]) -> String {
+    format!("Basic {}", BASE64.encode([user, b":", password].concat()))
+}
+
+/// Returns the URL without its login, which must not reach a log, and that login as the value of an
+/// `Authorization` header. As in client-go, an address without a scheme is HTTPS only if TLS is
+/// configured.
+fn server_url(text: &str, has_tls: bool) -> Result<(String, Option<String>), AccessError> {
+    let usable = Url::parse(text).filter(|url| !url.host.is_empty()).and_then(|url| {
+        let scheme = url.scheme.as_deref().unwrap_or(if has_tls { "https" } else { "http" });
+        let server = format!("{scheme}://{}{}", url.address, url.path.trim_end_matches('/'));
+        let login = url.login.map(|(user, password)| basic(&user, &password));
+        (matches!(scheme, "http" | "https") && server.parse::<Uri>().is_ok())
+            .then_some((server, login))
     });
-    if usable { Ok(url) } else { Err(AccessError::BadServer(url)) }
+    // In a malformed URL, anything before an `@` may be a password.
+    usable.ok_or_else(|| AccessError::BadServer(text.rsplit('@').next().unwrap_or_default().into()))
 }

@@ -3,13 +3,12 @@
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
 use model::net;
-use ureq::http::Uri;
 
 use super::AccessError;
+use super::kubeconfig::basic;
 use super::peer::Peer;
+use super::url::Url;
 
 const MAX_REPLY_HEAD: usize = 8192;
 
@@ -37,7 +36,7 @@ impl Proxy {
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Option<Proxy>, AccessError> {
         if let Some(url) = configured {
-            return Proxy::parse(url).map(Some).ok_or(AccessError::BadProxy("proxy-url"));
+            return Proxy::parse(url, None).map(Some).ok_or(AccessError::BadProxy("proxy-url"));
         }
         let either_case = |name: &str| {
             [name, &name.to_lowercase()].into_iter().filter_map(&variable).find(|v| !v.is_empty())
@@ -45,28 +44,24 @@ impl Proxy {
         let name = if secure { "HTTPS_PROXY" } else { "HTTP_PROXY" };
         match either_case(name) {
             Some(url) if !is_exempt(server, &either_case("NO_PROXY").unwrap_or_default()) => {
-                Proxy::parse(&url).map(Some).ok_or(AccessError::BadProxy(name))
+                // client-go checks only the scheme of `proxy-url`. Go speaks HTTP to any other.
+                Proxy::parse(&url, Some(Scheme::Http)).map(Some).ok_or(AccessError::BadProxy(name))
             }
             _ => Ok(None),
         }
     }
 
-    fn parse(url: &str) -> Option<Proxy> {
-        let (scheme, rest) = url.trim().split_once("://").unwrap_or(("http", url.trim()));
-        let (scheme, port) = match scheme {
-            "http" => (Scheme::Http, 80),
-            "https" => (Scheme::Https, 443),
-            "socks5" | "socks5h" => (Scheme::Socks5, 1080),
-            _ => return None,
+    fn parse(text: &str, for_other_schemes: Option<Scheme>) -> Option<Proxy> {
+        let url = Url::parse(text.trim()).filter(|url| !url.address.is_empty())?;
+        let (scheme, port) = match url.scheme.as_deref() {
+            None | Some("http") => (Scheme::Http, 80),
+            Some("https") => (Scheme::Https, 443),
+            Some("socks5" | "socks5h") => (Scheme::Socks5, 1080),
+            Some(_) => (for_other_schemes?, url.port?),
         };
-        let (login, host) = rest.rsplit_once('@').map_or((None, rest), |(l, host)| (Some(l), host));
-        let login = login.map(|login| login.split_once(':').unwrap_or((login, "")));
-        let unescape = |text| percent_encoding::percent_decode_str(text).collect();
-        Some(Proxy {
-            scheme,
-            peer: Peer::of(&format!("http://{host}").parse::<Uri>().ok()?, port)?,
-            login: login.map(|(user, password)| (unescape(user), unescape(password))),
-        })
+        let host = if url.host.is_empty() { "localhost" } else { url.host };
+        let peer = Peer { host: host.into(), port: url.port.unwrap_or(port) };
+        Some(Proxy { scheme, peer, login: url.login })
     }
 
     /// Asks the proxy at the other end of `stream` to connect it to `server`.
@@ -79,8 +74,7 @@ impl Proxy {
 
     fn connect(&self, stream: &mut (impl Read + Write), server: &Peer) -> io::Result<()> {
         let login = self.login.as_ref().map_or(String::new(), |(user, password)| {
-            let login = BASE64.encode([user, &b":"[..], password].concat());
-            format!("Proxy-Authorization: Basic {login}\r\n")
+            format!("Proxy-Authorization: {}\r\n", basic(user, password))
         });
         let request = format!("CONNECT {server} HTTP/1.1\r\nHost: {server}\r\n{login}\r\n");
         stream.write_all(request.as_bytes())?;
@@ -180,6 +174,32 @@ mod tests {
         ] {
             let server = Peer { host: host.into(), port: 6443 };
             assert_eq!(is_exempt(&server, no_proxy), exempt, "{host} in {no_proxy}");
+        }
+    }
+
+    #[test]
+    fn a_variable_is_parsed_as_by_go() {
+        let server = Peer { host: "api".into(), port: 1 };
+        for (url, expected) in [
+            ("HTTP://Proxy:3128", Some((Scheme::Http, "Proxy:3128"))),
+            ("Https://proxy/", Some((Scheme::Https, "proxy:443"))),
+            ("SOCKS5H://[fd00::1]", Some((Scheme::Socks5, "[fd00::1]:1080"))),
+            ("proxy:3128/", Some((Scheme::Http, "proxy:3128"))),
+            ("http://proxy:", Some((Scheme::Http, "proxy:80"))),
+            (":3128", Some((Scheme::Http, "localhost:3128"))),
+            ("tcp://proxy:3128", Some((Scheme::Http, "proxy:3128"))),
+            ("http://u:p@ss@proxy:3128", Some((Scheme::Http, "proxy:3128"))),
+            ("http://proxy:3128/a@other", Some((Scheme::Http, "proxy:3128"))),
+            ("http://proxy?a@other", Some((Scheme::Http, "proxy:80"))),
+            ("http://proxy#a@other", Some((Scheme::Http, "proxy:80"))),
+            ("http://proxy:99999", None),
+            ("http://proxy:port", None),
+            ("http://", None),
+        ] {
+            let environment = |name: &str| (name == "HTTPS_PROXY").then(|| url.to_owned());
+            let proxy = Proxy::choose(None, &server, true, environment).ok().flatten();
+            let found = proxy.map(|proxy| (proxy.scheme, proxy.peer.to_string()));
+            assert!(found == expected.map(|(scheme, peer)| (scheme, peer.into())), "{url}");
         }
     }
 

@@ -3,7 +3,7 @@
 
 use std::fmt;
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
@@ -20,7 +20,7 @@ use ureq::unversioned::transport::{
 use super::link::{Link, Role};
 use super::peer::Peer;
 use super::proxy::Proxy;
-use super::verifier;
+use super::{resolver, verifier};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long to wait for the handshake, and for the first byte of a reply. The primary connection's
@@ -94,7 +94,7 @@ impl Dialer {
 
 fn connect(peer: &Peer) -> io::Result<TcpStream> {
     let mut last = Err(io::Error::other("the host name resolves to no address"));
-    for address in (peer.host.as_str(), peer.port).to_socket_addrs()? {
+    for address in resolver::resolve(&peer.host, peer.port)? {
         last = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT);
         if last.is_ok() {
             break;

@@ -85,7 +85,6 @@ impl<S: FnMut(Update)> Watcher<S> {
     /// Sends one complete list, and returns its version.
     pub fn list(&mut self) -> Result<String, Failure> {
         let session = self.channel.session(LIST_IDLE_TIMEOUT)?;
-        (self.send)(Update::CredentialExpiry(session.credential_expiry));
         // Try EndpointSlices again, because the server may have been upgraded since the last list.
         self.resource = Resource::of(self.kind);
         let mut page_size = Some(PAGE_SIZE);
@@ -221,7 +220,6 @@ impl<S: FnMut(Update)> Watcher<S> {
             if self.kind == PRIMARY_KIND { PRIMARY_WATCH_SECONDS } else { SECONDARY_WATCH_SECONDS };
         let length = Duration::from_secs_f64(start + (end - start) * random());
         let session = self.channel.session(length + WATCH_GRACE)?;
-        (self.send)(Update::CredentialExpiry(session.credential_expiry));
         let url = format!(
             "{}&watch=true&allowWatchBookmarks=true&resourceVersion={}&timeoutSeconds={}",
             self.resource.url(&self.node_name),

@@ -12,15 +12,16 @@ use tokio::sync::mpsc::{self, Receiver};
 
 use super::Error;
 use crate::api::client::Client;
-use crate::api::file;
 use crate::api::kubeconfig::Location;
 use crate::api::watch::{self, Watcher};
+use crate::api::{credentials, file};
 use crate::host::addresses::{self, Monitor};
 use crate::host::routes::Routes;
 use crate::host::sys;
 use crate::{clock, threads};
 
 pub const CHANNEL_LENGTH: usize = 128;
+const READ_CREDENTIAL_EVERY: Duration = Duration::from_secs(3);
 
 /// Returns the channel of updates, and the API client unless the objects come from a file.
 pub fn start(settings: &Settings) -> Result<(Receiver<Update>, Option<Client>), Error> {
@@ -47,7 +48,22 @@ pub fn start(settings: &Settings) -> Result<(Receiver<Update>, Option<Client>), 
         let client = client.clone();
         threads::spawn(&kind.to_string(), move || keep_current(watcher, &client))?;
     }
+    let reader = client.clone();
+    threads::spawn("credential", move || follow_expiry(&reader, send))?;
     Ok((updates, Some(client)))
+}
+
+/// Reports each change of the credential's expiry. The watches would notice it only minutes later,
+/// when they make their next request.
+fn follow_expiry(client: &Client, send: impl Fn(Update)) -> ! {
+    let mut reported = None;
+    loop {
+        let expiry = client.files().map_or(reported, |it| credentials::expiry(&it.credential));
+        if std::mem::replace(&mut reported, expiry) != expiry {
+            send(Update::CredentialExpiry(expiry));
+        }
+        std::thread::sleep(READ_CREDENTIAL_EVERY);
+    }
 }
 
 fn keep_current(mut watcher: Watcher<impl FnMut(Update)>, client: &Client) -> ! {

@@ -16,7 +16,7 @@ pub enum Update {
     /// The watch of this kind is open, so its objects are current.
     Watching(Kind),
     Failed(Kind, Failure),
-    /// When the credential in use expires, in seconds since 1970.
+    /// When the kubeconfig's credential expires, in seconds since 1970.
     CredentialExpiry(Option<f64>),
 }
 

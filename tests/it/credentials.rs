@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::mpsc;
 
-use lab::api_server::{ApiServer, CLUSTER, POWERLESS_TOKEN, PROXY_TOKEN, URL};
+use lab::api_server::{ADMIN_TOKEN, ApiServer, CLUSTER, POWERLESS_TOKEN, PROXY_TOKEN, URL};
 use lab::pki::{self, P256};
 use lab::*;
 use serde_json::json;
@@ -139,6 +139,7 @@ fn a_wrong_credential_is_named_and_never_shown() {
         ("token: wrong-s3cret", 1, "401 Unauthorized"),
         (&format!("token: {POWERLESS_TOKEN}"), 1, "system:node-proxier"),
         ("exec: {command: /bin/false}", 1, "exec plugin /bin/false: exit status: 1"),
+        ("exec: {command: ./absent, installHint: Ask Kim.}", 1, "no such program. Ask Kim."),
     ] {
         let refusal = render(CLUSTER, user, &["--v=9"], &[]);
         assert!(
@@ -148,6 +149,50 @@ fn a_wrong_credential_is_named_and_never_shown() {
             "{refusal:?}"
         );
     }
+}
+
+#[test]
+fn it_acts_as_the_user_that_the_kubeconfig_names() {
+    let lab = new_lab();
+    let acting =
+        |token: &str, fields: &str| render(CLUSTER, &format!("token: {token}, {fields}"), &[], &[]);
+    lists(acting(ADMIN_TOKEN, "as: 'system:kube-proxy'"));
+    lists(acting(ADMIN_TOKEN, "as: zoë, as-groups: [guests, 'system:masters']"));
+    let refusal = acting(ADMIN_TOKEN, "as: zoë, as-groups: [guests]");
+    assert!(refusal.code == 1 && refusal.stderr.contains("zoë"), "{refusal:?}");
+
+    // The server names the first part of the identity that the token may not take on.
+    let version = "rbac.authorization.k8s.io/v1";
+    let rule = json!({"apiGroups": [""], "resources": ["users"], "verbs": ["impersonate"]});
+    let metadata = json!({"name": "actor"});
+    let role = json!({"apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": [rule]});
+    let binding = json!({"apiVersion": version, "kind": "ClusterRoleBinding", "metadata": metadata,
+        "roleRef": {"kind": "ClusterRole", "name": "actor"}, "subjects": [{"kind": "User", "name": "nobody"}]});
+    lab.put_all([role, binding.clone()]);
+    eventually("the role", || acting(POWERLESS_TOKEN, "as: 'system:kube-proxy'").code == 0);
+    for (field, named) in
+        [("as-uid: u7", "uids"), ("as-user-extra: {'a.io/b%': [c]}", "userextras/a.io/b%")]
+    {
+        let refusal = acting(POWERLESS_TOKEN, &format!("as: 'system:kube-proxy', {field}"));
+        assert!(refusal.code == 1 && refusal.stderr.contains(named), "{refusal:?}");
+    }
+    lab.remove(&binding);
+}
+
+#[test]
+fn a_renewed_certificate_shows_while_the_watches_stay_open() {
+    let lab = new_lab();
+    pki::proxy_certificate("client", P256, 10);
+    let user = "client-certificate: client.crt, client-key: client.key";
+    replace_file(KUBECONFIG, pki::kubeconfig(CLUSTER, user));
+    let proxy = lab.start(Kind::Ours, &[]);
+    let expiry = || proxy.metric("edge_kube_proxy_credential_expiry_timestamp_seconds");
+    let warns = || lab.command(&["doctor"]).stdout.contains("credential expires at");
+    eventually("the warning", warns);
+    let before = expiry();
+    pki::proxy_certificate("client", P256, 100);
+    eventually("the new expiry", || expiry() > before + 89.0 * 86_400.0);
+    assert!(!warns());
 }
 
 /// An HTTP and SOCKS5 proxy that tunnels to the API server, and reports each greeting.
@@ -191,7 +236,7 @@ fn start_proxy() -> mpsc::Receiver<String> {
 fn proxies_are_used_as_go_uses_them() {
     let (_lab, greetings) = (new_lab(), start_proxy());
     let greeting = || greetings.try_iter().last().unwrap_or_default();
-    let variable = ("HTTPS_PROXY", "http://user:pass@127.0.0.1:3128");
+    let variable = ("HTTPS_PROXY", "HTTP://user:pass@127.0.0.1:3128/a@b");
     lists(render(CLUSTER, &token(), &[], &[variable, ("no_proxy", "example.com, 198.18.0.0/15")]));
     assert_eq!(greeting(), "");
     lists(render(CLUSTER, &token(), &[], &[variable]));
