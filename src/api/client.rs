@@ -158,8 +158,8 @@ fn dialer(access: &Access, link: &Link) -> Result<Dialer, AccessError> {
     let tls_for = |access: &Access, name: &str| -> Result<Tls, AccessError> {
         let invalid = |_| AccessError::BadServerName(name.into());
         let name = ServerName::try_from(name.to_owned()).map_err(invalid)?;
-        let is_verified = !access.skip_verification;
-        Ok(Tls { config: tls::client_config(access)?, name, is_verified })
+        let (config, verifier) = tls::client_config(access)?;
+        Ok(Tls { config, name, verifier })
     };
     let environment = |name: &str| std::env::var(name).ok();
     let proxy = Proxy::choose(access.proxy_url.as_deref(), &server, secure, environment)?;

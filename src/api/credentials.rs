@@ -11,6 +11,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde_json::Value;
 
 use super::kubeconfig::{Credential, Exec, Pem, bearer};
+use super::x509::Certificate;
 use super::{AccessError, certificates};
 use crate::clock;
 use crate::document::MIB;
@@ -78,7 +79,7 @@ fn run(exec: &Exec) -> std::io::Result<Vec<u8>> {
 pub fn expiry(credential: &Credential) -> Option<f64> {
     if let Some(pem) = &credential.certificate {
         let chain = certificates::read_all(pem).ok()?;
-        return Some(certificates::inspect(chain.first()?)?.not_after);
+        return Some(Certificate::parse(chain.first()?)?.not_after);
     }
     let claims = credential.authorization.as_ref()?.split('.').nth(1)?;
     serde_json::from_slice::<Value>(&URL_SAFE_NO_PAD.decode(claims).ok()?).ok()?["exp"].as_f64()

@@ -22,6 +22,7 @@ mod url;
 mod verifier;
 pub mod watch;
 pub mod wire;
+pub mod x509;
 
 pub use access_error::AccessError;
 pub use resource::Resource;

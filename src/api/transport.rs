@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use rustls::pki_types::{ServerName, UnixTime};
+use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, HandshakeKind, StreamOwned};
 
 use ureq::http::Uri;
@@ -20,7 +20,8 @@ use ureq::unversioned::transport::{
 use super::link::{Link, Role};
 use super::peer::Peer;
 use super::proxy::Proxy;
-use super::{resolver, verifier};
+use super::resolver;
+use super::verifier::Verifier;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long to wait for the handshake, and for the first byte of a reply. The primary connection's
@@ -39,7 +40,7 @@ const BUFFER_BYTES: usize = 16 * 1024;
 pub struct Tls {
     pub config: Arc<ClientConfig>,
     pub name: ServerName<'static>,
-    pub is_verified: bool,
+    pub verifier: Arc<Verifier>,
 }
 
 #[derive(Clone)]
@@ -118,11 +119,9 @@ fn secure(
     session.complete_io(&mut stream)?;
     let was_resumed = session.handshake_kind() == Some(HandshakeKind::Resumed);
     link.count_handshake(was_resumed);
-    // rustls does not verify the certificate of a resumed session, but it may have expired since
-    // the first handshake.
-    if let Some([leaf, ..]) = session.peer_certificates().filter(|_| was_resumed && tls.is_verified)
-    {
-        verifier::verify_dates(leaf, UnixTime::now()).map_err(io::Error::other)?;
+    if was_resumed {
+        let chain = session.peer_certificates().unwrap_or_default();
+        tls.verifier.verify_again(chain, &tls.name).map_err(io::Error::other)?;
     }
     Ok(Box::new(StreamOwned::new(session, stream)))
 }

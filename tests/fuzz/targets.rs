@@ -3,7 +3,7 @@
 
 use edge_kube_proxy::api::snapshot::Snapshot;
 use edge_kube_proxy::api::stream::{self, Splitter};
-use edge_kube_proxy::api::{Resource, certificates, file, kubeconfig, wire};
+use edge_kube_proxy::api::{Resource, file, kubeconfig, wire, x509};
 use edge_kube_proxy::config::{self, Invocation};
 use edge_kube_proxy::dataplane::iptables::system::legacy;
 use edge_kube_proxy::dataplane::native::Reader;
@@ -27,7 +27,6 @@ const LIST: &[u8] = br#"{"metadata":{"resourceVersion":"1"},"items":[{"metadata"
 const KUBECONFIG: &[u8] = b"current-context: c\ncontexts: [{name: c, context: {cluster: k, user: u}}]\n\
     clusters: [{name: k, cluster: {server: 'https://[::1]:6443', certificate-authority-data: YQ==}}]\n\
     users: [{name: u, user: {token: t, exec: {command: a/b, args: [1], env: [{name: a, value: b}]}}}]";
-const CERTIFICATE: &[u8] = b"\x30\x2e\x30\x2c\x02\x01\x01\x30\0\x30\0\x30\x1e\x17\x0d260101000000Z\x17\x0d270101000000Z\x30\0\x30\x01\0";
 
 pub const ALL: [Target; 13] = [
     ("objects", include_bytes!("../data/snapshot-v1.yaml"), objects),
@@ -68,14 +67,19 @@ let _ = config.feature_state(feature, Family::V6);
 }
         }
     }),
-    ("certificate", CERTIFICATE, |data| {
-        let _ = certificates::inspect(data).map(|facts| clock::rfc3339(facts.not_after));
-    }),
+    ("certificate", include_bytes!("../data/certificate.der"), certificate),
     ("text", b"GET /healthz?a HTTP/1.1\r\nDate: 2026-01-02T03:04:05.5+01:00\r\n\r\n", |data| {
         http::parse_head(data);
         String::from_utf8_lossy(data).split_whitespace().for_each(|word| drop(clock::parse_rfc3339(word).map(clock::rfc3339)));
     }),
 ];
+
+/// The certificate is its own authority, so that its extensions are read without a good signature.
+fn certificate(data: &[u8]) {
+    let now = x509::Certificate::parse(data).map_or(0.0, |it| it.not_before);
+    let verdict = x509::verify(data, &[], &[data.into()], "api.example", now, &[]);
+    let _ = verdict.map_err(|refusal| refusal.to_string());
+}
 
 fn context(family: Family, cluster: &Cluster, lacking: &[Feature]) -> Context {
     let flags = Invocation::parse(["--hostname-override=node1", "--cluster-cidr=10.244.0.0/16"]);

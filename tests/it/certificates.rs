@@ -46,7 +46,7 @@ fn what_kubectl_accepts_is_accepted_or_refused_in_plain_words() {
         ("ca", P256, &as_ca, VERIFIED, true, ""),
         ("middle", "genrsa 2048", &as_ca, VERIFIED, true, ""),
         ("stranger", P256, &as_ca, VERIFIED, false, "not signed by"),
-        ("leaf", P256, &as_ca, VERIFIED, false, "certificate"),
+        ("leaf", P256, &as_ca, VERIFIED, false, "CA:TRUE"),
         ("ca", P256, elsewhere, VERIFIED, false, "tls-server-name"),
         ("ca", P256, &for_clients, VERIFIED, false, "serverAuth"),
         ("ca", P256, &for_any, VERIFIED, true, ""),

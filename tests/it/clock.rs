@@ -1,6 +1,6 @@
 //! Wall-clock times, as text and as seconds.
 
-use edge_kube_proxy::api::certificates;
+use edge_kube_proxy::api::x509::Certificate;
 use edge_kube_proxy::clock::{parse_http_date, parse_rfc3339, rfc3339};
 
 #[test]
@@ -21,6 +21,7 @@ fn known_dates_convert_both_ways() {
 #[test]
 fn a_certificate_has_two_forms_of_date() {
     let element = |tag: u8, content: &[u8]| [&[tag, content.len() as u8], content].concat();
+    let no_key = b"\x30\0\x03\x01\0";
     for (tag, date, expected) in [
         (0x17, "000229235959Z", Some("2000-02-29T23:59:59Z")),
         (0x17, "491231235959Z", Some("2049-12-31T23:59:59Z")),
@@ -28,11 +29,14 @@ fn a_certificate_has_two_forms_of_date() {
         (0x18, "99991231235959Z", Some("9999-12-31T23:59:59Z")),
         (0x17, "010229000000Z", None),
         (0x17, "0102", None),
+        (0x17, "300101013000+0130", Some("2030-01-01T00:00:00Z")),
     ] {
         let validity = element(0x30, &element(tag, date.as_bytes()).repeat(2));
-        let fields = [&b"\x02\x01\x01\x30\0\x30\0"[..], &validity, b"\x30\0\x30\0"].concat();
-        let der = element(0x30, &element(0x30, &fields));
-        let read = certificates::inspect(&der).map(|info| rfc3339(info.not_after));
+        let fields =
+            [&b"\x02\x01\x01\x30\0\x30\0"[..], &validity, b"\x30\0", &element(0x30, no_key)]
+                .concat();
+        let der = element(0x30, &[&element(0x30, &fields)[..], no_key].concat());
+        let read = Certificate::parse(&der).map(|info| rfc3339(info.not_after));
         assert_eq!(read.as_deref(), expected, "{date}");
     }
 }

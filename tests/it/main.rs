@@ -106,8 +106,16 @@ mod swap;
 mod upgrade;
 mod wire;
 mod withdrawal;
+mod x509;
 
-const BINARY: &str = env!("CARGO_BIN_EXE_edge-kube-proxy");
+/// The binary under test. `make test` builds the static one that is shipped, and names it in this
+/// variable. Nothing else selects it, so a plain `cargo test` never runs an old build.
+const BINARY: &str = match option_env!("LAB_BINARY") {
+    Some(path) if !path.is_empty() => path,
+    _ => DYNAMIC_BINARY,
+};
+/// Cargo's own binary, for the tests that need `LD_PRELOAD`, which a static binary ignores.
+const DYNAMIC_BINARY: &str = env!("CARGO_BIN_EXE_edge-kube-proxy");
 
 /// A path in the checkout.
 fn checkout(path: &str) -> std::path::PathBuf {
