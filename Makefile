@@ -4,6 +4,7 @@ PREFIX ?= /usr/local
 HOST_ARCH := $(subst armv7l,armv7,$(shell uname -m))
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 FROM_GIT := $(abspath $(TARGET_DIR))/from-git
+STATIC := $(CURDIR)/dist/edge-kube-proxy-$(HOST_ARCH)
 # Tests and examples start in an empty network namespace.
 CONTAINED := --config "target.'cfg(all())'.runner = '$(CURDIR)/tests/contain.sh'"
 # The tests mostly wait, so more of them run at once than there are cores.
@@ -18,7 +19,7 @@ FULL := ::kube_proxy_legacy ::kube_proxy_nft
 FULL += arm:: install:: upgrade:: firewalls:: the_binary_alone_in_an_empty_root the_nft_of_three_debians
 FULL += a_cluster_without_endpoint_slices
 # These are slow, because they load thousands of rules or try many cases:
-FULL += soak:: differential:: each_fallback_serves_alone what_kubectl_accepts a_thousand_services
+FULL += soak:: differential:: each_fallback_serves_alone what_kubectl_accepts x509:: a_thousand_services
 FULL += a_load_larger_than_the_socket large_writes_get_through an_edit_of_equal_size
 FULL += health_checks_never_take_the_descriptors
 
@@ -32,17 +33,24 @@ demo: build
 	@tests/setup.sh cluster || true
 	@cargo $(CONTAINED) run --locked --quiet --example demo -- $(abspath $(TARGET_DIR))/release/edge-kube-proxy
 
+# The lab runs the static binary, because its C library differs from the host's. That is mostly
+# built on one core, so the simulator runs meanwhile. Where it cannot be built, the lab runs cargo's
+# own binary, except under CI.
 test: lint
 	tests/setup.sh network cluster
-	$(EVERY_TEST) $(FULL:%=--skip %)
-	$(MAKE) simulate NODE_HOURS=200
+	rm -f $(STATIC)
+	cross/build.sh $(HOST_ARCH) & $(MAKE) simulate NODE_HOURS=200 && \
+		LAB_BINARY=$(STATIC) cargo test --locked --workspace --tests --no-run; status=$$?; wait; exit $$status
+	test -x $(STATIC) || test "$$CI" != true
+	LAB_BINARY=$$(test ! -x $(STATIC) || echo $(STATIC)) $(EVERY_TEST) $(FULL:%=--skip %)
+	@test -x $(STATIC) || echo "warning: the static binary could not be built, so the tests ran on cargo's own" >&2
 
 # All that `make test` leaves out. Its last step needs root. A static binary is mostly built on one
 # core, so the earlier releases are built meanwhile.
 test-full:
 	tests/setup.sh network cluster checks firewalls
 	tests/setup.sh released & $(MAKE) dist ARCHES="$(sort aarch64 $(HOST_ARCH))" && wait $$!
-	$(EVERY_TEST) $(FULL)
+	LAB_BINARY=$(STATIC) $(EVERY_TEST) $(FULL)
 	$(MAKE) simulate FIRST_SEED=1000 NODE_HOURS=800
 	tests/kconfig.sh $(TARGET_DIR)/debug/edge-kube-proxy
 	tests/vm/run.sh tx2 systemd ipvs
@@ -88,7 +96,7 @@ simulate:
 soak:
 	tests/setup.sh network cluster
 	cross/build.sh $(HOST_ARCH)
-	SOAK_SECONDS=$$(($(or $(MINUTES),30) * 60)) SOAK_BINARY=$(CURDIR)/dist/edge-kube-proxy-$(HOST_ARCH) \
+	SOAK_SECONDS=$$(($(or $(MINUTES),30) * 60)) LAB_BINARY=$(STATIC) \
 		$(INTEGRATION) --nocapture --include-ignored soak:: has_stalled
 
 fuzz:
@@ -97,7 +105,7 @@ fuzz:
 bench:
 	tests/setup.sh network cluster checks
 	cross/build.sh $(HOST_ARCH)
-	cargo $(CONTAINED) run --locked --example bench -- $(CURDIR)/dist/edge-kube-proxy-$(HOST_ARCH) $(CURDIR)/docs
+	cargo $(CONTAINED) run --locked --example bench -- $(STATIC) $(CURDIR)/docs
 
 deny:
 	command -v cargo-deny >/dev/null || cargo install --locked cargo-deny@0.19.0

@@ -265,7 +265,7 @@ fn a_wrong_clock_is_found() {
         sh(&format!(
             "DONT_FAKE_MONOTONIC=1 LD_PRELOAD={} FAKETIME='{time}' {} doctor || true",
             library.display(),
-            crate::BINARY
+            crate::DYNAMIC_BINARY
         ))
     };
     assert!(at("@1970-01-02 00:00:00").contains("error    the clock says 1970"));

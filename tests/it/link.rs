@@ -203,7 +203,7 @@ fn a_new_authority_certificate_and_token_are_picked_up() {
 #[test]
 fn a_clock_in_1970_is_blamed_and_its_step_survived() {
     let Some(library) = tools::faketime() else { return };
-    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    let lab = Lab::new(crate::DYNAMIC_BINARY, Backend::Nft);
     replace_file("/run/lab/clock", "@1970-01-02 00:00:00");
     let settings = [
         ("FAKETIME_TIMESTAMP_FILE", "/run/lab/clock"),

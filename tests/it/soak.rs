@@ -37,8 +37,7 @@ fn on_native() {
 fn soak(backend: Backend, mode: Mode) {
     let name = if mode == Mode::Iptables { backend.name() } else { "native" };
     let (seed, duration) = (setting("SEED", 0), Duration::from_secs(setting("SOAK_SECONDS", 0)));
-    let binary = std::env::var("SOAK_BINARY").unwrap_or(crate::BINARY.into());
-    let lab = Lab::build(&binary, backend, Some(ApiServer::private())).in_mode(mode);
+    let lab = Lab::build(crate::BINARY, backend, Some(ApiServer::private())).in_mode(mode);
     let (tools, mut random) = (Wrappers::install(backend), Random::new(2 * seed + backend as u64));
     let mut proxy = lab.start(Kind::Ours, &[FLAG]);
     let untouched = lab.deploy(Service::new("untouched", 200).with_node_port().on([B, X]));

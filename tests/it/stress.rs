@@ -172,7 +172,7 @@ fn health_checks_never_take_the_descriptors_that_writing_needs() {
 
 #[test]
 fn no_new_thread_is_needed_once_it_runs() {
-    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    let lab = Lab::new(crate::DYNAMIC_BINARY, Backend::Nft);
     // The limit on processes does not bind root, and would deny iptables too.
     let shim = "#define _GNU_SOURCE\n#include <dlfcn.h>\n#include <errno.h>\n#include <unistd.h>\n\
         int pthread_create(void *a, void *b, void *c, void *d) {
