@@ -36,7 +36,7 @@ impl Recorder {
 
     pub fn post(&self, event_type: EventType, reason: impl ToString, message: &str) {
         let (reason, message) = (reason.to_string(), shorten(message, 950));
-        self.table().record(event_type, &reason, &message, Instant::now());
+        self.table().record(event_type, &reason, message, Instant::now());
         self.has_changed.notify_one();
     }
 
