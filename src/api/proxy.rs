@@ -138,11 +138,12 @@ fn is_exempt(server: &Peer, no_proxy: &str) -> bool {
             return ip.is_some_and(|ip| range.contains(&ip));
         }
         let name = match entry.rsplit_once(':').filter(|_| net::parse_ip(entry).is_none()) {
-            Some((name, port)) if port.parse() == Ok(server.port) => name,
+            Some((name, port)) if port.is_empty() || port.parse() == Ok(server.port) => name,
             Some(_) if !entry.ends_with(']') => return false,
             _ => entry,
         };
-        let name = name.trim_matches(['[', ']']).trim_start_matches('*');
+        let name = name.trim_matches(['[', ']']);
+        let name = name.strip_prefix('*').filter(|rest| rest.starts_with('.')).unwrap_or(name);
         match ip {
             Some(ip) => net::parse_ip(name) == Some(ip),
             None if name.starts_with('.') => host.ends_with(name),
@@ -169,6 +170,9 @@ mod tests {
             ("example.com", ".example.com", false),
             ("badexample.com", "example.com", false),
             ("example.com", "example.com:443", false),
+            ("example.com", "example.com:", true),
+            ("api.example.com", "*.example.com", true),
+            ("api.example.com", "*example.com", false),
             ("example.com", "*", true),
             ("localhost", "", true),
         ] {
