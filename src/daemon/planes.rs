@@ -60,7 +60,7 @@ impl<F: Firewall + 'static> Planes<F> {
                 let plane = self.open[family].clone()?;
                 for name in services {
                     let ports = PortPlan::all(cluster, &name, &context.node_config);
-                    plane.stage(context, &name, &ports);
+                    plane.stage(&request, &name, &ports);
                 }
                 self.jobs.add(async move { Event::Committed(family, plane.commit(request).await) });
             }

@@ -12,8 +12,8 @@ pub use netfilter::{HostFirewall, Netfilter};
 
 use model::PortPlan;
 use model::firewall::{
-    Audit, Commit, Context, Description, Drift, Engine, Fault, PollResult, ProbeScope, Removal,
-    Scan, ScanMode, Store, SyncError, SyncRequest,
+    Audit, Commit, Description, Drift, Engine, Fault, PollResult, ProbeScope, Removal, Scan,
+    ScanMode, Store, SyncError, SyncRequest,
 };
 use model::kernel::Probe;
 use model::objects::Name;
@@ -21,8 +21,9 @@ use model::objects::Name;
 /// The rules of one family in one engine. An audit and a commit never run at the same time.
 #[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
 pub trait DataPlane {
-    /// Sets the ports that the next commit writes for a Service. With no ports, it is removed.
-    fn stage(&self, context: &Context, service: &Name, ports: &[PortPlan]);
+    /// Sets the ports that the commit of `request` writes for a Service. With no ports, it is
+    /// removed.
+    fn stage(&self, request: &SyncRequest, service: &Name, ports: &[PortPlan]);
 
     /// Writes what has been staged. After a failure, the caller must stage it again.
     async fn commit(&self, request: SyncRequest) -> Result<Commit, SyncError>;

@@ -46,8 +46,8 @@ macro_rules! either {
 }
 
 impl<I: iptables::Kernel, N: native::Kernel> DataPlane for Plane<I, N> {
-    fn stage(&self, context: &Context, service: &Name, ports: &[PortPlan]) {
-        either!(self, plane => plane.stage(context, service, ports));
+    fn stage(&self, request: &SyncRequest, service: &Name, ports: &[PortPlan]) {
+        either!(self, plane => plane.stage(request, service, ports));
     }
 
     async fn commit(&self, request: SyncRequest) -> Result<Commit, SyncError> {

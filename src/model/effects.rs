@@ -1,7 +1,7 @@
 //! What depends on a Service's rules once they are in the kernel: the answer of its health-check
 //! port, which UDP flows are stale, and a metric.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
 use super::flows::{self, FrontendEndpoints, UdpFrontends};
@@ -44,13 +44,9 @@ impl Effects {
         }
     }
 
-    /// Adjusts the effects for a Service whose installed rules still lead to the old `endpoints`.
-    pub fn limited_to(mut self, endpoints: &BTreeSet<SocketAddr>) -> Effects {
-        let serving: flows::Serving = endpoints.iter().copied().collect();
-        self.udp.iter_mut().for_each(|(_, behind)| *behind = serving.clone());
-        if let Some((_, ready)) = &mut self.health_check {
-            ready.retain(|ip| endpoints.iter().any(|endpoint| endpoint.ip() == *ip));
-        }
+    /// For a Service whose rules turn the load balancer's traffic away.
+    pub(super) fn failing_health_check(mut self) -> Effects {
+        self.health_check.iter_mut().for_each(|(_, ready)| ready.clear());
         self
     }
 }

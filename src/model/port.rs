@@ -22,8 +22,8 @@ pub struct Candidate<'a> {
     pub endpoint: &'a Endpoint,
     pub locality: Locality,
     /// Whether each policy sends traffic here.
-    in_cluster_set: bool,
-    in_local_set: bool,
+    pub(super) in_cluster_set: bool,
+    pub(super) in_local_set: bool,
 }
 
 /// What becomes of a connection under some policy.

@@ -78,8 +78,8 @@ fn play(probe: Probe, rows: &[(f64, Input, &str)]) {
             Committed | Refused => {
                 let plans = PortPlan::all(&cluster, "a/b", &node_config);
                 let is_udp = plans.iter().any(|plan| plan.port.protocol == Protocol::Udp);
-                let refusal =
-                    || Refusal { service: "a/b".into(), why: "".into(), keeps_old_rules: true };
+                let reduction = model::Reduction::NoEndpoints;
+                let refusal = || Refusal { service: "a/b".into(), why: "".into(), reduction };
                 let commit = Commit {
                     effects: Vec::from_iter(is_udp.then(|| ("a/b".into(), Effects::of(&plans)))),
                     refused: Vec::from_iter(matches!(input, Refused).then(refusal)),

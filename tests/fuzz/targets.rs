@@ -128,7 +128,7 @@ fn native(data: &[u8]) {
         }
         let listing = reader.listing;
         planner.record_listing(listing);
-        Transaction::of(&planner, &planner.tasks(false));
+        Transaction::of(&planner, &planner.tasks());
     }
 }
 

@@ -331,26 +331,27 @@ fn the_nft_of_three_debians_prints_the_table_and_loads_it_again() {
 
 /// The kernel refuses what does not fit into a map of limited size.
 #[test]
-fn a_refused_service_costs_only_itself_and_keeps_its_rules_across_a_restart() {
+fn a_refused_service_costs_only_itself_and_keeps_only_the_endpoints_that_remain() {
     let lab = lab();
     sh("nft 'add table ip kube-proxy; add map ip kube-proxy endpoints \
         { type ipv4_addr . inet_proto . inet_service . classid : ipv4_addr; size 24; }'");
     let mut proxy = lab.start(Kind::Ours, &[]);
-    let big = lab.deploy(Service::new("big", 10).on([X]));
+    let big = lab.deploy(Service::new("big", 10).on([B, X]));
     let small = Service::new("small", 11).on([Y]);
     let grown = big
         .clone()
         .with_external_ip()
         .with_load_balancer("VIP")
         .externally_local()
-        .on([A, B, C, Y]);
+        .on([A, C, X, Y]);
     lab.put_all(grown.objects().into_iter().chain(small.objects()));
     for _restart in 0..2 {
         proxy.comes_to_log("Service default/big: the kernel refuses `add element endpoints");
-        proxy.comes_to_log("It keeps its old rules");
+        proxy.comes_to_log("It is served without its new endpoints;");
         lab.settle();
         lab.from(A).to(small.cluster_ip()).reaches([Y]);
         lab.from(A).to(big.cluster_ip()).by(Way::IPV4).reaches([X]);
+        // The policy is Local, and the only local endpoint that it had is gone.
         lab.from(OUTSIDE).to(grown.load_balancer()).by([Way::TCP4]).gets_no_answer();
         assert_eq!(
             http_get(Frontend::at(NODE1, grown.health_check_port()).address(Way::TCP4), "/").0,

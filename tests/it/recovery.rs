@@ -8,6 +8,7 @@ on_both_backends!(Lab::with_file:
     damage_to_the_rules_is_repaired,
     a_flush_under_churn_is_not_missed,
     a_refused_service_costs_only_itself,
+    a_refused_service_serves_nothing_that_was_withdrawn,
     a_failing_restore_is_named_counted_and_retried,
     a_hung_child_is_killed_and_blocks_no_port,
     sigkill_at_any_moment_loses_nothing,
@@ -71,7 +72,7 @@ fn a_refused_service_costs_only_itself(lab: &Lab) {
     let proxy = lab.start(Kind::Ours, &[FLAG, "--iptables-sync-period=2s"]);
     proxy.comes_to_log("Service default/never: the kernel refuses `-A KUBE-SVC-");
 
-    lab.write(&odd.clone().on([Y]));
+    lab.write(&odd.clone().on([X, Y]));
     let other = lab.deploy(Service::new("other", 11).on([B]));
     lab.from(A).to(other.cluster_ip()).reaches([B]);
     lab.from(A).to(odd.cluster_ip()).by(Way::IPV4).reaches([X]);
@@ -82,6 +83,45 @@ fn a_refused_service_costs_only_itself(lab: &Lab) {
     lab.from(A).to(odd.cluster_ip()).comes_to_reach(B);
     kernel.refuse(&[]);
     lab.from(A).to(never.cluster_ip()).comes_to_reach(Y);
+    lab.comes_to_hold_fresh_rules();
+}
+
+fn a_refused_service_serves_nothing_that_was_withdrawn(lab: &Lab) {
+    let kernel = Wrappers::install(lab.backend);
+    let proxy = lab.start(Kind::Ours, &[FLAG]);
+    let web = lab.deploy(Service::new("web", 10).with_load_balancer("VIP").on([B, C, X]));
+    let (inside, outside) = (
+        lab.from(A).to(web.cluster_ip()).by(Way::IPV4),
+        lab.from(OUTSIDE).to(web.load_balancer()).by(Way::IPV4),
+    );
+    outside.reaches([B, C, X]);
+    let only_from = |range: &str| serde_json::json!({"loadBalancerSourceRanges": [range]});
+
+    kernel.refuse(&["--seconds 600 "]);
+    let web = lab.deploy(web.sticky(600).spec(only_from("203.0.113.0/25")).on([B, X]));
+    proxy.comes_to_log("It is served without affinity;");
+    inside.reaches([B, X]);
+    outside.gets_no_answer();
+
+    kernel.refuse(&["--seconds 600 ", "10.244.2.12:8080"]);
+    let web = lab.deploy(web.on([X, Y]));
+    inside.reaches([X]);
+
+    kernel.refuse(&["--seconds 600 ", "-s 203.0.113.128/25"]);
+    let web = lab.deploy(web.spec(only_from("203.0.113.128/25")).on([Y]));
+    inside.reaches([Y]);
+    outside.is_refused();
+
+    kernel.refuse(&["10.244.2.11:8080"]);
+    let web = lab.deploy(web.on([X]));
+    inside.is_refused();
+
+    kernel.refuse(&[]);
+    inside.comes_to_reach(X);
+    kernel.refuse(&["10.244.2.12:8080", "-d 10.96.0.10/32"]);
+    lab.deploy(web.on([Y]));
+    inside.gets_no_answer();
+    kernel.refuse(&[]);
     lab.comes_to_hold_fresh_rules();
 }
 

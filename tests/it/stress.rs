@@ -12,7 +12,7 @@ on_both_backends!(Lab::with_file:
     failing_restores_move_nothing_and_lose_nothing,
     a_start_among_failing_restores_stays_on_its_backend,
     a_backend_that_works_again_gets_the_rules_back,
-    a_refused_service_keeps_its_rules_over_a_restart,
+    a_refused_service_keeps_its_endpoints_over_a_restart,
     trials_in_place_leave_nothing_behind,
 );
 
@@ -235,7 +235,7 @@ fn an_edit_of_equal_size_is_found_within_the_period_however_many_the_rules() {
     assert!(!lab.backend.save().contains("10.244.2.12"));
 }
 
-fn a_refused_service_keeps_its_rules_over_a_restart(lab: &Lab) {
+fn a_refused_service_keeps_its_endpoints_over_a_restart(lab: &Lab) {
     let kernel = Wrappers::install(lab.backend);
     let web = balancer(10).on([B]);
     lab.write(&web);
@@ -251,7 +251,7 @@ fn a_refused_service_keeps_its_rules_over_a_restart(lab: &Lab) {
     kernel.refuse(&["10.244.2.12:8080"]);
     lab.write(&web.clone().on([A, B, Y]));
     for _restart in 0..2 {
-        proxy.comes_to_log("It keeps its old rules");
+        proxy.comes_to_log("It is served without its new endpoints");
         lab.settle();
         trip.clone().by(Way::IPV4).reaches([B]);
         assert_eq!((local_endpoints(), flow.ask().pod()), (json!(1), Some("b")));
@@ -280,7 +280,7 @@ fn trials_in_place_leave_nothing_behind(lab: &Lab) {
 
     let proxy = lab.launch_under(&AS_UNDER_THE_UNIT, &[FLAG, "--iptables-sync-period=200ms"]);
     let web = lab.deploy(Service::new("web", 10).with_node_port().on([X]));
-    lab.deploy(web.clone().spec(json!({"internalTrafficPolicy": "Local"})).on([Y]));
+    lab.deploy(web.clone().on([X, Y]));
     proxy.comes_to_log("Service default/web: the kernel refuses");
     lab.from(A).to(web.cluster_ip()).by(Way::IPV4).reaches([X]);
     lab.deploy(web.on([B]));

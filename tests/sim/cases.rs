@@ -49,6 +49,8 @@ cases![
     rules_that_keep_coming_back_prove_a_hidden_kube_proxy on Iptables,
     rules_that_are_restored_three_times_prove_nothing on Iptables,
     a_service_that_was_refused_for_hours_is_retried_within_30_seconds on Iptables,
+    refused_services_follow_removals on Iptables,
+    natively_refused_services_follow_removals on Nftables,
     no_sync_failure_outlives_a_step_back_to_standby on Iptables,
 ];
 
@@ -395,6 +397,27 @@ fn a_service_that_was_refused_for_hours_is_retried_within_30_seconds(run: &mut R
     run.expect(run.reports(Reason::ServiceRefused), "the refusal is reported");
     run.world.troubles.take();
     run.expect_within(seconds(31), "it is served", |run| !run.reports(Reason::ServiceRefused));
+}
+
+/// The checker judges each commit.
+fn refused_services_follow_removals(run: &mut Run) {
+    run.begin(Trouble::EndpointRefused, seconds(600));
+    let mut refused_rounds = 0;
+    while refused_rounds < 10 && run.world.has(Trouble::EndpointRefused) {
+        run.change_endpoints();
+        if run.world.below(5) == 0 {
+            run.restart();
+        }
+        run.pass(seconds(1));
+        refused_rounds += usize::from(run.reports(Reason::ServiceRefused));
+    }
+    run.expect(refused_rounds == 10, "Services are refused");
+    run.world.troubles.take();
+    run.converge();
+}
+
+fn natively_refused_services_follow_removals(run: &mut Run) {
+    refused_services_follow_removals(run);
 }
 
 fn no_sync_failure_outlives_a_step_back_to_standby(run: &mut Run) {

@@ -23,6 +23,11 @@ use crate::time::{millis, seconds};
 
 pub type Place = model::firewall::Tables;
 
+/// Under [`Trouble::EndpointRefused`], the kernel refuses endpoints with this port, and the affinity
+/// rules of the Services, which have this timeout.
+pub const REFUSED_PORT: u16 = 6666;
+pub const REFUSED_TIMEOUT: u32 = 600;
+
 /// One family's tables in one backend, and what can be seen of them from outside.
 pub struct Shelf {
     pub tables: Tables,
@@ -190,7 +195,10 @@ impl FakeKernel {
                 && world.has(Trouble::Ipv6NatRejected))
             || (line == "*nat" && netfilter.without_nat.contains(&place))
             || (adds && netfilter.missing.iter().any(|feature| line.contains(form(*feature))))
-            || (adds && line.ends_with(":6666") && world.has(Trouble::EndpointRefused))
+            || (adds
+                && world.has(Trouble::EndpointRefused)
+                && (line.ends_with(&format!(":{REFUSED_PORT}"))
+                    || line.contains(&format!("--seconds {REFUSED_TIMEOUT} "))))
     }
 }
 

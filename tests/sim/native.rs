@@ -12,7 +12,7 @@ use rules::nftables::*;
 
 use crate::World;
 use crate::faults::Trouble;
-use crate::kernel::Netfilter;
+use crate::kernel::{Netfilter, REFUSED_PORT, REFUSED_TIMEOUT};
 use crate::table::NativeTable;
 use crate::time::millis;
 
@@ -67,7 +67,13 @@ impl FakeNative {
         let is_refused = |change: &&Change| match change {
             _ if self.0.has(Trouble::AllRejected) => true,
             Change::Add(Element(_, value)) | Change::Replace(Element(_, value)) => {
-                matches!(value, ElementValue::TargetPort(6666) | ElementValue::Port(_, 6666))
+                matches!(
+                    value,
+                    ElementValue::TargetPort(REFUSED_PORT) | ElementValue::Port(_, REFUSED_PORT)
+                ) && self.0.has(Trouble::EndpointRefused)
+            }
+            Change::Rule(_, rule) => {
+                rule.iter().any(|term| matches!(term, Term::UpdateSticky(_, REFUSED_TIMEOUT)))
                     && self.0.has(Trouble::EndpointRefused)
             }
             _ => false,

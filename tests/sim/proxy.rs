@@ -71,6 +71,7 @@ impl Proxy {
             let is_idle_poll = matches!(event, Event::Polled(..) | Event::HostRead(Ok(None)));
             let may_change_problems = matches!(event, Event::Committed(..) | Event::Source(_));
             tell_event(&world, &event);
+            world.check_withdrawals(&event, &self.control);
             world.checker.borrow_mut().saw_event(&event, world.clock.now());
             for action in self.control.step(world.clock.now(), event) {
                 tell_action(&world, &action);

@@ -9,7 +9,7 @@ mod writing;
 use std::rc::Rc;
 use std::time::Instant;
 
-use model::firewall::{Audit, Commit, Context, Engine, Fault, Store, SyncError};
+use model::firewall::{Audit, Commit, Context, Engine, Fault, Refusal, Store, SyncError};
 use model::kernel::{Feature, Probe};
 use model::net::Family;
 use model::settings::Settings;
@@ -203,11 +203,9 @@ impl FamilySyncer {
             problems.push(Problem { reason, subject, message, attempts });
         }
         problems.extend(self.writing.refused.iter().map(|refusal| {
-            let (name, why) = (&refusal.service, &refusal.why);
-            let keeps =
-                if refusal.keeps_old_rules { "keeps its old rules" } else { "has no rules" };
+            let Refusal { service: name, why, reduction } = refusal;
             let message = format!(
-                "Service {name}: the kernel refuses {why}. It {keeps}; the others are served"
+                "Service {name}: the kernel refuses {why}. It {reduction}; other Services are not affected"
             );
             Problem::new(Reason::ServiceRefused, format!("Service {name} ({family})"), message)
         }));

@@ -126,11 +126,9 @@ impl Writing {
         !self.backlog.is_empty()
     }
 
-    /// Whether the kernel holds this Service as the cluster has it.
+    /// Whether no change of this Service is waiting to be written.
     pub(super) fn has_settled(&self, service: &Name) -> bool {
-        !self.backlog.holds(service)
-            && !self.in_flight.holds(service)
-            && !self.refused.iter().any(|refusal| refusal.service == *service)
+        !self.backlog.holds(service) && !self.in_flight.holds(service)
     }
 
     /// Whether the last commit succeeded, so that the kernel should hold what it wrote.
@@ -213,6 +211,7 @@ impl Writing {
             return;
         }
         self.in_flight = std::mem::take(&mut self.backlog);
+        self.in_flight.is_whole |= self.bisects;
         (self.has_begun, self.awaits_diagnosis) = (true, false);
         let (cluster, Backlog { is_whole, repair, .. }) = (inputs.cluster, &self.in_flight);
         let names: Vec<Name> = if *is_whole {

@@ -139,8 +139,10 @@ impl<K: Kernel> Iptables<K> {
     }
 
     fn hint_stamp(&self) -> u64 {
-        let of = |backend| self.activity(backend, ScanMode::WithTools).by_kubernetes;
-        of(Backend::Legacy) ^ of(Backend::Nft).rotate_left(1)
+        let part =
+            |backend, family| self.0.fingerprint(Tables { backend, family }).kubernetes_part();
+        let parts = Backend::BOTH.map(|backend| Family::BOTH.map(|family| part(backend, family)));
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(parts)
     }
 
     /// Removes a proxy's rules, and returns how many chains were deleted.

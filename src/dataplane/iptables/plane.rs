@@ -9,13 +9,13 @@ use model::firewall::{
     Audit, Commit, Context, Damage, Description, Drift, Fault, SyncError, SyncRequest, Tables,
 };
 use model::objects::Name;
-use model::{Effects, PortPlan};
+use model::{Effects, PortPlan, SavedPlans};
 use rules::iptables::{Edit, Listing, Planner, ServiceRules, Table, reconcile};
 
-use super::Kernel;
 use super::dirty::DirtyChains;
 use super::fingerprint::Fingerprint;
-use super::refusals::Refusals;
+use super::refusals::{Refusals, Trials};
+use super::{Iptables, Kernel};
 use crate::dataplane::DataPlane;
 
 pub struct Plane<K> {
@@ -43,6 +43,8 @@ pub(super) struct Batch {
     /// Only the Services whose rules differ from the planner's.
     pub rules: BTreeMap<Name, ServiceRules>,
     pub effects: BTreeMap<Name, Effects>,
+    /// The Services that may have to be reduced.
+    pub plans: BTreeMap<Name, SavedPlans>,
 }
 
 /// How the kernel relates to the planner.
@@ -72,11 +74,10 @@ impl<K: Kernel> Plane<K> {
     }
 
     async fn list(&self) -> Result<Listing, Fault> {
-        let (drift, mut listing) = (self.drift(), Listing::default());
+        let drift = self.drift();
         self.state.borrow_mut().drift = Drift::None;
-        listing.notes_targets = self.state.borrow().refusals.has_inherited();
-        let saved = self.kernel.save(self.tables, &mut |line| listing.read_line(line)).await;
-        saved.map(|()| listing).inspect_err(|_| self.state.borrow_mut().drift = drift)
+        let listed = Iptables(self.kernel.clone()).list(self.tables).await;
+        listed.inspect_err(|_| self.state.borrow_mut().drift = drift)
     }
 
     /// Makes one attempt to write, starting from `listing` if there is one. A failure leaves
@@ -120,26 +121,41 @@ impl<K: Kernel> Plane<K> {
         outcome
     }
 
+    /// Puts into `batch` what the kernel accepts of the Services that it refuses.
+    async fn reduce_refused(&self, request: &SyncRequest, batch: &mut Batch) -> Result<(), Fault> {
+        let (mut refusals, planned, is_in_sync) = {
+            let state = self.state.borrow();
+            let planned = |name: &Name| {
+                Some((name.clone(), state.planner.as_ref()?.services().get(name)?.clone()))
+            };
+            let planned = batch.plans.keys().filter_map(planned).collect();
+            (state.refusals.clone(), planned, state.is_in_sync(request))
+        };
+        let (kernel, tables, context) = (&*self.kernel, self.tables, &request.context);
+        let mut trials = Trials { kernel, tables, context, planned, listed: None };
+        if !is_in_sync && !batch.plans.is_empty() {
+            trials.list().await?;
+        }
+        refusals.retry(&trials, batch).await;
+        if request.bisect {
+            refusals.search(&trials, batch).await?;
+        }
+        self.state.borrow_mut().refusals = refusals;
+        Ok(())
+    }
+
     async fn write(
         &self,
         request: &SyncRequest,
         batch: &mut Batch,
         commit: &mut Commit,
     ) -> Result<(), Fault> {
-        let (mut refusals, planned) = {
-            let state = self.state.borrow();
-            let planned =
-                || state.planner.as_ref().map(Planner::services).cloned().unwrap_or_default();
-            (state.refusals.clone(), request.bisect.then(planned))
-        };
-        let reviewed = refusals.review(&*self.kernel, self.tables, batch, planned).await;
-        if reviewed.is_err() {
+        if let Err(fault) = self.reduce_refused(request, batch).await {
             // While trials keep failing, health must still learn if the rules are gone.
             commit.audit = self.audit().await.ok();
+            return Err(fault);
         }
-        let needs_listing = reviewed?;
-        self.state.borrow_mut().refusals = refusals;
-        if !needs_listing && self.state.borrow().is_in_sync(request) {
+        if self.state.borrow().is_in_sync(request) {
             let outcome = self.attempt(request, batch, None, commit).await;
             commit.partial_failed = outcome.is_err();
             // A rejection most likely means that the tables are not as we thought.
@@ -197,6 +213,7 @@ impl State {
     fn is_in_sync(&self, request: &SyncRequest) -> bool {
         matches!(self.baseline, Baseline::InSync)
             && !request.repair
+            && !request.bisect
             && self.has_hooks_of(&request.context)
     }
 
@@ -214,16 +231,13 @@ impl State {
         &mut self,
         request: &SyncRequest,
         batch: &mut Batch,
-        mut listing: Option<Listing>,
+        listing: Option<Listing>,
         undo: &mut Undo,
         commit: &mut Commit,
     ) -> Vec<Edit> {
         let has_same_hooks = self.has_hooks_of(&request.context);
         undo.old_context = self.planner.as_ref().map(|planner| planner.context().clone());
         let planner = self.planner.get_or_insert_with(|| Planner::new(request.context.clone()));
-        if let Some(listing) = &mut listing {
-            self.refusals.inherit(listing, batch);
-        }
         planner.set_context(request.context.clone());
         batch.rules.retain(|name, rules| planner.exchange(name, rules));
         let own_edits = planner.take_edits();
@@ -256,16 +270,14 @@ impl State {
     }
 
     /// How a listing differs from what this plane has committed or adopted.
-    fn damage_in(&self, listing: &mut Listing) -> Damage {
+    fn damage_in(&self, listing: &Listing) -> Damage {
         let Some(planner) = &self.planner else { return Damage::None };
         let dirty = match &self.baseline {
             Baseline::InSync => &DirtyChains::default(),
             Baseline::Uncertain(dirty) => dirty,
             _ => return self.damage_to_adopted(planner.context(), listing).unwrap_or_default(),
         };
-        let has_inherited_chains = self.refusals.exclude_inherited(listing);
-        let damage = dirty.damage(&planner.repairs(listing));
-        if has_inherited_chains { damage } else { damage.max(Damage::Altered) }
+        dirty.damage(&planner.repairs(listing))
     }
 
     /// The damage to rules from an earlier run, or `None` once this plane has written its own.
@@ -296,11 +308,16 @@ impl State {
 }
 
 impl<K: Kernel> DataPlane for Plane<K> {
-    fn stage(&self, context: &Context, service: &Name, ports: &[PortPlan]) {
-        let (state, rules) = (&mut *self.state.borrow_mut(), ServiceRules::new(context, ports));
+    fn stage(&self, request: &SyncRequest, service: &Name, ports: &[PortPlan]) {
+        let state = &mut *self.state.borrow_mut();
+        let (rules, is_refused) =
+            (ServiceRules::new(&request.context, ports), state.refusals.contains(service));
+        if is_refused || request.bisect {
+            state.staged.plans.insert(service.clone(), SavedPlans::of(ports));
+        }
         let is_planned =
             state.planner.as_ref().is_some_and(|planner| planner.holds(service, &rules));
-        if is_planned && !state.refusals.contains(service) {
+        if is_planned && !is_refused {
             state.staged.rules.remove(service);
         } else {
             state.staged.rules.insert(service.clone(), rules);
@@ -334,7 +351,7 @@ impl<K: Kernel> DataPlane for Plane<K> {
         let trusts_unread = self.drift() < Drift::Likely;
         let mut listing = self.list().await?;
         listing.trusts_unread = trusts_unread;
-        let damage = self.state.borrow().damage_in(&mut listing);
+        let damage = self.state.borrow().damage_in(&listing);
         Ok(Audit { damage, scan_result: listing.scan_result() })
     }
 

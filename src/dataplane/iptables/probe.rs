@@ -40,7 +40,7 @@ pub async fn run(kernel: &impl Kernel, tables: Tables, scope: ProbeScope) -> Res
 }
 
 /// Returns the outcome of `trial`, after `known_good` has shown that the tool and the kernel work.
-pub(super) async fn try_after(
+async fn try_after(
     kernel: &impl Kernel,
     tables: Tables,
     known_good: &Trial,

@@ -1,25 +1,28 @@
-//! Finds the Services whose rules the kernel refuses, by bisection, and decides which rules they
-//! keep.
+//! Finds the Services whose rules the kernel refuses, by bisection, and reduces each of them until
+//! the kernel accepts it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::SocketAddr;
 
-use model::Effects;
-use model::firewall::{Fault, Refusal, Tables};
+use model::firewall::{Context, Fault, Refusal, Tables};
 use model::kernel::Feature;
 use model::objects::Name;
+use model::{Reduction, SavedPlans};
 use rules::iptables::trial::Trial;
-use rules::iptables::{Chain, Listing, Rule, ServiceRules, Table};
+use rules::iptables::{Chain, Listing, ParsedRule, Rule, ServiceRules, Table, Target};
+use strum::IntoEnumIterator;
 
+use super::Kernel;
 use super::plane::Batch;
-use super::{Kernel, probe};
 
 #[derive(Clone, Default)]
 pub(super) struct Refusals(BTreeMap<Name, Refused>);
 
 #[derive(Clone)]
 struct Refused {
-    rejected: RejectedRule,
-    keeps: Keeps,
+    /// The rules that stand in the way of each lesser reduction. There is at least one.
+    rejected: Vec<RejectedRule>,
+    reduction: Reduction,
 }
 
 /// A rule that the kernel rejects, with the error message.
@@ -29,18 +32,25 @@ struct RejectedRule {
     said: String,
 }
 
-#[derive(Clone)]
-enum Keeps {
-    /// The rules that this plane last wrote for it.
-    OwnRules,
-    /// The chains that it already has in the kernel, as after a restart. We know them only from a
-    /// listing, so they are left alone, and only the entries of these wanted rules are written. If
-    /// there are no effects, those last reported still hold.
-    Inherited(ServiceRules, Option<Effects>),
-    Nothing,
+type PlacedRule<'a> = (Table, Chain, &'a Rule);
+
+impl RejectedRule {
+    fn placed(&self) -> PlacedRule<'_> {
+        (self.rule.0, self.rule.1, &self.rule.2)
+    }
 }
 
-type Planned = BTreeMap<Name, ServiceRules>;
+/// Tries rules on the kernel. Those that it holds already are not tried, since they need no write.
+pub(super) struct Trials<'a, K> {
+    pub kernel: &'a K,
+    pub tables: Tables,
+    pub context: &'a Context,
+    /// What this plane last wrote for the Services that may be reduced.
+    pub planned: HashMap<Name, ServiceRules>,
+    /// What the kernel holds, if that may differ from what was last written, and where its DNAT
+    /// rules lead.
+    pub listed: Option<(Listing, HashSet<SocketAddr>)>,
+}
 
 impl Refusals {
     pub fn contains(&self, service: &str) -> bool {
@@ -51,198 +61,193 @@ impl Refusals {
         self.0.keys()
     }
 
-    pub fn has_inherited(&self) -> bool {
-        self.0.values().any(|refused| matches!(refused.keeps, Keeps::Inherited(..)))
-    }
-
     /// A failed commit leaves the planner as it was, so the earlier refusals apply again.
     pub fn keep_also(&mut self, mut earlier: Refusals) {
         self.0.append(&mut earlier.0);
     }
 
     pub fn describe(&self) -> Vec<Refusal> {
-        let describe = |(service, Refused { rejected, keeps }): (&Name, &Refused)| {
-            let RejectedRule { rule: (_, chain, rule), said } = rejected;
-            Refusal {
-                service: service.clone(),
-                why: format!("`-A {chain}{rule}`: {said}"),
-                keeps_old_rules: !matches!(keeps, Keeps::Nothing),
-            }
+        let describe = |(service, refused): (&Name, &Refused)| {
+            let RejectedRule { rule: (_, chain, rule), said } = refused.rejected.first()?;
+            let why = format!("`-A {chain}{rule}`: {said}");
+            Some(Refusal { service: service.clone(), why, reduction: refused.reduction })
         };
-        self.0.iter().map(describe).collect()
+        self.0.iter().filter_map(describe).collect()
     }
 
-    /// Takes the rules that the kernel would refuse out of `batch`. Returns true if the commit must
-    /// then start from a listing. Newly refused Services are searched for only if `planned` is
-    /// given.
-    pub async fn review(
-        &mut self,
-        kernel: &impl Kernel,
-        tables: Tables,
-        batch: &mut Batch,
-        planned: Option<Planned>,
-    ) -> Result<bool, Fault> {
-        let had_inherited = self.has_inherited();
-        let retried: Vec<Name> =
-            self.names().filter(|name| batch.rules.contains_key(*name)).cloned().collect();
-        let (mut admits_any, mut tool_works) = (false, true);
-        for name in retried {
-            // A fault says nothing about this Service. The remaining retries are skipped after one,
+    /// Tries the refused Services of `batch` again, each on its own, so that none can make the
+    /// whole batch fail.
+    pub async fn retry(&mut self, trials: &Trials<'_, impl Kernel>, batch: &mut Batch) {
+        let staged = self.0.iter().filter(|(name, _)| batch.rules.contains_key(*name));
+        let staged = Vec::from_iter(staged.map(|(name, it)| (name.clone(), it.reduction)));
+        let mut tool_works = true;
+        for (name, reduction) in staged {
+            // A fault says nothing about this Service. The remaining trials are skipped after one,
             // so that they do not delay the other Services.
-            let retried =
-                if tool_works { self.retry(kernel, tables, &name, batch).await } else { Ok(false) };
-            tool_works &= retried.is_ok();
-            match (retried, self.0.get(&name).map(|refused| &refused.keeps)) {
-                (Ok(true), _) => admits_any = true,
-                (_, Some(Keeps::Nothing)) => keep_nothing(&name, batch),
-                _ => drop((batch.rules.remove(&name), batch.effects.remove(&name))),
+            tool_works = tool_works && self.reduce(trials, &name, Vec::new(), batch).await.is_ok();
+            if !tool_works {
+                trials.stage(&name, reduction, batch);
             }
         }
-        if let Some(planned) = &planned {
-            let mut rejected_rules = find(kernel, tables, batch.rules.iter()).await?;
-            if rejected_rules.is_empty() {
-                let unchanged = planned.iter().filter(|(name, _)| !batch.rules.contains_key(*name));
-                rejected_rules = find(kernel, tables, unchanged).await?;
-            }
-            for (name, rejected) in rejected_rules {
-                let keeps = keep(kernel, tables, &name, batch, planned).await?;
-                self.0.insert(name, Refused { rejected, keeps });
-            }
-        }
-        Ok(planned.is_some() || (had_inherited && admits_any))
     }
 
-    /// Tries a refused Service on its own, so that it cannot make the whole batch fail again.
-    /// Returns true if the kernel now accepts it.
-    async fn retry(
+    /// Finds and reduces the Services that are newly refused. Every Service must have been staged.
+    pub async fn search(
         &mut self,
-        kernel: &impl Kernel,
-        tables: Tables,
+        trials: &Trials<'_, impl Kernel>,
+        batch: &mut Batch,
+    ) -> Result<(), Fault> {
+        let mut found = trials.find(batch.rules.iter()).await?;
+        if found.is_empty() {
+            let unchanged = batch.plans.keys().filter(|name| !batch.rules.contains_key(*name));
+            let unchanged = unchanged.filter_map(|name| trials.planned.get_key_value(name));
+            found = trials.find(unchanged).await?;
+        }
+        for (name, rejected) in found {
+            self.reduce(trials, &name, vec![rejected], batch).await?;
+        }
+        Ok(())
+    }
+
+    /// Stages the first reduction that the kernel accepts. The `rejected` rules need no trial.
+    async fn reduce(
+        &mut self,
+        trials: &Trials<'_, impl Kernel>,
         name: &Name,
-        batch: &Batch,
-    ) -> Result<bool, Fault> {
-        let (Some(refused), Some(wanted)) = (self.0.get_mut(name), batch.rules.get(name)) else {
-            return Ok(false);
+        mut rejected: Vec<RejectedRule>,
+        batch: &mut Batch,
+    ) -> Result<(), Fault> {
+        let earlier = self.0.get(name).map(|it| it.rejected.clone()).unwrap_or_default();
+        let reductions = match batch.plans.get(name) {
+            Some(plans) => plans.reductions(&trials.installed_endpoints(name)),
+            None => vec![Reduction::NONE],
         };
-        let (table, chain, rule) = &refused.rejected.rule;
-        let old_rejected = (*table, *chain, rule);
-        if wanted.rules().any(|rule| rule == old_rejected) {
-            match kernel.try_out(tables, &Trial::of([old_rejected].into_iter())).await {
-                Err(Fault::Rejected(_)) => return Ok(false),
-                outcome => outcome?,
+        for reduction in reductions {
+            trials.stage(name, reduction, batch);
+            let rules = &batch.rules[name];
+            let unwritten = trials.unwritten(name, rules);
+            let is_needed = |rule: &&RejectedRule| unwritten.contains(&rule.placed());
+            if rejected.iter().any(|rule| is_needed(&rule)) {
+                continue;
             }
-        }
-        match find(kernel, tables, [(name, wanted)].into_iter()).await?.pop_first() {
-            Some((_, rejected)) => refused.rejected = rejected,
-            None => drop(self.0.remove(name)),
-        }
-        Ok(!self.contains(name))
-    }
-
-    /// Adds the jumps into the inherited chains to `batch`, and hides those chains from `listing`.
-    pub fn inherit(&mut self, listing: &mut Listing, batch: &mut Batch) {
-        for (name, refused) in &mut self.0 {
-            let Keeps::Inherited(wanted, effects) = &refused.keeps else { continue };
-            let entries = wanted.entries_into(listing);
-            let endpoints = listing.exclude(entries.entered_chains());
-            if effects.is_some() || entries.is_empty() {
-                let effects = effects.clone().unwrap_or_default();
-                batch.effects.insert(name.clone(), effects.limited_to(&endpoints));
-            }
-            if entries.is_empty() {
-                refused.keeps = Keeps::Nothing;
-            }
-            batch.rules.insert(name.clone(), entries);
-        }
-    }
-
-    /// Hides the inherited chains from an audit's `listing`. Returns false if a Service has lost
-    /// them.
-    pub fn exclude_inherited(&self, listing: &mut Listing) -> bool {
-        let mut after = self.clone();
-        after.inherit(listing, &mut Batch::default());
-        after.describe() == self.describe()
-    }
-}
-
-/// Decides what a Service that has just been refused keeps, and edits `batch` to suit.
-async fn keep(
-    kernel: &impl Kernel,
-    tables: Tables,
-    name: &Name,
-    batch: &mut Batch,
-    planned: &Planned,
-) -> Result<Keeps, Fault> {
-    let (wanted, effects) = match (batch.rules.get(name), planned.get(name)) {
-        (Some(_), Some(old)) if old.is_complete() => {
-            drop((batch.rules.remove(name), batch.effects.remove(name)));
-            return Ok(Keeps::OwnRules);
-        }
-        (wanted, planned) => {
-            (wanted.or(planned).cloned().unwrap_or_default(), batch.effects.get(name).cloned())
-        }
-    };
-    let entries = Trial::of(wanted.entries());
-    let is_refused = match kernel.try_out(tables, &entries).await {
-        Ok(()) => false,
-        Err(Fault::Rejected(_)) => confirm(kernel, tables, &entries).await?.is_some(),
-        Err(fault) => return Err(fault),
-    };
-    if is_refused {
-        keep_nothing(name, batch);
-        return Ok(Keeps::Nothing);
-    }
-    Ok(Keeps::Inherited(wanted, effects))
-}
-
-/// Returns the error message if the kernel rejects `trial` again just after accepting a known-good
-/// one.
-async fn confirm(
-    kernel: &impl Kernel,
-    tables: Tables,
-    trial: &Trial,
-) -> Result<Option<String>, Fault> {
-    let known_good = Trial::of_features(&[Feature::NatTable], tables.family, |_| true);
-    match probe::try_after(kernel, tables, &known_good, trial).await? {
-        Ok(()) => Ok(None),
-        Err(Fault::Rejected(rejection)) => Ok(Some(rejection.said)),
-        Err(fault) => Err(fault),
-    }
-}
-
-/// Removes all rules of a Service. Its health-check port still answers, and reports no endpoints.
-fn keep_nothing(name: &Name, batch: &mut Batch) {
-    batch.rules.insert(name.clone(), ServiceRules::default());
-    let effects = batch.effects.remove(name).unwrap_or_default();
-    batch.effects.insert(name.clone(), effects.limited_to(&BTreeSet::new()));
-}
-
-/// Returns the first rejected rule of each refused Service among `candidates`.
-async fn find<'a>(
-    kernel: &impl Kernel,
-    tables: Tables,
-    candidates: impl Iterator<Item = (&'a Name, &'a ServiceRules)>,
-) -> Result<BTreeMap<Name, RejectedRule>, Fault> {
-    let rules: Vec<_> =
-        candidates.flat_map(|(name, rules)| rules.rules().map(move |rule| (name, rule))).collect();
-    let (mut rejected_rules, mut halves) = (BTreeMap::new(), vec![rules.as_slice()]);
-    while let Some(half) = halves.pop() {
-        let untried = half.iter().filter(|(name, _)| !rejected_rules.contains_key(*name));
-        let trial = Trial::of(untried.map(|(_, rule)| *rule));
-        match (if trial.is_empty() { Ok(()) } else { kernel.try_out(tables, &trial).await }, half) {
-            (Ok(()), _) => {}
-            (Err(Fault::Rejected(_)), [(name, (table, chain, rule))]) => {
-                if let Some(said) = confirm(kernel, tables, &trial).await? {
-                    let rule = (*table, *chain, Rule::clone(rule));
-                    rejected_rules.insert(Name::clone(name), RejectedRule { rule, said });
+            let found = match earlier.iter().find(is_needed) {
+                Some(rule) if trials.rejects([rule.placed()].into_iter()).await? => {
+                    Some(rule.clone())
+                }
+                _ => trials.find([(name, rules)].into_iter()).await?.pop().map(|(_, rule)| rule),
+            };
+            match found {
+                Some(rule) => rejected.push(rule),
+                None => {
+                    match reduction {
+                        Reduction::NONE => self.0.remove(name),
+                        _ => self.0.insert(name.clone(), Refused { rejected, reduction }),
+                    };
+                    break;
                 }
             }
-            (Err(Fault::Rejected(_)), _) => {
+        }
+        Ok(())
+    }
+}
+
+impl<K: Kernel> Trials<'_, K> {
+    pub async fn list(&mut self) -> Result<(), Fault> {
+        let (mut listing, mut endpoints) = (Listing::default(), HashSet::new());
+        let mut read = |line: &str| {
+            listing.read_line(line);
+            endpoints.extend(ParsedRule::of(line).destination.parse::<SocketAddr>());
+        };
+        self.kernel.save(self.tables, &mut read).await?;
+        self.listed = Some((listing, endpoints));
+        Ok(())
+    }
+
+    /// Those of a Service's endpoints that the kernel has accepted before, also before a restart.
+    fn installed_endpoints(&self, name: &Name) -> HashSet<SocketAddr> {
+        let mut endpoints = self.listed.as_ref().map(|(_, all)| all.clone()).unwrap_or_default();
+        for (.., rule) in self.planned.get(name).into_iter().flat_map(ServiceRules::rules) {
+            if let Target::Dnat(ip, port) = rule.target {
+                endpoints.insert(SocketAddr::new(ip, port));
+            }
+        }
+        endpoints
+    }
+
+    fn stage(&self, name: &Name, reduction: Reduction, batch: &mut Batch) {
+        let (context, deleted) = (self.context, SavedPlans::default());
+        let (rules, effects) = batch.plans.get(name).unwrap_or(&deleted).reduce(
+            reduction,
+            &self.installed_endpoints(name),
+            &context.node_config,
+            |ports| ServiceRules::new(context, ports),
+        );
+        batch.rules.insert(name.clone(), rules);
+        batch.effects.insert(name.clone(), effects);
+    }
+
+    fn unwritten<'a>(&self, name: &Name, rules: &'a ServiceRules) -> Vec<PlacedRule<'a>> {
+        match (&self.listed, self.planned.get(name)) {
+            (Some((listing, _)), _) => rules.missing_from(listing),
+            (None, Some(planned)) => rules.beyond(planned),
+            (None, None) => rules.rules().collect(),
+        }
+    }
+
+    async fn rejects(
+        &self,
+        rules: impl Iterator<Item = PlacedRule<'_>> + Clone,
+    ) -> Result<bool, Fault> {
+        let trial = Trial::of(rules);
+        if trial.is_empty() {
+            return Ok(false);
+        }
+        match self.kernel.try_out(self.tables, &trial).await {
+            Err(Fault::Rejected(_)) => Ok(true),
+            outcome => outcome.map(|()| false),
+        }
+    }
+
+    /// Returns the error message if the kernel rejects `rule` again just after accepting a sample
+    /// of each feature in use. If it has lost one, the commit fails, and a fallback is found.
+    async fn confirm(&self, rule: PlacedRule<'_>) -> Result<Option<String>, Fault> {
+        let has = |feature| self.context.has(feature);
+        let features = Vec::from_iter(Feature::iter().filter(|feature| has(*feature)));
+        let known_good = Trial::of_features(&features, self.tables.family, has);
+        self.kernel.try_out(self.tables, &known_good).await?;
+        match self.kernel.try_out(self.tables, &Trial::of([rule].into_iter())).await {
+            Ok(()) => Ok(None),
+            Err(Fault::Rejected(rejection)) => Ok(Some(rejection.said)),
+            Err(fault) => Err(fault),
+        }
+    }
+
+    /// Returns the first rejected rule of each refused Service among `candidates`.
+    async fn find<'a>(
+        &self,
+        candidates: impl Iterator<Item = (&'a Name, &'a ServiceRules)>,
+    ) -> Result<Vec<(Name, RejectedRule)>, Fault> {
+        let mut rules = Vec::new();
+        for (name, wanted) in candidates {
+            rules.extend(self.unwritten(name, wanted).into_iter().map(|rule| (name, rule)));
+        }
+        let (mut found, mut halves) = (Vec::<(Name, _)>::new(), vec![rules.as_slice()]);
+        while let Some(half) = halves.pop() {
+            // The halves are tried in order, so only the last find can have more rules to come.
+            let last = found.last().map(|(name, _)| name);
+            let untried = half.iter().filter(|(name, _)| Some(*name) != last);
+            if !self.rejects(untried.map(|(_, rule)| *rule)).await? {
+                continue;
+            }
+            if let [(name, placed @ (table, chain, rule))] = *half {
+                let said = self.confirm(placed).await?;
+                let rule = (table, chain, rule.clone());
+                found.extend(said.map(|said| (name.clone(), RejectedRule { rule, said })));
+            } else {
                 let (first, second) = half.split_at(half.len() / 2);
                 halves.extend([second, first]);
             }
-            (Err(fault), _) => return Err(fault),
         }
+        Ok(found)
     }
-    Ok(rejected_rules)
 }

@@ -7,6 +7,7 @@
 mod plane;
 pub(super) mod probe;
 mod recent;
+mod refusals;
 pub(super) mod removal;
 mod system;
 

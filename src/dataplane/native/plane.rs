@@ -6,8 +6,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
 use model::firewall::{
-    Audit, Commit, Context, Damage, Description, Drift, Fault, Refusal, Rejection, ScanResult,
-    SyncError, SyncRequest,
+    Audit, Commit, Context, Damage, Description, Drift, Fault, ScanResult, SyncError, SyncRequest,
 };
 use model::net::Family;
 use model::objects::Name;
@@ -18,6 +17,7 @@ use rules::nftables::{
 };
 
 use super::recent::RecentLists;
+use super::refusals::Refusals;
 use super::{Kernel, USUAL_LIMIT, removal};
 use crate::dataplane::DataPlane;
 
@@ -37,8 +37,7 @@ struct State {
     planner: TablePlanner,
     /// The effects of the Services that have been staged since the last commit.
     effects: BTreeMap<Name, Effects>,
-    /// The Services that the kernel refuses, each with the kernel's error.
-    refused: BTreeMap<Name, String>,
+    refusals: Refusals,
     /// The count of foreign changes just before the last listing. `None` makes the next commit or
     /// audit list the tables again.
     compared_at: Option<u32>,
@@ -190,21 +189,39 @@ impl<K: Kernel> Plane<K> {
     }
 
     async fn write_pending(&self, request: &SyncRequest, commit: &mut Commit) -> Result<(), Fault> {
-        let (tasks, retries) = self.state.borrow_mut().take_tasks(request);
-        let (mut rest, mut most, mut is_second_try) = (&tasks[..], usize::MAX, false);
+        while !self.write_tasks(request, commit).await? {}
+        self.follow_up(commit)
+    }
+
+    /// Returns false if the kernel has refused a Service, whose reduced form is then pending.
+    async fn write_tasks(&self, request: &SyncRequest, commit: &mut Commit) -> Result<bool, Fault> {
+        let tasks = self.state.borrow().planner.tasks();
+        let (mut rest, mut most) = (&tasks[..], usize::MAX);
+        let (mut is_second_try, mut is_complete) = (false, true);
         while !rest.is_empty() {
-            let (count, outcome) = self.transact(request, &rest[..most.min(rest.len())], commit);
+            // A refused Service gets a transaction of its own, so that it cannot fail the others.
+            let is_refused = |task: &Task| self.state.borrow().refusals.concerns(task);
+            let first_refused = rest.iter().take(most).position(is_refused);
+            let length = first_refused.map_or(most.min(rest.len()), |at| at.max(1));
+            let (count, outcome) = self.transact(request, &rest[..length], commit);
             match (outcome, &rest[0]) {
                 (Ok(()), _) => {
                     (rest, most, is_second_try) = (&rest[count..], most.saturating_mul(2), false)
                 }
                 (Err(Fault::Rejected(_)), _) if request.bisect && count > 1 => most = count / 2,
                 (Err(Fault::Rejected(rejection)), Task::Service(name, _))
-                    if request.bisect && self.drift() == Drift::None =>
+                    if (request.bisect || first_refused == Some(0))
+                        && self.drift() == Drift::None =>
                 {
                     if is_second_try {
-                        self.state.borrow_mut().refused.insert(name.clone(), describe(rejection));
-                        rest = &rest[1..];
+                        let State { planner, refusals, effects, .. } =
+                            &mut *self.state.borrow_mut();
+                        let reduced =
+                            refusals.reduce(name, rejection, &request.context, planner)?;
+                        effects.insert(name.clone(), reduced);
+                        // The last task hooks a new table in, and so waits for this Service.
+                        let has_last_task = std::mem::take(&mut is_complete);
+                        rest = &rest[1..rest.len() - usize::from(has_last_task)];
                     } else {
                         super::probe::try_known_good(&*self.kernel, self.family)?;
                     }
@@ -212,39 +229,11 @@ impl<K: Kernel> Plane<K> {
                 }
                 (Err(fault), _) => return Err(fault),
             }
-            if !rest.is_empty() {
+            if !rest.is_empty() || !is_complete {
                 self.kernel.pause().await;
             }
         }
-        self.follow_up(commit)?;
-        self.retry_refused(request, retries, commit).await
-    }
-
-    /// Tries each refused Service in a transaction of its own, so that it cannot fail the others
-    /// again.
-    async fn retry_refused(
-        &self,
-        request: &SyncRequest,
-        retries: Vec<(Name, Task)>,
-        commit: &mut Commit,
-    ) -> Result<(), Fault> {
-        for (name, task) in retries {
-            self.kernel.pause().await;
-            let mut tasks = &[task, Task::Finish][..];
-            let outcome = loop {
-                match self.transact(request, tasks, commit) {
-                    (count, Ok(())) if count < tasks.len() => tasks = &tasks[count..],
-                    (_, outcome) => break outcome,
-                }
-            };
-            let refused = &mut self.state.borrow_mut().refused;
-            match outcome {
-                Ok(()) => refused.remove(&name),
-                Err(Fault::Rejected(rejection)) => refused.insert(name, describe(rejection)),
-                Err(fault) => return Err(fault),
-            };
-        }
-        Ok(())
+        Ok(is_complete)
     }
 
     /// Commits one transaction, of as many of `tasks` as fit. Also returns how many those are.
@@ -313,34 +302,16 @@ impl State {
         }
     }
 
-    /// Returns the tasks to do, and separately those of the refused Services that are to be tried
-    /// again.
-    fn take_tasks(&mut self, request: &SyncRequest) -> (Vec<Task>, Vec<(Name, Task)>) {
-        // While bisecting, any Service may turn out to be refused.
-        let mut tasks = self.planner.tasks(request.bisect || !self.refused.is_empty());
-        let (earlier, mut retries) = (std::mem::take(&mut self.refused), Vec::new());
-        tasks.retain(|task| {
-            let Task::Service(name, _) = task else { return true };
-            let Some(why) = earlier.get(name) else { return true };
-            self.refused.insert(name.clone(), why.clone());
-            retries.extend(self.effects.contains_key(name).then(|| (name.clone(), task.clone())));
-            false
-        });
-        (tasks, retries)
-    }
-
     fn remove_unstaged(&mut self, context: &Context) {
         let is_gone = |name: &&Name| !self.effects.contains_key(*name);
-        let gone: Vec<Name> = self.planner.services().filter(is_gone).cloned().collect();
+        let known = self.planner.services().chain(self.refusals.names());
+        let gone: Vec<Name> = known.filter(is_gone).cloned().collect();
         for name in gone {
+            self.refusals.stage(&name, &[], false);
             self.planner.set(context, &name, &[]);
             self.effects.insert(name, Effects::default());
         }
     }
-}
-
-fn describe(Rejection { said, place }: Rejection) -> String {
-    format!("{}: {said}", place.as_deref().unwrap_or("its rules"))
 }
 
 /// A hash that changes when an element or the length of a chain does.
@@ -351,8 +322,9 @@ fn digest(listing: &TableListing) -> u64 {
 }
 
 impl<K: Kernel> DataPlane for Plane<K> {
-    fn stage(&self, context: &Context, service: &Name, ports: &[PortPlan]) {
-        let state = &mut *self.state.borrow_mut();
+    fn stage(&self, request: &SyncRequest, service: &Name, ports: &[PortPlan]) {
+        let (state, context) = (&mut *self.state.borrow_mut(), &request.context);
+        state.refusals.stage(service, ports, request.bisect);
         state.set_context(context);
         state.planner.set(context, service, ports);
         if state.installed == Installed::Foreign {
@@ -367,15 +339,10 @@ impl<K: Kernel> DataPlane for Plane<K> {
         if request.is_whole {
             self.state.borrow_mut().remove_unstaged(&request.context);
         }
-        let had_refusals = request.bisect || !self.state.borrow().refused.is_empty();
-        let mut outcome = self.write(&request, &mut commit).await;
-        if outcome.is_ok() && had_refusals && self.state.borrow().refused.is_empty() {
-            // No Service is refused any more, so the hairpins that were spared for one can go.
-            outcome =
-                self.write_pending(&SyncRequest { bisect: false, ..request }, &mut commit).await;
-        }
+        let outcome = self.write(&request, &mut commit).await;
         let state = &mut *self.state.borrow_mut();
-        let mut effects = std::mem::take(&mut state.effects);
+        let effects = std::mem::take(&mut state.effects);
+        commit.refused = state.refusals.end_commit(outcome.is_ok());
         if let Err(fault) = outcome {
             // The next attempt starts from a listing, and so reports whatever it repairs.
             (state.recent_lists, state.compared_at) = (Vec::new(), None);
@@ -383,17 +350,8 @@ impl<K: Kernel> DataPlane for Plane<K> {
             return Err(SyncError { fault, audit, partial_failed });
         }
         state.relies_on_adopted = commit.is_adopted;
-        // A refused Service may still use endpoints that are no longer wanted.
-        if state.refused.is_empty() && std::mem::take(&mut state.has_touched_affinity) {
+        if std::mem::take(&mut state.has_touched_affinity) {
             self.prune_sticky_clients(state);
-        }
-        for (service, why) in &state.refused {
-            let endpoints = state.planner.installed_endpoints(service);
-            if let Some(effects) = effects.get_mut(service) {
-                *effects = std::mem::take(effects).limited_to(&endpoints);
-            }
-            let (service, why) = (service.clone(), why.clone());
-            commit.refused.push(Refusal { service, why, keeps_old_rules: !endpoints.is_empty() });
         }
         commit.effects = effects.into_iter().collect();
         commit.rules = [0, state.planner.size()];

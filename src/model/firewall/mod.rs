@@ -12,11 +12,11 @@ use strum::Display;
 pub use context::{Context, LocalAddresses, SnatMode};
 pub use fault::{Fault, Rejection};
 
-use crate::Effects;
 use crate::kernel::Probe;
 use crate::net::{Family, PerFamily};
 use crate::objects::Name;
 use crate::settings::Backend;
+use crate::{Effects, Reduction};
 
 /// What writes the rules. It prints as the word that fits into "the ... backend".
 #[derive(
@@ -121,7 +121,8 @@ pub struct SyncRequest {
     pub is_whole: bool,
     /// Start from what the kernel holds, not from what was last written.
     pub repair: bool,
-    /// First find the Services whose rules the kernel rejects, and skip them.
+    /// First find the Services whose rules the kernel rejects, and reduce them. Every Service must
+    /// have been staged, since any may turn out to be one.
     pub bisect: bool,
     /// The objects may be older than the installed rules, so keep those rules if they are intact.
     pub adopt: bool,
@@ -143,7 +144,7 @@ pub struct Removal {
 /// The result of a successful commit.
 #[derive(Debug, Default)]
 pub struct Commit {
-    /// The effects of each staged Service, except those that keep their old rules.
+    /// The effects of each staged Service, as far as the kernel has accepted it.
     pub effects: Vec<(Name, Effects)>,
     /// All Services whose rules the kernel rejects, including those found by earlier commits.
     pub refused: Vec<Refusal>,
@@ -165,7 +166,8 @@ pub struct Refusal {
     pub service: Name,
     /// The rejected rule, and the error message.
     pub why: String,
-    pub keeps_old_rules: bool,
+    /// What the kernel has accepted instead.
+    pub reduction: Reduction,
 }
 
 /// A commit that failed. Some of its tables may have been written.

@@ -1,13 +1,12 @@
 //! A summary of what `iptables-save` printed. It is built line by line, so that a large node's text
 //! is never in memory whole.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::SocketAddr;
+use std::collections::{BTreeMap, BTreeSet};
 
 use model::firewall::ScanResult;
 
+use super::Table;
 use super::parse::{ParsedRule, options};
-use super::{Chain, Table};
 
 #[derive(Debug, Default)]
 pub struct Listing {
@@ -20,9 +19,6 @@ pub struct Listing {
     forward_has_plugin_rules: bool,
     /// The chain and the target of each foreign filter rule that matches every packet.
     unconditional_jumps: Vec<(String, String)>,
-    /// Set this before reading to record where each nat chain leads, for [`Listing::exclude`].
-    pub notes_targets: bool,
-    targets: HashMap<String, Vec<String>>,
     /// Whether a chain with an unread rule counts as correct if it has the right length. A later
     /// iptables may encode our rules in new ways, and they must not be rewritten at every audit.
     pub trusts_unread: bool,
@@ -192,10 +188,6 @@ impl Listing {
             self.scan_result.kube_proxy_rules |= chain == "KUBE-SERVICES"
                 && (parsed.comment.ends_with(" cluster IP")
                     || parsed.comment.starts_with("Kubernetes service "));
-            if self.notes_targets && table == Table::Nat {
-                let target = if enters_ours { parsed.target } else { parsed.destination };
-                self.targets.entry(chain.into()).or_default().push(target.into());
-            }
         } else if !is_shared {
             self.forward_has_plugin_rules |= chain == "FORWARD" && may_admit_outsiders(rule);
             self.scan_result.drops_by_default |= INBOUND_CHAINS.contains(&chain)
@@ -251,23 +243,8 @@ impl Listing {
         reached.contains(&"DROP") || reached.contains(&"REJECT")
     }
 
-    pub(super) fn has_rules_in(&self, table: Table, chain: &str) -> bool {
+    fn has_rules_in(&self, table: Table, chain: &str) -> bool {
         self.table(table).owned.get(chain).is_some_and(|listed| listed.length > 0)
-    }
-
-    /// Hides these nat chains and all chains that they lead to, so that no repair touches them.
-    /// Returns the endpoints that their DNAT rules name.
-    pub fn exclude(&mut self, roots: impl Iterator<Item = Chain>) -> BTreeSet<SocketAddr> {
-        let mut open: Vec<String> = roots.map(|chain| chain.to_string()).collect();
-        let mut endpoints = BTreeSet::new();
-        while let Some(name) = open.pop() {
-            endpoints.extend(name.parse::<SocketAddr>());
-            if !SHARED_WITH_KUBELET.contains(&name.as_str()) {
-                self.tables[Table::Nat as usize].owned.remove(name.as_str());
-                open.extend(self.targets.remove(&name).unwrap_or_default());
-            }
-        }
-        endpoints
     }
 
     /// A hash that changes when any chain of ours does.

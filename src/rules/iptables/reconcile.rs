@@ -104,6 +104,12 @@ pub fn guard_is_ours_alone(listing: &Listing) -> bool {
         && !listing.scan_result().kubelet
 }
 
+/// Whether a Service's own chain is listed with exactly these rules.
+pub(super) fn is_listed(listing: &Listing, chain: Chain, rules: &[Rule]) -> bool {
+    let (listed, name) = (listing.table(Table::Nat), chain.to_string());
+    listed.owned.get(name.as_str()).is_some_and(|found| holds(listed, &name, *found, rules))
+}
+
 fn holds(listed: &TableListing, name: &str, found: ListedChain, rules: &[Rule]) -> bool {
     let mut text = String::new();
     let digest = rules.iter().fold(0, |digest, rule| {

@@ -14,7 +14,7 @@ use model::{Candidate, Clients, Frontend, Pods, PolicyRule, PortPlan, Precedence
 use super::chain::Hash;
 use super::ruleset::Rules;
 use super::tree::{Claim, Key, TreeId};
-use super::{Chain, Context, Listing, Match, Rule, Table, Target, balance, skeleton};
+use super::{Chain, Context, Listing, Match, Rule, Table, Target, balance, reconcile, skeleton};
 
 /// All that one Service adds to one family: nat chains of its own, and claims in the trees.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,38 +47,34 @@ impl ServiceRules {
     }
 
     pub fn rules(&self) -> impl Iterator<Item = (Table, Chain, &Rule)> {
-        let own = self
-            .chains
-            .iter()
-            .flat_map(|(chain, rules)| rules.iter().map(|rule| (Table::Nat, *chain, rule)));
-        own.chain(self.entries())
+        self.select(|_| true, |_| true).into_iter()
     }
 
-    /// The Service's rules in the chains that it shares with other Services.
-    pub fn entries(&self) -> impl Iterator<Item = (Table, Chain, &Rule)> + Clone {
-        self.claims.iter().map(|claim| (claim.tree.0, claim.tree.1, &claim.rule))
+    /// The rules to write if the kernel holds `old`. A chain is always written whole.
+    pub fn beyond(&self, old: &ServiceRules) -> Vec<(Table, Chain, &Rule)> {
+        let is_new = |chain: &_| old.chains.binary_search(chain).is_err();
+        self.select(is_new, |claim| old.claims.binary_search(claim).is_err())
     }
 
-    pub fn entered_chains(&self) -> impl Iterator<Item = Chain> {
-        self.entries().filter_map(|(_, _, rule)| rule.jumps_to())
+    /// The rules that a repair may write. Those in shared chains always count, because a listing
+    /// does not tell them from other Services' rules.
+    pub fn missing_from(&self, listing: &Listing) -> Vec<(Table, Chain, &Rule)> {
+        self.select(|(chain, rules)| !reconcile::is_listed(listing, *chain, rules), |_| true)
     }
 
-    /// Whether it includes the chains that its entries jump to. The result of
-    /// [`ServiceRules::entries_into`] does not.
-    pub fn is_complete(&self) -> bool {
-        !self.chains.is_empty() || self.entered_chains().next().is_none()
-    }
-
-    /// Only those of the Service's entries whose target chains are in `listing`. The result is
-    /// empty if none of those chains is there.
-    pub fn entries_into(&self, listing: &Listing) -> ServiceRules {
-        let is_installed = |chain: Chain| listing.has_rules_in(Table::Nat, &chain.to_string());
-        if !self.entered_chains().any(is_installed) {
-            return ServiceRules::default();
+    fn select(
+        &self,
+        has_chain: impl Fn(&(Chain, Rules)) -> bool,
+        has_claim: impl Fn(&Rc<Claim>) -> bool,
+    ) -> Vec<(Table, Chain, &Rule)> {
+        let mut selected = Vec::new();
+        for (chain, rules) in self.chains.iter().filter(|it| has_chain(it)) {
+            selected.extend(rules.iter().map(|rule| (Table::Nat, *chain, rule)));
         }
-        let claims =
-            self.claims.iter().filter(|claim| claim.rule.jumps_to().is_none_or(is_installed));
-        ServiceRules { chains: Box::default(), claims: claims.cloned().collect() }
+        for claim in self.claims.iter().filter(|it| has_claim(it)) {
+            selected.push((claim.tree.0, claim.tree.1, &claim.rule));
+        }
+        selected
     }
 }
 

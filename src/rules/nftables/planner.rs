@@ -1,9 +1,8 @@
 //! Keeps the desired contents of the table, and what is installed wherever the kernel differs.
 //!
-//! The desired contents depend on the objects alone, never on history. A Service that cannot be
-//! written stays pending, and so keeps whatever it has in the kernel, also from before a restart.
+//! The desired contents depend on the objects alone, never on history.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::SocketAddr;
 
 use model::firewall::{Context, Damage};
@@ -162,15 +161,11 @@ impl TablePlanner {
     }
 
     /// The pending work: first each Service, and then the elements that no Service accounts for.
-    /// `spares_hairpins` keeps unwanted hairpins, since the old rules of a refused Service may need
-    /// them.
-    pub fn tasks(&self, spares_hairpins: bool) -> Vec<Task> {
+    pub fn tasks(&self) -> Vec<Task> {
         let mut keys_by_owner: BTreeMap<Option<&Name>, Vec<Key>> = BTreeMap::new();
         for (key, pending) in &self.pending {
             let winner = self.winner(key).map(|entry| &entry.owner);
-            if !(spares_hairpins && winner.is_none() && matches!(key, Key::Hairpin(..))) {
-                keys_by_owner.entry(winner.or(pending.cause.as_ref())).or_default().push(*key);
-            }
+            keys_by_owner.entry(winner.or(pending.cause.as_ref())).or_default().push(*key);
         }
         let orphans = keys_by_owner.remove(&None).unwrap_or_default().into_iter().map(Task::Orphan);
         let service = |(owner, keys): (Option<&Name>, _)| Some(Task::Service(owner?.clone(), keys));
@@ -281,11 +276,9 @@ impl TablePlanner {
                 .or_insert(Pending { installed: no_values.clone(), cause: None });
             entry.installed =
                 if found.len() == 0 { no_values.clone() } else { found.cloned().collect() };
-            damage = damage.max(match (&entry.cause, key) {
+            damage = damage.max(match entry.cause {
                 // A change of ours is pending for this key, so any state may be our own doing.
-                (Some(_), _) => Damage::None,
-                // We may have spared this hairpin, so it must not count as damage at each listing.
-                (None, Key::Hairpin(..)) if wanted.is_empty() => Damage::Leftovers,
+                Some(_) => Damage::None,
                 _ if is_lost => Damage::Gone,
                 _ => Damage::Altered,
             });
@@ -295,12 +288,12 @@ impl TablePlanner {
 
     /// Whether the kernel holds all that is wanted, and nothing else.
     pub fn is_in_sync(&self) -> bool {
-        super::Transaction::of(self, &self.tasks(false)).changes.is_empty()
+        super::Transaction::of(self, &self.tasks()).changes.is_empty()
     }
 
     /// The endpoints to which the installed elements send the connections of a Service.
-    pub fn installed_endpoints(&self, service: &Name) -> BTreeSet<SocketAddr> {
-        let mut endpoints = BTreeSet::new();
+    pub fn installed_endpoints(&self, service: &Name) -> HashSet<SocketAddr> {
+        let mut endpoints = HashSet::new();
         let given_up = self.pending.iter().filter(|(_, it)| it.cause.as_ref() == Some(service));
         for key in
             self.keys_of.get(service).into_iter().flatten().chain(given_up.map(|(key, _)| key))

@@ -79,7 +79,7 @@ impl World {
             let mut fresh = NativeTable::default();
             planner.record_listing(fresh.list(TABLE, Some(planner.chains())));
             fresh
-                .commit(&Transaction::of(&planner, &planner.tasks(false)).changes)
+                .commit(&Transaction::of(&planner, &planner.tasks()).changes)
                 .expect("a fresh start");
             fresh.lead = Some(None);
             if netfilter.guard_tables[family].chains != guard_chains(family) {

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use control::Control;
-use model::firewall::{Engine, Store};
+use model::firewall::Store;
 use model::net::Family;
 use model::settings::Backend;
 
@@ -48,10 +48,11 @@ impl World {
         let (before, was_forwarded) = (self.translates(store), self.is_forwarded(store.family));
         change()?;
         let (checker, after) = (self.checker.borrow(), self.translates(store));
-        // A Service that is refused and has no rules of ours may lose stale ones of someone else's.
+        // A refused Service loses its old endpoints, and stale rules of someone else's.
         let is_broken = |index: usize| {
             before[index]
                 && !after[index]
+                && !checker.known_endpoints[store.family].may_be_refused(STEADY[index])
                 && !checker.without_rules[store.family].contains(&name(STEADY[index]))
         };
         // A removal has been judged when it began.
@@ -79,13 +80,7 @@ impl World {
         let is_right = match control.engine() {
             Some(engine) => {
                 let ours = self.translates(Store { engine, family });
-                // Native rules that are kept for a refused Service cannot be repaired after damage.
-                let is_excused = |service| {
-                    checker.without_rules[family].contains(&service)
-                        || (engine == Engine::Native
-                            && checker.is_damaged
-                            && checker.refused[family].contains(&service))
-                };
+                let is_excused = |service| checker.without_rules[family].contains(&service);
                 let is_late = checker.term.serves_since.is_some_and(|at| now - at >= seconds(30));
                 let is_given_up = match control.family(family, now).can_serve {
                     true => is_late && checker.term.failed_commits[family] > 1,

@@ -4,11 +4,13 @@
 mod convergence;
 mod harm;
 mod health;
+mod withdrawal;
 
 use std::time::{Duration, Instant};
 
 use control::{Action, Control, Event, FirewallAction, HostAction};
 use lab::Mode;
+use model::Reduction;
 use model::firewall::{Damage, Engine, Fault, Store};
 use model::net::{Family, PerFamily};
 use model::objects::Name;
@@ -18,6 +20,7 @@ use crate::kernel::Place;
 use crate::time::seconds;
 
 pub use convergence::fresh_rules;
+use withdrawal::KnownEndpoints;
 
 pub const CONVERGENCE: Duration = Duration::from_secs(5);
 
@@ -25,9 +28,11 @@ pub const CONVERGENCE: Duration = Duration::from_secs(5);
 pub struct Checker {
     /// Forgotten when the proxy restarts or stands by.
     term: Term,
-    /// The refused Services that the proxy has said have no rules, and all that are refused.
+    /// The refused Services that the proxy has said serve nobody, and all that are refused.
     without_rules: PerFamily<Vec<Name>>,
     refused: PerFamily<Vec<Name>>,
+    /// It is empty unless the last commit that began could meet a refused Service.
+    known_endpoints: PerFamily<KnownEndpoints>,
     commit_began: PerFamily<Option<Instant>>,
     /// How long the last successful commit took.
     last_took: Duration,
@@ -108,7 +113,9 @@ impl Checker {
                 self.last_took = self.commit_began[*family].map_or(Duration::ZERO, |at| now - at);
                 self.refused[*family] =
                     commit.refused.iter().map(|it| it.service.clone()).collect();
-                let refused = commit.refused.iter().filter(|refusal| !refusal.keeps_old_rules);
+                let refused = commit.refused.iter();
+                let refused =
+                    refused.filter(|it| !matches!(it.reduction, Reduction::Without { .. }));
                 self.without_rules[*family] = refused.map(|it| it.service.clone()).collect();
                 (term.has_committed[*family], term.waiting_since[*family]) = (true, None);
                 term.failed_commits[*family] = 0;
@@ -142,6 +149,13 @@ impl World {
                 checker.term.waiting_since[family].get_or_insert(now);
                 checker.commit_began[family] = Some(now);
                 checker.commits += 1;
+                let may_reduce = request.bisect
+                    || checker.term.failed_commits[family] > 0
+                    || !checker.refused[family].is_empty();
+                checker.known_endpoints[family] = match may_reduce {
+                    true => KnownEndpoints::of(control.cluster()),
+                    false => KnownEndpoints::default(),
+                };
             }
             Action::Firewall(FirewallAction::Remove(store, _)) => checker.removing = Some(*store),
             Action::Firewall(FirewallAction::Reset) => {
