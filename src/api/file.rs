@@ -191,7 +191,7 @@ impl<'a> Reader<'a> {
         let Some(resource) = Resource::named(kind)? else {
             return Ok(());
         };
-        let item = match stream::exceeded_limit(json.len(), document::nesting(json)) {
+        let item = match stream::exceeded_limit(json.len()) {
             Some(limit) => wire::unreadable(resource, json, limit),
             None => self.parser.parse(resource, json),
         };

@@ -6,7 +6,7 @@ use std::io::{self, BufRead};
 
 use serde::Deserialize;
 
-use crate::document::{MAX_NESTING, MIB, Scanner};
+use crate::document::{MIB, Scanner};
 
 pub const MAX_OBJECT_BYTES: usize = 16 * MIB as usize;
 /// An oversized object is skipped. If it has not ended after this many bytes, the whole reply is
@@ -26,7 +26,7 @@ pub enum Error {
     Malformed(String),
 }
 
-/// One JSON value. If it is too large or too deep, `exceeded_limit` says so, and `json` may hold
+/// One JSON value. If it is too large, `exceeded_limit` says so, and `json` may hold
 /// only its start.
 pub struct RawJson<'a> {
     pub json: &'a [u8],
@@ -166,13 +166,12 @@ impl<R: BufRead> Splitter<R> {
         if size == 0 {
             return Err(unexpected(first, "a JSON value"));
         }
-        Ok(RawJson { json: &self.buffer, exceeded_limit: exceeded_limit(size, scanner.deepest) })
+        Ok(RawJson { json: &self.buffer, exceeded_limit: exceeded_limit(size) })
     }
 }
 
-pub fn exceeded_limit(bytes: usize, nesting: usize) -> Option<&'static str> {
-    let too_large = (bytes > MAX_OBJECT_BYTES).then_some("larger than the limit of 16 MiB");
-    too_large.or((nesting > MAX_NESTING).then_some("nested deeper than 64 levels"))
+pub fn exceeded_limit(bytes: usize) -> Option<&'static str> {
+    (bytes > MAX_OBJECT_BYTES).then_some("larger than the limit of 16 MiB")
 }
 
 fn unexpected(byte: u8, expected: &str) -> Error {

@@ -10,10 +10,12 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 pub use scanner::Scanner;
+use scanner::without_deep_values;
 use yaml::RepeatedKey;
 
 pub const MIB: u64 = 1 << 20;
-pub const MAX_NESTING: usize = 64;
+/// No field that the proxy reads is nested this deep, so whatever is deeper can be left out.
+const DEEPEST_READ: usize = 64;
 
 /// Why a file cannot be parsed. No message quotes a value, because the value might be a token.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -28,8 +30,6 @@ pub enum Error {
     Json(String),
     #[error("not valid YAML: {0}")]
     Yaml(String),
-    #[error("nested deeper than {MAX_NESTING} levels")]
-    TooDeep,
     #[error("its YAML aliases expand to more than 16 MiB")]
     AliasesTooLarge,
     #[error("the key {key} is repeated at line {line}; is a `---` missing between two objects?")]
@@ -83,8 +83,7 @@ pub fn parse_integer(text: &str) -> Option<i64> {
     text.strip_suffix(".0").unwrap_or(text).replace('_', "").parse().ok()
 }
 
-/// Converts each non-empty document of `text` to JSON. The caller must check each object against
-/// [`MAX_NESTING`].
+/// Converts each non-empty document of `text` to JSON. That may be nested to any depth.
 pub fn to_json(text: &str) -> Result<Vec<Vec<u8>>, Error> {
     // In a file of objects, a repeated key most often means a forgotten `---`. Accepting it would
     // silently drop a whole object.
@@ -107,10 +106,7 @@ pub fn to_mappings(text: &str) -> Result<Vec<Value>, Error> {
     if documents.is_empty() {
         return Err(Error::Empty);
     }
-    if documents.iter().any(|json| nesting(json) > MAX_NESTING) {
-        return Err(Error::TooDeep);
-    }
-    let mapping = |json: &Vec<u8>| match serde_json::from_slice(json) {
+    let mapping = |json: &Vec<u8>| match serde_json::from_slice(&without_deep_values(json)) {
         Ok(value @ Value::Object(_)) => Ok(without_nulls(value)),
         _ => Err(Error::NotAMapping),
     };
@@ -148,10 +144,4 @@ fn split_json(text: &str) -> serde_json::Result<Vec<Vec<u8>>> {
         start = values.byte_offset();
     }
     Ok(documents)
-}
-
-pub fn nesting(json: &[u8]) -> usize {
-    let mut scanner = Scanner::default();
-    scanner.find_end(json);
-    scanner.deepest
 }

@@ -7,10 +7,12 @@ use std::collections::BTreeMap;
 
 use granit_parser::{Event, Parser, ScalarStyle, StrInput};
 
-use super::{Error, MAX_NESTING, MIB};
+use super::{DEEPEST_READ, Error, MIB, without_deep_values};
 
 /// The most text that aliases may add. Without a limit, a few lines could expand to gigabytes.
 const MAX_ALIAS_BYTES: usize = 16 * MIB as usize;
+/// This bounds the parser's memory. Kubernetes' own parsers stop at 10,000 levels.
+const MAX_NESTING: usize = 200_000;
 const NO_BREAK_SPACE: char = '\u{a0}';
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,7 +36,11 @@ struct Converter<'a> {
 }
 
 pub fn to_json(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Json>, Error> {
-    let events = Parser::new_from_str(text);
+    let options = granit_parser::options! {
+        flow_nesting_limit: MAX_NESTING,
+        block_nesting_limit: MAX_NESTING,
+    };
+    let events = Parser::new_from_str_with_options(text, options);
     let mut reader = Converter {
         events,
         text,
@@ -72,10 +78,11 @@ impl<'a> Converter<'a> {
     /// The next value, or `None` at the end of the sequence or mapping that holds it.
     fn node(&mut self, depth: usize) -> Result<Option<Json>, Error> {
         let (json, anchor) = match self.next()? {
-            // Skip the deeper levels, to bound the recursion. The levels above already exceed
-            // `MAX_NESTING`, so the caller still refuses the object.
-            Event::SequenceStart { .. } | Event::MappingStart { .. } if depth > 2 * MAX_NESTING => {
-                (self.skip_to_end().map(|()| plain(""))?, 0)
+            // Skip the deeper levels, to bound the recursion.
+            Event::SequenceStart { anchor_id, .. } | Event::MappingStart { anchor_id, .. }
+                if depth == DEEPEST_READ =>
+            {
+                (self.skip_to_end().map(|()| plain(""))?, anchor_id)
             }
             Event::Scalar { value, style, anchor_id, tag, .. } => {
                 let is_text = !matches!(style, ScalarStyle::Plain { .. })
@@ -164,7 +171,8 @@ impl<'a> Converter<'a> {
 /// Applies a YAML merge key (`<<`). Its value is one mapping, or a list of mappings in which the
 /// earliest wins.
 fn merge(into: &mut Fields, sources: &[u8]) {
-    let sources = serde_json::from_slice::<serde_json::Value>(sources).unwrap_or_default();
+    let sources = without_deep_values(sources);
+    let sources = serde_json::from_slice::<serde_json::Value>(&sources).unwrap_or_default();
     let sources = sources.as_array().map_or(std::slice::from_ref(&sources), Vec::as_slice);
     for (key, value) in sources.iter().filter_map(serde_json::Value::as_object).flatten() {
         into.entry(quoted(key)).or_insert_with(|| value.to_string().into());

@@ -141,25 +141,29 @@ pub fn bits_of(address: IpAddr) -> u128 {
     }
 }
 
-/// Reads an address as Kubernetes does: leading zeros are decimal, and an IPv4-mapped address
-/// is IPv4.
+/// Reads an address as Kubernetes does: any part may have leading zeros, which in IPv4 are decimal,
+/// and an IPv4-mapped address is IPv4.
 pub fn parse_ip(text: &str) -> Option<IpAddr> {
-    let text = text.trim();
-    if text.contains(':') {
-        return text.parse().ok().map(|address: Ipv6Addr| address.to_canonical());
-    }
-    let mut parts = text.split('.');
-    let mut octets = [0; 4];
-    for octet in &mut octets {
-        *octet = parse_digits(parts.next()?)?;
-    }
-    parts.next().is_none().then_some(octets.into())
+    parse_as_written(text.trim()).map(|address| address.to_canonical())
 }
 
-/// Reads `address/length` and clears the host bits.
+fn parse_as_written(text: &str) -> Option<IpAddr> {
+    let mut plain = String::new();
+    for part in text.split_inclusive([':', '.']) {
+        let digits = part.trim_end_matches([':', '.']);
+        let zeros = digits.len() - digits.trim_start_matches('0').len();
+        plain += &part[zeros.min(digits.len().saturating_sub(1))..];
+    }
+    plain.parse().ok()
+}
+
+/// Reads `address/length` and clears the host bits. A range of IPv4-mapped addresses is IPv4.
 pub fn parse_cidr(text: &str) -> Option<IpNet> {
     let (address, length) = text.trim().split_once('/')?;
-    Some(IpNet::new(parse_ip(address)?, parse_digits(length)?).ok()?.trunc())
+    let range = IpNet::new(parse_as_written(address)?, parse_digits(length)?).ok()?.trunc();
+    let address = range.addr().to_canonical();
+    let host_bits = range.max_prefix_len() - range.prefix_len();
+    IpNet::new(address, Family::of(address).bits().checked_sub(host_bits)?).ok()
 }
 
 fn parse_digits(text: &str) -> Option<u8> {

@@ -35,7 +35,7 @@ pub enum Content {
     Object(Object),
     /// The object needs no rules, as with a headless Service.
     Ignored,
-    /// The object is invalid. Its previous version, if there is one, stays in use.
+    /// The object is one that an API server would not accept. Its previous version, if there is one, stays in use.
     Unreadable,
 }
 

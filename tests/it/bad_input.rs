@@ -173,10 +173,8 @@ fn an_unreadable_object_keeps_its_old_rules_and_holds_up_no_other() {
     let (lab, web, mock, proxy) = set_up();
     mock.answer(LIST, OK, &list("1", std::slice::from_ref(&web.object)));
     let mut watch = mock.answer("watch=true", OK, "");
-    let nested = (0..70).fold(json!(1), |inner, _| json!([inner]));
     for (number, (fields, warning)) in (20..).zip([
         (json!({"spec": {"ports": "many"}}), "not used: invalid type"),
-        (json!({"status": {"x": nested}}), "not used: nested deeper than 64 levels"),
         (
             json!({"status": {"x": "x".repeat(17 << 20)}}),
             "not used: larger than the limit of 16 MiB",
@@ -195,6 +193,35 @@ fn an_unreadable_object_keeps_its_old_rules_and_holds_up_no_other() {
             lab.backend.save().contains(&format!("10.96.0.{number}"))
         });
         lab.from(A).to(web.cluster_ip()).by(Way::IPV4).reaches([X]);
+    }
+}
+
+#[test]
+fn a_service_with_deeply_nested_managed_fields_is_followed() {
+    let lab = Lab::new(crate::BINARY, Backend::Legacy);
+    let mut proxy = lab.start(Kind::Ours, &[]);
+    let web = lab.deploy(Service::new("web", 10).with_load_balancer("VIP").on([X]));
+    let outside = lab.from(OUTSIDE).to(web.load_balancer()).by([Way::TCP4]);
+    outside.reaches([X]);
+    // This is deeper than the 128 levels that `serde_json` reads into a value.
+    let nested = (0..200).fold(json!({}), |inner, _| json!({"f:x": inner}));
+    let manager = json!({
+        "manager": "deep", "operation": "Apply", "apiVersion": "v1",
+        "fieldsType": "FieldsV1", "fieldsV1": nested,
+    });
+    let web = lab.deploy(web.with(json!({
+        "metadata": {"managedFields": [manager]},
+        "spec": {"loadBalancerSourceRanges": ["203.0.113.0/25"]},
+    })));
+    let stored = lab.api().request("GET", &api_server::path_of(&web.object), &Value::Null);
+    assert!(stored.is_null(), "the server has dropped the nested fields: {stored}");
+    // The Service comes in a watch first, and then in a list.
+    for _start in 0..2 {
+        outside.gets_no_answer();
+        lab.from(A).to(web.cluster_ip()).reaches([X]);
+        assert_eq!(proxy.times_logged("not used"), 0);
+        proxy.stop();
+        proxy = lab.start(Kind::Ours, &[]);
     }
 }
 

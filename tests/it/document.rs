@@ -55,11 +55,23 @@ fn an_invalid_byte_is_refused_where_it_would_hide_a_field() {
 }
 
 #[test]
+fn a_field_may_be_nested_to_any_depth() {
+    let flow = "[{\"]\": ".repeat(50_000) + "1" + &"}]".repeat(50_000);
+    let aliases: String =
+        (1..300).map(|level| format!("a{level}: &a{level} [*a{}]\n", level - 1)).collect();
+    for text in [
+        format!("{{\"deep\": {flow}, \"b\": [2]}}"),
+        format!("deep: {flow}\nb: [2]"),
+        format!("deep:\n{}x\nb: [2]", "- ".repeat(100_000)),
+        format!("a0: &a0 x\n{aliases}<<: {{deep: *a299, b: [2]}}"),
+    ] {
+        assert_eq!(to_mapping(&text).unwrap()["b"], json!([2]), "{}", &text[..20]);
+    }
+}
+
+#[test]
 fn hostile_documents_are_refused_by_cause() {
-    let deep_json = "[".repeat(65) + &"]".repeat(65);
-    assert_eq!(to_mapping(&deep_json), Err(Error::TooDeep));
-    assert_eq!(to_mapping(&"- ".repeat(200)), Err(Error::TooDeep));
-    assert!(to_mapping(&"- ".repeat(100_000)).is_err());
+    assert!(matches!(to_json(&"- ".repeat(300_000)), Err(Error::Yaml(_))));
     assert!(matches!(to_json("kind: A\nkind: B\n"), Err(Error::RepeatedKey { line: 2, .. })));
     let mut bomb = "a0: &a0 [x]\n".to_owned();
     for level in 1..12 {

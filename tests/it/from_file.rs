@@ -3,7 +3,7 @@
 use edge_kube_proxy::api::file::Reader;
 use edge_kube_proxy::api::stream;
 use model::objects::Object;
-use model::source::Content;
+use model::source::{Content, Item};
 
 fn names(text: &str) -> Result<Vec<String>, String> {
     let mut reader = Reader::new("me");
@@ -29,20 +29,31 @@ fn documents_lists_and_typed_lists_read_alike() {
     assert!(names("kind: Service\n---\nhello").unwrap_err().starts_with("document 2: not a Kub"));
 }
 
+/// Reads a Service that has `filler` in a field that the proxy skips, and then a plain one.
+fn read_with(prefix: &str, filler: &str) -> Item {
+    let odd = format!(
+        r#"{{"a": {filler}, "metadata": {{"name": "odd"}}, "spec": {{"clusterIP": "10.0.0.1"}}, "kind": "Service"}}"#
+    );
+    let good = r#"{"kind": "Service", "metadata": {"name": "good"}}"#;
+    let mut reader = Reader::new("me");
+    reader.add(&format!(r#"{prefix}{{"items": [{odd}, {good}], "kind": "List"}}"#)).unwrap();
+    let [odd, good] = reader.finish().try_into().unwrap();
+    assert_eq!((&*odd.name, &*good.name), ("default/odd", "default/good"));
+    odd
+}
+
 #[test]
-fn an_object_over_a_limit_is_skipped_by_name_wherever_its_kind_stands() {
-    let large = format!("\"{}\"", "x".repeat(stream::MAX_OBJECT_BYTES));
-    let deep = "[".repeat(200) + &"]".repeat(200);
-    for (filler, prefix, limit) in
-        [(&large, "", "16 MiB"), (&deep, "", "64 levels"), (&deep, "# YAML\n", "64 levels")]
-    {
-        let odd = format!(r#"{{"a": {filler}, "metadata": {{"name": "odd"}}, "kind": "Service"}}"#);
-        let good = r#"{"kind": "Service", "metadata": {"name": "good"}}"#;
-        let mut reader = Reader::new("me");
-        reader.add(&format!(r#"{prefix}{{"items": [{odd}, {good}], "kind": "List"}}"#)).unwrap();
-        let [odd, good] = reader.finish().try_into().unwrap();
-        assert_eq!((&*odd.name, odd.content), ("default/odd", Content::Unreadable));
-        assert!(odd.warning.unwrap().ends_with(limit) && &*good.name == "default/good");
+fn an_object_over_the_limit_is_skipped_by_name_wherever_its_kind_stands() {
+    let odd = read_with("", &format!("\"{}\"", "x".repeat(stream::MAX_OBJECT_BYTES)));
+    assert_eq!(odd.content, Content::Unreadable);
+    assert!(odd.warning.unwrap().ends_with("16 MiB"));
+}
+
+#[test]
+fn a_skipped_field_may_be_nested_to_any_depth() {
+    for (prefix, depth) in [("", 1_000_000), ("# YAML\n", 100_000)] {
+        let odd = read_with(prefix, &("[".repeat(depth) + &"]".repeat(depth)));
+        assert!(matches!(odd.content, Content::Object(_)) && odd.warning.is_none());
     }
 }
 

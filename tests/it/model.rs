@@ -126,4 +126,8 @@ fn addresses_are_read_as_kubernetes_reads_them() {
         assert_eq!(parse_ip(bad), None, "{bad}");
     }
     assert_eq!(parse_cidr("10.0.0.0/33"), None);
+    assert_eq!(parse_ip("000fd00:0000000::00010"), "fd00::10".parse().ok());
+    assert_eq!(parse_ip("::ffff:010.0.00.1"), "10.0.0.1".parse().ok());
+    assert_eq!(parse_cidr("::ffff:192.0.2.9/120"), "192.0.2.0/24".parse().ok());
+    assert_eq!(parse_cidr("::ffff:192.0.2.9/24"), "::/24".parse().ok());
 }

@@ -40,9 +40,9 @@ fn no_prefix_of_a_list_passes_for_a_list() {
 
 #[test]
 fn an_object_over_a_limit_is_skipped_and_an_endless_one_refused() {
-    let (deep, large) = ("[".repeat(65) + &"]".repeat(65), "x".repeat(MAX_OBJECT_BYTES));
+    let (deep, large) = ("[".repeat(99_999) + &"]".repeat(99_999), "x".repeat(MAX_OBJECT_BYTES));
     let list = format!(r#"{{"items":[{deep},"{large}",1]}}"#);
-    let expected = ["nested deeper than 64 levels", "larger than the limit of 16 MiB", "1"];
+    let expected = [&deep, "larger than the limit of 16 MiB", "1"];
     assert_eq!(items(list.as_bytes(), 4096).unwrap(), expected);
     let endless = br#"{"items":[{"a":""#.chain(io::repeat(b'x'));
     assert!(items(endless, 65536).unwrap_err().contains("does not end"));

@@ -114,8 +114,10 @@ fn convert(parser: &mut Parser, wire: &Wire) -> Result<Option<Service>, Validati
             .then(|| ranges.iter().filter_map(|text| parser.range("source range", text)).collect()),
         internal_policy: policy(parser, "internalTrafficPolicy", &spec.internal_traffic_policy),
         external_policy,
-        health_check_port: (spec.health_check_node_port.port("healthCheckNodePort")?)
-            .filter(|_| is_balancer && external_policy == Policy::Local),
+        health_check_port: match is_balancer && external_policy == Policy::Local {
+            true => spec.health_check_node_port.port("healthCheckNodePort")?,
+            false => None,
+        },
         affinity_seconds: affinity_seconds(parser, spec)?,
     }))
 }
