@@ -1,45 +1,43 @@
 //! Authenticated requests to the API server.
 
 use std::io::{BufRead, BufReader, Read};
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use model::source::{Cause, Failure};
+use model::source::{Cause, Failure, Server};
 use rustls::pki_types::ServerName;
 use serde_json::Value;
 use ureq::http::{Request, Response, Uri};
 
 use super::credentials::{self, ExecCredential};
+use super::handshake::Tls;
 use super::kubeconfig::{Access, Credential, Exec, Location};
-use super::link::{Link, Role};
 use super::peer::Peer;
 use super::proxy::{Proxy, Scheme};
-use super::transport::{Dialer, Tls};
+use super::transport::{Line, Patience, Route};
 use super::wire::shorten;
 use super::{AccessError, tls};
 use crate::clock;
 
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_ERROR_BODY: u64 = 16 * 1024;
 
-/// A client of the API server. Its clones share the [`Link`], the TLS sessions and the credential
-/// from an `exec` plugin.
+/// A client of the API server. Its clones share the TLS settings and the credential from an `exec`
+/// plugin.
 #[derive(Clone)]
 pub struct Client {
     location: Location,
     issued: Arc<Mutex<Option<ExecCredential>>>,
-    /// The cached dialer, with the settings that it was built from.
-    dialer: Arc<Mutex<Option<(Access, Dialer)>>>,
-    link: Link,
+    /// The cached route, with the settings that it was built from.
+    route: Arc<Mutex<Option<(Access, Route)>>>,
 }
 
 /// Makes one thread's requests. It reuses one connection for as long as the TLS settings stay the
 /// same.
 pub struct Channel {
     client: Client,
-    role: Role,
     agent: Option<(Access, ureq::Agent)>,
-    idle_seconds: Arc<AtomicU32>,
+    line: Line,
 }
 
 /// Makes requests with the credentials that the files held when the session was created.
@@ -58,14 +56,13 @@ pub type Body = Box<dyn BufRead + Send>;
 
 impl Client {
     pub fn new(location: Location) -> Client {
-        let (issued, dialer, link) = Default::default();
-        Client { location, issued, dialer, link }
+        Client { location, issued: Arc::default(), route: Arc::default() }
     }
 
     /// Reads and checks every file, without running a plugin or connecting.
     pub fn check(&self) -> Result<Access, Failure> {
         let access = self.location.read()?;
-        dialer(&access, &self.link)?;
+        route(&access)?;
         Ok(access)
     }
 
@@ -74,13 +71,14 @@ impl Client {
         self.location.read()
     }
 
-    pub fn channel(&self, role: Role) -> Channel {
-        Channel { client: self.clone(), role, agent: None, idle_seconds: Arc::default() }
+    pub fn channel(&self) -> Channel {
+        Channel { client: self.clone(), agent: None, line: Line::default() }
     }
 
     /// Creates a session on a connection of its own, which closes when the session is dropped.
-    pub fn session(&self, idle_timeout: Duration) -> Result<Session, Failure> {
-        self.channel(Role::Secondary).session(idle_timeout)
+    /// Once a reply has begun, it times out after this much `silence`.
+    pub fn session(&self, silence: Duration) -> Result<Session, Failure> {
+        self.channel().session(Patience { answer: ANSWER_TIMEOUT, silence, restarts: None })
     }
 
     fn run_plugin(&self, exec: &Exec) -> Result<Credential, Failure> {
@@ -93,20 +91,19 @@ impl Client {
         Ok(issued.insert(fresh).credential.clone())
     }
 
-    fn dialer_for(&self, access: &Access) -> Result<Dialer, AccessError> {
-        let mut kept = self.dialer.lock().unwrap_or_else(PoisonError::into_inner);
+    fn route_for(&self, access: &Access) -> Result<Route, AccessError> {
+        let mut kept = self.route.lock().unwrap_or_else(PoisonError::into_inner);
         let current = match kept.take().filter(|(made_from, _)| made_from == access) {
             Some(current) => current,
-            None => (access.clone(), dialer(access, &self.link)?),
+            None => (access.clone(), route(access)?),
         };
         Ok(kept.insert(current).1.clone())
     }
 }
 
 impl Channel {
-    /// Reads the credential files again, and creates a session. Once a reply has begun, it times
-    /// out after `idle_timeout` without data.
-    pub fn session(&mut self, idle_timeout: Duration) -> Result<Session, Failure> {
+    /// Reads the credential files again, and creates a session.
+    pub(super) fn session(&mut self, patience: Patience) -> Result<Session, Failure> {
         let mut access = self.client.location.read()?;
         // Take the expiry before running the plugin. A plugin renews its credential itself, so that
         // expiry needs no warning.
@@ -117,19 +114,18 @@ impl Channel {
         }
         // Leave the token out of the comparison below, because a new token needs no new connection.
         let authorization = access.credential.authorization.take();
-        let dialer = self.client.dialer_for(&access)?;
-        let (is_secure, is_loopback) = (dialer.tls.is_some(), dialer.server.is_loopback());
-        self.idle_seconds.store(idle_timeout.as_secs() as u32, Ordering::Relaxed);
+        let route = self.client.route_for(&access)?;
+        let is_secure = route.tls.is_some();
+        self.line.lock().patience = patience;
         self.agent.take_if(|(made_from, _)| *made_from != access);
-        let (_, agent) = self.agent.get_or_insert_with(|| {
-            let (role, idle_seconds) = (self.role, self.idle_seconds.clone());
-            (access.clone(), Dialer { role, idle_seconds, ..dialer }.into_agent())
-        });
+        let (_, agent) =
+            self.agent.get_or_insert_with(|| (access.clone(), route.into_agent(self.line.clone())));
         Ok(Session {
             client: self.client.clone(),
             // Never send the token over plain HTTP.
             authorization: authorization.filter(|_| is_secure),
-            compress: !access.disable_compression && !is_loopback,
+            // A server at a loopback address may be a balancer in front of a slow link, as on k3s.
+            compress: !access.disable_compression,
             agent: agent.clone(),
             server: access.server,
             impersonation: access.impersonation,
@@ -138,19 +134,20 @@ impl Channel {
         })
     }
 
-    pub fn link(&self) -> &Link {
-        &self.client.link
+    /// How the server that has answered last compares with the one at the previous call.
+    pub fn compare_server(&self) -> Server {
+        std::mem::take(&mut self.line.lock().server)
     }
 
     /// Forgets the TLS sessions and the host's CA bundle, so that the next attempt after a failed
     /// handshake starts clean.
     pub fn reset_tls(&mut self) {
         self.agent = None;
-        *self.client.dialer.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *self.client.route.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
 }
 
-fn dialer(access: &Access, link: &Link) -> Result<Dialer, AccessError> {
+fn route(access: &Access) -> Result<Route, AccessError> {
     let secure = access.server.starts_with("https:");
     let server = (access.server.parse::<Uri>().ok())
         .and_then(|uri| Peer::of(&uri, if secure { 443 } else { 80 }))
@@ -164,16 +161,13 @@ fn dialer(access: &Access, link: &Link) -> Result<Dialer, AccessError> {
     let environment = |name: &str| std::env::var(name).ok();
     let proxy = Proxy::choose(access.proxy_url.as_deref(), &server, secure, environment)?;
     let name = access.server_name.as_ref().unwrap_or(&server.host);
-    Ok(Dialer {
+    Ok(Route {
         tls: secure.then(|| tls_for(access, name)).transpose()?,
         proxy_tls: (proxy.as_ref().filter(|proxy| proxy.scheme == Scheme::Https))
             .map(|proxy| tls_for(&proxy_trust(access), &proxy.peer.host))
             .transpose()?,
         server,
         proxy,
-        link: link.clone(),
-        role: Role::Secondary,
-        idle_seconds: Arc::default(),
     })
 }
 
@@ -250,11 +244,15 @@ impl Session {
     }
 
     fn transport_failure(&self, error: ureq::Error) -> Failure {
-        let ureq::Error::Io(error) = error else {
-            return Cause::BadReply.because(format!("the reply is not valid HTTP: {error}"));
+        let (error, was_sent): (&(dyn std::error::Error + 'static), _) = match &error {
+            ureq::Error::Io(error) => (error, true),
+            ureq::Error::Other(error) => (&**error, false),
+            _ => return Cause::BadReply.because(format!("the reply is not valid HTTP: {error}")),
         };
-        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        let inner = error.downcast_ref().and_then(std::io::Error::get_ref);
+        match inner.and_then(|inner| inner.downcast_ref()) {
             Some(handshake) => tls::explain(handshake),
+            None if was_sent => Cause::Unanswered.because(error),
             None if self.in_cluster => Cause::Unreachable.because(format!(
                 "{error}. If that is a ClusterIP, it works only once this proxy has written its \
                  rules; give --kubeconfig with the API server's real address"

@@ -3,13 +3,14 @@
 mod access_error;
 pub mod certificates;
 pub mod client;
+mod connect;
 pub mod credentials;
 pub mod event_series;
 pub mod events;
 pub mod file;
+mod handshake;
 pub mod kubeconfig;
-mod last_change;
-mod link;
+mod list;
 mod peer;
 mod proxy;
 mod resolver;

@@ -37,7 +37,7 @@ pub fn client_config(access: &Access) -> Result<(Arc<ClientConfig>, Arc<Verifier
         .with_safe_default_protocol_versions()?
         .dangerous()
         .with_custom_certificate_verifier(verifier.clone());
-    let mut config = match (&access.credential.certificate, &access.credential.key) {
+    let config = match (&access.credential.certificate, &access.credential.key) {
         (Some(certificate), key) => {
             let identity = identity(certificate, key.as_ref().unwrap_or(certificate), &provider)?;
             builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity)))
@@ -45,9 +45,6 @@ pub fn client_config(access: &Access) -> Result<(Arc<ClientConfig>, Arc<Verifier
         (None, Some(key)) => return Err(AccessError::KeyWithoutCertificate.within(&key.origin)),
         (None, None) => builder.with_no_client_auth(),
     };
-    // A small session cache is enough for one server. Resuming saves traffic, because no
-    // certificates are sent.
-    config.resumption = rustls::client::Resumption::in_memory_sessions(16);
     Ok((Arc::new(config), verifier))
 }
 

@@ -1,34 +1,36 @@
-//! The TCP and TLS transport that ureq sends its requests over. ureq's own has no TCP keepalive,
-//! cannot override the server name, and panics on some client certificates that Go accepts.
+//! The transport that ureq sends its requests over. ureq's own cannot notice a dead path, cannot
+//! override the server name, and panics on some client certificates that Go accepts.
 
 use std::fmt;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, ClientConnection, HandshakeKind, StreamOwned};
-
+use model::source::{DEAD_PATH_WITHIN, Restarts, Server};
+use rustls::{ClientConnection, StreamOwned};
+use socket2::{SockRef, TcpKeepalive};
 use ureq::http::Uri;
 use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{
     Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport,
 };
 
-use super::link::{Link, Role};
+use super::connect::connect;
+use super::handshake::{Handshakes, Tls};
 use super::peer::Peer;
 use super::proxy::Proxy;
 use super::resolver;
-use super::verifier::Verifier;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
-/// How long to wait for the handshake, and for the first byte of a reply. The primary connection's
-/// keepalives detect a dead link sooner.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
-/// Only a watch has an idle timeout above this, so a longer timeout identifies a watch.
-const LONG_SILENCE_SECONDS: u32 = 60;
+/// How long to wait for each answer during a handshake, and for a write.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A silent connection is pinged this often. That is below the idle limits of NAT routers and load
+/// balancers, which suit kube-proxy's ping of every 30 s.
+const PING_AFTER: Duration = Duration::from_secs(22);
+/// A connection that cannot be pinged sends a TCP keepalive after this long, and then each second.
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(20);
+/// A read wakes up this often, since the kernel's longer timers are late by up to an eighth.
+const TICK: Duration = Duration::from_secs(1);
 /// How long an unused connection is kept. That is longer than any backoff between two requests, and
 /// shorter than the API server's own idle timeout.
 const KEEP_IDLE: Duration = Duration::from_secs(80);
@@ -36,30 +38,72 @@ const KEEP_IDLE: Duration = Duration::from_secs(80);
 const USER_AGENT: &str = concat!("kube-proxy/v1.34.3 edge-kube-proxy/", env!("CARGO_PKG_VERSION"));
 const BUFFER_BYTES: usize = 16 * 1024;
 
+/// How to reach the server.
 #[derive(Clone)]
-pub struct Tls {
-    pub config: Arc<ClientConfig>,
-    pub name: ServerName<'static>,
-    pub verifier: Arc<Verifier>,
-}
-
-#[derive(Clone)]
-pub struct Dialer {
+pub struct Route {
     pub server: Peer,
     pub tls: Option<Tls>,
     pub proxy: Option<Proxy>,
     pub proxy_tls: Option<Tls>,
-    pub link: Link,
-    pub role: Role,
-    /// The read timeout once a reply has begun, in seconds. Each request sets its own.
-    pub idle_seconds: Arc<AtomicU32>,
 }
 
-trait Stream: Read + Write + Send + Sync {}
-impl<T: Read + Write + Send + Sync> Stream for T {}
+/// When to give a request up.
+#[derive(Clone, Default)]
+pub struct Patience {
+    /// The longest wait for the reply to begin.
+    pub answer: Duration,
+    /// The longest silence after that.
+    pub silence: Duration,
+    /// A watch is also given up when another watcher suspects a restart.
+    pub restarts: Option<Restarts>,
+}
 
-impl Dialer {
-    pub fn into_agent(self) -> ureq::Agent {
+/// What a channel shares with its connection, which ureq owns.
+#[derive(Clone, Default)]
+pub struct Line(Arc<Mutex<LineState>>);
+
+#[derive(Default)]
+pub struct LineState {
+    pub patience: Patience,
+    /// The least that any new connection has proved, since the channel last asked.
+    pub server: Server,
+}
+
+impl Line {
+    pub fn lock(&self) -> MutexGuard<'_, LineState> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+trait Stream: Read + Write + Send + Sync {
+    /// Sends something that the peer's application never sees. Returns false if there is no way to.
+    fn ping(&mut self) -> io::Result<bool>;
+}
+
+impl Stream for TcpStream {
+    fn ping(&mut self) -> io::Result<bool> {
+        Ok(false)
+    }
+}
+
+impl Stream for StreamOwned<ClientConnection, Box<dyn Stream>> {
+    /// A load balancer counts the KeyUpdate of TLS 1.3 as traffic, but not a TCP keepalive.
+    fn ping(&mut self) -> io::Result<bool> {
+        let is_queued = self.conn.refresh_traffic_keys().is_ok();
+        self.flush().map(|()| is_queued)
+    }
+}
+
+struct Dialer {
+    server: Peer,
+    tls: Option<Handshakes>,
+    proxy: Option<Proxy>,
+    proxy_tls: Option<Handshakes>,
+    line: Line,
+}
+
+impl Route {
+    pub fn into_agent(self, line: Line) -> ureq::Agent {
         let config = ureq::Agent::config_builder()
             .http_status_as_error(false)
             .max_redirects(0)
@@ -69,84 +113,108 @@ impl Dialer {
             .user_agent(USER_AGENT)
             .accept("application/json")
             .build();
-        ureq::Agent::with_parts(config, self, ResolveLater)
+        let Route { server, tls, proxy, proxy_tls } = self;
+        let [tls, proxy_tls] = [tls, proxy_tls].map(|tls| tls.as_ref().map(Handshakes::new));
+        ureq::Agent::with_parts(
+            config,
+            Dialer { server, tls, proxy, proxy_tls, line },
+            ResolveLater,
+        )
     }
+}
 
+impl Dialer {
     fn dial(&self) -> io::Result<Connection> {
-        let socket =
-            Arc::new(connect(self.proxy.as_ref().map_or(&self.server, |proxy| &proxy.peer))?);
-        self.link.register(&socket, self.role)?;
+        let Peer { host, port } = self.proxy.as_ref().map_or(&self.server, |proxy| &proxy.peer);
+        let socket = connect(resolver::resolve(host, *port)?)?;
+        socket.set_nodelay(true)?;
+        socket.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
+        socket.set_write_timeout(Some(HANDSHAKE_TIMEOUT))?;
+        let keepalive = TcpKeepalive::new().with_time(KEEPALIVE_AFTER).with_interval(TICK);
+        SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
         let mut stream: Box<dyn Stream> = Box::new(socket.try_clone()?);
         if let Some(proxy) = &self.proxy {
-            stream = secure(stream, self.proxy_tls.as_ref(), &self.link)?;
+            (stream, _) = secure(stream, self.proxy_tls.as_ref())?;
             proxy.tunnel(&mut stream, &self.server)?;
         }
+        let (stream, server) = secure(stream, self.tls.as_ref())?;
+        socket.set_read_timeout(Some(TICK))?;
+        let mut line = self.line.lock();
+        line.server = line.server.min(server);
         Ok(Connection {
-            stream: secure(stream, self.tls.as_ref(), &self.link)?,
+            stream,
             socket,
             buffers: LazyBuffers::new(BUFFER_BYTES, BUFFER_BYTES),
-            idle_seconds: self.idle_seconds.clone(),
-            primary_of: (self.role == Role::Primary).then(|| self.link.clone()),
-            awaiting_answer: false,
+            line: self.line.clone(),
+            awaits_answer: false,
             is_tls: self.tls.is_some(),
         })
     }
 }
 
-fn connect(peer: &Peer) -> io::Result<TcpStream> {
-    let mut last = Err(io::Error::other("the host name resolves to no address"));
-    for address in resolver::resolve(&peer.host, peer.port)? {
-        last = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT);
-        if last.is_ok() {
-            break;
-        }
-    }
-    let socket = last?;
-    socket.set_nodelay(true)?;
-    socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
-    socket.set_write_timeout(Some(ANSWER_TIMEOUT))?;
-    Ok(socket)
-}
-
 fn secure(
     mut stream: Box<dyn Stream>,
-    tls: Option<&Tls>,
-    link: &Link,
-) -> io::Result<Box<dyn Stream>> {
-    let Some(tls) = tls else { return Ok(stream) };
-    let mut session =
-        ClientConnection::new(tls.config.clone(), tls.name.clone()).map_err(io::Error::other)?;
-    session.complete_io(&mut stream)?;
-    let was_resumed = session.handshake_kind() == Some(HandshakeKind::Resumed);
-    link.count_handshake(was_resumed);
-    if was_resumed {
-        let chain = session.peer_certificates().unwrap_or_default();
-        tls.verifier.verify_again(chain, &tls.name).map_err(io::Error::other)?;
-    }
-    Ok(Box::new(StreamOwned::new(session, stream)))
+    tls: Option<&Handshakes>,
+) -> io::Result<(Box<dyn Stream>, Server)> {
+    let Some(tls) = tls else { return Ok((stream, Server::Unknown)) };
+    let (session, server) = tls.perform(&mut stream)?;
+    Ok((Box::new(StreamOwned::new(session, stream)), server))
 }
 
 impl Connector for Dialer {
     type Out = Connection;
 
+    /// Fails with [`ureq::Error::Other`], which tells the caller that no request was sent.
     fn connect(
         &self,
         _: &ConnectionDetails,
         _: Option<()>,
     ) -> Result<Option<Connection>, ureq::Error> {
-        Ok(Some(self.dial().map_err(describe_timeout)?))
+        self.dial().map(Some).map_err(|error| ureq::Error::Other(reword(error).into()))
     }
 }
 
-pub struct Connection {
+struct Connection {
     stream: Box<dyn Stream>,
-    socket: Arc<TcpStream>,
+    socket: TcpStream,
     buffers: LazyBuffers,
-    idle_seconds: Arc<AtomicU32>,
-    /// Set only on the primary connection, which closes the link's other connections when it fails.
-    primary_of: Option<Link>,
-    awaiting_answer: bool,
+    line: Line,
+    awaits_answer: bool,
     is_tls: bool,
+}
+
+impl Connection {
+    fn read(&mut self) -> io::Result<usize> {
+        let Patience { answer, silence, restarts } = self.line.lock().patience.clone();
+        let (began, limit) = (Instant::now(), if self.awaits_answer { answer } else { silence });
+        let mut pinged_at = began;
+        loop {
+            if restarts.as_ref().is_some_and(Restarts::is_unlisted) {
+                return Err(io::Error::other("the server may have restarted"));
+            }
+            match self.stream.read(self.buffers.input_append_buf()) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error)
+                    if error.kind() == io::ErrorKind::WouldBlock && began.elapsed() < limit => {}
+                result => return result,
+            }
+            if pinged_at.elapsed() >= PING_AFTER {
+                pinged_at = Instant::now();
+                self.ping()?;
+            }
+        }
+    }
+
+    /// The kernel ends the connection unless the ping is acknowledged in time. A peer may put its
+    /// own KeyUpdate off, so that is not waited for.
+    fn ping(&mut self) -> io::Result<()> {
+        if self.stream.ping()? {
+            let socket = SockRef::from(&self.socket);
+            socket.set_keepalive(false)?;
+            socket.set_tcp_user_timeout(Some(DEAD_PATH_WITHIN - PING_AFTER))?;
+        }
+        Ok(())
+    }
 }
 
 impl Transport for Connection {
@@ -155,38 +223,15 @@ impl Transport for Connection {
     }
 
     fn transmit_output(&mut self, amount: usize, _: NextTimeout) -> Result<(), ureq::Error> {
-        self.socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
-        self.awaiting_answer = true;
-        self.stream.write_all(&self.buffers.output()[..amount]).map_err(describe_timeout)?;
-        Ok(self.stream.flush().map_err(describe_timeout)?)
+        SockRef::from(&self.socket).set_tcp_user_timeout(Some(DEAD_PATH_WITHIN))?;
+        self.awaits_answer = true;
+        self.stream.write_all(&self.buffers.output()[..amount]).map_err(reword)?;
+        Ok(self.stream.flush().map_err(reword)?)
     }
 
     fn await_input(&mut self, _: NextTimeout) -> Result<bool, ureq::Error> {
-        let amount = loop {
-            match self.stream.read(self.buffers.input_append_buf()) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => {
-                    let is_link_down = match error.kind() {
-                        // The server closed this connection on purpose, so the link works.
-                        io::ErrorKind::UnexpectedEof => false,
-                        // A list that times out may just be slow. A watch that the server failed to
-                        // end on time means that the link has stalled.
-                        io::ErrorKind::WouldBlock => {
-                            !self.awaiting_answer
-                                && self.idle_seconds.load(Ordering::Relaxed) > LONG_SILENCE_SECONDS
-                        }
-                        _ => true,
-                    };
-                    self.primary_of.iter().filter(|_| is_link_down).for_each(Link::close_all);
-                    return Err(describe_timeout(error).into());
-                }
-                Ok(amount) => break amount,
-            }
-        };
-        if std::mem::take(&mut self.awaiting_answer) {
-            let seconds = self.idle_seconds.load(Ordering::Relaxed);
-            self.socket.set_read_timeout(Some(Duration::from_secs(seconds.into())))?;
-        }
+        let amount = self.read().map_err(reword)?;
+        self.awaits_answer = false;
         self.buffers.input_appended(amount);
         Ok(amount > 0)
     }
@@ -204,11 +249,15 @@ impl Transport for Connection {
     }
 }
 
-/// Rewords a socket's timeout, whose own message is "Resource temporarily unavailable".
-fn describe_timeout(error: io::Error) -> io::Error {
+/// Rewords the errors whose own messages say nothing to an operator, such as "Resource temporarily
+/// unavailable" for a timeout.
+fn reword(error: io::Error) -> io::Error {
     match error.kind() {
         io::ErrorKind::WouldBlock => {
             io::Error::new(io::ErrorKind::TimedOut, "the server went silent")
+        }
+        kind @ io::ErrorKind::UnexpectedEof => {
+            io::Error::new(kind, "the server closed the connection")
         }
         _ => error,
     }

@@ -2,10 +2,12 @@
 //! proxy, or the installed environment file and the snapshot.
 
 use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
 
 use control::Origin;
 use model::objects::{Kind, Object};
-use model::source::{Cause, Failure, ROLE_FIX};
+use model::source::{Cause, Content, Failure, Item, ROLE_FIX};
 use model::{Cluster, ListBuffer};
 
 use super::Error;
@@ -15,11 +17,13 @@ use crate::api::kubeconfig::Location;
 use crate::api::snapshot::Snapshot;
 use crate::api::watch::Watcher;
 use crate::config::{self, Config, Invocation, Values};
-use crate::document;
 use crate::status::socket::{self, ProxyState};
+use crate::{document, threads};
 
 const ENVIRONMENT_FILE: &str = "/etc/default/edge-kube-proxy";
 const ARGUMENTS_VARIABLE: &str = "EDGE_KUBE_PROXY_ARGS";
+/// How long to wait for the Node once the Services are listed.
+const LATE_NODE: Duration = Duration::from_secs(5);
 
 pub struct Sources {
     pub settings: Config,
@@ -114,15 +118,37 @@ impl From<Failure> for Error {
     }
 }
 
+/// If the Node cannot be read, the cluster has a warning about it in its place.
 pub fn list_once(settings: &Config) -> Result<Cluster, Failure> {
     if let Some(path) = &settings.from_file {
         return file::read(path, &settings.node_name).map(Cluster::of);
     }
     let client = Client::new(Location::of(settings));
+    let (name, (sender, node)) = (&settings.node_name, mpsc::channel());
+    let (node_client, node_name) = (client.clone(), name.clone());
+    let _no_thread_is_no_answer = threads::spawn("node", move || {
+        let mut updates = Vec::new();
+        let listed =
+            Watcher::new(&node_client, Kind::Node, &node_name, |it| updates.push(it)).list(false);
+        let _too_late = sender.send(listed.map(|_| updates).map_err(|failure| failure.message));
+    });
     let (mut list_buffer, mut cluster) = (ListBuffer::default(), Cluster::default());
-    for kind in Kind::ALL {
-        let accept = |update| list_buffer.accept(update, &mut cluster);
-        Watcher::new(client.clone(), kind, &settings.node_name, accept).list()?;
+    let mut accept = |update| list_buffer.accept(update, &mut cluster);
+    for kind in [Kind::Service, Kind::Slice] {
+        Watcher::new(&client, kind, name, &mut accept).list(false)?;
+    }
+    match node.recv_timeout(LATE_NODE).unwrap_or(Err("listing nodes takes too long".into())) {
+        Ok(updates) => updates.into_iter().for_each(accept),
+        Err(cause) => {
+            list_buffer.go_on_without_node(&mut cluster);
+            let (kind, warning) = (Kind::Node, Some(format!("not read: {cause}")));
+            cluster.put(Item {
+                kind,
+                name: name.as_str().into(),
+                content: Content::Unreadable,
+                warning,
+            });
+        }
     }
     Ok(cluster)
 }

@@ -6,6 +6,7 @@
 //! starts whatever the state calls for. This file only connects the parts.
 
 pub mod engine;
+mod freshness;
 mod host;
 mod ipvs;
 mod job;
@@ -177,7 +178,9 @@ impl Control {
     }
 
     fn advance(&mut self, step: &mut Step) {
+        let origin = self.source.origin;
         self.source.advance(step);
+        self.take_changes(origin, step.now);
         if step.is_due(self.poll_at) {
             self.poll(step);
         }

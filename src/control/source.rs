@@ -3,12 +3,13 @@
 use std::time::{Duration, Instant};
 
 use log::Level;
-use model::objects::Object;
+use model::objects::{Kind, Object};
 use model::settings::Settings;
-use model::source::{Cause, Failure, ROLE_FIX, ROLES_LOAD_WITHIN, Update};
+use model::source::Update;
 use model::{Cluster, ListBuffer, NODE_NAME_FIX, roughly};
 use serde::{Deserialize, Serialize};
 
+use crate::freshness::Freshness;
 use crate::job::{Backoff, Job};
 use crate::step::Step;
 use crate::{Action, Fatal, HostAction, LoadedSnapshot, Problem, Reason, timers};
@@ -34,16 +35,14 @@ pub(crate) struct Source {
     started: Instant,
     /// When to stop waiting for the first lists and read the snapshot. It is `None` afterwards.
     give_up_at: Option<Instant>,
-    /// Both are indexed by `Kind`.
-    watching: [bool; 3],
-    refused: [bool; 3],
-    /// Since when the objects may be out of date, and how old they already were then.
-    stale: Option<(Instant, Duration)>,
-    refused_since: Option<Instant>,
+    /// When the first Services stop waiting for the Node.
+    node_due: Option<Instant>,
+    /// Indexed by `Kind`.
+    freshness: [Freshness; 3],
     pub credential_expiry: Option<f64>,
     pub failures: u64,
-    /// The last failure, with how many there have been since all watches were last open.
-    outage: Option<(Failure, u32)>,
+    /// How many of the failures belong to the present outage.
+    attempts: u32,
     /// The revision of the cluster that is in the snapshot, or is being written to it.
     saved_revision: Option<u64>,
     /// The job that writes the snapshot. It also holds a failure to read it, until a write
@@ -54,7 +53,7 @@ pub(crate) struct Source {
 
 impl Source {
     pub fn new(settings: &Settings, now: Instant) -> Source {
-        let (cluster, list_buffer, watching, refused) = Default::default();
+        let (cluster, list_buffer) = Default::default();
         let is_file = settings.from_file.is_some();
         Source {
             cluster,
@@ -65,13 +64,11 @@ impl Source {
             has_snapshots: !is_file && settings.state_dir.is_some(),
             started: now,
             give_up_at: Some(now + timers::FIRST_ANSWER),
-            watching,
-            refused,
-            stale: Some((now, Duration::ZERO)),
-            refused_since: None,
+            node_due: None,
+            freshness: Kind::ALL.map(|_| Freshness::new(now)),
             credential_expiry: None,
             failures: 0,
-            outage: None,
+            attempts: 0,
             saved_revision: None,
             saving: Job::default(),
             snapshot_writes: 0,
@@ -85,11 +82,19 @@ impl Source {
 
     /// How long the objects may have been out of date. It is 0 while all watches are open.
     pub fn age(&self, now: Instant) -> Duration {
-        self.stale.map_or(Duration::ZERO, |(since, head_start)| head_start + (now - since))
+        self.age_of_services(now).max(self.freshness[Kind::Node as usize].age(now))
     }
 
+    /// The same without the Node, which may fail on its own for good.
+    pub fn age_of_services(&self, now: Instant) -> Duration {
+        let [services, slices, _] = &self.freshness;
+        services.age(now).max(slices.age(now))
+    }
+
+    /// Whether the server has long refused us the Services or their slices.
     pub fn is_locked_out(&self, now: Instant) -> bool {
-        self.refused_since.is_some_and(|since| now - since >= timers::CREDENTIAL_GRACE)
+        let [services, slices, _] = &self.freshness;
+        [services, slices].iter().any(|it| it.is_refused_for(timers::CREDENTIAL_GRACE, now))
     }
 
     pub fn accept(&mut self, update: Update, step: &mut Step) {
@@ -101,38 +106,55 @@ impl Source {
                 return step.act(Action::Quit(Fatal::BadSource(failure.clone())));
             }
             Update::Failed(kind, failure) => {
-                self.give_up_at.iter_mut().for_each(|at| *at = self.started);
-                self.watching[*kind as usize] = false;
-                self.refused[*kind as usize] = failure.cause.is_refusal();
-                self.stale.get_or_insert((step.now, Duration::ZERO));
-                self.failures += 1;
-                let attempts = self.outage.take().map_or(1, |(_, count)| count.saturating_add(1));
-                self.outage = Some((failure.clone(), attempts));
-            }
-            Update::Watching(kind) => {
-                (self.watching[*kind as usize], self.refused[*kind as usize]) = (true, false);
-                if self.watching == [true; 3] {
-                    (self.stale, self.outage) = (None, None);
+                if *kind != Kind::Node {
+                    self.give_up_at.iter_mut().for_each(|at| *at = self.started);
                 }
+                let is_new = !self.freshness.iter().any(Freshness::is_failing);
+                self.attempts = if is_new { 1 } else { self.attempts.saturating_add(1) };
+                self.failures += 1;
+                self.freshness[*kind as usize].failed(failure, step.now);
             }
+            Update::Stale(kind, age) => self.freshness[*kind as usize].watch_lost(*age, step.now),
+            Update::ListEnds(kind) => {
+                self.freshness[*kind as usize].replaced(Duration::ZERO, step.now)
+            }
+            Update::Watching(kind) => self.freshness[*kind as usize].watching(),
             Update::CredentialExpiry(expiry) => self.credential_expiry = *expiry,
             _ => {}
         }
-        let is_refused = self.refused.contains(&true);
-        self.refused_since = is_refused.then(|| self.refused_since.unwrap_or(step.now));
         self.list_buffer.accept(update, &mut self.cluster);
+        self.go_live_if_complete();
+    }
+
+    fn go_live_if_complete(&mut self) {
         if self.list_buffer.is_complete() {
             (self.origin, self.give_up_at) = (Origin::Live, None);
         }
     }
 
+    /// Rules that are made without the Node may close its node ports, so it is worth a short wait.
+    fn wait_for_node(&mut self, step: &mut Step) {
+        let due = *self.node_due.get_or_insert(step.now + timers::LATE_NODE);
+        self.give_up_at.iter_mut().for_each(|at| *at = due - timers::LATE_NODE / 2);
+        if step.is_due(due) {
+            self.list_buffer.go_on_without_node(&mut self.cluster);
+            self.go_live_if_complete();
+        }
+    }
+
     pub fn advance(&mut self, step: &mut Step) {
+        if self.list_buffer.awaits_node() && !self.is_file {
+            self.wait_for_node(step);
+        }
         if self.give_up_at.take_if(|at| step.is_due(*at)).is_some() && self.has_snapshots {
             step.act(HostAction::ReadSnapshot);
         }
         if self.is_unsaved() && self.saving.start(step) {
             self.saved_revision = Some(self.cluster.revision());
-            step.act(HostAction::SaveSnapshot(self.cluster.objects(), self.age(step.now)));
+            step.act(HostAction::SaveSnapshot(
+                self.cluster.objects(),
+                self.age_of_services(step.now),
+            ));
         }
     }
 
@@ -169,7 +191,7 @@ impl Source {
     ) {
         let LoadedSnapshot { objects, age, is_from_this_boot, trusts_rules } = match outcome {
             // The server has answered while the disk was being read.
-            _ if self.origin == Origin::Live => return,
+            _ if self.origin == Origin::Live && self.list_buffer.has_listed_node() => return,
             Ok(Some(loaded)) => loaded,
             Ok(None) => return,
             Err(cause) => {
@@ -177,6 +199,17 @@ impl Source {
                 return self.saving.fail(error, Backoff::Urgent, step.now);
             }
         };
+        let needs_services = self.origin != Origin::Live && !self.list_buffer.awaits_node();
+        let needs_node = !self.list_buffer.has_listed_node();
+        let is_needed = |kind| if kind == Kind::Node { needs_node } else { needs_services };
+        let items = objects.into_iter().map(Object::into_item);
+        items.filter(|item| is_needed(item.kind)).for_each(|item| self.cluster.put(item));
+        for kind in Kind::ALL.into_iter().filter(|kind| is_needed(*kind)) {
+            self.freshness[kind as usize].replaced(age, step.now);
+        }
+        if !needs_services {
+            return;
+        }
         let caveat = if is_from_this_boot {
             ""
         } else {
@@ -186,24 +219,15 @@ impl Source {
         let message =
             format!("the API server does not answer; serving from a snapshot {old} old{caveat}");
         step.log(Level::Warn, message);
-        objects.into_iter().for_each(|object| self.cluster.put(object.into_item()));
-        (self.origin, self.stale) = (Origin::Snapshot { trusts_rules }, Some((step.now, age)));
+        self.origin = Origin::Snapshot { trusts_rules };
     }
 
     pub fn problems(&self, settings: &Settings, now: Instant, problems: &mut Vec<Problem>) {
-        if let Some((failure, attempts)) = &self.outage {
-            let has_lasted = self.refused_since.is_some_and(|at| now - at >= ROLES_LOAD_WITHIN);
-            let advice = match failure.cause {
-                Cause::Forbidden if has_lasted => format!("; {ROLE_FIX}"),
-                Cause::Forbidden => {
-                    "; an API server also says this for a moment while it starts".into()
-                }
-                _ => String::new(),
-            };
+        if let Some(failure) = self.freshness.iter().find_map(|it| it.describe_failure(now)) {
             let subject = if self.is_file { "reading the file" } else { "the API server" };
-            let message = format!("{failure}{advice}; any rules in place stay");
+            let message = format!("{failure}; any rules in place stay");
             let problem = Problem::new(Reason::SourceFailing, subject, message);
-            problems.push(Problem { attempts: *attempts, ..problem });
+            problems.push(Problem { attempts: self.attempts, ..problem });
         }
         if let Some(failure) = self.saving.failure() {
             let problem =
@@ -213,7 +237,8 @@ impl Source {
         problems.extend(self.cluster.warnings().map(|(object, text)| {
             Problem::new(Reason::InvalidObject, object.clone(), format!("{object}: {text}"))
         }));
-        if self.origin != Origin::Nowhere && self.cluster.node().is_none() && !self.is_file {
+        let lacks_node = self.list_buffer.has_listed_node() && self.cluster.node().is_none();
+        if self.origin != Origin::Nowhere && lacks_node && !self.is_file {
             let name = &settings.node_name;
             let message = format!(
                 "there is no Node named {name:?}. Services are served, but those with a Local traffic \

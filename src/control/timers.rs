@@ -39,6 +39,8 @@ pub const TAKEOVER_GRACE: Duration = seconds(10);
 pub const FIRST_ANSWER: Duration = millis(700);
 /// The same if it has begun to answer, but has not finished the lists.
 pub const FIRST_LIST: Duration = seconds(10);
+/// The first Services wait this long for the Node. Halfway, it is taken from the snapshot.
+pub const LATE_NODE: Duration = seconds(2);
 /// Refused credentials count against health only after this long, which a rotation never takes.
 pub const CREDENTIAL_GRACE: Duration = seconds(120);
 /// The snapshot is written no more often than this, because SD cards wear out.

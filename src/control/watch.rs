@@ -3,10 +3,10 @@
 
 use std::time::{Duration, Instant};
 
-use model::source::{Cause, Failure, Outcome, ROLES_LOAD_WITHIN, Request};
+use model::source::{
+    Cause, Failure, HEALTHY_WATCH, Outcome, ROLES_LOAD_WITHIN, Request, Restarts, Server,
+};
 
-/// A watch that lasted this long was healthy, whatever ended it.
-const HEALTHY_WATCH: Duration = Duration::from_secs(1);
 /// Reconnects are spread over this long, so that nodes that were cut off together return apart.
 const RECONNECT_JITTER: Duration = Duration::from_millis(800);
 /// This cap lets us use a server within five seconds of its return, including our requests.
@@ -21,31 +21,31 @@ const PERSISTENT_BACKOFF: [Duration; 5] = [
     Duration::from_secs(30),
 ];
 const MAX_RETRY_AFTER: u16 = 600;
+/// After this many failed watches in a row, each further one is preceded by a list.
+const WATCHES_BEFORE_LIST: usize = 2;
+/// A Node that cannot be watched is read this often. Jitter may add a half.
+const POLL_EVERY: Duration = Duration::from_secs(20);
+/// The server cuts a reply off after 60 s, so a list that broke off later than this was too slow.
+const SLOW_LIST: Duration = Duration::from_secs(55);
+/// Two silences that differ by less than this were ended by the same timer.
+const SAME_SILENCE: Duration = Duration::from_millis(500);
 
 pub struct Reconnects {
     request: Request,
+    restarts: Restarts,
     /// Whether the request is the first watch after a list.
     follows_list: bool,
+    /// Whether a watch has been healthy since the last list. Only then is a restart news.
+    has_watched: bool,
+    /// If the peer closed the last watch, how long that had been silent.
+    closed_after: Option<Duration>,
     /// The number of transient failures in a row, and the time of the first.
     outage: Option<(u32, Instant)>,
     /// Until this time refusals are transient, because a server refuses requests while it starts.
     starting_until: Option<Instant>,
     /// Persistent failures in a row. Watches are counted apart, since lists may work between them.
     failed_watches: usize,
-    failed_others: usize,
-}
-
-impl Default for Reconnects {
-    fn default() -> Self {
-        Reconnects {
-            request: Request::List,
-            follows_list: false,
-            outage: None,
-            starting_until: None,
-            failed_watches: 0,
-            failed_others: 0,
-        }
-    }
+    failed_lists: usize,
 }
 
 /// How soon the next request is worth sending.
@@ -57,8 +57,30 @@ enum Retry {
 }
 
 impl Reconnects {
-    pub fn request(&self) -> &Request {
-        &self.request
+    pub fn new(restarts: Restarts) -> Reconnects {
+        Reconnects {
+            request: Request::List,
+            restarts,
+            follows_list: false,
+            has_watched: false,
+            closed_after: None,
+            outage: None,
+            starting_until: None,
+            failed_watches: 0,
+            failed_lists: 0,
+        }
+    }
+
+    /// The request to send now. A watch must be given up once [`Restarts::is_unlisted`].
+    pub fn begin(&mut self) -> (&Request, &Restarts) {
+        if matches!(self.request, Request::Watch(..)) && self.restarts.is_unlisted() {
+            self.request = Request::List;
+        }
+        if !matches!(self.request, Request::Watch(..)) {
+            self.restarts.list_begins();
+            self.has_watched = false;
+        }
+        (&self.request, &self.restarts)
     }
 
     /// Takes the outcome of the request that started at `began`, and returns how long to wait
@@ -71,40 +93,24 @@ impl Reconnects {
         outcome: Result<Outcome, Failure>,
         jitter: f64,
     ) -> Duration {
+        let (outcome, took) = (outcome.map_err(|failure| failure.cause), now - began);
         let request = std::mem::replace(&mut self.request, Request::List);
-        let outcome = outcome.map_err(|failure| failure.cause);
-        let watched = matches!(request, Request::Watch(_));
-        // On a slow link, the reply that a version has expired can take seconds. That is not
-        // health.
-        let least =
-            if outcome == Ok(Outcome::Expired) { PERSISTENT_BACKOFF[4] } else { HEALTHY_WATCH };
-        let has_lasted = watched && now - began > least && outcome.is_ok();
-        if has_lasted {
-            (self.outage, self.failed_watches) = (None, 0);
-        } else if !watched && outcome.is_ok() {
-            self.failed_others = 0;
-        }
-        let retry = match &outcome {
-            Err(cause) => self.retry_after_failure(*cause, watched, now),
-            Ok(_) if !watched || has_lasted => Retry::AtOnce,
-            Ok(Outcome::Expired) if !self.follows_list => Retry::AtOnce,
-            Ok(Outcome::At(to) | Outcome::Broken(to)) if request != Request::Watch(to.clone()) => {
-                Retry::Transient(Cause::Unreachable)
-            }
-            // The watch ended at once, and delivered nothing.
-            Ok(_) => Retry::Persistent,
+        let watched = matches!(request, Request::Watch(..));
+        let retry = match &request {
+            Request::Watch(from, _) => self.retry_after_watch(from, &outcome, took, now),
+            _ => self.retry_after_list(&outcome, now),
         };
         let wait = match retry {
-            Retry::AtOnce if matches!(outcome, Ok(Outcome::Broken(_))) => {
-                RECONNECT_JITTER.mul_f64(jitter)
-            }
-            Retry::AtOnce => Duration::ZERO,
+            Retry::AtOnce => match outcome {
+                Ok(Outcome::Closed(..) | Outcome::Broken(_)) => RECONNECT_JITTER.mul_f64(jitter),
+                Ok(Outcome::Polled) => POLL_EVERY.mul_f64(1.0 + jitter / 2.0),
+                _ => Duration::ZERO,
+            },
             Retry::Transient(cause) => {
                 self.transient_backoff(cause, now).mul_f64(0.25 + jitter * 0.75)
             }
             Retry::Persistent => {
-                let count =
-                    if watched { &mut self.failed_watches } else { &mut self.failed_others };
+                let count = if watched { &mut self.failed_watches } else { &mut self.failed_lists };
                 *count += 1;
                 PERSISTENT_BACKOFF[(*count).min(PERSISTENT_BACKOFF.len()) - 1].mul_f64(1.0 + jitter)
             }
@@ -113,22 +119,58 @@ impl Reconnects {
             Err(Cause::Status(_, Some(seconds))) => seconds.min(MAX_RETRY_AFTER),
             _ => 0,
         };
-        self.follows_list = request == Request::List;
-        self.request = self.next(request, outcome);
+        self.follows_list = !watched;
+        self.request = match (request, outcome) {
+            (Request::Watch(from, least), outcome) => self.after_watch(from, least, outcome),
+            (_, Ok(Outcome::At(version))) => Request::Watch(version, Server::Other),
+            (_, Err(Cause::Truncated)) if took >= SLOW_LIST => Request::ListInPages,
+            (same, _) => same,
+        };
         wait.max(Duration::from_secs(asked_for.into()).mul_f64(1.0 + jitter / 2.0))
     }
 
-    fn retry_after_failure(&mut self, cause: Cause, watched: bool, now: Instant) -> Retry {
-        if cause == Cause::Unreachable && !watched {
-            self.failed_watches = 0;
-        }
-        match cause {
-            Cause::Status(429, _) => Retry::Transient(cause),
-            // A load balancer answers with 5xx while the server behind it is down.
-            Cause::Unreachable | Cause::Status(500.., _) if !watched => {
-                self.starting_until = Some(now + MAX_TRANSIENT_BACKOFF + ROLES_LOAD_WITHIN);
-                Retry::Transient(cause)
+    fn retry_after_list(&mut self, outcome: &Result<Outcome, Cause>, now: Instant) -> Retry {
+        match *outcome {
+            Ok(_) => {
+                self.failed_lists = 0;
+                Retry::AtOnce
             }
+            // A load balancer answers with 5xx, or not at all, while the server behind it is down.
+            Err(cause @ (Cause::Unanswered | Cause::Status(500.., _))) => self.is_away(cause, now),
+            Err(cause) => self.retry_after_failure(cause, now),
+        }
+    }
+
+    fn retry_after_watch(
+        &mut self,
+        from: &str,
+        outcome: &Result<Outcome, Cause>,
+        took: Duration,
+        now: Instant,
+    ) -> Retry {
+        // On a slow link, the reply that we must list can take seconds. That is not health.
+        let must_list = matches!(outcome, Ok(Outcome::Expired | Outcome::Restarted));
+        let least = if must_list { PERSISTENT_BACKOFF[4] } else { HEALTHY_WATCH };
+        match outcome {
+            Err(cause) => self.retry_after_failure(*cause, now),
+            Ok(_) if took > least => {
+                (self.outage, self.failed_watches, self.has_watched) = (None, 0, true);
+                Retry::AtOnce
+            }
+            Ok(Outcome::Restarted) => Retry::AtOnce,
+            Ok(Outcome::Expired) if !self.follows_list => Retry::AtOnce,
+            Ok(Outcome::At(to) | Outcome::Closed(to, _) | Outcome::Broken(to)) if to != from => {
+                Retry::Transient(Cause::Unreachable)
+            }
+            // The watch ended at once, and delivered nothing.
+            Ok(_) => Retry::Persistent,
+        }
+    }
+
+    fn retry_after_failure(&mut self, cause: Cause, now: Instant) -> Retry {
+        match cause {
+            Cause::Unreachable => self.is_away(cause, now),
+            Cause::Status(429, _) => Retry::Transient(cause),
             Cause::Refused | Cause::Forbidden | Cause::Status(500.., _)
                 if self.starting_until.is_some_and(|until| now < until) =>
             {
@@ -136,6 +178,12 @@ impl Reconnects {
             }
             _ => Retry::Persistent,
         }
+    }
+
+    fn is_away(&mut self, cause: Cause, now: Instant) -> Retry {
+        self.starting_until = Some(now + MAX_TRANSIENT_BACKOFF + ROLES_LOAD_WITHIN);
+        self.failed_watches = 0;
+        Retry::Transient(cause)
     }
 
     fn transient_backoff(&mut self, cause: Cause, now: Instant) -> Duration {
@@ -152,24 +200,43 @@ impl Reconnects {
         (Duration::from_millis(200) * 2u32.pow((*count).min(10))).min(longest)
     }
 
-    fn next(&self, last: Request, outcome: Result<Outcome, Cause>) -> Request {
-        match (last, outcome) {
-            (_, Ok(Outcome::Expired)) | (Request::List, Err(_)) => Request::List,
-            // While watches keep failing, a list after each long wait keeps the Services up to
-            // date.
-            (Request::Watch(_), _) if self.failed_watches >= PERSISTENT_BACKOFF.len() => {
-                Request::List
+    fn after_watch(
+        &mut self,
+        from: String,
+        least: Server,
+        outcome: Result<Outcome, Cause>,
+    ) -> Request {
+        let keeps_failing = self.failed_watches >= WATCHES_BEFORE_LIST;
+        let may_have_restarted = match outcome {
+            Err(Cause::Unanswered | Cause::Status(500.., _)) => keeps_failing,
+            _ => outcome == Ok(Outcome::Restarted),
+        };
+        if may_have_restarted && self.has_watched {
+            self.restarts.suspect();
+        }
+        let closed_before = self.closed_after.take();
+        let (version, least) = match outcome {
+            Ok(Outcome::At(version)) => (version, Server::Unknown),
+            Ok(Outcome::Closed(version, silence)) => {
+                self.closed_after = Some(silence);
+                // A balancer with a short idle limit may pick another server each time.
+                let is_idle_limit =
+                    closed_before.is_some_and(|it| it.abs_diff(silence) < SAME_SILENCE);
+                (version, if is_idle_limit { Server::Other } else { Server::Unknown })
             }
-            (_, Ok(Outcome::At(version))) => Request::Watch(version),
-            (_, Ok(Outcome::Broken(version))) => Request::Verify(version),
-            // A resumed watch would deliver the same unreadable event again.
-            (_, Err(Cause::BadReply)) => Request::List,
-            (same, Err(Cause::Status(429, _))) => same,
-            // After a downgrade, the server may no longer have this resource.
-            (Request::Verify(_), Err(Cause::Status(..500, _))) => Request::List,
-            (Request::Watch(version) | Request::Verify(version), Err(_)) => {
-                Request::Verify(version)
+            Ok(Outcome::Broken(version)) => (version, Server::Same),
+            // A resumed watch would deliver an unreadable event again.
+            Ok(Outcome::Expired | Outcome::Restarted | Outcome::Polled) | Err(Cause::BadReply) => {
+                return Request::List;
             }
+            Err(Cause::Status(429, _)) => (from, least.max(Server::Unknown)),
+            Err(_) => (from, Server::Same),
+        };
+        // Without a version, a watch cannot deliver what has happened since the last one.
+        if keeps_failing || version.is_empty() {
+            Request::List
+        } else {
+            Request::Watch(version, least)
         }
     }
 }

@@ -7,7 +7,7 @@ use control::watch::Reconnects;
 use model::net::Family;
 use model::objects::Kind;
 use model::settings::Settings;
-use model::source::{Cause, Update};
+use model::source::{Cause, Restarts, Update};
 use tokio::sync::mpsc::{self, Receiver};
 
 use super::Error;
@@ -43,10 +43,11 @@ pub fn start(settings: &Settings) -> Result<(Receiver<Update>, Option<Client>), 
     if !sys::has_randomness() {
         log::warn!("the kernel has not gathered enough entropy for TLS yet; waiting for it");
     }
+    let restarts = Restarts::default();
     for kind in Kind::ALL {
-        let watcher = Watcher::new(client.clone(), kind, &name, send.clone());
-        let client = client.clone();
-        threads::spawn(&kind.to_string(), move || keep_current(watcher, &client))?;
+        let watcher = Watcher::new(&client, kind, &name, send.clone());
+        let (client, reconnects) = (client.clone(), Reconnects::new(restarts.clone()));
+        threads::spawn(&kind.to_string(), move || keep_current(watcher, reconnects, &client))?;
     }
     let reader = client.clone();
     threads::spawn("credential", move || follow_expiry(&reader, send))?;
@@ -66,12 +67,16 @@ fn follow_expiry(client: &Client, send: impl Fn(Update)) -> ! {
     }
 }
 
-fn keep_current(mut watcher: Watcher<impl FnMut(Update)>, client: &Client) -> ! {
-    let mut reconnects = Reconnects::default();
+fn keep_current(
+    mut watcher: Watcher<impl FnMut(Update)>,
+    mut reconnects: Reconnects,
+    client: &Client,
+) -> ! {
     loop {
         // The credential files are noted before the request, so that no change during it is missed.
         let (began, files) = (Instant::now(), client.files());
-        let outcome = watcher.perform(reconnects.request());
+        let (request, restarts) = reconnects.begin();
+        let outcome = watcher.perform(request, restarts);
         let is_cut_off = outcome.as_ref().is_err_and(|it| it.cause == Cause::Unreachable);
         let wait = reconnects.step(began, Instant::now(), outcome, watch::random());
         if !wait.is_zero() {

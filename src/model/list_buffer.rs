@@ -6,11 +6,16 @@ use super::Cluster;
 use crate::objects::{Kind, Name};
 use crate::source::{Content, Item, Update};
 
+const SERVICES_AND_SLICES: [Kind; 2] = [Kind::Service, Kind::Slice];
+
 #[derive(Default)]
 pub struct ListBuffer {
     /// Indexed by [`Kind`].
     lists: [Option<List>; 3],
-    complete: bool,
+    /// Whether a whole list of each kind has taken effect.
+    is_listed: [bool; 3],
+    /// Whether the first Services may take effect before the Node has.
+    skips_node: bool,
 }
 
 #[derive(Default)]
@@ -21,9 +26,23 @@ struct List {
 }
 
 impl ListBuffer {
-    /// Whether all three kinds have been listed whole at least once.
+    /// Whether the Services and their slices have taken effect.
     pub fn is_complete(&self) -> bool {
-        self.complete
+        self.is_listed[Kind::Service as usize]
+    }
+
+    pub fn has_listed_node(&self) -> bool {
+        self.is_listed[Kind::Node as usize]
+    }
+
+    /// Whether the first Services and slices are whole, and are held back only for the Node.
+    pub fn awaits_node(&self) -> bool {
+        !self.is_complete() && self.are_whole(&SERVICES_AND_SLICES)
+    }
+
+    pub fn go_on_without_node(&mut self, cluster: &mut Cluster) {
+        self.skips_node = true;
+        self.commit(cluster);
     }
 
     pub fn accept(&mut self, update: Update, cluster: &mut Cluster) {
@@ -53,18 +72,32 @@ impl ListBuffer {
                 self.lists[kind as usize].take_if(|list| !list.ended);
                 self.commit(cluster);
             }
-            Update::Watching(_) | Update::CredentialExpiry(_) => {}
+            Update::Watching(_) | Update::Stale(..) | Update::CredentialExpiry(_) => {}
         }
     }
 
-    /// Applies the buffered lists once all have ended. The first time, all three kinds are needed.
+    /// Whether each of these kinds has been listed, and has no list under way.
+    fn are_whole(&self, kinds: &[Kind]) -> bool {
+        let is_whole =
+            |at: usize| self.lists[at].as_ref().map_or(self.is_listed[at], |it| it.ended);
+        kinds.iter().all(|kind| is_whole(*kind as usize))
+    }
+
+    /// Services and slices take effect together. Only their first lists wait for the Node.
     fn commit(&mut self, cluster: &mut Cluster) {
-        if !self.lists.iter().all(|list| list.as_ref().map_or(self.complete, |list| list.ended)) {
+        self.apply(&[Kind::Node], cluster);
+        if self.has_listed_node() || self.skips_node {
+            self.apply(&SERVICES_AND_SLICES, cluster);
+        }
+    }
+
+    fn apply(&mut self, kinds: &[Kind], cluster: &mut Cluster) {
+        if !self.are_whole(kinds) {
             return;
         }
-        self.complete = true;
-        for (kind, list) in Kind::ALL.into_iter().zip(&mut self.lists) {
-            let Some(list) = list.take() else { continue };
+        for &kind in kinds {
+            let Some(list) = self.lists[kind as usize].take() else { continue };
+            self.is_listed[kind as usize] = true;
             for name in
                 cluster.names(kind).into_iter().filter(|name| !list.items.contains_key(name))
             {

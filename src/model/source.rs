@@ -1,5 +1,9 @@
 //! What the API server or a file reports, and what is asked of the server.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
 use crate::objects::{Kind, Name, Object};
 
 /// What a source tells its consumer.
@@ -13,8 +17,10 @@ pub enum Update {
     ListEnds(Kind),
     Changed(Item),
     Deleted(Kind, Name),
-    /// The watch of this kind is open, so its objects are current.
+    /// The watch of this kind is open, or a poll has stood in for it, so its objects are current.
     Watching(Kind),
+    /// The watch of this kind is lost, and changes may have been missed for this long.
+    Stale(Kind, Duration),
     Failed(Kind, Failure),
     /// When the kubeconfig's credential expires, in seconds since 1970.
     CredentialExpiry(Option<f64>),
@@ -53,7 +59,10 @@ pub enum Cause {
     NoKubeconfig,
     /// The kubeconfig, a file that it names, or the `--from-file` input is unusable.
     BadFile,
+    /// There is no connection, or it has died.
     Unreachable,
+    /// A request was sent, and no reply began.
+    Unanswered,
     /// The server's certificate does not verify.
     Untrusted,
     /// By this node's clock, the server's certificate is not valid yet, or no longer.
@@ -70,8 +79,12 @@ pub enum Cause {
 }
 
 /// [`Cause::Forbidden`] must last this long before a role is taken to be missing.
-pub const ROLES_LOAD_WITHIN: std::time::Duration = std::time::Duration::from_secs(10);
+pub const ROLES_LOAD_WITHIN: Duration = Duration::from_secs(10);
 pub const ROLE_FIX: &str = "bind this user to the role system:node-proxier";
+/// A watch that lasted this long was healthy, whatever ended it.
+pub const HEALTHY_WATCH: Duration = Duration::from_secs(1);
+/// A connection is given up once nothing has come back over it for this long.
+pub const DEAD_PATH_WITHIN: Duration = Duration::from_secs(29);
 
 impl Cause {
     pub fn is_refusal(self) -> bool {
@@ -86,18 +99,61 @@ impl Cause {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
     List,
-    /// Watch from this resource version.
-    Watch(String),
-    /// After a failure, check that the server has not lost anything up to this resource version.
-    Verify(String),
+    /// A list in pages, for a link that is too slow to carry it within the server's time limit.
+    ListInPages,
+    /// Watch from this resource version, unless the server is less certain than this to be the one
+    /// that gave it. The version is empty if the list had none.
+    Watch(String, Server),
+}
+
+/// How the server that answers compares with the one that answered before, from worst to best.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Server {
+    /// It is another process: the server has restarted, or a balancer has picked another.
+    Other,
+    /// The connection is new, and there is no way to tell.
+    Unknown,
+    #[default]
+    Same,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
     /// We have every change up to this resource version, and a watch can resume from it.
     At(String),
-    /// The connection broke after this resource version.
+    /// The peer closed the connection after this resource version, and after this long a silence.
+    Closed(String, Duration),
+    /// The connection died, stalled or was reset after this resource version.
     Broken(String),
     /// The server cannot resume from our resource version, so we must list again.
     Expired,
+    /// The server may have restarted. If its etcd was restored, it uses the same resource versions
+    /// for other changes, and a resumed watch would miss them in silence.
+    Restarted,
+    /// The Node cannot be listed, and was read by its name instead.
+    Polled,
+}
+
+/// Tells all watchers when one of them suspects that the server has restarted. Each has a clone.
+#[derive(Clone, Default)]
+pub struct Restarts {
+    suspected: Arc<AtomicU32>,
+    /// How many were suspected when this watcher's last list began.
+    listed_after: u32,
+}
+
+impl Restarts {
+    /// Several watchers that suspect the same restart count it once.
+    pub fn suspect(&self) {
+        self.suspected.fetch_max(self.listed_after + 1, Ordering::Relaxed);
+    }
+
+    /// Whether a restart has been suspected since this watcher's last list began.
+    pub fn is_unlisted(&self) -> bool {
+        self.suspected.load(Ordering::Relaxed) != self.listed_after
+    }
+
+    pub fn list_begins(&mut self) {
+        self.listed_after = self.suspected.load(Ordering::Relaxed);
+    }
 }

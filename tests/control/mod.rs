@@ -2,6 +2,7 @@
 //! so that they can reach its private parts. `tests/sim` tests the parts together.
 
 mod choose;
+mod freshness;
 mod job;
 mod ports;
 mod removable;

@@ -8,11 +8,16 @@ use std::time::Duration;
 use lab::*;
 use serde_json::{Value, json};
 
-/// A plain-HTTP server that lists one slice and no Node, and leaves the Services to the test.
-struct Mock(Receiver<(String, TcpStream)>);
+/// A plain-HTTP server that lists one slice, and leaves the Services to the test.
+pub struct Mock(Receiver<(String, TcpStream)>);
+
+/// The status and body for a request about Nodes, or `None` to leave it unanswered.
+pub type Nodes = fn(&str) -> Option<(&'static str, String)>;
 
 impl Mock {
-    fn start(lab: &Lab, slice: Value) -> (Mock, Proxy) {
+    pub const FLAGS: [&str; 3] = ["--from-file=", "--master=http://127.0.0.1:6443", "--state-dir="];
+
+    pub fn start(slice: Value, nodes: Nodes) -> Mock {
         let (listener, (forward, requests)) =
             (TcpListener::bind("127.0.0.1:6443").unwrap(), mpsc::channel());
         std::thread::spawn(move || {
@@ -30,35 +35,40 @@ impl Mock {
                         && line.contains(" edge-kube-proxy/")
                 };
                 assert!(head.is_empty() || head.iter().any(is_ours), "{head:?}");
+                // YurtHub would take a part of a list for the whole.
+                let selects_more =
+                    request.contains("fieldSelector") && !request.contains("/nodes?");
+                assert!(!request.contains("limit=") && !selects_more, "{request}");
                 if request.contains("/services?") {
                     let _test_is_over = forward.send((request, client));
-                } else if request.contains("watch=true") {
-                    reply(&mut client, "200 OK", "");
+                    continue;
+                }
+                let is_watch = request.contains("watch=true");
+                let answer = match request.contains("/nodes") {
+                    true => nodes(&request),
+                    false if is_watch => Some((OK, String::new())),
+                    false => Some((OK, list("1", std::slice::from_ref(&slice)))),
+                };
+                answer.iter().for_each(|(status, body)| reply(&mut client, status, body));
+                if answer.is_none_or(|(status, _)| is_watch && status == OK) {
                     held_open.push(client);
-                } else {
-                    let items = if request.contains("/endpointslices?") {
-                        std::slice::from_ref(&slice)
-                    } else {
-                        &[]
-                    };
-                    reply(&mut client, "200 OK", &list("1", items));
                 }
             }
         });
-        (
-            Mock(requests),
-            lab.launch(
-                Kind::Ours,
-                &["--from-file=", "--master=http://127.0.0.1:6443", "--state-dir="],
-            ),
-        )
+        Mock(requests)
     }
 
-    /// Answers the next request, which must contain `expected`.
+    /// Takes the next request, which must contain `expected`.
     #[track_caller]
-    fn answer(&self, expected: &str, status: &str, body: &str) -> TcpStream {
-        let (request, mut client) = self.0.recv_timeout(TIMEOUT).expect("a request");
+    pub fn request(&self, expected: &str) -> TcpStream {
+        let (request, client) = self.0.recv_timeout(TIMEOUT).expect("a request");
         assert!(request.contains(expected), "expected {expected} in {request}");
+        client
+    }
+
+    #[track_caller]
+    pub fn answer(&self, expected: &str, status: &str, body: &str) -> TcpStream {
+        let mut client = self.request(expected);
         reply(&mut client, status, body);
         client
     }
@@ -69,52 +79,26 @@ fn reply(client: &mut TcpStream, status: &str, body: &str) {
         .write_all(format!("HTTP/1.1 {status}\r\nConnection: close\r\n\r\n{body}").as_bytes());
 }
 
-fn list(version: &str, items: &[Value]) -> String {
+pub fn list(version: &str, items: &[Value]) -> String {
     json!({"kind": "List", "metadata": {"resourceVersion": version}, "items": items}).to_string()
 }
 
-fn event(kind: &str, object: Value) -> String {
+pub fn event(kind: &str, object: Value) -> String {
     format!("{}\n", json!({"type": kind, "object": object}))
 }
 
-const LIST: &str = "limit=500 ";
-const OK: &str = "200 OK";
+pub const LIST: &str = "service-proxy-name HTTP";
+pub const OK: &str = "200 OK";
 
-fn set_up() -> (Lab, Service, Mock, Proxy) {
+/// The server has no Node.
+pub fn set_up() -> (Lab, Service, Mock, Proxy) {
     let (lab, web) =
         (Lab::with_file(crate::BINARY, Backend::Legacy), Service::new("web", 10).on([X]));
-    let (mock, proxy) = Mock::start(&lab, web.slice(false));
+    let no_node =
+        |it: &str| Some((OK, if it.contains("watch=") { "".into() } else { list("1", &[]) }));
+    let mock = Mock::start(web.slice(false), no_node);
+    let proxy = lab.launch(Kind::Ours, &Mock::FLAGS);
     (lab, web, mock, proxy)
-}
-
-#[test]
-fn the_watch_follows_pages_bookmarks_and_expiry() {
-    let (lab, web, mock, proxy) = set_up();
-    let page = json!({"metadata": {"continue": "a/b"}, "items": [web.object]}).to_string();
-    mock.answer(LIST, OK, &page);
-    let second_page = mock.answer("limit=500&continue=a%2Fb ", "410 Gone", "");
-    // The lists are asked for before the health port opens.
-    proxy.comes_to_answer(503);
-    assert_eq!(lab.backend.rules().len(), 0, "programmed from a partial list");
-    drop(second_page);
-    mock.answer("service-proxy-name HTTP", OK, &list("5", std::slice::from_ref(&web.object)));
-    lab.from(A).to(web.cluster_ip()).by(Way::IPV4).comes_to_reach(X);
-
-    mock.answer(
-        "resourceVersion=5&",
-        OK,
-        &event("BOOKMARK", json!({"metadata": {"resourceVersion": "9"}})),
-    );
-    mock.answer("resourceVersion=9&", "429 Too Many Requests", "");
-    // A watch that breaks off is resumed, unless the server has gone back in time.
-    mock.answer("resourceVersion=9&", OK, "{\"type\":");
-    mock.answer("limit=1 ", OK, &list("12", &[]));
-    mock.answer("resourceVersion=9&", OK, "{\"type\":");
-    mock.answer("limit=1 ", OK, &list("3", &[]));
-    mock.answer(LIST, OK, &list("3", std::slice::from_ref(&web.object)));
-    mock.answer("resourceVersion=3&", OK, &event("ERROR", json!({"kind": "Status", "code": 410})));
-    mock.answer(LIST, OK, &list("20", &[]));
-    eventually("the Service to go", || !lab.backend.save().contains("10.96.0.10"));
 }
 
 #[test]

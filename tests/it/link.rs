@@ -1,12 +1,22 @@
 //! A real API server that dies, forgets, goes silent or changes its keys; and the snapshot.
 
+use std::time::Duration;
+
+use edge_kube_proxy::api::client::Client;
 use edge_kube_proxy::api::file;
+use edge_kube_proxy::api::kubeconfig::Location;
 use edge_kube_proxy::api::snapshot::Snapshot;
+use edge_kube_proxy::api::watch::Watcher;
+use edge_kube_proxy::config::{self, Invocation};
 use lab::api_server::{ApiServer, CLUSTER, POWERLESS_TOKEN, PROXY_TOKEN, wire_bytes};
+use lab::balancer::{Balancer, THROUGH_BALANCER};
 use lab::*;
 use model::objects::Object;
+use model::source::Update;
 
 const AGE: &str = "edge_kube_proxy_data_age_seconds";
+const FAILURES: &str = "edge_kube_proxy_source_failures_total";
+const RELISTS: &str = "may have restarted";
 const SNAPSHOT: &str = "/run/lab/state/snapshot";
 
 fn with_private_server() -> Lab {
@@ -29,7 +39,7 @@ fn the_server_is_killed_and_then_restored_to_an_older_state() {
 
     lab.api().kill();
     lab.api().sh("cp -a etcd backup");
-    eventually("retries", || proxy.metric("edge_kube_proxy_source_failures_total") > 6.0);
+    eventually("retries", || proxy.metric(FAILURES) > 6.0);
     assert!(proxy.health() == 200 && proxy.metric(AGE) > 0.0);
     assert_eq!(proxy.times_logged("Connection refused"), 1);
     lab.backend.flush();
@@ -72,15 +82,14 @@ fn a_silent_link_is_noticed_and_a_compacted_history_relisted() {
 }
 
 #[test]
-#[ignore = "it takes six minutes, so `make soak` runs it"]
+#[ignore = "it takes five minutes, so `make soak` runs it"]
 fn a_server_that_acknowledges_packets_but_has_stalled_is_noticed() {
     let lab = with_private_server();
     let proxy = lab.start(Kind::Ours, &[]);
     let web = lab.deploy(Service::new("web", 10).on([X]));
     lab.api().stall(true);
-    // The watch's length and overtime, an eighth more for the kernel's timer, and one unanswered request.
-    let noticed_after = (1..360).find(|_| {
-        std::thread::sleep(std::time::Duration::from_secs(1));
+    let noticed_after = (1..300).find(|_| {
+        std::thread::sleep(Duration::from_secs(1));
         proxy.metric(AGE) > 0.0
     });
     lab.api().stall(false);
@@ -97,16 +106,16 @@ fn after_a_fault_of_the_link_the_watch_resumes() {
     let web = lab.deploy(Service::new("web", 10).on([X]));
     let for_a_start = wire_bytes();
     drop_packets(&lab, "add");
-    // Only the slices' connection sends keepalives often, but the Services' must come back too.
     let newer = Service::new("newer", 11).on([B]);
     lab.write(&web.clone().on([Y]));
     lab.write(&newer);
-    eventually("the silence to be noticed", || proxy.metric(AGE) > 0.0);
+    eventually("each connection to be given up", || proxy.metric(FAILURES) >= 3.0);
+    assert!(proxy.metric(AGE) > 20.0, "the silence counts towards the age");
     drop_packets(&lab, "del");
     lab.from(A).to(web.cluster_ip()).comes_to_reach(Y);
     lab.from(A).to(newer.cluster_ip()).comes_to_reach(B);
     assert!(wire_bytes() - for_a_start < for_a_start / 3.0, "{} after {for_a_start}", wire_bytes());
-    assert_eq!(proxy.times_logged("may have been restored"), 0);
+    assert_eq!(proxy.times_logged(RELISTS), 0);
 }
 
 #[test]
@@ -132,11 +141,105 @@ fn a_restore_is_noticed_even_once_the_server_has_passed_our_version() {
     }
     lab.write(&Service::new("barrier", 250).only_port(999).on([C]));
     sh("ip link set api0 up");
-    proxy.comes_to_log("may have been restored");
+    proxy.comes_to_log(RELISTS);
     eventually("the lost Service to go", || !lab.backend.save().contains("10.96.0.11"));
     lab.from(A).to(lost.cluster_ip()).gets_no_answer();
     lab.from(A).to(web.cluster_ip()).comes_to_reach(Y);
     eventually("fresh data", || proxy.metric(AGE) == 0.0);
+}
+
+/// Starts a proxy behind the balancer, and waits until only its watches have connections.
+fn start_behind(balancer: &Balancer, lab: &Lab, flags: &[&str]) -> Proxy {
+    let proxy = lab.start(Kind::Ours, &[flags, &[THROUGH_BALANCER]].concat());
+    eventually("the watches", || proxy.metric(AGE) == 0.0 && balancer.clients().len() == 3);
+    proxy
+}
+
+#[test]
+fn a_restart_that_one_connection_shows_has_every_kind_listed() {
+    let (lab, balancer) = (with_private_server(), Balancer::start(None));
+    let web = Service::new("web", 10).with_node_port().on([X]);
+    lab.write(&web);
+    lab.api().kill();
+    lab.api().sh("cp -a etcd backup");
+    lab.api().revive();
+    let mut moved = objects::node(NODE1);
+    moved["status"]["addresses"][0]["address"] = "192.0.2.77".into();
+    lab.put(&moved);
+    lab.write(&web.clone().on([Y]));
+    lab.write(&Service::new("lost", 11).on([X]));
+    let proxy = start_behind(&balancer, &lab, &["--nodeport-addresses=primary"]);
+
+    balancer.freeze();
+    lab.api().kill();
+    lab.api().sh("rm -r etcd; mv backup etcd");
+    lab.api().revive();
+    // The server's version passes the proxy's, so it would resume any watch.
+    (0..30).for_each(|port| lab.write(&Service::new("other", 12).only_port(2000 + port).on([C])));
+    balancer.close(1);
+    lab.from(OUTSIDE).to(web.node_port()).by(Way::IPV4).comes_to_reach(X);
+    eventually("the lost Service to go", || !lab.backend.save().contains("10.96.0.11"));
+    eventually("fresh data", || proxy.metric(AGE) == 0.0);
+}
+
+#[test]
+fn a_balancer_that_closes_connections_or_loses_its_link_costs_no_list() {
+    let (lab, balancer) = (Lab::new(crate::BINARY, Backend::Nft), Balancer::start(None));
+    let proxy = start_behind(&balancer, &lab, &[]);
+    balancer.close(3);
+    lab.settle();
+
+    balancer.lose_server(true);
+    balancer.close(3);
+    eventually("retries", || balancer.turned_away() > 6 && proxy.metric(AGE) > 0.0);
+    balancer.lose_server(false);
+    lab.settle();
+    eventually("fresh data", || proxy.metric(AGE) == 0.0);
+    assert_eq!(proxy.times_logged(RELISTS), 0);
+}
+
+#[test]
+fn idle_connections_outlast_a_balancers_limit_of_35_seconds() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    let balancer = Balancer::start(Some(Duration::from_secs(35)));
+    let _proxy = start_behind(&balancer, &lab, &[]);
+    let clients = balancer.clients();
+    // The kernel's timer for that limit may be an eighth late.
+    std::thread::sleep(Duration::from_secs(41));
+    lab.settle();
+    assert_eq!(balancer.clients(), clients);
+}
+
+#[test]
+fn a_server_without_its_etcd_is_listed_from_its_cache() {
+    let lab = with_private_server();
+    let web = Service::new("web", 10).on([X]);
+    lab.write(&web);
+    // This proves that the cache has the Service.
+    drop(lab.start(Kind::Ours, &["--state-dir="]));
+    lab.backend.flush();
+    lab.api().kill_etcd();
+    let proxy = lab.launch(Kind::Ours, &[]);
+    lab.from(A).to(web.cluster_ip()).comes_to_reach(X);
+    eventually("open watches", || proxy.metric(AGE) == 0.0);
+}
+
+#[test]
+fn a_list_in_pages_has_every_object() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    for index in 0..501 {
+        lab.api().create(&objects::bulk(index, 1)[1]);
+    }
+    let flags = Invocation::parse(lab.flags()).unwrap().flags;
+    let client = Client::new(Location::of(&config::load(&flags).unwrap().0));
+    let count = |is_paged| {
+        let mut listed = 0;
+        let note = |update| listed += usize::from(matches!(update, Update::Listed(_)));
+        Watcher::new(&client, model::objects::Kind::Slice, "node1", note).list(is_paged).unwrap();
+        listed
+    };
+    let whole = count(false);
+    assert!(whole > 500 && count(true) == whole, "{whole}");
 }
 
 #[test]
@@ -147,7 +250,7 @@ fn a_lasting_refusal_names_the_role_and_a_new_file_ends_its_wait() {
     with_token(POWERLESS_TOKEN);
     let proxy = lab.launch(Kind::Ours, &[]);
     proxy.comes_to_log("an API server also says this for a moment while it starts");
-    let failures = || proxy.try_metric("edge_kube_proxy_source_failures_total");
+    let failures = || proxy.try_metric(FAILURES);
     // The fifth failure of each of the three watchers begins a wait of at least 30 s.
     eventually("the long wait", || failures() == Some(15.0));
     assert!(proxy.log().contains("system:node-proxier"), "{}", proxy.log());

@@ -85,6 +85,7 @@ mod kernel_configs;
 mod kubeconfig;
 mod leftovers;
 mod link;
+mod lists;
 mod model;
 mod moves;
 mod native;

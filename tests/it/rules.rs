@@ -279,7 +279,7 @@ fn shares_in(saved: &str, chain: &str) -> Vec<f64> {
     shares
 }
 
-/// This also takes our client through paged, gzipped lists.
+/// This also takes our client through gzipped lists.
 fn a_thousand_services_take_under_45_percent_of_kube_proxys_rules(lab: &Lab) {
     (0..1000)
         .flat_map(|index| objects::bulk(index, 5))

@@ -1,19 +1,14 @@
-//! A fake API server, and watchers that the real reconnect machine drives.
+//! A fake API server.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
-use std::time::Instant;
 
-use control::watch::Reconnects;
 use model::Cluster;
 use model::net::{Family, Protocol};
 use model::objects::*;
-use model::source::*;
-use model::source::{Outcome, Request};
+use model::source::{Content, Item};
 
 use crate::World;
-use crate::faults::Trouble;
-use crate::time::{millis, seconds};
 
 /// These always have an endpoint on another node, so they are always wanted. The first has a
 /// health-check port.
@@ -27,12 +22,13 @@ pub fn cluster_ip(number: u8, family: Family) -> SocketAddr {
 
 #[derive(Clone, Default)]
 pub struct Server {
-    objects: BTreeMap<(Kind, Name), Item>,
+    pub objects: BTreeMap<(Kind, Name), Item>,
     /// Each change; a version is an index into this.
-    history: Vec<Item>,
-    compacted_to: usize,
+    pub history: Vec<Item>,
+    pub compacted_to: usize,
     pub requests: usize,
-    /// How often it has been restored from a backup.
+    pub lists: usize,
+    /// How often it has been restored from a backup, which takes a restart.
     pub restores: usize,
 }
 
@@ -144,101 +140,4 @@ impl Server {
 
 pub fn name(number: u8) -> Name {
     format!("default/s{number}").into()
-}
-
-pub struct FakeWatcher {
-    kind: Kind,
-    reconnects: Reconnects,
-    /// When the next request is made, or when the open watch ends.
-    due: Instant,
-    /// Since when a watch has been open, and up to which version it has told.
-    open: Option<(Instant, usize)>,
-    /// As of the last list. `tests/it/link.rs` has the real way to tell.
-    restores: usize,
-    is_refused: bool,
-}
-
-impl FakeWatcher {
-    pub fn new(kind: Kind, now: Instant) -> FakeWatcher {
-        FakeWatcher {
-            kind,
-            reconnects: Reconnects::default(),
-            due: now + millis(20),
-            open: None,
-            restores: 0,
-            is_refused: false,
-        }
-    }
-
-    pub fn advance(&mut self, world: &World, updates: &mut Vec<Update>) {
-        let now = world.clock.now();
-        // A new credential file ends the wait.
-        if self.is_refused && !world.has(Trouble::CredentialRefused) {
-            (self.is_refused, self.due) = (false, self.due.min(now + millis(500)));
-        }
-        let (began, outcome) = match self.open {
-            Some((since, _)) => (since, self.follow(world, updates).map(Ok)),
-            None if world.clock.has_come(self.due) => (now, self.request(world, updates)),
-            None => return,
-        };
-        if let Some(outcome) = outcome {
-            updates.extend(outcome.clone().err().map(|failure| Update::Failed(self.kind, failure)));
-            let wait = self.reconnects.step(began, now, outcome, world.below(1000) as f64 / 1000.0);
-            (self.open, self.due) = (None, now + wait + millis(5 + world.below(30)));
-        }
-        world.clock.has_come(self.due);
-    }
-
-    /// `None` once a watch is open.
-    fn request(
-        &mut self,
-        world: &World,
-        updates: &mut Vec<Update>,
-    ) -> Option<Result<Outcome, Failure>> {
-        let (mut server, kind) = (world.server.borrow_mut(), self.kind);
-        server.requests += 1;
-        if world.has(Trouble::ServerAway) {
-            return Some(Err(Cause::Unreachable.because("connection refused")));
-        }
-        if world.has(Trouble::CredentialRefused) {
-            self.is_refused = true;
-            return Some(Err(Cause::Refused.because("401")));
-        }
-        let version = |text: &str| text.parse::<usize>().expect("a version");
-        Some(Ok(match self.reconnects.request() {
-            Request::List => {
-                let items = server.objects.values().filter(|item| item.kind == kind).cloned();
-                self.restores = server.restores;
-                updates.push(Update::ListBegins(kind));
-                updates.extend(items.map(Update::Listed).chain([Update::ListEnds(kind)]));
-                Outcome::At(server.version().to_string())
-            }
-            Request::Verify(_) if self.restores != server.restores => Outcome::Expired,
-            Request::Verify(ours) => Outcome::At(ours.clone()),
-            Request::Watch(from) if version(from) < server.compacted_to => Outcome::Expired,
-            Request::Watch(from) => {
-                updates.push(Update::Watching(kind));
-                self.open = Some((world.clock.now(), version(from)));
-                self.due = world.clock.now() + seconds(300 + world.below(300));
-                drop(server);
-                return self.follow(world, updates).map(Ok);
-            }
-        }))
-    }
-
-    fn follow(&mut self, world: &World, updates: &mut Vec<Update>) -> Option<Outcome> {
-        let (server, (_, told)) = (world.server.borrow(), self.open.as_mut()?);
-        if world.has(Trouble::ServerAway) || world.has(Trouble::CredentialRefused) {
-            return Some(Outcome::Broken(told.to_string()));
-        }
-        // A watch from the server's future waits in silence.
-        for item in server.history.iter().skip(*told).filter(|item| item.kind == self.kind) {
-            updates.push(match item.content {
-                Content::Ignored => Update::Deleted(item.kind, item.name.clone()),
-                _ => Update::Changed(item.clone()),
-            });
-        }
-        *told = server.version().max(*told);
-        (world.clock.now() >= self.due).then(|| Outcome::At(told.to_string()))
-    }
 }

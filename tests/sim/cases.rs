@@ -8,6 +8,7 @@ use control::{OtherProxy, Reason};
 use lab::Mode;
 use model::firewall::{Engine, Store};
 use model::net::Family::{self, V4, V6};
+use model::objects::Kind;
 use model::settings::Backend::{self, Legacy, Nft};
 
 use crate::api::STEADY;
@@ -52,6 +53,11 @@ cases![
     refused_services_follow_removals on Iptables,
     natively_refused_services_follow_removals on Nftables,
     no_sync_failure_outlives_a_step_back_to_standby on Iptables,
+    a_restore_during_a_cut_of_any_length_is_followed on Iptables,
+    a_restore_is_followed_by_a_kind_whose_watch_has_stalled on Iptables,
+    a_cut_alone_is_noticed_within_30_seconds_and_costs_no_list on Iptables,
+    a_stalled_watch_of_any_kind_is_noticed_within_five_minutes on Iptables,
+    a_forbidden_node_holds_up_no_service on Iptables,
 ];
 
 pub fn names() -> impl Iterator<Item = &'static str> {
@@ -141,6 +147,22 @@ impl Run {
 
     fn change_endpoints(&self) {
         self.world.server.borrow_mut().write(STEADY[1], &self.world);
+    }
+
+    /// Changes some objects, and later restores the server to before that. It then goes on until it
+    /// has passed the proxy's version, so that it would resume any watch.
+    fn restore_after(&mut self, meanwhile: impl FnOnce(&mut Run)) {
+        let world = self.world.clone();
+        world.backup.replace(world.server.borrow().clone());
+        (3..9).for_each(|number| world.server.borrow_mut().write(number, &world));
+        self.pass(millis(1000 + world.below(30_000)));
+        meanwhile(self);
+        world.befall(Mishap::ServerRestored, world.clock.now() + seconds(3));
+        (0..10).for_each(|_| self.change_endpoints());
+    }
+
+    fn is_stale(&self) -> bool {
+        !self.proxy.control.data_age(self.world.clock.now()).is_zero()
     }
 
     fn set_hint(&self, backend: Backend, is_there: bool) {
@@ -428,4 +450,51 @@ fn no_sync_failure_outlives_a_step_back_to_standby(run: &mut Run) {
     run.start_kube_proxy(Setup { in_nftables_mode: true, is_visible: true, ..Setup::default() });
     run.expect_within(seconds(10), "it stands by", Run::stands_by);
     run.expect(!run.reports(Reason::SyncFailing), "no failure is reported on standby");
+}
+
+fn a_restore_during_a_cut_of_any_length_is_followed(run: &mut Run) {
+    let length = seconds([4, 20, 28, 120][run.world.below(4)]);
+    run.restore_after(|run| run.begin(Trouble::LinkCut, length));
+    run.pass(length);
+    run.converge();
+}
+
+fn a_restore_is_followed_by_a_kind_whose_watch_has_stalled(run: &mut Run) {
+    run.restore_after(|run| run.begin(Trouble::WatchStalls(Kind::Service), millis(100)));
+    run.pass(seconds(3));
+    run.converge();
+}
+
+fn a_cut_alone_is_noticed_within_30_seconds_and_costs_no_list(run: &mut Run) {
+    run.pass(seconds(run.world.below(60)));
+    let lists = run.world.server.borrow().lists;
+    run.begin(Trouble::LinkCut, seconds(120));
+    run.change_endpoints();
+    run.expect_within(seconds(30), "it is noticed", |run| run.reports(Reason::SourceFailing));
+    run.expect_for(seconds(90), "the data is stale", Run::is_stale);
+    run.expect_within(seconds(35), "the data is fresh", |run| !run.is_stale());
+    run.converge();
+    run.expect(run.world.server.borrow().lists == lists, "nothing is listed");
+}
+
+fn a_stalled_watch_of_any_kind_is_noticed_within_five_minutes(run: &mut Run) {
+    run.begin(Trouble::WatchStalls(Kind::ALL[run.world.below(3)]), millis(100));
+    run.change_endpoints();
+    run.expect_within(seconds(300), "it is noticed", Run::is_stale);
+    run.converge();
+}
+
+fn a_forbidden_node_holds_up_no_service(run: &mut Run) {
+    let has_node = |run: &Run| run.proxy.control.cluster().node().is_some();
+    run.begin(Trouble::NodeForbidden, seconds(300));
+    run.change_endpoints();
+    run.restart();
+    run.pass(seconds(3));
+    run.expect(has_node(run), "the Node comes from the snapshot");
+    run.expect_for(seconds(280), "the failure is reported", |run| {
+        run.is_stale() && run.reports(Reason::SourceFailing) && !run.reports(Reason::NodeMissing)
+    });
+    run.change_endpoints();
+    run.converge();
+    run.expect_within(seconds(80), "the Node is watched", |run| !run.is_stale());
 }

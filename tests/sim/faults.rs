@@ -6,6 +6,7 @@ use std::time::Instant;
 use lab::Mode;
 use model::kernel::Feature;
 use model::net::Family;
+use model::objects::Kind;
 use model::settings::Backend;
 use rules::nftables::{ElementValue, NAT_PREROUTING};
 
@@ -31,6 +32,12 @@ pub enum Trouble {
     ListingsFail,
     OutOfDescriptors,
     ServerAway,
+    /// Packets to and from the API server are lost without a sign.
+    LinkCut,
+    /// The watch that is open now forwards nothing ever after. Only scripted cases have this.
+    WatchStalls(Kind),
+    /// Only scripted cases have this.
+    NodeForbidden,
     CredentialRefused,
     BusyNeighbour,
     KubeProxyRuns,
@@ -54,7 +61,7 @@ pub enum Mishap {
     ProxyKilled,
 }
 
-pub const ALL: [Mishap; 26] = {
+pub const ALL: [Mishap; 27] = {
     use {Mishap::*, Trouble::*};
     [
         Lasting(RestoresKilled),
@@ -69,6 +76,7 @@ pub const ALL: [Mishap; 26] = {
         Lasting(ListingsFail),
         Lasting(OutOfDescriptors),
         Lasting(ServerAway),
+        Lasting(LinkCut),
         Lasting(CredentialRefused),
         Lasting(BusyNeighbour),
         Lasting(KubeProxyRuns),
@@ -137,7 +145,9 @@ impl World {
                 self.begin(Trouble::ServerAway, now + seconds(3));
                 let lost = self.server.replace(self.backup.borrow().clone());
                 let mut server = self.server.borrow_mut();
-                (server.requests, server.restores) = (lost.requests, lost.restores + 1);
+                (server.requests, server.lists) = (lost.requests, lost.lists);
+                server.restores = lost.restores + 1;
+                self.checker.borrow_mut().is_restart_hidden |= self.has(Trouble::LinkCut);
             }
             Mishap::AddressChanges => self.extra_address.set(!self.extra_address.get()),
             Mishap::ProxyKilled => self.is_proxy_doomed.set(true),

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use control::watch::Reconnects;
 use lab::random::Random;
-use model::source::{Cause, Outcome};
+use model::source::{Cause, Outcome, Restarts};
 
 use crate::time::{millis, seconds};
 
@@ -38,7 +38,7 @@ pub fn comes_back_scattered(seed: u64) -> bool {
 
 /// From the end of the outage to one node's first request after it.
 fn delay(cause: Cause, length: Duration, random: &mut Random) -> Duration {
-    let (mut machine, start) = (Reconnects::default(), Instant::now());
+    let (mut machine, start) = (Reconnects::new(Restarts::default()), Instant::now());
     let mut step =
         |began, now, outcome| machine.step(began, now, outcome, random.below(1000) as f64 / 1000.0);
     step(start, start, Ok(Outcome::At("1".into())));

@@ -19,6 +19,7 @@ mod run;
 mod table;
 mod tables;
 mod time;
+mod watcher;
 mod world;
 
 use std::process::ExitCode;

@@ -12,14 +12,15 @@ use edge_kube_proxy::dataplane::Netfilter;
 use edge_kube_proxy::dataplane::iptables::Iptables;
 use model::Host;
 use model::objects::Kind;
+use model::source::Restarts;
 
 use crate::World;
-use crate::api::FakeWatcher;
 use crate::faults::Trouble;
 use crate::kernel::FakeKernel;
 use crate::kube_proxy::{HEALTH_PORT, METRICS_PORT};
 use crate::native::FakeNative;
 use crate::time::millis;
+use crate::watcher::FakeWatcher;
 
 /// More steps than this at one instant mean that control is going round in circles.
 const MAX_STEPS: usize = 1000;
@@ -35,7 +36,7 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn start(world: &Rc<World>) -> Proxy {
-        let now = world.clock.now();
+        let (now, restarts) = (world.clock.now(), Restarts::default());
         world.our_ports.take();
         world.checker.borrow_mut().started();
         Proxy {
@@ -46,7 +47,7 @@ impl Proxy {
                 native: FakeNative(world.clone()).into(),
             }),
             jobs: Jobs::default(),
-            watchers: Kind::ALL.map(|kind| FakeWatcher::new(kind, now)),
+            watchers: Kind::ALL.map(|kind| FakeWatcher::new(kind, &restarts, now)),
             last_read: None,
         }
     }

@@ -10,6 +10,7 @@ use crate::faults::{self, Mishap};
 use crate::kube_proxy::METRICS_PORT;
 use crate::proxy::Proxy;
 use crate::time::{millis, seconds};
+use crate::watcher::PING_AFTER;
 use crate::world::World;
 
 pub struct Run {
@@ -94,6 +95,9 @@ impl Run {
             return;
         }
         world.clock.tell("world", || "all faults are over".into());
+        if std::mem::take(&mut world.checker.borrow_mut().is_restart_hidden) {
+            self.pass(PING_AFTER);
+        }
         // Work that has failed for over three minutes is retried less often, up to every 30 s.
         let longest = std::mem::take(&mut world.checker.borrow_mut().longest_trouble);
         let stood_by = self.proxy.control.other_proxy() == Some(OtherProxy::Rules);

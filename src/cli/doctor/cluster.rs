@@ -98,9 +98,11 @@ fn fix_for(failure: &Failure) -> &'static str {
         Cause::Forbidden => ROLE_FIX,
         Cause::OutOfDate => SET_CLOCK,
         Cause::Untrusted => "put the cluster's current CA and server name in the kubeconfig",
-        Cause::Unreachable | Cause::Status(..) | Cause::Truncated | Cause::BadReply => {
-            "kubectl get --raw /readyz --kubeconfig KUBECONFIG"
-        }
+        Cause::Unreachable
+        | Cause::Unanswered
+        | Cause::Status(..)
+        | Cause::Truncated
+        | Cause::BadReply => "kubectl get --raw /readyz --kubeconfig KUBECONFIG",
     }
 }
 
@@ -112,12 +114,15 @@ pub fn check(context: &CheckContext, report: &mut Report) {
     let has_local_services =
         cluster.services().any(|it| is_local(it.internal_policy) || is_local(it.external_policy));
     let is_here = |ip: &_| context.node_configs.0.iter().any(|it| it.local_ips.contains(ip));
+    let unread_node = cluster.node().is_none().then(|| format!("Node {name}"));
+    let is_unread_node = |object: &String| unread_node.as_ref() == Some(object);
     match (cluster.node(), &wrong_node) {
         (_, Some(problem)) => {
             let severity = if has_local_services { Severity::Error } else { Severity::LatentError };
             report.add(severity, "node-address", problem, NODE_NAME_FIX);
         }
         (None, _) if settings.from_file.is_some() => {}
+        (None, _) if cluster.warnings().any(|(object, _)| is_unread_node(&object)) => {}
         (None, _) => {
             let problem = format!(
                 "there is no Node named {name:?}, so Services with a Local traffic policy find no endpoint here"
@@ -154,6 +159,10 @@ pub fn check(context: &CheckContext, report: &mut Report) {
         }
     }
     for (object, warning) in cluster.warnings() {
-        report.warning("object", format!("{object}: {warning}"), "mend or delete the object");
+        let fix = match is_unread_node(&object) && settings.from_file.is_none() {
+            true => format!("kubectl get node {name} --kubeconfig KUBECONFIG"),
+            false => "mend or delete the object".into(),
+        };
+        report.warning("object", format!("{object}: {warning}"), fix);
     }
 }

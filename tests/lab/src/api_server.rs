@@ -141,6 +141,11 @@ impl ApiServer {
         self.keeper(|keeper| (keeper.server, keeper.etcd) = (None, None));
     }
 
+    /// SIGKILL for etcd alone. The server goes on serving what it has cached.
+    pub fn kill_etcd(&self) {
+        self.keeper(|keeper| keeper.etcd = None);
+    }
+
     /// Stops the server's process or lets it go on. Its kernel acknowledges packets meanwhile.
     pub fn stall(&self, is_stalled: bool) {
         let signal = if is_stalled { libc::SIGSTOP } else { libc::SIGCONT };

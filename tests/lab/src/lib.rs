@@ -11,6 +11,7 @@
 //! with a `/run` of its own, so whatever that thread starts is on the node and leaves no file.
 
 pub mod api_server;
+pub mod balancer;
 pub mod cluster;
 pub mod firewalls;
 pub mod native;

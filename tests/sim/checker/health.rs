@@ -21,6 +21,7 @@ impl World {
             self.checker.borrow_mut().term = Term::default();
         }
         self.check_health(control);
+        self.check_freshness(control);
         self.check_other_proxy(control);
     }
 

@@ -2,6 +2,7 @@
 //! the ports that are open, the answers of health, the problems, and which commits have succeeded.
 
 mod convergence;
+mod freshness;
 mod harm;
 mod health;
 mod withdrawal;
@@ -40,6 +41,9 @@ pub struct Checker {
     is_damaged: bool,
     /// When damage was last done that no fingerprint shows.
     pub hidden_damage_at: Option<Instant>,
+    /// Whether the API server has restarted while the link was cut.
+    pub is_restart_hidden: bool,
+    freshness: freshness::Freshness,
     /// The store whose removal is under way.
     removing: Option<Store>,
     /// Whether anything has happened that makes the native plane start a process.
@@ -76,6 +80,7 @@ struct Term {
 impl Checker {
     pub fn started(&mut self) {
         (self.term, self.removing, self.frozen_since, self.refused) = Default::default();
+        self.freshness = Default::default();
         (self.unanswered_since, self.unnoticed_since, self.deceived_since) = (None, None, None);
     }
 
