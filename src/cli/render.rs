@@ -57,10 +57,10 @@ pub fn is_in_use(family: Family, cluster: &Cluster) -> bool {
 /// same input gives the same text.
 pub fn previewed_host(settings: &Config, capabilities: Capabilities) -> Host {
     Host {
-        addresses: addresses::read().unwrap_or_default().addresses,
         bridges_filtered: PerFamily([capabilities.has(Feature::BridgeNetfilter); 2]),
         tcp_be_liberal: settings.conntrack.tcp_be_liberal,
         ipvs_footprint: 0,
+        ..addresses::read().unwrap_or_default()
     }
 }
 

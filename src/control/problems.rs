@@ -15,6 +15,7 @@ use crate::Control;
 use crate::engine::{Facts, firewall_objection};
 use crate::job::Failure;
 
+pub const DELETED_NODE_FIX: &str = "restart kubelet, which registers it again";
 pub const SPLIT_FIX: &str =
     "point every program at one backend (update-alternatives --config iptables), then reboot";
 
@@ -132,6 +133,14 @@ impl Control {
     pub fn problems(&self, now: Instant) -> Vec<Problem> {
         let mut problems = self.config_problems.clone();
         self.source.problems(&self.settings, now, &mut problems);
+        let node = self.source.cluster.node().filter(|node| node.is_deleted);
+        problems.extend(node.map(|node| {
+            let subject = format!("Node {}", node.name);
+            let message = format!(
+                "{subject} has been deleted. Services are served as before. Fix: {DELETED_NODE_FIX}"
+            );
+            Problem::new(Reason::NodeMissing, subject, message)
+        }));
         self.host.problems(&mut problems);
         problems.extend_from_slice(&self.ports.problems);
         self.syncers.0.iter().for_each(|syncer| syncer.problems(now, &mut problems));

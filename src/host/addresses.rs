@@ -9,7 +9,7 @@ use model::{Host, HostAddress};
 
 use super::links::{self, Link};
 use super::netlink::{self, Attributes, DUMP, Netlink, u32_at};
-use super::{ipvs, sys, sysctl};
+use super::{ipvs, routes, sys, sysctl};
 
 const ADDRESS_HEADER: usize = 8;
 
@@ -23,7 +23,8 @@ pub fn read() -> io::Result<Host> {
             false => addresses.extend(parse_address(payload, &links)),
         }
     })?;
-    let mut host = Host { addresses, ipvs_footprint, ..Host::default() };
+    let uplinks = PerFamily([routes::uplink(Family::V4)?, routes::uplink(Family::V6)?]);
+    let mut host = Host { addresses, uplinks, ipvs_footprint, ..Host::default() };
     read_sysctls(&mut host)?;
     Ok(host)
 }

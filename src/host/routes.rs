@@ -15,6 +15,22 @@ use super::netlink::{self, Attributes, DUMP, Netlink};
 pub const PROTOCOL: u8 = 201;
 const HEADER: usize = 12;
 
+/// The interface of the default route. The kernel is asked for its route to an address that is
+/// reserved for documentation, which is cheaper than a listing of a large table.
+pub fn uplink(family: Family) -> io::Result<Option<u32>> {
+    let mut request = vec![0; HEADER];
+    (request[0], request[1]) = (netlink::family_code(family), family.bits());
+    let far_away = family.address(family.pick(0xcb00_71fe, 0x3fff << 112 | 1));
+    netlink::push_ip(&mut request, libc::RTA_DST, far_away);
+    let mut interface = None;
+    let _no_route = Netlink::routing()?.request(libc::RTM_GETROUTE, 0, &request, &mut |payload| {
+        let is_usable = payload.get(7) == Some(&libc::RTN_UNICAST);
+        let found = Attributes::after(HEADER, payload).get(libc::RTA_OIF);
+        interface = found.and_then(|bytes| netlink::u32_at(bytes, 0)).filter(|_| is_usable);
+    });
+    Ok(interface)
+}
+
 /// The main routing table of one family.
 pub struct Routes {
     family: Family,

@@ -114,6 +114,7 @@ impl Cluster {
     }
 
     fn set_node(&mut self, node: Option<Arc<Node>>) {
+        let node = self.node().map(|old| old.followed_by(node.as_deref()).into()).or(node);
         self.revision += u64::from(self.node != node);
         self.changes.node |= self.node != node;
         self.node = node;
@@ -153,6 +154,7 @@ impl Cluster {
         self.slices_by_service.get(service).map_or(&[], Vec::as_slice)
     }
 
+    /// Our Node, as it was last seen. It may since have been deleted.
     pub fn node(&self) -> Option<&Node> {
         self.node.as_deref()
     }

@@ -15,6 +15,9 @@ use crate::settings::{NodePortAddresses, PodDetection, Settings};
 pub struct Host {
     /// IPv6 link-local addresses are left out, since they come and go with every pod.
     pub addresses: Vec<HostAddress>,
+    /// The interface of the default route.
+    #[serde(default)]
+    pub uplinks: PerFamily<Option<u32>>,
     /// Whether packets between two ports of a bridge visit iptables.
     pub bridges_filtered: PerFamily<bool>,
     pub tcp_be_liberal: bool,
@@ -47,7 +50,7 @@ pub enum NodePortsOn {
 pub struct NodeConfig {
     pub family: Family,
     pub node_name: Name,
-    /// Whether our Node exists. If not, our name may be wrong, so no endpoint counts as remote.
+    /// Whether our Node has been seen. If not, our name may be wrong, so no endpoint counts as remote.
     pub node_known: bool,
     pub zone: Option<Name>,
     pub node_ip: Option<IpAddr>,
@@ -85,8 +88,18 @@ impl NodeConfig {
         let cluster_cidr = in_family(&traffic.cluster_cidrs);
         let node_ip = (traffic.node_address.filter(|ip| family.holds(*ip)))
             .or_else(|| family.first(&node?.addresses));
+        let is_pods = |ip| cluster_cidr.is_some_and(|pods| pods.contains(&ip));
+        let is_like_primary = |address: &&HostAddress| match host.uplinks[family] {
+            Some(uplink) => address.interface == uplink,
+            None => !is_pods(address.net.addr()) && !address.net.addr().is_loopback(),
+        };
+        // Until the Node tells its address, take those that kubelet would choose it from.
+        let primary = match node_ip.is_none() && node.is_none_or(|it| it.addresses.is_empty()) {
+            true => addresses().filter(is_like_primary).map(|it| it.net.addr()).collect(),
+            false => Vec::from_iter(node_ip),
+        };
         let (node_ports_on, covers_loopback) =
-            node_ports_on(family, &traffic.node_port_addresses, node_ip, &local_ips);
+            node_ports_on(family, &traffic.node_port_addresses, &primary, &local_ips);
         NodeConfig {
             family,
             node_name: settings.node_name.as_str().into(),
@@ -161,7 +174,7 @@ impl NodeConfig {
 fn node_ports_on(
     family: Family,
     setting: &NodePortAddresses,
-    node_ip: Option<IpAddr>,
+    primary: &[IpAddr],
     local_ips: &[IpAddr],
 ) -> (NodePortsOn, bool) {
     let mut ranges: Vec<_> = family.ranges(&setting.ranges).collect();
@@ -169,7 +182,7 @@ fn node_ports_on(
     {
         return (NodePortsOn::AnyLocalAddress, true);
     }
-    ranges.extend(node_ip.filter(|_| setting.primary).map(IpNet::from));
+    ranges.extend(primary.iter().filter(|_| setting.primary).map(|ip| IpNet::from(*ip)));
     let covered = |ip: &IpAddr| ranges.iter().any(|range| range.contains(ip));
     let ips = local_ips.iter().copied().filter(covered).collect();
     (NodePortsOn::Only(ips), covered(&family.loopback()))

@@ -134,4 +134,24 @@ pub struct Node {
     pub zone: Option<Name>,
     /// The Node is being deleted, so load balancers should stop using it.
     pub leaving: bool,
+    /// The Node no longer exists. The other fields are those that it last had.
+    pub is_deleted: bool,
+}
+
+impl Node {
+    /// What is known once `next` has replaced this version, or with `None` the Node was deleted.
+    /// The machine is still the same. When kubelet registers it again, its addresses and pod ranges
+    /// may be filled in only later.
+    pub fn followed_by(&self, next: Option<&Node>) -> Node {
+        let Some(mut next) = next.cloned() else {
+            return Node { leaving: false, is_deleted: true, ..self.clone() };
+        };
+        if next.addresses.is_empty() {
+            next.addresses = self.addresses.clone();
+        }
+        if next.pod_cidrs.is_empty() {
+            next.pod_cidrs = self.pod_cidrs.clone();
+        }
+        next
+    }
 }

@@ -18,6 +18,13 @@ fn a_node_without_addresses_is_served_and_then_followed() {
     let web = lab.deploy(Service::new("web", 10).with_node_port().on([X]));
     lab.from(A).to(web.cluster_ip()).reaches([X]);
     assert!(proxy.health() == 200 && proxy.log().contains("there is no Node named \"node1\""));
+    let answers_only_on_the_uplink = || {
+        let port = web.node_port().port;
+        lab.from(OUTSIDE).to(web.node_port()).reaches([X]);
+        lab.from(A).to(Frontend::at(NODE1.gateway(), port)).is_refused();
+        lab.from(NODE1).to(Frontend::new("127.0.0.1", "::1", port)).is_refused();
+    };
+    answers_only_on_the_uplink();
 
     let with_addresses = |addresses: &[&str]| {
         let mut node = objects::node(NODE1);
@@ -27,8 +34,7 @@ fn a_node_without_addresses_is_served_and_then_followed() {
     };
     with_addresses(&[]);
     proxy.comes_to_log("recovered: Node node1");
-    lab.from(OUTSIDE).to(web.node_port()).is_refused();
-    lab.from(NODE1).to(Frontend::new("127.0.0.1", "::1", web.node_port().port)).is_refused();
+    answers_only_on_the_uplink();
     with_addresses(&["192.0.2.1", "fd00:1::1"]);
     lab.from(OUTSIDE).to(web.node_port()).comes_to_reach(X);
 
@@ -40,6 +46,36 @@ fn a_node_without_addresses_is_served_and_then_followed() {
         .comes_to_reach(X);
     lab.from(OUTSIDE).to(web.node_port()).by(Way::IPV4).is_refused();
     assert_eq!(proxy.exit_code(), None);
+}
+
+on_every_engine!(Lab::new: a_deleted_node_changes_no_rule);
+
+fn a_deleted_node_changes_no_rule(lab: &Lab) {
+    // The Node's address is not on the uplink, so no guess could stand in for it.
+    let mut node = objects::node(NODE1);
+    let address = |ipv6| json!({"type": "InternalIP", "address": NODE1.gateway().ip(ipv6)});
+    node["status"]["addresses"] = json!([address(false), address(true)]);
+    lab.put(&node);
+    let flags = ["--nodeport-addresses=primary", "--detect-local-mode=NodeCIDR"];
+    let proxy = lab.start(Kind::Ours, &flags);
+    let hinted = [Endpoint::from(X).for_zone("here"), Endpoint::from(Y).for_zone("there")];
+    let web = lab.deploy(Service::new("web", 10).with_node_port().on(hinted));
+    let is_served_as_before = || {
+        lab.settle();
+        lab.from(A).to(Frontend::at(NODE1.gateway(), web.node_port().port)).reaches([X]);
+        lab.from(OUTSIDE).to(web.node_port()).is_refused();
+        lab.from(OUTSIDE).to(web.cluster_ip()).reaches([X]).is_masqueraded();
+    };
+    is_served_as_before();
+
+    lab.remove(&node);
+    proxy.comes_to_log("Node node1 has been deleted");
+    is_served_as_before();
+    assert_eq!(proxy.health(), 200);
+    // Controllers fill in the addresses and pod ranges of a new Node only later.
+    lab.put(&json!({"apiVersion": "v1", "kind": "Node", "metadata": node["metadata"]}));
+    proxy.comes_to_log("recovered: Node node1");
+    is_served_as_before();
 }
 
 #[test]

@@ -62,6 +62,7 @@ pub(super) fn parse(parser: &mut Parser, json: &[u8]) -> Parsed {
         zone: parser.intern(&metadata.labels.zone),
         leaving: !metadata.deletion_timestamp.is_empty()
             || spec.taints.iter().any(|taint| &*taint.key == AUTOSCALER_TAINT),
+        is_deleted: false,
     };
     Ok((metadata.0, Ok(Some(Object::Node(node.into())))))
 }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use control::problems::DELETED_NODE_FIX;
 use control::{Origin, Reason};
 use model::objects::Policy;
 use model::source::{Cause, Failure, ROLE_FIX, ROLES_LOAD_WITHIN};
@@ -130,9 +131,13 @@ pub fn check(context: &CheckContext, report: &mut Report) {
             let severity = if has_local_services { Severity::Error } else { Severity::Warning };
             report.add(severity, "node-name", problem, NODE_NAME_FIX);
         }
+        (Some(node), _) if node.is_deleted => {
+            let problem = format!("Node {name} has been deleted. Services are served as before");
+            report.warning("node-name", problem, DELETED_NODE_FIX);
+        }
         (Some(node), _) if node.addresses.is_empty() => {
             let problem = format!(
-                "Node {name} has no address yet. ClusterIPs work, but with --nodeport-addresses=primary no node port does"
+                "Node {name} has no address yet. Until it has, --nodeport-addresses=primary means the interface of the default route"
             );
             let fix = "check kubelet's --node-ip, or the cloud provider";
             report.warning("node-address", problem, fix);
