@@ -15,6 +15,7 @@ on_both_backends!(Lab::with_file:
     without_a_nat_table_we_say_so_and_keep_probing,
     a_broken_ipv6_costs_only_ipv6,
     without_a_filter_table_services_still_work,
+    no_fallback_lets_a_barred_client_in,
     bridged_pods_that_bypass_iptables_are_masqueraded,
     listed_addresses_follow_the_host,
     a_vxlan_packet_around_ours_is_not_translated,
@@ -198,6 +199,40 @@ fn without_a_filter_table_services_still_work(lab: &Lab) {
         "0\n",
         "opened without its guard"
     );
+}
+
+/// The node has the load balancer's address, and a program of its own on the Service's port.
+fn no_fallback_lets_a_barred_client_in(lab: &Lab) {
+    let admitted = OUTSIDE.alias(0);
+    let ranges = [format!("{}/32", admitted.ip(false)), format!("{}/128", admitted.ip(true))];
+    let web = Service::new("web", 10).on_port(8080).with_load_balancer("VIP");
+    let web = web.spec(serde_json::json!({"loadBalancerSourceRanges": ranges}));
+    let [v4, v6] = [Way::TCP4, Way::TCP6].map(|way| web.load_balancer().address(way).ip());
+    sh(&format!("ip addr add {v4}/32 dev eth0; ip addr add {v6}/128 dev eth0 nodad"));
+    let from = |client| lab.from(client).to(web.load_balancer()).by([Way::TCP4, Way::TCP6]);
+    from(OUTSIDE).reaches([NODE1]);
+
+    let barred = from(OUTSIDE).within(std::time::Duration::from_millis(300));
+    for lacking in
+        [vec!["iptable_filter"], OPTIONAL.into(), [&["iptable_filter"], &OPTIONAL[..]].concat()]
+    {
+        lab.backend.flush();
+        Wrappers::install(lab.backend).lack(&lacking);
+        let _proxy = lab.start(Kind::Ours, &[FLAG]);
+        for service in [web.clone(), web.clone().externally_local().on([X]), web.clone().on([X])] {
+            lab.deploy(service);
+            for way in [Way::TCP4, Way::TCP6] {
+                assert_eq!(barred.once(way).pod(), None, "{way:?} without {lacking:?}");
+            }
+        }
+        from(admitted).reaches([X]);
+    }
+
+    let sctp = serde_json::json!({"ports": [{"protocol": "SCTP", "port": 9, "targetPort": 9}]});
+    Wrappers::install(lab.backend).lack(&["xt_sctp"]);
+    let _proxy = lab.start(Kind::Ours, &[FLAG]);
+    lab.deploy(web.spec(sctp));
+    assert!(lab.backend.save().contains(&format!("-d {v4}/32 -p sctp -j DROP")));
 }
 
 fn bridged_pods_that_bypass_iptables_are_masqueraded(lab: &Lab) {

@@ -29,9 +29,11 @@ impl Feature {
             Feature::NatTable => ["nat table", "nothing", "no Service works"],
             Feature::Dnat => ["DNAT", "nothing", "no Service works"],
             Feature::Conntrack => ["conntrack", "nothing", "no Service works"],
-            Feature::FilterTable => {
-                ["filter table", "nat rules alone", "no REJECT rules, no localhost node ports"]
-            }
+            Feature::FilterTable => [
+                "filter table",
+                "nat rules alone",
+                "refused clients time out, no localhost node ports",
+            ],
             Feature::Masquerade => ["MASQUERADE", "SNAT to the node's address", "none"],
             Feature::RandomFully => {
                 ["random-fully", "sequential SNAT ports", "SNAT ports clash, rarely"]

@@ -16,6 +16,9 @@ use super::ruleset::Rules;
 use super::tree::{Claim, Key, TreeId};
 use super::{Chain, Context, Listing, Match, Rule, Table, Target, balance, reconcile, skeleton};
 
+/// iptables does not take the port 0, and this one belongs to a protocol that nobody runs.
+const UNUSED_PORT: u16 = 1;
+
 /// All that one Service adds to one family: nat chains of its own, and claims in the trees.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ServiceRules {
@@ -27,8 +30,7 @@ pub struct ServiceRules {
 impl ServiceRules {
     pub fn new(context: &Context, ports: &[PortPlan]) -> ServiceRules {
         let (mut chains, mut claims) = (BTreeMap::new(), Vec::new());
-        let is_supported = |protocol| protocol != Protocol::Sctp || context.has(Feature::Sctp);
-        for plan in ports.iter().filter(|plan| is_supported(plan.port.protocol)) {
+        for plan in ports {
             let hash = port_hash(plan);
             PortRules { context, plan, hash, chains: &mut chains, claims: &mut claims }.write();
         }
@@ -76,6 +78,10 @@ impl ServiceRules {
         }
         selected
     }
+}
+
+fn nat_tree(frontend: Frontend) -> TreeId {
+    (Table::Nat, if frontend.is_node_port() { Chain::NodePorts } else { Chain::Services })
 }
 
 fn port_hash(plan: &PortPlan) -> Hash {
@@ -129,6 +135,9 @@ struct PortRules<'a> {
 
 impl PortRules<'_> {
     fn write(&mut self) {
+        if self.plan.port.protocol == Protocol::Sctp && !self.context.has(Feature::Sctp) {
+            return self.close_restricted_addresses();
+        }
         self.cluster_ip();
         if self.plan.is_external() {
             self.external_addresses();
@@ -140,11 +149,24 @@ impl PortRules<'_> {
         }
     }
 
+    /// A port that cannot be matched is not served. Where it has source ranges, its whole protocol
+    /// is closed, since a pod in the host's network may listen on the load balancer's address.
+    fn close_restricted_addresses(&mut self) {
+        let (plan, protocol) = (self.plan, self.plan.port.protocol);
+        for ip in plan.load_balancer_ips().filter(|_| plan.service.source_ranges.is_some()) {
+            let frontend = Frontend::LoadBalancer(ip);
+            let (tree, target) = self.way_to_refuse(Chain::ProxyFirewall, frontend, Target::Drop);
+            let rule =
+                Rule::new([Match::Destination(ip.into()), Match::Protocol(protocol)], target);
+            self.push(tree, Key::new(Some(ip), protocol, 0), Precedence::FIRST, rule);
+        }
+    }
+
     fn cluster_ip(&mut self) {
         let (frontend, policy) =
             (Frontend::ClusterIp(self.plan.cluster_ip), self.plan.service.internal_policy);
         if let Some(refusal) = self.refusal(policy) {
-            return self.claim((Table::Filter, Chain::Services), frontend, refusal);
+            return self.refuse(Chain::Services, frontend, refusal);
         }
         let mut head = Vec::new();
         let masqueraded = self.plan.masqueraded_at_cluster_ip();
@@ -193,7 +215,7 @@ impl PortRules<'_> {
                     Frontend::NodePort(_) => Chain::ClosedNodePorts,
                     _ => Chain::ExternalServices,
                 };
-                self.claim((Table::Filter, root), frontend, refusal);
+                self.refuse(root, frontend, refusal);
             }
         }
         if plan.verdict(policy) == Verdict::Reject {
@@ -263,7 +285,7 @@ impl PortRules<'_> {
         self.send_to(chain, frontend);
         // A client outside the source ranges is not translated, so its packets reach the filter
         // table with this address.
-        self.claim((Table::Filter, Chain::ProxyFirewall), frontend, Target::Drop);
+        self.refuse(Chain::ProxyFirewall, frontend, Target::Drop);
     }
 
     /// Writes the chain that picks an endpoint, unless this port has it already.
@@ -343,8 +365,23 @@ impl PortRules<'_> {
 
     /// Adds the nat rule that sends packets for `frontend` to `chain`.
     fn send_to(&mut self, chain: Chain, frontend: Frontend) {
-        let root = if frontend.is_node_port() { Chain::NodePorts } else { Chain::Services };
-        self.claim((Table::Nat, root), frontend, Target::Jump(chain));
+        self.claim(nat_tree(frontend), frontend, Target::Jump(chain));
+    }
+
+    /// Adds the rule that turns away the packets for `frontend` that no endpoint has taken.
+    fn refuse(&mut self, root: Chain, frontend: Frontend, refusal: Target) {
+        let (tree, target) = self.way_to_refuse(root, frontend, refusal);
+        self.claim(tree, frontend, target);
+    }
+
+    /// The nat table cannot drop a packet, but it can send it where nothing listens. Left as it is,
+    /// the packet would reach whatever has that address, which may be a pod in the host's network.
+    fn way_to_refuse(&self, root: Chain, frontend: Frontend, refusal: Target) -> (TreeId, Target) {
+        let nowhere = Target::Dnat(self.context.node_config.family.loopback(), UNUSED_PORT);
+        match self.context.has(Feature::FilterTable) {
+            true => ((Table::Filter, root), refusal),
+            false => (nat_tree(frontend), nowhere),
+        }
     }
 
     /// Adds a rule that sends packets for `frontend` to `target`.
