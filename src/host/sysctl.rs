@@ -54,12 +54,28 @@ pub fn set(path: &str, value: i64) -> Result<(), SysctlError> {
     Ok(())
 }
 
+/// The limit is the whole machine's, so it must not depend on our own CPU quota or affinity.
+fn machine_cpus() -> u64 {
+    let online = fs::read_to_string("/sys/devices/system/cpu/online").unwrap_or_default();
+    let ours = || std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u64);
+    count_cpus(&online).unwrap_or_else(ours)
+}
+
+/// Counts a list such as `0,3-5`.
+fn count_cpus(list: &str) -> Option<u64> {
+    let count = |range: &str| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some(u64::from(last.parse::<u32>().ok()?.checked_sub(first.parse().ok()?)?) + 1)
+    };
+    list.trim().split(',').map(count).sum()
+}
+
 /// The conntrack settings that differ from what `tuning` asks for, and their wanted values.
 pub fn conntrack_changes(tuning: &ConntrackTuning) -> Vec<(String, i64)> {
     let mut changes = Vec::new();
     if tuning.max_per_core > 0 {
-        let cpus = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u64);
-        let flows = (tuning.max_per_core * cpus).min(MAX_DERIVED_FLOWS).max(tuning.min) as i64;
+        let flows =
+            (tuning.max_per_core * machine_cpus()).min(MAX_DERIVED_FLOWS).max(tuning.min) as i64;
         for (path, least) in [(CONNTRACK_MAX, flows), (HASH_SIZE, flows / 4)] {
             // A higher value stays, since someone chose it. Only root may read the hash size.
             if read(path).map_or(path == CONNTRACK_MAX, |now| now < least) {
@@ -97,4 +113,15 @@ pub fn tune_conntrack(tuning: &ConntrackTuning) -> Vec<SysctlError> {
         }
     }
     refusals
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_of_cpus_is_counted() {
+        let counts = ["0\n", "0-3\n", "0,3-5\n", "", "5-3"].map(count_cpus);
+        assert_eq!(counts, [Some(1), Some(4), Some(4), None, None]);
+    }
 }
