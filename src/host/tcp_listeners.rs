@@ -7,7 +7,9 @@ use std::net::{IpAddr, SocketAddr};
 use super::netlink;
 
 /// The state of a listening socket, as `/proc` prints it.
-const LISTEN: &str = "0A";
+pub const LISTEN: &str = "0A";
+/// The state of a UDP socket that is not connected.
+pub const UNCONNECTED: &str = "07";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TcpListener {
@@ -31,18 +33,19 @@ pub fn read(ports: &[u16]) -> io::Result<Vec<TcpListener>> {
         // The kernel lists listeners first, and formats only as many lines as are read. So with a
         // small buffer, many connections cost nothing.
         for line in BufReader::with_capacity(256, file).lines().skip(1) {
-            let Some(listener) = parse(&line?) else { break };
+            let Some(listener) = parse(&line?, LISTEN) else { break };
             listeners.extend(ports.contains(&listener.address.port()).then_some(listener));
         }
     }
     Ok(listeners)
 }
 
-/// `None` if the line is of a socket that does not listen.
-fn parse(line: &str) -> Option<TcpListener> {
+/// Reads a line of `/proc/net/tcp`, or of `udp`, which has the same columns. `None` if its socket is
+/// not in the `wanted` state.
+pub fn parse(line: &str, wanted: &str) -> Option<TcpListener> {
     let fields: Vec<&str> = line.split_whitespace().collect();
-    let [_, local, _, LISTEN, _, _, _, uid, _, inode, ..] = fields[..] else { return None };
-    let (ip, port) = local.split_once(':')?;
+    let [_, local, _, state, _, _, _, uid, _, inode, ..] = fields[..] else { return None };
+    let (ip, port) = local.split_once(':').filter(|_| state == wanted)?;
     let address = SocketAddr::new(parse_ip(ip)?, u16::from_str_radix(port, 16).ok()?);
     Some(TcpListener { address, uid: uid.parse().ok()?, inode: inode.parse().ok()? })
 }

@@ -12,6 +12,7 @@ use super::connection::{Connection, Request, describe_error};
 use super::drop_rule::quoted;
 use super::{CheckContext, Report, Tried, pods, traffic};
 use crate::host::pod_namespaces::PodNamespace;
+use crate::host::tcp_listeners::{self, LISTEN, UNCONNECTED};
 
 const CHECK: &str = "service";
 const MAX_ENDPOINTS_TRIED: usize = 100;
@@ -132,18 +133,17 @@ impl Port<'_> {
     fn open_ports(&self, ip: IpAddr) -> Option<String> {
         let pod = self.pods.iter().find(|pod| pod.ips().contains(&ip))?;
         // The file under `/proc/net`, and the state in which it shows a server's socket.
-        let (file, waiting) =
-            if self.plan.port.protocol == Protocol::Tcp { ("tcp", "0A") } else { ("udp", "07") };
+        let (file, waiting) = if self.plan.port.protocol == Protocol::Tcp {
+            ("tcp", LISTEN)
+        } else {
+            ("udp", UNCONNECTED)
+        };
         let read =
             |suffix| std::fs::read_to_string(format!("/proc/thread-self/net/{file}{suffix}"));
         let sockets = pod.enter(|| Ok(read("")? + &read("6").unwrap_or_default())).ok()?;
         let place = |line: &str| {
-            let [_, local, _, state, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            let (address, port) = local.split_once(':').filter(|_| state == waiting)?;
-            let is_loopback = ["0100007F", "00000000000000000000000001000000"].contains(&address);
-            let port = u16::from_str_radix(port, 16).ok()?;
+            let address = tcp_listeners::parse(line, waiting)?.address;
+            let (is_loopback, port) = (address.ip().is_loopback(), address.port());
             Some(if is_loopback { format!("{port} (on localhost only)") } else { port.to_string() })
         };
         let ports = Vec::from_iter(BTreeSet::from_iter(sockets.lines().filter_map(place)));
