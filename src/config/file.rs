@@ -56,9 +56,6 @@ pub(super) fn apply(
             }
         }
     }
-    if !values.text("feature-gates").is_empty() {
-        warnings.push(format!("{path}: featureGates have no effect here"));
-    }
     Ok(values)
 }
 

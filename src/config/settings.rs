@@ -47,7 +47,7 @@ impl Config {
             from_file: v.path("from-file"),
             kubeconfig: v.path("kubeconfig"),
             master: Some(v.text("master").to_owned()).filter(|url| !url.is_empty()),
-            traffic: traffic(v, bind_address)?,
+            traffic: traffic(v, bind_address, warnings)?,
             min_sync_period: v.duration("iptables-min-sync-period"),
             sync_period: v.duration("iptables-sync-period"),
             healthz_address: listen_address(v, "healthz", family.unspecified())?,
@@ -103,7 +103,31 @@ fn node_name(values: &Values) -> Result<String, Error> {
         .ok_or_else(|| values.error("hostname-override", Error::NoHostName))
 }
 
-fn traffic(v: &Values, bind_address: IpAddr) -> Result<Traffic, Error> {
+/// The feature gates that change what is served. All are on by default.
+const GATES: [&str; 2] = ["AllowServiceExternalIPs", "PreferSameTrafficDistribution"];
+
+/// Whether each of [`GATES`] is on.
+fn gates(values: &Values, warnings: &mut Vec<String>) -> Result<[bool; 2], Error> {
+    let (key, mut are_on, mut others) = ("feature-gates", [true; 2], Vec::new());
+    for gate in values.list(key) {
+        let (name, value) = gate.split_once('=').unwrap_or((gate, ""));
+        let name = name.trim().trim_start_matches("kube:");
+        match GATES.iter().position(|known| *known == name) {
+            Some(index) => {
+                let is_on = crate::document::parse_switch(value);
+                are_on[index] = is_on.ok_or_else(|| values.invalid(key, gate, "true or false"))?;
+            }
+            None => others.push(name),
+        }
+    }
+    if !others.is_empty() {
+        warnings.push(format!("these feature gates have no effect here: {}", others.join(", ")));
+    }
+    Ok(are_on)
+}
+
+fn traffic(v: &Values, bind_address: IpAddr, warnings: &mut Vec<String>) -> Result<Traffic, Error> {
+    let [serves_external_ips, follows_node_hints] = gates(v, warnings)?;
     let cluster_cidrs = cidrs(v, "cluster-cidr")?;
     let in_family =
         |family: Family| cluster_cidrs.iter().filter(|c| family.holds(c.addr())).count();
@@ -127,6 +151,8 @@ fn traffic(v: &Values, bind_address: IpAddr) -> Result<Traffic, Error> {
         masquerade_mark: 1 << count(v, "iptables-masquerade-bit", 31)?,
         node_port_addresses: node_port_addresses(v)?,
         localhost_node_ports: v.switch("iptables-localhost-nodeports"),
+        serves_external_ips,
+        follows_node_hints,
     })
 }
 

@@ -60,6 +60,8 @@ pub struct NodeConfig {
     pub masquerade_mark: u32,
     pub node_ports_on: NodePortsOn,
     pub localhost_node_ports: bool,
+    pub serves_external_ips: bool,
+    pub follows_node_hints: bool,
     /// The host's addresses, without loopback.
     pub local_ips: Vec<IpAddr>,
     /// The subnets of bridges that bypass iptables, where a reply would miss the reverse NAT.
@@ -120,6 +122,8 @@ impl NodeConfig {
             localhost_node_ports: traffic.localhost_node_ports
                 && covers_loopback
                 && family == Family::V4,
+            serves_external_ips: traffic.serves_external_ips,
+            follows_node_hints: traffic.follows_node_hints,
             local_ips,
             unfiltered_bridges: addresses()
                 .filter(|address| address.on_bridge && !host.bridges_filtered[family])

@@ -46,6 +46,8 @@ pub struct Traffic {
     pub masquerade_mark: u32,
     pub node_port_addresses: NodePortAddresses,
     pub localhost_node_ports: bool,
+    pub serves_external_ips: bool,
+    pub follows_node_hints: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -49,6 +49,8 @@ fn settings() -> Settings {
             pod_detection: PodDetection::ClusterCidr,
             masquerade_all: false,
             masquerade_mark: 0x4000,
+            serves_external_ips: true,
+            follows_node_hints: true,
             node_port_addresses: NodePortAddresses { ranges: Vec::new(), primary: false },
             localhost_node_ports: false,
         },

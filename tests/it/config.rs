@@ -52,13 +52,23 @@ fn mistakes_name_their_flag_or_field() {
 }
 
 #[test]
+fn feature_gates_count_as_a_flag_and_in_a_file() {
+    let file = "featureGates: {AllowServiceExternalIPs: false, Other: true}";
+    let flag = "--feature-gates=Other=true,AllowServiceExternalIPs=false";
+    for (flags, file) in [(flag, None), ("", Some(file))] {
+        let (settings, warnings) = read(flags, file).unwrap();
+        assert!(!settings.traffic.serves_external_ips && settings.traffic.follows_node_hints);
+        assert_eq!(warnings, ["these feature gates have no effect here: Other"]);
+    }
+    assert!(read("--feature-gates=AllowServiceExternalIPs=maybe", None).is_err());
+}
+
+#[test]
 fn meaningless_flags_share_one_warning() {
-    let flags = "--conntrack-max=0 --logtostderr --ipvs-scheduler rr --feature-gates=A=true";
+    let flags = "--conntrack-max=0 --logtostderr --ipvs-scheduler rr";
     let warnings = read(flags, None).unwrap().1;
     assert_eq!(warnings.len(), 1);
-    assert!(
-        warnings[0].ends_with("--feature-gates, --ipvs-scheduler, --conntrack-max, --logtostderr")
-    );
+    assert!(warnings[0].ends_with("--ipvs-scheduler, --conntrack-max, --logtostderr"));
 }
 
 #[test]

@@ -48,6 +48,23 @@ fn a_node_without_addresses_is_served_and_then_followed() {
     assert_eq!(proxy.exit_code(), None);
 }
 
+on_every_engine!(Lab::with_file: feature_gates_turn_off_external_ips_and_node_hints);
+
+fn feature_gates_turn_off_external_ips_and_node_hints(lab: &Lab) {
+    let hinted = [Endpoint::from(B).for_node(NODE1), Endpoint::from(X).for_node(NODE2)];
+    let web = Service::new("web", 10).with_external_ip().on(hinted);
+    lab.write(&web);
+    let proxy = lab.start(Kind::Ours, &[]);
+    lab.from(A).to(web.external_ip()).reaches([B]);
+    drop(proxy);
+    let gates = "--feature-gates=AllowServiceExternalIPs=false,PreferSameTrafficDistribution=false";
+    let _proxy = lab.start(Kind::Ours, &[gates]);
+    lab.from(A).to(web.cluster_ip()).reaches([B, X]);
+    let to_external_ip =
+        lab.from(A).to(web.external_ip()).within(std::time::Duration::from_millis(300));
+    Way::ALL.into_iter().for_each(|way| assert_eq!(to_external_ip.once(way).pod(), None));
+}
+
 on_every_engine!(Lab::new: a_deleted_node_changes_no_rule);
 
 fn a_deleted_node_changes_no_rule(lab: &Lab) {
