@@ -11,6 +11,7 @@ on_both_backends!(Lab::with_file:
     each_fallback_serves_alone,
     fallbacks_serve_together,
     address_buckets_move_few_clients,
+    a_bucket_goes_to_a_new_endpoint_only_when_it_is_idle,
     a_module_installed_later_is_taken_up,
     without_a_nat_table_we_say_so_and_keep_probing,
     a_broken_ipv6_costs_only_ipv6,
@@ -128,6 +129,41 @@ fn address_buckets_move_few_clients(lab: &Lab) {
     for (old, new) in before.iter().zip((0..64).map(home)) {
         assert!(*old == new || old == "y", "a client moved from {old} to {new}");
     }
+}
+
+fn a_bucket_goes_to_a_new_endpoint_only_when_it_is_idle(lab: &Lab) {
+    Wrappers::install(lab.backend).lack(&["xt_recent"]);
+    let flags = [FLAG, "--iptables-sync-period=500ms"];
+    let mut proxy = lab.start(Kind::Ours, &flags);
+    let web = lab.deploy(Service::new("web", 10).sticky(600).on([B, X]));
+    let homes = |clients: std::ops::Range<u8>| {
+        let trips = clients.map(|index| lab.from(OUTSIDE.alias(index)).to(web.cluster_ip()));
+        let answers = trips.flat_map(|trip| [Way::TCP4, Way::UDP6].map(|way| trip.once(way)));
+        Vec::from_iter(answers.map(|answer| answer.pod().unwrap().to_owned()))
+    };
+    let has_new_endpoint = |homes: &[String]| homes.iter().any(|home| home == "y");
+    let before = homes(0..24);
+    lab.deploy(web.clone().on([B, X, Y]));
+    assert_eq!(homes(0..24), before);
+    assert!(has_new_endpoint(&homes(24..64)), "no unused bucket has moved");
+
+    // With so many endpoints there are more buckets.
+    let unused = (20..40).map(|number| Endpoint::from(X.alias(number)));
+    let many = web.clone().on(unused.chain([B, C, X, Y].map(Endpoint::from)));
+    proxy.stop();
+    lab.write(&many);
+    proxy = lab.start(Kind::Ours, &flags);
+    assert_eq!(homes(0..24), before);
+    let doctor = lab.command(&["doctor", FLAG]).stdout;
+    assert!(doctor.contains("recent is missing") && !doctor.contains("rules differ"), "{doctor}");
+
+    lab.deploy(web.clone().on([B, X, Y]));
+    assert_eq!(homes(0..24), before);
+    lab.deploy(web.clone().sticky(3).on([B, X, Y]));
+    let fresh = lab.fresh_rules(&["--without=xt_recent"]);
+    eventually("the idle buckets to move", || lab.backend.rules() == fresh);
+    assert!(has_new_endpoint(&homes(0..24)));
+    assert_eq!(proxy.metric("edge_kube_proxy_repairs_total"), 0.0);
 }
 
 fn a_module_installed_later_is_taken_up(lab: &Lab) {

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::time::Instant;
 
 use edge_kube_proxy::dataplane::Transactions;
 use edge_kube_proxy::dataplane::iptables::Kernel;
@@ -252,6 +253,15 @@ impl Kernel for FakeKernel {
         Ok(())
     }
 
+    /// No packet passes these rules, so there is nothing to count.
+    async fn save_with_counters(
+        &self,
+        place: Place,
+        each_line: &mut dyn FnMut(&str),
+    ) -> Result<(), Fault> {
+        self.save(place, each_line).await
+    }
+
     async fn save_without_tools(
         &self,
         place: Place,
@@ -298,6 +308,10 @@ impl Kernel for FakeKernel {
 
     async fn scan_host(&self, _: Backend, _: ScanMode) -> Result<Scan, Fault> {
         Ok(Scan { plain: Some(self.0.board.plain), ..Scan::default() })
+    }
+
+    fn now(&self) -> Instant {
+        self.0.clock.now()
     }
 
     fn installed(&self) -> u64 {

@@ -237,8 +237,14 @@ async fn are_right(
         return Ok(Some(cluster.is_none() || planner.is_in_sync()));
     };
     let listing = firewall.iptables.list(tables).await?;
-    let is_right =
-        |cluster| Planner::of(rule_context.clone(), cluster).edits_from(&listing).is_empty();
+    let is_right = |cluster| {
+        let mut planner = Planner::of(rule_context.clone(), cluster);
+        // Only the running proxy knows which buckets of sticky clients are in use.
+        for (name, mut rules) in planner.with_held_buckets(&listing, &|_, _, _| true) {
+            planner.exchange(&name, &mut rules);
+        }
+        planner.edits_from(&listing).is_empty()
+    };
     Ok(listing.scan_result().proxy_rules.then(|| cluster.is_none_or(is_right)))
 }
 

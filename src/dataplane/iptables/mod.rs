@@ -3,6 +3,7 @@
 //! The `rules` crate builds the rules. The files here reach the host only through [`Kernel`], which
 //! `system` implements and the simulator fakes.
 
+mod bucket_use;
 mod dirty;
 pub mod fingerprint;
 mod plane;
@@ -12,6 +13,7 @@ pub mod system;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
+use std::time::Instant;
 
 use model::firewall::{Activity, Description, Fault, Removal, Scan, ScanMode, Tables};
 use model::kernel::{Feature, Gap};
@@ -39,6 +41,13 @@ pub trait Kernel {
 
     /// Prints every existing table in the format of `iptables-save`.
     async fn save(&self, tables: Tables, each_line: &mut dyn FnMut(&str)) -> Result<(), Fault>;
+
+    /// Does the same, and puts `[packets:bytes]` before each rule.
+    async fn save_with_counters(
+        &self,
+        tables: Tables,
+        each_line: &mut dyn FnMut(&str),
+    ) -> Result<(), Fault>;
 
     /// Prints as much of those tables as can be read without starting a process. That is enough for
     /// a scan or a removal.
@@ -70,6 +79,8 @@ pub trait Kernel {
     /// Changes when modules or tools are installed, loaded or removed.
     fn installed(&self) -> u64;
 
+    fn now(&self) -> Instant;
+
     fn describe(&self, tables: Tables) -> Description;
 }
 
@@ -79,6 +90,12 @@ impl<K: Kernel> Iptables<K> {
     pub async fn list(&self, tables: Tables) -> Result<Listing, Fault> {
         let mut listing = Listing::default();
         self.0.save(tables, &mut |line| listing.read_line(line)).await?;
+        Ok(listing)
+    }
+
+    async fn list_with_counters(&self, tables: Tables) -> Result<Listing, Fault> {
+        let mut listing = Listing::default();
+        self.0.save_with_counters(tables, &mut |line| listing.read_line(line)).await?;
         Ok(listing)
     }
 

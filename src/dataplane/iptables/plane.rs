@@ -8,10 +8,12 @@ use std::rc::Rc;
 use model::firewall::{
     Audit, Commit, Context, Damage, Description, Drift, Fault, SyncError, SyncRequest, Tables,
 };
+use model::kernel::Feature;
 use model::objects::Name;
 use model::{Effects, PortPlan, SavedPlans};
 use rules::iptables::{Edit, Listing, Planner, ServiceRules, Table, reconcile};
 
+use super::bucket_use::BucketUse;
 use super::dirty::DirtyChains;
 use super::fingerprint::Fingerprint;
 use super::refusals::{Refusals, Trials};
@@ -31,6 +33,7 @@ struct State {
     baseline: Baseline,
     staged: Batch,
     refusals: Refusals,
+    bucket_use: BucketUse,
     last_fingerprint: Fingerprint,
     /// Whether the tables have changed in a way that our own writes do not explain.
     drift: Drift,
@@ -66,6 +69,7 @@ impl<K: Kernel> Plane<K> {
             baseline: Baseline::Foreign,
             staged: Batch::default(),
             refusals: Refusals::default(),
+            bucket_use: BucketUse::default(),
             last_fingerprint: kernel.fingerprint(tables),
             drift: Drift::None,
             is_writing: false,
@@ -73,11 +77,18 @@ impl<K: Kernel> Plane<K> {
         Plane { kernel, tables, state: state.into() }
     }
 
-    async fn list(&self) -> Result<Listing, Fault> {
-        let drift = self.drift();
+    /// Without xt_recent, the counters tell which sticky clients must stay where they are.
+    async fn list(&self, has_recent: bool) -> Result<Listing, Fault> {
+        let (drift, iptables) = (self.drift(), Iptables(self.kernel.clone()));
         self.state.borrow_mut().drift = Drift::None;
-        let listed = Iptables(self.kernel.clone()).list(self.tables).await;
-        listed.inspect_err(|_| self.state.borrow_mut().drift = drift)
+        let listed = match has_recent {
+            true => iptables.list(self.tables).await,
+            false => iptables.list_with_counters(self.tables).await,
+        };
+        let state = &mut *self.state.borrow_mut();
+        let listing = listed.inspect_err(|_| state.drift = drift)?;
+        state.bucket_use.note(&listing, self.kernel.now());
+        Ok(listing)
     }
 
     /// Makes one attempt to write, starting from `listing` if there is one. A failure leaves
@@ -155,7 +166,8 @@ impl<K: Kernel> Plane<K> {
             commit.audit = self.audit().await.ok();
             return Err(fault);
         }
-        if self.state.borrow().is_in_sync(request) {
+        let may_move_clients = batch.rules.values().any(ServiceRules::has_buckets);
+        if self.state.borrow().is_in_sync(request) && !may_move_clients {
             let outcome = self.attempt(request, batch, None, commit).await;
             commit.partial_failed = outcome.is_err();
             // A rejection most likely means that the tables are not as we thought.
@@ -163,7 +175,7 @@ impl<K: Kernel> Plane<K> {
                 return outcome;
             }
         }
-        let listing = self.list().await?;
+        let listing = self.list(request.context.has(Feature::Recent)).await?;
         self.attempt(request, batch, Some(listing), commit).await
     }
 }
@@ -238,6 +250,14 @@ impl State {
         let has_same_hooks = self.has_hooks_of(&request.context);
         undo.old_context = self.planner.as_ref().map(|planner| planner.context().clone());
         let planner = self.planner.get_or_insert_with(|| Planner::new(request.context.clone()));
+        if let Some(listing) = &listing {
+            let is_in_use =
+                |chain: &str, at, seconds| self.bucket_use.is_in_use(chain, at, seconds);
+            batch.rules.values_mut().for_each(|rules| rules.hold_buckets(listing, &is_in_use));
+            for (name, rules) in planner.with_held_buckets(listing, &is_in_use) {
+                batch.rules.entry(name).or_insert(rules);
+            }
+        }
         planner.set_context(request.context.clone());
         batch.rules.retain(|name, rules| planner.exchange(name, rules));
         let own_edits = planner.take_edits();
@@ -277,7 +297,10 @@ impl State {
             Baseline::Uncertain(dirty) => dirty,
             _ => return self.damage_to_adopted(planner.context(), listing).unwrap_or_default(),
         };
-        dirty.damage(&planner.repairs(listing))
+        let is_in_use = |chain: &str, at, seconds| self.bucket_use.is_in_use(chain, at, seconds);
+        let holds_idle_buckets = !planner.with_held_buckets(listing, &is_in_use).is_empty();
+        let of_buckets = if holds_idle_buckets { Damage::Leftovers } else { Damage::None };
+        dirty.damage(&planner.repairs(listing)).max(of_buckets)
     }
 
     /// The damage to rules from an earlier run, or `None` once this plane has written its own.
@@ -349,7 +372,9 @@ impl<K: Kernel> DataPlane for Plane<K> {
 
     async fn audit(&self) -> Result<Audit, Fault> {
         let trusts_unread = self.drift() < Drift::Likely;
-        let mut listing = self.list().await?;
+        let has_recent = |planner: &Planner| planner.context().has(Feature::Recent);
+        let has_recent = self.state.borrow().planner.as_ref().is_none_or(has_recent);
+        let mut listing = self.list(has_recent).await?;
         listing.trusts_unread = trusts_unread;
         let damage = self.state.borrow().damage_in(&listing);
         Ok(Audit { damage, scan_result: listing.scan_result() })

@@ -55,6 +55,8 @@ impl fmt::Display for Hash {
     }
 }
 
+pub(super) const BUCKET_USE_PREFIX: &str = "KUBE-SVC-8";
+
 /// A chain of ours. Each one that kube-proxy does not have starts with `KUBE-SVC-`, a prefix that
 /// kube-proxy deletes as stale. After a rollback, a chain with an unknown name would stay, and
 /// kube-proxy would fail for ever to delete the chains that it jumps to.
@@ -83,6 +85,8 @@ pub enum Chain {
     LocalService(Hash),
     /// Picks among some of the endpoints of a port that has hundreds.
     Group(Hash),
+    /// Without xt_recent, counts the connections of each bucket of a port's clients.
+    BucketUse(Hash),
     /// Sorts traffic to a port's external addresses by where it came from.
     External(Hash),
     /// Checks a load balancer's source ranges.
@@ -96,7 +100,13 @@ impl Chain {
         use Chain::*;
         matches!(
             self,
-            Service(_) | LocalService(_) | Group(_) | External(_) | SourceRanges(_) | Endpoint(_)
+            Service(_)
+                | LocalService(_)
+                | Group(_)
+                | BucketUse(_)
+                | External(_)
+                | SourceRanges(_)
+                | Endpoint(_)
         )
     }
 
@@ -121,9 +131,10 @@ impl fmt::Display for Chain {
             Chain::MasqAddresses => ("KUBE-SVC-MASQ-ADDRESSES", None),
             Chain::MasqNodePorts => ("KUBE-SVC-MASQ-PORTS", None),
             Chain::MasqHairpins => ("KUBE-SVC-MASQ-HAIRPINS", None),
-            // 0 and 1 are no base32 digits, so these cannot be a Service's name.
+            // 0, 1 and 8 are no base32 digits, so these cannot be a Service's name.
             Chain::Branch(hash) => ("KUBE-SVC-0", Some(hash)),
             Chain::Group(hash) => ("KUBE-SVC-1", Some(hash)),
+            Chain::BucketUse(hash) => (BUCKET_USE_PREFIX, Some(hash)),
             Chain::Service(hash) => ("KUBE-SVC-", Some(hash)),
             Chain::LocalService(hash) => ("KUBE-SVL-", Some(hash)),
             Chain::External(hash) => ("KUBE-EXT-", Some(hash)),

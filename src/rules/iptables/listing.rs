@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use model::firewall::ScanResult;
 
 use super::Table;
+use super::buckets::ListedBuckets;
 use super::parse::{ParsedRule, options};
 
 #[derive(Debug, Default)]
@@ -19,6 +20,7 @@ pub struct Listing {
     forward_has_plugin_rules: bool,
     /// The chain and the target of each foreign filter rule that matches every packet.
     unconditional_jumps: Vec<(String, String)>,
+    pub buckets: ListedBuckets,
     /// Whether a chain with an unread rule counts as correct if it has the right length. A later
     /// iptables may encode our rules in new ways, and they must not be rewritten at every audit.
     pub trusts_unread: bool,
@@ -134,13 +136,16 @@ impl Listing {
 
     pub fn read_line(&mut self, line: &str) {
         let table_named = |name: &str| Table::BOTH.into_iter().find(|table| table.name() == name);
+        let counted = line.strip_prefix('[').and_then(|rest| rest.split_once("] "));
+        let packets = counted.and_then(|(counters, _)| counters.split(':').next()?.parse().ok());
+        let line = counted.map_or(line, |(_, rule)| rule);
         if let Some(name) = line.strip_prefix('*') {
             self.current = Some(table_named(name.trim()));
         } else if let Some(declaration) = line.strip_prefix(':') {
             self.read_chain(declaration);
         } else if let Some(rule) = line.strip_prefix("-A ") {
             let (chain, rule) = rule.split_at(rule.find(' ').unwrap_or(rule.len()));
-            self.read_rule(chain, rule);
+            self.read_rule(chain, rule, packets);
         }
     }
 
@@ -165,7 +170,7 @@ impl Listing {
         }
     }
 
-    fn read_rule(&mut self, chain: &str, rule: &str) {
+    fn read_rule(&mut self, chain: &str, rule: &str, packets: Option<u64>) {
         let parsed = ParsedRule::of(rule);
         let Some(Some(table)) = self.current else { return self.note_foreign(&parsed) };
         let listed = &mut self.tables[table as usize];
@@ -180,6 +185,7 @@ impl Listing {
             listed.shared.push(SharedRule { chain: chain.into(), position, text: rule.into() });
         }
         if let Some(owned) = listed.owned.get_mut(chain) {
+            self.buckets.read_rule(chain, (rule, &parsed), packets);
             owned.length += 1;
             owned.has_unread_rule |= parsed.has_unread_part;
             owned.digest = parsed.extend(owned.digest);

@@ -2,6 +2,7 @@
 //! into the other. Nothing here does I/O.
 
 mod balance;
+mod buckets;
 mod chain;
 mod edit;
 mod listing;
@@ -16,6 +17,7 @@ mod tree;
 pub mod trial;
 
 pub use balance::shares;
+pub use buckets::{COUNTED_BUCKETS, IsInUse};
 pub use chain::{Chain, Table};
 pub use edit::{Edit, restore_text};
 pub use listing::{BUILT_IN, KUBELET_HINTS, Listing};

@@ -7,7 +7,7 @@ use model::objects::Name;
 use model::{Cluster, PortPlan};
 
 use super::tree::{Claim, Tree, TreeId};
-use super::{Context, Edit, Listing, Ruleset, ServiceRules, Table, reconcile, skeleton};
+use super::{Context, Edit, IsInUse, Listing, Ruleset, ServiceRules, Table, reconcile, skeleton};
 
 pub struct Planner {
     context: Context,
@@ -82,6 +82,21 @@ impl Planner {
             self.services.insert(service.clone(), new);
         }
         true
+    }
+
+    /// The Services whose rules change by [`ServiceRules::hold_buckets`], with their new rules.
+    pub fn with_held_buckets(
+        &self,
+        listing: &Listing,
+        is_in_use: IsInUse,
+    ) -> Vec<(Name, ServiceRules)> {
+        let mut changed = Vec::new();
+        for (name, planned) in self.services.iter().filter(|(_, rules)| rules.has_buckets()) {
+            let mut rules = planned.clone();
+            rules.hold_buckets(listing, is_in_use);
+            changed.extend((rules != *planned).then(|| (name.clone(), rules)));
+        }
+        changed
     }
 
     /// The edits that apply all changes made since the last call.

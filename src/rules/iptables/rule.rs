@@ -76,6 +76,14 @@ impl Rule {
         Rule::new(matches, Target::Jump(chain))
     }
 
+    /// iptables requires a protocol for DNAT to a port, so one is added where it is missing.
+    pub(super) fn to_endpoint(mut matches: Vec<Match>, protocol: Protocol, target: Target) -> Rule {
+        if matches!(target, Target::Dnat(..)) && !matches.contains(&Match::Protocol(protocol)) {
+            matches.insert(0, Match::Protocol(protocol));
+        }
+        Rule::new(matches, target)
+    }
+
     pub fn jumps_to(&self) -> Option<Chain> {
         if let Target::Jump(chain) = self.target { Some(chain) } else { None }
     }

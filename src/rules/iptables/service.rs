@@ -11,6 +11,7 @@ use model::net::Protocol;
 use model::objects::Policy;
 use model::{Candidate, Clients, Frontend, Pods, PolicyRule, PortPlan, Precedence, Verdict};
 
+use super::buckets::{self, BucketChain, IsInUse};
 use super::chain::Hash;
 use super::ruleset::Rules;
 use super::tree::{Claim, Key, TreeId};
@@ -25,19 +26,36 @@ pub struct ServiceRules {
     /// Both are sorted.
     pub(super) chains: Box<[(Chain, Rules)]>,
     pub(super) claims: Box<[Rc<Claim>]>,
+    bucket_chains: Box<[BucketChain]>,
 }
 
 impl ServiceRules {
     pub fn new(context: &Context, ports: &[PortPlan]) -> ServiceRules {
-        let (mut chains, mut claims) = (BTreeMap::new(), Vec::new());
+        let (mut chains, mut claims, mut by_bucket) = (BTreeMap::new(), Vec::new(), Vec::new());
         for plan in ports {
             let hash = port_hash(plan);
-            PortRules { context, plan, hash, chains: &mut chains, claims: &mut claims }.write();
+            let (chains, claims, bucket_chains) = (&mut chains, &mut claims, &mut by_bucket);
+            PortRules { context, plan, hash, chains, claims, bucket_chains }.write();
         }
         claims.retain(|claim| skeleton::has_table(context, claim.tree.0));
         claims.sort_unstable();
         claims.dedup();
-        ServiceRules { chains: chains.into_iter().collect(), claims: claims.into() }
+        let (chains, bucket_chains) = (chains.into_iter().collect(), by_bucket.into());
+        ServiceRules { chains, claims: claims.into(), bucket_chains }
+    }
+
+    pub fn has_buckets(&self) -> bool {
+        !self.bucket_chains.is_empty()
+    }
+
+    /// Holds the buckets that are in use on the endpoints that `listing` shows, and no others.
+    pub fn hold_buckets(&mut self, listing: &Listing, is_in_use: IsInUse) {
+        for by_bucket in &self.bucket_chains {
+            if let Ok(at) = self.chains.binary_search_by_key(&by_bucket.chain, |(chain, _)| *chain)
+            {
+                self.chains[at].1 = by_bucket.rules(&listing.buckets, is_in_use);
+            }
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -131,6 +149,7 @@ struct PortRules<'a> {
     hash: Hash,
     chains: &'a mut BTreeMap<Chain, Rules>,
     claims: &'a mut Vec<Rc<Claim>>,
+    bucket_chains: &'a mut Vec<BucketChain>,
 }
 
 impl PortRules<'_> {
@@ -300,14 +319,15 @@ impl PortRules<'_> {
             plan.chosen(policy).map(|candidate| self.endpoint_target(candidate)).collect();
         let affinity = plan.service.affinity_seconds.filter(|_| self.context.has(Feature::Recent));
         let memory = |index: usize| endpoint_hash(plan, addresses[index]);
-        let rule = |mut matches: Vec<Match>, index: usize| {
-            // iptables requires a protocol for DNAT to a port.
-            let protocol = Match::Protocol(plan.port.protocol);
-            if matches!(targets[index], Target::Dnat(..)) && !matches.contains(&protocol) {
-                matches.insert(0, protocol);
-            }
-            Rule::new(matches, targets[index])
-        };
+        let (family, protocol) = (self.context.node_config.family, plan.port.protocol);
+        let rule = |matches, index: usize| Rule::to_endpoint(matches, protocol, targets[index]);
+        let bucket_seconds = plan.service.affinity_seconds.filter(|_| affinity.is_none());
+        let counters = Chain::BucketUse(self.hash);
+        if bucket_seconds.is_some() {
+            self.chains.entry(counters).or_insert_with(|| buckets::counting_rules(family));
+            rules.push(Rule::jump([], counters));
+        }
+        let first_pick = rules.len();
         if let Some(seconds) = affinity {
             let recall = |index| rule(vec![Match::Recent(memory(index), seconds)], index);
             rules.extend((0..targets.len()).map(recall));
@@ -330,7 +350,22 @@ impl PortRules<'_> {
             rules.push(Rule::jump(balance::chance(members.clone(), addresses.len()), group));
             self.chains.insert(group, pick_among(members).collect());
         }
-        self.chains.insert(chain, rules.into());
+        let hashed = Rules::from(rules);
+        self.chains.insert(chain, hashed.clone());
+        if let Some(seconds) = bucket_seconds {
+            let endpoint = |at: usize| (addresses[at], Chain::Endpoint(memory(at)), targets[at]);
+            let endpoints = (0..targets.len()).map(endpoint).collect();
+            self.bucket_chains.push(BucketChain {
+                chain,
+                counters,
+                family,
+                protocol,
+                seconds,
+                endpoints,
+                hashed,
+                first_pick,
+            });
+        }
         chain
     }
 

@@ -13,6 +13,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::Instant;
 
 use model::firewall::{Description, Fault, Scan, ScanMode, Tables};
 use model::kernel::{Absence, Feature, Gap};
@@ -270,6 +271,14 @@ impl Kernel for System {
         self.print(tables, false, each_line).await
     }
 
+    async fn save_with_counters(
+        &self,
+        tables: Tables,
+        each_line: &mut dyn FnMut(&str),
+    ) -> Result<(), Fault> {
+        self.print(tables, true, each_line).await
+    }
+
     async fn save_without_tools(
         &self,
         tables: Tables,
@@ -345,6 +354,10 @@ impl Kernel for System {
         let has_nft = backend == Backend::Nft && self.events.borrow_mut().is_available()?;
         let sole_nat = self.sole_nat(has_nft && nftables::has_table("nat")?);
         Ok(Scan { sole_nat, plain: self.installed_tools.borrow().plain, ..Scan::default() })
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now()
     }
 
     fn installed(&self) -> u64 {
