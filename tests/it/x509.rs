@@ -244,7 +244,8 @@ fn a_bundle_is_judged_as_by_go() {
 fn a_resumed_session_ends_with_its_authority() {
     let Some(faketime) = tools::faketime() else { return };
     let _lab = Lab::with_file(crate::DYNAMIC_BINARY, Backend::Nft);
-    issue(&["CA", "NAMED|-days 9"], &faketime);
+    // The authority has an hour left, and the server's session tickets last for two.
+    issue(&["CA|@-23h", "NAMED"], &faketime);
     let _server = serve(2, HOST);
     replace_file("/run/lab/clock", "+0");
     let mut command = Command::new(crate::DYNAMIC_BINARY);
@@ -252,6 +253,6 @@ fn a_resumed_session_ends_with_its_authority() {
     command.env("FAKETIME_TIMESTAMP_FILE", "/run/lab/clock");
     let proxy = Proxy::spawn(command.env("FAKETIME_NO_CACHE", "1").env("DONT_FAKE_MONOTONIC", "1"));
     proxy.comes_to_log(PAGE_WAS_READ);
-    replace_file("/run/lab/clock", "+2d");
+    replace_file("/run/lab/clock", "+90m");
     proxy.comes_to_log("the certificate-authority expired at");
 }
