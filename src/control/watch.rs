@@ -21,8 +21,8 @@ const PERSISTENT_BACKOFF: [Duration; 5] = [
     Duration::from_secs(30),
 ];
 const MAX_RETRY_AFTER: u16 = 600;
-/// After this many failed watches in a row, each further one is preceded by a list.
-const WATCHES_BEFORE_LIST: usize = 2;
+/// After this many watches in a row with a 5xx or no reply, the server is taken to be down.
+const FAILURES_OF_AN_OUTAGE: usize = 2;
 /// A Node that cannot be watched is read this often. Jitter may add a half.
 const POLL_EVERY: Duration = Duration::from_secs(20);
 /// The server cuts a reply off after 60 s, so a list that broke off later than this was too slow.
@@ -206,9 +206,10 @@ impl Reconnects {
         least: Server,
         outcome: Result<Outcome, Cause>,
     ) -> Request {
-        let keeps_failing = self.failed_watches >= WATCHES_BEFORE_LIST;
         let may_have_restarted = match outcome {
-            Err(Cause::Unanswered | Cause::Status(500.., _)) => keeps_failing,
+            Err(Cause::Unanswered | Cause::Status(500.., _)) => {
+                self.failed_watches >= FAILURES_OF_AN_OUTAGE
+            }
             _ => outcome == Ok(Outcome::Restarted),
         };
         if may_have_restarted && self.has_watched {
@@ -232,8 +233,10 @@ impl Reconnects {
             Err(Cause::Status(429, _)) => (from, least.max(Server::Unknown)),
             Err(_) => (from, Server::Same),
         };
+        // While watches keep failing, a list after each long wait keeps the objects up to date.
+        let keeps_failing = self.failed_watches >= PERSISTENT_BACKOFF.len();
         // Without a version, a watch cannot deliver what has happened since the last one.
-        if keeps_failing || version.is_empty() {
+        if may_have_restarted || keeps_failing || version.is_empty() {
             Request::List
         } else {
             Request::Watch(version, least)

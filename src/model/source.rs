@@ -84,7 +84,7 @@ pub const ROLE_FIX: &str = "bind this user to the role system:node-proxier";
 /// A watch that lasted this long was healthy, whatever ended it.
 pub const HEALTHY_WATCH: Duration = Duration::from_secs(1);
 /// A connection is given up once nothing has come back over it for this long.
-pub const DEAD_PATH_WITHIN: Duration = Duration::from_secs(29);
+pub const DEAD_PATH_WITHIN: Duration = Duration::from_secs(28);
 
 impl Cause {
     pub fn is_refusal(self) -> bool {

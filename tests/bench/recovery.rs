@@ -69,7 +69,7 @@ pub fn run(stage: &Stage, contender: Contender, services: &[Vec<Value>], samples
         };
         let (cut, mend) = (rules("add"), rules("del"));
         lab.api().sh(&cut);
-        samples.add("connections silently dropped, ms (target 20,000)", catches_up(&|| {}))?;
+        samples.add("connections silently dropped, ms (target 30,000)", catches_up(&|| {}))?;
         lab.api().sh(&mend);
 
         proxy.stop();

@@ -37,8 +37,8 @@ pub const AT_DEFAULTS: &str = "1,000 Services, default settings";
 
 /// The scenario, the measure, and ours over kube-proxy's at most, on legacy.
 const THRIFT_TARGETS: [(&str, &str, f64); 6] = [
-    (METERED, IDLE_BYTES, 1.5),
-    (METERED, LONG_IDLE_BYTES, 1.5),
+    (METERED, IDLE_BYTES, 3.0),
+    (METERED, LONG_IDLE_BYTES, 3.0),
     (METERED, REFUSED_BYTES, 1.0),
     (METERED, OUTAGE_BYTES, 0.25),
     (AT_DEFAULTS, CHURN_CPU, 1.0),

@@ -185,7 +185,9 @@ fn a_restart_that_one_connection_shows_has_every_kind_listed() {
 #[test]
 fn a_balancer_that_closes_connections_or_loses_its_link_costs_no_list() {
     let (lab, balancer) = (Lab::new(crate::BINARY, Backend::Nft), Balancer::start(None));
+    (0..50).flat_map(|index| objects::bulk(index, 5)).for_each(|object| lab.put(&object));
     let proxy = start_behind(&balancer, &lab, &[]);
+    let for_a_start = wire_bytes();
     balancer.close(3);
     lab.settle();
 
@@ -195,6 +197,7 @@ fn a_balancer_that_closes_connections_or_loses_its_link_costs_no_list() {
     balancer.lose_server(false);
     lab.settle();
     eventually("fresh data", || proxy.metric(AGE) == 0.0);
+    assert!(wire_bytes() - for_a_start < for_a_start / 2.0, "{} after {for_a_start}", wire_bytes());
     assert_eq!(proxy.times_logged(RELISTS), 0);
 }
 
