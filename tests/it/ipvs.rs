@@ -5,6 +5,19 @@ use lab::*;
 
 on_every_engine!(Lab::with_file: an_address_stays_on_the_link_only_while_a_service_serves_it);
 
+#[test]
+fn a_health_check_port_that_ipvs_mode_has_opened_closes() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+    sh(
+        "iptables -w -N KUBE-NODE-PORT; iptables -w -A KUBE-NODE-PORT -p tcp --dport 8080 -j ACCEPT
+        iptables -w -A INPUT -j KUBE-NODE-PORT; iptables -w -A INPUT -p tcp --dport 8080 -j REJECT",
+    );
+    let check = lab.from(OUTSIDE).to(Frontend::at(NODE1, 8080)).by([Way::TCP4]);
+    check.reaches([NODE1]);
+    let _proxy = lab.start(Kind::Ours, &[]);
+    check.is_refused();
+}
+
 fn leave_addresses(frontends: &[Frontend]) {
     sh("ip link add kube-ipvs0 type bridge");
     for ip in frontends.iter().flat_map(|frontend| frontend.ips) {

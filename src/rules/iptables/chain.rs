@@ -22,7 +22,10 @@ impl Table {
     pub fn owns(self, name: &str) -> bool {
         let Some(name) = name.strip_prefix("KUBE-") else { return false };
         let (fixed, prefixes): (&[&str], &[&str]) = match self {
-            Table::Filter => (&["EXTERNAL-SERVICES", "FORWARD", "PROXY-FIREWALL"], &[]),
+            // In `NODE-PORT`, IPVS mode accepts the health checks of the Services that it knew.
+            Table::Filter => {
+                (&["EXTERNAL-SERVICES", "FORWARD", "PROXY-FIREWALL", "NODE-PORT"], &[])
+            }
             Table::Nat => (&["POSTROUTING", "MARK-MASQ"], &["SVL-", "EXT-", "FW-", "SEP-", "XLB-"]),
         };
         ["SERVICES", "NODEPORTS", "PROXY-CANARY"].iter().chain(fixed).any(|known| *known == name)
