@@ -129,6 +129,7 @@ impl Control {
                 self.take_changes(origin, now);
             }
             Event::SnapshotRead(outcome) => {
+                self.source.recall_deleted_node(outcome.as_ref().ok().and_then(Option::as_ref));
                 self.source.snapshot_read(outcome, step);
                 self.take_changes(origin, now);
             }

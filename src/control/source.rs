@@ -37,6 +37,8 @@ pub(crate) struct Source {
     give_up_at: Option<Instant>,
     /// When the first Services stop waiting for the Node.
     node_due: Option<Instant>,
+    /// While the snapshot is being read, when the first Services stop waiting for it.
+    snapshot_due: Option<Instant>,
     /// Indexed by `Kind`.
     freshness: [Freshness; 3],
     pub credential_expiry: Option<f64>,
@@ -65,6 +67,7 @@ impl Source {
             started: now,
             give_up_at: Some(now + timers::FIRST_ANSWER),
             node_due: None,
+            snapshot_due: None,
             freshness: Kind::ALL.map(|_| Freshness::new(now)),
             credential_expiry: None,
             failures: 0,
@@ -127,9 +130,28 @@ impl Source {
     }
 
     fn go_live_if_complete(&mut self) {
-        if self.list_buffer.is_complete() {
+        if !self.list_buffer.is_complete() {
+            return;
+        }
+        let is_unread = self.give_up_at.is_some() || self.snapshot_due.is_some();
+        if self.cluster.node().is_none() && self.has_snapshots && is_unread {
+            // If the Node has been deleted, only the snapshot knows what it was.
+            self.give_up_at.iter_mut().for_each(|at| *at = self.started);
+        } else {
             (self.origin, self.give_up_at) = (Origin::Live, None);
         }
+    }
+
+    /// Takes the Node from a snapshot that has been read, if the server says that there is none.
+    pub fn recall_deleted_node(&mut self, loaded: Option<&LoadedSnapshot>) {
+        let is_deleted = self.list_buffer.has_listed_node() && self.cluster.node().is_none();
+        for object in loaded.filter(|_| is_deleted).into_iter().flat_map(|it| &it.objects) {
+            if let Object::Node(node) = object {
+                self.cluster.put(Object::Node(node.followed_by(None).into()).into_item());
+            }
+        }
+        self.snapshot_due = None;
+        self.go_live_if_complete();
     }
 
     /// Rules that are made without the Node may close its node ports, so it is worth a short wait.
@@ -143,10 +165,14 @@ impl Source {
     }
 
     pub fn advance(&mut self, step: &mut Step) {
+        if self.snapshot_due.take_if(|at| step.is_due(*at)).is_some() {
+            self.go_live_if_complete();
+        }
         if self.list_buffer.awaits_node() && !self.is_file {
             self.wait_for_node(step);
         }
         if self.give_up_at.take_if(|at| step.is_due(*at)).is_some() && self.has_snapshots {
+            self.snapshot_due = Some(step.now + timers::LATE_NODE);
             step.act(HostAction::ReadSnapshot);
         }
         if self.is_unsaved() && self.saving.start(step) {

@@ -4,8 +4,8 @@ use model::objects::Kind::{self, Node, Service, Slice};
 use model::source::{Cause, Update};
 
 use super::{at, settings, step};
-use crate::Origin;
 use crate::source::Source;
+use crate::{Action, HostAction, Origin};
 
 fn listed(kinds: &[Kind]) -> Vec<Update> {
     let of = |&kind| [Update::ListBegins(kind), Update::ListEnds(kind), Update::Watching(kind)];
@@ -20,6 +20,9 @@ fn after(source: &mut Source, now: f64, updates: Vec<Update>) {
     let step = &mut step(now);
     updates.into_iter().for_each(|update| source.accept(update, step));
     source.advance(step);
+    if matches!(step.actions[..], [Action::Host(HostAction::ReadSnapshot)]) {
+        source.recall_deleted_node(None);
+    }
 }
 
 #[test]
@@ -58,5 +61,18 @@ fn the_first_services_wait_two_seconds_for_the_node() {
             after(&mut source, now, updates);
             assert_eq!(source.origin == Origin::Live, now >= live_at, "at {now}");
         }
+    }
+}
+
+#[test]
+fn without_a_node_the_first_services_wait_two_seconds_for_a_slow_disk() {
+    let mut source = Source::new(&settings(), at(0.0));
+    let first = &mut step(0.1);
+    listed(&Kind::ALL).into_iter().for_each(|update| source.accept(update, first));
+    source.advance(first);
+    assert!(matches!(first.actions[..], [Action::Host(HostAction::ReadSnapshot)]));
+    for (now, origin) in [(2.0, Origin::Nowhere), (2.2, Origin::Live)] {
+        after(&mut source, now, vec![]);
+        assert_eq!(source.origin, origin, "at {now}");
     }
 }

@@ -74,7 +74,7 @@ fn a_deleted_node_changes_no_rule(lab: &Lab) {
     node["status"]["addresses"] = json!([address(false), address(true)]);
     lab.put(&node);
     let flags = ["--nodeport-addresses=primary", "--detect-local-mode=NodeCIDR"];
-    let proxy = lab.start(Kind::Ours, &flags);
+    let mut proxy = lab.start(Kind::Ours, &flags);
     let hinted = [Endpoint::from(X).for_zone("here"), Endpoint::from(Y).for_zone("there")];
     let web = lab.deploy(Service::new("web", 10).with_node_port().on(hinted));
     let is_served_as_before = || {
@@ -86,9 +86,19 @@ fn a_deleted_node_changes_no_rule(lab: &Lab) {
     is_served_as_before();
 
     lab.remove(&node);
-    proxy.comes_to_log("Node node1 has been deleted");
+    // The second restart shows that the first has saved the Node again.
+    for _restart in 0..2 {
+        proxy.comes_to_log("Node node1 has been deleted");
+        is_served_as_before();
+        let trip = lab.from(A).to(Frontend::at(NODE1.gateway(), web.node_port().port));
+        let load = trip.keep_busy();
+        proxy.stop();
+        proxy = lab.start(Kind::Ours, &flags);
+        load.lost_nothing();
+    }
     is_served_as_before();
     assert_eq!(proxy.health(), 200);
+    proxy.comes_to_log("Node node1 has been deleted");
     // Controllers fill in the addresses and pod ranges of a new Node only later.
     lab.put(&json!({"apiVersion": "v1", "kind": "Node", "metadata": node["metadata"]}));
     proxy.comes_to_log("recovered: Node node1");
