@@ -32,7 +32,7 @@ pub(crate) struct Source {
     list_buffer: ListBuffer,
     is_file: bool,
     has_snapshots: bool,
-    started: Instant,
+    pub started: Instant,
     /// When to stop waiting for the first lists and read the snapshot. It is `None` afterwards.
     give_up_at: Option<Instant>,
     /// When the first Services stop waiting for the Node.

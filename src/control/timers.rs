@@ -41,6 +41,8 @@ pub const FIRST_ANSWER: Duration = millis(700);
 pub const FIRST_LIST: Duration = seconds(10);
 /// The first Services wait this long for the Node. Halfway, it is taken from the snapshot.
 pub const LATE_NODE: Duration = seconds(2);
+/// `doctor` gives a new process this long to finish its start, and only then judges it.
+pub const STARTS_WITHIN: Duration = seconds(5);
 /// Refused credentials count against health only after this long, which a rotation never takes.
 pub const CREDENTIAL_GRACE: Duration = seconds(120);
 /// The snapshot is written no more often than this, because SD cards wear out.

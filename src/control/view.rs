@@ -47,6 +47,15 @@ impl Control {
             && (in_force(Family::V6) || self.services[Family::V6] == 0 || !may_serve_ipv6)
     }
 
+    /// Whether the process is new, and has not got its objects or, unless it stands by, its rules.
+    pub fn is_starting(&self, now: Instant) -> bool {
+        let is_done = match self.other_proxy() {
+            Some(_) => self.source.origin != Origin::Nowhere,
+            None => self.is_live(now),
+        };
+        !is_done && now - self.source.started < timers::STARTS_WITHIN
+    }
+
     pub fn is_healthy(&self, now: Instant) -> bool {
         self.is_live(now) && !self.source.is_locked_out(now)
     }

@@ -42,6 +42,8 @@ pub struct ProxyState {
     problems: Vec<(Reason, String)>,
     /// The proxy is active, but its liveness check fails.
     pub is_unhealthy: bool,
+    /// The proxy has only just started, and is still getting its objects or writing its rules.
+    pub is_starting: bool,
     pub is_in_pod: bool,
     /// The proxy runs in another mount namespace than the client, so the paths in `values` are
     /// useless to the client.
@@ -53,6 +55,7 @@ impl ProxyState {
     pub fn new(status: &Status) -> ProxyState {
         let (control, problems) = (&status.control, status.records.problems.messages());
         let probed = |family| control.probe(family).map(|probe| probe.capabilities());
+        let is_unhealthy = control.other_proxy().is_none() && !control.is_live(status.now);
         ProxyState {
             pid: std::process::id(),
             directory: std::env::current_dir().unwrap_or_default(),
@@ -63,7 +66,8 @@ impl ProxyState {
             origin: control.origin(),
             data_age: control.data_age(status.now).as_secs_f64(),
             problems: problems.map(|(reason, text)| (reason, text.into())).collect(),
-            is_unhealthy: control.other_proxy().is_none() && !control.is_live(status.now),
+            is_unhealthy,
+            is_starting: control.is_starting(status.now),
             is_in_pod: crate::host::is_in_pod(),
             is_in_other_mount_ns: false,
         }
@@ -151,7 +155,10 @@ pub fn ask() -> io::Result<Option<(ProxyState, Vec<Object>)>> {
             && let Some((state, objects)) = ask_at(&path)?
             && (found.is_none() || state.standby.is_none())
         {
-            found = Some((ProxyState { pid, is_in_other_mount_ns: true, ..state }, objects));
+            // A proxy on the host may have opened its socket just after our first try.
+            let file = |path: &Path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
+            let is_in_other_mount_ns = file(&path) != file(&socket_path());
+            found = Some((ProxyState { pid, is_in_other_mount_ns, ..state }, objects));
         }
     }
     Ok(found)

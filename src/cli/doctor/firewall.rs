@@ -43,10 +43,6 @@ pub async fn check(context: &CheckContext, report: &mut Report) {
     {
         let why = "that takes the iptables tools of the proxy's pod; run doctor there too";
         report.untested.push(format!("the kernel's features and the rules, because {why}"));
-        if running.is_some_and(|proxy| proxy.is_unhealthy) {
-            let fix = read_log(&context.sources);
-            report.latent_error("rules", "the proxy's rules are not in force", fix);
-        }
         return match &context.other_proxy {
             Some(other_proxy) => report_standby(other_proxy, report),
             None => own_problems(context, true, report),

@@ -94,6 +94,10 @@ pub async fn run(service: Option<String>, flags: &Values) -> Result<(), Error> {
 
 async fn run_checks(service: Option<&str>, flags: &Values) -> Result<(Report, String), Error> {
     let (mut report, mut sources) = (Report::default(), Sources::find(flags)?);
+    while sources.running.as_ref().is_some_and(|proxy| proxy.is_starting) {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        sources = Sources::find(flags)?;
+    }
     let other_proxy = find_other_proxy(&sources).await;
     let listed = cluster::read_source(&sources, other_proxy.is_some(), &mut report);
     let (cluster, from) =
@@ -130,6 +134,11 @@ async fn run_checks(service: Option<&str>, flags: &Values) -> Result<(Report, St
                 format!("the Service {name} cannot be tested, because no Service is known");
             report.latent_error("service", problem, "mend the way to the API server first");
         }
+    }
+    // The rules of an earlier run may pass every check while the proxy has none of its own in force.
+    if context.sources.running.as_ref().is_some_and(|it| it.is_unhealthy) && !report.has_error() {
+        let fix = firewall::read_log(&context.sources);
+        report.latent_error("rules", "the proxy's rules are not in force", fix);
     }
     Ok((report, provenance))
 }
