@@ -110,15 +110,6 @@ impl Location {
     }
 }
 
-impl Access {
-    /// A text that identifies this cluster, so that its snapshot is never used in another one.
-    pub fn cluster_identity(&self) -> String {
-        let authority = self.authority.as_ref().map_or(&[][..], |pem| pem.bytes.trim_ascii());
-        let digest = ring::digest::digest(&ring::digest::SHA256, authority);
-        format!("{} {}", self.server, BASE64.encode(digest))
-    }
-}
-
 /// Reads the kubeconfig `text`, which was found at `path`.
 pub fn parse(text: &str, path: &Path, master: Option<&str>) -> Result<Access, AccessError> {
     let config = document::to_mapping(text)?;

@@ -91,9 +91,8 @@ impl Sources {
 
     pub fn snapshot(&self) -> Option<LoadedCluster> {
         let dir = self.settings.state_dir.as_ref().filter(|_| self.settings.from_file.is_none())?;
-        let cluster =
-            Location::of(&self.settings).read().ok().map(|access| access.cluster_identity());
-        let loaded = Snapshot::load_for(dir, cluster.as_deref(), &self.settings.node_name);
+        let access = Location::of(&self.settings).read().ok();
+        let loaded = Snapshot::load_for(dir, access.as_ref(), &self.settings);
         let snapshot = loaded.inspect_err(|cause| log::warn!("{cause}")).ok()??;
         let from = format!("the snapshot, {} old", model::roughly(snapshot.age()));
         Some((Cluster::of(snapshot.objects.into_iter().map(Object::into_item)), from))

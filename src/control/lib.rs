@@ -15,6 +15,7 @@ mod ports;
 pub mod problems;
 mod protocol;
 mod role;
+mod saving;
 mod source;
 mod step;
 mod sync;
@@ -47,6 +48,7 @@ pub use notes::{Measurement, Milestone, Note};
 pub use problems::{Problem, Reason};
 pub use protocol::*;
 pub use role::OtherProxy;
+pub use saving::Unsaved;
 pub use source::Origin;
 pub use view::{ChangeCounts, FamilyView};
 
@@ -75,6 +77,7 @@ pub struct Control {
     seen: ChangeCounts,
     pending: ChangeCounts,
     last_queued: Option<Instant>,
+    is_stopping: bool,
     deadline: Instant,
 }
 
@@ -99,6 +102,7 @@ impl Control {
             seen: ChangeCounts::default(),
             pending: ChangeCounts::default(),
             last_queued: None,
+            is_stopping: false,
             deadline: now,
         }
     }
@@ -124,6 +128,7 @@ impl Control {
         let (now, origin) = (step.now, self.source.origin);
         match event {
             Event::Wake => {}
+            Event::Stop => self.is_stopping = true,
             Event::Source(updates) => {
                 updates.into_iter().for_each(|update| self.source.accept(update, step));
                 self.take_changes(origin, now);
@@ -133,7 +138,7 @@ impl Control {
                 self.source.snapshot_read(outcome, step);
                 self.take_changes(origin, now);
             }
-            Event::SnapshotSaved(outcome) => self.source.snapshot_saved(outcome, now),
+            Event::SnapshotSaved(outcome) => self.source.saving.saved(outcome, now),
             Event::Polled(poll, drift) => self.polled(poll, drift, now),
             Event::NativeTableChanged => (self.awaits_change, self.poll_at) = (false, now),
             Event::Scanned(engine, outcome) => {
@@ -185,6 +190,7 @@ impl Control {
         if step.is_due(self.poll_at) {
             self.poll(step);
         }
+        self.save(step);
         if self.checks_made_from.is_none() {
             self.want_health_checks();
         }
@@ -213,6 +219,19 @@ impl Control {
             });
             self.host.advance(wants_routes, step);
         }
+    }
+
+    /// This goes before the writes, so that the mark is set before the rules get ahead of the snapshot.
+    fn save(&mut self, step: &mut Step) {
+        if !self.source.is_to_be_saved() {
+            return;
+        }
+        let age = self.source.age_of_services(step.now);
+        let Source { saving, cluster, .. } = &mut self.source;
+        let state = || Saved { objects: cluster.objects(), memos: Vec::new(), age };
+        let is_behind = saving.lacks_withdrawals_of(cluster);
+        saving.mark(if is_behind { Unsaved::Withdrawals } else { Unsaved::Additions }, step);
+        saving.advance(cluster, self.is_stopping, state, step);
     }
 
     /// Cancels all work on the firewall and forgets its facts, when we take over or stand by.

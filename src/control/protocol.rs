@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use model::failover::Memo;
 use model::firewall::{
     Audit, Commit, Drift, Engine, Fault, PollResult, ProbeScope, Removal, Scan, ScanMode, Store,
     SyncError, SyncRequest,
@@ -16,12 +17,14 @@ use model::objects::{Name, Object};
 use model::source::{Failure, Update};
 use model::{HealthCheck, Host, IpvsFilter, RouteSource, Sweep};
 
-use crate::{Note, OtherProxy};
+use crate::{Note, OtherProxy, Unsaved};
 
 #[derive(Debug)]
 pub enum Event {
     /// The deadline has come.
     Wake,
+    /// The process is to end, once [`Control::has_stopped`](crate::Control::has_stopped) says so.
+    Stop,
     Source(Vec<Update>),
 
     Polled(PollResult, PerFamily<Drift>),
@@ -44,7 +47,8 @@ pub enum Event {
     OtherProxySearched(io::Result<Option<OtherProxy>>),
     Listening(Listening),
     SnapshotRead(Result<Option<LoadedSnapshot>, String>),
-    SnapshotSaved(Result<(), String>),
+    /// With the number of bytes written.
+    SnapshotSaved(Result<u64, String>),
 }
 
 #[derive(Debug)]
@@ -98,8 +102,10 @@ pub enum HostAction {
     Listen(Listeners),
     /// [`Event::SnapshotRead`]
     ReadSnapshot,
-    /// With for how long the objects have gone unconfirmed. [`Event::SnapshotSaved`]
-    SaveSnapshot(Vec<Object>, Duration),
+    /// Writes what has changed. The flag says that no further write follows. [`Event::SnapshotSaved`]
+    SaveSnapshot(Saved, bool),
+    /// Leaves word for the next process of this boot. Nothing comes back.
+    MarkUnsaved(Unsaved),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -137,14 +143,25 @@ pub enum ListenError {
     NoDescriptors(usize),
 }
 
+/// What the snapshot is to hold.
+#[derive(Debug)]
+pub struct Saved {
+    pub objects: Vec<Object>,
+    pub memos: Vec<Memo>,
+    /// For how long the objects may have been out of date.
+    pub age: Duration,
+}
+
 /// What a snapshot holds for this node.
 #[derive(Debug)]
 pub struct LoadedSnapshot {
     pub objects: Vec<Object>,
+    pub memos: Vec<Memo>,
     pub age: Duration,
     pub is_from_this_boot: bool,
-    /// Whether the installed rules were written in this boot, and so may be newer than the snapshot.
-    pub trusts_rules: bool,
+    /// `None` if no rules were written in this boot. Any that exist are then old ones, which a
+    /// firewall service has restored.
+    pub unsaved: Option<Unsaved>,
 }
 
 #[derive(Debug, thiserror::Error)]

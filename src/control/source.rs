@@ -1,4 +1,4 @@
-//! Where the objects come from, how fresh they are, and when the snapshot is read and written.
+//! Where the objects come from, how fresh they are, and when the snapshot is read.
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use model::{Cluster, ListBuffer, NODE_NAME_FIX, roughly};
 use serde::{Deserialize, Serialize};
 
 use crate::freshness::Freshness;
-use crate::job::{Backoff, Job};
+use crate::saving::{Saving, Unsaved};
 use crate::step::Step;
 use crate::{Action, Fatal, HostAction, LoadedSnapshot, Problem, Reason, timers};
 
@@ -45,12 +45,9 @@ pub(crate) struct Source {
     pub failures: u64,
     /// How many of the failures belong to the present outage.
     attempts: u32,
-    /// The revision of the cluster that is in the snapshot, or is being written to it.
-    saved_revision: Option<u64>,
-    /// The job that writes the snapshot. It also holds a failure to read it, until a write
-    /// succeeds.
-    saving: Job<String>,
-    pub snapshot_writes: u64,
+    pub saving: Saving,
+    /// Whether the snapshot in use is known to have something that the rules have withdrawn.
+    pub is_behind_rules: bool,
 }
 
 impl Source {
@@ -72,9 +69,8 @@ impl Source {
             credential_expiry: None,
             failures: 0,
             attempts: 0,
-            saved_revision: None,
-            saving: Job::default(),
-            snapshot_writes: 0,
+            saving: Saving::default(),
+            is_behind_rules: false,
         }
     }
 
@@ -175,39 +171,11 @@ impl Source {
             self.snapshot_due = Some(step.now + timers::LATE_NODE);
             step.act(HostAction::ReadSnapshot);
         }
-        if self.is_unsaved() && self.saving.start(step) {
-            self.saved_revision = Some(self.cluster.revision());
-            step.act(HostAction::SaveSnapshot(
-                self.cluster.objects(),
-                self.age_of_services(step.now),
-            ));
-        }
     }
 
-    fn is_unsaved(&self) -> bool {
-        self.has_snapshots
-            && self.origin == Origin::Live
-            && self.saved_revision != Some(self.cluster.revision())
-    }
-
-    /// What to save before the process ends, if anything.
-    pub fn last_snapshot(&self) -> Option<Vec<Object>> {
-        (self.is_unsaved() || self.saving.is_running()).then(|| self.cluster.objects())
-    }
-
-    pub fn snapshot_saved(&mut self, outcome: Result<(), String>, now: Instant) {
-        let began = self.saving.stop(now);
-        match outcome {
-            Ok(()) => {
-                self.snapshot_writes += 1;
-                self.saving.succeed(now);
-            }
-            Err(error) => {
-                self.saved_revision = None;
-                self.saving.fail(error, Backoff::Urgent, now);
-            }
-        }
-        self.saving.wait_until(began + timers::SNAPSHOT_EVERY);
+    /// Only objects that came from the API server are saved.
+    pub fn is_to_be_saved(&self) -> bool {
+        self.has_snapshots && self.origin == Origin::Live
     }
 
     pub fn snapshot_read(
@@ -215,15 +183,12 @@ impl Source {
         outcome: Result<Option<LoadedSnapshot>, String>,
         step: &mut Step,
     ) {
-        let LoadedSnapshot { objects, age, is_from_this_boot, trusts_rules } = match outcome {
+        let LoadedSnapshot { objects, age, is_from_this_boot, unsaved, .. } = match outcome {
             // The server has answered while the disk was being read.
             _ if self.origin == Origin::Live && self.list_buffer.has_listed_node() => return,
             Ok(Some(loaded)) => loaded,
             Ok(None) => return,
-            Err(cause) => {
-                let error = format!("{cause}; not using it");
-                return self.saving.fail(error, Backoff::Urgent, step.now);
-            }
+            Err(cause) => return self.saving.read_failed(&cause, step.now),
         };
         let needs_services = self.origin != Origin::Live && !self.list_buffer.awaits_node();
         let needs_node = !self.list_buffer.has_listed_node();
@@ -236,11 +201,18 @@ impl Source {
         if !needs_services {
             return;
         }
-        let caveat = if is_from_this_boot {
-            ""
-        } else {
-            ", without this node's pods, whose addresses have changed with the reboot"
+        let caveat = match (is_from_this_boot, age > timers::POD_ADDRESSES_LAST) {
+            (true, false) => "",
+            (false, false) => {
+                ", without this node's pods, whose addresses have changed with the reboot"
+            }
+            (true, true) => {
+                ", without other nodes' pods, since other pods may have their addresses"
+            }
+            (false, true) => ", without any pods, since other pods may have their addresses",
         };
+        let trusts_rules = unsaved.is_some_and(|it| it != Unsaved::LeftOutEndpoints);
+        self.is_behind_rules = unsaved == Some(Unsaved::Withdrawals);
         let old = roughly(age.as_secs_f64());
         let message =
             format!("the API server does not answer; serving from a snapshot {old} old{caveat}");
@@ -255,11 +227,7 @@ impl Source {
             let problem = Problem::new(Reason::SourceFailing, subject, message);
             problems.push(Problem { attempts: self.attempts, ..problem });
         }
-        if let Some(failure) = self.saving.failure() {
-            let problem =
-                Problem::new(Reason::SnapshotFailing, "the snapshot", failure.error.clone());
-            problems.push(Problem { attempts: failure.attempts, ..problem });
-        }
+        problems.extend(self.saving.problem());
         problems.extend(self.cluster.warnings().map(|(object, text)| {
             Problem::new(Reason::InvalidObject, object.clone(), format!("{object}: {text}"))
         }));

@@ -45,8 +45,12 @@ pub const LATE_NODE: Duration = seconds(2);
 pub const STARTS_WITHIN: Duration = seconds(5);
 /// Refused credentials count against health only after this long, which a rotation never takes.
 pub const CREDENTIAL_GRACE: Duration = seconds(120);
-/// The snapshot is written no more often than this, because SD cards wear out.
+/// Changes are saved no more often than this, because SD cards wear out.
 pub const SNAPSHOT_EVERY: Duration = seconds(60);
+/// The same for withdrawals, which must reach the disk within five seconds.
+pub const URGENT_SNAPSHOT_EVERY: Duration = seconds(4);
+/// In a snapshot that is older than this, other pods are likely to hold the pods' addresses by now.
+pub const POD_ADDRESSES_LAST: Duration = seconds(7 * 86_400);
 
 /// The facts must call for the other backend this long before we move. A firewall's reload is quicker.
 pub const MOVE_DEBOUNCE: Duration = seconds(2);

@@ -6,7 +6,6 @@ use model::Cluster;
 use model::firewall::Engine;
 use model::kernel::Probe;
 use model::net::Family;
-use model::objects::Object;
 use model::settings::Settings;
 
 use crate::engine::Probed;
@@ -142,8 +141,9 @@ impl Control {
         self.source.failures
     }
 
-    pub fn snapshot_writes(&self) -> u64 {
-        self.source.snapshot_writes
+    /// How often the snapshot was written to, and how many bytes.
+    pub fn snapshot_writes(&self) -> (u64, u64) {
+        (self.source.saving.writes, self.source.saving.bytes)
     }
 
     /// The counts of all changes so far, and of those that are not in the kernel yet.
@@ -151,8 +151,8 @@ impl Control {
         (self.seen, self.pending)
     }
 
-    /// What to save before the process ends, if anything.
-    pub fn last_snapshot(&self) -> Option<Vec<Object>> {
-        self.source.last_snapshot()
+    /// Whether all is done that [`Event::Stop`](crate::Event::Stop) calls for.
+    pub fn has_stopped(&self) -> bool {
+        !self.source.is_to_be_saved() || self.source.saving.has_ended()
     }
 }

@@ -1,71 +1,92 @@
 //! Reads and writes the snapshot, on a thread of its own: an SD card can stall for seconds.
 
-use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use control::LoadedSnapshot;
-use model::objects::Object;
+use control::{LoadedSnapshot, Saved, Unsaved};
 use model::settings::Settings;
 
 use crate::api::client::Client;
-use crate::api::snapshot::{self, LoadError, SaveError, Snapshot};
+use crate::api::snapshot::{self, LoadError, SaveError, Snapshot, Store};
 use crate::threads::Worker;
 
-/// This file holds the boot id once we have had fresh objects, which a snapshot on a read-only disk
-/// cannot record. It is outside our folder in /run, since systemd removes that at each stop.
-const FRESH_BOOT: &str = "/run/edge-kube-proxy.boot";
+/// Tells the next process of this boot what the rules have that the snapshot lacks, which a read-only
+/// disk could not. It is outside our folder in /run, since systemd removes that at each stop.
+const MARKER: &str = "/run/edge-kube-proxy.boot";
 
-#[derive(Clone)]
 pub struct Disk {
     worker: Worker,
-    dir: PathBuf,
     client: Client,
-    node_name: String,
+    settings: Arc<Settings>,
+    store: Arc<Mutex<Store>>,
+    boot_id: Rc<str>,
 }
 
 impl Disk {
     /// Returns `None` if no snapshot is kept.
     pub fn start(settings: &Settings, client: Option<Client>) -> std::io::Result<Option<Disk>> {
         let Some((dir, client)) = settings.state_dir.clone().zip(client) else { return Ok(None) };
-        let node_name = settings.node_name.clone();
-        Ok(Some(Disk { worker: Worker::start("disk")?, dir, client, node_name }))
+        Ok(Some(Disk {
+            worker: Worker::start("disk")?,
+            client,
+            settings: settings.clone().into(),
+            store: Mutex::new(Store::new(dir)).into(),
+            boot_id: snapshot::boot_id().into(),
+        }))
+    }
+
+    pub fn mark(&self, unsaved: Unsaved) {
+        let _best_effort = std::fs::write(MARKER, format!("{} {unsaved}", self.boot_id));
+    }
+
+    fn read_marker(&self) -> Option<Unsaved> {
+        let text = std::fs::read_to_string(MARKER).ok()?;
+        Some(text.strip_prefix(&*self.boot_id)?.trim().parse().unwrap_or_default())
     }
 
     pub fn read(&self) -> impl Future<Output = Result<Option<LoadedSnapshot>, LoadError>> + use<> {
-        let Disk { worker, dir, client, node_name } = self.clone();
-        worker.run(move || {
+        let (client, settings, marked) =
+            (self.client.clone(), self.settings.clone(), self.read_marker());
+        self.worker.run(move || {
+            let Some(dir) = &settings.state_dir else { return Ok(None) };
             // While the kubeconfig is missing, the snapshot is assumed to be of the right cluster.
-            let cluster = client.check().ok().map(|access| access.cluster_identity());
-            Ok(Snapshot::load_for(&dir, cluster.as_deref(), &node_name)?.map(|snapshot| {
+            let access = client.check().ok();
+            Ok(Snapshot::load_for(dir, access.as_ref(), &settings)?.map(|snapshot| {
                 let is_from_this_boot = snapshot.is_from_this_boot();
-                // Rules that exist after a reboot may be old ones that a firewall service has
-                // restored.
-                let had_fresh_data =
-                    std::fs::read_to_string(FRESH_BOOT).is_ok_and(|id| id == snapshot::boot_id());
                 LoadedSnapshot {
                     age: Duration::from_secs_f64(snapshot.age()),
                     objects: snapshot.objects,
+                    memos: snapshot.memos,
                     is_from_this_boot,
-                    trusts_rules: is_from_this_boot || had_fresh_data,
+                    unsaved: marked.or(is_from_this_boot.then_some(Unsaved::Additions)),
                 }
             }))
         })
     }
 
+    /// Returns how many bytes were written.
     pub fn save(
         &self,
-        objects: Vec<Object>,
-        age: Duration,
-    ) -> impl Future<Output = Result<(), SaveError>> + use<> {
-        let Disk { worker, dir, client, node_name } = self.clone();
-        worker.run(move || {
-            let _best_effort = std::fs::write(FRESH_BOOT, snapshot::boot_id());
+        Saved { objects, memos, age }: Saved,
+        is_last: bool,
+    ) -> impl Future<Output = Result<u64, SaveError>> + use<> {
+        let (client, settings, store) =
+            (self.client.clone(), self.settings.clone(), self.store.clone());
+        self.worker.run(move || {
+            let mut store = store.lock().unwrap_or_else(PoisonError::into_inner);
+            // The kubeconfig names the objects' cluster only while it is being watched.
+            let cluster = match (client.check(), store.cluster()) {
+                (Ok(access), known) if known.is_none() || age.is_zero() => {
+                    snapshot::cluster_identity(&access)
+                }
+                (_, Some(known)) => known.into(),
+                (access, None) => snapshot::cluster_identity(&access?),
+            };
             let mut snapshot =
-                Snapshot::new(client.check()?.cluster_identity(), &node_name, objects);
-            snapshot.header.written_at = snapshot.header.written_at.saturating_sub(age.as_secs());
-            snapshot
-                .save(&dir)
-                .map_err(|cause| SaveError::Disk { path: snapshot::path_in(&dir), cause })
+                Snapshot { memos, ..Snapshot::new(cluster, &settings.node_name, objects) };
+            snapshot.header.current_at = snapshot.header.current_at.saturating_sub(age.as_secs());
+            store.save(snapshot, is_last)
         })
     }
 }

@@ -34,7 +34,7 @@ use network::Network;
 pub use jobs::Jobs;
 pub use planes::Planes;
 
-/// A disk that hangs must not hold up a shutdown.
+/// A disk or a tool that hangs must not hold up a shutdown.
 const EXIT_WAIT: Duration = Duration::from_secs(3);
 
 /// The OOM score that kubelet gives a critical pod. It is low enough, and the pod cannot lower it.
@@ -78,7 +78,7 @@ pub async fn run(settings: Config, flags: Values) -> Result<Ending, Error> {
         _ = terminate.recv() => Ending::Signal,
         _ = interrupt.recv() => Ending::Signal,
     };
-    daemon.save_on_exit().await;
+    daemon.stop().await;
     log::info!("stopping; the rules stay in place");
     Ok(ending)
 }
@@ -209,8 +209,9 @@ impl Daemon {
             HostAction::ReadSnapshot => self.jobs.add_as(self.disk.as_ref()?.read(), |read| {
                 Event::SnapshotRead(read.map_err(|error| error.to_string()))
             }),
-            HostAction::SaveSnapshot(objects, age) => {
-                self.jobs.add_as(self.disk.as_ref()?.save(objects, age), |saved| {
+            HostAction::MarkUnsaved(unsaved) => self.disk.as_ref()?.mark(unsaved),
+            HostAction::SaveSnapshot(state, is_last) => {
+                self.jobs.add_as(self.disk.as_ref()?.save(state, is_last), |saved| {
                     Event::SnapshotSaved(saved.map_err(|error| error.to_string()))
                 });
             }
@@ -228,18 +229,23 @@ impl Daemon {
         }
     }
 
-    async fn save_on_exit(&mut self) {
-        // This kills our child processes, so that none outlives us or writes rules while we save.
-        self.planes.close();
-        let objects = self.shared.control.borrow().last_snapshot();
-        let (Some(disk), Some(objects)) = (&self.disk, objects) else { return };
-        let saving = disk.save(objects, self.shared.control.borrow().data_age(Instant::now()));
-        match tokio::time::timeout(EXIT_WAIT, saving).await {
-            Ok(Ok(())) => {}
-            Ok(Err(error)) => log::warn!("{error}"),
-            Err(_) => log::warn!(
-                "writing the snapshot to disk is taking too long; exiting without waiting for it"
-            ),
+    /// Lets control finish, and then kills our child processes, so that none outlives us.
+    async fn stop(&mut self) {
+        let finish = async {
+            let mut event = Event::Stop;
+            while self.dispatch(event).is_ok() && !self.shared.control.borrow().has_stopped() {
+                let deadline = self.shared.control.borrow().deadline();
+                event = tokio::select! {
+                    event = poll_fn(|context| self.planes.jobs.poll(context)) => event,
+                    event = poll_fn(|context| self.jobs.poll(context)) => event,
+                    () = tokio::time::sleep_until(deadline.into()) => Event::Wake,
+                };
+            }
+        };
+        if tokio::time::timeout(EXIT_WAIT, finish).await.is_err() {
+            log::warn!("the disk or the kernel is taking too long; exiting without waiting for it");
         }
+        self.planes.close();
+        self.shared.update_problems(self.config_problem.clone());
     }
 }

@@ -18,6 +18,7 @@ pub struct Cluster {
     warnings: BTreeMap<(Kind, Name), String>,
     changes: Changes,
     revision: u64,
+    withdrawals: u64,
 }
 
 /// What has happened since the last [`Cluster::take_changes`].
@@ -51,6 +52,9 @@ impl Cluster {
             Some(text) => self.warnings.insert((kind, name.clone()), text),
             None => self.warnings.remove(&(kind, name.clone())),
         };
+        let new = if let Content::Object(new) = &content { Some(new) } else { None };
+        let old = self.object(kind, &name).filter(|_| content != Content::Unreadable);
+        self.withdrawals += u64::from(old.is_some_and(|old| old.is_withdrawn_by(new)));
         match (content, kind) {
             (Content::Unreadable, _) => {}
             (Content::Object(Object::Service(service)), _) => self.set_service(name, Some(service)),
@@ -59,6 +63,14 @@ impl Cluster {
             (Content::Ignored, Kind::Service) => self.set_service(name, None),
             (Content::Ignored, Kind::Slice) => self.set_slice(name, None),
             (Content::Ignored, Kind::Node) => self.set_node(None),
+        }
+    }
+
+    fn object(&self, kind: Kind, name: &Name) -> Option<Object> {
+        match kind {
+            Kind::Service => self.services.get(name).cloned().map(Object::Service),
+            Kind::Slice => self.slices.get(name).cloned().map(Object::Slice),
+            Kind::Node => self.node.clone().map(Object::Node),
         }
     }
 
@@ -125,6 +137,11 @@ impl Cluster {
         self.revision
     }
 
+    /// A number that grows with every change that may stop serving something.
+    pub fn withdrawals(&self) -> u64 {
+        self.withdrawals
+    }
+
     pub fn changes(&self) -> &Changes {
         &self.changes
     }
@@ -175,6 +192,7 @@ impl Cluster {
         names
     }
 
+    /// The Node, the Services and the slices, each sorted by name.
     pub fn objects(&self) -> Vec<Object> {
         (self.node.iter().cloned().map(Object::Node))
             .chain(self.services.values().cloned().map(Object::Service))

@@ -4,6 +4,7 @@
 mod cluster;
 mod config_checks;
 mod effects;
+pub mod failover;
 pub mod firewall;
 mod flows;
 mod frontend;

@@ -4,6 +4,7 @@
 //! may be renamed.
 
 use std::net::IpAddr;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -48,6 +49,16 @@ impl Object {
             Object::Node(node) => (Kind::Node, node.name.clone()),
         };
         Item { kind, name, content: Content::Object(self), warning: None }
+    }
+
+    /// Whether rules that are made from this version may serve something that `new` does not.
+    pub fn is_withdrawn_by(&self, new: Option<&Object>) -> bool {
+        match (self, new) {
+            (Object::Slice(old), Some(Object::Slice(new))) => !old.is_part_of(new),
+            (Object::Node(old), Some(Object::Node(new))) => old.addresses != new.addresses,
+            (Object::Node(_), None) => false,
+            _ => new != Some(self),
+        }
     }
 }
 
@@ -94,6 +105,21 @@ pub struct Slice {
     pub triggered_at: Option<f64>,
 }
 
+impl Slice {
+    /// Whether `other` has every endpoint of this slice that may get traffic. To be quick it expects
+    /// them in the same order, and otherwise says no.
+    fn is_part_of(&self, other: &Slice) -> bool {
+        let is_kept = |(old, new): (&Group, &Group)| {
+            let mut rest = new.endpoints.iter();
+            let mut used = old.endpoints.iter().filter(|it| it.ready || it.serving);
+            old.ports == new.ports && used.all(|endpoint| rest.any(|it| it == endpoint))
+        };
+        self.service == other.service
+            && self.groups.len() <= other.groups.len()
+            && self.groups.iter().zip(&other.groups).all(is_kept)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Group {
     pub ports: Box<[SlicePort]>,
@@ -116,6 +142,25 @@ pub struct Endpoint {
     pub node: Option<Name>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hints: Option<Box<Hints>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<PodId>,
+}
+
+/// A hash of a pod's UID, which tells it from a later pod at the same address. It is short enough to
+/// cost an [`Endpoint`] no memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PodId(NonZeroU32);
+
+impl PodId {
+    pub fn of(uid: &str) -> Option<PodId> {
+        (!uid.is_empty()).then(|| PodId(short_hash(uid)))
+    }
+}
+
+/// FNV-1a. The snapshot stores its results, so it must never change.
+pub fn short_hash(text: &str) -> NonZeroU32 {
+    let step = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(16_777_619);
+    NonZeroU32::new(text.bytes().fold(2_166_136_261, step)).unwrap_or(NonZeroU32::MIN)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -247,7 +247,7 @@ impl Run {
     }
 
     fn reboot_without_the_api_server(&mut self) {
-        // A stop writes the snapshot, which otherwise may be a minute old.
+        // A stop writes the snapshot, which otherwise may lack the last minute's additions.
         self.cluster.nodes[0].sh("systemctl restart edge-kube-proxy");
         self.checked("unit: restarted");
         self.load = None;

@@ -7,6 +7,7 @@ mod job;
 mod ports;
 mod removable;
 mod role;
+mod saving;
 mod source;
 mod sync;
 

@@ -32,10 +32,6 @@ fn play(rows: Vec<(f64, Vec<Update>, &str, bool)>) {
         let done = match &step.actions[..] {
             [] => "",
             [Action::Host(HostAction::ReadSnapshot)] => "read",
-            [Action::Host(HostAction::SaveSnapshot(..))] => {
-                source.snapshot_saved(Ok(()), step.now);
-                "save"
-            }
             other => panic!("{other:?}"),
         };
         source.problems(&settings, step.now, &mut problems);
@@ -52,17 +48,6 @@ fn the_snapshot_is_read_once_if_the_server_is_silent_slow_or_failing() {
     play(vec![
         (0.1, failure(), "read", true),
         (0.2, failure(), "", true),
-        (5.0, lists(), "save", false),
-    ]);
-}
-
-#[test]
-fn the_snapshot_is_written_after_a_change_and_at_most_once_a_minute() {
-    play(vec![
-        (0.1, lists(), "save", false),
-        (10.0, node("there"), "", false),
-        (60.1, vec![], "save", false),
-        (500.0, node("there"), "", false),
-        (501.0, failure(), "", true),
+        (5.0, lists(), "", false),
     ]);
 }

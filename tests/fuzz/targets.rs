@@ -44,7 +44,7 @@ pub const ALL: [Target; 13] = [
         let text = document::decode(data).replace('/', "_").replace(":__", "://").replace('\\', "");
         let _ = kubeconfig::parse(&text, "/nonexistent/kubeconfig".as_ref(), None);
     }),
-    ("snapshot", include_bytes!("../data/snapshot-v1"), |mut data| drop(Snapshot::read(&mut data))),
+    ("snapshot", include_bytes!("../data/snapshot-v2"), |mut data| drop(Snapshot::read(&mut data))),
     ("listing", include_bytes!("../data/full.rules"), |data| {
         let listing = Listing::parse(&String::from_utf8_lossy(data));
         restore_text(&reconcile::removal(&listing, model::firewall::Removal { spares_kube_proxy: false, takes_localnet_guard: true, spares_forwarding: true }));

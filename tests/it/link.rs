@@ -1,23 +1,19 @@
-//! A real API server that dies, forgets, goes silent or changes its keys; and the snapshot.
+//! A real API server that dies, forgets, goes silent or changes its keys.
 
 use std::time::Duration;
 
 use edge_kube_proxy::api::client::Client;
-use edge_kube_proxy::api::file;
 use edge_kube_proxy::api::kubeconfig::Location;
-use edge_kube_proxy::api::snapshot::Snapshot;
 use edge_kube_proxy::api::watch::Watcher;
 use edge_kube_proxy::config::{self, Invocation};
 use lab::api_server::{ApiServer, CLUSTER, POWERLESS_TOKEN, PROXY_TOKEN, wire_bytes};
 use lab::balancer::{Balancer, THROUGH_BALANCER};
 use lab::*;
-use model::objects::Object;
 use model::source::Update;
 
 const AGE: &str = "edge_kube_proxy_data_age_seconds";
 const FAILURES: &str = "edge_kube_proxy_source_failures_total";
 const RELISTS: &str = "may have restarted";
-const SNAPSHOT: &str = "/run/lab/state/snapshot";
 
 fn with_private_server() -> Lab {
     Lab::build(crate::BINARY, Backend::Legacy, Some(ApiServer::private()))
@@ -323,94 +319,4 @@ fn a_clock_in_1970_is_blamed_and_its_step_survived() {
     lab.settle();
     eventually("fresh data", || proxy.metric(AGE) == 0.0);
     proxy.stop();
-}
-
-fn edit_snapshot(edit: impl FnOnce(&mut Snapshot)) {
-    let mut snapshot = Snapshot::read(&mut &std::fs::read(SNAPSHOT).unwrap()[..]).unwrap();
-    edit(&mut snapshot);
-    snapshot.save("/run/lab/state".as_ref()).unwrap();
-}
-
-#[test]
-fn a_boot_without_the_server_is_served_from_the_snapshot() {
-    let lab = Lab::new(crate::BINARY, Backend::Legacy);
-    let mut proxy = lab.start(Kind::Ours, &[]);
-    let web = lab.deploy(Service::new("web", 10).on([B, X, NODE1]));
-    let trip = lab.from(A).to(web.cluster_ip());
-    proxy.stop();
-    assert_eq!(sh(&format!("stat -c %a {SNAPSHOT}")), "600\n");
-    let saved = std::fs::read(SNAPSHOT).unwrap();
-    let offline = || {
-        let proxy = lab.launch(Kind::Ours, &[]);
-        proxy.comes_to_answer(200);
-        proxy
-    };
-
-    // Rules that stand may be newer than the snapshot, which only repairs them.
-    lab.write(&web.clone().on([Y]));
-    drop(lab.start(Kind::Ours, &["--state-dir="]));
-    sh("ip link set api0 down");
-    let mut proxy = offline();
-    trip.reaches([Y]);
-    lab.backend.flush();
-    trip.comes_to_reach(X);
-    trip.reaches([B, X, NODE1]);
-    proxy.stop();
-    assert!(std::fs::read(SNAPSHOT).unwrap() == saved, "only fresh data may be saved");
-
-    edit_snapshot(|snapshot| snapshot.header.boot_id = "an earlier boot".into());
-    // A disk that has been read-only since before this boot leaves such a snapshot too.
-    drop(offline());
-    trip.reaches([B, X, NODE1]);
-    // A real reboot empties /run, though a firewall service may bring the old rules back.
-    sh("rm /run/edge-kube-proxy.boot");
-    let proxy = offline();
-    trip.reaches([X, NODE1]);
-    assert!(proxy.log().contains("have changed with the reboot"));
-    sh("ip link set api0 up");
-    trip.comes_to_reach(Y);
-}
-
-#[test]
-fn a_damaged_foreign_or_unwritable_snapshot_is_a_warning() {
-    let lab = Lab::new(crate::BINARY, Backend::Nft);
-    sh("mkdir /run/lab/state; mount -t tmpfs -o size=64k disk /run/lab/state");
-    lab.start(Kind::Ours, &[]).stop();
-    let saved = std::fs::read(SNAPSHOT).unwrap();
-    for fault in [
-        "cat /dev/zero >/run/lab/state/filler || true",
-        "rm /run/lab/state/filler; mount -o remount,ro /run/lab/state",
-    ] {
-        sh(fault);
-        let mut proxy = lab.start(Kind::Ours, &[]);
-        proxy.comes_to_log("cannot write the snapshot: /run/lab/state/snapshot");
-        assert_eq!((proxy.health(), proxy.stop()), (200, 0));
-        assert!(std::fs::read(SNAPSHOT).unwrap() == saved);
-    }
-
-    sh("mount -o remount,rw /run/lab/state; ip link set api0 down");
-    lab.backend.flush();
-    let is_refused = |warning: &str| {
-        let proxy = lab.launch(Kind::Ours, &[]);
-        proxy.comes_to_log(&format!("snapshot {SNAPSHOT}: {warning}"));
-        proxy.comes_to_answer(503);
-        assert!(lab.backend.rules().is_empty());
-    };
-    edit_snapshot(|snapshot| snapshot.header.cluster = "another".into());
-    is_refused("it belongs to another cluster");
-    replace_file(SNAPSHOT, &saved[..saved.len() - 80]);
-    is_refused("damaged");
-    replace_file(SNAPSHOT, String::from_utf8(saved).unwrap().replace("10.96.0.1", "10.96.0.2"));
-    is_refused("damaged: wrong checksum");
-}
-
-/// A release's snapshot must open in every later one. Never regenerate this file.
-#[test]
-fn format_1_still_opens_whole() {
-    let stored = std::fs::read(crate::checkout("tests/data/snapshot-v1")).unwrap();
-    let objects: Vec<Object> = Snapshot::read(&mut &stored[..]).unwrap().objects;
-    let expected = file::read(&crate::checkout("tests/data/snapshot-v1.yaml"), "node1").unwrap();
-    assert_eq!(objects.len(), expected.len());
-    let stored = objects.into_iter().map(|object| object.into_item().content);
-    stored.zip(expected).for_each(|(stored, expected)| assert_eq!(stored, expected.content));
 }

@@ -99,6 +99,7 @@ mod recovery;
 mod resolver;
 mod rollback;
 mod rules;
+mod snapshot;
 mod soak;
 mod status;
 mod stream;

@@ -119,6 +119,7 @@ impl Server {
                 terminating: false,
                 node: Some(if is_local { "node1" } else { "node2" }.into()),
                 hints: None,
+                pod: None,
             }));
         }
         // The kernel can be made to refuse this port.

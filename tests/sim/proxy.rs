@@ -131,21 +131,22 @@ impl Proxy {
                 descriptor().map(|()| self.find_other_proxy(search)),
             ))),
             HostAction::ReadSnapshot => {
-                let recall = |objects| LoadedSnapshot {
+                let recall = |(objects, memos)| LoadedSnapshot {
                     objects,
+                    memos,
                     age: Duration::ZERO,
                     is_from_this_boot: true,
-                    trusts_rules: true,
+                    unsaved: Some(world.unsaved.get()),
                 };
-                self.jobs.add(later(Event::SnapshotRead(Ok(world
-                    .snapshot
-                    .borrow()
-                    .clone()
-                    .map(recall)))));
+                let loaded = world.snapshot.borrow().clone().map(recall);
+                self.jobs.add(later(Event::SnapshotRead(Ok(loaded))));
             }
-            HostAction::SaveSnapshot(objects, _) => {
-                world.snapshot.replace(Some(objects));
-                self.jobs.add(later(Event::SnapshotSaved(Ok(()))));
+            HostAction::MarkUnsaved(unsaved) => world.unsaved.set(unsaved),
+            HostAction::SaveSnapshot(Saved { objects, memos, .. }, _) => {
+                let new = Some((objects, memos));
+                let has_changed = world.snapshot.replace(new.clone()) != new;
+                world.checker.borrow_mut().snapshot_writes += usize::from(has_changed);
+                self.jobs.add(later(Event::SnapshotSaved(Ok(has_changed.into()))));
             }
         }
         None

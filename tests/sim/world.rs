@@ -5,9 +5,11 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Instant;
 
+use control::Unsaved;
 use edge_kube_proxy::config::{self, Invocation};
 use lab::Mode;
 use lab::random::Random;
+use model::failover::Memo;
 use model::kernel::Feature;
 use model::net::{Family, PerFamily};
 use model::objects::Object;
@@ -136,7 +138,8 @@ pub struct World {
     pub neighbour_due: Cell<Instant>,
     pub is_proxy_doomed: Cell<bool>,
     pub our_ports: RefCell<Vec<SocketAddr>>,
-    pub snapshot: RefCell<Option<Vec<Object>>>,
+    pub snapshot: RefCell<Option<(Vec<Object>, Vec<Memo>)>>,
+    pub unsaved: Cell<Unsaved>,
     pub checker: RefCell<Checker>,
     /// The first invariant that was broken.
     pub violation: RefCell<Option<String>>,
@@ -177,6 +180,7 @@ impl World {
             is_proxy_doomed: false.into(),
             our_ports: RefCell::default(),
             snapshot: None.into(),
+            unsaved: Cell::default(),
             checker: RefCell::default(),
             violation: None.into(),
         };

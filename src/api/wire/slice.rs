@@ -1,7 +1,7 @@
 //! Parses EndpointSlices, and the Endpoints objects of old clusters.
 
 use model::net::Family;
-use model::objects::{Endpoint, Group, Hints, Object, Slice, SlicePort};
+use model::objects::{Endpoint, Group, Hints, Object, PodId, Slice, SlicePort};
 use serde::Deserialize;
 
 use super::fields::{List, Metadata, Nullable, Port, Text};
@@ -25,6 +25,13 @@ struct WireEndpoint {
     conditions: Nullable<Conditions>,
     node_name: Text,
     hints: Option<WireHints>,
+    target_ref: Nullable<Reference>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Reference {
+    uid: Text,
 }
 
 #[derive(Default, Deserialize)]
@@ -68,6 +75,7 @@ struct Subset {
 struct Address {
     ip: Text,
     node_name: Text,
+    target_ref: Nullable<Reference>,
 }
 
 pub(super) fn parse(parser: &mut Parser, json: &[u8]) -> Parsed {
@@ -104,6 +112,7 @@ fn convert(parser: &mut Parser, wire: &WireSlice) -> Result<Option<Object>, Vali
             serving: endpoint.conditions.serving.condition(true)?,
             terminating: endpoint.conditions.terminating.condition(false)?,
             node: parser.intern(&endpoint.node_name),
+            pod: PodId::of(&endpoint.target_ref.uid),
             hints: endpoint.hints.as_ref().map(|hints| {
                 let mut names = |list: &[Nullable<Named>]| {
                     list.iter().filter_map(|hint| parser.intern(&hint.name)).collect()
@@ -124,7 +133,8 @@ pub(super) fn parse_endpoints(parser: &mut Parser, json: &[u8]) -> Parsed {
         let endpoints = ready.chain(unready).filter_map(|(address, ready)| {
             let (ip, node) =
                 (parser.address("endpoint", &address.ip)?, parser.intern(&address.node_name));
-            Some(Endpoint { ip, ready, serving: ready, terminating: false, node, hints: None })
+            let (pod, hints) = (PodId::of(&address.target_ref.uid), None);
+            Some(Endpoint { ip, ready, serving: ready, terminating: false, node, hints, pod })
         });
         Group { endpoints: endpoints.collect(), ports: ports(parser, &subset.ports) }
     });

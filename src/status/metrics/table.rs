@@ -77,8 +77,10 @@ pub static METRICS: &[Metric] = &[
         |out, s| by_family(out, s, |f, _| f.refused_services)),
     ("edge_kube_proxy_service_routes", "gauge", "Routes added for ClusterIPs.",
         |out, s| by_family(out, s, |f, _| f.routes)),
-    ("edge_kube_proxy_snapshot_writes_total", "counter", "Snapshots written.",
-        |out, s| out.add(&[], s.control.snapshot_writes())),
+    ("edge_kube_proxy_snapshot_writes_total", "counter", "Writes to the snapshot.",
+        |out, s| out.add(&[], s.control.snapshot_writes().0)),
+    ("edge_kube_proxy_snapshot_written_bytes_total", "counter", "Bytes written to the snapshot.",
+        |out, s| out.add(&[], s.control.snapshot_writes().1)),
     ("edge_kube_proxy_children_cpu_seconds_total", "counter", "CPU time of the iptables processes.",
         |out, _| out.add(&[], process::children_cpu_seconds())),
 

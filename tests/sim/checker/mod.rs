@@ -9,7 +9,7 @@ mod withdrawal;
 
 use std::time::{Duration, Instant};
 
-use control::{Action, Control, Event, FirewallAction, HostAction};
+use control::{Action, Control, Event, FirewallAction};
 use lab::Mode;
 use model::Reduction;
 use model::firewall::{Damage, Engine, Fault, Store};
@@ -171,7 +171,6 @@ impl World {
                 checker.term.engine = Some(store.engine)
             }
             Action::Firewall(FirewallAction::Probe(..)) => checker.probes += 1,
-            Action::Host(HostAction::SaveSnapshot(..)) => checker.snapshot_writes += 1,
             _ => {}
         }
     }
