@@ -133,7 +133,9 @@ impl Control {
     pub fn problems(&self, now: Instant) -> Vec<Problem> {
         let mut problems = self.config_problems.clone();
         self.source.problems(&self.settings, now, &mut problems);
-        let node = self.source.cluster.node().filter(|node| node.is_deleted);
+        // A file need not have a Node.
+        let node = self.source.cluster.node().filter(|_| self.settings.from_file.is_none());
+        let node = node.filter(|node| node.is_deleted);
         problems.extend(node.map(|node| {
             let subject = format!("Node {}", node.name);
             let message = format!(

@@ -131,7 +131,7 @@ pub fn check(context: &CheckContext, report: &mut Report) {
             let severity = if has_local_services { Severity::Error } else { Severity::Warning };
             report.add(severity, "node-name", problem, NODE_NAME_FIX);
         }
-        (Some(node), _) if node.is_deleted => {
+        (Some(node), _) if node.is_deleted && settings.from_file.is_none() => {
             let problem = format!("Node {name} has been deleted. Services are served as before");
             report.warning("node-name", problem, DELETED_NODE_FIX);
         }
