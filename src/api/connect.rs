@@ -26,7 +26,7 @@ pub fn connect(addresses: impl IntoIterator<Item = SocketAddr>) -> io::Result<Tc
     let mut last_error = io::Error::other("the host name resolves to no address");
     while let Some(&next) = queue.front() {
         if began.elapsed() >= TIMEOUT {
-            return Err(io::Error::new(io::ErrorKind::TimedOut, "connection timed out"));
+            return Err(io::Error::from_raw_os_error(libc::ETIMEDOUT));
         }
         queue.rotate_left(1);
         match try_once(next, &mut attempts) {
