@@ -19,6 +19,7 @@ FULL := ::kube_proxy_legacy ::kube_proxy_nft
 FULL += arm:: install:: upgrade:: firewalls:: the_binary_alone_in_an_empty_root the_nft_of_three_debians
 FULL += a_cluster_without_endpoint_slices
 FULL += a_silent_link_is_noticed after_a_fault_of_the_link the_servers_name_is_resolved_again
+FULL += a_restore_is_noticed_even_once
 FULL += idle_connections_outlast a_list_may_take_22_seconds a_server_without_its_etcd a_list_in_pages
 # These are slow, because they load thousands of rules or try many cases:
 FULL += soak:: differential:: each_fallback_serves_alone what_kubectl_accepts x509:: a_thousand_services

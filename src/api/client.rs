@@ -1,10 +1,10 @@
 //! Authenticated requests to the API server.
 
 use std::io::{BufRead, BufReader, Read};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use model::source::{Cause, Failure, Server};
+use model::source::{Cause, Failure, Server, Versions};
 use rustls::pki_types::ServerName;
 use serde_json::Value;
 use ureq::http::{Request, Response, Uri};
@@ -22,20 +22,21 @@ use crate::clock;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_ERROR_BODY: u64 = 16 * 1024;
 
-/// A client of the API server. Its clones share the TLS settings and the credential from an `exec`
-/// plugin.
+/// A client of the API server. Its clones share the TLS settings, the credential from an `exec`
+/// plugin, and the resource versions that have been seen.
 #[derive(Clone)]
 pub struct Client {
     location: Location,
     issued: Arc<Mutex<Option<ExecCredential>>>,
     /// The cached route, with the settings that it was built from.
     route: Arc<Mutex<Option<(Access, Route)>>>,
+    versions: Arc<Mutex<Versions>>,
 }
 
 /// Makes one thread's requests. It reuses one connection for as long as the TLS settings stay the
 /// same.
 pub struct Channel {
-    client: Client,
+    pub(super) client: Client,
     agent: Option<(Access, ureq::Agent)>,
     line: Line,
 }
@@ -56,7 +57,12 @@ pub type Body = Box<dyn BufRead + Send>;
 
 impl Client {
     pub fn new(location: Location) -> Client {
-        Client { location, issued: Arc::default(), route: Arc::default() }
+        let (issued, route, versions) = Default::default();
+        Client { location, issued, route, versions }
+    }
+
+    pub fn versions(&self) -> MutexGuard<'_, Versions> {
+        self.versions.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Reads and checks every file, without running a plugin or connecting.

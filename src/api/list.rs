@@ -15,7 +15,6 @@ use super::resource::escape;
 use super::stream::{self, ListMetadata, Splitter};
 use super::transport::Patience;
 use super::watch::{LONGEST_ANSWER, Watcher};
-
 use crate::document::MIB;
 
 const PAGE_SIZE: usize = 500;
@@ -31,11 +30,11 @@ const REPEAT_PAGE_FOR: Duration = Duration::from_secs(300);
 
 /// Where the server is to take the objects from.
 #[derive(Clone, Copy, PartialEq)]
-enum Freshness {
+enum ServedBy {
     /// etcd's own state. It wins over all that we know, so a restored backup does too.
-    Latest { is_paged: bool },
+    Etcd { is_paged: bool },
     /// The server's cache, which may lag.
-    Cached,
+    Cache,
 }
 
 impl<S: FnMut(Update)> Watcher<S> {
@@ -59,7 +58,7 @@ impl<S: FnMut(Update)> Watcher<S> {
 
     /// Lists the latest objects, or else the cached ones, and returns their version.
     fn list_freshest(&mut self, is_paged: bool) -> Result<String, Failure> {
-        let (began, latest) = (Instant::now(), Freshness::Latest { is_paged });
+        let (began, latest) = (Instant::now(), ServedBy::Etcd { is_paged });
         let answer = if is_paged { LONGEST_ANSWER } else { PROMPT_ANSWER };
         let failure = match self.list_from(latest, answer) {
             Ok(version) => return Ok(version),
@@ -72,7 +71,7 @@ impl<S: FnMut(Update)> Watcher<S> {
             return Err(failure);
         }
         log::debug!("{failure}; listing {} from the server's cache", self.resource);
-        match self.list_from(Freshness::Cached, LONGEST_ANSWER) {
+        match self.list_from(ServedBy::Cache, LONGEST_ANSWER) {
             // The server may only be slow.
             Err(failure) if is_late && failure.cause == Cause::BadReply => {
                 self.list_from(latest, LONGEST_ANSWER)
@@ -81,24 +80,24 @@ impl<S: FnMut(Update)> Watcher<S> {
         }
     }
 
-    fn list_from(&mut self, freshness: Freshness, answer: Duration) -> Result<String, Failure> {
+    fn list_from(&mut self, served_by: ServedBy, answer: Duration) -> Result<String, Failure> {
         let session =
             self.channel.session(Patience { answer, silence: LONGEST_SILENCE, restarts: None })?;
         // Try EndpointSlices again, because the server may have been upgraded since the last list.
         self.resource = Resource::of(self.kind);
-        let version = match self.read_pages(&session, freshness) {
+        let version = match self.read_pages(&session, served_by) {
             Err(failure)
                 if self.resource == Resource::EndpointSlices
                     && lacks_slices(&session, &failure) =>
             {
                 log::debug!("the server has no EndpointSlice v1; reading Endpoints");
                 self.resource = Resource::Endpoints;
-                self.read_pages(&session, freshness)?
+                self.read_pages(&session, served_by)?
             }
             result => result?,
         };
-        let known = self.known_version;
-        if freshness == Freshness::Cached && version.parse().unwrap_or(0) < known {
+        let known = if served_by == ServedBy::Cache { self.known_version() } else { 0 };
+        if version.parse().unwrap_or(0) < known {
             return Err(session.named(Cause::BadReply.because(format!(
                 "etcd does not answer, and the server's cache is at version {version}, older than \
                  the {known} that this node has seen"
@@ -109,12 +108,12 @@ impl<S: FnMut(Update)> Watcher<S> {
         Ok(version)
     }
 
-    fn read_pages(&mut self, session: &Session, freshness: Freshness) -> Result<String, Failure> {
+    fn read_pages(&mut self, session: &Session, served_by: ServedBy) -> Result<String, Failure> {
         let url = self.resource.url(&self.node_name)
-            + &match freshness {
-                Freshness::Latest { is_paged: false } => String::new(),
-                Freshness::Latest { is_paged: true } => format!("&limit={PAGE_SIZE}"),
-                Freshness::Cached => "&resourceVersion=0".into(),
+            + &match served_by {
+                ServedBy::Etcd { is_paged: false } => String::new(),
+                ServedBy::Etcd { is_paged: true } => format!("&limit={PAGE_SIZE}"),
+                ServedBy::Cache => "&resourceVersion=0".into(),
             };
         let malformed =
             |cause: &dyn ToString| session.named(Cause::BadReply.because(cause.to_string()));

@@ -249,13 +249,14 @@ impl Transport for Connection {
     }
 }
 
-/// Rewords the errors whose own messages say nothing to an operator, such as "Resource temporarily
-/// unavailable" for a timeout.
+/// Rewords the errors that would mislead, such as "Resource temporarily unavailable" for a timeout.
 fn reword(error: io::Error) -> io::Error {
     match error.kind() {
         io::ErrorKind::WouldBlock => {
             io::Error::new(io::ErrorKind::TimedOut, "the server went silent")
         }
+        // ureq would take a reset for an orderly close, but it may come from a restarted server.
+        io::ErrorKind::ConnectionReset => io::Error::new(io::ErrorKind::BrokenPipe, error),
         kind @ io::ErrorKind::UnexpectedEof => {
             io::Error::new(kind, "the server closed the connection")
         }

@@ -32,8 +32,8 @@ pub struct Watcher<S> {
     pub(super) kind: Kind,
     pub(super) node_name: String,
     pub(super) resource: Resource,
-    /// The resource version that the objects have reached, or 0.
-    pub(super) known_version: u64,
+    /// Returns the version that an earlier process had reached, or 0. It is rarely needed.
+    pub saved_version: Box<dyn Fn() -> u64 + Send>,
     parser: Parser,
     pub(super) send: S,
 }
@@ -45,7 +45,7 @@ impl<S: FnMut(Update)> Watcher<S> {
             kind,
             node_name: node_name.to_owned(),
             resource: Resource::of(kind),
-            known_version: 0,
+            saved_version: Box::new(|| 0),
             parser: Parser::default(),
             send,
         }
@@ -87,8 +87,13 @@ impl<S: FnMut(Update)> Watcher<S> {
         }
     }
 
-    pub(super) fn reach(&mut self, version: &str) {
-        self.known_version = version.parse().unwrap_or(0);
+    pub(super) fn reach(&self, version: &str) {
+        self.channel.client.versions()[self.kind as usize] = version.parse().unwrap_or(0);
+    }
+
+    pub(super) fn known_version(&self) -> u64 {
+        let reached = self.channel.client.versions()[self.kind as usize];
+        if reached == 0 { (self.saved_version)() } else { reached }
     }
 
     /// Parses one object. An invalid object is reported as unreadable, and the others are still
@@ -153,7 +158,7 @@ impl<S: FnMut(Update)> Watcher<S> {
                 let most = if silent_for < silence { DEAD_PATH_WITHIN } else { silent_for };
                 (self.send)(Update::Stale(self.kind, silent_for.min(most)));
                 // A reset shows that the path works, so the next request may succeed at once.
-                if error.kind() != ErrorKind::ConnectionReset {
+                if error.kind() != ErrorKind::BrokenPipe {
                     let failure = session.named(Cause::Unreachable.because(error));
                     (self.send)(Update::Failed(self.kind, failure));
                 }
@@ -209,15 +214,13 @@ impl<S: FnMut(Update)> Watcher<S> {
             // For a bookmark or an unknown event type, only the resourceVersion is used.
             _ => None,
         };
-        if let Some(update) = update {
-            (self.send)(update);
-        }
         let seen = wire::metadata_field(object.json, "resourceVersion");
         // A server whose lists have no version cannot resume a watch from that of an object.
         if !seen.is_empty() && !version.is_empty() {
             self.reach(&seen);
             *version = seen;
         }
+        update.into_iter().for_each(&mut self.send);
         Ok(None)
     }
 }

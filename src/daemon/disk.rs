@@ -86,6 +86,7 @@ impl Disk {
             let mut snapshot =
                 Snapshot { memos, ..Snapshot::new(cluster, &settings.node_name, objects) };
             snapshot.header.current_at = snapshot.header.current_at.saturating_sub(age.as_secs());
+            snapshot.header.versions = *client.versions();
             store.save(snapshot, is_last)
         })
     }

@@ -1,5 +1,6 @@
 //! Starts the threads that read objects.
 
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use control::Fatal;
@@ -7,12 +8,13 @@ use control::watch::Reconnects;
 use model::net::Family;
 use model::objects::Kind;
 use model::settings::Settings;
-use model::source::{Cause, Restarts, Update};
+use model::source::{Cause, Restarts, Update, Versions};
 use tokio::sync::mpsc::{self, Receiver};
 
 use super::Error;
 use crate::api::client::Client;
 use crate::api::kubeconfig::Location;
+use crate::api::snapshot::Snapshot;
 use crate::api::watch::{self, Watcher};
 use crate::api::{credentials, file};
 use crate::host::addresses::{self, Monitor};
@@ -44,14 +46,26 @@ pub fn start(settings: &Settings) -> Result<(Receiver<Update>, Option<Client>), 
         log::warn!("the kernel has not gathered enough entropy for TLS yet; waiting for it");
     }
     let restarts = Restarts::default();
+    let saved = Arc::new(LazyLock::new({
+        let (client, settings) = (client.clone(), settings.clone());
+        move || saved_versions(&client, &settings).unwrap_or_default()
+    }));
     for kind in Kind::ALL {
-        let watcher = Watcher::new(&client, kind, &name, send.clone());
+        let (mut watcher, saved) =
+            (Watcher::new(&client, kind, &name, send.clone()), saved.clone());
+        watcher.saved_version = Box::new(move || saved[kind as usize]);
         let (client, reconnects) = (client.clone(), Reconnects::new(restarts.clone()));
         threads::spawn(&kind.to_string(), move || keep_current(watcher, reconnects, &client))?;
     }
     let reader = client.clone();
     threads::spawn("credential", move || follow_expiry(&reader, send))?;
     Ok((updates, Some(client)))
+}
+
+/// A lagging cache of the API server must not take the rules back behind the snapshot.
+fn saved_versions(client: &Client, settings: &Settings) -> Option<Versions> {
+    let (dir, access) = (settings.state_dir.as_ref()?, client.check().ok()?);
+    Some(Snapshot::load_for(dir, Some(&access), settings).ok()??.header.versions)
 }
 
 /// Reports each change of the credential's expiry. The watches would notice it only minutes later,

@@ -96,6 +96,9 @@ impl Cause {
     }
 }
 
+/// The resource version that the objects of each [`Kind`] have reached, or 0.
+pub type Versions = [u64; 3];
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
     List,

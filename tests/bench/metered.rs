@@ -45,7 +45,7 @@ fn kib_in(seconds: u64) -> f64 {
     (wire_bytes() - before) / 1024.0
 }
 
-/// Every watch of either proxy is renewed within half an hour.
+/// Every watch of either proxy is renewed within ten minutes.
 fn idle(
     _: &Lab,
     _: Contender,

@@ -2,7 +2,9 @@
 //! SuperEdge's proxy.
 
 use std::io::Write;
+use std::time::Duration;
 
+use edge_kube_proxy::api::snapshot::Snapshot;
 use lab::*;
 use serde_json::json;
 
@@ -36,11 +38,19 @@ fn a_page_is_repeated_and_a_watch_follows_bookmarks_and_expiry() {
 
 #[test]
 fn after_an_outage_of_a_server_that_proves_nothing_a_list_follows() {
-    let (lab, web, mock, _proxy) = set_up();
+    let (lab, web, mock, proxy) = set_up();
     mock.answer(LIST, OK, &list("5", std::slice::from_ref(&web.object)));
     lab.from(A).to(web.cluster_ip()).by(Way::IPV4).comes_to_reach(X);
+    proxy.comes_to_answer(200);
     mock.answer("resourceVersion=5&", "502 Bad Gateway", "");
     let _silent = mock.answer("resourceVersion=5&", OK, "");
+    mock.answer(LIST, OK, &list("7", std::slice::from_ref(&web.object)));
+    // A reset is what a server sends that has restarted during a short cut.
+    let watch = mock.answer("resourceVersion=7&", OK, "");
+    eventually("an open watch", || proxy.metric(AGE) == 0.0);
+    socket2::SockRef::from(&watch).set_linger(Some(Duration::ZERO)).unwrap();
+    drop(watch);
+    let _silent = mock.answer("resourceVersion=7&", OK, "");
     mock.answer(LIST, OK, &list("9", &[]));
     eventually("the Service to go", || !lab.backend.save().contains("10.96.0.10"));
 }
@@ -67,10 +77,36 @@ fn an_older_cache_is_refused_but_a_restored_etcd_wins() {
 }
 
 #[test]
+fn a_cache_that_is_older_than_the_snapshot_is_refused() {
+    let (lab, web, mock, proxy) = set_up();
+    drop((proxy, mock.request(LIST)));
+    let start = || lab.launch(Kind::Ours, &Mock::FLAGS[..2]);
+    let (proxy, old) = (start(), list("5", std::slice::from_ref(&web.object)));
+    mock.answer(LIST, OK, &old);
+    let mut watch = mock.answer("resourceVersion=5&", OK, "");
+    let has_saved = |version| {
+        let saved = std::fs::read("/run/lab/state/snapshot").unwrap_or_default();
+        Snapshot::read(&mut &saved[..]).is_ok_and(|it| it.header.versions[0] == version)
+    };
+    eventually("the first snapshot", || has_saved(5));
+    let deleted = web.clone().with(json!({"metadata": {"resourceVersion": "8"}})).object;
+    watch.write_all(event("DELETED", deleted).as_bytes()).unwrap();
+    eventually("the deletion to be saved", || has_saved(8));
+    drop(proxy);
+
+    let proxy = start();
+    mock.answer(LIST, ETCD_IS_DOWN, "");
+    mock.answer(CACHED_LIST, OK, &old);
+    proxy.comes_to_log("the server's cache is at version 5, older than the 8");
+    proxy.comes_to_answer(200);
+    assert!(!lab.backend.save().contains("10.96.0.10"));
+}
+
+#[test]
 fn a_list_may_take_22_seconds_to_begin() {
     let (lab, web, mock, _proxy) = set_up();
     let (_given_up, mut cached) = (mock.request(LIST), mock.request(CACHED_LIST));
-    std::thread::sleep(std::time::Duration::from_secs(22));
+    std::thread::sleep(Duration::from_secs(22));
     let body = list("5", std::slice::from_ref(&web.object));
     write!(cached, "HTTP/1.1 {OK}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
     lab.from(A).to(web.cluster_ip()).by(Way::IPV4).comes_to_reach(X);

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use model::failover::Memo;
 use model::objects::{Node, Object, Service, Slice};
+use model::source::Versions;
 use ring::digest;
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +32,8 @@ pub(super) enum Line {
     Gone(Box<Line>),
     /// The new value of [`Header::current_at`].
     CurrentAt(u64),
+    /// The new value of [`Header::versions`].
+    Versions(Versions),
 }
 
 impl Line {
@@ -42,7 +45,7 @@ impl Line {
             Line::Slice(slice) => (2, &slice.name, None),
             Line::Failover(memo) => (3, "", Some(memo)),
             Line::Gone(line) => line.key(),
-            Line::CurrentAt(_) => (4, "", None),
+            Line::CurrentAt(_) | Line::Versions(_) => (4, "", None),
         }
     }
 
@@ -173,6 +176,7 @@ impl Snapshot {
             for line in batch {
                 match (line.position_in(&lines), line) {
                     (_, Line::CurrentAt(time)) => header.current_at = time,
+                    (_, Line::Versions(versions)) => header.versions = versions,
                     (Ok(at), Line::Gone(_)) => drop(lines.remove(at)),
                     (Err(_), Line::Gone(_)) => {}
                     (Ok(at), line) => lines[at] = line,

@@ -15,6 +15,7 @@ use control::timers::POD_ADDRESSES_LAST;
 use model::failover::Memo;
 use model::objects::{Endpoint, Object};
 use model::settings::Settings;
+use model::source::Versions;
 use ring::digest;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +38,8 @@ pub struct Header {
     /// When the objects were last known to be current, in seconds since 1970.
     #[serde(rename = "written_at")]
     pub current_at: u64,
+    /// The objects are no newer than this.
+    pub versions: Versions,
 }
 
 #[derive(Debug, PartialEq)]
@@ -87,8 +90,8 @@ fn is_same_cluster(one: &str, other: &str) -> bool {
 impl Snapshot {
     pub fn new(cluster: String, node: &str, objects: Vec<Object>) -> Snapshot {
         let (node, current_at) = (node.to_owned(), crate::clock::now() as u64);
-        let header =
-            Header { format: format::VERSION, cluster, node, boot_id: boot_id(), current_at };
+        let (format, versions) = (format::VERSION, Versions::default());
+        let header = Header { format, cluster, node, boot_id: boot_id(), current_at, versions };
         Snapshot { header, objects, memos: Vec::new() }
     }
 

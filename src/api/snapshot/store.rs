@@ -59,7 +59,10 @@ impl Store {
                 || header.current_at.abs_diff(written.header.current_at) > TIME_TOLERANCE
             {
                 changes.push(Line::CurrentAt(header.current_at));
-                written.header.current_at = header.current_at;
+                if header.versions != written.header.versions {
+                    changes.push(Line::Versions(header.versions));
+                }
+                written.header = header.clone();
             }
             let must_rewrite = is_last && (before > written.first_length || !changes.is_empty());
             if !must_rewrite && self.append(&mut written, &changes).is_ok() {
