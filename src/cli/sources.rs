@@ -81,8 +81,10 @@ impl Sources {
     }
 
     pub fn take_running_cluster(&mut self) -> Option<LoadedCluster> {
-        let cluster = Cluster::of(self.objects.take()?.into_iter().map(Object::into_item));
-        let age = match self.running.as_ref()?.data_age {
+        let mut cluster = Cluster::of(self.objects.take()?.into_iter().map(Object::into_item));
+        let proxy = self.running.as_ref()?;
+        cluster.set_findings(proxy.findings.iter().map(|it| it.finding.clone()).collect());
+        let age = match proxy.data_age {
             0.0 => "current".into(),
             age => format!("{} old", model::roughly(age)),
         };

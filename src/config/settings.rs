@@ -79,6 +79,7 @@ impl Config {
             iptables_dir: v.path("iptables-dir"),
             state_dir: v.path("state-dir"),
             service_routes: v.switch("service-routes"),
+            failover: v.switch("failover"),
             ipvs_excluded: cidrs(v, "ipvs-exclude-cidrs")?,
         };
         Ok(Config { values, settings })

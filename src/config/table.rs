@@ -119,6 +119,8 @@ pub static SETTINGS: &[Setting] = &[
         "Where to save a snapshot of the cluster's Services, for a boot without an API server. An empty value turns snapshots off."),
     own("service-routes", Switch, "true",
         "Add a route for each ClusterIP that no route covers."),
+    own("failover", Switch, "true",
+        "Leave out endpoints that stop answering, and keep Services working through an outage of the API server. If false, endpoints are chosen exactly as kube-proxy chooses them."),
 
     upstream("config", "", Text("FILE"), "",
         "A KubeProxyConfiguration file. Most flags that it has a field for are then ignored. The proxy restarts itself when the file changes."),

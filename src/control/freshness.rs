@@ -43,6 +43,10 @@ impl Freshness {
         self.failure = Some(failure.clone());
     }
 
+    pub fn is_watched(&self) -> bool {
+        self.stale.is_none()
+    }
+
     pub fn is_failing(&self) -> bool {
         self.failure.is_some()
     }

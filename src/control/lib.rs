@@ -6,6 +6,7 @@
 //! starts whatever the state calls for. This file only connects the parts.
 
 pub mod engine;
+mod failover;
 mod freshness;
 mod host;
 mod ipvs;
@@ -32,10 +33,12 @@ use std::time::Instant;
 use log::Level;
 use model::Host;
 use model::firewall::{Audit, Commit, Drift, Engine, PollResult, Store, SyncError};
+use model::kernel::Feature;
 use model::net::{Family, PerFamily};
 use model::settings::Settings;
 
 use engine::{Engines, Progress, Successor};
+use failover::{Failover, Mode};
 use host::HostState;
 use ipvs::IpvsPruning;
 use ports::Ports;
@@ -44,6 +47,7 @@ use source::Source;
 use step::Step;
 use sync::{FamilySyncer, Inputs};
 
+pub use failover::{FINDING_KINDS, FindingEntry};
 pub use notes::{Measurement, Milestone, Note};
 pub use problems::{Problem, Reason};
 pub use protocol::*;
@@ -61,6 +65,7 @@ pub struct Control {
     engines: Engines,
     syncers: PerFamily<FamilySyncer>,
     ipvs_pruning: PerFamily<IpvsPruning>,
+    failover: Failover,
 
     poll_at: Instant,
     /// The stamp of the installed modules and tools, as of the last poll.
@@ -92,6 +97,7 @@ impl Control {
             engines: Engines::default(),
             syncers: PerFamily::new(FamilySyncer::new),
             ipvs_pruning: PerFamily::default(),
+            failover: Failover::new(now),
             poll_at: now,
             installed: None,
             awaits_change: false,
@@ -135,7 +141,11 @@ impl Control {
             }
             Event::SnapshotRead(outcome) => {
                 self.source.recall_deleted_node(outcome.as_ref().ok().and_then(Option::as_ref));
-                self.source.snapshot_read(outcome, step);
+                if let Some(memos) =
+                    self.source.snapshot_read(outcome, step).filter(|_| self.settings.failover)
+                {
+                    self.failover.recall(memos);
+                }
                 self.take_changes(origin, now);
             }
             Event::SnapshotSaved(outcome) => self.source.saving.saved(outcome, now),
@@ -180,6 +190,11 @@ impl Control {
             Event::IpvsPruned(family, outcome) => self.ipvs_pruning[family].pruned(outcome, step),
             Event::OtherProxySearched(found) => self.roles.searched(found, step),
             Event::Listening(outcome) => self.ports.listening(outcome, &self.settings, step),
+            Event::FlowsSighted(flows) => self.failover.sighted(&flows, now),
+            Event::EndpointProbed(to, result) => self.failover.probed(to, result, now),
+            Event::RoutesChanged => self.failover.routes_changed(),
+            Event::RoutesFound(routes) => self.failover.routes_found(&routes, now),
+            Event::PodsRead(addresses) => self.failover.pods_read(addresses),
         }
     }
 
@@ -190,7 +205,6 @@ impl Control {
         if step.is_due(self.poll_at) {
             self.poll(step);
         }
-        self.save(step);
         if self.checks_made_from.is_none() {
             self.want_health_checks();
         }
@@ -199,6 +213,10 @@ impl Control {
         if !self.source.is_being_checked() {
             self.roles.advance(self.ports.is_main_port_taken(), step);
         }
+        if self.settings.failover {
+            self.fail_over(step);
+        }
+        self.save(step);
         if self.roles.role.is_active() {
             self.select_engine(step);
             self.advance_syncers(step);
@@ -221,17 +239,56 @@ impl Control {
         }
     }
 
+    fn fail_over(&mut self, step: &mut Step) {
+        let (source, origin) = (&self.source, self.source.origin);
+        // Rules that are ahead of the snapshot by a withdrawal must not be replaced from it.
+        let is_frozen = origin == Origin::Snapshot { trusts_rules: true } && source.is_behind_rules;
+        let mode = match self.roles.role.is_active() && origin != Origin::Nowhere && !is_frozen {
+            false => Mode::Idle,
+            true if self.is_stopping => Mode::Stopping,
+            true => Mode::On,
+        };
+        let capabilities = self.probe(Family::V4).map(|probe| probe.capabilities());
+        let inputs = failover::Inputs {
+            node_name: &self.settings.node_name,
+            mode,
+            has_conntrack_events: capabilities.is_some_and(|it| it.has(Feature::ConntrackEvents)),
+            contact: source.contact(step.now),
+        };
+        self.failover.advance(&mut self.source.cluster, &inputs, step);
+        if self.failover.take_news() {
+            self.source.saving.hurry();
+        }
+        if let Origin::Snapshot { trusts_rules } = &mut self.source.origin {
+            *trusts_rules &= !self.source.cluster.changes().is_urgent;
+        }
+        self.take_changes(origin, step.now);
+    }
+
     /// This goes before the writes, so that the mark is set before the rules get ahead of the snapshot.
     fn save(&mut self, step: &mut Step) {
-        if !self.source.is_to_be_saved() {
-            return;
+        let (is_saved, age) = (self.source.is_to_be_saved(), self.source.age_of_services(step.now));
+        let is_failing_over = self.is_failing_over();
+        let Source { saving, cluster, origin, .. } = &mut self.source;
+        let unsaved = match origin {
+            _ if is_saved && saving.lacks_withdrawals_of(cluster) => Unsaved::Withdrawals,
+            _ if is_failing_over || self.failover.leaves_any_out() => Unsaved::LeftOutEndpoints,
+            _ => Unsaved::Additions,
+        };
+        let has_own_rules = *origin == Origin::Snapshot { trusts_rules: false }
+            && self.syncers[Family::V4].writing.has_written();
+        if is_saved || has_own_rules {
+            saving.mark(unsaved, step);
         }
-        let age = self.source.age_of_services(step.now);
-        let Source { saving, cluster, .. } = &mut self.source;
-        let state = || Saved { objects: cluster.objects(), memos: Vec::new(), age };
-        let is_behind = saving.lacks_withdrawals_of(cluster);
-        saving.mark(if is_behind { Unsaved::Withdrawals } else { Unsaved::Additions }, step);
-        saving.advance(cluster, self.is_stopping, state, step);
+        if is_saved {
+            let state = || Saved { objects: cluster.objects(), memos: self.failover.memos(), age };
+            saving.advance(cluster, self.is_stopping, state, step);
+        }
+    }
+
+    /// Whether a change that failover has made is still on its way to the kernel.
+    fn is_failing_over(&self) -> bool {
+        self.syncers.0.iter().any(|syncer| syncer.writing.is_urgent())
     }
 
     /// Cancels all work on the firewall and forgets its facts, when we take over or stand by.
@@ -263,6 +320,9 @@ impl Control {
         self.poll_at = step.now + timers::POLL_EVERY;
         step.is_due(self.poll_at);
         step.act(HostAction::Read);
+        if self.settings.failover {
+            step.act(FailoverAction::PollPods);
+        }
         if self.watches_firewall() {
             self.engines.poll(self.audited_engine(), step);
         }
@@ -314,7 +374,7 @@ impl Control {
         for syncer in &mut self.syncers.0 {
             syncer.writing.take_in(&changes, cluster.services().len(), now);
         }
-        if !changes.services.is_empty() {
+        if changes.service_count + changes.slice_count > 0 {
             self.roles.cluster_changed(now);
         }
         if changes.service_count > 0 {

@@ -13,7 +13,7 @@ pub enum Note {
     /// This engine is now in use. The log line also names the tool that writes to it.
     Chosen(Engine, EngineReason),
     Measured(Family, Measurement),
-    /// We have become the node's proxy, or stopped being it. This is logged and posted as an event.
+    /// We have become the node's proxy or stopped being it, or an outage has ended. This is logged and posted as an event.
     Changed(Milestone, String),
 }
 
@@ -23,6 +23,7 @@ pub enum Milestone {
     Started,
     TookOver,
     StandingBy,
+    OutageEnded,
 }
 
 #[derive(Debug)]

@@ -160,6 +160,7 @@ impl Control {
             for (feature, gap) in self.probe(family).iter().flat_map(|probe| probe.reportable()) {
                 let reason = match family {
                     Family::V6 if lacks_in_ipv4(feature) => continue,
+                    _ if feature == Feature::ConntrackEvents && !self.settings.failover => continue,
                     Family::V4 if feature.is_expected() => Reason::KernelFeatureMissing,
                     _ => Reason::OptionalFeatureMissing,
                 };

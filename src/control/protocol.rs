@@ -2,11 +2,11 @@
 //! event exactly once, unless it is cancelled first.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use model::failover::Memo;
+use model::failover::{Memo, NextHop, PodAddress, Round, RoundResult, Sighting};
 use model::firewall::{
     Audit, Commit, Drift, Engine, Fault, PollResult, ProbeScope, Removal, Scan, ScanMode, Store,
     SyncError, SyncRequest,
@@ -49,12 +49,20 @@ pub enum Event {
     SnapshotRead(Result<Option<LoadedSnapshot>, String>),
     /// With the number of bytes written.
     SnapshotSaved(Result<u64, String>),
+
+    FlowsSighted(Vec<Sighting>),
+    /// `None` if this node could not send the probes.
+    EndpointProbed(SocketAddr, Option<RoundResult>),
+    RoutesChanged,
+    RoutesFound(Vec<(IpAddr, NextHop)>),
+    PodsRead(Vec<PodAddress>),
 }
 
 #[derive(Debug)]
 pub enum Action {
     Firewall(FirewallAction),
     Host(HostAction),
+    Failover(FailoverAction),
     /// For the log, the events and the metrics. Nothing comes back.
     Note(Note),
     Quit(Fatal),
@@ -106,6 +114,20 @@ pub enum HostAction {
     SaveSnapshot(Saved, bool),
     /// Leaves word for the next process of this boot. Nothing comes back.
     MarkUnsaved(Unsaved),
+}
+
+#[derive(Debug)]
+pub enum FailoverAction {
+    /// Starts or ends a stream of [`Event::FlowsSighted`].
+    WatchFlows(bool),
+    /// [`Event::EndpointProbed`]
+    Probe(Round),
+    /// [`Event::RoutesChanged`]
+    AwaitRouteChange,
+    /// [`Event::RoutesFound`]
+    LookUpRoutes(Vec<IpAddr>),
+    /// Answered by [`Event::PodsRead`] only if this node's pods may have changed.
+    PollPods,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -181,5 +203,11 @@ impl From<FirewallAction> for Action {
 impl From<HostAction> for Action {
     fn from(action: HostAction) -> Action {
         Action::Host(action)
+    }
+}
+
+impl From<FailoverAction> for Action {
+    fn from(action: FailoverAction) -> Action {
+        Action::Failover(action)
     }
 }

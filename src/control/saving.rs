@@ -38,6 +38,10 @@ pub(crate) struct Saving {
 }
 
 impl Saving {
+    pub fn hurry(&mut self) {
+        self.is_urgent = true;
+    }
+
     /// Call this only with objects that came from the API server. A routine write costs the disk
     /// nothing unless something has changed.
     pub fn advance(

@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant};
 
 use log::Level;
+use model::failover::Memo;
 use model::objects::{Kind, Object};
 use model::settings::Settings;
 use model::source::Update;
 use model::{Cluster, ListBuffer, NODE_NAME_FIX, roughly};
 use serde::{Deserialize, Serialize};
 
+use crate::failover::Contact;
 use crate::freshness::Freshness;
 use crate::saving::{Saving, Unsaved};
 use crate::step::Step;
@@ -45,6 +47,7 @@ pub(crate) struct Source {
     pub failures: u64,
     /// How many of the failures belong to the present outage.
     attempts: u32,
+    node_lists: u32,
     pub saving: Saving,
     /// Whether the snapshot in use is known to have something that the rules have withdrawn.
     pub is_behind_rules: bool,
@@ -69,6 +72,7 @@ impl Source {
             credential_expiry: None,
             failures: 0,
             attempts: 0,
+            node_lists: 0,
             saving: Saving::default(),
             is_behind_rules: false,
         }
@@ -88,6 +92,18 @@ impl Source {
     pub fn age_of_services(&self, now: Instant) -> Duration {
         let [services, slices, _] = &self.freshness;
         services.age(now).max(slices.age(now))
+    }
+
+    /// A watch that is only closed and reopened is no outage, and neither is a bad `--from-file` input.
+    pub fn contact(&self, now: Instant) -> Contact {
+        let ([services, slices, node], age) = (&self.freshness, self.age_of_services(now));
+        let is_lost =
+            services.is_failing() || slices.is_failing() || age >= timers::SERVER_LOST_AFTER;
+        Contact {
+            lost_for: (is_lost && !self.is_file).then_some(age),
+            is_node_watched: node.is_watched(),
+            node_lists: self.node_lists,
+        }
     }
 
     /// Whether the server has long refused us the Services or their slices.
@@ -115,6 +131,7 @@ impl Source {
             }
             Update::Stale(kind, age) => self.freshness[*kind as usize].watch_lost(*age, step.now),
             Update::ListEnds(kind) => {
+                self.node_lists = self.node_lists.wrapping_add((*kind == Kind::Node).into());
                 self.freshness[*kind as usize].replaced(Duration::ZERO, step.now)
             }
             Update::Watching(kind) => self.freshness[*kind as usize].watching(),
@@ -178,17 +195,20 @@ impl Source {
         self.has_snapshots && self.origin == Origin::Live
     }
 
+    /// Returns what failover had kept, if the snapshot's Services are now in use.
     pub fn snapshot_read(
         &mut self,
         outcome: Result<Option<LoadedSnapshot>, String>,
         step: &mut Step,
-    ) {
-        let LoadedSnapshot { objects, age, is_from_this_boot, unsaved, .. } = match outcome {
+    ) -> Option<Vec<Memo>> {
+        let LoadedSnapshot { objects, memos, age, is_from_this_boot, unsaved } = match outcome {
             // The server has answered while the disk was being read.
-            _ if self.origin == Origin::Live && self.list_buffer.has_listed_node() => return,
-            Ok(Some(loaded)) => loaded,
-            Ok(None) => return,
-            Err(cause) => return self.saving.read_failed(&cause, step.now),
+            _ if self.origin == Origin::Live && self.list_buffer.has_listed_node() => return None,
+            Ok(loaded) => loaded?,
+            Err(cause) => {
+                self.saving.read_failed(&cause, step.now);
+                return None;
+            }
         };
         let needs_services = self.origin != Origin::Live && !self.list_buffer.awaits_node();
         let needs_node = !self.list_buffer.has_listed_node();
@@ -199,7 +219,7 @@ impl Source {
             self.freshness[kind as usize].replaced(age, step.now);
         }
         if !needs_services {
-            return;
+            return None;
         }
         let caveat = match (is_from_this_boot, age > timers::POD_ADDRESSES_LAST) {
             (true, false) => "",
@@ -218,6 +238,7 @@ impl Source {
             format!("the API server does not answer; serving from a snapshot {old} old{caveat}");
         step.log(Level::Warn, message);
         self.origin = Origin::Snapshot { trusts_rules };
+        Some(memos)
     }
 
     pub fn problems(&self, settings: &Settings, now: Instant, problems: &mut Vec<Problem>) {

@@ -52,6 +52,33 @@ pub const URGENT_SNAPSHOT_EVERY: Duration = seconds(4);
 /// In a snapshot that is older than this, other pods are likely to hold the pods' addresses by now.
 pub const POD_ADDRESSES_LAST: Duration = seconds(7 * 86_400);
 
+/// A round of probes lasts this long, or four round trips if that is longer. Older kernels repeat a
+/// client's SYN after one, three and seven seconds, so the rules must be right before the third.
+pub const ROUND: Duration = seconds(1);
+/// The same where no client is waiting, so that a slow path can show itself.
+pub const LONG_ROUND: Duration = seconds(2);
+pub const ROUND_EVERY: Duration = seconds(1);
+/// An endpoint that has never answered a probe gets one no more often than this.
+pub const GREETING_EVERY: Duration = seconds(30);
+/// An endpoint that was left out must answer for this long, so that it is back within ten seconds.
+pub const RECOVERY: Duration = seconds(6);
+/// The control plane reports a dead node within this time. An endpoint that it still calls ready
+/// then is tried with real traffic, and again after twice the wait.
+pub const FIRST_TRAFFIC_RETRY: Duration = seconds(60);
+pub const LAST_TRAFFIC_RETRY: Duration = seconds(300);
+/// The least pauses between two surveys of all endpoints: after a verdict, after a flow to an endpoint
+/// that is new to us, and after a change of the cluster.
+pub const URGENT_SURVEY_EVERY: Duration = millis(20);
+pub const NEWCOMER_SURVEY_EVERY: Duration = millis(250);
+pub const SURVEY_EVERY: Duration = seconds(1);
+/// Objects that have been out of date for this long count as an outage, even without a failure.
+pub const SERVER_LOST_AFTER: Duration = seconds(3);
+/// How long a reopened watch may take to deliver what it has missed.
+pub const NODE_CATCHES_UP: Duration = seconds(1);
+pub const SLICES_CATCH_UP: Duration = seconds(5);
+/// Endpoints stay held until the link has been up, and our Node Ready, for this long.
+pub const HOLD_SETTLES: Duration = seconds(60);
+
 /// The facts must call for the other backend this long before we move. A firewall's reload is quicker.
 pub const MOVE_DEBOUNCE: Duration = seconds(2);
 /// At start, how long the preferred engine may fail before the next one is tried: the short delay

@@ -1,5 +1,6 @@
 //! The read-only view of control for the health and metrics ports. All of it is derived.
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use model::Cluster;
@@ -11,7 +12,7 @@ use model::settings::Settings;
 use crate::engine::Probed;
 use crate::job::Failure;
 use crate::role::Role;
-use crate::{Control, Origin, OtherProxy, timers};
+use crate::{Control, FindingEntry, Origin, OtherProxy, timers};
 
 /// One family's figures.
 pub struct FamilyView {
@@ -153,6 +154,30 @@ impl Control {
 
     /// Whether all is done that [`Event::Stop`](crate::Event::Stop) calls for.
     pub fn has_stopped(&self) -> bool {
-        !self.source.is_to_be_saved() || self.source.saving.has_ended()
+        (!self.source.is_to_be_saved() || self.source.saving.has_ended()) && !self.is_failing_over()
+    }
+
+    /// What failover has found and is acting on, sorted.
+    pub fn findings(&self) -> &[FindingEntry] {
+        &self.failover.report.entries
+    }
+
+    /// How many findings of each of the [`FINDING_KINDS`](crate::FINDING_KINDS) there have been.
+    pub fn finding_counts(&self) -> [u64; 4] {
+        self.failover.report.counts
+    }
+
+    /// The endpoints that have carried flows, and have never answered a probe.
+    pub fn unprobeable(&self) -> impl Iterator<Item = SocketAddr> {
+        self.failover.health.unprobeable()
+    }
+
+    /// How many endpoints in use have answered a probe.
+    pub fn probed_endpoints(&self) -> usize {
+        self.failover.health.answered()
+    }
+
+    pub fn probe_rounds(&self) -> u64 {
+        self.failover.health.rounds
     }
 }

@@ -16,7 +16,7 @@ use crate::status::{Shared, health, other_proxy};
 
 /// This many file descriptors allow a health check on every port of both families.
 const WANTED_DESCRIPTORS: u64 = 1 << 17;
-/// Health checks never get these descriptors, since rule writes and API watches need them.
+/// Health checks and probes never get these descriptors, since rule writes and API watches need them.
 const RESERVED_DESCRIPTORS: usize = 96 + http::MAX_CONNECTIONS;
 
 type Route = fn(&str, &Shared) -> http::Response;
@@ -38,6 +38,11 @@ impl Sockets {
         let descriptor_limit = sys::raise_descriptor_limit(WANTED_DESCRIPTORS);
         let (server, main, checks, own_socket, last_answer) = Default::default();
         Sockets { shared, server, descriptor_limit, main, checks, own_socket, last_answer }
+    }
+
+    /// Health checks and probes may take the file descriptors up to this one.
+    pub fn last_spare_descriptor(&self) -> usize {
+        self.descriptor_limit - RESERVED_DESCRIPTORS.min(self.descriptor_limit * 3 / 4)
     }
 
     pub fn listen(&mut self, wanted: Listeners) -> Listening {
@@ -68,8 +73,7 @@ impl Sockets {
             answer.replace(check);
             return Ok(());
         }
-        let reserve = RESERVED_DESCRIPTORS.min(self.descriptor_limit * 3 / 4);
-        if self.checks.len() + reserve >= self.descriptor_limit {
+        if self.checks.len() >= self.last_spare_descriptor() {
             return Err(ListenError::NoDescriptors(self.descriptor_limit));
         }
         let (check, shared) = (Rc::new(RefCell::new(check)), self.shared.clone());

@@ -2,6 +2,7 @@
 //! actions that come back. It decides nothing itself.
 
 mod disk;
+mod failover;
 mod jobs;
 mod listeners;
 mod network;
@@ -28,6 +29,7 @@ use crate::host::{conntrack, ipvs, sysctl};
 use crate::status::Shared;
 use crate::threads::Worker;
 use disk::Disk;
+use failover::Failover;
 use listeners::Sockets;
 use network::Network;
 
@@ -95,8 +97,11 @@ struct Daemon {
     sockets: Sockets,
     network: Network,
     disk: Option<Disk>,
-    /// The thread that sweeps conntrack and prunes IPVS, which would stall the health ports.
+    /// The thread for sweeps and other long reads, which would stall the health ports.
     sweeper: Worker,
+    /// `None` with `--failover=false`.
+    failover: Option<Failover>,
+    failover_events: Receiver<Event>,
     recorder: Option<Recorder>,
 }
 
@@ -105,13 +110,19 @@ impl Daemon {
         let (updates, client) = source::start(&settings)?;
         let shared = Rc::new(Shared::new(settings.clone()));
         let firewall = HostFirewall::new(settings.iptables_dir.as_deref(), Loading::Modprobe);
+        let (sockets, (sender, failover_events)) =
+            (Sockets::new(shared.clone()), failover::channel());
+        let failover =
+            settings.failover.then(|| Failover::start(sender, sockets.last_spare_descriptor()));
         Ok(Daemon {
+            failover: failover.transpose()?,
+            failover_events,
             updates,
             config_changes: reload::follow(flags, &settings)?,
             config_problem: None,
             planes: Planes::new(firewall),
             jobs: Jobs::default(),
-            sockets: Sockets::new(shared.clone()),
+            sockets,
             network: Network::open()?,
             disk: Disk::start(&settings, client.clone())?,
             sweeper: Worker::start("flows")?,
@@ -127,6 +138,7 @@ impl Daemon {
             let event = tokio::select! {
                 event = poll_fn(|context| self.planes.jobs.poll(context)) => event,
                 event = poll_fn(|context| self.jobs.poll(context)) => event,
+                Some(event) = self.failover_events.recv() => event,
                 Some(first) = self.updates.recv() => {
                     let more = std::iter::from_fn(|| self.updates.try_recv().ok());
                     Event::Source([first].into_iter().chain(more).take(source::CHANNEL_LENGTH).collect())
@@ -164,6 +176,12 @@ impl Daemon {
                         events.extend(self.planes.perform(action, control.cluster()));
                     }
                     Action::Host(action) => events.extend(self.perform(action)),
+                    Action::Failover(action) => {
+                        let (name, jobs) = (&self.shared.config.node_name, &mut self.jobs);
+                        if let Some(failover) = &mut self.failover {
+                            failover.perform(action, name, &self.sweeper, jobs);
+                        }
+                    }
                     Action::Note(note) => {
                         self.shared.records.borrow_mut().take(note, || self.planes.describe())
                     }

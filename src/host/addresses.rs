@@ -85,6 +85,14 @@ impl Monitor {
         Ok(Monitor(socket))
     }
 
+    /// Waits until any link, address or route has changed since the last call.
+    pub async fn change(&mut self) -> io::Result<()> {
+        while !self.saw_change() {
+            netlink::readable(&self.0).await?;
+        }
+        Ok(())
+    }
+
     /// Whether any link, address or route has changed since the last call.
     pub fn saw_change(&mut self) -> bool {
         // A read fails if the socket's queue has overflowed, which also means that something changed.

@@ -1,7 +1,8 @@
-//! Deletes stale conntrack entries over netlink. The table is streamed, so its size costs no memory.
+//! Reads conntrack entries and deletes stale ones, over netlink. The table is streamed, so its size
+//! costs no memory.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use model::Flow;
 use model::net::{Family, Protocol};
@@ -14,7 +15,7 @@ const DELETE: u16 = 0x102;
 const GET_STATS: u16 = 0x105;
 const TUPLE_ORIGINAL: u16 = 1;
 const TUPLE_REPLY: u16 = 2;
-const STATUS: u16 = 3;
+pub(super) const STATUS: u16 = 3;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const STATUS_MASK: u16 = 26;
@@ -22,7 +23,7 @@ const SEEN_REPLY: u32 = 1 << 1;
 const TUPLE_IP: u16 = 1;
 const TUPLE_PROTOCOL: u16 = 2;
 const PROTOCOL_NUMBER: u16 = 1;
-const HEADER: usize = 4;
+pub(super) const HEADER: usize = 4;
 
 pub fn is_available() -> io::Result<bool> {
     match Netlink::netfilter().and_then(|mut netlink| netlink.send(GET_STATS, 0, &[0; HEADER])) {
@@ -32,16 +33,22 @@ pub fn is_available() -> io::Result<bool> {
     }
 }
 
+/// Whether conntrack announces its flows. It is `None` if the kernel was built without events.
+pub fn makes_events() -> io::Result<Option<bool>> {
+    match std::fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_events") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        text => Ok(Some(text?.trim() != "0")),
+    }
+}
+
 /// Returns how many flows were deleted.
 pub fn delete_flows(
     family: Family,
     protocol: Protocol,
-    is_stale: impl Fn(Flow) -> bool,
+    is_flow_stale: impl Fn(Flow) -> bool,
 ) -> io::Result<u64> {
     let header = [netlink::family_code(family), 0, 0, 0];
-    let is_stale = |payload: &[u8]| {
-        flow(family, protocol, Attributes::after(HEADER, payload)).is_some_and(&is_stale)
-    };
+    let is_stale = |payload: &[u8]| flow(protocol, payload).is_some_and(&is_flow_stale);
     let mut dump = header.to_vec();
     if protocol == Protocol::Tcp {
         // Since Linux 5.15 this filter keeps answered flows, which are nearly all, out of the dump.
@@ -50,26 +57,18 @@ pub fn delete_flows(
     }
     let (mut deleter, mut deleted, mut failure) = (Netlink::netfilter()?, 0, None);
     Netlink::netfilter()?.request(GET, DUMP, &dump, &mut |payload| {
-        let entry = Attributes::after(HEADER, payload);
-        // A deletion without a tuple would empty the whole table.
-        let Some(tuple) = entry.get(TUPLE_ORIGINAL).filter(|_| is_stale(payload)) else { return };
-        let mut message = header.to_vec();
-        netlink::push_attribute(&mut message, TUPLE_ORIGINAL | NESTED, tuple);
-        for kind in [ID, ZONE] {
-            if let Some(value) = entry.get(kind) {
-                netlink::push_attribute(&mut message, kind, value);
-            }
+        if !is_stale(payload) {
+            return;
         }
+        let Some(key) = key(family, Attributes::after(HEADER, payload)) else { return };
         let mut delete = || {
-            if protocol == Protocol::Tcp {
-                // The flow may have been answered since the dump, so read it again.
-                let mut is_still_stale = false;
-                deleter.request(GET, 0, &message, &mut |now| is_still_stale = is_stale(now))?;
-                if !is_still_stale {
-                    return Ok(0);
-                }
+            // A TCP flow may have been answered since the dump, so read it again.
+            if protocol == Protocol::Tcp
+                && !read_flow(&mut deleter, protocol, &key)?.is_some_and(&is_flow_stale)
+            {
+                return Ok(0);
             }
-            deleter.send(DELETE, 0, &message).map(|()| 1)
+            deleter.send(DELETE, 0, &key).map(|()| 1)
         };
         match delete() {
             Ok(count) => deleted += count,
@@ -80,18 +79,58 @@ pub fn delete_flows(
     failure.map_or(Ok(deleted), Err)
 }
 
-fn flow(family: Family, protocol: Protocol, entry: Attributes) -> Option<Flow> {
-    // `side` is 0 for a tuple's source and 1 for its destination.
-    let end = |tuple: u16, side: u16| {
-        let tuple = entry.nested(tuple)?;
-        let transport = tuple.nested(TUPLE_PROTOCOL)?;
-        transport.get(PROTOCOL_NUMBER).filter(|found| *found == [protocol.number()])?;
-        let port = u16::from_be_bytes(*transport.get(2 + side)?.first_chunk()?);
-        Some(SocketAddr::new(tuple.nested(TUPLE_IP)?.ip(family.pick(1, 3) + side)?, port))
-    };
+/// The payload of a request that names this entry. It is `None` without a tuple, since a deletion
+/// without one would empty the whole table.
+pub(super) fn key(family: Family, entry: Attributes) -> Option<Vec<u8>> {
+    let mut message = vec![netlink::family_code(family), 0, 0, 0];
+    netlink::push_attribute(&mut message, TUPLE_ORIGINAL | NESTED, entry.get(TUPLE_ORIGINAL)?);
+    for kind in [ID, ZONE] {
+        if let Some(value) = entry.get(kind) {
+            netlink::push_attribute(&mut message, kind, value);
+        }
+    }
+    Some(message)
+}
+
+/// Reads the entry that has this [`key`]. It is `None` if that has gone.
+pub(super) fn read_flow(
+    netlink: &mut Netlink,
+    protocol: Protocol,
+    key: &[u8],
+) -> io::Result<Option<Flow>> {
+    let mut found = None;
+    match netlink.request(GET, 0, key, &mut |payload| found = flow(protocol, payload)) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(found),
+    }
+}
+
+pub(super) fn family_of(payload: &[u8]) -> Option<Family> {
+    Family::BOTH.into_iter().find(|family| payload.first() == Some(&netlink::family_code(*family)))
+}
+
+/// One end of a tuple. `side` is 0 for its source and 1 for its destination.
+fn end(family: Family, tuple: Attributes, side: u16) -> Option<(Protocol, SocketAddr)> {
+    let transport = tuple.nested(TUPLE_PROTOCOL)?;
+    let number = transport.get(PROTOCOL_NUMBER)?;
+    let protocol = Protocol::ALL.into_iter().find(|it| number == [it.number()])?;
+    let port = u16::from_be_bytes(*transport.get(2 + side)?.first_chunk()?);
+    Some((protocol, SocketAddr::new(tuple.nested(TUPLE_IP)?.ip(family.pick(1, 3) + side)?, port)))
+}
+
+pub(super) fn client(family: Family, entry: Attributes) -> Option<IpAddr> {
+    Some(end(family, entry.nested(TUPLE_ORIGINAL)?, 0)?.1.ip())
+}
+
+pub(super) fn reply_source(family: Family, entry: Attributes) -> Option<(Protocol, SocketAddr)> {
+    end(family, entry.nested(TUPLE_REPLY)?, 0)
+}
+
+fn flow(protocol: Protocol, payload: &[u8]) -> Option<Flow> {
+    let (family, entry) = (family_of(payload)?, Attributes::after(HEADER, payload));
     Some(Flow {
-        sent_to: end(TUPLE_ORIGINAL, 1)?,
-        leads_to: end(TUPLE_REPLY, 0)?,
+        leads_to: reply_source(family, entry).filter(|(found, _)| *found == protocol)?.1,
+        sent_to: end(family, entry.nested(TUPLE_ORIGINAL)?, 1)?.1,
         is_answered: entry.number(STATUS)? & SEEN_REPLY != 0,
     })
 }

@@ -39,6 +39,24 @@ pub fn of_family(family: Family) -> Option<Gap> {
         .then(|| of_nat(family, Absence::NotLoaded, IPV6_IS_OFF, fix))
 }
 
+/// Why conntrack announces no flows here.
+pub fn of_conntrack_events(config: &KernelConfig) -> Gap {
+    let symbol = |feature| kconfig::symbol_for(feature, Family::V4, config);
+    let events = symbol(Feature::ConntrackEvents);
+    match super::conntrack::makes_events() {
+        Ok(None) => not_built(events, "this kernel was built without it"),
+        Ok(Some(false)) => {
+            let fix = "sysctl -w net.netfilter.nf_conntrack_events=1";
+            of_symbol(events, Absence::NotLoaded, "a sysctl has turned them off", fix)
+        }
+        _ => {
+            let netlink = symbol(Feature::ConntrackNetlink);
+            let unavailable = || refused(netlink, "it is not available here", "see `dmesg`");
+            of_module(netlink, config).unwrap_or_else(unavailable)
+        }
+    }
+}
+
 pub fn too_old_for_native() -> Gap {
     let symbol = kconfig::native_symbol(Feature::NatTable, Family::V4, &KernelConfig::default());
     let why = format!("native nftables needs Linux {} or later", kconfig::NATIVE_SINCE);

@@ -2,7 +2,10 @@
 //! kernel was built with.
 
 pub mod addresses;
+pub mod cni_cache;
 pub mod conntrack;
+pub mod endpoint_probe;
+pub mod flow_sampler;
 pub mod gap;
 pub mod ipvs;
 pub mod kconfig;
@@ -33,11 +36,14 @@ pub fn may_configure_network() -> bool {
     ProcessStatus::read("self").map_or(true, |status| status.has_net_admin())
 }
 
-/// Whether the host has one of the two features that no trial rule can show: conntrack's netlink
-/// interface, or br_netfilter.
+/// Whether the host has one of the features that no trial rule can show: conntrack's netlink
+/// interface, its events, or br_netfilter.
 pub fn has_feature(family: Family, feature: Feature) -> std::io::Result<bool> {
     match feature {
         Feature::ConntrackNetlink => conntrack::is_available(),
+        Feature::ConntrackEvents => {
+            Ok(conntrack::makes_events()? == Some(true) && conntrack::is_available()?)
+        }
         _ => Ok(std::path::Path::new(sysctl::bridge_filter(family)).exists()),
     }
 }

@@ -7,12 +7,13 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use socket2::{Domain, Socket, Type};
+use tokio::io::Interest;
 
 use super::sys;
 
 pub const DUMP: u16 = libc::NLM_F_DUMP as u16;
 pub const NESTED: u16 = libc::NLA_F_NESTED as u16;
-const HEADER_BYTES: usize = 16;
+pub const HEADER_BYTES: usize = 16;
 /// The kernel sizes a dump's datagrams to the reader's buffer, up to this.
 pub const BUFFER_BYTES: usize = 32 * 1024;
 
@@ -151,6 +152,14 @@ pub fn means_absent(error: &io::Error) -> bool {
 
 pub fn socket(protocol: libc::c_int) -> io::Result<Socket> {
     Socket::new(Domain::from(libc::AF_NETLINK), Type::DGRAM, Some(protocol.into()))
+}
+
+/// Waits until there is something to read. The socket is registered only meanwhile, or else each
+/// further message would wake the thread.
+pub async fn readable(socket: &Socket) -> io::Result<()> {
+    // tokio has no type for netlink, and any datagram socket will do for waiting.
+    let socket = tokio::net::UdpSocket::from_std(socket.try_clone()?.into())?;
+    socket.ready(Interest::READABLE | Interest::ERROR).await.map(drop)
 }
 
 pub fn u16_at(bytes: &[u8], at: usize) -> Option<u16> {

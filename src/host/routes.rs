@@ -2,11 +2,13 @@
 //! runs, or it gets "network is unreachable"; which route does not matter.
 
 use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use model::RouteSource;
+use model::failover::NextHop;
 use model::net::Family;
 
 use super::netlink::{self, Attributes, DUMP, Netlink};
@@ -130,13 +132,29 @@ pub fn reaches(ip: IpAddr) -> bool {
 }
 
 fn lookup(netlink: &mut Netlink, ip: IpAddr) -> bool {
+    next_hop(netlink, ip).is_ok_and(|hop| hop != NextHop::default())
+}
+
+/// Asks the kernel which way it would send a packet to `ip`.
+pub fn next_hop(netlink: &mut Netlink, ip: IpAddr) -> io::Result<NextHop> {
     let mut message = vec![netlink::family_code(Family::of(ip)), Family::of(ip).bits()];
     message.resize(HEADER, 0);
     netlink::push_ip(&mut message, libc::RTA_DST, ip);
-    // Old kernels answer an IPv6 miss with an unreachable route, not with an error.
-    let mut usable = false;
-    let mut note = |reply: &[u8]| {
-        usable = matches!(reply.get(7), Some(&(libc::RTN_UNICAST | libc::RTN_LOCAL)))
-    };
-    netlink.request(libc::RTM_GETROUTE, 0, &message, &mut note).is_ok() && usable
+    let mut hop = NextHop::default();
+    let outcome = netlink.request(libc::RTM_GETROUTE, 0, &message, &mut |reply| {
+        // Old kernels answer an IPv6 miss with an unreachable route, not with an error.
+        if matches!(reply.get(7), Some(&(libc::RTN_UNICAST | libc::RTN_LOCAL))) {
+            let (attributes, mut hasher) = (Attributes::after(HEADER, reply), DefaultHasher::new());
+            [libc::RTA_OIF, libc::RTA_GATEWAY].map(|kind| attributes.get(kind)).hash(&mut hasher);
+            hop = NextHop(hasher.finish() as u16 | 1);
+        }
+    });
+    // These stand for no route, and for the route types unreachable, blackhole and prohibit.
+    let misses = [libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EINVAL, libc::EACCES];
+    match outcome {
+        Err(error) if !error.raw_os_error().is_some_and(|code| misses.contains(&code)) => {
+            Err(error)
+        }
+        _ => Ok(hop),
+    }
 }

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use crate::failover::{Finding, facts_about};
 use crate::net::Family;
-use crate::objects::{Kind, Name, Node, Object, Service, Slice};
+use crate::objects::{Endpoint, Kind, Name, Node, Object, Service, Slice};
 use crate::source::{Content, Item};
 use crate::{NodeConfig, PortPlan};
 
@@ -16,6 +17,8 @@ pub struct Cluster {
     slices_by_service: BTreeMap<Name, Vec<Arc<Slice>>>,
     node: Option<Arc<Node>>,
     warnings: BTreeMap<(Kind, Name), String>,
+    /// Sorted.
+    findings: Vec<Finding>,
     changes: Changes,
     revision: u64,
     withdrawals: u64,
@@ -27,6 +30,8 @@ pub struct Changes {
     /// The Services whose rules may differ.
     pub services: BTreeSet<Name>,
     pub node: bool,
+    /// Whether failover has caused any of it, so that clients are waiting.
+    pub is_urgent: bool,
     pub service_count: u64,
     pub slice_count: u64,
     /// When each change to an EndpointSlice was triggered, in seconds since 1970.
@@ -132,6 +137,24 @@ impl Cluster {
         self.node = node;
     }
 
+    /// Replaces what failover has found. `findings` must be sorted.
+    pub fn set_findings(&mut self, findings: Vec<Finding>) {
+        let old = std::mem::replace(&mut self.findings, findings);
+        let differs = |endpoint: &Endpoint| {
+            facts_about(endpoint, &old).ne(facts_about(endpoint, &self.findings))
+        };
+        for slice in self.slices.values() {
+            if slice.groups.iter().flat_map(|group| &group.endpoints).any(differs) {
+                self.changes.services.insert(slice.service.clone());
+                self.changes.is_urgent = true;
+            }
+        }
+    }
+
+    pub fn findings(&self) -> &[Finding] {
+        &self.findings
+    }
+
     /// A number that grows with every change to an object.
     pub fn revision(&self) -> u64 {
         self.revision
@@ -165,6 +188,11 @@ impl Cluster {
     /// The ports of all Services that have a ClusterIP in the family of `node_config`.
     pub fn ports<'a>(&'a self, node_config: &'a NodeConfig) -> impl Iterator<Item = PortPlan<'a>> {
         self.services.keys().flat_map(|name| PortPlan::all(self, name, node_config))
+    }
+
+    /// All slices, sorted by their Service.
+    pub fn slices(&self) -> impl Iterator<Item = &Arc<Slice>> {
+        self.slices_by_service.values().flatten()
     }
 
     pub fn slices_of(&self, service: &str) -> &[Arc<Slice>] {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::{Cluster, NodeConfig, PortPlan};
+use super::{Candidate, Cluster, Frontend, NodeConfig, PortPlan};
 use crate::net::Protocol;
 use crate::objects::{Name, Policy};
 
@@ -50,11 +50,22 @@ pub struct Sweep {
 pub(super) fn frontends_of(ports: &[PortPlan], protocol: Protocol) -> Box<[FrontendEndpoints]> {
     let mut frontends = Vec::new();
     for plan in ports.iter().filter(|plan| plan.port.protocol == protocol) {
-        let serving: Serving = (plan.candidates.iter())
-            .filter(|candidate| candidate.endpoint.serving || candidate.is_chosen(Policy::Cluster))
-            .map(|candidate| candidate.address)
-            .collect();
-        frontends.extend(plan.frontends().map(|at| (plan.destination(at), serving.clone())));
+        // A flow may stay with an endpoint that still serves, unless it is dead and another takes over.
+        let serving = |policies: &[Policy]| -> Serving {
+            let stays = |it: &&Candidate| {
+                let is_alive = it.standing.symptom.is_none() && !it.standing.is_reassigned;
+                (it.endpoint.serving && is_alive)
+                    || policies.iter().any(|policy| it.is_chosen(*policy))
+            };
+            plan.candidates.iter().filter(stays).map(|candidate| candidate.address).collect()
+        };
+        let internal = serving(&[plan.service.internal_policy]);
+        let external = match plan.is_external() {
+            true => serving(&[plan.service.external_policy, Policy::Cluster]),
+            false => internal.clone(),
+        };
+        let behind = |at: Frontend| if at.is_external() { &external } else { &internal }.clone();
+        frontends.extend(plan.frontends().map(|at| (plan.destination(at), behind(at))));
     }
     frontends.into()
 }

@@ -1,6 +1,7 @@
 //! Turns API objects into decisions: the addresses, endpoints and policies of each Service port.
 //! Nothing here does I/O or writes rules.
 
+mod choice;
 mod cluster;
 mod config_checks;
 mod effects;
@@ -21,6 +22,7 @@ pub mod settings;
 pub mod source;
 mod wording;
 
+pub use choice::Standing;
 pub use cluster::{Changes, Cluster};
 pub use config_checks::{
     CLUSTER_CIDR_FIX, NODE_NAME_FIX, local_pod_ips, wrong_cluster_cidr, wrong_node,

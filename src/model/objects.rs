@@ -179,6 +179,7 @@ pub struct Node {
     pub zone: Option<Name>,
     /// The Node is being deleted, so load balancers should stop using it.
     pub leaving: bool,
+    pub readiness: Option<Readiness>,
     /// The Node no longer exists. The other fields are those that it last had.
     pub is_deleted: bool,
 }
@@ -199,4 +200,13 @@ impl Node {
         }
         next
     }
+}
+
+/// A Node's Ready condition.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Readiness {
+    /// `None` stands for Unknown, which means that the control plane has lost the node.
+    pub is_ready: Option<bool>,
+    /// When it last changed, in seconds since 1970.
+    pub since: u64,
 }

@@ -4,9 +4,11 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
+use super::choice::{Standing, choose};
 use super::{Cluster, NodeConfig};
+use crate::failover::{Fact, Finding, Symptom, facts_about};
 use crate::net::Protocol;
-use crate::objects::{Endpoint, Hints, Name, Policy, Service, ServicePort};
+use crate::objects::{Endpoint, Policy, Service, ServicePort};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Locality {
@@ -21,9 +23,9 @@ pub struct Candidate<'a> {
     pub address: SocketAddr,
     pub endpoint: &'a Endpoint,
     pub locality: Locality,
-    /// Whether each policy sends traffic here.
-    pub(super) in_cluster_set: bool,
-    pub(super) in_local_set: bool,
+    pub standing: Standing,
+    /// Whether traffic is sent here, indexed by [`Policy`].
+    pub(super) is_in_set: [bool; 2],
 }
 
 /// What becomes of a connection under some policy.
@@ -45,28 +47,6 @@ pub struct PortPlan<'a> {
     pub candidates: Vec<Candidate<'a>>,
 }
 
-impl Candidate<'_> {
-    pub fn is_chosen(&self, policy: Policy) -> bool {
-        match policy {
-            Policy::Cluster => self.in_cluster_set,
-            Policy::Local => self.in_local_set,
-        }
-    }
-
-    /// Why this endpoint gets no traffic under `policy`, or `None` if it gets some.
-    pub fn exclusion_reason(&self, policy: Policy) -> Option<&'static str> {
-        let Endpoint { ready, serving, terminating, .. } = *self.endpoint;
-        Some(match (ready, terminating) {
-            _ if self.is_chosen(policy) => return None,
-            _ if policy == Policy::Local && self.locality != Locality::Local => "not on this node",
-            (true, _) => "its hints name another node or zone",
-            (false, true) if serving => "terminating, and others are ready",
-            (false, true) => "terminating",
-            (false, false) => "not ready",
-        })
-    }
-}
-
 impl<'a> PortPlan<'a> {
     /// The ports of the named Service. It has none if it is gone, or has no ClusterIP in the
     /// family.
@@ -77,7 +57,8 @@ impl<'a> PortPlan<'a> {
         };
         let by_port = endpoints_by_port(cluster, name);
         let plan = |port| {
-            let mut candidates = candidates(&by_port, port, node_config);
+            let mut candidates =
+                candidates(&by_port, (name, port), node_config, cluster.findings());
             choose(&mut candidates, node_config);
             PortPlan { node_config, service, port, cluster_ip, candidates }
         };
@@ -146,10 +127,11 @@ impl<'a> PortPlan<'a> {
         bridge.copied().unwrap_or(ip.into())
     }
 
+    /// This follows the API server, whatever failover has found.
     pub fn local_ready_ips(&self) -> impl Iterator<Item = IpAddr> {
         let local =
             self.candidates.iter().filter(|candidate| candidate.locality == Locality::Local);
-        local.filter(|candidate| candidate.endpoint.ready).map(|candidate| candidate.address.ip())
+        local.filter(|candidate| candidate.endpoint.ready).map(|candidate| candidate.endpoint.ip)
     }
 }
 
@@ -171,56 +153,58 @@ type PortEndpoints<'a> = ((&'a str, Protocol), u16, &'a [Endpoint]);
 
 fn candidates<'a>(
     by_port: &[PortEndpoints<'a>],
-    port: &ServicePort,
+    (service, port): (&str, &ServicePort),
     node_config: &NodeConfig,
+    findings: &[Finding],
 ) -> Vec<Candidate<'a>> {
     let (mut candidates, wanted) = (Vec::new(), (&*port.name, port.protocol));
     let first = by_port.partition_point(|(key, ..)| *key < wanted);
-    for (_, number, endpoints) in by_port[first..].iter().take_while(|(key, ..)| *key == wanted) {
-        let endpoints = endpoints.iter().filter(|endpoint| node_config.family.holds(endpoint.ip));
-        candidates.extend(endpoints.map(|endpoint| Candidate {
-            address: SocketAddr::new(endpoint.ip, *number),
-            endpoint,
-            locality: match &endpoint.node {
+    for &(_, number, endpoints) in by_port[first..].iter().take_while(|(key, ..)| *key == wanted) {
+        for endpoint in endpoints.iter().filter(|endpoint| node_config.family.holds(endpoint.ip)) {
+            let locality = match &endpoint.node {
                 Some(node) if node.eq_ignore_ascii_case(&node_config.node_name) => Locality::Local,
                 Some(_) if node_config.node_known => Locality::Remote,
                 _ => Locality::Unknown,
-            },
-            in_cluster_set: false,
-            in_local_set: false,
-        }));
+            };
+            let mut add = |ip, standing| {
+                let (address, is_in_set) = (SocketAddr::new(ip, number), [false; 2]);
+                candidates.push(Candidate { address, endpoint, locality, standing, is_in_set });
+            };
+            let facts = facts_about(endpoint, findings);
+            let (standing, new_ip) = standing(facts, service, number, port.protocol);
+            add(endpoint.ip, standing);
+            if let Some(ip) = new_ip {
+                let is_held = standing.is_held;
+                add(ip, Standing { is_new_address: true, is_held, ..Standing::default() });
+            }
+        }
     }
     // An endpoint that moves between slices appears in both. The more usable entry is kept.
-    candidates.sort_by_key(|b| (b.address, b.endpoint.terminating, b.locality, !b.endpoint.ready));
+    candidates.sort_by_key(|b| {
+        (b.address, b.standing.is_reassigned, b.endpoint.terminating, b.locality, !b.endpoint.ready)
+    });
     candidates.dedup_by_key(|candidate| candidate.address);
     candidates
 }
 
-fn choose(candidates: &mut [Candidate], node_config: &NodeConfig) {
-    /// Where an endpoint keeps one kind of hint, and the name that stands for us there.
-    type Hint<'a> = (fn(&Hints) -> &[Name], Option<&'a Name>);
-    fn names<'a>((of, _): Hint, candidate: &Candidate<'a>) -> &'a [Name] {
-        candidate.endpoint.hints.as_deref().map_or(&[], of)
+/// What the facts about an endpoint mean for one of its ports, and where its pod has moved to.
+fn standing<'a>(
+    facts: impl Iterator<Item = &'a Fact>,
+    service: &str,
+    number: u16,
+    protocol: Protocol,
+) -> (Standing, Option<IpAddr>) {
+    let (mut standing, mut new_ip) = (Standing::default(), None);
+    for fact in facts {
+        match *fact {
+            Fact::Held(ref name) => standing.is_held |= **name == *service,
+            Fact::Reassigned => standing.is_reassigned = true,
+            _ if protocol == Protocol::Sctp => {}
+            Fact::LeftOut(_, Symptom::Refusal) if protocol == Protocol::Udp => {}
+            Fact::LeftOut(port, symptom) if port == number => standing.symptom = Some(symptom),
+            Fact::Moved(port, ip) if port == number => new_ip = Some(ip),
+            _ => {}
+        }
     }
-    let names_us =
-        |hint: Hint, it: &Candidate| hint.1.is_some_and(|us| names(hint, it).contains(us));
-    let ready = || candidates.iter().filter(|candidate| candidate.endpoint.ready);
-    // Node or zone hints count only if every ready endpoint has them, and one of them names us.
-    let kinds: [Hint; 2] = [
-        (|h| &h.nodes, node_config.follows_node_hints.then_some(&node_config.node_name)),
-        (|h| &h.zones, node_config.zone.as_ref()),
-    ];
-    let hint = kinds.into_iter().find(|hint| {
-        ready().all(|it| !names(*hint, it).is_empty()) && ready().any(|it| names_us(*hint, it))
-    });
-    let any_ready = ready().next().is_some();
-    let any_local_ready = ready().any(|candidate| candidate.locality == Locality::Local);
-
-    for candidate in candidates {
-        let Endpoint { ready, serving, terminating, .. } = *candidate.endpoint;
-        let usable = |others_ready| if others_ready { ready } else { serving && terminating };
-        candidate.in_cluster_set =
-            usable(any_ready) && hint.is_none_or(|hint| names_us(hint, candidate));
-        candidate.in_local_set = candidate.locality == Locality::Local && usable(any_local_ready);
-    }
+    (standing, new_ip)
 }

@@ -8,7 +8,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::objects::{Endpoint, Policy, Service, ServicePort};
-use crate::{Candidate, Effects, Locality, NodeConfig, PortPlan};
+use crate::{Candidate, Effects, Locality, NodeConfig, PortPlan, Standing};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reduction {
@@ -66,21 +66,20 @@ struct SavedCandidate {
     address: SocketAddr,
     endpoint: Endpoint,
     locality: Locality,
-    in_cluster_set: bool,
-    in_local_set: bool,
+    standing: Standing,
+    is_in_set: [bool; 2],
 }
 
 impl SavedCandidate {
     fn of(candidate: &Candidate) -> SavedCandidate {
-        let Candidate { address, endpoint, locality, in_cluster_set, in_local_set } = *candidate;
+        let Candidate { address, endpoint, locality, standing, is_in_set } = *candidate;
         let endpoint = endpoint.clone();
-        SavedCandidate { address, endpoint, locality, in_cluster_set, in_local_set }
+        SavedCandidate { address, endpoint, locality, standing, is_in_set }
     }
 
     fn restore(&self) -> Candidate<'_> {
-        let SavedCandidate { address, ref endpoint, locality, in_cluster_set, in_local_set } =
-            *self;
-        Candidate { address, endpoint, locality, in_cluster_set, in_local_set }
+        let SavedCandidate { address, ref endpoint, locality, standing, is_in_set } = *self;
+        Candidate { address, endpoint, locality, standing, is_in_set }
     }
 }
 

@@ -32,6 +32,7 @@ pub struct Settings {
     pub iptables_dir: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,
     pub service_routes: bool,
+    pub failover: bool,
     /// The ranges in which no IPVS virtual server is deleted.
     pub ipvs_excluded: Vec<IpNet>,
 }

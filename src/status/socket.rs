@@ -3,11 +3,13 @@
 
 use std::fs;
 use std::io::{self, BufRead, BufReader};
+use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use control::{Origin, Reason};
+use model::failover::Finding;
 use model::firewall::Engine;
 use model::kernel::Capabilities;
 use model::net::PerFamily;
@@ -40,6 +42,9 @@ pub struct ProxyState {
     pub origin: Origin,
     pub data_age: f64,
     problems: Vec<(Reason, String)>,
+    pub findings: Vec<ReportedFinding>,
+    /// The endpoints that have never answered a probe.
+    pub unprobeable: Vec<SocketAddr>,
     /// The proxy is active, but its liveness check fails.
     pub is_unhealthy: bool,
     /// The proxy has only just started, and is still getting its objects or writing its rules.
@@ -49,6 +54,15 @@ pub struct ProxyState {
     /// useless to the client.
     #[serde(skip)]
     pub is_in_other_mount_ns: bool,
+}
+
+/// One of failover's findings.
+#[derive(Serialize, Deserialize)]
+pub struct ReportedFinding {
+    pub finding: Finding,
+    pub description: String,
+    /// When it was made, in seconds since 1970.
+    pub since: f64,
 }
 
 impl ProxyState {
@@ -66,6 +80,12 @@ impl ProxyState {
             origin: control.origin(),
             data_age: control.data_age(status.now).as_secs_f64(),
             problems: problems.map(|(reason, text)| (reason, text.into())).collect(),
+            findings: Vec::from_iter(control.findings().iter().map(|entry| ReportedFinding {
+                finding: entry.finding.clone(),
+                description: entry.describe(),
+                since: status.wall_time(Some(entry.since)),
+            })),
+            unprobeable: control.unprobeable().collect(),
             is_unhealthy,
             is_starting: control.is_starting(status.now),
             is_in_pod: crate::host::is_in_pod(),

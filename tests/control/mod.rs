@@ -77,6 +77,7 @@ fn settings() -> Settings {
         iptables_dir: None,
         state_dir: Some("/state".into()),
         service_routes: true,
+        failover: true,
         ipvs_excluded: Vec::new(),
     }
 }

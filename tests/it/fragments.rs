@@ -79,9 +79,9 @@ pub fn files() -> Vec<(String, String)> {
         ipv6,
     );
     add("nft", "iptables-nft. Merge it together with proxy.config.", any.with_dependencies(nft()));
-    let native = plugin_needs("nftables")
-        .unwrap()
-        .chain(symbols::named("NF_CT_NETLINK NF_CT_PROTO_SCTP BRIDGE_NETFILTER"));
+    let native = plugin_needs("nftables").unwrap().chain(symbols::named(
+        "NF_CT_NETLINK NF_CONNTRACK_EVENTS NF_CT_PROTO_SCTP BRIDGE_NETFILTER",
+    ));
     let title =
         format!("Native nftables, on Linux {NATIVE_SINCE} and later. It needs no other fragment.");
     add(

@@ -16,7 +16,7 @@ fn read(bytes: &[u8]) -> std::io::Result<Snapshot> {
     Snapshot::read(&mut &bytes[..])
 }
 
-fn saved() -> Snapshot {
+pub fn saved() -> Snapshot {
     read(&std::fs::read(SNAPSHOT).unwrap()).unwrap()
 }
 
@@ -34,10 +34,14 @@ fn start_offline(lab: &Lab) -> Proxy {
 }
 
 /// A reboot empties /run and the kernel.
-fn reboot_offline(lab: &Lab) -> Proxy {
+pub fn reboot(lab: &Lab) {
     edit_snapshot(|snapshot| snapshot.header.boot_id = "an earlier boot".into());
     sh("rm -f /run/edge-kube-proxy.boot");
     lab.flush();
+}
+
+fn reboot_offline(lab: &Lab) -> Proxy {
+    reboot(lab);
     start_offline(lab)
 }
 

@@ -82,7 +82,7 @@ impl Proxy {
                         events.extend(self.planes.perform(action, self.control.cluster()))
                     }
                     Action::Host(action) => events.extend(self.perform(action)),
-                    Action::Note(_) => {}
+                    Action::Failover(_) | Action::Note(_) => {}
                     Action::Quit(why) => world.violate(format!("it quit: {why}")),
                 }
             }

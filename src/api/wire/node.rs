@@ -1,11 +1,13 @@
 //! Parses Nodes.
 
-use model::objects::{Node, Object};
+use model::objects::{Node, Object, Readiness};
 use serde::Deserialize;
 
 use super::fields::{List, Metadata, Nullable, Text};
 use super::{Parsed, Parser, full_name};
 use crate::api::Resource;
+use crate::clock;
+use crate::document::parse_switch;
 
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
@@ -37,6 +39,15 @@ struct Taint {
 #[serde(default)]
 struct NodeStatus {
     addresses: List<Nullable<Address>>,
+    conditions: List<Nullable<Condition>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Condition {
+    r#type: Text,
+    status: Text,
+    last_transition_time: Text,
 }
 
 #[derive(Default, Deserialize)]
@@ -63,6 +74,12 @@ pub(super) fn parse(parser: &mut Parser, json: &[u8]) -> Parsed {
         leaving: !metadata.deletion_timestamp.is_empty()
             || spec.taints.iter().any(|taint| &*taint.key == AUTOSCALER_TAINT),
         is_deleted: false,
+        readiness: status.conditions.iter().find(|it| &*it.r#type == "Ready").map(|ready| {
+            Readiness {
+                is_ready: parse_switch(&ready.status),
+                since: clock::parse_rfc3339(&ready.last_transition_time).unwrap_or_default() as u64,
+            }
+        }),
     };
     Ok((metadata.0, Ok(Some(Object::Node(node.into())))))
 }

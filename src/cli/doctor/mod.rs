@@ -3,6 +3,7 @@
 mod cluster;
 mod connection;
 mod drop_rule;
+mod failover;
 mod firewall;
 mod host;
 mod pods;
@@ -121,6 +122,7 @@ async fn run_checks(service: Option<&str>, flags: &Values) -> Result<(Report, St
     firewall::check(&context, &mut report).await;
     host::check(&context, &mut report);
     cluster::check(&context, &mut report);
+    failover::check(&context, service, &mut report);
     let pods = pods::find(&context, &mut report);
     pods::check_links(&pods, &mut report);
     match (&context.cluster, service) {

@@ -3,15 +3,18 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
+use model::failover::Fact;
 use model::firewall::Context;
 use model::kernel::Feature;
 use model::net::{Family, Protocol};
 use model::objects::Policy;
-use model::{Clients, Frontend, Locality, Pods, PortPlan, Verdict};
+use model::{Candidate, Clients, Frontend, Locality, Pods, PortPlan, Standing, Verdict};
 use rules::{iptables, nftables};
 use serde::Serialize;
 
 use super::counters::PacketCounts;
+use crate::clock;
+use crate::status::socket::ProxyState;
 
 #[derive(Serialize)]
 pub struct Explanation {
@@ -53,15 +56,27 @@ pub struct EndpointShare {
     pub share: f64,
     pub left_out: Option<&'static str>,
     pub packets: Option<u64>,
+    pub failover: Option<FailoverNote>,
+}
+
+/// What failover has to say about an endpoint.
+#[derive(Serialize)]
+pub struct FailoverNote {
+    /// `left_out`, `held`, `reassigned`, `moved` or `unprobeable`.
+    pub state: &'static str,
+    pub why: &'static str,
+    pub since: Option<String>,
+}
+
+/// What is known of the running proxy and its rules. It has nothing for a preview.
+#[derive(Clone, Copy)]
+pub struct Live<'a> {
+    pub counters: Option<&'a PacketCounts>,
+    pub proxy: Option<&'a ProxyState>,
 }
 
 impl Explanation {
-    pub fn new(
-        context: &Context,
-        plan: &PortPlan,
-        is_native: bool,
-        counters: Option<&PacketCounts>,
-    ) -> Explanation {
+    pub fn new(context: &Context, plan: &PortPlan, is_native: bool, live: Live) -> Explanation {
         let service = plan.service;
         let policy_rules =
             if plan.is_external() { plan.external_policy_rules() } else { Vec::new() };
@@ -71,7 +86,7 @@ impl Explanation {
         };
         let policies = [Policy::Cluster, Policy::Local].into_iter().filter(in_use);
         let mut pools: Vec<EndpointGroup> =
-            policies.map(|policy| group(context, plan, policy, counters)).collect();
+            policies.map(|policy| group(context, plan, policy, live)).collect();
         for group in pools.iter_mut().filter(|_| is_native) {
             let leads_there = |at: &Frontend| {
                 plan.policy_rules_at(*at).iter().any(|one| one.policy == group.policy)
@@ -96,7 +111,7 @@ impl Explanation {
             Feature::AddrType => plan.is_external(),
             Feature::ConntrackNetlink => plan.port.protocol == Protocol::Udp,
             Feature::BridgeNetfilter => !context.node_config.unfiltered_bridges.is_empty(),
-            Feature::Comment | Feature::RandomFully => false,
+            Feature::Comment | Feature::RandomFully | Feature::ConntrackEvents => false,
             _ => true,
         };
         let fallback = |feature: Feature| {
@@ -153,12 +168,7 @@ fn addresses(context: &Context, plan: &PortPlan) -> Vec<Address> {
         .collect()
 }
 
-fn group(
-    context: &Context,
-    plan: &PortPlan,
-    policy: Policy,
-    counters: Option<&PacketCounts>,
-) -> EndpointGroup {
+fn group(context: &Context, plan: &PortPlan, policy: Policy, live: Live) -> EndpointGroup {
     let chosen: Vec<SocketAddr> = plan.chosen(policy).map(|candidate| candidate.address).collect();
     let shares = iptables::shares(context, plan, &chosen);
     let (chain, endpoint_chain) = iptables::chains_of(plan, policy);
@@ -174,7 +184,8 @@ fn group(
             local: candidate.locality == Locality::Local,
             share: index.map_or(0.0, |index| shares[index]),
             left_out: candidate.exclusion_reason(policy),
-            packets: counters.and_then(|counters| {
+            failover: live.proxy.and_then(|proxy| failover_note(candidate, proxy)),
+            packets: live.counters.and_then(|counters| {
                 counters.packets(context.node_config.family, holder.to_string(), targets)
             }),
         }
@@ -185,4 +196,34 @@ fn group(
         Verdict::Drop => "dropped",
     };
     EndpointGroup { policy, chain: chain.to_string(), verdict, endpoints: endpoints.collect() }
+}
+
+fn failover_note(candidate: &Candidate, proxy: &ProxyState) -> Option<FailoverNote> {
+    let (Standing { symptom, is_held, is_reassigned, is_new_address }, port) =
+        (candidate.standing, candidate.address.port());
+    let since = |is_it: &dyn Fn(&Fact) -> bool| {
+        let about = proxy.findings.iter().filter(|it| it.finding.ip == candidate.endpoint.ip);
+        about.filter(|it| is_it(&it.finding.fact)).map(|it| clock::rfc3339(it.since)).next()
+    };
+    let (state, why, since) = match symptom {
+        _ if is_reassigned => {
+            ("reassigned", "another pod has its address", since(&|it| *it == Fact::Reassigned))
+        }
+        Some(symptom) => {
+            ("left_out", symptom.describe(), since(&|it| *it == Fact::LeftOut(port, symptom)))
+        }
+        _ if is_new_address => {
+            let moved = Fact::Moved(port, candidate.address.ip());
+            ("moved", "its pod has this new address", since(&|it| *it == moved))
+        }
+        _ if is_held => {
+            let why = "held, because it became unready during an outage";
+            ("held", why, since(&|it| matches!(it, Fact::Held(_))))
+        }
+        _ if proxy.unprobeable.contains(&candidate.address) => {
+            ("unprobeable", "it has never answered a probe from this node", None)
+        }
+        _ => return None,
+    };
+    Some(FailoverNote { state, why, since })
 }

@@ -19,7 +19,7 @@ use super::terminal::{self, Colour, Tree, paint};
 use crate::config::Values;
 use crate::host::addresses;
 use counters::PacketCounts;
-use explanation::Explanation;
+use explanation::{Explanation, Live};
 
 pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
     let mut sources = Sources::find(flags)?;
@@ -51,11 +51,12 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
         }
     };
 
-    let mut explanations = Vec::new();
+    let (mut explanations, live) =
+        (Vec::new(), Live { counters: counters.as_ref(), proxy: running });
     for context in &contexts.0 {
         let plans = cluster.ports(&context.node_config);
         for plan in plans.filter(|plan| matches_target(target, context, plan)) {
-            explanations.push(Explanation::new(context, &plan, is_native, counters.as_ref()));
+            explanations.push(Explanation::new(context, &plan, is_native, live));
         }
     }
     let chains = match explanations.is_empty() {

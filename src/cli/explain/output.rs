@@ -2,7 +2,7 @@
 
 use model::objects::Policy;
 
-use super::explanation::{Address, EndpointGroup, EndpointShare, Explanation};
+use super::explanation::{Address, EndpointGroup, EndpointShare, Explanation, FailoverNote};
 use crate::cli::terminal::{Colour, Tree, paint};
 
 pub fn tree(explanation: &Explanation) -> Tree {
@@ -64,10 +64,17 @@ fn endpoint_line(endpoint: &EndpointShare, width: usize) -> Tree {
         count => count.map_or(String::new(), |count| format!(", {count} connections")),
     };
     let (percent, decimals) = (endpoint.share * 100.0, if endpoint.share < 0.02 { 2 } else { 0 });
-    Tree::leaf(match endpoint.left_out {
+    let line = match endpoint.left_out {
         Some(why) => paint(Colour::Dim, &format!("{address}  left out: {why} ({place})")),
         None => {
             paint(Colour::Plain, &format!("{address}  {percent:>3.decimals$}%  {place}{packets}"))
         }
-    })
+    };
+    let note = endpoint.failover.iter().map(|FailoverNote { state, why, since }| {
+        let since = since.as_ref().map_or(String::new(), |time| format!(", since {time}"));
+        let is_kept = *state == "left_out" && endpoint.left_out.is_none();
+        let kept = if is_kept { "; it is kept, because no other can take over" } else { "" };
+        Tree::leaf(paint(Colour::Yellow, &format!("failover: {why}{since}{kept}")))
+    });
+    Tree(line, note.collect())
 }

@@ -148,6 +148,9 @@ impl FamilySyncer {
             self.served.update(&name, effects);
             self.sweeping.committed(name);
         }
+        if self.writing.is_urgent() {
+            self.sweeping.hurry(step.now);
+        }
         let began = self.writing.job.running_since().unwrap_or(step.now);
         if commit.audit.is_some() {
             self.auditing.note_damage(commit.audit);

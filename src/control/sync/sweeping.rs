@@ -32,6 +32,11 @@ impl Sweeping {
         self.tcp_waiting.insert(service);
     }
 
+    /// A client that waits for a dead endpoint reaches a live one with its next SYN, once its flow is gone.
+    pub(super) fn hurry(&mut self, now: Instant) {
+        self.tcp_at = Some(now);
+    }
+
     pub(super) fn advance(
         &mut self,
         served: &mut Served,

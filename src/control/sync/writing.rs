@@ -60,6 +60,8 @@ struct Backlog {
     /// Every Service is to be written.
     is_whole: bool,
     repair: bool,
+    /// Clients are waiting for it, so it does not wait for `minSyncPeriod` or a rest.
+    is_urgent: bool,
     /// When the oldest of it came up.
     since: Option<Instant>,
     triggered_at: Vec<f64>,
@@ -79,6 +81,7 @@ impl Backlog {
         self.triggered_at.append(&mut older.triggered_at);
         self.is_whole |= older.is_whole;
         self.repair |= older.repair;
+        self.is_urgent |= older.is_urgent;
         self.since = older.since.or(self.since);
     }
 }
@@ -120,6 +123,10 @@ impl Writing {
 
     pub fn is_installed(&self) -> bool {
         self.installed == Installed::InForce
+    }
+
+    pub fn is_urgent(&self) -> bool {
+        self.backlog.is_urgent || self.in_flight.is_urgent
     }
 
     pub fn has_backlog(&self) -> bool {
@@ -182,6 +189,7 @@ impl Writing {
         }
         let backlog = &mut self.backlog;
         backlog.since.get_or_insert(now);
+        backlog.is_urgent |= changes.is_urgent;
         backlog.services.extend(changes.services.iter().cloned());
         backlog.triggered_at.extend(&changes.triggered_at);
         backlog.triggered_at.truncate(MAX_BACKLOG);
@@ -206,6 +214,9 @@ impl Writing {
         let Some(context) = self.context.as_ref().filter(|_| !self.backlog.is_empty()) else {
             return;
         };
+        if self.backlog.is_urgent && self.job.failure().is_none() {
+            self.job.wake();
+        }
         let has_turn = inputs.other_writes_since.is_none_or(|at| step.is_due(at + timers::TURN));
         if !has_turn || !self.job.start(step) {
             return;

@@ -76,6 +76,7 @@ pub fn needs(
         Feature::Sctp => "NETFILTER_XT_MATCH_SCTP NF_CT_PROTO_SCTP",
         Feature::BridgeNetfilter => "BRIDGE_NETFILTER",
         Feature::ConntrackNetlink => "NF_CT_NETLINK",
+        Feature::ConntrackEvents => "NF_CONNTRACK_EVENTS NF_CT_NETLINK",
     })
 }
 
@@ -101,6 +102,7 @@ pub fn native_needs(
         Feature::Sctp => "NF_CT_PROTO_SCTP",
         Feature::BridgeNetfilter => "BRIDGE_NETFILTER",
         Feature::ConntrackNetlink => "NF_CT_NETLINK",
+        Feature::ConntrackEvents => "NF_CONNTRACK_EVENTS NF_CT_NETLINK",
         _ => "NF_TABLES",
     })
 }

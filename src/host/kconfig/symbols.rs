@@ -100,6 +100,7 @@ pub(super) static SYMBOLS: &[Symbol] = &[
     switch("NETFILTER_XTABLES_LEGACY", XT).since(6, 17),
     module("NF_CONNTRACK", "nf_conntrack", "NETFILTER").default(Basic),
     module("NF_CT_NETLINK", "nf_conntrack_netlink", "NF_CONNTRACK").default(Basic),
+    switch("NF_CONNTRACK_EVENTS", "NF_CONNTRACK NETFILTER_ADVANCED"),
     switch("NF_CT_PROTO_SCTP", "NF_CONNTRACK NETFILTER_ADVANCED").default(OnSince(Version(4, 10))),
     module("NF_NAT", "nf_nat", "NF_CONNTRACK").since(5, 1).selected_by("IP_NF_NAT IP6_NF_NAT NFT_NAT").default(Basic),
 

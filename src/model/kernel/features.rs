@@ -20,6 +20,7 @@ pub enum Feature {
     Sctp,
     BridgeNetfilter,
     ConntrackNetlink,
+    ConntrackEvents,
 }
 
 impl Feature {
@@ -59,6 +60,11 @@ impl Feature {
             Feature::ConntrackNetlink => {
                 ["conntrack netlink", "nothing", "stale UDP flows are not deleted"]
             }
+            Feature::ConntrackEvents => [
+                "conntrack events",
+                "nothing",
+                "failover does not notice an endpoint that goes silent",
+            ],
         }
     }
 
@@ -88,13 +94,16 @@ impl Feature {
     }
 
     pub fn is_in_rules(self) -> bool {
-        !matches!(self, Feature::BridgeNetfilter | Feature::ConntrackNetlink)
+        !matches!(
+            self,
+            Feature::BridgeNetfilter | Feature::ConntrackNetlink | Feature::ConntrackEvents
+        )
     }
 
     /// Whether its absence makes a kernel "degraded". Few clusters use SCTP, and kube-proxy too
-    /// does without `--random-fully`.
+    /// does without `--random-fully` and conntrack events.
     pub fn is_expected(self) -> bool {
-        !matches!(self, Feature::Sctp | Feature::RandomFully)
+        !matches!(self, Feature::Sctp | Feature::RandomFully | Feature::ConntrackEvents)
     }
 }
 

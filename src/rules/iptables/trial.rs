@@ -120,6 +120,8 @@ fn forms(feature: Feature, family: Family, has: impl Fn(Feature) -> bool) -> Vec
             vec![(Table::Filter, Rule::new(Match::port(Protocol::Tcp, 1), Target::Reject))]
         }
         Feature::Sctp => matching(&Match::port(Protocol::Sctp, 1)),
-        Feature::BridgeNetfilter | Feature::ConntrackNetlink => Vec::new(),
+        Feature::BridgeNetfilter | Feature::ConntrackNetlink | Feature::ConntrackEvents => {
+            Vec::new()
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use control::FamilyView;
+use control::{FINDING_KINDS, FamilyView};
 use model::kernel::Feature;
 use model::net::Family;
 use rules::iptables::Table;
@@ -81,6 +81,14 @@ pub static METRICS: &[Metric] = &[
         |out, s| out.add(&[], s.control.snapshot_writes().0)),
     ("edge_kube_proxy_snapshot_written_bytes_total", "counter", "Bytes written to the snapshot.",
         |out, s| out.add(&[], s.control.snapshot_writes().1)),
+    ("edge_kube_proxy_failover_endpoints", "gauge", "Endpoints that failover has left out, holds, or has found reassigned to another pod or moved to a new address.",
+        failover_endpoints),
+    ("edge_kube_proxy_failover_probed_endpoints", "gauge", "Endpoints in use that have been probed, by whether they have ever answered.",
+        |out, s| [(true, s.control.probed_endpoints()), (false, s.control.unprobeable().count())].iter().for_each(|(is_so, count)| out.add(&[("answered", is_so)], count))),
+    ("edge_kube_proxy_failover_changes_total", "counter", "Times that an endpoint was left out, held, found reassigned or found moved.",
+        |out, s| FINDING_KINDS.iter().zip(s.control.finding_counts()).for_each(|(state, count)| out.add(&[("state", state)], count))),
+    ("edge_kube_proxy_failover_probe_rounds_total", "counter", "Rounds of probes sent to endpoints.",
+        |out, s| out.add(&[], s.control.probe_rounds())),
     ("edge_kube_proxy_children_cpu_seconds_total", "counter", "CPU time of the iptables processes.",
         |out, _| out.add(&[], process::children_cpu_seconds())),
 
@@ -130,6 +138,13 @@ fn pair(
 fn answers(out: &mut Samples, [passed, failed]: [u64; 2]) {
     out.add(&[("code", &200)], passed);
     out.add(&[("code", &503)], failed);
+}
+
+fn failover_endpoints(out: &mut Samples, status: &Status) {
+    for (kind, state) in FINDING_KINDS.iter().enumerate() {
+        let entries = status.control.findings().iter().filter(|entry| entry.kind() == kind);
+        out.add(&[("state", state)], entries.count());
+    }
 }
 
 fn missing_features(out: &mut Samples, status: &Status) {

@@ -22,6 +22,7 @@ mod pods;
 pub mod process;
 mod proxy;
 pub mod random;
+mod slow_path;
 pub mod sys;
 pub mod tools;
 pub mod traffic;
@@ -185,6 +186,20 @@ impl Lab {
     pub fn serve_bulk_endpoints(&self) {
         sh("ip route add 10.244.0.0/16 via 192.0.2.2");
         self.on(NODE2, || sh("ip route add local 10.244.0.0/16 dev lo table main"));
+    }
+
+    /// Unplugs a node or a pod at the far end of its link, so that it goes silent without a sign.
+    pub fn unplug(&self, host: Host) {
+        self.at_switch_of(host, "nomaster");
+    }
+
+    pub fn plug_in(&self, host: Host) {
+        self.at_switch_of(host, if host.node() == host { "master lan" } else { "master cni0" });
+    }
+
+    fn at_switch_of(&self, host: Host, setting: &str) {
+        let switch = if host.node() == host { OUTSIDE } else { host.node() };
+        self.on(switch, || sh(&format!("ip link set veth-{} {setting}", host.name)));
     }
 
     /// Puts the pods' namespaces under `/run/netns`, as a container runtime does.

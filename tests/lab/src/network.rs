@@ -23,6 +23,9 @@ pub const X: Host = Host { name: "x", node: 2, number: 11 };
 pub const Y: Host = Host { name: "y", node: 2, number: 12 };
 pub(crate) const HOSTS: [Host; 8] = [OUTSIDE, NODE1, NODE2, A, B, C, X, Y];
 
+/// Without one of its own, a bridge would change its address when a host is unplugged.
+const BRIDGE_MAC: &str = "02:00:00:00:01:01";
+
 impl Host {
     pub fn ip(self, ipv6: bool) -> IpAddr {
         let Host { node, number, .. } = self;
@@ -103,13 +106,17 @@ impl Network {
             let aliases = (0..64).map(|index| host.alias(index).addresses_on("lan"));
             let nodes = [NODE1, NODE2].iter().map(|node| attach(node, "lan")).collect::<String>();
             // Service addresses, and replies to pods that were not masqueraded, go to node1.
-            let own = format!("link add lan type bridge\n{nodes}{}", aliases.collect::<String>());
+            let own = format!(
+                "link add lan address {BRIDGE_MAC} type bridge\n{nodes}{}",
+                aliases.collect::<String>()
+            );
             return own + &host.addresses_on("lan") + &NODE1.routes("0.0.0.0/0", "::/0");
         }
         if host.node != 0 {
             return host.addresses_on("eth0") + &host.gateway().routes("0.0.0.0/0", "::/0");
         }
-        let mut script = host.addresses_on("eth0") + "link add cni0 type bridge\n";
+        let mut script = host.addresses_on("eth0")
+            + &format!("link add cni0 address {BRIDGE_MAC} type bridge\n");
         for pod in HOSTS.iter().filter(|pod| pod.node == host.number) {
             script += &format!(
                 "{}link set veth-{} type bridge_slave hairpin on\n",

@@ -55,6 +55,11 @@ impl Endpoint {
         self.with(json!({"hints": {"forNodes": [{"name": node.name}]}}))
     }
 
+    /// Names the pod, as the EndpointSlice controller does.
+    pub fn of_pod(self, uid: &str) -> Endpoint {
+        self.with(json!({"targetRef": {"kind": "Pod", "name": "pod", "uid": uid}}))
+    }
+
     pub fn without_node(mut self) -> Endpoint {
         self.fields.as_object_mut().map(|fields| fields.remove("nodeName"));
         self
@@ -112,6 +117,10 @@ impl Service {
 
     pub fn on_port(self, port: u16) -> Service {
         Service { port, ..self.each_port(|entry| entry["port"] = port.into()) }
+    }
+
+    pub fn to_port(self, port: u16) -> Service {
+        self.each_port(|entry| entry["targetPort"] = port.into())
     }
 
     /// One TCP port, named after its number, so that only a new slice can serve it.

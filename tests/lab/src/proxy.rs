@@ -316,6 +316,22 @@ impl Proxy {
         metrics.lines().filter(|line| line.starts_with(name)).count()
     }
 
+    /// Waits until so many endpoints have answered a probe, so that failover would miss them.
+    #[track_caller]
+    pub fn comes_to_have_probed(&self, count: usize) {
+        let name = "edge_kube_proxy_failover_probed_endpoints{answered=\"true\"}";
+        eventually("the first probes", || self.metric(name) >= count as f64);
+    }
+
+    /// Waits until so many endpoints are `left_out`, `held`, `reassigned` or `moved`.
+    #[track_caller]
+    pub fn comes_to_have(&self, count: usize, state: &str) {
+        let name = format!("edge_kube_proxy_failover_endpoints{{state=\"{state}\"}}");
+        eventually(&format!("{count} endpoints to be {state}"), || {
+            self.try_metric(&name) == Some(count as f64)
+        });
+    }
+
     pub fn times_logged(&self, text: &str) -> usize {
         self.log().matches(text).count()
     }

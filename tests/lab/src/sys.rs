@@ -95,6 +95,19 @@ pub fn die_with_this_thread(command: &mut Command) {
     }
 }
 
+/// Makes a TUN interface in this thread's namespace. It lasts as long as the file.
+pub fn open_tun(name: &str) -> File {
+    let file = File::options().read(true).write(true).open("/dev/net/tun").expect("/dev/net/tun");
+    let mut request = [0_u8; size_of::<libc::ifreq>()];
+    request[..name.len()].copy_from_slice(name.as_bytes());
+    let flags = (libc::IFF_TUN | libc::IFF_NO_PI) as u16;
+    request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags.to_ne_bytes());
+    // SAFETY: the kernel reads and writes one `ifreq`, and `request` has that size.
+    let result = unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) };
+    assert_eq!(result, 0, "{}", std::io::Error::last_os_error());
+    file
+}
+
 pub fn signal(pid: u32, signal: libc::c_int) {
     // SAFETY: the call takes no pointers.
     unsafe { libc::kill(pid as libc::pid_t, signal) };

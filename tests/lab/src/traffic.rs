@@ -33,6 +33,8 @@ impl Way {
     pub const UDP4: Way = Way { ipv6: false, udp: true };
     pub const UDP6: Way = Way { ipv6: true, udp: true };
     pub const ALL: [Way; 4] = [Way::TCP4, Way::TCP6, Way::UDP4, Way::UDP6];
+    pub const TCP: [Way; 2] = [Way::TCP4, Way::TCP6];
+    pub const UDP: [Way; 2] = [Way::UDP4, Way::UDP6];
     pub const IPV4: [Way; 2] = [Way::TCP4, Way::UDP4];
     pub const IPV6: [Way; 2] = [Way::TCP6, Way::UDP6];
 }
@@ -281,6 +283,28 @@ impl Trip {
         for way in &self.ways {
             crate::eventually(&self.describe(*way), || brief.once(*way).pod() == Some(host.name));
         }
+    }
+
+    /// Waits until connections reach each of these hosts, and nothing else.
+    #[track_caller]
+    pub fn comes_to_reach_only<const N: usize>(&self, hosts: [Host; N]) {
+        let (brief, wanted) = (self.clone().within(SILENCE), hosts.map(|host| Some(host.name)));
+        for way in &self.ways {
+            crate::eventually(&self.describe(*way), || {
+                let answers = brief.sample(*way, SAMPLES);
+                BTreeSet::from_iter(answers.iter().map(Answer::pod)) == wanted.into()
+            });
+        }
+    }
+
+    /// Makes so many connections of each way at once, and returns a way to wait for their answers.
+    pub fn begin_many(&self, count: usize) -> impl FnOnce() -> BTreeSet<Option<String>> + use<> {
+        let begin = |way: Way| {
+            let trip = self.clone();
+            std::thread::spawn(move || trip.once(way).pod().map(String::from))
+        };
+        let threads = Vec::from_iter(self.ways.repeat(count).into_iter().map(begin));
+        || threads.into_iter().map(|thread| thread.join().expect("a client")).collect()
     }
 
     /// Opens TCP connections without pause, and keeps one open throughout, until stopped.

@@ -27,6 +27,9 @@ pub(super) fn symbol(tables: Tables, feature: Feature, config: &KernelConfig) ->
 
 pub(super) fn gap(tables: Tables, feature: Feature, said: &str, config: &KernelConfig) -> Gap {
     use Feature::*;
+    if feature == ConntrackEvents {
+        return gap::of_conntrack_events(config);
+    }
     let (symbol, name) = (symbol(tables, feature, config), feature.name());
     let no_extension =
         |why: &str, fix: &str| gap::of_symbol(symbol, Absence::NoExtension, why, fix);

@@ -190,6 +190,9 @@ impl Kernel for System {
 
     fn explain(&self, family: Family, feature: Feature, said: &str) -> Gap {
         let config = self.config.get_or_init(KernelConfig::running);
+        if feature == Feature::ConntrackEvents {
+            return gap::of_conntrack_events(config);
+        }
         let absent = kconfig::native_needs(feature, family)
             .filter_map(|symbol| gap::of_module(symbol, config));
         // The kernel loads installed modules by itself, so one that is merely not loaded is the
