@@ -14,7 +14,7 @@ use super::Error;
 use crate::api::client::Client;
 use crate::api::file;
 use crate::api::kubeconfig::Location;
-use crate::api::snapshot::Snapshot;
+use crate::api::snapshot::{Part, Snapshot};
 use crate::api::watch::Watcher;
 use crate::config::{self, Config, Invocation, Values};
 use crate::status::socket::{self, ProxyState};
@@ -94,7 +94,7 @@ impl Sources {
     pub fn snapshot(&self) -> Option<LoadedCluster> {
         let dir = self.settings.state_dir.as_ref().filter(|_| self.settings.from_file.is_none())?;
         let access = Location::of(&self.settings).read().ok();
-        let loaded = Snapshot::load_for(dir, access.as_ref(), &self.settings);
+        let loaded = Snapshot::load_for(dir, access.as_ref(), &self.settings, Part::Whole);
         let snapshot = loaded.inspect_err(|cause| log::warn!("{cause}")).ok()??;
         let from = format!("the snapshot, {} old", model::roughly(snapshot.age()));
         Some((Cluster::of(snapshot.objects.into_iter().map(Object::into_item)), from))

@@ -47,6 +47,11 @@ impl Freshness {
         self.stale.is_none()
     }
 
+    pub fn is_denied(&self) -> bool {
+        let cause = self.failure.as_ref().map(|failure| failure.cause);
+        matches!(cause, Some(Cause::Forbidden | Cause::Status(404, _)))
+    }
+
     pub fn is_failing(&self) -> bool {
         self.failure.is_some()
     }

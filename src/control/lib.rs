@@ -82,6 +82,7 @@ pub struct Control {
     seen: ChangeCounts,
     pending: ChangeCounts,
     last_queued: Option<Instant>,
+    has_asked_for_memos: bool,
     is_stopping: bool,
     deadline: Instant,
 }
@@ -108,6 +109,7 @@ impl Control {
             seen: ChangeCounts::default(),
             pending: ChangeCounts::default(),
             last_queued: None,
+            has_asked_for_memos: false,
             is_stopping: false,
             deadline: now,
         }
@@ -141,11 +143,7 @@ impl Control {
             }
             Event::SnapshotRead(outcome) => {
                 self.source.recall_deleted_node(outcome.as_ref().ok().and_then(Option::as_ref));
-                if let Some(memos) =
-                    self.source.snapshot_read(outcome, step).filter(|_| self.settings.failover)
-                {
-                    self.failover.recall(memos);
-                }
+                self.source.snapshot_read(outcome, step);
                 self.take_changes(origin, now);
             }
             Event::SnapshotSaved(outcome) => self.source.saving.saved(outcome, now),
@@ -190,6 +188,7 @@ impl Control {
             Event::IpvsPruned(family, outcome) => self.ipvs_pruning[family].pruned(outcome, step),
             Event::OtherProxySearched(found) => self.roles.searched(found, step),
             Event::Listening(outcome) => self.ports.listening(outcome, &self.settings, step),
+            Event::MemosRead(memos) => self.failover.recall(memos),
             Event::FlowsSighted(flows) => self.failover.sighted(&flows, now),
             Event::EndpointProbed(to, result) => self.failover.probed(to, result, now),
             Event::RoutesChanged => self.failover.routes_changed(),
@@ -241,9 +240,16 @@ impl Control {
 
     fn fail_over(&mut self, step: &mut Step) {
         let (source, origin) = (&self.source, self.source.origin);
+        // An endpoint that is dead now can be told from a guarded one only by an earlier answer.
+        if source.has_snapshots && !std::mem::replace(&mut self.has_asked_for_memos, true) {
+            step.act(HostAction::ReadMemos);
+        }
+        if origin == Origin::Nowhere {
+            return;
+        }
         // Rules that are ahead of the snapshot by a withdrawal must not be replaced from it.
         let is_frozen = origin == Origin::Snapshot { trusts_rules: true } && source.is_behind_rules;
-        let mode = match self.roles.role.is_active() && origin != Origin::Nowhere && !is_frozen {
+        let mode = match self.roles.role.is_active() && !is_frozen {
             false => Mode::Idle,
             true if self.is_stopping => Mode::Stopping,
             true => Mode::On,

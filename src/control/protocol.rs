@@ -50,6 +50,7 @@ pub enum Event {
     /// With the number of bytes written.
     SnapshotSaved(Result<u64, String>),
 
+    MemosRead(Vec<Memo>),
     FlowsSighted(Vec<Sighting>),
     /// `None` if this node could not send the probes.
     EndpointProbed(SocketAddr, Option<RoundResult>),
@@ -110,6 +111,8 @@ pub enum HostAction {
     Listen(Listeners),
     /// [`Event::SnapshotRead`]
     ReadSnapshot,
+    /// Reads only what failover has kept in the snapshot. [`Event::MemosRead`]
+    ReadMemos,
     /// Writes what has changed. The flag says that no further write follows. [`Event::SnapshotSaved`]
     SaveSnapshot(Saved, bool),
     /// Leaves word for the next process of this boot. Nothing comes back.
@@ -178,7 +181,6 @@ pub struct Saved {
 #[derive(Debug)]
 pub struct LoadedSnapshot {
     pub objects: Vec<Object>,
-    pub memos: Vec<Memo>,
     pub age: Duration,
     pub is_from_this_boot: bool,
     /// `None` if no rules were written in this boot. Any that exist are then old ones, which a

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use log::Level;
-use model::failover::Memo;
 use model::objects::{Kind, Object};
 use model::settings::Settings;
 use model::source::Update;
@@ -33,7 +32,7 @@ pub(crate) struct Source {
     pub origin: Origin,
     list_buffer: ListBuffer,
     is_file: bool,
-    has_snapshots: bool,
+    pub has_snapshots: bool,
     pub started: Instant,
     /// When to stop waiting for the first lists and read the snapshot. It is `None` afterwards.
     give_up_at: Option<Instant>,
@@ -102,6 +101,7 @@ impl Source {
         Contact {
             lost_for: (is_lost && !self.is_file).then_some(age),
             is_node_watched: node.is_watched(),
+            is_node_denied: node.is_denied(),
             node_lists: self.node_lists,
         }
     }
@@ -195,20 +195,17 @@ impl Source {
         self.has_snapshots && self.origin == Origin::Live
     }
 
-    /// Returns what failover had kept, if the snapshot's Services are now in use.
     pub fn snapshot_read(
         &mut self,
         outcome: Result<Option<LoadedSnapshot>, String>,
         step: &mut Step,
-    ) -> Option<Vec<Memo>> {
-        let LoadedSnapshot { objects, memos, age, is_from_this_boot, unsaved } = match outcome {
+    ) {
+        let LoadedSnapshot { objects, age, is_from_this_boot, unsaved } = match outcome {
             // The server has answered while the disk was being read.
-            _ if self.origin == Origin::Live && self.list_buffer.has_listed_node() => return None,
-            Ok(loaded) => loaded?,
-            Err(cause) => {
-                self.saving.read_failed(&cause, step.now);
-                return None;
-            }
+            _ if self.origin == Origin::Live && self.list_buffer.has_listed_node() => return,
+            Ok(Some(loaded)) => loaded,
+            Ok(None) => return,
+            Err(cause) => return self.saving.read_failed(&cause, step.now),
         };
         let needs_services = self.origin != Origin::Live && !self.list_buffer.awaits_node();
         let needs_node = !self.list_buffer.has_listed_node();
@@ -219,7 +216,7 @@ impl Source {
             self.freshness[kind as usize].replaced(age, step.now);
         }
         if !needs_services {
-            return None;
+            return;
         }
         let caveat = match (is_from_this_boot, age > timers::POD_ADDRESSES_LAST) {
             (true, false) => "",
@@ -238,7 +235,6 @@ impl Source {
             format!("the API server does not answer; serving from a snapshot {old} old{caveat}");
         step.log(Level::Warn, message);
         self.origin = Origin::Snapshot { trusts_rules };
-        Some(memos)
     }
 
     pub fn problems(&self, settings: &Settings, now: Instant, problems: &mut Vec<Problem>) {

@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use control::{LoadedSnapshot, Saved, Unsaved};
+use model::failover::Memo;
 use model::settings::Settings;
 
 use crate::api::client::Client;
-use crate::api::snapshot::{self, LoadError, SaveError, Snapshot, Store};
+use crate::api::snapshot::{self, LoadError, Part, SaveError, Snapshot, Store};
 use crate::threads::Worker;
 
 /// Tells the next process of this boot what the rules have that the snapshot lacks, which a read-only
@@ -52,16 +53,27 @@ impl Disk {
             let Some(dir) = &settings.state_dir else { return Ok(None) };
             // While the kubeconfig is missing, the snapshot is assumed to be of the right cluster.
             let access = client.check().ok();
-            Ok(Snapshot::load_for(dir, access.as_ref(), &settings)?.map(|snapshot| {
+            Ok(Snapshot::load_for(dir, access.as_ref(), &settings, Part::Whole)?.map(|snapshot| {
                 let is_from_this_boot = snapshot.is_from_this_boot();
                 LoadedSnapshot {
                     age: Duration::from_secs_f64(snapshot.age()),
                     objects: snapshot.objects,
-                    memos: snapshot.memos,
                     is_from_this_boot,
                     unsaved: marked.or(is_from_this_boot.then_some(Unsaved::Additions)),
                 }
             }))
+        })
+    }
+
+    /// A snapshot that cannot be used is reported only once its objects are needed.
+    pub fn read_memos(&self) -> impl Future<Output = Vec<Memo>> + use<> {
+        let (client, settings) = (self.client.clone(), self.settings.clone());
+        self.worker.run(move || {
+            let load = |dir| {
+                Snapshot::load_for(dir, client.check().ok().as_ref(), &settings, Part::Memos)
+                    .ok()?
+            };
+            settings.state_dir.as_deref().and_then(load).map(|it| it.memos).unwrap_or_default()
         })
     }
 

@@ -227,6 +227,9 @@ impl Daemon {
             HostAction::ReadSnapshot => self.jobs.add_as(self.disk.as_ref()?.read(), |read| {
                 Event::SnapshotRead(read.map_err(|error| error.to_string()))
             }),
+            HostAction::ReadMemos => {
+                self.jobs.add_as(self.disk.as_ref()?.read_memos(), Event::MemosRead)
+            }
             HostAction::MarkUnsaved(unsaved) => self.disk.as_ref()?.mark(unsaved),
             HostAction::SaveSnapshot(state, is_last) => {
                 self.jobs.add_as(self.disk.as_ref()?.save(state, is_last), |saved| {

@@ -82,7 +82,8 @@ pub fn delete_flows(
 /// The payload of a request that names this entry. It is `None` without a tuple, since a deletion
 /// without one would empty the whole table.
 pub(super) fn key(family: Family, entry: Attributes) -> Option<Vec<u8>> {
-    let mut message = vec![netlink::family_code(family), 0, 0, 0];
+    let mut message = Vec::with_capacity(128);
+    message.extend([netlink::family_code(family), 0, 0, 0]);
     netlink::push_attribute(&mut message, TUPLE_ORIGINAL | NESTED, entry.get(TUPLE_ORIGINAL)?);
     for kind in [ID, ZONE] {
         if let Some(value) = entry.get(kind) {

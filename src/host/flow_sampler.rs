@@ -70,13 +70,26 @@ impl Sampler {
                 // Events were lost, which says nothing about any endpoint.
                 Err(_) => continue,
             };
-            let taken = &self.samples[first..];
-            if taken.len() < MAX_SAMPLES
+            if self.samples.len() - first < MAX_SAMPLES
                 && let Some(Ok(message)) = netlink::messages(&buffer[..length]).next()
+                && let Some(sample) = sample(message.payload, began)
             {
-                self.samples.extend(sample(message.payload, taken, began));
+                self.take(sample, first);
             }
         }
+    }
+
+    /// Adds a sample to those of this tick, which begin at `first`. If there are enough like it, it
+    /// replaces one, since the latest flow is the one that shows a death.
+    fn take(&mut self, new: Sample, first: usize) {
+        let is_alike = |it: &Sample| it.endpoint == new.endpoint && it.protocol == new.protocol;
+        let mut alike = (first..self.samples.len()).filter(|at| is_alike(&self.samples[*at]));
+        let same_client = alike.clone().find(|at| self.samples[*at].client == new.client);
+        let is_full = alike.clone().count() >= MAX_CLIENTS_PER_ENDPOINT;
+        if let Some(at) = same_client.or(alike.next().filter(|_| is_full)) {
+            self.samples.remove(at);
+        }
+        self.samples.push(new);
     }
 
     fn look(&mut self) -> Vec<Sighting> {
@@ -101,18 +114,18 @@ impl Sampler {
     }
 }
 
-/// The sample for an event, unless enough like it have been `taken`.
-fn sample(payload: &[u8], taken: &[Sample], began: Instant) -> Option<Sample> {
-    let family = conntrack::family_of(payload)?;
-    let entry = Attributes::after(HEADER, payload);
+fn sample(payload: &[u8], began: Instant) -> Option<Sample> {
+    let (family, entry) = (conntrack::family_of(payload)?, Attributes::after(HEADER, payload));
     let (protocol, endpoint) = conntrack::reply_source(family, entry)?;
-    let client = conntrack::client(family, entry)?;
-    let mut alike = taken.iter().filter(|it| it.endpoint == endpoint && it.protocol == protocol);
-    let is_wanted = protocol != Protocol::Sctp
-        && alike.clone().count() < MAX_CLIENTS_PER_ENDPOINT
-        && alike.all(|it| it.client != client);
-    let key = is_wanted.then(|| conntrack::key(family, entry))??;
-    Some(Sample { endpoint, client, protocol, began, look: 0, key })
+    let (client, key) = (conntrack::client(family, entry)?, conntrack::key(family, entry)?);
+    (protocol != Protocol::Sctp).then_some(Sample {
+        endpoint,
+        client,
+        protocol,
+        began,
+        look: 0,
+        key,
+    })
 }
 
 /// Has the kernel drop the events of flows whose destination was not translated.

@@ -20,7 +20,8 @@ pub fn without_nat(family: Family, gap: Gap) -> Probe {
 }
 
 pub fn of_symbol(symbol: &Symbol, cause: Absence, why: &str, fix: &str) -> Gap {
-    let (module, symbol) = (symbol.module.to_owned(), format!("CONFIG_{}", symbol.name));
+    let module = if symbol.module.is_empty() { symbol.name } else { symbol.module };
+    let (module, symbol) = (module.to_owned(), format!("CONFIG_{}", symbol.name));
     Gap { cause, module, symbol, why: why.into(), fix: fix.into() }
 }
 

@@ -79,8 +79,10 @@ pub(super) fn choose(candidates: &mut [Candidate], node_config: &NodeConfig) {
         |hint: Hint, it: &Candidate| hint.1.is_some_and(|us| names(hint, it).contains(us));
     let ready = || candidates.iter().filter(|candidate| candidate.is_listed_as_ready());
     // Node or zone hints count only if every ready endpoint has them, and one of them names us.
-    let kinds: [Hint; 2] =
-        [(|h| &h.nodes, Some(&node_config.node_name)), (|h| &h.zones, node_config.zone.as_ref())];
+    let kinds: [Hint; 2] = [
+        (|h| &h.nodes, node_config.follows_node_hints.then_some(&node_config.node_name)),
+        (|h| &h.zones, node_config.zone.as_ref()),
+    ];
     let hint = kinds.into_iter().find(|hint| {
         ready().all(|it| !names(*hint, it).is_empty()) && ready().any(|it| names_us(*hint, it))
     });

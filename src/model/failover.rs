@@ -81,6 +81,9 @@ pub struct Held {
     pub service: Name,
     pub ip: IpAddr,
     pub pod: Option<PodId>,
+    /// A pod of this node does not keep its address through a reboot.
+    #[serde(default)]
+    pub is_local: bool,
 }
 
 /// What conntrack showed of a flow that was translated to `endpoint`.

@@ -214,6 +214,8 @@ fn judge_as_board(name: &str, config: &[u8]) -> Judgement {
     let mut lacking = in_state(&report, "IPv4", "missing");
     lacking
         .retain(|module| module != "xt_sctp" && (verdict != "unusable" || module == "iptable_nat"));
+    // A VM can lose only modules.
+    lacking.remove("NF_CONNTRACK_EVENTS");
     lacking.extend(in_state(&report, "IPv6", "missing").take("ip6table_nat"));
     assert_eq!(output.code, i32::from(verdict == "unusable"), "{name}");
     assert_eq!(

@@ -270,7 +270,7 @@ fn both_formats_still_open_whole() {
             std::sync::Arc::make_mut(slice).groups[0].endpoints[0].pod = pod;
         }
     }
-    let held = Held { service: "default/web".into(), ip, pod };
+    let held = Held { service: "default/web".into(), ip, pod, is_local: false };
     let memos = [Memo::Answered { ip, port: 8080, pod, accepted: true }, Memo::Held(held.into())];
     let second = open("tests/data/snapshot-v2");
     assert_eq!((second.objects, second.memos), (objects, memos.into()));

@@ -53,6 +53,14 @@ impl Server {
         self.history.push(item);
     }
 
+    /// Writes an object, unless it is unchanged.
+    pub fn apply(&mut self, object: Object) {
+        let item = object.into_item();
+        if self.objects.get(&(item.kind, item.name.clone())) != Some(&item) {
+            self.put(item);
+        }
+    }
+
     pub fn populate(&mut self, world: &World) {
         let node = Node {
             name: "node1".into(),

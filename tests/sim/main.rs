@@ -3,7 +3,8 @@
 //! delay. A run has a few storms; after each the node must converge, and then be at rest.
 //!
 //! The scripted cases come first. `NODE_HOURS` says how much to simulate then, from the seed
-//! `FIRST_SEED` on. `SEED` replays one run as a timeline, and `CASE` one scripted case.
+//! `FIRST_SEED` on. For every four of those hours, `site` has one run of failover. `SEED` replays one
+//! run as a timeline, `SITE` one run of failover, and `CASE` one scripted case.
 
 mod api;
 mod cases;
@@ -16,6 +17,7 @@ mod native;
 mod packets;
 mod proxy;
 mod run;
+mod site;
 mod table;
 mod tables;
 mod time;
@@ -37,12 +39,15 @@ struct Tally {
     runs: usize,
     hours: f64,
     mishaps: usize,
-    failures: Vec<(u64, String)>,
+    failures: Vec<(&'static str, u64, String)>,
 }
 
 fn main() -> ExitCode {
     if std::env::var_os("SEED").is_some() {
         return replay(&Run::play(setting("SEED", 0), true).world);
+    }
+    if std::env::var_os("SITE").is_some() {
+        return replay(&site::play(setting("SITE", 0), true));
     }
     if let Ok(name) = std::env::var("CASE") {
         return replay(&cases::play(&name, true));
@@ -60,14 +65,20 @@ fn main() -> ExitCode {
         tally.next_seed += 1;
         (tally.hours < goal).then_some(tally.next_seed - 1)
     };
+    let sites = Mutex::new((setting("FIRST_SEED", 0)..).take(goal as usize / 4));
     let work = || {
+        for seed in std::iter::from_fn(|| sites.lock().expect("the seeds").next()) {
+            let (world, mut tally) = (site::play(seed, false), tally.lock().expect("the tally"));
+            tally.runs += 1;
+            tally.failures.extend(world.violation.take().map(|what| ("SITE", seed, what)));
+        }
         for seed in std::iter::from_fn(next_seed) {
             let (Run { world, mishaps, .. }, mut tally) =
                 (Run::play(seed, false), tally.lock().expect("the tally"));
             tally.runs += 1;
             tally.mishaps += mishaps;
             tally.hours += world.clock.elapsed().as_secs_f64() / 3600.0;
-            tally.failures.extend(world.violation.take().map(|what| (seed, what)));
+            tally.failures.extend(world.violation.take().map(|what| ("SEED", seed, what)));
         }
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
@@ -75,9 +86,9 @@ fn main() -> ExitCode {
 
     let Tally { runs, hours, mishaps, mut failures, .. } = tally.into_inner().expect("the tally");
     failures.sort();
-    for (seed, what) in failures.iter().take(25) {
+    for (variable, seed, what) in failures.iter().take(25) {
         println!(
-            "make simulate SEED={seed}  # invariant {}",
+            "make simulate {variable}={seed}  # invariant {}",
             what.lines().next().unwrap_or_default()
         );
     }

@@ -10,15 +10,20 @@ use rules::nftables::{ElementValue, Key, NAT_PREROUTING, Term};
 use crate::table::NativeTable;
 use crate::tables::{Table, Tables, target};
 
-/// Where a TCP connection to `to` can end up. `None` if it may go untranslated.
-pub fn endpoints(tables: &Tables, to: SocketAddr) -> Option<BTreeSet<SocketAddr>> {
+type Destination = (Protocol, SocketAddr);
+
+/// Where a connection to `to` can end up. `None` if it may go untranslated.
+pub fn endpoints(tables: &Tables, to: Destination) -> Option<BTreeSet<SocketAddr>> {
     let mut found = BTreeSet::new();
     (!walk(tables.0.get("nat")?, "PREROUTING", to, &mut found)).then_some(found)
 }
 
 /// The same for a native table.
-pub fn native_endpoints(table: &NativeTable, to: SocketAddr) -> Option<BTreeSet<SocketAddr>> {
-    let key = Key::Frontend(to.ip(), Protocol::Tcp, to.port());
+pub fn native_endpoints(
+    table: &NativeTable,
+    (protocol, to): Destination,
+) -> Option<BTreeSet<SocketAddr>> {
+    let key = Key::Frontend(to.ip(), protocol, to.port());
     let element = |like: ElementValue| table.elements.get(&(key, like.slot()));
     let terms_of =
         |chain: &str| table.chains.get(chain).into_iter().flat_map(|it| &it.rules).flatten();
@@ -57,7 +62,7 @@ pub fn is_forwarded(tables: &Tables) -> bool {
 }
 
 /// True if some packets get to the end of the chain.
-fn walk(nat: &Table, chain: &str, to: SocketAddr, found: &mut BTreeSet<SocketAddr>) -> bool {
+fn walk(nat: &Table, chain: &str, to: Destination, found: &mut BTreeSet<SocketAddr>) -> bool {
     for rule in nat.chains[chain].iter() {
         let Some(takes_all) = matches(rule, to) else { continue };
         let goes_on = match target(rule) {
@@ -83,7 +88,7 @@ fn value<'a>(rule: &'a str, option: &str) -> Option<&'a str> {
 }
 
 /// `Some(true)` if it matches every such packet, and `Some(false)` if some.
-fn matches(rule: &str, to: SocketAddr) -> Option<bool> {
+fn matches(rule: &str, (protocol, to): Destination) -> Option<bool> {
     let covers = |range: &str, ip: IpAddr| range.parse::<IpNet>().expect(rule).contains(&ip);
     let in_ports = |ports: &str| {
         let (first, last) = ports.split_once(':').unwrap_or((ports, ports));
@@ -91,7 +96,7 @@ fn matches(rule: &str, to: SocketAddr) -> Option<bool> {
     };
     let is_match = !rule.contains("--dst-type LOCAL")
         && value(rule, "-d").is_none_or(|range| covers(range, to.ip()) != rule.contains("! -d"))
-        && value(rule, "-p").is_none_or(|protocol| protocol == "tcp")
+        && value(rule, "-p").is_none_or(|name| name == protocol.name())
         && value(rule, "--dport").is_none_or(in_ports);
     let by_chance = [" -s ", "--probability", "--sport", "--update"];
     is_match.then(|| !by_chance.iter().any(|option| rule.contains(option)))

@@ -38,6 +38,7 @@ impl Proxy {
     pub fn start(world: &Rc<World>) -> Proxy {
         let (now, restarts) = (world.clock.now(), Restarts::default());
         world.our_ports.take();
+        world.site.borrow_mut().iter_mut().for_each(|site| site.proxy_started(now));
         world.checker.borrow_mut().started();
         Proxy {
             world: world.clone(),
@@ -67,10 +68,17 @@ impl Proxy {
             let next = (events.pop_front())
                 .or_else(|| finished(&mut self.planes.jobs))
                 .or_else(|| finished(&mut self.jobs))
+                .or_else(|| world.site.borrow_mut().as_mut()?.next_event(&world))
                 .or_else(|| world.clock.has_come(self.control.deadline()).then_some(Event::Wake));
             let Some(event) = next else { return };
-            let is_idle_poll = matches!(event, Event::Polled(..) | Event::HostRead(Ok(None)));
+            let is_idle_poll = matches!(
+                event,
+                Event::Polled(..) | Event::HostRead(Ok(None)) | Event::FlowsSighted(_)
+            );
             let may_change_problems = matches!(event, Event::Committed(..) | Event::Source(_));
+            if let (Event::Committed(..), Some(engine)) = (&event, self.control.engine()) {
+                world.site.borrow_mut().iter_mut().for_each(|site| site.read_rules(engine, &world));
+            }
             tell_event(&world, &event);
             world.check_withdrawals(&event, &self.control);
             world.checker.borrow_mut().saw_event(&event, world.clock.now());
@@ -82,7 +90,12 @@ impl Proxy {
                         events.extend(self.planes.perform(action, self.control.cluster()))
                     }
                     Action::Host(action) => events.extend(self.perform(action)),
-                    Action::Failover(_) | Action::Note(_) => {}
+                    Action::Failover(action) => {
+                        if let Some(site) = world.site.borrow_mut().as_mut() {
+                            site.perform(action, &world);
+                        }
+                    }
+                    Action::Note(_) => {}
                     Action::Quit(why) => world.violate(format!("it quit: {why}")),
                 }
             }
@@ -120,7 +133,8 @@ impl Proxy {
                 return Some(Event::Routed(family, descriptor().map(|()| (0, 0))));
             }
             HostAction::Listen(wanted) => return Some(Event::Listening(self.listen(wanted))),
-            HostAction::Sweep(family, _) => {
+            HostAction::Sweep(family, sweep) => {
+                world.site.borrow_mut().iter_mut().for_each(|site| site.sweep(&sweep));
                 self.jobs.add(later(Event::Swept(family, descriptor().map(|()| 0))))
             }
             HostAction::PruneIpvs(family, _) => {
@@ -131,15 +145,18 @@ impl Proxy {
                 descriptor().map(|()| self.find_other_proxy(search)),
             ))),
             HostAction::ReadSnapshot => {
-                let recall = |(objects, memos)| LoadedSnapshot {
+                let recall = |(objects, _)| LoadedSnapshot {
                     objects,
-                    memos,
                     age: Duration::ZERO,
                     is_from_this_boot: true,
                     unsaved: Some(world.unsaved.get()),
                 };
                 let loaded = world.snapshot.borrow().clone().map(recall);
                 self.jobs.add(later(Event::SnapshotRead(Ok(loaded))));
+            }
+            HostAction::ReadMemos => {
+                let memos = world.snapshot.borrow().as_ref().map(|(_, memos)| memos.clone());
+                self.jobs.add(later(Event::MemosRead(memos.unwrap_or_default())));
             }
             HostAction::MarkUnsaved(unsaved) => world.unsaved.set(unsaved),
             HostAction::SaveSnapshot(Saved { objects, memos, .. }, _) => {

@@ -21,6 +21,7 @@ use crate::checker::Checker;
 use crate::faults::Trouble;
 use crate::kernel::{Netfilter, Place};
 use crate::kube_proxy::KubeProxy;
+use crate::site::Site;
 use crate::time::Clock;
 
 /// What never changes in a run.
@@ -140,6 +141,8 @@ pub struct World {
     pub our_ports: RefCell<Vec<SocketAddr>>,
     pub snapshot: RefCell<Option<(Vec<Object>, Vec<Memo>)>>,
     pub unsaved: Cell<Unsaved>,
+    /// Only the runs for failover have one.
+    pub site: RefCell<Option<Site>>,
     pub checker: RefCell<Checker>,
     /// The first invariant that was broken.
     pub violation: RefCell<Option<String>>,
@@ -181,6 +184,7 @@ impl World {
             our_ports: RefCell::default(),
             snapshot: None.into(),
             unsaved: Cell::default(),
+            site: None.into(),
             checker: RefCell::default(),
             violation: None.into(),
         };

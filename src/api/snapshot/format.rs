@@ -16,7 +16,7 @@ use model::source::Versions;
 use ring::digest;
 use serde::{Deserialize, Serialize};
 
-use super::{Header, Snapshot};
+use super::{Header, Part, Snapshot};
 use crate::api::stream::MAX_OBJECT_BYTES;
 
 pub(super) const VERSION: u32 = 2;
@@ -112,7 +112,7 @@ impl Checksum {
     }
 
     /// Returns `None` if the file ends before the batch's checksum does.
-    fn read_batch(&mut self, input: &mut dyn BufRead) -> io::Result<Option<Vec<Line>>> {
+    fn read_batch(&mut self, input: &mut dyn BufRead, part: Part) -> io::Result<Option<Vec<Line>>> {
         let (mut lines, mut are_all_valid) = (Vec::new(), true);
         while let Some(text) = read_line(input)? {
             let trimmed = text.trim_ascii();
@@ -124,6 +124,10 @@ impl Checksum {
                 };
             }
             self.0.update(&text);
+            let starts: [&[u8]; 3] = [br#"{"node""#, br#"{"service""#, br#"{"slice""#];
+            if part == Part::Memos && starts.iter().any(|start| text.starts_with(start)) {
+                continue;
+            }
             match serde_json::from_slice(&text) {
                 Ok(line) => lines.push(line),
                 Err(_) => are_all_valid = false,
@@ -158,9 +162,13 @@ impl Snapshot {
         Checksum::after_header(&header, out)?.write_batch(&lines, out)
     }
 
+    pub fn read(input: &mut dyn BufRead) -> io::Result<Snapshot> {
+        Snapshot::read_part(input, Part::Whole)
+    }
+
     /// An appended batch that is cut short is ignored, since a power cut leaves one. Any other damage
     /// is an error, since the batch that it hides may have withdrawn something.
-    pub fn read(input: &mut dyn BufRead) -> io::Result<Snapshot> {
+    pub(super) fn read_part(input: &mut dyn BufRead, part: Part) -> io::Result<Snapshot> {
         let first = read_line(input)?.ok_or_else(|| damaged("it is cut short"))?;
         let mut header @ Header { format, .. } =
             serde_json::from_slice(&first).map_err(|_| damaged("its header is not valid"))?;
@@ -171,8 +179,9 @@ impl Snapshot {
         }
         let mut checksum = Checksum::new();
         checksum.0.update(&first);
-        let mut lines = checksum.read_batch(input)?.ok_or_else(|| damaged("it is cut short"))?;
-        while let Some(batch) = checksum.read_batch(input)? {
+        let mut lines =
+            checksum.read_batch(input, part)?.ok_or_else(|| damaged("it is cut short"))?;
+        while let Some(batch) = checksum.read_batch(input, part)? {
             for line in batch {
                 match (line.position_in(&lines), line) {
                     (_, Line::CurrentAt(time)) => header.current_at = time,

@@ -51,6 +51,14 @@ pub struct Snapshot {
     pub memos: Vec<Memo>,
 }
 
+/// What to read of a snapshot.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    Whole,
+    /// The objects are skipped, which saves nearly all of the time and memory.
+    Memos,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
     #[error("snapshot {}: {cause}", path.display())]
@@ -103,8 +111,8 @@ impl Snapshot {
         self.header.boot_id == boot_id()
     }
 
-    fn open(path: &Path) -> io::Result<Snapshot> {
-        Snapshot::read(&mut BufReader::new(File::open(path)?.take(MAX_BYTES)))
+    fn open(path: &Path, part: Part) -> io::Result<Snapshot> {
+        Snapshot::read_part(&mut BufReader::new(File::open(path)?.take(MAX_BYTES)), part)
     }
 
     /// Loads the snapshot, or returns `None` if there is no file. Pods that may have lost their
@@ -113,9 +121,10 @@ impl Snapshot {
         state_dir: &Path,
         access: Option<&Access>,
         settings: &Settings,
+        part: Part,
     ) -> Result<Option<Snapshot>, LoadError> {
         let path = path_in(state_dir);
-        let mut snapshot = match Snapshot::open(&path) {
+        let mut snapshot = match Snapshot::open(&path, part) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(|cause| LoadError::Unreadable { path: path.clone(), cause })?,
         };
@@ -148,6 +157,10 @@ impl Snapshot {
             }
             _ => is_old,
         };
+        self.memos.retain(|memo| match memo {
+            Memo::Held(held) => !is_old && !(held.is_local && has_rebooted),
+            Memo::Answered { .. } => !is_old,
+        });
         for object in &mut self.objects {
             let Object::Slice(slice) = object else { continue };
             for group in &mut Arc::make_mut(slice).groups {

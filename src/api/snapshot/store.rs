@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use super::format::{self, Checksum, Line};
-use super::{Header, Snapshot, path_in};
+use super::{Header, Part, Snapshot, path_in};
 
 const NEED: &str = "it is needed only to serve Services after a boot without the API server";
 /// The file is written anew once the appended changes are larger than the rest, and than this.
@@ -125,7 +125,7 @@ impl Store {
     /// A file that cannot be brought up to date must go, if it would bring back what was withdrawn.
     fn remove_if_withdrawn(&self, now: &[Line]) {
         let path = path_in(&self.dir);
-        let Ok(old) = Snapshot::open(&path) else { return };
+        let Ok(old) = Snapshot::open(&path, Part::Whole) else { return };
         let is_withdrawn = |line: &Line| {
             let new = line.find_in(now).and_then(Line::object);
             line.object().is_some_and(|old| old.is_withdrawn_by(new.as_ref()))

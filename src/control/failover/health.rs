@@ -45,7 +45,10 @@ impl Health {
         for memo in memos {
             let Memo::Answered { ip, port, pod, accepted } = *memo else { continue };
             let answered = if accepted { Answered::Accepted } else { Answered::Reset };
-            *self.record((ip, port)) = Record::new((ip, port), pod, answered);
+            if let Err(at) = self.position((ip, port)) {
+                self.records.insert(at, Record::new((ip, port), pod, answered));
+                (self.needs_survey, self.has_learned) = (true, true);
+            }
         }
     }
 
@@ -144,7 +147,8 @@ impl Health {
         for (ip, next_hop) in routes {
             let first = self.position((*ip, 0)).unwrap_or_else(|at| at);
             for record in self.records[first..].iter_mut().take_while(|it| it.address.0 == *ip) {
-                if std::mem::replace(&mut record.next_hop, *next_hop) != *next_hop {
+                let old = record.next_hop.replace(*next_hop);
+                if old.map_or(*next_hop == NextHop::default(), |old| old != *next_hop) {
                     record.suspect_at_once();
                     self.due = Some(now);
                 }

@@ -3,15 +3,14 @@
 //! When a link comes back, the first thing that the node hears is that its pods are not ready. If the
 //! link then fails again, that verdict would stand for the whole of the next outage.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use model::Cluster;
 use model::failover::Held;
-use model::objects::{Endpoint, PodId, Readiness, Slice};
+use model::objects::{Endpoint, Readiness, Slice};
 
-use super::Contact;
+use super::{Contact, Inputs};
 use crate::step::Step;
 use crate::timers;
 
@@ -79,9 +78,10 @@ impl Holding {
         &mut self,
         cluster: &Cluster,
         link: Link,
-        contact: Contact,
+        inputs: &Inputs,
         step: &mut Step,
     ) -> bool {
+        let contact = inputs.contact;
         let Some(outage) = &mut self.outage else { return false };
         let (readiness, now) = (cluster.node().and_then(|node| node.readiness), step.now);
         outage.was_node_lost |=
@@ -100,7 +100,7 @@ impl Holding {
         // The slices may arrive before the Node, so endpoints are held until that has had its say.
         outage.has_heard_of_node |= contact.node_lists != outage.node_lists
             || has_lasted(outage.node_watched_since, timers::NODE_CATCHES_UP)
-            || has_lasted(up_since, timers::SLICES_CATCH_UP);
+            || (contact.is_node_denied && has_lasted(up_since, timers::NODE_CATCHES_UP));
         let is_link_settled = has_lasted(up_since, timers::HOLD_SETTLES);
         if is_link_settled
             && (!outage.was_node_lost || has_lasted(outage.node_ready_since, timers::HOLD_SETTLES))
@@ -119,7 +119,7 @@ impl Holding {
         if std::mem::replace(&mut outage.made_from, state) == state {
             return false;
         }
-        let mut held = outage.given_up(cluster);
+        let mut held = outage.given_up(cluster, inputs.node_name);
         held.retain(|one| may_begin || self.held.binary_search(one).is_ok());
         std::mem::replace(&mut self.held, held) != self.held
     }
@@ -136,26 +136,27 @@ fn endpoints(slices: &[Arc<Slice>]) -> impl Iterator<Item = &Endpoint> {
 
 impl Outage {
     /// The endpoints that were usable when the server was lost, and are not ready now.
-    fn given_up(&self, cluster: &Cluster) -> Vec<Held> {
+    fn given_up(&self, cluster: &Cluster, node_name: &str) -> Vec<Held> {
         let mut held = Vec::new();
-        for old in self.slices.chunk_by(|one, next| one.service == next.service) {
-            let (service, new) = (&old[0].service, cluster.slices_of(&old[0].service));
+        for service in cluster.services().map(|service| &service.name) {
+            let new = cluster.slices_of(service);
             if endpoints(new).all(|endpoint| endpoint.ready) {
                 continue;
             }
-            let describe =
-                |it: &Endpoint| (it.ip, it.pod, it.ready || is_among(&self.held, service, it));
-            let mut before: Vec<(IpAddr, Option<PodId>, bool)> =
-                endpoints(old).map(describe).collect();
+            let old = &self.slices[self.slices.partition_point(|it| it.service < *service)..];
+            let old = &old[..old.partition_point(|it| it.service == *service)];
+            let mut before = Vec::from_iter(endpoints(old).map(|it| (it.ip, it.pod, it.ready)));
             before.sort_unstable();
-            let was =
-                |it: &Endpoint, usable| before.binary_search(&(it.ip, it.pod, usable)).is_ok();
+            let was = |it: &Endpoint, ready| before.binary_search(&(it.ip, it.pod, ready)).is_ok();
+            let was_usable = |it: &Endpoint| was(it, true) || is_among(&self.held, service, it);
             // A standby has been promoted, so the old primary must get nothing more.
-            if endpoints(new).any(|it| it.ready && was(it, false) && !was(it, true)) {
+            if endpoints(new).any(|it| it.ready && was(it, false) && !was_usable(it)) {
                 continue;
             }
-            let lost = endpoints(new).filter(|it| !it.ready && it.node.is_some() && was(it, true));
-            held.extend(lost.map(|it| Held { service: service.clone(), ip: it.ip, pod: it.pod }));
+            held.extend(endpoints(new).filter(|it| !it.ready && was_usable(it)).filter_map(|it| {
+                let is_local = it.node.as_ref()?.eq_ignore_ascii_case(node_name);
+                Some(Held { service: service.clone(), ip: it.ip, pod: it.pod, is_local })
+            }));
         }
         held.sort_unstable();
         held.dedup();

@@ -34,12 +34,13 @@ pub(crate) struct Failover {
     pod_addresses: Vec<PodAddress>,
     pub report: Report,
     started: Instant,
-    /// `None` at start, and when the snapshot has just been loaded.
+    /// `None` until there are objects, and when holds have just been recalled.
     link: Option<Link>,
     /// What the last survey was made from, and when.
     surveyed: Option<(u64, Mode, Instant)>,
     watches_flows: bool,
-    routes: Routes,
+    awaits_route_change: bool,
+    may_routes_differ: bool,
     looking_up: Job,
 }
 
@@ -50,13 +51,6 @@ pub(crate) enum Mode {
     On,
     /// The process is ending. Nothing would put an endpoint back after that, so all go back now.
     Stopping,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Routes {
-    Unwatched,
-    Watched,
-    Changed,
 }
 
 /// What failover needs to know of the rest of control.
@@ -73,6 +67,8 @@ pub(crate) struct Contact {
     /// During an outage, how old the Services and slices are.
     pub lost_for: Option<Duration>,
     pub is_node_watched: bool,
+    /// Whether the server answers, but will not give us the Node.
+    pub is_node_denied: bool,
     /// How often the Node has been listed.
     pub node_lists: u32,
 }
@@ -89,7 +85,8 @@ impl Failover {
             link: None,
             surveyed: None,
             watches_flows: false,
-            routes: Routes::Unwatched,
+            awaits_route_change: false,
+            may_routes_differ: false,
             looking_up,
         }
     }
@@ -97,9 +94,12 @@ impl Failover {
     /// Takes in what the snapshot has kept.
     pub fn recall(&mut self, memos: Vec<Memo>) {
         self.health.recall(&memos);
+        self.may_routes_differ = true;
         let held = |memo| if let Memo::Held(held) = memo { Some(*held) } else { None };
-        self.holding = Holding::of(memos.into_iter().filter_map(held).collect());
-        self.link = None;
+        let held = Vec::from_iter(memos.into_iter().filter_map(held));
+        if !held.is_empty() {
+            (self.holding, self.link) = (Holding::of(held), None);
+        }
     }
 
     /// Whether [`Failover::memos`] have changed since the last call.
@@ -127,7 +127,7 @@ impl Failover {
     }
 
     pub fn routes_changed(&mut self) {
-        self.routes = Routes::Changed;
+        (self.awaits_route_change, self.may_routes_differ) = (false, true);
     }
 
     pub fn routes_found(&mut self, routes: &[(IpAddr, NextHop)], now: Instant) {
@@ -140,10 +140,10 @@ impl Failover {
         self.report.entries.iter().any(|entry| is_put_back_on_stop(&entry.finding.fact))
     }
 
-    /// Puts the findings into `cluster`.
+    /// Puts the findings into `cluster`. Call this only once that has objects.
     pub fn advance(&mut self, cluster: &mut Cluster, inputs: &Inputs, step: &mut Step) {
         let (link, is_on) = (self.follow_link(cluster, inputs, step.now), inputs.mode == Mode::On);
-        let have_holds_changed = self.holding.advance(cluster, link, inputs.contact, step);
+        let have_holds_changed = self.holding.advance(cluster, link, inputs, step);
         self.health.has_learned |= have_holds_changed;
         let wants_flows = is_on && inputs.has_conntrack_events;
         if std::mem::replace(&mut self.watches_flows, wants_flows) != wants_flows {
@@ -217,19 +217,20 @@ impl Failover {
     }
 
     fn watch_routes(&mut self, step: &mut Step) {
-        if self.routes == Routes::Watched || self.health.routed().next().is_none() {
+        let has_work = self.may_routes_differ || !self.awaits_route_change;
+        if !has_work || self.health.routed().next().is_none() {
             return;
         }
-        if self.routes == Routes::Changed {
-            if !self.looking_up.start(step) {
-                return;
-            }
+        if self.may_routes_differ && self.looking_up.start(step) {
             let mut ips = Vec::from_iter(self.health.routed());
             ips.dedup();
+            self.may_routes_differ = false;
             step.act(FailoverAction::LookUpRoutes(ips));
         }
-        self.routes = Routes::Watched;
-        step.act(FailoverAction::AwaitRouteChange);
+        // While a lookup has to wait, further changes need not wake us.
+        if !self.may_routes_differ && !std::mem::replace(&mut self.awaits_route_change, true) {
+            step.act(FailoverAction::AwaitRouteChange);
+        }
     }
 }
 

@@ -22,8 +22,10 @@ pub struct Record {
     pub node: Option<NonZeroU32>,
     pub serves_tcp: bool,
     pub answered: Answered,
+    has_answered_a_flow: bool,
     round_trip_millis: u16,
-    pub next_hop: NextHop,
+    /// `None` until its route has been looked up.
+    pub next_hop: Option<NextHop>,
     /// How often real traffic has been tried since it last answered a probe.
     retries: u8,
     /// `None` while the endpoint needs no attention.
@@ -84,19 +86,18 @@ impl Out {
 
 impl Record {
     pub fn new(address: Address, pod: Option<PodId>, answered: Answered) -> Record {
-        let (role, node, serves_tcp, round_trip_millis, next_hop, retries, case) =
-            Default::default();
         Record {
             address,
-            role,
+            role: None,
             pod,
-            node,
-            serves_tcp,
+            node: None,
+            serves_tcp: false,
             answered,
-            round_trip_millis,
-            next_hop,
-            retries,
-            case,
+            has_answered_a_flow: false,
+            round_trip_millis: 0,
+            next_hop: None,
+            retries: 0,
+            case: None,
         }
     }
 
@@ -146,6 +147,11 @@ impl Record {
         let is_too_early = flow.age < (self.round_trip() * 3 / 2).min(LOOKS[1]);
         if !flow.is_answered && is_too_early {
             return;
+        }
+        self.has_answered_a_flow |= flow.is_answered;
+        if flow.is_answered && flow.age < LOOKS[1] {
+            // The path is quick now, however slow it was for the last probe.
+            self.round_trip_millis = self.round_trip_millis.min(LOOKS[0].as_millis() as u16 / 2);
         }
         let last_began = self.case.as_ref().and_then(|case| case.last_began);
         if !self.is_fully_probed() && last_began.is_none_or(|at| now - at >= timers::GREETING_EVERY)
@@ -223,7 +229,7 @@ impl Record {
         now: Instant,
     ) {
         let (RoundResult { reply, round_trip, next_hop }, before) = (result, self.answered);
-        self.next_hop = next_hop;
+        self.next_hop = Some(next_hop);
         self.answered = before.max(match reply {
             Reply::Accepted => Answered::Accepted,
             Reply::Reset | Reply::Busy => Answered::Reset,
@@ -255,7 +261,9 @@ impl Record {
         } else if symptom != Symptom::NodeSilence || case.out.is_some() {
             case.out = Some(out);
         } else {
-            case.is_failing |= before == Answered::NotProbed && purpose == Purpose::NodeCheck;
+            // Silence is no news from an endpoint that serves its clients and denies this node.
+            let is_news = !self.has_answered_a_flow || reply == Reply::NoRoute;
+            case.is_failing |= is_news && purpose == Purpose::NodeCheck;
         }
     }
 

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 
 use control::Control;
 use model::firewall::Store;
-use model::net::Family;
+use model::net::{Family, Protocol};
 use model::settings::Backend;
 
 use crate::api::{STEADY, cluster_ip, name};
@@ -19,7 +19,17 @@ use crate::{World, packets};
 impl World {
     /// Where the rules of one store send a client of a Service. `None` if they may not translate it.
     pub fn endpoints_in(&self, store: Store, number: u8) -> Option<BTreeSet<SocketAddr>> {
-        let (netfilter, to) = (self.netfilter.borrow(), cluster_ip(number, store.family));
+        self.endpoints_by(Protocol::Tcp, store, number)
+    }
+
+    pub fn endpoints_by(
+        &self,
+        protocol: Protocol,
+        store: Store,
+        number: u8,
+    ) -> Option<BTreeSet<SocketAddr>> {
+        let (netfilter, to) =
+            (self.netfilter.borrow(), (protocol, cluster_ip(number, store.family)));
         match store.tables() {
             Some(place) => packets::endpoints(netfilter.at(place), to),
             None => packets::native_endpoints(&netfilter.native[store.family], to),
