@@ -14,7 +14,7 @@ use tokio::sync::mpsc::{self, Receiver};
 use super::Error;
 use crate::api::client::Client;
 use crate::api::kubeconfig::Location;
-use crate::api::snapshot::Snapshot;
+use crate::api::snapshot::{Part, Snapshot};
 use crate::api::watch::{self, Watcher};
 use crate::api::{credentials, file};
 use crate::host::addresses::{self, Monitor};
@@ -65,7 +65,7 @@ pub fn start(settings: &Settings) -> Result<(Receiver<Update>, Option<Client>), 
 /// A lagging cache of the API server must not take the rules back behind the snapshot.
 fn saved_versions(client: &Client, settings: &Settings) -> Option<Versions> {
     let (dir, access) = (settings.state_dir.as_ref()?, client.check().ok()?);
-    Some(Snapshot::load_for(dir, Some(&access), settings).ok()??.header.versions)
+    Some(Snapshot::load_for(dir, Some(&access), settings, Part::Memos).ok()??.header.versions)
 }
 
 /// Reports each change of the credential's expiry. The watches would notice it only minutes later,
