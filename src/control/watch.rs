@@ -45,7 +45,7 @@ pub struct Reconnects {
     starting_until: Option<Instant>,
     /// Persistent failures in a row. Watches are counted apart, since lists may work between them.
     failed_watches: usize,
-    failed_lists: usize,
+    failed_others: usize,
 }
 
 /// How soon the next request is worth sending.
@@ -67,7 +67,7 @@ impl Reconnects {
             outage: None,
             starting_until: None,
             failed_watches: 0,
-            failed_lists: 0,
+            failed_others: 0,
         }
     }
 
@@ -110,7 +110,18 @@ impl Reconnects {
                 self.transient_backoff(cause, now).mul_f64(0.25 + jitter * 0.75)
             }
             Retry::Persistent => {
-                let count = if watched { &mut self.failed_watches } else { &mut self.failed_lists };
+                // A failure of the credentials or of TLS would hit a list as well.
+                let is_of_watch = watched
+                    && matches!(
+                        outcome,
+                        Ok(_)
+                            | Err(Cause::Forbidden
+                                | Cause::Status(..)
+                                | Cause::Unanswered
+                                | Cause::BadReply)
+                    );
+                let count =
+                    if is_of_watch { &mut self.failed_watches } else { &mut self.failed_others };
                 *count += 1;
                 PERSISTENT_BACKOFF[(*count).min(PERSISTENT_BACKOFF.len()) - 1].mul_f64(1.0 + jitter)
             }
@@ -132,7 +143,7 @@ impl Reconnects {
     fn retry_after_list(&mut self, outcome: &Result<Outcome, Cause>, now: Instant) -> Retry {
         match *outcome {
             Ok(_) => {
-                self.failed_lists = 0;
+                self.failed_others = 0;
                 Retry::AtOnce
             }
             // A load balancer answers with 5xx, or not at all, while the server behind it is down.
@@ -154,7 +165,8 @@ impl Reconnects {
         match outcome {
             Err(cause) => self.retry_after_failure(*cause, now),
             Ok(_) if took > least => {
-                (self.outage, self.failed_watches, self.has_watched) = (None, 0, true);
+                (self.failed_watches, self.failed_others) = (0, 0);
+                (self.outage, self.has_watched) = (None, true);
                 Retry::AtOnce
             }
             Ok(Outcome::Restarted) => Retry::AtOnce,

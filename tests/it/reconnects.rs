@@ -73,6 +73,7 @@ fn each_outcome_leads_to_the_right_request_for_this_kind_and_the_others() {
         (vec![healthy(), (0, Err(Cause::BadReply))], Request::List, false),
         (vec![(0, closed("1", 0)), (0, broken("1")), (0, at("1"))], watch("1", Unknown), false),
         (vec![(0, Err(Cause::Forbidden)); 5], Request::List, false),
+        (vec![(0, Err(Cause::Refused)); 9], watch("1", Same), false),
         // A kind whose watches never work says nothing about the server.
         (vec![(0, BAD_GATEWAY), (0, BAD_GATEWAY)], Request::List, false),
     ];
