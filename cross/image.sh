@@ -10,7 +10,9 @@ umask 022
 # shellcheck source=cross/oci.sh
 . cross/oci.sh
 
+# These catch a library or a file that gets in by mistake. The binary itself varies with the toolchain.
 MOST_BYTES=15000000
+MOST_BARE_BYTES=4500000
 version="$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml | head -n 1)"
 work="$(mktemp -d)"
 trap 'rm -rf "$work"' EXIT
@@ -44,8 +46,7 @@ for arch in "$@"; do
     ln -s edge-kube-proxy "$root/usr/local/bin/kube-proxy"
     install -D -m 644 LICENSE "$root/usr/share/doc/edge-kube-proxy/LICENSE"
     mkdir -p "$root"/{etc,run,var/lib/edge-kube-proxy}
-    # The same code takes a fifth more on x86-64.
-    bare_images+=("$(pack "$arch" "$root" "$([ "$arch" = x86_64 ] && echo 3499999 || echo 3000000)" bare)")
+    bare_images+=("$(pack "$arch" "$root" $MOST_BARE_BYTES bare)")
 
     add_iptables "$packages" "$root"
     # kmod's modprobe would bring 5 MB of OpenSSL.

@@ -86,6 +86,9 @@ spec:
             - {name: modules, mountPath: /lib/modules, readOnly: true}
             # A pod's own /proc/sys is read-only, so the network's sysctls are set through this.
             - {name: sysctls, mountPath: /host/proc/sys/net}
+            # From these two, failover learns a pod's new address while the API server is away.
+            - {name: cni-cache, mountPath: /var/lib/cni/results, readOnly: true}
+            - {name: pod-networks, mountPath: /var/run/netns, readOnly: true}
       volumes:
         - name: config
           configMap: {name: kube-proxy}
@@ -99,3 +102,7 @@ spec:
           hostPath: {path: /lib/modules}
         - name: sysctls
           hostPath: {path: /proc/sys/net, type: Directory}
+        - name: cni-cache
+          hostPath: {path: /var/lib/cni/results, type: DirectoryOrCreate}
+        - name: pod-networks
+          hostPath: {path: /var/run/netns, type: DirectoryOrCreate}

@@ -3,9 +3,12 @@
 //! Usage: `bench BINARY FOLDER`. It writes `performance.svg` and the tables of `performance.md`
 //! into the folder. `SIZES` picks the numbers of Services. `ONLY=native`, for tuning, measures
 //! only the contenders with that in their name, and leaves out the scenarios that take minutes.
+//! `ONLY=failover` and `ONLY=disk` rewrite only those tables.
 
 mod chart;
 mod contender;
+mod disk;
+mod failover;
 mod first_packet;
 mod measure;
 mod metered;
@@ -35,6 +38,15 @@ fn main() {
     // `QUICK=1` means `ONLY=ours`.
     let only = std::env::var("ONLY").ok().or(std::env::var("QUICK").ok().map(|_| "ours".into()));
     let is_full = only.is_none();
+    if is_full || only.as_deref() == Some("failover") {
+        failover::run(&binary, folder.as_ref());
+    }
+    if is_full || only.as_deref() == Some("disk") {
+        std::thread::scope(|scope| drop(scope.spawn(|| disk::run(folder.as_ref()))));
+    }
+    if matches!(only.as_deref(), Some("failover" | "disk")) {
+        return;
+    }
     let contenders = || {
         Contender::ALL
             .into_iter()

@@ -132,7 +132,8 @@ pub fn at_defaults(
     contender.on_fresh_node(stage, |lab| {
         let (started, proxy) = (Instant::now(), contender.launch(lab));
         samples.add(report::START, time_until_served(lab, services, started))?;
-        std::thread::sleep(Duration::from_secs(3));
+        // The endpoints that those requests reached are probed, and the snapshot then notes that.
+        std::thread::sleep(Duration::from_secs(6));
 
         let snapshots = || {
             if contender.is_ours() {

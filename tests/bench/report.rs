@@ -189,8 +189,12 @@ impl Results {
     }
 
     fn tables(&self) -> String {
-        let mut out =
-            format!("{}\nMeasured on {}.\n{}", self.summary(), hardware(), self.targets());
+        let head = format!("{}\nMeasured on {}.\n{}", self.summary(), hardware(), self.targets());
+        head + &self.scenarios()
+    }
+
+    fn scenarios(&self) -> String {
+        let mut out = String::new();
         let mut groups: Vec<_> = self.0.chunk_by(|a, b| a.0 == b.0).collect();
         // The sizes come first, in the order in which they were measured.
         groups.sort_by_key(|group| {
@@ -216,17 +220,27 @@ impl Results {
 
     /// Replaces the generated part of `performance.md`, and keeps the prose around it.
     pub fn publish(&self, folder: &Path) -> String {
-        let (path, tables) = (folder.join("performance.md"), self.tables());
-        let old = std::fs::read_to_string(&path).unwrap_or_default();
-        let (before, after) = (
-            old.split(BEGIN).next().unwrap_or_default(),
-            old.split(END).nth(1).unwrap_or_default(),
-        );
-        std::fs::write(path, [before, BEGIN, &tables, END, after].concat())
-            .expect("performance.md");
+        let tables = self.tables();
+        replace_between(&folder.join("performance.md"), BEGIN, END, &tables);
         std::fs::write(folder.join("performance.svg"), chart::draw(self)).expect("performance.svg");
         tables
     }
+
+    /// The same for a part of a page that has only these scenarios.
+    pub fn publish_scenarios(&self, page: &Path, subject: &str) -> String {
+        let [begin, end] =
+            [BEGIN, END].map(|mark| mark.replace(" -->", &format!(", on {subject} -->")));
+        let tables = format!("{}Measured on {}.\n\n", self.scenarios(), hardware());
+        replace_between(page, &begin, &end, &tables);
+        tables
+    }
+}
+
+fn replace_between(page: &Path, begin: &str, end: &str, text: &str) {
+    let old = std::fs::read_to_string(page).unwrap_or_default();
+    let (before, after) =
+        (old.split(begin).next().unwrap_or_default(), old.split(end).nth(1).unwrap_or_default());
+    std::fs::write(page, [before, begin, text, end, after].concat()).expect("a page of the manual");
 }
 
 fn judge(ratio: Option<f64>, target: f64) -> String {

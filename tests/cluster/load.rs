@@ -114,9 +114,13 @@ pub fn dns(keeps_port: bool) -> impl FnMut() -> Outcome + Send {
     let mut port = 20_000;
     move || {
         port = if keeps_port { 19_999 } else { 20_000 + (port + 1) % 10_000 };
-        let socket = UdpSocket::bind(("0.0.0.0", port)).expect("a port");
-        socket.set_read_timeout(Some(Duration::from_secs(2))).expect("a timeout");
-        let asked = socket.connect("10.96.0.10:53").and_then(|()| socket.send(DNS_QUERY));
-        Ok(asked.and_then(|_| socket.recv(&mut [0; 512])).map(drop)?)
+        ask_dns(port)
     }
+}
+
+pub fn ask_dns(from_port: u16) -> Outcome {
+    let socket = UdpSocket::bind(("0.0.0.0", from_port)).expect("a port");
+    socket.set_read_timeout(Some(Duration::from_secs(2))).expect("a timeout");
+    let asked = socket.connect("10.96.0.10:53").and_then(|()| socket.send(DNS_QUERY));
+    Ok(asked.and_then(|_| socket.recv(&mut [0; 512])).map(drop)?)
 }

@@ -5,6 +5,7 @@
 
 mod load;
 mod manual;
+mod outages;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -26,6 +27,7 @@ const MACHINE_SETTINGS: &str = "cd /proc/sys; cat vm/overcommit_memory vm/panic_
 /// A pod's replacement takes seconds. A gap this long means that nobody has opened the port again.
 const LONGEST_HEALTH_GAP: Duration = Duration::from_secs(30);
 
+const METRICS: &str = "busybox wget -qO- http://127.0.0.1:10249/metrics";
 const IS_NATIVE: &str = "busybox wget -qO- http://127.0.0.1:10249/metrics | grep 'backend=\"native\"' && busybox wget -qO- http://127.0.0.1:10256/livez";
 /// Each with what `doctor` must name. The first would move native rules to iptables.
 const FAULTS: [(&str, &str); 2] = [
@@ -100,10 +102,12 @@ impl Run {
         }
         self.checked("unit: switched");
         self.replace_pods("unit");
+        self.lose_the_other_node("unit");
+        self.move_a_pod_without_the_link("unit");
         // A request that met these faults would leave an unanswered flow in the kernel for two
         // minutes, and that would swallow the next one from the same port.
         self.load = None;
-        doctor_names_what_cuts_pods_off(node2, &FAULTS);
+        doctor_names_what_cuts_pods_off(&self.cluster.nodes[1], &FAULTS);
         self.start_load();
 
         self.reapply_the_addon_and_patch_it();
@@ -159,6 +163,7 @@ impl Run {
         }
         self.checked("DaemonSet: switched");
         self.replace_pods("DaemonSet");
+        self.lose_the_link("DaemonSet");
         self.cluster.admin(
             "kubectl -n kube-system rollout restart daemonset/edge-kube-proxy
              kubectl -n kube-system rollout status daemonset/edge-kube-proxy --timeout=180s",
@@ -306,6 +311,7 @@ impl Run {
             node.comes_to_pass(
                 &format!("{IS_NATIVE} || [ $(iptables-save | grep -c -e '-j DNAT .*:8080$' -e '-j DNAT .*:53$') -ge 5 ]"),
             );
+            node.comes_to_pass(&format!("! {METRICS} | grep '^edge.*failover_endpoints.* [1-9]'"));
         }
         let pod =
             node1.pod_network(&node1.sh("kubectl get pod edge -o 'jsonpath={.status.podIP}'"));
@@ -357,10 +363,11 @@ impl Run {
                 gaps += &format!("; {name} failed for {gap:.1?}");
             }
         }
-        println!(
-            "{:4} s  {step}: none of {asked} requests lost{gaps}",
-            self.began.elapsed().as_secs()
-        );
+        self.say(&format!("{step}: none of {asked} requests lost{gaps}"));
+    }
+
+    fn say(&self, text: &str) {
+        println!("{:4} s  {text}", self.began.elapsed().as_secs());
     }
 }
 

@@ -23,6 +23,7 @@ pub mod process;
 mod proxy;
 pub mod random;
 mod slow_path;
+pub mod steady;
 pub mod sys;
 pub mod tools;
 pub mod traffic;

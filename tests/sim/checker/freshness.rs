@@ -1,4 +1,4 @@
-//! Invariant 8: the objects are never out of date in silence.
+//! Invariant 9: the objects are never out of date in silence.
 
 use std::time::Instant;
 
@@ -35,7 +35,7 @@ impl World {
         let is_silent = differs && control.data_age(now).is_zero();
         let limit = seconds(if state.has_stalled { 300 } else { 30 });
         if lasting(&mut state.silently_stale_since, is_silent, now) > limit {
-            self.violate("8: the objects are out of date, and their age is 0");
+            self.violate("9: the objects are out of date, and their age is 0");
         }
     }
 }
