@@ -62,8 +62,8 @@ pub const ROUND_EVERY: Duration = seconds(1);
 pub const GREETING_EVERY: Duration = seconds(30);
 /// An endpoint that was left out must answer for this long, so that it is back within ten seconds.
 pub const RECOVERY: Duration = seconds(6);
-/// The control plane reports a dead node within this time. An endpoint that it still calls ready
-/// then is tried with real traffic, and again after twice the wait.
+/// The control plane reports a dead node within this time. If it has not, real traffic tries the
+/// endpoint again. The wait doubles each time.
 pub const FIRST_TRAFFIC_RETRY: Duration = seconds(60);
 pub const LAST_TRAFFIC_RETRY: Duration = seconds(300);
 /// The least pauses between two surveys of all endpoints: after a verdict, after a flow to an endpoint

@@ -22,8 +22,7 @@ use crate::host::{cni_cache, endpoint_probe, routes};
 use crate::threads::{self, Worker};
 
 const RETRY: Duration = Duration::from_secs(3);
-/// Room for the result of every round that may run at once.
-const CHANNEL_LENGTH: usize = 160;
+const CHANNEL_LENGTH: usize = 128;
 
 pub struct Failover {
     runtime: Handle,
@@ -63,12 +62,19 @@ impl Failover {
                 self.sampling.take().iter().for_each(JoinHandle::abort);
                 self.sampling = is_wanted.then(|| self.spawn(Box::pin(keep_sampling(sender))));
             }
-            FailoverAction::Probe(round) => drop(self.spawn(Box::pin(async move {
-                let result = endpoint_probe::run(round, last_descriptor).await;
-                let failed = |error: &io::Error| log::debug!("cannot probe {}: {error}", round.to);
-                let event = Event::EndpointProbed(round.to, result.inspect_err(failed).ok());
-                let _process_is_ending = sender.send(event).await;
-            }))),
+            FailoverAction::Probe(round) => {
+                // On old kernels this waits for a lock, which must not hold up the probes' thread.
+                let hop =
+                    Netlink::routing().and_then(|mut it| routes::next_hop(&mut it, round.to.ip()));
+                self.spawn(Box::pin(async move {
+                    let result =
+                        async { endpoint_probe::run(round, hop?, last_descriptor).await }.await;
+                    let failed =
+                        |error: &io::Error| log::debug!("cannot probe {}: {error}", round.to);
+                    let event = Event::EndpointProbed(round.to, result.inspect_err(failed).ok());
+                    let _process_is_ending = sender.send(event).await;
+                }));
+            }
             FailoverAction::AwaitRouteChange => {
                 let shared = self.routes.clone();
                 jobs.add(async move {

@@ -37,10 +37,11 @@ pub fn read(node_name: &str) -> Vec<PodAddress> {
 fn addresses_in(entry: &Value, node_name: &str) -> Option<impl Iterator<Item = PodAddress>> {
     let list = |value| Value::as_array(value).into_iter().flatten();
     let argument = |name: &str| list(&entry["cniArgs"]).find(|pair| pair[0] == name)?[1].as_str();
-    let (pod, result) = (PodId::of(argument("K8S_POD_UID")?)?, &entry["result"]);
-    // The API server knows a static pod by another UID, so it would look like a stranger.
+    // The API server knows a static pod by another UID.
     let is_static =
         argument("K8S_POD_NAME").is_some_and(|it| it.ends_with(&format!("-{node_name}")));
+    let pod = argument("K8S_POD_UID").filter(|_| !is_static).and_then(PodId::of);
+    let result = &entry["result"];
     // Files outlive their pods, but network namespaces do not.
     let sandboxes = list(&result["interfaces"]).map(|interface| &interface["sandbox"]);
     let mut namespaces = sandboxes.chain([&entry["netns"]]).filter_map(Value::as_str);
@@ -51,6 +52,5 @@ fn addresses_in(entry: &Value, node_name: &str) -> Option<impl Iterator<Item = P
         // The loopback plugin has a result of its own.
         (!ip.is_loopback()).then_some(PodAddress { pod, ip, is_primary })
     };
-    (entry["kind"] == "cniCacheV1" && is_running && !is_static)
-        .then(|| list(&result["ips"]).filter_map(address))
+    (entry["kind"] == "cniCacheV1" && is_running).then(|| list(&result["ips"]).filter_map(address))
 }

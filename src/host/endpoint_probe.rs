@@ -13,9 +13,6 @@ use model::failover::{NextHop, Reply, Round, RoundResult};
 use socket2::{Domain, Socket, Type};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::netlink::Netlink;
-use super::routes;
-
 /// tcpmux, which nothing listens on.
 const CLOSED_PORT: u16 = 1;
 
@@ -23,9 +20,12 @@ type Attempt = Pin<Box<dyn Future<Output = io::Result<(Reply, Duration)>> + Send
 
 /// Fails if this node cannot send the probes, which says nothing about the endpoint. It takes no file
 /// descriptor above `last_descriptor`.
-pub async fn run(round: Round, last_descriptor: usize) -> io::Result<RoundResult> {
+pub async fn run(
+    round: Round,
+    next_hop: NextHop,
+    last_descriptor: usize,
+) -> io::Result<RoundResult> {
     let Round { to, tries, window, wants_accept } = round;
-    let next_hop = routes::next_hop(&mut Netlink::routing()?, to.ip())?;
     let mut best = RoundResult { reply: Reply::NoRoute, round_trip: Duration::ZERO, next_hop };
     if next_hop == NextHop::default() {
         return Ok(best);
@@ -46,9 +46,7 @@ pub async fn run(round: Round, last_descriptor: usize) -> io::Result<RoundResult
         if reply > best.reply {
             best = RoundResult { reply, round_trip, next_hop };
         }
-        if matches!(best.reply, Reply::Accepted | Reply::NoRoute)
-            || (reply == Reply::Reset && !wants_accept)
-        {
+        if reply == Reply::Accepted || (reply == Reply::Reset && !wants_accept) {
             break;
         }
     }
@@ -88,7 +86,6 @@ async fn attempt(
         Ok(()) | Err(Some(libc::ECONNREFUSED)) if is_closed_port => Reply::Busy,
         Ok(()) => Reply::Accepted,
         Err(Some(libc::ECONNREFUSED)) => Reply::Reset,
-        Err(Some(libc::ENETUNREACH)) if !is_closed_port => Reply::NoRoute,
         Err(Some(libc::EADDRNOTAVAIL | libc::ENOBUFS | libc::ENOMEM) | None) => {
             return outcome.map(|()| (Reply::Silence, Duration::ZERO));
         }

@@ -19,22 +19,28 @@ use super::sys;
 const TICK: Duration = Duration::from_millis(40);
 /// The kernel doubles this. It holds the events of one tick at 10,000 connections a second.
 const BUFFER_BYTES: i32 = 256 * 1024;
-/// The limits for one tick. They leave room for a rare flow beside a flood of others.
+/// The limits for one tick. Further clients of an endpoint are counted apart, so that a flood to a few
+/// endpoints leaves room for a rare flow to another.
 const MAX_EVENTS: usize = 512;
-const MAX_SAMPLES: usize = 32;
+const MAX_ENDPOINTS: usize = 32;
+const MAX_FURTHER_CLIENTS: usize = 16;
 const MAX_CLIENTS_PER_ENDPOINT: usize = 4;
 
 pub struct Sampler {
     events: Socket,
     conntrack: Netlink,
     samples: Vec<Sample>,
+    /// No flow whose event is still unread began before this.
+    drained_at: Instant,
 }
 
 struct Sample {
     endpoint: SocketAddr,
     client: IpAddr,
     protocol: Protocol,
+    /// The flow began between these two times.
     began: Instant,
+    seen: Instant,
     /// An index into [`LOOKS`].
     look: usize,
     /// The request that names its entry.
@@ -48,13 +54,19 @@ impl Sampler {
         sys::enlarge_receive_buffer(&events, BUFFER_BYTES)?;
         sys::bind_netlink(&events, 1 << (libc::NFNLGRP_CONNTRACK_NEW - 1))?;
         events.set_nonblocking(true)?;
-        Ok(Sampler { events, conntrack: Netlink::netfilter()?, samples: Vec::new() })
+        Ok(Sampler {
+            events,
+            conntrack: Netlink::netfilter()?,
+            samples: Vec::new(),
+            drained_at: Instant::now(),
+        })
     }
 
     /// Waits for one tick, or without any flow for as long as it takes.
     pub async fn next(&mut self) -> io::Result<Vec<Sighting>> {
         if self.samples.is_empty() {
             netlink::readable(&self.events).await?;
+            self.drained_at += self.drained_at.elapsed().saturating_sub(TICK * 2);
         }
         self.read_events();
         tokio::time::sleep(TICK).await;
@@ -62,41 +74,41 @@ impl Sampler {
     }
 
     fn read_events(&mut self) {
-        let (first, began, buffer) = (self.samples.len(), Instant::now(), &mut [0; 2048]);
+        let (times, buffer) = ((self.drained_at, Instant::now()), &mut [0; 2048]);
+        let (mut taken, mut endpoints) = (Vec::<Sample>::new(), 0);
         for _ in 0..MAX_EVENTS {
             let length = match self.events.read(buffer) {
-                Ok(length) => length,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                // Events were lost, which says nothing about any endpoint.
-                Err(_) => continue,
+                Ok(length) if endpoints < MAX_ENDPOINTS => length,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.drained_at = times.1;
+                    break;
+                }
+                // That events were lost says nothing about any endpoint.
+                _ => continue,
             };
-            if self.samples.len() - first < MAX_SAMPLES
-                && let Some(Ok(message)) = netlink::messages(&buffer[..length]).next()
-                && let Some(sample) = sample(message.payload, began)
-            {
-                self.take(sample, first);
+            let message = netlink::messages(&buffer[..length]).next().and_then(Result::ok);
+            let Some(new) = message.and_then(|it| sample(it.payload, times)) else { continue };
+            let is_alike = |it: &Sample| it.endpoint == new.endpoint && it.protocol == new.protocol;
+            let mut alike = (0..taken.len()).filter(|at| is_alike(&taken[*at]));
+            let (count, same_client) =
+                (alike.clone().count(), alike.clone().find(|at| taken[*at].client == new.client));
+            let is_full =
+                count >= MAX_CLIENTS_PER_ENDPOINT || taken.len() - endpoints >= MAX_FURTHER_CLIENTS;
+            // An earlier flow makes way, since the latest is the one that shows a death.
+            if let Some(at) = same_client.or(alike.next().filter(|_| is_full)) {
+                taken.remove(at);
             }
+            endpoints += usize::from(count == 0);
+            taken.push(new);
         }
-    }
-
-    /// Adds a sample to those of this tick, which begin at `first`. If there are enough like it, it
-    /// replaces one, since the latest flow is the one that shows a death.
-    fn take(&mut self, new: Sample, first: usize) {
-        let is_alike = |it: &Sample| it.endpoint == new.endpoint && it.protocol == new.protocol;
-        let mut alike = (first..self.samples.len()).filter(|at| is_alike(&self.samples[*at]));
-        let same_client = alike.clone().find(|at| self.samples[*at].client == new.client);
-        let is_full = alike.clone().count() >= MAX_CLIENTS_PER_ENDPOINT;
-        if let Some(at) = same_client.or(alike.next().filter(|_| is_full)) {
-            self.samples.remove(at);
-        }
-        self.samples.push(new);
+        self.samples.append(&mut taken);
     }
 
     fn look(&mut self) -> Vec<Sighting> {
         let (now, mut sightings) = (Instant::now(), Vec::new());
         self.samples.retain_mut(|sample| {
-            let Sample { endpoint, protocol, began, .. } = *sample;
-            if now < began + LOOKS[sample.look] {
+            let Sample { endpoint, protocol, began, seen, .. } = *sample;
+            if now < seen + LOOKS[sample.look] {
                 return true;
             }
             // A reset deletes the entry of an unanswered flow.
@@ -106,7 +118,7 @@ impl Sampler {
             let flow = flow.filter(|flow| flow.leads_to == endpoint);
             let (is_tcp, is_answered) =
                 (protocol == Protocol::Tcp, flow.is_some_and(|flow| flow.is_answered));
-            sightings.push(Sighting { endpoint, is_tcp, began, age: now - began, is_answered });
+            sightings.push(Sighting { endpoint, is_tcp, began, age: now - seen, is_answered });
             sample.look += 1;
             flow.is_some() && !is_answered && sample.look < LOOKS.len()
         });
@@ -114,7 +126,7 @@ impl Sampler {
     }
 }
 
-fn sample(payload: &[u8], began: Instant) -> Option<Sample> {
+fn sample(payload: &[u8], (began, seen): (Instant, Instant)) -> Option<Sample> {
     let (family, entry) = (conntrack::family_of(payload)?, Attributes::after(HEADER, payload));
     let (protocol, endpoint) = conntrack::reply_source(family, entry)?;
     let (client, key) = (conntrack::client(family, entry)?, conntrack::key(family, entry)?);
@@ -123,6 +135,7 @@ fn sample(payload: &[u8], began: Instant) -> Option<Sample> {
         client,
         protocol,
         began,
+        seen,
         look: 0,
         key,
     })

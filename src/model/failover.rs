@@ -91,8 +91,9 @@ pub struct Held {
 pub struct Sighting {
     pub endpoint: SocketAddr,
     pub is_tcp: bool,
+    /// The flow began no earlier than this.
     pub began: Instant,
-    /// How old the flow was when it was looked at.
+    /// How old the flow was at least when it was looked at.
     pub age: Duration,
     /// A flow that was reset at once counts as unanswered.
     pub is_answered: bool,
@@ -118,6 +119,7 @@ pub enum Reply {
     Silence,
     /// An ICMP error came back, or the neighbour is gone.
     Unreachable,
+    /// This node has none, so nothing was sent.
     NoRoute,
     /// The port is silent, but the address resets a closed one. A full backlog looks like this.
     Busy,
@@ -140,7 +142,8 @@ pub struct NextHop(pub u16);
 /// One address of a running pod of this node, as the container runtime has recorded it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PodAddress {
-    pub pod: PodId,
+    /// `None` if the API server knows the pod by another UID, or the record has none.
+    pub pod: Option<PodId>,
     pub ip: IpAddr,
     /// Whether it is on the pod's first interface, whose addresses Services use.
     pub is_primary: bool,

@@ -106,13 +106,16 @@ pub struct Slice {
 }
 
 impl Slice {
-    /// Whether `other` has every endpoint of this slice that may get traffic. To be quick it expects
-    /// them in the same order, and otherwise says no.
+    /// Whether `other` has every endpoint of this slice. One that is unready may be held, so it must be
+    /// there too, in any state. To be quick this expects them in the same order, and otherwise says no.
     fn is_part_of(&self, other: &Slice) -> bool {
+        let stands_for = |old: &Endpoint, new: &Endpoint| {
+            old == new || (!old.ready && !old.serving && (old.ip, old.pod) == (new.ip, new.pod))
+        };
         let is_kept = |(old, new): (&Group, &Group)| {
             let mut rest = new.endpoints.iter();
-            let mut used = old.endpoints.iter().filter(|it| it.ready || it.serving);
-            old.ports == new.ports && used.all(|endpoint| rest.any(|it| it == endpoint))
+            old.ports == new.ports
+                && old.endpoints.iter().all(|it| rest.any(|new| stands_for(it, new)))
         };
         self.service == other.service
             && self.groups.len() <= other.groups.len()

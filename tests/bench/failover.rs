@@ -17,7 +17,9 @@ const ROUNDS: usize = 3;
 const BUSY_RATE: u32 = 5000;
 const BUSY_SERVICES: usize = 100;
 
-const FAULTS: [(&str, fn(&Lab)); 3] = [
+type Fault = fn(&Lab);
+
+const FAULTS: [(&str, Fault); 3] = [
     ("The other node loses power", |lab| lab.unplug(NODE2)),
     ("This node is cut off from everything", |lab| {
         lab.unplug(NODE1);
@@ -53,7 +55,7 @@ pub fn run(binary: &str, folder: &Path) {
     println!("{}", results.publish_scenarios(&folder.join("failover.md"), "failover"));
 }
 
-fn outage(lab: &Lab, contender: Contender, web: &Service, fault: fn(&Lab), samples: &mut Samples) {
+fn outage(lab: &Lab, contender: Contender, web: &Service, fault: Fault, samples: &mut Samples) {
     let (_proxy, trip) = (contender.launch(lab), lab.from(A).to(web.cluster_ip()).by(Way::IPV4));
     trip.comes_to_reach_only([B, X]);
     std::thread::sleep(Duration::from_secs(2));

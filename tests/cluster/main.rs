@@ -397,6 +397,8 @@ fn doctor_names_what_cuts_pods_off(node: &Node, faults: &[(&str, &str)]) {
         let text = |field: &str| finding[field].as_str().unwrap_or_default();
         assert!(report.code == 1 && text("problem").contains(named), "{report:?}");
         node.sh(text("fix"));
+        // Failover takes a few seconds to put back what the fault has cut off.
+        node.comes_to_pass("edge-kube-proxy doctor | grep 'No findings'");
         assert_all_is_well(&node.sh("edge-kube-proxy doctor --wait 60s"));
     }
 }

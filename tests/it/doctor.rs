@@ -53,7 +53,7 @@ fn a_healthy_node_gets_no_finding_and_nothing_changes() {
 
 #[test]
 fn faults_of_the_host_are_found() {
-    let (lab, _, _proxy) = healthy_node(&["--service-routes=false"]);
+    let (lab, _, _proxy) = healthy_node(&["--service-routes=false", "--failover=false"]);
     let sysctl = |name: &str, value: u32| format!("echo {value} >/proc/sys/net/{name}");
     let (forwarding, bridge) = ("ipv4/ip_forward", "bridge/bridge-nf-call-iptables");
     let timeout = "netfilter/nf_conntrack_tcp_timeout_established";
@@ -101,12 +101,17 @@ fn faults_of_the_host_are_found() {
 
 #[test]
 fn faults_of_the_cluster_are_found() {
-    let (lab, dns, _proxy) = healthy_node(&[]);
+    // Failover would leave out the endpoint that is silent on purpose.
+    let (lab, dns, proxy) = healthy_node(&["--failover=false"]);
     let mut node = objects::node(NODE1);
     lab.remove(&node);
     comes_to_find(&lab, &["warning node-name"]);
     (node["status"]["addresses"], node["spec"]["podCIDRs"]) = (json!([]), json!(["10.244.1.0/24"]));
     lab.put(&node);
+    comes_to_find(&lab, &["warning family"]);
+    // Only a proxy that has never seen the Node's address is without one.
+    drop(proxy);
+    let _proxy = lab.start(Kind::Ours, &["--failover=false", "--state-dir="]);
     comes_to_find(&lab, &["warning node-address", "warning family"]);
     lab.remove(&node);
     lab.put(&objects::node(NODE1));

@@ -9,6 +9,7 @@ use socket2::{Domain, Socket, Type};
 
 const CHANGES: &str = "edge_kube_proxy_failover_changes_total";
 const ROUNDS: &str = "edge_kube_proxy_failover_probe_rounds_total";
+const PROBED: &str = "edge_kube_proxy_failover_probed_endpoints{answered=\"true\"}";
 const UNPROBEABLE: &str = "edge_kube_proxy_failover_probed_endpoints{answered=\"false\"}";
 /// The lab's own Service has one endpoint in each family.
 const BARRIER: usize = 2;
@@ -101,9 +102,7 @@ fn only_the_dead_ones_sticky_clients_move(lab: &Lab) {
     let homes = || Vec::from_iter((0..48).map(ask));
     let before = homes();
     // A sample may have missed `X`.
-    eventually("the first probes", || {
-        homes() == before && proxy.metric("edge_kube_proxy_failover_probed_endpoints") >= 4.0
-    });
+    eventually("the first probes", || homes() == before && proxy.metric(PROBED) >= 4.0);
     lab.unplug(NODE2);
     let after = homes();
     for (before, after) in before.iter().zip(&after) {
@@ -146,7 +145,7 @@ fn a_policy_that_denies_some_clients_or_the_node_changes_nothing() {
         proxy.metric(UNPROBEABLE) >= 4.0
     });
     load.lost_nothing();
-    // Nothing shows that the one-way port is alive any more.
+    // The one-way port may be left out, since neither a client nor a probe gets an answer from it.
     assert_eq!(proxy.times_logged(":8080 of"), 0, "{}", proxy.log());
 }
 
@@ -204,11 +203,11 @@ fn a_full_backlog_is_not_death_but_a_closed_port_is_and_no_probe_is_accepted() {
         peers.inspect(|peer| assert_eq!(peer.unwrap().ip(), A.ip(false), "a probe")).count()
     };
     let mut open = Vec::new();
-    eventually("a connection", || {
+    eventually("both servers to be probed", || {
         open.extend(trip.open(Way::TCP4));
-        clients_accepted() > 0
+        clients_accepted();
+        proxy.metric(PROBED) >= BARRIER as f64 + 2.0
     });
-    proxy.comes_to_have_probed(BARRIER + 1);
     changes_nothing(&proxy, 4.0, || open.extend(trip.open(Way::TCP4)));
     assert!(clients_accepted() >= 16);
 
@@ -275,6 +274,35 @@ fn a_withdrawn_route_is_noticed_without_any_flow_and_at_rest_nothing_is_sent() {
     assert_eq!(proxy.times_logged("this node has no route to it"), 1);
     lab.settle();
     trip.reaches([B]);
+}
+
+#[test]
+fn flows_that_were_answered_just_before_a_route_went_do_not_bring_its_endpoint_back() {
+    let lab = plain_lab();
+    let (proxy, _, trip) = with_web(&lab, &[]);
+    let load = trip.clone().by([Way::TCP4]).keep_busy();
+    sh("ip route replace unreachable 10.244.2.0/24");
+    proxy.comes_to_have(1, "left_out");
+    lab.wait_for_two_polls(&proxy);
+    drop(load);
+    assert_eq!(proxy.times_logged("no longer left out"), 0);
+    trip.by(Way::IPV4).reaches([B]);
+}
+
+#[test]
+fn a_guarded_pod_is_left_out_with_its_node_though_the_others_there_are_idle() {
+    let lab = plain_lab();
+    deny(&lab, Y, NODE1, "DROP");
+    let guarded = Service::new("guarded", 11).on([C, Y]);
+    lab.write(&guarded);
+    let (proxy, ..) = with_web(&lab, &[]);
+    let trip = lab.from(A).to(guarded.cluster_ip());
+    eventually("the guarded pod to be probed", || {
+        trip.reaches([C, Y]);
+        proxy.metric(UNPROBEABLE) == 2.0
+    });
+    lab.unplug(NODE2);
+    assert_eq!(trip.by(Way::TCP).within(TIMEOUT).begin_many(12)(), only(C));
 }
 
 #[test]

@@ -158,7 +158,7 @@ impl Snapshot {
             _ => is_old,
         };
         self.memos.retain(|memo| match memo {
-            Memo::Held(held) => !is_old && !(held.is_local && has_rebooted),
+            Memo::Held(held) => !(is_old || (held.is_local && has_rebooted)),
             Memo::Answered { .. } => !is_old,
         });
         for object in &mut self.objects {

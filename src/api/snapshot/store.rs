@@ -5,6 +5,8 @@ use std::io::{self, BufWriter};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::PathBuf;
 
+use model::failover::Memo;
+
 use super::format::{self, Checksum, Line};
 use super::{Header, Part, Snapshot, path_in};
 
@@ -126,9 +128,9 @@ impl Store {
     fn remove_if_withdrawn(&self, now: &[Line]) {
         let path = path_in(&self.dir);
         let Ok(old) = Snapshot::open(&path, Part::Whole) else { return };
-        let is_withdrawn = |line: &Line| {
-            let new = line.find_in(now).and_then(Line::object);
-            line.object().is_some_and(|old| old.is_withdrawn_by(new.as_ref()))
+        let is_withdrawn = |line: &Line| match (line.object(), line.find_in(now)) {
+            (Some(old), new) => old.is_withdrawn_by(new.and_then(Line::object).as_ref()),
+            (None, new) => new.is_none() && matches!(line, Line::Failover(Memo::Held(_))),
         };
         if old.into_lines().1.iter().any(is_withdrawn) && fs::remove_file(&path).is_ok() {
             let _best_effort = File::open(&self.dir).and_then(|dir| dir.sync_all());

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::time::Instant;
 
-use model::failover::{Memo, NextHop, RoundResult, Sighting, Symptom};
+use model::failover::{Memo, NextHop, Reply, RoundResult, Sighting, Symptom};
 use model::net::Protocol;
 use model::objects::short_hash;
 
@@ -15,7 +15,7 @@ use crate::FailoverAction;
 use crate::step::Step;
 
 /// How many rounds of each [`Purpose`] may run at once.
-const MAX_ROUNDS: [usize; 4] = [32, 48, 32, 16];
+const MAX_ROUNDS: [usize; 5] = [32, 48, 64, 96, 16];
 /// How many addresses that are no endpoints are remembered, so that each is looked up only once.
 const MAX_UNLISTED: usize = 256;
 
@@ -134,11 +134,19 @@ impl Health {
         if purpose == Some(Purpose::NodeCheck) {
             self.newly_silent.truncate(already);
         }
+        // A node that is back gets its turn before those that are still silent.
+        let (node, has_answered) =
+            (self.records[at].node, result.is_some_and(|it| it.reply >= Reply::Busy));
+        if purpose == Some(Purpose::Recovery) && has_answered {
+            let neighbours =
+                self.records.iter_mut().filter(|it| it.node == node && it.out().is_some());
+            neighbours.filter(|it| matches!(it.next_round(), Some((Purpose::Recovery, Some(at))) if at <= now)).for_each(Record::end_pause);
+        }
     }
 
     /// The addresses whose routes are worth watching.
     pub fn routed(&self) -> impl Iterator<Item = IpAddr> {
-        let is_watched = |it: &&Record| it.is_in_use() && it.answered >= Answered::Reset;
+        let is_watched = |it: &&Record| it.is_in_use() && it.answered != Answered::NotProbed;
         self.records.iter().filter(is_watched).map(|record| record.address.0)
     }
 
@@ -149,7 +157,8 @@ impl Health {
             for record in self.records[first..].iter_mut().take_while(|it| it.address.0 == *ip) {
                 let old = record.next_hop.replace(*next_hop);
                 if old.map_or(*next_hop == NextHop::default(), |old| old != *next_hop) {
-                    record.suspect_at_once();
+                    record.want(Purpose::Suspicion);
+                    record.end_pause();
                     self.due = Some(now);
                 }
             }
@@ -209,8 +218,7 @@ impl Health {
             }
         }
         for record in self.records.iter_mut().filter(|it| it.is_in_use() && it.out().is_none()) {
-            let is_probed_now = record.case.as_ref().is_some_and(|case| case.running.is_some());
-            if !is_probed_now && is_beside_silent(record.address.0, record.node) {
+            if !record.is_probed_now() && is_beside_silent(record.address.0, record.node) {
                 record.want(Purpose::NodeCheck);
             }
         }
@@ -242,7 +250,8 @@ impl Health {
             let silent_since = |record: &Record| {
                 record.out().filter(|out| out.symptom != Symptom::Refusal).map(|out| out.since)
             };
-            let witnesses = there().filter(|it| it.answered >= Answered::Reset).map(silent_since);
+            let witnesses = there().filter(|it| it.is_witness()).map(silent_since);
+            let is_checked = there().all(|it| it.answered != Answered::NotProbed);
             let last_answer = there().filter_map(|it| it.case.as_ref()?.last_answer).max();
             let is_dead =
                 witnesses.clone().all(|it| it.is_some()) && witnesses.max().flatten() > last_answer;
@@ -250,7 +259,7 @@ impl Health {
                 let Some(case) = &mut record.case else { continue };
                 if !is_dead {
                     case.out.take_if(|out| out.symptom == Symptom::NodeSilence);
-                } else if record.answered == Answered::Never && case.is_failing {
+                } else if is_checked && record.answered == Answered::Never && case.is_failing {
                     case.out.get_or_insert(Out::new(Symptom::NodeSilence, now));
                 }
             }
@@ -262,8 +271,10 @@ impl Health {
         if !self.due.is_some_and(|at| step.is_due(at)) {
             return;
         }
-        // This step only collects the times that are asked about.
-        let (mut timers, mut running, mut due) = (Step::new(step.now), [0; 4], Vec::new());
+        // `timers` is a scratch step, which finds the earliest of the times that are asked about.
+        let (mut timers, mut running, mut due) =
+            (Step::new(step.now), [0; MAX_ROUNDS.len()], Vec::new());
+        let mut doubted_nodes = Vec::new();
         for (index, record) in self.records.iter_mut().enumerate().filter(|it| it.1.case.is_some())
         {
             if let Link::UpSince(since) = link
@@ -276,6 +287,12 @@ impl Health {
                 && record.case_ends_at(step.now).is_some_and(|at| timers.is_due(at))
             {
                 record.case = None;
+            }
+            if let (Some(node), Some(case)) = (record.node, &mut record.case)
+                && std::mem::take(&mut case.needs_witness)
+                && !doubted_nodes.contains(&node)
+            {
+                doubted_nodes.push(node);
             }
             if let Some(purpose) = record.case.as_ref().and_then(|case| case.running) {
                 running[purpose as usize] += 1;
@@ -291,7 +308,28 @@ impl Health {
             }
         }
         self.due = timers.deadline;
+        if self.call_witnesses(doubted_nodes) {
+            self.due = Some(step.now);
+            return self.advance(link, step);
+        }
         self.due.inspect(|at| _ = step.is_due(*at));
+    }
+
+    /// Flows fail to an endpoint that cannot be probed, so one of its neighbours must show whether the
+    /// node lives. Returns whether any is to be probed.
+    fn call_witnesses(&mut self, nodes: Vec<NonZeroU32>) -> bool {
+        let mut has_called = false;
+        for node in nodes {
+            let is_witness =
+                |it: &&mut Record| it.node == Some(node) && it.is_witness() && it.out().is_none();
+            if let Some(witness) =
+                self.records.iter_mut().find(is_witness).filter(|it| !it.is_probed_now())
+            {
+                witness.want(Purpose::Suspicion);
+                has_called = true;
+            }
+        }
+        has_called
     }
 
     /// For standby. Only which endpoints have answered is kept.
@@ -302,7 +340,7 @@ impl Health {
 
     /// How many endpoints in use have answered a probe, so that their silence would count.
     pub fn answered(&self) -> usize {
-        self.routed().count()
+        self.records.iter().filter(|record| record.is_witness()).count()
     }
 
     /// The endpoints in use that have never answered a probe.

@@ -102,8 +102,11 @@ impl Holding {
             || has_lasted(outage.node_watched_since, timers::NODE_CATCHES_UP)
             || (contact.is_node_denied && has_lasted(up_since, timers::NODE_CATCHES_UP));
         let is_link_settled = has_lasted(up_since, timers::HOLD_SETTLES);
+        let is_node_gone = contact.is_node_denied || cluster.node().is_none_or(|it| it.is_deleted);
         if is_link_settled
-            && (!outage.was_node_lost || has_lasted(outage.node_ready_since, timers::HOLD_SETTLES))
+            && (!outage.was_node_lost
+                || is_node_gone
+                || has_lasted(outage.node_ready_since, timers::HOLD_SETTLES))
         {
             self.outage = None;
             return !std::mem::take(&mut self.held).is_empty();

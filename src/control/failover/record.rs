@@ -26,6 +26,8 @@ pub struct Record {
     round_trip_millis: u16,
     /// `None` until its route has been looked up.
     pub next_hop: Option<NextHop>,
+    /// Whether this node has ever had a route to it. Pods may have one where the node has none.
+    had_route: bool,
     /// How often real traffic has been tried since it last answered a probe.
     retries: u8,
     /// `None` while the endpoint needs no attention.
@@ -49,8 +51,11 @@ pub enum Purpose {
     Suspicion,
     /// Another endpoint of its node has gone silent.
     NodeCheck,
+    /// It is left out, and has begun to answer again.
+    Confirmation,
+    /// It is left out, and silent.
     Recovery,
-    /// To learn whether it answers probes at all.
+    /// It has carried a flow, and we want to learn whether it answers probes at all.
     Greeting,
 }
 
@@ -64,6 +69,8 @@ pub struct Case {
     last_tcp_answer: Option<Instant>,
     /// Whether the last sign of it was a bad one. This matters only if it has never answered a probe.
     pub is_failing: bool,
+    /// Whether it cannot be probed, and a flow has failed since another on its node was last asked.
+    pub needs_witness: bool,
     pub out: Option<Out>,
 }
 
@@ -96,6 +103,7 @@ impl Record {
             has_answered_a_flow: false,
             round_trip_millis: 0,
             next_hop: None,
+            had_route: false,
             retries: 0,
             case: None,
         }
@@ -109,7 +117,7 @@ impl Record {
         self.role.is_some_and(|role| role != Role::Unready)
     }
 
-    /// Whether probes have shown all that they can. If not, the endpoint is greeted now and then.
+    /// Whether probes have shown all that they can. If not, its flows cause another now and then.
     pub fn is_fully_probed(&self) -> bool {
         self.answered >= if self.serves_tcp { Answered::Accepted } else { Answered::Reset }
     }
@@ -128,7 +136,7 @@ impl Record {
         match self.role {
             None | Some(Role::Unready) => self.case = None,
             role if role == old => {}
-            // The doubt that made its silence count is gone.
+            // It is no longer held or at an old address, so its silence counts no more.
             Some(Role::Serving) if old >= Some(Role::Held) && self.answered < Answered::Reset => {
                 self.case = None
             }
@@ -137,10 +145,18 @@ impl Record {
         }
     }
 
-    /// The route has changed, which does not have to wait for the pause between rounds.
-    pub fn suspect_at_once(&mut self) {
-        self.want(Purpose::Suspicion);
+    /// Lets the next round begin at once, and before those of its kind that have been waiting.
+    pub fn end_pause(&mut self) {
         self.case.iter_mut().filter(|it| it.running.is_none()).for_each(|it| it.last_began = None);
+    }
+
+    pub fn is_probed_now(&self) -> bool {
+        self.case.as_ref().is_some_and(|case| case.running.is_some())
+    }
+
+    /// Whether its silence says something about its node.
+    pub fn is_witness(&self) -> bool {
+        self.is_in_use() && self.answered >= Answered::Reset
     }
 
     pub fn sighted(&mut self, flow: &Sighting, now: Instant) {
@@ -158,9 +174,8 @@ impl Record {
         {
             self.want(Purpose::Greeting);
         }
-        let is_probed_now = self.case.as_ref().is_some_and(|case| case.running.is_some());
         if !flow.is_answered
-            && !is_probed_now
+            && !self.is_probed_now()
             && (self.answered >= Answered::Reset || self.is_doubted())
         {
             self.want(Purpose::Suspicion);
@@ -168,37 +183,43 @@ impl Record {
         let Some(case) = &mut self.case else { return };
         if !flow.is_answered {
             case.is_failing |= case.last_answer < Some(flow.began);
+            case.needs_witness |= self.answered <= Answered::Never && case.out.is_none();
             return;
         }
         case.is_failing = false;
         case.last_answer = case.last_answer.max(Some(flow.began));
         case.last_tcp_answer = case.last_tcp_answer.max(flow.is_tcp.then_some(flow.began));
         if case.out.is_some_and(|out| case.contradicts(out)) {
-            case.out = None;
+            (case.out, case.wanted) = (None, Some(Purpose::Suspicion));
         }
     }
 
+    /// Whether its silence counts even though it has never answered a probe.
     fn is_doubted(&self) -> bool {
-        self.role >= Some(Role::Held)
+        let denies_this_node = self.answered == Answered::Never && self.has_answered_a_flow;
+        self.role >= Some(Role::Held) && !denies_this_node
     }
 
     /// The round that this endpoint needs next, if any, and when that may begin.
     pub fn next_round(&self) -> Option<(Purpose, Option<Instant>)> {
         let case = self.case.as_ref().filter(|case| case.running.is_none() && self.is_in_use())?;
         let is_awaited = self.role == Some(Role::NewAddress) && !self.is_fully_probed();
-        let purpose =
-            if case.out.is_some() || is_awaited { Purpose::Recovery } else { case.wanted? };
+        let purpose = match case.out {
+            Some(Out { answers_since: None, .. }) => Purpose::Recovery,
+            _ if case.out.is_some() || is_awaited => Purpose::Confirmation,
+            _ => case.wanted?,
+        };
         Some((purpose, case.last_began.map(|at| at + timers::ROUND_EVERY)))
     }
 
     pub fn begin_round(&mut self, purpose: Purpose, now: Instant) -> Round {
-        let is_silent = self.out().is_some_and(|out| out.answers_since.is_none());
+        let is_failing = self.case.as_ref().is_some_and(|case| case.is_failing);
         let (tries, least) = match purpose {
             // One connection attempt is enough here, since the kernel repeats its SYN after a second.
-            Purpose::Recovery if is_silent && self.role != Some(Role::NewAddress) => {
-                (1, timers::LONG_ROUND)
+            Purpose::Recovery => (1, timers::LONG_ROUND),
+            Purpose::Greeting if !is_failing || self.answered != Answered::NotProbed => {
+                (TRIES, timers::LONG_ROUND)
             }
-            Purpose::Greeting => (TRIES, timers::LONG_ROUND),
             _ => (TRIES, timers::ROUND),
         };
         let window = (self.round_trip() * 4).max(least);
@@ -229,7 +250,9 @@ impl Record {
         now: Instant,
     ) {
         let (RoundResult { reply, round_trip, next_hop }, before) = (result, self.answered);
-        self.next_hop = Some(next_hop);
+        let is_doubted = self.is_doubted();
+        (self.next_hop, self.had_route) =
+            (Some(next_hop), self.had_route || reply != Reply::NoRoute);
         self.answered = before.max(match reply {
             Reply::Accepted => Answered::Accepted,
             Reply::Reset | Reply::Busy => Answered::Reset,
@@ -238,14 +261,14 @@ impl Record {
         if reply >= Reply::Busy {
             self.round_trip_millis = round_trip.min(timers::LONG_ROUND).as_millis() as u16;
         }
-        let is_trusted = |least| before >= least || self.is_doubted();
+        let is_trusted = |least| before >= least || is_doubted;
         let symptom = match reply {
             Reply::Reset if self.serves_tcp && is_trusted(Answered::Accepted) => Symptom::Refusal,
             Reply::Accepted | Reply::Reset | Reply::Busy => return self.passed(case, now),
             _ if self.role == Some(Role::OldAddress) => Symptom::OldAddress,
+            Reply::NoRoute if self.had_route || is_trusted(Answered::Reset) => Symptom::NoRoute,
             _ if !is_trusted(Answered::Reset) => Symptom::NodeSilence,
-            Reply::NoRoute => Symptom::NoRoute,
-            Reply::Silence | Reply::Unreachable => Symptom::Silence,
+            _ => Symptom::Silence,
         };
         let is_alike =
             |out: &Out| (out.symptom == Symptom::Refusal) == (symptom == Symptom::Refusal);
@@ -262,8 +285,7 @@ impl Record {
             case.out = Some(out);
         } else {
             // Silence is no news from an endpoint that serves its clients and denies this node.
-            let is_news = !self.has_answered_a_flow || reply == Reply::NoRoute;
-            case.is_failing |= is_news && purpose == Purpose::NodeCheck;
+            case.is_failing |= !self.has_answered_a_flow && purpose == Purpose::NodeCheck;
         }
     }
 

@@ -1,7 +1,7 @@
 //! Tells the operator what failover does: a log line for each change, and an event after an outage.
 
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use log::Level;
 use model::failover::{Fact, Finding};
@@ -74,8 +74,8 @@ pub struct Report {
 
 struct Outage {
     began: Instant,
-    /// For how long the API server was away, if it was.
-    without_server: Option<Duration>,
+    /// When the API server was first and last seen to be away, if it was.
+    without_server: Option<(Instant, Instant)>,
     counts_before: [u64; FINDING_KINDS.len()],
 }
 
@@ -114,7 +114,7 @@ impl Report {
 
     pub fn server_is_away(&mut self, since: Instant, now: Instant) {
         let outage = self.outage(since);
-        outage.without_server = Some(now - outage.began);
+        outage.without_server.get_or_insert((since, now)).1 = now;
     }
 
     /// An outage of the API server is over when the link has held for a while, and any other when
@@ -129,7 +129,7 @@ impl Report {
         let count = |kind: usize| self.counts[kind] - outage.counts_before[kind];
         let (left_out, held, moved) = (count(0) + count(2), count(1), count(3));
         let (what, length) = match outage.without_server {
-            Some(length) => ("the API server could not be reached", length),
+            Some((first, last)) => ("the API server could not be reached", last - first),
             None => ("endpoints were out of reach", step.now - outage.began),
         };
         let message = format!(

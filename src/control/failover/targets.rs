@@ -21,7 +21,7 @@ pub struct Target<'a> {
     pub role: Role,
 }
 
-/// Why an address is of interest. Of several reasons, the last counts.
+/// Why an address is of interest. Of several reasons, the one that is listed last here counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     /// The endpoint gets no traffic, so it is not probed. What is known of it is kept.
@@ -101,12 +101,15 @@ impl<'a> Targets<'a> {
 
     /// Where a local endpoint's pod has moved to, and whether another pod has the endpoint's address.
     fn locate(&self, endpoint: &Endpoint) -> (Option<IpAddr>, bool) {
-        let (all, Some(pod)) = (self.pod_addresses, endpoint.pod) else { return (None, false) };
+        let (all, pod @ Some(_)) = (self.pod_addresses, endpoint.pod) else { return (None, false) };
         let own = || all.iter().filter(move |it| it.pod == pod);
         if own().any(|it| it.ip == endpoint.ip) {
             return (None, false);
         }
-        let is_anothers = |ip| all.iter().any(|it| it.ip == ip && it.pod != pod);
+        // A pod without a UID may be the endpoint's own, unless that has a record too.
+        let is_another =
+            |it: &PodAddress| it.pod != pod && (it.pod.is_some() || own().next().is_some());
+        let is_anothers = |ip| all.iter().any(|it| it.ip == ip && is_another(it));
         let family = Family::of(endpoint.ip);
         let new = own().find(|it| it.is_primary && family.holds(it.ip) && !is_anothers(it.ip));
         (new.map(|it| it.ip), is_anothers(endpoint.ip))

@@ -15,7 +15,9 @@ use crate::run::Run;
 use crate::time::{millis, seconds};
 use crate::world::{Board, World};
 
-const EPISODES: [(&str, fn(&mut Run)); 10] = [
+type Episode = fn(&mut Run);
+
+const EPISODES: [(&str, Episode); 10] = [
     ("a node dies", |run| run.lose_path(Path::Dead)),
     ("a route is withdrawn", |run| run.lose_path(Path::NoRoute)),
     ("a path is slow and lossy", |run| run.lose_path(Path::Slow)),

@@ -189,7 +189,7 @@ impl Site {
     /// What libcni's cache holds.
     fn pod_addresses(&self) -> Vec<PodAddress> {
         let address =
-            |uid: &str, ip| Some(PodAddress { pod: PodId::of(uid)?, ip, is_primary: true });
+            |uid: &str, ip| Some(PodAddress { pod: Some(PodId::of(uid)?), ip, is_primary: true });
         let local = self.pods.iter().filter(|pod| pod.node == 0);
         let stranger = self.stranger.and_then(|(ip, _)| address("stranger", ip));
         local.filter_map(|pod| address(&pod.uid, pod.ip)).chain(stranger).collect()
