@@ -115,6 +115,11 @@ impl SeriesTable {
     /// Takes the outcome of a [`Next::Write`].
     pub fn wrote(&mut self, written: &Series, outcome: Result<(), Cause>, now: Instant) {
         let is_settled = match outcome {
+            // A server that has just come back forbids everything until it has loaded its roles.
+            Err(Cause::Forbidden) if self.retry.is_some() => {
+                self.refusals += 1;
+                self.refusals >= MAX_REFUSALS
+            }
             Err(Cause::Status(429 | 500.., _) | Cause::BadReply | Cause::Truncated) => {
                 self.refusals += 1;
                 self.refusals == MAX_REFUSALS

@@ -3,7 +3,7 @@
 //! A list is asked for in one piece and with kube-proxy's selector, because YurtHub replaces its
 //! offline cache with whatever a list returns. The reply is streamed, so its size costs no memory.
 
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::time::{Duration, Instant};
 
 use model::objects::Kind;
@@ -133,6 +133,10 @@ impl<S: FnMut(Update)> Watcher<S> {
                 Ok(metadata) => metadata,
                 Err(_) if body.limit() == 0 => return Err(malformed(&"larger than 512 MiB")),
                 Err(error @ stream::Error::Malformed(_)) => return Err(malformed(&error)),
+                // Pages would not help over a link that has died.
+                Err(stream::Error::Io(error)) if error.kind() == ErrorKind::TimedOut => {
+                    return Err(session.named(Cause::Unreachable.because(error)));
+                }
                 Err(cut) => return Err(session.named(Cause::Truncated.because(cut))),
             };
             finish(&mut body);

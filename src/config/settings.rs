@@ -80,7 +80,7 @@ impl Config {
             state_dir: v.path("state-dir"),
             service_routes: v.switch("service-routes"),
             failover: v.switch("failover"),
-            ipvs_excluded: cidrs(v, "ipvs-exclude-cidrs")?,
+            ipvs_excluded: ranges_or_addresses(v, "ipvs-exclude-cidrs")?,
         };
         Ok(Config { values, settings })
     }
@@ -183,6 +183,13 @@ fn node_port_addresses(values: &Values) -> Result<NodePortAddresses, Error> {
 fn cidrs(values: &Values, key: &str) -> Result<Vec<IpNet>, Error> {
     let invalid = |text| values.invalid(key, text, "a range such as 10.244.0.0/16");
     values.list(key).map(|text| net::parse_cidr(text).ok_or_else(|| invalid(text))).collect()
+}
+
+/// kube-proxy checks this list only in IPVS mode, so a config may have a bare address in it.
+fn ranges_or_addresses(values: &Values, key: &str) -> Result<Vec<IpNet>, Error> {
+    let parse = |text| net::parse_cidr(text).or_else(|| net::parse_ip(text).map(IpNet::from));
+    let invalid = |text| values.invalid(key, text, "a range such as 10.244.0.0/16");
+    values.list(key).map(|text| parse(text).ok_or_else(|| invalid(text))).collect()
 }
 
 /// Checks an interface name. It is the only free text that is written into a rule, so few

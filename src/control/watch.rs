@@ -27,6 +27,8 @@ const FAILURES_OF_AN_OUTAGE: usize = 2;
 const POLL_EVERY: Duration = Duration::from_secs(20);
 /// The server cuts a reply off after 60 s, so a list that broke off later than this was too slow.
 const SLOW_LIST: Duration = Duration::from_secs(55);
+/// A gateway may allow less time, so this many lists in a row that broke off were too slow as well.
+const CUT_LISTS: usize = 4;
 /// Two silences that differ by less than this were ended by the same timer.
 const SAME_SILENCE: Duration = Duration::from_millis(500);
 
@@ -134,7 +136,9 @@ impl Reconnects {
         self.request = match (request, outcome) {
             (Request::Watch(from, least), outcome) => self.after_watch(from, least, outcome),
             (_, Ok(Outcome::At(version))) => Request::Watch(version, Server::Other),
-            (_, Err(Cause::Truncated)) if took >= SLOW_LIST => Request::ListInPages,
+            (_, Err(Cause::Truncated)) if took >= SLOW_LIST || self.failed_others >= CUT_LISTS => {
+                Request::ListInPages
+            }
             (same, _) => same,
         };
         wait.max(Duration::from_secs(asked_for.into()).mul_f64(1.0 + jitter / 2.0))
@@ -227,7 +231,8 @@ impl Reconnects {
         if may_have_restarted && self.has_watched {
             self.restarts.suspect();
         }
-        let closed_before = self.closed_after.take();
+        // The list after a close does not change how the balancer treats the next connection.
+        let closed_before = self.closed_after.take_if(|_| outcome != Ok(Outcome::Restarted));
         let (version, least) = match outcome {
             Ok(Outcome::At(version)) => (version, Server::Unknown),
             Ok(Outcome::Closed(version, silence)) => {

@@ -186,6 +186,12 @@ fn a_balancer_that_closes_connections_or_loses_its_link_costs_no_list() {
     let for_a_start = wire_bytes();
     balancer.close(3);
     lab.settle();
+    // The Node's watch must be back too, or the next close could cut its handshake short.
+    let mut node = objects::node(NODE1);
+    node["spec"]["taints"] =
+        serde_json::json!([{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]);
+    lab.put(&node);
+    proxy.comes_to_answer(503);
 
     balancer.lose_server(true);
     balancer.close(3);

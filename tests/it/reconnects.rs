@@ -63,6 +63,16 @@ fn each_outcome_leads_to_the_right_request_for_this_kind_and_the_others() {
         (vec![(20, closed("2", 20)), (50, closed("3", 12))], watch("3", Unknown), false),
         (vec![(20, closed("2", 20)), healthy(), (20, closed("3", 20))], watch("3", Unknown), false),
         (vec![(20, closed("2", 20)), (20, closed("3", 20)), (0, GONE)], watch("3", Same), false),
+        (
+            vec![
+                (20, closed("2", 20)),
+                (0, Ok(Outcome::Restarted)),
+                (0, at("3")),
+                (20, closed("3", 20)),
+            ],
+            watch("3", Other),
+            true,
+        ),
         (vec![(29, broken("2"))], watch("2", Same), false),
         (vec![(29, broken("2")), (30, GONE), (30, GONE), busy()], watch("2", Same), false),
         (vec![(29, broken("2")), (0, Ok(Outcome::Restarted))], Request::List, true),
@@ -99,13 +109,15 @@ fn a_restart_that_every_kind_notices_costs_each_one_list() {
 }
 
 #[test]
-fn lists_are_paged_only_while_they_outlast_the_servers_time_limit() {
+fn lists_are_paged_only_while_they_outlast_a_time_limit() {
     let mut watcher = Watcher::new(&Restarts::default());
     let (expired, cut) = ((100, Ok(Outcome::Expired)), Err(Cause::Truncated));
     assert_eq!(watcher.after([expired.clone(), (31, cut.clone())]), Request::List);
     assert_eq!(watcher.after([(61, cut)]), Request::ListInPages);
     assert_eq!(watcher.after([(0, GONE)]), Request::ListInPages);
     assert_eq!(watcher.after([(200, at("2")), expired]), Request::List);
+    assert_eq!(watcher.after(vec![(30, Err(Cause::Truncated)); 3]), Request::List);
+    assert_eq!(watcher.after([(30, Err(Cause::Truncated))]), Request::ListInPages);
 }
 
 #[test]
@@ -157,7 +169,7 @@ fn what_retrying_cannot_cure_is_tried_every_30_to_60_seconds() {
     for requests in
         of_lists.map(|cause| play(|_| Err(cause))).into_iter().chain(of_watches.map(watch_only))
     {
-        let gaps = late_gaps(&requests, |request| *request == Request::List);
+        let gaps = late_gaps(&requests, |request| !matches!(request, Request::Watch(..)));
         assert!(gaps.len() > 8 && gaps.iter().all(|gap| (30..=60).contains(gap)), "{requests:?}");
         assert!(requests.len() < 50, "{requests:?}");
     }
