@@ -2,6 +2,7 @@
 
 use edge_kube_proxy::api::file::{Reader, as_lists};
 use edge_kube_proxy::config::{self, Invocation};
+use model::failover::{Fact, Finding, Symptom};
 use model::net::{Family, parse_cidr, parse_ip};
 use model::objects::{Kind, Policy};
 use model::source::{Cause, Item, Update};
@@ -28,6 +29,15 @@ fn node_config(cluster: &Cluster) -> NodeConfig {
     NodeConfig::new(Family::V4, &config::load(&flags).unwrap().0, cluster.node(), &Host::default())
 }
 
+/// The last digits of the addresses that get traffic under each policy.
+fn chosen(cluster: &Cluster) -> [String; 2] {
+    let node_config = node_config(cluster);
+    let plan = PortPlan::all(cluster, "default/dns", &node_config).remove(0);
+    [Policy::Cluster, Policy::Local].map(|policy| {
+        plan.chosen(policy).map(|b| b.address.ip().to_string().split_off(7)).collect()
+    })
+}
+
 #[test]
 fn endpoints_are_chosen_by_readiness_place_and_hints() {
     const ENDING: &str = "conditions: {ready: false, terminating: true}";
@@ -50,13 +60,56 @@ fn endpoints_are_chosen_by_readiness_place_and_hints() {
         let cluster = dns(&format!(
             "{{addresses: [10.0.0.1], nodeName: me, {first}}}, {{addresses: [10.0.0.2], nodeName: b, {second}}}"
         ));
-        let node_config = node_config(&cluster);
-        let plan = PortPlan::all(&cluster, "default/dns", &node_config).remove(0);
-        let last_digits = |policy| {
-            plan.chosen(policy).map(|b| b.address.ip().to_string().split_off(7)).collect::<String>()
-        };
-        let chosen = (last_digits(Policy::Cluster), last_digits(Policy::Local));
-        assert_eq!(chosen, (cluster_set.into(), local_set.into()), "{first} / {second}");
+        assert_eq!(chosen(&cluster), [cluster_set, local_set], "{first} / {second}");
+    }
+}
+
+#[test]
+fn failover_takes_the_first_group_that_is_not_empty() {
+    // A word for each endpoint, of which the first is local. A pod that has moved is at `.9`.
+    for (words, cluster_set, local_set) in [
+        ("ready ready,silent", "1", "1"),
+        ("ready,silent ready,silent", "12", "1"),
+        ("ready,silent ready", "2", "1"),
+        ("ready,here,silent ready,there", "2", "1"),
+        ("ready,here,silent ready,there,silent", "1", "1"),
+        ("ready,refuses ready", "12", "1"),
+        ("ending ready,silent", "1", "1"),
+        ("ending,silent ready,silent", "2", "1"),
+        ("held ready", "2", "1"),
+        ("held ending ready,silent", "2", "1"),
+        ("held held ready,silent", "12", "1"),
+        ("held,silent held,silent", "", ""),
+        ("held,moved,silent ready,silent", "9", "9"),
+        ("ready,moved,silent ready", "2", "9"),
+        ("unready,moved", "", ""),
+        ("ready,reassigned ready,silent", "2", ""),
+    ] {
+        let (mut endpoints, mut findings) = (Vec::new(), Vec::new());
+        for (number, words) in (1..).zip(words.split(' ')) {
+            let ip = std::net::IpAddr::from([10, 0, 0, number]);
+            let has = |word: &str| words.split(',').any(|it| it == word);
+            let (node, is_ending) = (if number == 1 { "me" } else { "b" }, has("ending"));
+            let zone = ["here", "there"].into_iter().find(|it| has(it)).unwrap_or_default();
+            endpoints.push(format!(
+                "{{addresses: [{ip}], nodeName: {node}, hints: {{forZones: [{{name: '{zone}'}}]}}, \
+                 conditions: {{ready: {}, serving: {}, terminating: {is_ending}}}}}",
+                has("ready"),
+                has("ready") || is_ending
+            ));
+            let facts = [
+                ("silent", Fact::LeftOut(53, Symptom::Silence)),
+                ("refuses", Fact::LeftOut(53, Symptom::Refusal)),
+                ("held", Fact::Held("default/dns".into())),
+                ("reassigned", Fact::Reassigned),
+                ("moved", Fact::Moved(53, [10, 0, 0, 9].into())),
+            ];
+            let facts = facts.into_iter().filter(|(word, _)| has(word));
+            findings.extend(facts.map(|(_, fact)| Finding { ip, pod: None, fact }));
+        }
+        let mut cluster = dns(&endpoints.join(", "));
+        cluster.set_findings(findings);
+        assert_eq!(chosen(&cluster), [cluster_set, local_set], "{words}");
     }
 }
 

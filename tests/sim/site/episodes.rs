@@ -17,12 +17,13 @@ use crate::world::{Board, World};
 
 type Episode = fn(&mut Run);
 
-const EPISODES: [(&str, Episode); 10] = [
+const EPISODES: [(&str, Episode); 11] = [
     ("a node dies", |run| run.lose_path(Path::Dead)),
     ("a route is withdrawn", |run| run.lose_path(Path::NoRoute)),
     ("a path is slow and lossy", |run| run.lose_path(Path::Slow)),
     ("a path flaps", Run::flap),
     ("a pod falls ill", Run::fall_ill),
+    ("a new policy hides a pod from this node", Run::hide_pod),
     ("a pod fails its readiness probe", Run::fail_readiness),
     ("this node is cut off", Run::cut_off),
     ("the link returns for a moment", Run::return_briefly),
@@ -130,6 +131,21 @@ impl Run {
         self.site().pods[index].condition = Condition::Working;
     }
 
+    /// No client of its own gets through at first, so only the retry with real traffic can tell.
+    fn hide_pod(&mut self) {
+        let index = self.draw_pod(|pod| pod.node != 0 && SERVICES[pod.service].1 == Kind::Plain);
+        self.site().pods[index].condition = Condition::Dead;
+        self.live(seconds(5));
+        let mut site = self.site();
+        site.pods[index].condition = Condition::Guarded;
+        site.pods[index].failed_at = Some(self.world.clock.now() + seconds(50));
+        drop(site);
+        self.live(seconds(90));
+        self.site().pods[index].condition = Condition::Working;
+        // Its flows lead to a probe again within 30 s.
+        self.live(seconds(25));
+    }
+
     /// Lists the pods of `indexes` at their real addresses.
     fn list(&self, indexes: impl IntoIterator<Item = usize>, is_ready: bool) {
         let mut site = self.site();
@@ -187,9 +203,17 @@ impl Run {
         self.site().paths.fill(Path::Good);
         self.set_node_ready(Some(true));
         self.live(seconds(5));
-        self.list(all, true);
+        // One pod may have really failed meanwhile. Its hold must end.
+        let failed = (self.world.below(2) == 0).then(|| self.draw_pod(|_| true));
+        self.list(all.filter(|index| Some(*index) != failed), true);
+        if let Some(index) = failed {
+            let pod = &mut self.site().pods[index];
+            (pod.listed_at, pod.is_given_up) = (self.world.clock.now() + seconds(60), false);
+        }
         self.live(seconds(6));
         self.site().pods.iter_mut().for_each(|pod| pod.is_given_up = false);
+        self.live(seconds(if failed.is_some() { 60 } else { 0 }));
+        self.list(failed, true);
     }
 
     fn move_pod(&mut self) {

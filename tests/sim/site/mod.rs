@@ -51,6 +51,8 @@ enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Condition {
     Working,
+    /// A new NetworkPolicy drops this node's probes.
+    Guarded,
     BacklogFull,
     PortClosed,
     Dead,
@@ -207,6 +209,6 @@ impl Site {
 
 fn pod_ip(family: Family, node: usize, host: usize) -> IpAddr {
     family.address(
-        family.pick(0x0af4_1000, (0xfd44 << 112) + 0x1000) + (node << 8 | host + 2) as u128,
+        family.pick(0x0af4_1000, (0xfd44 << 112) + 0x1000) + ((node << 8) + host + 2) as u128,
     )
 }

@@ -29,7 +29,7 @@ pub(super) struct State {
 
 impl Site {
     pub(super) fn can_serve(&self, pod: &Pod) -> bool {
-        matches!(pod.condition, Condition::Working | Condition::BacklogFull)
+        matches!(pod.condition, Condition::Working | Condition::Guarded | Condition::BacklogFull)
             && matches!(self.paths[pod.node], Path::Good | Path::Slow)
     }
 
@@ -68,7 +68,7 @@ impl Site {
             let is_heard = |pod: &&Pod| match kind {
                 Kind::OneWayUdp => false,
                 Kind::DeniesSomeClients if pod.node != 0 && world.below(4) > 0 => false,
-                _ => pod.condition == Condition::Working,
+                _ => matches!(pod.condition, Condition::Working | Condition::Guarded),
             };
             let took = pod.filter(is_heard).and_then(|pod| self.round_trip(pod, world));
             if pod.is_some_and(|pod| !self.can_serve(pod) && pod.condition != Condition::PortClosed)
@@ -132,6 +132,7 @@ impl Site {
         let on_port = match pod.condition {
             _ if kind == Kind::DeniesTheNode && pod.node != 0 => return silence,
             _ if protocol_of(kind) == Protocol::Udp => Some(Reply::Reset),
+            Condition::Guarded => return silence,
             Condition::BacklogFull => None,
             Condition::PortClosed => Some(Reply::Reset),
             _ => Some(Reply::Accepted),
