@@ -120,7 +120,9 @@ impl Run {
     /// Call this while node1 is cut off. It ends the outage.
     fn give_the_web_pod_a_new_address(&mut self, client: &Namespace, route: &str) {
         let node1 = &self.cluster.nodes[0];
-        let files = "grep -l 'K8S_POD_NAME\",\"web-' /var/lib/cni/results/lab-*";
+        // libcni's results for the web pod. Those of a sandbox that has ended may still be there.
+        let files = r#"for file in $(grep -l 'K8S_POD_NAME","web-' /var/lib/cni/results/lab-*); do
+            if [ -e "$(grep -o '/var/run/netns/[a-z0-9-]*' $file | head -n 1)" ]; then echo $file; fi; done"#;
         let old = node1.sh(files);
         let sandbox = old.trim().split('-').nth(1).expect("a sandbox");
         node1.sh(&format!("ctr -n k8s.io tasks kill --signal KILL {sandbox}"));

@@ -132,8 +132,11 @@ fn a_policy_that_denies_some_clients_or_the_node_changes_nothing() {
     ];
     let mut traffic =
         || others.iter().for_each(|it| drop(it.clone().within(brief).begin_many(2)()));
-    changes_nothing(&proxy, 16.0, &mut traffic);
-    assert_eq!(proxy.metric(UNPROBEABLE), 2.0);
+    eventually("the guarded pod to be probed", || {
+        traffic();
+        proxy.metric(UNPROBEABLE) == 2.0
+    });
+    changes_nothing(&proxy, 12.0, &mut traffic);
     assert!(lab.command(&["doctor"]).ok().contains("cannot be probed"));
     assert!(lab.command(&["explain", "guarded"]).ok().contains("never answered a probe"));
 
@@ -263,6 +266,8 @@ fn a_dead_pod_condemns_nothing_else_and_the_last_endpoint_stays() {
 fn a_withdrawn_route_is_noticed_without_any_flow_and_at_rest_nothing_is_sent() {
     let lab = plain_lab();
     let (proxy, _, trip) = with_web(&lab, &[]);
+    // By then the last flows have been looked at.
+    lab.wait_for_two_polls(&proxy);
     let rounds = proxy.metric(ROUNDS);
     sh("ip link add idle type veth; ip link delete idle");
     lab.wait_for_two_polls(&proxy);
