@@ -33,6 +33,7 @@ check_native() {
     start
     check "it starts again" eventually is_healthy
     expect "this kernel lists every rule as it was written, so the restart writes nothing" wrote_nothing
+    check_failover
     check_upkeep
 
     expect "nft prints the table and loads it again" loads_again

@@ -30,3 +30,11 @@ items:
   - kind: Service
     metadata: {name: empty}
     spec: {clusterIP: 10.96.0.13, ports: [{port: 80}]}
+  - kind: Service
+    metadata: {name: failover}
+    spec: {clusterIP: 10.96.0.14, ports: [{port: 80}]}
+  - kind: Endpoints
+    metadata: {name: failover}
+    subsets:
+      - ports: [{port: 8081}]
+        addresses: [{ip: 10.244.1.12, nodeName: board}, {ip: 10.244.1.13, nodeName: other}]

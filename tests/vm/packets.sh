@@ -7,6 +7,8 @@
 . /lab/tools.sh
 # shellcheck source=tests/vm/native.sh
 . /lab/native.sh
+# shellcheck source=tests/vm/failover.sh
+. /lab/failover.sh
 PATH="/lab:$PATH"
 modules="/lib/modules/$(uname -r)"
 dmesg -c >/dev/null
@@ -56,7 +58,7 @@ check_probe() {
         probe
     fi
     expect "the probe says $verdict, on $backend" probe_was_right
-        probe as_under_the_unit
+    probe as_under_the_unit
     expect "it says the same without CAP_SYS_ADMIN" probe_was_right
     if "$iptables" -t nat -A OUTPUT -p 254 -j RETURN 2>/dev/null; then
         probe as_under_the_unit
@@ -184,6 +186,7 @@ check_backend() {
         uses_recent() { iptables-legacy-save -t nat | grep -q -e '-m recent'; }
         check "xt_recent is used as soon as it is installed" eventually uses_recent
     fi
+    check_failover
     check_upkeep
 
     # Beside kubelet, cleanup would spare KUBE-FIREWALL, which they share.
@@ -243,7 +246,11 @@ if ! { ip link add trial type bridge && ip link del trial && ip link add trial t
 fi
 ip link del trial
 build_node
-echo b >/tmp/b
+for pod in b c; do
+    echo $pod >/tmp/$pod
+    # The backlog of busybox's nc is too short for clients that come at once.
+    ip netns exec $pod socat -U TCP4-LISTEN:8081,fork,backlog=128 OPEN:/tmp/$pod &
+done
 ip netns exec b socat -U SCTP4-LISTEN:9090,fork OPEN:/tmp/b 2>/dev/null &
 without_sockets=""
 modprobe -q sctp || [ -d /proc/net/sctp ] || without_sockets=sctp

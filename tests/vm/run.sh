@@ -59,7 +59,7 @@ boot() {
     kernel="$base/kernel" initrd="$base/initrd"
     [ "$1" != armv7 ] || initrd="$(debian "$suite" armv7)/initrd" program=dist/edge-kube-proxy-armv7
     mkdir -p "$lab"
-    cp tests/vm/{boards,init.sh,node.sh,tools.sh,packets.sh,native.sh,systemd.sh,ipvs.sh,objects.yaml} "$lab"
+    cp tests/vm/{boards,init.sh,node.sh,tools.sh,packets.sh,native.sh,failover.sh,systemd.sh,ipvs.sh,objects.yaml} "$lab"
     install -m 755 "$program" "$lab/edge-kube-proxy"
     [ "$1" != systemd ] || copy_package "$lab/package.deb"
     if [ "$1" = own ] && [ -n "${KERNEL:-}" ]; then

@@ -24,7 +24,7 @@ mkdir -p /etc/systemd/system/$unit.d
 printf '[Service]\nWatchdogSec=10\n' >/etc/systemd/system/$unit.d/short-watchdog.conf
 systemctl daemon-reload
 systemctl restart $unit
-check "the status line counts Services" eventually says "^4 IPv4 and 1 IPv6 Services on iptables-legacy$"
+check "the status line counts Services" eventually says "^5 IPv4 and 1 IPv6 Services on iptables-legacy$"
 check "the sandbox permits modules, rules and routes" answers a a 10.96.0.12
 check "it permits sysctls" grep -qx 86400 /proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established
 doctor_is_content() { edge-kube-proxy doctor | tee /tmp/proxy.log | grep -q "No findings"; }

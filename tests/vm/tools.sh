@@ -73,10 +73,14 @@ END
     takes "$(tool "$1" ip6tables)" nat OUTPUT -j DNAT --to-destination fd00::9 || printf 'ip6table_nat '
     modprobe -q br_netfilter
     [ -d /proc/sys/net/bridge ] || printf 'br_netfilter '
-    # An empty request for conntrack's statistics, whose reply is of the same type unless it fails.
+    has_conntrack_netlink || printf 'nf_conntrack_netlink '
+}
+
+# An empty request for conntrack's statistics, whose reply is of the same type unless it fails.
+has_conntrack_netlink() {
     printf '\24\0\0\0\5\1\1\0\0\0\0\0\0\0\0\0\0\0\0\0' |
         socat - SOCKET-SENDTO:16:3:12:x00000000000000000000 2>/dev/null | od -An -tx1 -j4 -N2 |
-        grep -q '05 01' || printf 'nf_conntrack_netlink '
+        grep -q '05 01'
 }
 
 # rules_in BACKEND...  Every rule and every chain that is not built in, except for kubelet's.
