@@ -182,7 +182,8 @@ impl Record {
         }
         let Some(case) = &mut self.case else { return };
         if !flow.is_answered {
-            case.is_failing |= case.last_answer < Some(flow.began);
+            // Flows that were sampled together have the same time, and the death may lie between them.
+            case.is_failing |= case.last_answer <= Some(flow.began);
             case.needs_witness |= self.answered <= Answered::Never && case.out.is_none();
             return;
         }
@@ -328,5 +329,18 @@ impl Case {
     fn contradicts(&self, out: Out) -> bool {
         let is_refusal = out.symptom == Symptom::Refusal;
         (if is_refusal { self.last_tcp_answer } else { self.last_answer }) >= Some(out.since)
+    }
+}
+
+#[test]
+fn a_flow_that_fails_counts_unless_a_later_one_was_answered() {
+    let (endpoint, now) = (std::net::SocketAddr::from(([10, 0, 0, 1], 80)), Instant::now());
+    let flow =
+        |began, is_answered| Sighting { endpoint, is_tcp: true, began, age: LOOKS[1], is_answered };
+    for (answered_at, is_failing) in [(now, true), (now + LOOKS[0], false)] {
+        let mut record = Record::new((endpoint.ip(), endpoint.port()), None, Answered::Never);
+        record.sighted(&flow(answered_at, true), now + LOOKS[1]);
+        record.sighted(&flow(now, false), now + LOOKS[1]);
+        assert_eq!(record.case.unwrap().is_failing, is_failing);
     }
 }
