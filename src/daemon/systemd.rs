@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::logging::printable;
 use crate::status::Shared;
@@ -18,19 +18,18 @@ pub async fn keep_informed(shared: &Shared) -> Infallible {
     while shared.status().control.is_checking_source() {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
-    let (mut told, mut unfed) = (String::new(), Duration::ZERO);
+    let (mut told, mut fed) = (String::new(), Instant::now());
     loop {
         let summary = printable(&shared.status().summary());
-        if summary != told || unfed + pause > feed_every {
+        if summary != told || fed.elapsed() + pause > feed_every {
             // We report ready at once, because a boot must not wait for an API server that may be
             // down.
             let message = format!("READY=1\nWATCHDOG=1\nSTATUS={summary}\n");
             if socket.send_to_addr(message.as_bytes(), &address).is_ok() {
-                (told, unfed) = (summary, Duration::ZERO);
+                (told, fed) = (summary, Instant::now());
             }
         }
         tokio::time::sleep(pause).await;
-        unfed += pause;
     }
 }
 

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
 use edge_kube_proxy::host::tcp_listeners::{self, TcpListener};
@@ -220,4 +221,28 @@ fn a_listeners_address_owner_and_inode_are_read() {
         let expected = TcpListener { address, uid: file.uid(), inode: file.ino() };
         assert!(tcp_listeners::read(&[port]).unwrap().contains(&expected), "{address}");
     }
+}
+
+#[test]
+fn a_starved_proxy_feeds_the_watchdog_by_the_time_that_has_passed() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    let path = format!("{DIR}/notify");
+    let systemd = UnixDatagram::bind(&path).unwrap();
+    let mut command = lab.proxy_command(Kind::Ours);
+    let proxy = Proxy::spawn(command.env("NOTIFY_SOCKET", &path).env("WATCHDOG_USEC", "36000000"));
+    let is_fed_within = |millis| {
+        systemd.set_read_timeout(Some(Duration::from_millis(millis))).unwrap();
+        systemd.recv(&mut [0; 512]).is_ok()
+    };
+    proxy.comes_to_answer(200);
+    // A new status feeds the watchdog too.
+    eventually("the status to settle", || !is_fed_within(2000));
+    // Each turn on the processor is too short for a second pass of the proxy's loop.
+    let is_fed_in_a_turn = |_| {
+        sys::signal(proxy.pid(), libc::SIGSTOP);
+        std::thread::sleep(Duration::from_secs(5));
+        sys::signal(proxy.pid(), libc::SIGCONT);
+        is_fed_within(800)
+    };
+    assert!((0..6).any(is_fed_in_a_turn));
 }
