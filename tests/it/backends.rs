@@ -81,6 +81,8 @@ fn iptables_1_6_0_gets_no_wait_flag_and_we_take_its_lock() {
         tools.calls().iter().find(|call| call.contains(" -w") || call.contains("without the lock")),
         None
     );
+    let probe = lab.command(&["probe", FLAG]).ok();
+    assert!(probe.contains("lacks the option --random-fully"), "{probe}");
     // Trials in a namespace of their own must not make the host's `iptables -L` fail.
     drop(proxy);
     tools.set("calls", "");

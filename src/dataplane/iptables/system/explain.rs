@@ -47,7 +47,7 @@ pub(super) fn gap(tables: Tables, feature: Feature, said: &str, config: &KernelC
         return no_extension(&why, "install the full iptables package");
     }
     if feature == RandomFully {
-        let why = "this iptables has no such option";
+        let why = "this iptables lacks the option --random-fully";
         return no_extension(why, "none is needed; iptables 1.6.2 and later have it");
     }
     let line = symbol.line();
