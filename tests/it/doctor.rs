@@ -266,15 +266,18 @@ fn it_works_without_the_proxy_and_can_wait_for_it() {
 fn a_wrong_clock_is_found() {
     let Some(library) = tools::faketime() else { return };
     let (_lab, _, _proxy) = healthy_node(&[]);
-    let at = |time| {
+    let at = |time, flags: &str| {
         sh(&format!(
-            "DONT_FAKE_MONOTONIC=1 LD_PRELOAD={} FAKETIME='{time}' {} doctor || true",
+            "DONT_FAKE_MONOTONIC=1 LD_PRELOAD={} FAKETIME='{time}' {} doctor {flags} || true",
             library.display(),
             crate::DYNAMIC_BINARY
         ))
     };
-    assert!(at("@1970-01-02 00:00:00").contains("error    the clock says 1970"));
-    assert!(at("+3h").contains("away from the API server's"));
+    assert!(at("@1970-01-02 00:00:00", "").contains("error    the clock says 1970"));
+    assert!(at("+3h", "").contains("away from the API server's"));
+    let file = crate::checkout("tests/data/cluster.yaml");
+    let of_file = at("@1970-01-02 00:00:00", &format!("--from-file={}", file.display()));
+    assert!(!of_file.is_empty() && !of_file.contains("clock"), "{of_file}");
 }
 
 #[test]

@@ -26,7 +26,7 @@ pub struct SourceResult {
 
 /// Lists the objects, which also shows that the API server is reachable and that we may read.
 pub fn read_source(sources: &Sources, has_other_proxy: bool, report: &mut Report) -> SourceResult {
-    if clock::now() < EARLIEST_PLAUSIBLE_TIME {
+    if sources.settings.from_file.is_none() && clock::now() < EARLIEST_PLAUSIBLE_TIME {
         let now = clock::rfc3339(clock::now());
         let problem = format!("the clock says {now}, so no certificate is valid");
         report.latent_error("clock", problem, SET_CLOCK);
