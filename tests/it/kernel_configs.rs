@@ -99,6 +99,19 @@ fn a_fragment_uses_the_names_of_its_version_and_mends_the_config() {
 }
 
 #[test]
+fn what_was_asked_for_counts_in_the_verdict() {
+    let config = own_config("jetson");
+    assert_eq!(probe("plugin", &config, &["--json"]).json()["verdict"], "full");
+    let output = probe("plugin", &config, &["--for=calico"]);
+    assert!(output.code == 1 && output.stdout.contains("is needed for calico."), "{output:?}");
+    assert_eq!(probe("plugin", &config, &["--for=calico", "--json"]).json()["verdict"], "unusable");
+
+    let mended = config.clone() + &probe("plugin", &config, &["--for=calico", "--fragment"]).ok();
+    assert!(probe("plugin", &mended, &["--for=calico"]).ok().contains("full: Services work.\n"));
+    assert_eq!(probe("plugin", own_config("tx2"), &["--for=nftables"]).code, 1);
+}
+
+#[test]
 fn a_fragment_adds_conntrack_for_sctp_wherever_that_is_off() {
     let title = "# Linux/arm64 5.10.1 Kernel Configuration\n";
     let (full, matching) = (format!("{title}{BASE}"), "CONFIG_NETFILTER_XT_MATCH_SCTP=m\n");

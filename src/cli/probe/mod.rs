@@ -29,6 +29,8 @@ struct Report {
     /// Why the running kernel could not be probed.
     probe_error: Option<String>,
     rows: Vec<Row>,
+    /// What `--for` named and this kernel cannot run.
+    unmet: Vec<String>,
     config: KernelConfig,
 }
 
@@ -85,6 +87,15 @@ pub async fn run(settings: &Config) -> Result<(), Error> {
                 None => row_in_kernel(need, symbol, &report.config),
             });
         }
+    }
+    let is_unmet = |name: &&str| {
+        let need = Need::Plugin((*name).into());
+        (*name == "nftables" && is_too_old)
+            || report.rows.iter().any(|row| row.need == need && row.state == State::Missing)
+    };
+    // A fragment is asked for because something is missing, so printing it is a success.
+    if !values.switch("fragment") {
+        report.unmet = values.list("for").filter(is_unmet).map(Into::into).collect();
     }
     if report.config.depends_on_version() {
         log::warn!(
@@ -179,6 +190,7 @@ fn of_config(config: KernelConfig, name: &str, prefers_native: bool) -> Report {
         objection,
         probe_error: None,
         rows: rows.collect(),
+        unmet: Vec::new(),
         config,
     }
 }
@@ -208,6 +220,7 @@ async fn of_running_kernel(settings: &Config) -> Report {
     Report {
         kernel: modules::release(),
         rows: rows.collect(),
+        unmet: Vec::new(),
         backend,
         is_native,
         wants_native: is_native,
@@ -218,8 +231,12 @@ async fn of_running_kernel(settings: &Config) -> Report {
 }
 
 impl Report {
-    /// The overall verdict, which considers only the features that IPv4 Services need.
     fn verdict(&self) -> &'static str {
+        if self.unmet.is_empty() { self.verdict_on_services() } else { "unusable" }
+    }
+
+    /// This considers only the features that IPv4 Services need.
+    fn verdict_on_services(&self) -> &'static str {
         let lacks = |matters: fn(Feature) -> bool| {
             let mut missing = self.rows.iter().filter(|row| row.state == State::Missing);
             missing.any(|row| matches!(row.need, Need::Proxy(it, Family::V4) if matters(it)))

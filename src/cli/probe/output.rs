@@ -61,12 +61,16 @@ pub(super) fn text(report: &Report) -> String {
         return format!("{out}\n{verdict}: {}\n", paint(Colour::Plain, probe_error));
     }
     out += &format!("\n{}\n", terminal::table(&table(report)));
-    let (colour, meaning) = match report.verdict() {
+    let (colour, meaning) = match report.verdict_on_services() {
         "full" => (Colour::Green, "Services work"),
         "degraded" => (Colour::Yellow, "Services work, with the fallbacks above"),
         _ => (Colour::Red, "Services cannot work on this kernel"),
     };
-    out + &format!("{}: {meaning}.\n", paint(colour, report.verdict())) + &fixes(report)
+    let (colour, unmet) = match report.unmet.join(", ") {
+        names if names.is_empty() => (colour, names),
+        names => (Colour::Red, format!(" The kernel lacks what is needed for {names}.")),
+    };
+    out + &format!("{}: {meaning}.{unmet}\n", paint(colour, report.verdict())) + &fixes(report)
 }
 
 fn line(colour: Colour, text: String) -> String {
