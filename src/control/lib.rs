@@ -275,6 +275,7 @@ impl Control {
     fn save(&mut self, step: &mut Step) {
         let (is_saved, age) = (self.source.is_to_be_saved(), self.source.age_of_services(step.now));
         let is_failing_over = self.is_failing_over();
+        let is_cut_off = self.source.contact(step.now).lost_for.is_some();
         let Source { saving, cluster, origin, .. } = &mut self.source;
         let unsaved = match origin {
             _ if is_saved && saving.lacks_withdrawals_of(cluster) => Unsaved::Withdrawals,
@@ -287,6 +288,10 @@ impl Control {
             saving.mark(unsaved, step);
         }
         if is_saved {
+            // The next process may have to replace the rules from the snapshot, so additions cannot wait.
+            if is_cut_off || unsaved == Unsaved::LeftOutEndpoints {
+                saving.hurry_if_behind(cluster);
+            }
             let state = || Saved { objects: cluster.objects(), memos: self.failover.memos(), age };
             saving.advance(cluster, self.is_stopping, state, step);
         }

@@ -28,6 +28,8 @@ pub(crate) struct Saving {
     /// The cluster's count of withdrawals when the last write began, and in the last that succeeded.
     tried: u64,
     saved: Option<u64>,
+    /// The cluster's revision when the last write began.
+    revision: u64,
     /// Whether something else has changed that cannot wait for the next routine write.
     is_urgent: bool,
     /// Whether the write that began last is the one before the process ends.
@@ -40,6 +42,10 @@ pub(crate) struct Saving {
 impl Saving {
     pub fn hurry(&mut self) {
         self.is_urgent = true;
+    }
+
+    pub fn hurry_if_behind(&mut self, cluster: &Cluster) {
+        self.is_urgent |= self.revision != cluster.revision();
     }
 
     /// Call this only with objects that came from the API server. A routine write costs the disk
@@ -62,7 +68,8 @@ impl Saving {
         let is_due = is_stopping || self.last_began.is_none_or(|at| step.is_due(at + pause));
         if is_due && !self.is_last && self.job.start(step) {
             (self.last_began, self.tried) = (Some(step.now), cluster.withdrawals());
-            (self.is_urgent, self.is_last) = (false, is_stopping);
+            (self.revision, self.is_urgent, self.is_last) =
+                (cluster.revision(), false, is_stopping);
             step.act(HostAction::SaveSnapshot(state(), is_stopping));
         }
     }

@@ -28,7 +28,7 @@ pub struct Record {
     pub next_hop: Option<NextHop>,
     /// Whether this node has ever had a route to it. Pods may have one where the node has none.
     had_route: bool,
-    /// How often real traffic has been tried since it last answered a probe.
+    /// How often real traffic has been tried since it last answered a probe or a flow.
     retries: u8,
     /// `None` while the endpoint needs no attention.
     pub case: Option<Box<Case>>,
@@ -164,7 +164,9 @@ impl Record {
         if !flow.is_answered && is_too_early {
             return;
         }
-        self.has_answered_a_flow |= flow.is_answered;
+        if flow.is_answered {
+            (self.has_answered_a_flow, self.retries) = (true, 0);
+        }
         if flow.is_answered && flow.age < LOOKS[1] {
             // The path is quick now, however slow it was for the last probe.
             self.round_trip_millis = self.round_trip_millis.min(LOOKS[0].as_millis() as u16 / 2);
