@@ -335,6 +335,7 @@ impl Case {
 }
 
 #[test]
+#[expect(clippy::disallowed_methods, reason = "an Instant has no other source")]
 fn a_flow_that_fails_counts_unless_a_later_one_was_answered() {
     let (endpoint, now) = (std::net::SocketAddr::from(([10, 0, 0, 1], 80)), Instant::now());
     let flow =
