@@ -179,7 +179,8 @@ impl Lab {
         self.write(&barrier);
         for way in ways {
             let trip = self.from(NODE1).to(barrier.cluster_ip()).within(Duration::from_millis(20));
-            eventually("the proxy to catch up", || trip.once(*way).pod().is_some());
+            // On a busy machine, kube-proxy takes over a minute to load a thousand Services.
+            within(5 * TIMEOUT, "the proxy to catch up", || trip.once(*way).pod().is_some());
         }
     }
 
@@ -231,8 +232,13 @@ impl Lab {
 
 /// Waits for `condition`, and fails the test if it never holds.
 #[track_caller]
-pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + TIMEOUT;
+pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
+    within(TIMEOUT, what, condition);
+}
+
+#[track_caller]
+fn within(patience: Duration, what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + patience;
     while !condition() {
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(20));
