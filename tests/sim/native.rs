@@ -121,6 +121,10 @@ impl Kernel for FakeNative {
         self.0.clock.sleep(millis(1 + self.0.below(3))).await;
     }
 
+    async fn let_packets_pass(&self) {
+        self.0.clock.sleep(millis(20)).await;
+    }
+
     fn dry_run(&self, _: Family, changes: &[Change]) -> Result<(), Fault> {
         if self.is_flaky() {
             return Err(Fault::Netlink("no answer".into()));
@@ -155,9 +159,7 @@ impl Kernel for FakeNative {
         unreachable!("there are no lists to inherit from")
     }
 
-    fn prune_sticky_clients(&self, _: Family, _: &[u32]) -> Result<(), Fault> {
-        Ok(())
-    }
+    fn prune_sticky_clients(&self, _: Family, _: Vec<(u32, u32)>) {}
 
     fn foreign_changes(&self, family: Family) -> u32 {
         self.0.netfilter.borrow().foreign_changes[family]

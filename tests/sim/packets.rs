@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use model::net::Protocol;
 use rules::nftables::{ElementValue, Key, NAT_PREROUTING, Term};
 
-use crate::table::NativeTable;
+use crate::table::{NativeTable, chain_of};
 use crate::tables::{Table, Tables, target};
 
 type Destination = (Protocol, SocketAddr);
@@ -32,6 +32,7 @@ pub fn native_endpoints(
     let chain = element(ElementValue::Goto("".into()))
         .and_then(ElementValue::chain)
         .filter(|_| is_entered)?;
+    let chain = terms_of(chain).filter_map(chain_of).next_back().unwrap_or(chain);
     let mut picks =
         terms_of(chain).filter_map(|it| if let Term::Pick(pick) = it { Some(pick) } else { None });
     let pick = picks.next_back()?;

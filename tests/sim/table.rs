@@ -70,16 +70,21 @@ impl NativeTable {
                 let mut terms = self.chains.values().flat_map(|chain| &chain.rules).flatten();
                 let is_used =
                     self.elements.values().filter_map(ElementValue::chain).any(|to| &**to == name)
-                        || terms.any(|term| matches!(term, Term::Jump(to) if *to == name));
+                        || terms.any(|term| chain_of(term) == Some(name));
                 (!is_used).then_some(())?;
             }
             Change::Rule(name, rule) => {
-                let is_possible = |term: &Term| match term {
-                    Term::Jump(to) => self.chains.contains_key(*to),
-                    _ => set_of(term).is_none_or(|set| self.sets.contains(&set)),
+                let is_possible = |term: &Term| {
+                    chain_of(term).is_none_or(|to| self.chains.contains_key(to))
+                        && set_of(term).is_none_or(|set| self.sets.contains(&set))
+                };
+                // A copy of a name, or the planner would take the chain to be in use.
+                let copy = |term: &Term| match term {
+                    Term::Goto(to) => Term::Goto((**to).into()),
+                    _ => term.clone(),
                 };
                 rule.iter().all(is_possible).then_some(())?;
-                self.chains.get_mut(name)?.rules.push(rule.clone());
+                self.chains.get_mut(name)?.rules.push(rule.iter().map(copy).collect());
             }
             Change::Add(element @ Element(key, value)) => {
                 let has_chain = value.chain().is_none_or(|to| self.chains.contains_key(to));
@@ -126,6 +131,14 @@ impl NativeTable {
             listing.lead.extend(Protocol::ALL.into_iter().filter(|_| self.lead == Some(None)));
         }
         listing
+    }
+}
+
+pub fn chain_of(term: &Term) -> Option<&str> {
+    match term {
+        Term::Jump(to) => Some(to),
+        Term::Goto(to) => Some(to),
+        _ => None,
     }
 }
 

@@ -40,10 +40,16 @@ pub struct NetlinkEvents {
     counts: Counts,
     /// The most relevant kind of iptables chain that the commit being read has changed so far.
     touched: PerFamily<Option<Owner>>,
-    /// The netlink port from which the native plane writes.
-    own_port: Option<u32>,
+    /// The netlink port of each [`Writer`].
+    own_ports: [Option<u32>; 2],
     /// The times of the last few commits that touched no iptables chain of ours.
     foreign_commits: VecDeque<Instant>,
+}
+
+/// The parts of this process that write to the native tables.
+pub enum Writer {
+    Plane,
+    Pruner,
 }
 
 #[derive(Default)]
@@ -96,10 +102,10 @@ impl NetlinkEvents {
     }
 
     /// Has the kernel drop the events of whatever is written from this netlink port.
-    pub fn ignore(&mut self, port: u32) -> io::Result<()> {
-        self.own_port = Some(port);
+    pub fn ignore(&mut self, writer: Writer, port: u32) -> io::Result<()> {
+        self.own_ports[writer as usize] = Some(port);
         let Subscription::Open(socket) = &self.subscription else { return Ok(()) };
-        filter_out(socket, port)
+        filter_out(socket, self.own_ports)
     }
 
     /// A copy of the socket, which becomes readable when there are events.
@@ -113,7 +119,9 @@ impl NetlinkEvents {
 
     fn subscribe(&self) -> io::Result<Socket> {
         let socket = nftables::subscribe(libc::NFNLGRP_NFTABLES)?;
-        self.own_port.map_or(Ok(()), |port| filter_out(&socket, port))?;
+        if self.own_ports != [None; 2] {
+            filter_out(&socket, self.own_ports)?;
+        }
         Ok(socket)
     }
 
@@ -194,15 +202,14 @@ impl NetlinkEvents {
 
 /// All events in a datagram belong to one commit, so the filter checks only the sender of the
 /// first.
-fn filter_out(socket: &Socket, port: u32) -> io::Result<()> {
+fn filter_out(socket: &Socket, ports: [Option<u32>; 2]) -> io::Result<()> {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET};
     const SENDER_AT: u32 = 12;
     let step = |code: u32, if_not, value| SockFilter::new(code as u16, 0, if_not, value);
-    socket.attach_filter(&[
-        // BPF loads the port as big-endian, though it is stored in the host's byte order.
-        step(BPF_LD | BPF_ABS, 0, SENDER_AT),
-        step(BPF_JMP | BPF_JEQ, 1, port.to_be()),
-        step(BPF_RET, 0, 0),
-        step(BPF_RET, 0, u32::MAX),
-    ])
+    // BPF loads the port as big-endian, though it is stored in the host's byte order.
+    let drop = |port: u32| [step(BPF_JMP | BPF_JEQ, 1, port.to_be()), step(BPF_RET, 0, 0)];
+    let mut program = vec![step(BPF_LD | BPF_ABS, 0, SENDER_AT)];
+    program.extend(ports.into_iter().flatten().flat_map(drop));
+    program.push(step(BPF_RET, 0, u32::MAX));
+    socket.attach_filter(&program)
 }

@@ -4,12 +4,14 @@
 //! are. This module reaches the host only through [`Kernel`], which `system` implements and the
 //! simulator fakes.
 
+mod inherited;
 mod plane;
 pub(super) mod probe;
-mod recent;
 mod refusals;
 pub(super) mod removal;
 mod system;
+
+use std::net::IpAddr;
 
 use model::firewall::{Activity, Fault, ScanResult};
 use model::kernel::{Feature, Gap};
@@ -17,12 +19,21 @@ use model::net::Family;
 use rules::nftables::{Chains, Change, GUARD_TABLE, TABLE, TableListing};
 
 pub use plane::Plane;
-pub use recent::StickyClient;
 pub use system::{System, read::Reader};
 
 /// The usual limit on a transaction. One of this size delays the health ports, and other programs'
 /// commits, by only milliseconds.
 const USUAL_LIMIT: usize = 192 * 1024;
+
+/// An element of the set `sticky`. The times are in milliseconds; Kubernetes allows a day at most.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StickyClient {
+    pub address: IpAddr,
+    /// The id of its endpoint.
+    pub id: u32,
+    pub timeout: u32,
+    pub expires_in: u32,
+}
 
 /// All that this data plane needs from the host. The kernel answers at once, so few methods wait.
 #[expect(async_fn_in_trait, reason = "all of it runs on one thread")]
@@ -36,6 +47,9 @@ pub trait Kernel {
 
     /// Lets other work go on between two transactions.
     async fn pause(&self);
+
+    /// Waits until no packet is still on its way through the rules of before the last commit.
+    async fn let_packets_pass(&self);
 
     /// Has the kernel check these changes, in a table that is never committed.
     fn dry_run(&self, family: Family, changes: &[Change]) -> Result<(), Fault>;
@@ -58,8 +72,9 @@ pub trait Kernel {
     /// Adds sticky clients, after creating the table and their set if need be.
     fn add_sticky_clients(&self, family: Family, clients: &[StickyClient]) -> Result<(), Fault>;
 
-    /// Forgets the clients that stick to any endpoint but those with these sorted ids.
-    fn prune_sticky_clients(&self, family: Family, remaining: &[u32]) -> Result<(), Fault>;
+    /// Begins to forget the clients that stick to any endpoint but these, and to give the others the
+    /// timeouts of these. They are the sorted pairs of an id and its timeout in seconds.
+    fn prune_sticky_clients(&self, family: Family, endpoints: Vec<(u32, u32)>);
 
     /// Goes up by one for each change that another program makes to either table. When events are
     /// lost it changes too, but not in its low 16 bits.

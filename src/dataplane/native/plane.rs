@@ -1,6 +1,6 @@
 //! Writes one family's Services to the native tables, and keeps them there.
 
-use std::cell::RefCell;
+use std::cell::{Ref, RefCell};
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
@@ -12,11 +12,11 @@ use model::net::Family;
 use model::objects::Name;
 use model::{Effects, PortPlan};
 use rules::nftables::{
-    Change, GUARD_TABLE, KUBE_PROXY_PREROUTING, Objects, SERVICES, TABLE, TableListing,
+    Change, GUARD_TABLE, KUBE_PROXY_PREROUTING, Objects, SERVICES, Stage, TABLE, TableListing,
     TablePlanner, Task, Transaction, guard_chains, replace_table, split_changes,
 };
 
-use super::recent::RecentLists;
+use super::inherited::{self, StickyPort};
 use super::refusals::Refusals;
 use super::{Kernel, USUAL_LIMIT, removal};
 use crate::dataplane::DataPlane;
@@ -45,11 +45,11 @@ struct State {
     /// True from an adoption until a write has succeeded. Meanwhile the planner cannot tell damage
     /// from a change of the objects.
     relies_on_adopted: bool,
-    /// The ids of the endpoints with affinity, as of the last time that sticky clients were pruned.
-    sticky_ids: Option<Vec<u32>>,
+    /// The endpoints with affinity, as of the last commit that touched any.
+    sticky_endpoints: Option<Vec<(u32, u32)>>,
     has_touched_affinity: bool,
-    /// Where iptables rules may have kept sticky clients. It is filled only before the first write.
-    recent_lists: Vec<RecentLists>,
+    /// Where earlier rules may have kept sticky clients. It is filled only before the first write.
+    sticky_ports: BTreeMap<Name, Vec<StickyPort>>,
     /// Who has rules in the tables, as of the last listing or the write that followed it.
     scan_result: ScanResult,
     follow_up: FollowUp,
@@ -138,9 +138,6 @@ impl<K: Kernel> Plane<K> {
         if request.spares_kube_proxy && audit.scan_result.kube_proxy_rules {
             return Err(Fault::OtherProxy);
         }
-        // Intact native rules have newer sticky clients than any list that iptables has left.
-        let mut recent_lists = std::mem::take(&mut self.state.borrow_mut().recent_lists);
-        recent_lists.retain(|_| digest.is_none());
         let installed = self.state.borrow().installed;
         // Once rules are adopted, only a new context stages every Service again.
         let may_adopt = request.adopt
@@ -156,9 +153,13 @@ impl<K: Kernel> Plane<K> {
         if is_dormant {
             self.kernel.commit(self.family, TABLE, &[Change::WakeTable])?;
         }
-        let clients = match is_released {
-            true => self.kernel.released_clients(self.family).unwrap_or_default(),
-            false => recent_lists.iter().flat_map(|port| port.clients(&*self.kernel)).collect(),
+        let ports = std::mem::take(&mut self.state.borrow_mut().sticky_ports);
+        let ports = Vec::from_iter(ports.into_values().flatten());
+        let clients = match digest {
+            _ if is_released => inherited::released_clients(&ports, &*self.kernel, self.family),
+            // Intact native rules have newer sticky clients than any list that iptables has left.
+            Some(_) => Vec::new(),
+            None => ports.iter().flat_map(|port| port.recent_clients(&*self.kernel)).collect(),
         };
         if !clients.is_empty() {
             let _else_they_pick_anew = self.kernel.add_sticky_clients(self.family, &clients);
@@ -189,21 +190,39 @@ impl<K: Kernel> Plane<K> {
     }
 
     async fn write_pending(&self, request: &SyncRequest, commit: &mut Commit) -> Result<(), Fault> {
-        while !self.write_tasks(request, commit).await? {}
+        let planner = || Ref::map(self.state.borrow(), |state| &state.planner);
+        let mut is_complete = false;
+        while !is_complete {
+            is_complete = if planner().has_wrong_sets() {
+                self.write_tasks(Stage::All, request, commit).await?
+            } else {
+                self.write_tasks(Stage::Add, request, commit).await?
+                    && self.write_tasks(Stage::Switch, request, commit).await?
+            };
+        }
+        if !planner().is_in_sync() {
+            self.kernel.let_packets_pass().await;
+            while !self.write_tasks(Stage::Delete, request, commit).await? {}
+        }
         self.follow_up(commit)
     }
 
     /// Returns false if the kernel has refused a Service, whose reduced form is then pending.
-    async fn write_tasks(&self, request: &SyncRequest, commit: &mut Commit) -> Result<bool, Fault> {
+    async fn write_tasks(
+        &self,
+        stage: Stage,
+        request: &SyncRequest,
+        commit: &mut Commit,
+    ) -> Result<bool, Fault> {
         let tasks = self.state.borrow().planner.tasks();
         let (mut rest, mut most) = (&tasks[..], usize::MAX);
         let (mut is_second_try, mut is_complete) = (false, true);
         while !rest.is_empty() {
             // A refused Service gets a transaction of its own, so that it cannot fail the others.
-            let is_refused = |task: &Task| self.state.borrow().refusals.concerns(task);
-            let first_refused = rest.iter().take(most).position(is_refused);
+            let first_refused =
+                self.state.borrow().refusals.first_in(&rest[..most.min(rest.len())]);
             let length = first_refused.map_or(most.min(rest.len()), |at| at.max(1));
-            let (count, outcome) = self.transact(request, &rest[..length], commit);
+            let (count, outcome) = self.transact(stage, request, &rest[..length], commit);
             match (outcome, &rest[0]) {
                 (Ok(()), _) => {
                     (rest, most, is_second_try) = (&rest[count..], most.saturating_mul(2), false)
@@ -239,14 +258,17 @@ impl<K: Kernel> Plane<K> {
     /// Commits one transaction, of as many of `tasks` as fit. Also returns how many those are.
     fn transact(
         &self,
+        stage: Stage,
         request: &SyncRequest,
         tasks: &[Task],
         commit: &mut Commit,
     ) -> (usize, Result<(), Fault>) {
         let (mut state, limit) =
             (self.state.borrow_mut(), self.kernel.limit(USUAL_LIMIT).min(USUAL_LIMIT));
+        // While a set is replaced the chains are empty, so no packet may see a state in between.
+        let most_bytes = if stage == Stage::All { usize::MAX } else { limit };
         let (Transaction { mut changes, mut max_bytes, outcome, .. }, count) =
-            Transaction::within(&state.planner, tasks, limit);
+            Transaction::within(&state.planner, stage, tasks, most_bytes);
         // kube-proxy may have started since the listing, and filled `services` with its own rules.
         let flush = changes.iter().position(|change| matches!(change, Change::Flush(SERVICES)));
         if let Some(at) = flush.filter(|_| request.spares_kube_proxy) {
@@ -271,19 +293,19 @@ impl<K: Kernel> Plane<K> {
         commit.rules_written[1] += changes.iter().filter(adds).count();
         commit.has_changed |= !changes.is_empty();
         state.has_touched_affinity |= outcome.touches_affinity();
-        state.planner.record_commit(&tasks[..count], outcome);
+        state.planner.record_commit(stage, &tasks[..count], outcome);
         (count, Ok(()))
     }
 
     /// Forgets the clients of removed endpoints, or an endpoint that returns would draw them back.
-    /// That takes a listing of all clients, so it is done only when an endpoint has gone.
+    /// That takes a listing of all clients, so it is done only when an endpoint or a timeout has gone.
     fn prune_sticky_clients(&self, state: &mut State) {
-        let ids = state.planner.sticky_ids();
-        let is_gone = |id: &u32| ids.binary_search(id).is_err();
-        if state.sticky_ids.as_ref().is_none_or(|before| before.iter().any(is_gone)) {
-            let _they_time_out_anyway = self.kernel.prune_sticky_clients(self.family, &ids);
+        let now = state.planner.sticky_endpoints();
+        let is_gone = |endpoint| now.binary_search(endpoint).is_err();
+        if state.sticky_endpoints.as_ref().is_none_or(|before| before.iter().any(is_gone)) {
+            self.kernel.prune_sticky_clients(self.family, now.clone());
         }
-        state.sticky_ids = Some(ids);
+        state.sticky_endpoints = Some(now);
     }
 }
 
@@ -327,9 +349,9 @@ impl<K: Kernel> DataPlane for Plane<K> {
         state.refusals.stage(service, ports, request.bisect);
         state.set_context(context);
         state.planner.set(context, service, ports);
-        if state.installed == Installed::Foreign {
-            state.recent_lists.extend(ports.iter().filter_map(RecentLists::of));
-        }
+        let sticky = ports.iter().filter(|_| state.installed != Installed::Ours);
+        let sticky = Vec::from_iter(sticky.filter_map(StickyPort::of));
+        state.sticky_ports.extend((!sticky.is_empty()).then(|| (service.clone(), sticky)));
         state.effects.insert(service.clone(), Effects::of(ports));
     }
 
@@ -342,10 +364,11 @@ impl<K: Kernel> DataPlane for Plane<K> {
         let outcome = self.write(&request, &mut commit).await;
         let state = &mut *self.state.borrow_mut();
         let effects = std::mem::take(&mut state.effects);
+        state.planner.forget_unused_chains();
         commit.refused = state.refusals.end_commit(outcome.is_ok());
         if let Err(fault) = outcome {
             // The next attempt starts from a listing, and so reports whatever it repairs.
-            (state.recent_lists, state.compared_at) = (Vec::new(), None);
+            state.compared_at = None;
             let Commit { audit, partial_failed, .. } = commit;
             return Err(SyncError { fault, audit, partial_failed });
         }

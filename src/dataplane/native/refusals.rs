@@ -36,11 +36,14 @@ impl Refusals {
         }
     }
 
-    /// Whether the task writes a Service that has been refused, and that this commit can reduce.
-    pub fn concerns(&self, task: &Task) -> bool {
-        let Task::Service(name, _) = task else { return false };
-        let staged = self.staged.get(name);
-        staged.is_some_and(|it| it.refusal.is_some() || self.refused.contains_key(name))
+    /// The first task that writes a Service that has been refused, and that this commit can reduce.
+    pub fn first_in(&self, tasks: &[Task]) -> Option<usize> {
+        let is_refused = |task: &Task| {
+            let Task::Service(name, _) = task else { return false };
+            let staged = self.staged.get(name);
+            staged.is_some_and(|it| it.refusal.is_some() || self.refused.contains_key(name))
+        };
+        if self.staged.is_empty() { None } else { tasks.iter().position(is_refused) }
     }
 
     /// Gives the planner the next reduction of a Service, and returns its effects. If there is

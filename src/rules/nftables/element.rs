@@ -114,6 +114,11 @@ impl ElementValue {
         values.binary_search_by_key(&self.slot(), ElementValue::slot).ok().map(|at| &values[at])
     }
 
+    /// Whether it is an endpoint's address or port.
+    pub(super) fn is_endpoint(&self) -> bool {
+        !matches!(self, ElementValue::Goto(_) | ElementValue::Member)
+    }
+
     pub fn chain(&self) -> Option<&ChainName> {
         if let ElementValue::Goto(chain) = self { Some(chain) } else { None }
     }

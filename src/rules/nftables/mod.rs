@@ -19,10 +19,10 @@ pub use listing::{ListedChain, Objects, TableListing};
 pub use owner::KUBE_PROXY_PREROUTING;
 pub use planner::TablePlanner;
 pub use rule::{Flow, Pick, Rule, Term};
-pub use service::{chain_at, sticky_id};
+pub use service::{chain_at, released_sticky_id, sticky_id};
 pub use skeleton::{LOCALNET_GUARD, NAT_PREROUTING, SERVICES, guard_chains};
 pub use text::{NftSyntax, render};
-pub use transaction::{Task, Transaction, split_changes};
+pub use transaction::{Stage, Task, Transaction, split_changes};
 
 /// We serve from kube-proxy's own table, so that kube-proxy replaces or deletes our rules when it
 /// starts, and so that Calico sees that the node uses nftables.

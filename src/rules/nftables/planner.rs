@@ -12,8 +12,8 @@ use strum::IntoEnumIterator;
 
 use super::transaction::ChainStates;
 use super::{
-    ChainName, Chains, Element, ElementValue, ElementValues, Key, ListedChain, Set, TableListing,
-    Task, Term, service, skeleton,
+    ChainName, Chains, Element, ElementValue, ElementValues, Key, ListedChain, Set, Stage,
+    TableListing, Task, Term, service, skeleton,
 };
 
 #[derive(Default)]
@@ -58,10 +58,11 @@ pub(super) struct Pending {
     cause: Option<Name>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct InstalledChain {
-    /// How many elements lead to the chain.
+    /// How many elements lead to the chain, directly or through another.
     pub users: usize,
+    pub is_base: bool,
     /// False if its rules differ from those of the desired chain of its name, or if none is
     /// desired.
     pub is_right: bool,
@@ -155,6 +156,18 @@ impl TablePlanner {
         &self.chains
     }
 
+    /// The chain that a Service's own chain goes on to, if that is desired or installed.
+    pub(super) fn shared_chain_of(&self, name: &str) -> Option<&ChainName> {
+        let shared = service::shared_chain_of(name)?;
+        let desired = self.chains.get_key_value(shared).map(|(name, _)| name);
+        desired.or_else(|| Some(self.installed_chains.get_key_value(shared)?.0))
+    }
+
+    /// Whether a set must be replaced, which takes [`Stage::All`].
+    pub fn has_wrong_sets(&self) -> bool {
+        !self.wrong_sets.is_empty()
+    }
+
     /// How many rules and elements are wanted.
     pub fn size(&self) -> usize {
         self.elements + self.chains.values().map(|chain| chain.rules.len()).sum::<usize>()
@@ -174,14 +187,15 @@ impl TablePlanner {
     }
 
     /// Records that the kernel has committed the transaction of these tasks.
-    pub fn record_commit(&mut self, tasks: &[Task], outcome: ChainStates) {
+    pub fn record_commit(&mut self, stage: Stage, tasks: &[Task], outcome: ChainStates) {
         for task in tasks {
             match task {
-                Task::Prepare => {
+                Task::Prepare if stage.includes(Stage::Add) => {
                     (self.missing_sets, self.wrong_chains, self.wrong_sets) = Default::default()
                 }
+                _ if stage == Stage::Add => {}
                 Task::Finish => (self.has_synced, self.has_synced_chains) = (true, true),
-                _ => task.keys().iter().for_each(|key| drop(self.pending.remove(key))),
+                _ => task.keys().iter().for_each(|key| self.record_key(stage, key)),
             }
         }
         for (name, chain) in outcome.chains {
@@ -190,7 +204,26 @@ impl TablePlanner {
                 None => self.installed_chains.remove(&name),
             };
         }
-        self.chains.retain(|name, _| ChainName::strong_count(name) > 1);
+    }
+
+    /// After a switch, the key stays pending if it has endpoints left to delete.
+    fn record_key(&mut self, stage: Stage, key: &Key) {
+        let Some(Pending { installed, cause }) = self.pending.remove(key) else { return };
+        let desired = self.desired_values(key);
+        let is_left = |it: &&ElementValue| it.is_endpoint() && it.in_same_slot(desired).is_none();
+        let mut values = Vec::from_iter(installed.iter().filter(is_left).cloned());
+        if stage == Stage::Switch && !values.is_empty() {
+            values.extend_from_slice(desired);
+            values.sort_unstable();
+            self.pending.insert(*key, Pending { installed: values.into(), cause });
+        }
+    }
+
+    pub fn forget_unused_chains(&mut self) {
+        // A shared chain is unused only once the chains that go on to it have been forgotten.
+        for _level in 0..2 {
+            self.chains.retain(|name, _| ChainName::strong_count(name) > 1);
+        }
     }
 
     /// Records the listing as what is installed, and returns the damage that other programs have
@@ -217,10 +250,12 @@ impl TablePlanner {
         self.installed_chains.clear();
         for (name, listed) in &listing.chains {
             let known = self.chains.get_key_value(name).map(|(known, _)| known);
-            let chain = InstalledChain { users: 0, is_right: listed.is_right };
+            let (is_base, is_right) = (listed.hook.is_some(), listed.is_right);
+            let chain = InstalledChain { users: 0, is_base, is_right };
             self.installed_chains.insert(known.unwrap_or(name).clone(), chain);
         }
-        for name in listing.elements.iter().filter_map(|(_, value)| value.chain()) {
+        let entered = listing.elements.iter().filter_map(|(_, value)| value.chain());
+        for name in entered.flat_map(|it| [Some(&**it), service::shared_chain_of(it)]).flatten() {
             self.installed_chains.get_mut(name).into_iter().for_each(|chain| chain.users += 1);
         }
         let judge = |(name, chain): (&ChainName, &InstalledChain)| {
@@ -312,13 +347,16 @@ impl TablePlanner {
         endpoints
     }
 
-    /// The sorted ids of the endpoints that clients can stick to.
-    pub fn sticky_ids(&self) -> Vec<u32> {
+    /// The id and the timeout in seconds of each endpoint that clients can stick to, sorted.
+    pub fn sticky_endpoints(&self) -> Vec<(u32, u32)> {
         let terms = self.chains.values().flat_map(|chain| &chain.rules).flatten();
-        let mut ids: Vec<u32> = terms
-            .filter_map(|term| if let Term::IsSticky(id) = term { Some(*id) } else { None })
-            .collect();
-        ids.sort_unstable();
-        ids
+        let endpoint = |term: &Term| match *term {
+            Term::UpdateSticky(id, seconds) => Some((id, seconds)),
+            _ => None,
+        };
+        let mut endpoints = Vec::from_iter(terms.filter_map(endpoint));
+        endpoints.sort_unstable();
+        endpoints.dedup();
+        endpoints
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use model::net::Protocol;
 
-use super::Set;
+use super::{ChainName, Set};
 
 pub type Rule = Box<[Term]>;
 
@@ -51,6 +51,7 @@ pub enum Term {
     Drop,
     Accept,
     Jump(&'static str),
+    Goto(ChainName),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

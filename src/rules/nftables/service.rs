@@ -1,7 +1,8 @@
 //! The elements of one Service, and the chains that they lead to.
 //!
 //! A chain's name says all that its rules depend on besides the context, so Services of one shape
-//! share a chain. Only affinity and source ranges need chains of their own.
+//! share a chain. Only affinity and source ranges need chains of their own. Those go on to the shared
+//! chain, because the kernel walks a whole map for each new chain that looks into it.
 
 use std::fmt::Write;
 use std::net::{IpAddr, SocketAddr};
@@ -19,6 +20,19 @@ use super::{
 
 /// Where a frontend has two pools of endpoints, the indexes of the local pool start here.
 const SECOND_POOL: u32 = 1 << 24;
+
+/// In the name of a Service's own chain, one of these follows the name of its shared chain.
+const STICKY: &str = "-sticky";
+const SOURCES: &str = "-sources";
+
+/// The shared chain that a Service's own chain goes on to. It is `None` for any other chain.
+pub(super) fn shared_chain_of(name: &str) -> Option<&str> {
+    name.find(STICKY).or_else(|| name.find(SOURCES)).map(|end| &name[..end])
+}
+
+pub(super) fn has_affinity(chain: &str) -> bool {
+    chain.contains(STICKY)
+}
 
 /// What a Service wants the kernel to hold for its ports. New chains are added to `chains`.
 pub(super) fn desired(
@@ -110,13 +124,9 @@ impl<'a> FrontendBuilder<'a> {
             }
         }
         let name = self.name();
-        let known = chains.get_key_value(&*name).map(|(known, _)| known.clone());
-        let name = known.unwrap_or_else(|| {
-            let name = ChainName::from(name);
-            chains.insert(name.clone(), Chain { hook: None, rules: self.rules() });
-            name
-        });
-        values.push(ElementValue::Goto(name));
+        let shared =
+            intern(chains, shared_chain_of(&name).unwrap_or(&name), || self.shared_rules());
+        values.push(ElementValue::Goto(intern(chains, &name, || self.own_rules(&shared))));
         values.into()
     }
 
@@ -132,6 +142,10 @@ impl<'a> FrontendBuilder<'a> {
             Frontend::LoadBalancer(_) if is_guarded => self.plan.allowed_sources(),
             _ => None,
         }
+    }
+
+    fn affinity_seconds(&self) -> Option<u32> {
+        self.plan.service.affinity_seconds.filter(|_| !self.pools.is_empty())
     }
 
     fn lets_this_node_out(&self) -> bool {
@@ -161,15 +175,15 @@ impl<'a> FrontendBuilder<'a> {
             name += "-external";
         }
         let mut own = String::new();
-        if let Some(seconds) = plan.service.affinity_seconds.filter(|_| !self.pools.is_empty()) {
-            name += "-sticky";
+        if let Some(seconds) = self.affinity_seconds() {
+            name += STICKY;
             let _infallible = write!(own, "{} {seconds}", plan.name());
             for to in self.pools.iter().flat_map(|pool| &pool.endpoints) {
                 own += &format!(" {to}");
             }
         }
         if let Some(allowed) = self.allowed_sources() {
-            name += "-sources";
+            name += SOURCES;
             own += ";";
             allowed.iter().for_each(|range| own += &format!(" {range}"));
         }
@@ -179,13 +193,40 @@ impl<'a> FrontendBuilder<'a> {
         name
     }
 
-    fn rules(&self) -> Vec<Rule> {
-        let mut rules: Vec<Rule> = Vec::new();
-        let allowed = self.allowed_sources();
-        for denied in allowed.map_or(Vec::new(), |it| all_but(self.context.node_config.family, it))
-        {
-            rules.push([denied, Term::Drop].into());
+    fn own_rules(&self, shared: &ChainName) -> Vec<Rule> {
+        let family = self.context.node_config.family;
+        let denied = self.allowed_sources().map_or(Vec::new(), |it| all_but(family, it));
+        let mut rules: Vec<Rule> = denied.into_iter().map(|it| [it, Term::Drop].into()).collect();
+        let go_on = || vec![Term::Goto(shared.clone())];
+        if let Some(seconds) = self.affinity_seconds() {
+            // Once the set `sticky` is full, a new client passes all rules but the last.
+            rules.extend(
+                self.for_each_pool(&|pool| [self.stick(pool, seconds), vec![go_on()]].concat()),
+            );
         }
+        if rules.last().is_none_or(|last| **last != go_on()) {
+            rules.push(go_on().into());
+        }
+        rules
+    }
+
+    fn shared_rules(&self) -> Vec<Rule> {
+        let mut rules = self.for_each_pool(&|pool| vec![self.pick(pool)]);
+        let refusal = skeleton::refusal(self.context, self.verdict());
+        if self.lets_this_node_out() {
+            let to_node = skeleton::to_this_node(self.context);
+            rules.extend(to_node.map(|to| [to, refusal.clone()].into()));
+            let from_node = self.sources(Clients::ThisNode).into_iter().flatten();
+            rules.extend(from_node.map(|from| [from, Term::Accept].into()));
+        }
+        // The last rule also catches packets whose endpoint is missing from the maps.
+        rules.push([refusal].into());
+        rules
+    }
+
+    /// The rules that sort clients by the traffic policy, and hand each to the rules of its pool.
+    fn for_each_pool(&self, rules_of: &dyn Fn(&Pool) -> Vec<Vec<Term>>) -> Vec<Rule> {
+        let mut rules: Vec<Rule> = Vec::new();
         for policy_rule in &self.policy_rules {
             let Some(pool) = self.pools.iter().find(|pool| pool.policy == policy_rule.policy)
             else {
@@ -204,18 +245,9 @@ impl<'a> FrontendBuilder<'a> {
                 }) {
                     continue;
                 }
-                self.choose_in(pool, &mut |terms| rules.push(rule(terms)));
+                rules.extend(rules_of(pool).iter().map(|terms| rule(terms)));
             }
         }
-        let refusal = skeleton::refusal(self.context, self.verdict());
-        if self.lets_this_node_out() {
-            let to_node = skeleton::to_this_node(self.context);
-            rules.extend(to_node.map(|to| [to, refusal.clone()].into()));
-            let from_node = self.sources(Clients::ThisNode).into_iter().flatten();
-            rules.extend(from_node.map(|from| [from, Term::Accept].into()));
-        }
-        // The last rule also catches packets whose endpoint is missing from the maps.
-        rules.push([refusal].into());
         rules
     }
 
@@ -241,32 +273,47 @@ impl<'a> FrontendBuilder<'a> {
         }
     }
 
-    fn choose_in(&self, pool: &Pool, add: &mut dyn FnMut(&[Term])) {
-        let (protocol, count) = (self.plan.port.protocol, pool.endpoints.len() as u32);
-        if let Some(seconds) = self.plan.service.affinity_seconds {
-            let ids: Vec<u32> =
-                pool.endpoints.iter().map(|to| sticky_id(self.plan, seconds, *to)).collect();
-            let mut stick = |condition, id, to| {
-                let update = Term::UpdateSticky(id, seconds);
-                add(&[Term::Protocol(protocol), condition, update, Term::Dnat(to)]);
-            };
-            for (to, id) in pool.endpoints.iter().zip(&ids) {
-                stick(Term::IsSticky(*id), *id, *to);
-            }
-            for ((to, id), left) in pool.endpoints.iter().zip(&ids).zip((1..=count).rev()) {
-                stick(Term::OneIn(left), *id, *to);
-            }
-        }
-        let (is_node_port, has_one_port) =
-            (self.frontend.is_node_port(), self.target_port.is_some());
-        let pick = Pick { first: pool.first_index, count, is_node_port, has_one_port };
-        add(&[Term::Protocol(protocol), Term::Pick(pick)]);
+    fn stick(&self, pool: &Pool, seconds: u32) -> Vec<Vec<Term>> {
+        let rule = |condition, to: &SocketAddr, id| {
+            let protocol = Term::Protocol(self.plan.port.protocol);
+            vec![protocol, condition, Term::UpdateSticky(id, seconds), Term::Dnat(*to)]
+        };
+        let with_id = |to| (to, sticky_id(self.plan, SocketAddr::clone(to)));
+        let endpoints = Vec::from_iter(pool.endpoints.iter().map(with_id));
+        let known = endpoints.iter().map(|(to, id)| rule(Term::IsSticky(*id), to, *id));
+        let odds = (1..=endpoints.len() as u32).rev();
+        let new = endpoints.iter().zip(odds).map(|((to, id), n)| rule(Term::OneIn(n), to, *id));
+        known.chain(new).collect()
+    }
+
+    fn pick(&self, pool: &Pool) -> Vec<Term> {
+        let pick = Pick {
+            first: pool.first_index,
+            count: pool.endpoints.len() as u32,
+            is_node_port: self.frontend.is_node_port(),
+            has_one_port: self.target_port.is_some(),
+        };
+        vec![Term::Protocol(self.plan.port.protocol), Term::Pick(pick)]
     }
 }
 
-/// The id of an endpoint in the set `sticky`. An element keeps the timeout that it was added with,
-/// so the id changes with the timeout.
-pub fn sticky_id(plan: &PortPlan, seconds: u32, endpoint: SocketAddr) -> u32 {
+/// Adds the chain unless it is known, and returns the one copy of its name.
+fn intern(chains: &mut Chains, name: &str, rules: impl FnOnce() -> Vec<Rule>) -> ChainName {
+    let known = chains.get_key_value(name).map(|(known, _)| known.clone());
+    known.unwrap_or_else(|| {
+        let name = ChainName::from(name);
+        chains.insert(name.clone(), Chain { hook: None, rules: rules() });
+        name
+    })
+}
+
+/// The id of an endpoint in the set `sticky`.
+pub fn sticky_id(plan: &PortPlan, endpoint: SocketAddr) -> u32 {
+    hash(&format!("{} {} {endpoint}", plan.name(), plan.port.protocol)) as u32
+}
+
+/// The id that the endpoint has in a table that release 506b132 has written.
+pub fn released_sticky_id(plan: &PortPlan, seconds: u32, endpoint: SocketAddr) -> u32 {
     hash(&format!("{} {} {seconds} {endpoint}", plan.name(), plan.port.protocol)) as u32
 }
 

@@ -192,5 +192,6 @@ fn write_term(family: Family, term: &Term, f: &mut Formatter) -> fmt::Result {
         Term::Drop => f.write_str("drop"),
         Term::Accept => f.write_str("accept"),
         Term::Jump(chain) => write!(f, "jump {chain}"),
+        Term::Goto(chain) => write!(f, "goto {chain}"),
     }
 }

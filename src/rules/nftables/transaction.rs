@@ -5,9 +5,30 @@ use std::collections::BTreeMap;
 use model::objects::Name;
 
 use super::planner::InstalledChain;
-use super::{ChainName, Change, Element, ElementValue, Key, TablePlanner};
+use super::{ChainName, Change, Element, ElementValue, Key, TablePlanner, service};
 
-/// Work that is never spread over two transactions, unless it is too large for one.
+/// A packet reads the rules and each map at different moments, so it can see a part of a transaction.
+/// It would then be led into a chain that is still or already empty, and leave untranslated. So the
+/// first three of these are committed one after another.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    /// Adds the chains and sets that nothing leads to yet.
+    Add,
+    /// Changes where packets go.
+    Switch,
+    /// Deletes the chains and endpoints that nothing leads to any more.
+    Delete,
+    /// All of it at once, which is the only way to replace a set that rules refer to.
+    All,
+}
+
+impl Stage {
+    pub(super) fn includes(self, stage: Stage) -> bool {
+        self == stage || self == Stage::All
+    }
+}
+
+/// Work that is never spread over two transactions of one stage, unless it is too large for one.
 #[derive(Clone, Debug)]
 pub enum Task {
     /// Creates the table and its sets, and repairs the chains that Services use.
@@ -32,6 +53,7 @@ impl Task {
 
 pub struct Transaction<'a> {
     planner: &'a TablePlanner,
+    stage: Stage,
     /// They are ordered so that, wherever the list is cut, each frontend is served either the old
     /// way or the new.
     pub changes: Vec<Change<'a>>,
@@ -47,36 +69,38 @@ pub struct ChainStates {
 
 impl ChainStates {
     pub fn touches_affinity(&self) -> bool {
-        self.chains.keys().any(|name| name.contains("-sticky"))
+        self.chains.keys().any(|name| service::has_affinity(name))
     }
 }
 
 impl<'a> Transaction<'a> {
     pub fn of(planner: &'a TablePlanner, tasks: &'a [Task]) -> Transaction<'a> {
-        Transaction::within(planner, tasks, usize::MAX).0
+        Transaction::within(planner, Stage::All, tasks, usize::MAX).0
     }
 
     /// Builds a transaction of as many tasks as fit into `limit` bytes, and at least of the first
     /// task that changes anything. Also returns how many tasks it covers.
     pub fn within(
         planner: &'a TablePlanner,
+        stage: Stage,
         tasks: &'a [Task],
         limit: usize,
     ) -> (Transaction<'a>, usize) {
         let (changes, outcome) = Default::default();
-        let mut transaction = Transaction { planner, changes, max_bytes: 0, outcome };
+        let mut transaction = Transaction { planner, stage, changes, max_bytes: 0, outcome };
         for (count, task) in tasks.iter().enumerate() {
             let (length, max_bytes) = (transaction.changes.len(), transaction.max_bytes);
             match task {
-                Task::Prepare => transaction.prepare(),
-                Task::Finish => transaction.finish(),
+                Task::Prepare if stage.includes(Stage::Add) => transaction.prepare(),
+                Task::Finish if stage != Stage::Add => transaction.finish(),
+                _ if stage == Stage::Add => transaction.add_chains(task.keys()),
                 _ => transaction.sync_keys(task.keys()),
             }
             transaction.max_bytes +=
                 transaction.changes[length..].iter().map(Change::max_bytes).sum::<usize>();
             let ends_a_large_one = max_bytes > limit && matches!(task, Task::Finish);
             if transaction.max_bytes > limit && max_bytes > 0 && !ends_a_large_one {
-                return (Transaction::of(planner, &tasks[..count]), count);
+                return Transaction::within(planner, stage, &tasks[..count], usize::MAX);
             }
             // The transaction is nearly full. Stopping here saves building it again after an
             // overrun.
@@ -95,14 +119,17 @@ impl<'a> Transaction<'a> {
     }
 
     /// Writes the chain unless it is installed correctly, and adjusts the count of elements that
-    /// lead to it.
+    /// lead to it. The same goes first for the shared chain that it goes on to.
     fn ensure_chain(&mut self, name: &ChainName, more_users: isize) {
-        let mut chain = self.chain(name).unwrap_or(InstalledChain { users: 0, is_right: false });
+        if let Some(shared) = self.planner.shared_chain_of(name) {
+            self.ensure_chain(shared, more_users);
+        }
+        let mut chain = self.chain(name).unwrap_or_default();
         if let Some((name, known)) =
             self.planner.chains.get_key_value(name).filter(|_| !chain.is_right && more_users >= 0)
         {
             self.changes.extend(known.changes(name));
-            chain.is_right = true;
+            (chain.is_right, chain.is_base) = (true, known.hook.is_some());
         } else if more_users == 0 {
             return;
         }
@@ -130,6 +157,12 @@ impl<'a> Transaction<'a> {
         }
     }
 
+    fn add_chains(&mut self, keys: &[Key]) {
+        let planner = self.planner;
+        let entered = keys.iter().filter_map(|key| planner.desired_values(key).last()?.chain());
+        entered.for_each(|name| self.ensure_chain(name, 0));
+    }
+
     fn sync_keys(&mut self, keys: &'a [Key]) {
         // Endpoints are added before the element that leads to them, and deleted after it.
         let [mut additions, mut switches, mut deletions] = [const { Vec::new() }; 3];
@@ -147,7 +180,11 @@ impl<'a> Transaction<'a> {
             }
             for value in old.iter().filter(|value| value.in_same_slot(new).is_none()) {
                 let change = Change::Delete(Element(key, value));
-                if value.chain().is_some() { &mut switches } else { &mut deletions }.push(change);
+                if value.chain().is_some() {
+                    switches.push(change);
+                } else if self.stage.includes(Stage::Delete) || !value.is_endpoint() {
+                    deletions.push(change);
+                }
             }
             let [left, entered] =
                 [old, new].map(|values| values.last().and_then(ElementValue::chain));
@@ -170,7 +207,10 @@ impl<'a> Transaction<'a> {
         let were_unused = installed.iter().filter(|(_, chain)| chain.users == 0);
         let suspects = were_unused.chain(changed.filter(|(_, chain)| chain.users > 0));
         let is_unused = |name: &&ChainName| {
-            self.chain(name).is_some_and(|chain| chain.users == 0)
+            // kube-proxy's base chains go in the transaction that hooks ours in.
+            let is_due =
+                |chain: InstalledChain| chain.is_base || self.stage.includes(Stage::Delete);
+            self.chain(name).is_some_and(|chain| chain.users == 0 && is_due(chain))
                 && !planner.skeleton.contains(name)
         };
         let unused: Vec<&ChainName> = suspects.map(|(name, _)| name).filter(is_unused).collect();

@@ -1,6 +1,7 @@
 //! This host's nf_tables, through one netlink socket.
 
 pub(super) mod read;
+mod sticky;
 mod write;
 
 use std::cell::{Cell, OnceCell, RefCell};
@@ -15,7 +16,7 @@ use rules::nftables::{Chains, Change, GUARD_TABLE, NftSyntax, Set, TABLE, TableL
 use tokio::io::Interest;
 
 use super::{Kernel, StickyClient};
-use crate::dataplane::NetlinkEvents;
+use crate::dataplane::events::{NetlinkEvents, Writer};
 use crate::host::kconfig::{self, KernelConfig, NATIVE_SINCE};
 use crate::host::netlink::Netlink;
 use crate::host::nftables::{BatchError, Table};
@@ -24,8 +25,8 @@ use crate::host::{self, gap, modules, sysctl};
 const TRIAL_TABLE: &str = "edge-kube-proxy-trial";
 /// The size of the messages that begin and end a batch.
 const MARK_BYTES: usize = 40;
-/// A batch of this many sticky clients fits the smallest usual socket buffer.
-const CLIENTS_PER_BATCH: usize = 500;
+/// A packet passes the rules in microseconds, unless it is preempted on its way.
+const PACKETS_PASS_WITHIN: Duration = Duration::from_millis(20);
 /// However often other programs commit, netlink events are read no more often than this.
 const EVENT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -35,6 +36,8 @@ pub struct System {
     /// objects.
     netlink: RefCell<Option<Netlink>>,
     events: Rc<RefCell<NetlinkEvents>>,
+    /// Its thread is started when it is first needed.
+    pruner: RefCell<Option<sticky::Pruner>>,
     config: OnceCell<KernelConfig>,
     has_just_woken: Cell<bool>,
 }
@@ -47,15 +50,15 @@ impl System {
     /// Runs `request` on the socket. After an error the socket may hold half an answer, so it is
     /// then closed.
     fn with<T>(&self, request: impl FnOnce(&mut Netlink) -> io::Result<T>) -> Result<T, Fault> {
-        let mut netlink = self.netlink.take().map_or_else(|| self.connect(), Ok)?;
+        let mut netlink = self.netlink.take().map_or_else(|| self.connect(Writer::Plane), Ok)?;
         let result = request(&mut netlink)?;
         self.netlink.replace(Some(netlink));
         Ok(result)
     }
 
-    fn connect(&self) -> io::Result<Netlink> {
+    fn connect(&self, writer: Writer) -> io::Result<Netlink> {
         let netlink = Netlink::netfilter()?;
-        self.events.borrow_mut().ignore(netlink.bind()?)?;
+        self.events.borrow_mut().ignore(writer, netlink.bind()?)?;
         Ok(netlink)
     }
 
@@ -102,6 +105,10 @@ impl Kernel for System {
         tokio::task::yield_now().await;
     }
 
+    async fn let_packets_pass(&self) {
+        tokio::time::sleep(PACKETS_PASS_WITHIN).await;
+    }
+
     fn dry_run(&self, family: Family, changes: &[Change]) -> Result<(), Fault> {
         self.send(family, TRIAL_TABLE, changes, false)
     }
@@ -125,27 +132,22 @@ impl Kernel for System {
     }
 
     fn released_clients(&self, family: Family) -> Result<Vec<StickyClient>, Fault> {
-        let table = Table::new(family, GUARD_TABLE);
-        self.with(|netlink| read::sticky_clients(netlink, table, &|_| true))
+        let (table, mut clients) = (Table::new(family, GUARD_TABLE), Vec::new());
+        self.with(|netlink| sticky::list(netlink, table, &mut |client, _| clients.push(client)))?;
+        Ok(clients)
     }
 
     fn add_sticky_clients(&self, family: Family, clients: &[StickyClient]) -> Result<(), Fault> {
         self.commit(family, TABLE, &[Change::Table, Change::Set(Set::Sticky)])?;
-        let table = Table::new(family, TABLE);
-        let mut batches =
-            clients.chunks(CLIENTS_PER_BATCH).map(|some| write::add_sticky_clients(table, some));
-        self.with(|netlink| batches.try_for_each(|batch| batch.commit(netlink)))
+        self.with(|netlink| sticky::add(netlink, Table::new(family, TABLE), clients))
     }
 
-    fn prune_sticky_clients(&self, family: Family, remaining: &[u32]) -> Result<(), Fault> {
-        let (table, is_stale) =
-            (Table::new(family, TABLE), |id| remaining.binary_search(&id).is_err());
-        self.with(|netlink| {
-            for some in read::sticky_clients(netlink, table, &is_stale)?.chunks(CLIENTS_PER_BATCH) {
-                write::prune_sticky_clients(table, some).commit(netlink)?;
-            }
-            Ok(())
-        })
+    fn prune_sticky_clients(&self, family: Family, endpoints: Vec<(u32, u32)>) {
+        let start = || sticky::Pruner::start(self.connect(Writer::Pruner)?);
+        match self.pruner.take().map_or_else(start, Ok) {
+            Ok(pruner) => self.pruner.borrow_mut().insert(pruner).request(family, endpoints),
+            Err(error) => log::debug!("sticky clients are left to time out: {error}"),
+        }
     }
 
     fn foreign_changes(&self, family: Family) -> u32 {

@@ -8,15 +8,15 @@ use rules::nftables::{
 };
 use strum::IntoEnumIterator;
 
-use super::write::{self, ELEMENT_KEY, ELEMENT_TIMEOUT, ELEMENT_VALUE, ELEMENTS, SET_NAME};
-use crate::dataplane::native::StickyClient;
+use super::write::{
+    self, ELEMENT_EXPIRATION, ELEMENT_KEY, ELEMENT_VALUE, ELEMENTS, SET_NAME, SET_VALUE_LENGTH,
+};
 use crate::host::netlink::{self, Attributes, Netlink};
 use crate::host::nftables::*;
 
 // From linux/netfilter/nf_tables.h.
 const DORMANT: u32 = 1;
 const SET_TIMEOUT: u16 = 11;
-const ELEMENT_EXPIRATION: u16 = 5;
 
 pub(super) fn list(
     netlink: &mut Netlink,
@@ -47,23 +47,6 @@ pub(super) fn list(
         })?;
     }
     Ok(reader.listing)
-}
-
-pub(super) fn sticky_clients(
-    netlink: &mut Netlink,
-    table: Table,
-    is_wanted: &dyn Fn(u32) -> bool,
-) -> io::Result<Vec<StickyClient>> {
-    let client = |element: Attributes| {
-        let (address, id) = element.nested(ELEMENT_KEY)?.get(1)?.split_last_chunk()?;
-        let seconds = element.number64(ELEMENT_TIMEOUT).unwrap_or(0) / 1000;
-        Some((netlink::ip_from(address)?, u32::from_ne_bytes(*id), seconds as u32))
-    };
-    let mut clients = Vec::new();
-    table.dump(netlink, GET_ELEMENT, Some((SET_NAME, Set::Sticky.name())), &mut |reply| {
-        clients.extend(reply.list(ELEMENTS).filter_map(client).filter(|(_, id, _)| is_wanted(*id)));
-    })?;
-    Ok(clients)
 }
 
 /// Takes in the kernel's replies, one object at a time.
@@ -103,7 +86,11 @@ impl<'a> Reader<'a> {
             return self.listing.add_other_set(name);
         };
         let number = |kind| listed.number(kind).unwrap_or_default();
-        let mut declaration = write::declaration(self.family, set).into_iter();
+        // A verdict is listed with the size of the kernel's own struct, which holds a pointer.
+        let is_compared = |(kind, _): &(u16, u32)| {
+            *kind != SET_VALUE_LENGTH || set.shape().2 != Some(Field::Verdict)
+        };
+        let mut declaration = write::declaration(self.family, set).into_iter().filter(is_compared);
         match listed.get(SET_TIMEOUT).is_none() && declaration.all(|(kind, it)| number(kind) == it)
         {
             true => self.listing.sets.insert(set),

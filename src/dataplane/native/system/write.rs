@@ -6,19 +6,20 @@ use ipnet::IpNet;
 use model::net::{Family, Protocol};
 use rules::nftables::{Change, Element, Field, FieldValue, Flow, Pick, Rule, Set, Term};
 
-use crate::dataplane::native::StickyClient;
 use crate::host::netlink::{self, Fill, octets, push_nested, push_number, push_text};
 use crate::host::nftables::*;
 
 // From linux/netfilter/nf_tables.h.
 pub(super) const SET_NAME: u16 = 2;
 const SET_FLAGS: u16 = 3;
+pub(super) const SET_VALUE_LENGTH: u16 = 7;
 const SET_DESCRIPTION: u16 = 9;
 const SET_ID: u16 = 10;
 pub(super) const ELEMENTS: u16 = 3;
 pub(super) const ELEMENT_KEY: u16 = 1;
 pub(super) const ELEMENT_VALUE: u16 = 2;
 pub(super) const ELEMENT_TIMEOUT: u16 = 4;
+pub(super) const ELEMENT_EXPIRATION: u16 = 5;
 const RANDOM_FULLY: u32 = 16;
 
 /// Each message is labelled with the index of its change.
@@ -109,37 +110,11 @@ fn add(batch: &mut Batch, table: Table, family: Family, change: &Change) {
     }
 }
 
-pub(super) fn add_sticky_clients(table: Table, clients: &[StickyClient]) -> Batch {
-    let mut batch = Batch::default();
-    for client @ (.., seconds) in clients {
-        let key = |message: &mut Vec<u8>| push_client(message, client);
-        let timeout = |element: &mut Vec<u8>| push_seconds(element, ELEMENT_TIMEOUT, *seconds);
-        batch
-            .add(NEW_ELEMENT, table, &|message| push_element(message, Set::Sticky, &key, &timeout));
-    }
-    batch
-}
-
-fn push_client(message: &mut Vec<u8>, (client, id, _): &StickyClient) {
-    message.extend(octets(*client).iter().chain(&id.to_ne_bytes()));
-}
-
 fn push_seconds(message: &mut Vec<u8>, kind: u16, seconds: u32) {
     netlink::push_attribute(message, kind, &(u64::from(seconds) * 1000).to_be_bytes());
 }
 
-/// Each client is added before it is deleted, so that one that has timed out meanwhile does not
-/// fail the transaction.
-pub(super) fn prune_sticky_clients(table: Table, clients: &[StickyClient]) -> Batch {
-    let mut batch = add_sticky_clients(table, clients);
-    for client in clients {
-        let key = |message: &mut Vec<u8>| push_client(message, client);
-        batch.add(DELETE_ELEMENT, table, &|it| push_element(it, Set::Sticky, &key, &|_| {}));
-    }
-    batch
-}
-
-fn push_element(message: &mut Vec<u8>, set: Set, key: Fill, more: Fill) {
+pub(super) fn push_element(message: &mut Vec<u8>, set: Set, key: Fill, more: Fill) {
     push_text(message, SET_NAME, set.name());
     push_nested(message, ELEMENTS, &|list| {
         push_nested(list, 1, &|element| {
@@ -188,7 +163,7 @@ pub(super) fn declaration(family: Family, set: Set) -> Vec<(u16, u32)> {
     };
     let mut numbers = vec![(SET_FLAGS, flags as u32), (4, kind), (5, length as u32)];
     if let Some((kind, length)) = value.map(|field| type_and_length(family, field)) {
-        numbers.extend([(6, kind), (7, length as u32)]);
+        numbers.extend([(6, kind), (SET_VALUE_LENGTH, length as u32)]);
     }
     numbers
 }
@@ -320,6 +295,7 @@ impl Writer {
             Term::Drop => expressions.verdict(Verdict::Drop),
             Term::Accept => expressions.verdict(Verdict::Accept),
             Term::Jump(chain) => expressions.verdict(Verdict::Jump(chain)),
+            Term::Goto(ref chain) => expressions.verdict(Verdict::Goto(chain)),
         }
     }
 
