@@ -14,7 +14,7 @@ use super::{Error, terminal};
 use crate::config::Config;
 use crate::dataplane::iptables::system::Loading;
 use crate::dataplane::{Firewall, HostFirewall};
-use crate::host::routes::Routes;
+use crate::host::service_routes::ServiceRoutes;
 use crate::host::{addresses, ipvs, sysctl};
 use crate::status::{other_proxy, socket};
 
@@ -156,13 +156,9 @@ async fn remove(firewall: &HostFirewall, store: Store, removal: Removal) -> Resu
 
 fn remove_routes(tally: &mut Tally) {
     for family in Family::BOTH {
-        let removed = Routes::read(family).and_then(|mut routes| {
-            let count = routes.count();
-            routes.update(std::iter::empty(), None).map(|()| count)
-        });
-        match removed {
-            Ok(0) => {}
-            Ok(count) => tally.report += &format!("removed {count} {family} routes\n"),
+        match ServiceRoutes::new(family).update(&[], None) {
+            Ok((0, _)) => {}
+            Ok((count, _)) => tally.report += &format!("removed {count} {family} routes\n"),
             Err(error) => {
                 tally.failures.push(format!("cannot remove the {family} routes: {error}"))
             }

@@ -25,7 +25,7 @@ use crate::api::events::{EventType, Recorder};
 use crate::config::{Config, Values};
 use crate::dataplane::HostFirewall;
 use crate::dataplane::iptables::system::Loading;
-use crate::host::{conntrack, ipvs, sysctl};
+use crate::host::{conntrack, ipvs, routes, sysctl};
 use crate::status::Shared;
 use crate::threads::Worker;
 use disk::Disk;
@@ -97,7 +97,7 @@ struct Daemon {
     sockets: Sockets,
     network: Network,
     disk: Option<Disk>,
-    /// The thread for sweeps and other long reads, which would stall the health ports.
+    /// The thread for sweeps, routes and other long work, which would stall the health ports.
     sweeper: Worker,
     /// `None` with `--failover=false`.
     failover: Option<Failover>,
@@ -204,16 +204,16 @@ impl Daemon {
                 return Some(Event::LocalhostOpened(sysctl::set(sysctl::ROUTE_LOCALNET, 1)));
             }
             HostAction::Route(family, from) => {
-                let counts = network::route(family, from, control.cluster());
-                return Some(Event::Routed(family, counts));
+                let routing = self.sweeper.run(self.network.route(family, from, control.cluster()));
+                self.jobs.add_as(routing, move |counts| Event::Routed(family, counts));
             }
             HostAction::Listen(listeners) => {
                 return Some(Event::Listening(self.sockets.listen(listeners)));
             }
             HostAction::Sweep(family, sweep) => {
-                let delete = move || {
-                    conntrack::delete_flows(family, sweep.protocol, |flow| sweep.is_stale(flow))
-                };
+                let protocol = sweep.protocol;
+                let is_stale = move |flow| sweep.is_stale(flow, &routes::is_local);
+                let delete = move || conntrack::delete_flows(family, protocol, is_stale);
                 self.jobs
                     .add_as(self.sweeper.run(delete), move |count| Event::Swept(family, count));
             }

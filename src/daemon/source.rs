@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use control::Fatal;
 use control::watch::Reconnects;
-use model::net::Family;
 use model::objects::Kind;
 use model::settings::Settings;
 use model::source::{Cause, Restarts, Update, Versions};
@@ -18,7 +17,6 @@ use crate::api::snapshot::{Part, Snapshot};
 use crate::api::watch::{self, Watcher};
 use crate::api::{credentials, file};
 use crate::host::addresses::{self, Monitor};
-use crate::host::routes::Routes;
 use crate::host::sys;
 use crate::{clock, threads};
 
@@ -103,11 +101,7 @@ fn keep_current(
 fn sleep_until_change(wait: Duration, is_cut_off: bool, have_files_changed: impl Fn() -> bool) {
     let (began, time, mut monitor) = (Instant::now(), clock::now(), Monitor::open().ok());
     // Pods' links and routes change often. They end the wait only if the server is unreachable.
-    let uplink = || {
-        let default_routes =
-            Family::BOTH.map(|family| Routes::read(family).is_ok_and(|it| it.has_default()));
-        (addresses::read().map(|host| host.addresses).ok(), default_routes)
-    };
+    let uplink = || addresses::read().map(|host| (host.addresses, host.uplinks)).ok();
     let before = (!is_cut_off).then(uplink);
     while let Some(left) = wait.checked_sub(began.elapsed()) {
         std::thread::sleep(left.min(Duration::from_millis(250)));

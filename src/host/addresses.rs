@@ -7,23 +7,23 @@ use ipnet::IpNet;
 use model::net::{Family, PerFamily};
 use model::{Host, HostAddress};
 
-use super::links::{self, Link};
-use super::netlink::{self, Attributes, DUMP, Netlink, u32_at};
-use super::{ipvs, routes, sys, sysctl};
+use super::netlink::{self, Attributes, Netlink, u32_at};
+use super::{ipvs, links, routes, sys, sysctl};
 
 const ADDRESS_HEADER: usize = 8;
 
 pub fn read() -> io::Result<Host> {
     let links = links::read()?;
     let ipvs = links.iter().find(|link| link.name == ipvs::LINK).map(|link| link.index);
-    let (mut addresses, mut ipvs_footprint) = (Vec::new(), usize::from(ipvs.is_some()));
-    Netlink::routing()?.request(libc::RTM_GETADDR, DUMP, &[0; ADDRESS_HEADER], &mut |payload| {
-        match u32_at(payload, 4) == ipvs {
-            true => ipvs_footprint += 1,
-            false => addresses.extend(parse_address(payload, &links)),
-        }
-    })?;
-    let uplinks = PerFamily([routes::uplink(Family::V4)?, routes::uplink(Family::V6)?]);
+    let (of_ipvs, others): (Vec<_>, Vec<_>) =
+        list()?.into_iter().partition(|(interface, _)| Some(*interface) == ipvs);
+    let address = |(interface, net)| {
+        let link = links.iter().find(|link| link.index == interface)?;
+        Some(HostAddress { net, interface, on_bridge: link.is_bridge })
+    };
+    let (addresses, uplinks) =
+        (others.into_iter().filter_map(address).collect(), routes::uplinks()?);
+    let ipvs_footprint = usize::from(ipvs.is_some()) + of_ipvs.len();
     let mut host = Host { addresses, uplinks, ipvs_footprint, ..Host::default() };
     read_sysctls(&mut host)?;
     Ok(host)
@@ -46,17 +46,13 @@ pub fn read_sysctls(host: &mut Host) -> io::Result<bool> {
 
 /// The addresses on one link.
 pub fn of_link(index: u32) -> io::Result<Vec<IpNet>> {
-    let mut addresses = Vec::new();
-    Netlink::routing()?.request(libc::RTM_GETADDR, DUMP, &[0; ADDRESS_HEADER], &mut |payload| {
-        addresses.extend(parse_net(payload).filter(|_| u32_at(payload, 4) == Some(index)));
-    })?;
-    Ok(addresses)
+    Ok(list()?.into_iter().filter(|(interface, _)| *interface == index).map(|it| it.1).collect())
 }
 
-fn parse_address(payload: &[u8], links: &[Link]) -> Option<HostAddress> {
-    let interface = u32_at(payload, 4)?;
-    let link = links.iter().find(|link| link.index == interface)?;
-    Some(HostAddress { net: parse_net(payload)?, interface, on_bridge: link.is_bridge })
+/// Every address, with the index of its interface.
+fn list() -> io::Result<Vec<(u32, IpNet)>> {
+    let parse = |payload: &[u8]| Some((u32_at(payload, 4)?, parse_net(payload)?));
+    Netlink::routing()?.collect(libc::RTM_GETADDR, &[0; ADDRESS_HEADER], parse)
 }
 
 /// `None` for an IPv6 link-local address.
@@ -74,13 +70,21 @@ pub struct Monitor(socket2::Socket);
 impl Monitor {
     pub fn open() -> io::Result<Monitor> {
         let socket = netlink::socket(libc::NETLINK_ROUTE)?;
-        // We follow links too, since the IPv4 routes of a link that goes down vanish without an event.
-        let groups = libc::RTMGRP_LINK
-            | libc::RTMGRP_IPV4_IFADDR
-            | libc::RTMGRP_IPV6_IFADDR
-            | libc::RTMGRP_IPV4_ROUTE
-            | libc::RTMGRP_IPV6_ROUTE;
-        sys::bind_netlink(&socket, groups as u32)?;
+        // Links and next hops take their IPv4 routes with them, without an event for those. A policy rule
+        // or a sysctl can put a route out of use.
+        let groups = [
+            libc::RTNLGRP_LINK,
+            libc::RTNLGRP_IPV4_IFADDR,
+            libc::RTNLGRP_IPV6_IFADDR,
+            libc::RTNLGRP_IPV4_ROUTE,
+            libc::RTNLGRP_IPV6_ROUTE,
+            libc::RTNLGRP_IPV4_RULE,
+            libc::RTNLGRP_IPV6_RULE,
+            libc::RTNLGRP_IPV4_NETCONF,
+            libc::RTNLGRP_IPV6_NETCONF,
+            libc::RTNLGRP_NEXTHOP,
+        ];
+        sys::bind_netlink(&socket, groups.iter().map(|group| 1 << (group - 1)).sum())?;
         socket.set_nonblocking(true)?;
         Ok(Monitor(socket))
     }

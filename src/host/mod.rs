@@ -17,6 +17,7 @@ pub mod pod_namespaces;
 pub mod process;
 mod process_status;
 pub mod routes;
+pub mod service_routes;
 pub mod sys;
 pub mod sysctl;
 pub mod tcp_listeners;

@@ -17,10 +17,14 @@ pub const HEADER_BYTES: usize = 16;
 /// The kernel sizes a dump's datagrams to the reader's buffer, up to this.
 pub const BUFFER_BYTES: usize = 32 * 1024;
 
+const DUMP_ATTEMPTS: usize = 10;
+
 pub struct Netlink {
     socket: Socket,
     buffer: Vec<u8>,
     sequence: u32,
+    /// Whether the kernel has said that the objects changed during the last dump.
+    was_interrupted: bool,
 }
 
 impl Netlink {
@@ -35,7 +39,7 @@ impl Netlink {
     pub fn open(protocol: libc::c_int) -> io::Result<Netlink> {
         let socket = socket(protocol)?;
         socket.set_read_timeout(Some(Duration::from_secs(5)))?;
-        Ok(Netlink { socket, buffer: vec![0; BUFFER_BYTES], sequence: 0 })
+        Ok(Netlink { socket, buffer: vec![0; BUFFER_BYTES], sequence: 0, was_interrupted: false })
     }
 
     /// Sends a message and calls `each` with the payload of every reply.
@@ -48,7 +52,7 @@ impl Netlink {
     ) -> io::Result<()> {
         // A dump ends with NLMSG_DONE. Any other request asks for an acknowledgement, to mark its end.
         let acknowledge = if flags == DUMP { 0 } else { libc::NLM_F_ACK as u16 };
-        self.sequence = self.sequence.wrapping_add(1);
+        (self.sequence, self.was_interrupted) = (self.sequence.wrapping_add(1), false);
         let (mut message, flags) = (Vec::new(), flags | acknowledge);
         push_message(&mut message, kind, flags, self.sequence, &|it| it.extend(payload));
         self.socket.write_all(&message)?;
@@ -59,6 +63,7 @@ impl Netlink {
             };
             for message in messages(&self.buffer[..received]) {
                 let message = message?;
+                self.was_interrupted |= i32::from(message.flags) & libc::NLM_F_DUMP_INTR != 0;
                 match message.outcome() {
                     _ if message.sequence != self.sequence => {}
                     Some(outcome) => return outcome,
@@ -66,6 +71,24 @@ impl Netlink {
                 }
             }
         }
+    }
+
+    /// Dumps objects, and keeps what `parse` makes of them. A dump may lack some if the objects changed
+    /// meanwhile, and is then repeated.
+    pub fn collect<T>(
+        &mut self,
+        kind: u16,
+        payload: &[u8],
+        parse: impl Fn(&[u8]) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        for _ in 0..DUMP_ATTEMPTS {
+            let mut objects = Vec::new();
+            self.request(kind, DUMP, payload, &mut |reply| objects.extend(parse(reply)))?;
+            if !self.was_interrupted {
+                return Ok(objects);
+            }
+        }
+        Err(io::Error::other("they keep changing while the kernel lists them"))
     }
 
     /// Sends a message whose replies hold nothing of interest.
@@ -115,6 +138,7 @@ impl Netlink {
 
 pub struct Message<'a> {
     pub kind: u16,
+    flags: u16,
     sequence: u32,
     pub payload: &'a [u8],
 }
@@ -139,8 +163,8 @@ pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = io::Result<Message<
             return Some(Err(io::ErrorKind::InvalidData.into()));
         };
         datagram = whole.get(length.next_multiple_of(4)..).unwrap_or_default();
-        let (kind, sequence) = (u16_at(whole, 4)?, u32_at(whole, 8)?);
-        Some(Ok(Message { kind, sequence, payload }))
+        let (kind, flags, sequence) = (u16_at(whole, 4)?, u16_at(whole, 6)?, u32_at(whole, 8)?);
+        Some(Ok(Message { kind, flags, sequence, payload }))
     })
 }
 

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::{Candidate, Cluster, Frontend, NodeConfig, PortPlan};
 use crate::net::Protocol;
@@ -44,6 +44,8 @@ pub struct UdpFrontends {
 pub struct Sweep {
     pub protocol: Protocol,
     frontends: BTreeMap<Destination, Option<Vec<SocketAddr>>>,
+    /// The endpoints that later commits have added. This grows while the sweep runs.
+    spared: Mutex<BTreeSet<(Destination, SocketAddr)>>,
     node_config: NodeConfig,
 }
 
@@ -111,11 +113,19 @@ impl UdpFrontends {
                 known.get_or_insert_default().extend(serving.iter());
             }
         }
-        Sweep { protocol: Protocol::Udp, frontends, node_config: node_config.clone() }
+        Sweep::new(Protocol::Udp, frontends, node_config)
     }
 }
 
 impl Sweep {
+    fn new(
+        protocol: Protocol,
+        frontends: BTreeMap<Destination, Option<Vec<SocketAddr>>>,
+        node_config: &NodeConfig,
+    ) -> Sweep {
+        Sweep { protocol, frontends, spared: Mutex::default(), node_config: node_config.clone() }
+    }
+
     /// A sweep for the TCP ports of `services`, whose installed rules must match `cluster`.
     pub fn of_tcp(cluster: &Cluster, services: &[Name], node_config: &NodeConfig) -> Sweep {
         let mut frontends = BTreeMap::<_, Option<Vec<_>>>::new();
@@ -125,26 +135,48 @@ impl Sweep {
                 frontends.entry(at).or_default().get_or_insert_default().extend(serving.iter());
             }
         }
-        Sweep { protocol: Protocol::Tcp, frontends, node_config: node_config.clone() }
+        Sweep::new(Protocol::Tcp, frontends, node_config)
     }
 
     pub fn is_empty(&self) -> bool {
         self.frontends.is_empty()
     }
 
-    pub fn is_stale(&self, flow: Flow) -> bool {
+    /// Keeps the flows to the endpoints that a Service now has. Call it before they are written.
+    pub fn spare(&self, cluster: &Cluster, service: &Name, node_config: &NodeConfig) {
+        let ports = PortPlan::all(cluster, service, node_config);
+        for (at, serving) in frontends_of(&ports, self.protocol) {
+            if self.frontends.contains_key(&at) {
+                self.spared().extend(serving.iter().map(|endpoint| (at, *endpoint)));
+            }
+        }
+    }
+
+    fn spared(&self) -> MutexGuard<'_, BTreeSet<(Destination, SocketAddr)>> {
+        self.spared.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A node port also answers at an address that no interface has, if `has_local_route` holds for it.
+    pub fn is_stale(&self, flow: Flow, has_local_route: &dyn Fn(IpAddr) -> bool) -> bool {
         // An established TCP connection is kept, even if its endpoint has left the Service.
         if self.protocol == Protocol::Tcp && flow.is_answered {
             return false;
         }
 
         let (ip, port) = (flow.sent_to.ip(), flow.sent_to.port());
-        let node_port =
-            || self.frontends.get(&(None, port)).filter(|_| self.node_config.is_local(ip));
-        match self.frontends.get(&(Some(ip), port)).or_else(node_port) {
-            Some(Some(serving)) => !serving.contains(&flow.leads_to),
-            Some(None) => flow.leads_to != flow.sent_to,
-            None => false,
-        }
+        let node_port = || {
+            let found = self.frontends.get_key_value(&(None, port));
+            found.filter(|_| self.node_config.is_local(ip) || has_local_route(ip))
+        };
+        let Some((at, serving)) =
+            self.frontends.get_key_value(&(Some(ip), port)).or_else(node_port)
+        else {
+            return false;
+        };
+        let was_stale = match serving {
+            Some(serving) => !serving.contains(&flow.leads_to),
+            None => flow.leads_to != flow.sent_to,
+        };
+        was_stale && !self.spared().contains(&(*at, flow.leads_to))
     }
 }

@@ -193,7 +193,7 @@ fn node_ports_on(
 }
 
 /// The source address of our Service routes, and its interface.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RouteSource {
     pub source: IpAddr,
     pub interface: u32,

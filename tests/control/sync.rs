@@ -231,3 +231,57 @@ fn stale_udp_flows_are_swept_after_the_commit_and_again_after_a_failure() {
         ],
     );
 }
+
+#[test]
+fn a_sweep_spares_the_flows_to_an_endpoint_that_is_written_while_it_runs() {
+    use model::objects::{Endpoint, Group, Slice, SlicePort};
+    let (settings, protocol, ip) =
+        (settings(), Protocol::Udp, |last| std::net::IpAddr::from([10, 0, 0, last]));
+    let ports = [ServicePort { name: "".into(), protocol, port: 53, node_port: None }].into();
+    let (name, cluster_ips) = ("a/b".into(), [ip(1)].into());
+    let service =
+        Object::Service(Service { name, cluster_ips, ports, ..Service::default() }.into());
+    let slice = |last| {
+        let (ready, serving, terminating, node, hints, pod) = (true, true, false, None, None, None);
+        let endpoints = [Endpoint { ip: ip(last), ready, serving, terminating, node, hints, pod }];
+        let ports = [SlicePort { name: "".into(), protocol, port: 53 }].into();
+        let groups = [Group { ports, endpoints: endpoints.into() }].into();
+        let (name, service) = ("a/b-1".into(), "a/b".into());
+        Object::Slice(Slice { name, service, groups, triggered_at: None }.into()).into_item()
+    };
+    // The next commit begins after the sweep, or in the same step and just before it.
+    for begins_later in [true, false] {
+        let mut cluster = Cluster::of([service.clone().into_item(), slice(2)]);
+        let node_config = NodeConfig::new(Family::V4, &settings, None, &Host::default());
+        let (mut syncer, step) = (FamilySyncer::new(Family::V4), &mut step(0.0));
+        syncer.open(LEGACY, Some(Rc::default()), step);
+        let advance = |syncer: &mut FamilySyncer, cluster: &Cluster, step: &mut _| {
+            let (origin, node_config) = (Origin::Live, Some(&node_config));
+            let (other_writes_since, spares_kube_proxy) = (None, true);
+            let inputs =
+                Inputs { cluster, origin, node_config, other_writes_since, spares_kube_proxy };
+            syncer.advance(&inputs, step);
+        };
+        advance(&mut syncer, &cluster, step);
+        let effects = Effects::of(&PortPlan::all(&cluster, "a/b", &node_config));
+        let (effects, audit) = (vec![("a/b".into(), effects)], Some(Audit::default()));
+        syncer.committed(Ok(Commit { effects, audit, ..Commit::default() }), &settings, step);
+        if begins_later {
+            advance(&mut syncer, &cluster, step);
+        }
+        cluster.put(slice(3));
+        syncer.writing.take_in(&cluster.take_changes(), 1, step.now);
+        advance(&mut syncer, &cluster, step);
+        let mut actions = step.actions.iter();
+        let Some(Action::Host(HostAction::Sweep(_, sweep))) =
+            actions.find(|it| describe(it) == Some("sweep"))
+        else {
+            panic!("no sweep began");
+        };
+        let is_stale = |last| {
+            let (sent_to, leads_to) = ((ip(1), 53).into(), (ip(last), 53).into());
+            sweep.is_stale(model::Flow { sent_to, leads_to, is_answered: true }, &|_| false)
+        };
+        assert_eq!([2, 3, 4].map(is_stale), [false, false, true], "{begins_later}");
+    }
+}

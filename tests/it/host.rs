@@ -167,6 +167,69 @@ fn a_cluster_ip_that_no_route_covers_gets_one() {
 }
 
 #[test]
+fn a_cluster_ip_stays_reachable_however_its_route_stops_being_usable() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Nft);
+    let web = Service::new("web", 10).on([B]);
+    lab.write(&web);
+    sh("ip route del default; ip route del ::/0
+        ip link add up0 up type veth peer name far0; ip link set far0 up
+        ip address add 198.19.0.1/24 dev up0; ip address add fd00:19::1/64 dev up0 nodad");
+    let _proxy = lab.launch(Kind::Ours, &[]);
+    let (trip, ours) = (lab.from(NODE1).to(web.cluster_ip()), || {
+        sh("ip route show proto 201; ip -6 route show proto 201").matches("::a ").count()
+            + sh("ip route show proto 201").matches("10.96.0.10 ").count()
+    });
+    // `$ip` and `$via` are those of each family in turn.
+    let in_both = |script: &str| {
+        sh(&format!("ip=ip via=198.19.0.2 v=4 range=10.96.0.0/12; {script}"));
+        sh(&format!("ip='ip -6' via=fd00:19::2 v=6 range=fd00:96::/64; {script}"));
+    };
+    let ignore = "/proc/sys/net/ipv$v/conf/all/ignore_routes_with_linkdown";
+    for (cover, uncover, clear) in [
+        (
+            "$ip route add default via $via table 52; $ip rule add lookup 52",
+            "$ip rule del lookup 52",
+            "$ip route flush table 52",
+        ),
+        (
+            "$ip route add default via $via table 52; $ip rule add lookup 52",
+            "$ip route add throw $range table 52",
+            "$ip route flush table 52; $ip rule del lookup 52",
+        ),
+        ("$ip route add $range via $via", "$ip route del $range", "true"),
+        (
+            "$ip route add default via $via",
+            "$ip route replace unreachable default",
+            "$ip route del default",
+        ),
+        (
+            "$ip nexthop add id $v via $via dev up0; $ip route add default nhid $v",
+            "ip nexthop del id $v",
+            "true",
+        ),
+        (
+            "$ip route add default via $via",
+            &format!("ip link set far0 down; echo 1 >{ignore}"),
+            "$ip route del default; ip link set far0 up",
+        ),
+    ] {
+        in_both(cover);
+        eventually(&format!("our routes to go after `{cover}`"), || ours() == 0);
+        in_both(uncover);
+        eventually(&format!("our routes after `{uncover}`"), || ours() > 0);
+        trip.comes_to_reach(B);
+        in_both(clear);
+    }
+
+    // Routes over the link of the node's own address are now dead too.
+    lab.on(OUTSIDE, || sh("ip link set veth-node1 down"));
+    eventually("another link", || !sh("ip route show proto 201").contains("eth0"));
+    trip.comes_to_reach(B);
+    sh("ip route flush proto 201; ip -6 route flush proto 201");
+    trip.comes_to_reach(B);
+}
+
+#[test]
 fn a_node_or_pod_network_without_a_family_in_use_is_reported() {
     let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
     sh("ip -6 addr flush scope global");
@@ -208,6 +271,19 @@ fn clearing_udp_flows_streams_the_table_and_spares_other_flows() {
     eventually("the second sweep", || deleted() >= 2.0);
     assert_eq!(deleted(), 2.0);
     assert!(proxy.status("RssAnon") < memory + 1024, "the table was held in memory");
+}
+
+on_every_engine!(Lab::with_file: a_udp_flow_to_a_node_port_at_a_local_route_follows_its_endpoint);
+
+fn a_udp_flow_to_a_node_port_at_a_local_route_follows_its_endpoint(lab: &Lab) {
+    sh("ip route add local 198.19.0.0/24 dev lo");
+    let _proxy = lab.start(Kind::Ours, &["--nodeport-addresses=all"]);
+    let dns = lab.deploy(Service::new("dns", 10).with_node_port().on([B]));
+    let trip = lab.from(A).to(Frontend::new("198.19.0.7", "::1", dns.node_port().port));
+    let mut flow = trip.within(Duration::from_millis(200)).open(Way::UDP4).unwrap();
+    eventually("an answer", || flow.ask().pod() == Some("b"));
+    lab.deploy(dns.on([C]));
+    eventually("the flow to move", || flow.ask().pod() == Some("c"));
 }
 
 #[test]

@@ -125,7 +125,7 @@ fn only_flows_that_lead_to_no_serving_endpoint_are_stale() {
             sent_to: a.parse().unwrap(),
             leads_to: b.parse().unwrap(),
         };
-        flows.iter().map(|pair| sweep.is_stale(flow(pair))).collect::<Vec<_>>()
+        flows.iter().map(|pair| sweep.is_stale(flow(pair), &|_| false)).collect::<Vec<_>>()
     };
     let flows = [
         ("10.96.0.10:53", "10.0.0.1:53"),

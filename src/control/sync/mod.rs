@@ -110,8 +110,9 @@ impl FamilySyncer {
         if self.writing.is_at_rest() {
             self.auditing.advance(self.family, step);
         }
-        if !self.auditing.job.is_running() {
+        if !self.auditing.job.is_running() && !self.writing.job.is_running() {
             self.writing.advance(inputs, &self.served, step);
+            self.sweeping.spare((inputs.cluster, &self.writing), node_config);
         }
         if !self.writing.is_adopted {
             let is_possible = capabilities.has(Feature::ConntrackNetlink);

@@ -37,6 +37,13 @@ impl Sweeping {
         self.tcp_at = Some(now);
     }
 
+    /// A sweep that overlaps a commit must not take the flows to that commit's endpoints for stale.
+    pub(super) fn spare(&self, (cluster, writing): (&Cluster, &Writing), node_config: &NodeConfig) {
+        if let Some((sweep, _)) = &self.running {
+            writing.in_flight(cluster).for_each(|name| sweep.spare(cluster, name, node_config));
+        }
+    }
+
     pub(super) fn advance(
         &mut self,
         served: &mut Served,
@@ -71,6 +78,7 @@ impl Sweeping {
                 let sweep = Arc::new(sweep);
                 step.act(HostAction::Sweep(node_config.family, sweep.clone()));
                 self.running = Some((sweep, tcp_services));
+                self.spare((cluster, writing), node_config);
             }
         }
     }

@@ -9,7 +9,7 @@ use model::kernel::Capabilities;
 use model::net::Family;
 use model::objects::Name;
 use model::settings::Settings;
-use model::{Changes, NodeConfig, Served};
+use model::{Changes, Cluster, NodeConfig, Served};
 
 use super::Inputs;
 use crate::job::{Backoff, Failure, Job};
@@ -136,6 +136,12 @@ impl Writing {
     /// Whether no change of this Service is waiting to be written.
     pub(super) fn has_settled(&self, service: &Name) -> bool {
         !self.backlog.holds(service) && !self.in_flight.holds(service)
+    }
+
+    /// The Services that the running commit writes.
+    pub(super) fn in_flight<'a>(&'a self, cluster: &'a Cluster) -> impl Iterator<Item = &'a Name> {
+        let all = cluster.services().take_while(|_| self.in_flight.is_whole);
+        all.map(|service| &service.name).chain(&self.in_flight.services)
     }
 
     /// Whether the last commit succeeded, so that the kernel should hold what it wrote.

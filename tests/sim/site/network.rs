@@ -97,7 +97,7 @@ impl Site {
             let (sent_to, leads_to) =
                 (cluster_ip(number, self.family), SocketAddr::new(pod.ip, super::PORT));
             sweep.protocol == protocol_of(kind)
-                && sweep.is_stale(Flow { sent_to, leads_to, is_answered: false })
+                && sweep.is_stale(Flow { sent_to, leads_to, is_answered: false }, &|_| false)
         };
         self.network.waiting.retain(|(_, index)| !is_stale(&self.pods[*index]));
     }
