@@ -11,9 +11,10 @@ use model::source::{Cause, Content, Failure, Item, Update};
 use super::resource::BadKind;
 use super::wire::{self, Parser};
 use super::{Resource, stream};
-use crate::document::{self, MIB};
+use crate::document::{self, MAX_OBJECTS_BYTES, MIB};
 
-const MAX_INPUT_BYTES: u64 = 256 * MIB;
+const MAX_OBJECTS: usize = 100_000;
+const MAX_ADDRESSES: usize = 500_000;
 const POLL_EVERY: Duration = Duration::from_millis(500);
 /// A changed file must stay unchanged for this long before it is used, because it may be half
 /// written.
@@ -38,6 +39,10 @@ pub enum Error {
     BadItems,
     #[error("its lists are nested deeper than {MAX_LIST_NESTING} levels")]
     ListsTooDeep,
+    #[error(
+        "there are over {MAX_OBJECTS} objects, or over {MAX_ADDRESSES} addresses and ports in them"
+    )]
+    TooMany,
     #[error("this is an error reply from an API server, not an object: {0}")]
     ServerError(String),
 }
@@ -95,13 +100,16 @@ pub fn read(path: &Path, node_name: &str) -> Result<Vec<Item>, Failure> {
     };
     let files = files_at(path).map_err(|error| named(path, &error))?;
     let sizes = files.iter().filter_map(|file| Some(file.metadata().ok()?.len()));
-    if sizes.sum::<u64>() > MAX_INPUT_BYTES {
-        return Err(named(path, &"larger than the limit of 256 MiB"));
+    if sizes.sum::<u64>() > MAX_OBJECTS_BYTES {
+        return Err(named(
+            path,
+            &format!("larger than the limit of {} MiB", MAX_OBJECTS_BYTES / MIB),
+        ));
     }
     let mut reader = Reader::new(node_name);
     for file in &files {
         let text =
-            document::read_text(file, MAX_INPUT_BYTES).map_err(|error| named(file, &error))?;
+            document::read_text(file, MAX_OBJECTS_BYTES).map_err(|error| named(file, &error))?;
         reader.add(&text).map_err(|cause| named(file, &cause))?;
     }
     // An empty file far more often comes from a failed `kubectl get > file` than from a wish to
@@ -136,6 +144,7 @@ pub struct Reader<'a> {
     node_name: &'a str,
     parser: Parser,
     documents: usize,
+    addresses: usize,
     items: Vec<Item>,
     from_endpoints: Vec<Item>,
 }
@@ -150,7 +159,7 @@ impl<'a> Reader<'a> {
             self.documents += 1;
             // `jq .items` prints a bare array.
             let json = match json.first() {
-                Some(b'[') => [br#"{"kind":"List","items":"#, &json[..], b"}"].concat(),
+                Some(b'[') => [br#"{"kind":"List","items":"#, &json[..], b"}"].concat().into(),
                 _ => json,
             };
             self.add_object(&json, "", 0)
@@ -195,6 +204,12 @@ impl<'a> Reader<'a> {
             Some(limit) => wire::unreadable(resource, json, limit),
             None => self.parser.parse(resource, json),
         };
+        self.addresses += addresses_in(&item);
+        if self.addresses > MAX_ADDRESSES
+            || self.items.len() + self.from_endpoints.len() == MAX_OBJECTS
+        {
+            return Err(Error::TooMany);
+        }
         match resource {
             Resource::Nodes if !item.name.eq_ignore_ascii_case(self.node_name) => {}
             Resource::Endpoints => self.from_endpoints.push(item),
@@ -220,6 +235,23 @@ impl<'a> Reader<'a> {
             item.warning.get_or_insert(warning.into());
         }
         self.items
+    }
+}
+
+/// How many addresses and ports an object has.
+fn addresses_in(item: &Item) -> usize {
+    match &item.content {
+        Content::Object(Object::Slice(slice)) => {
+            slice.groups.iter().map(|group| 1 + group.endpoints.len() + group.ports.len()).sum()
+        }
+        Content::Object(Object::Service(service)) => {
+            let ranges = service.source_ranges.as_ref().map_or(0, |ranges| ranges.len());
+            service.ports.len()
+                + service.external_ips.len()
+                + service.load_balancer_ips.len()
+                + ranges
+        }
+        _ => 0,
     }
 }
 

@@ -3,6 +3,7 @@
 mod scanner;
 mod yaml;
 
+use std::borrow::Cow;
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -16,6 +17,14 @@ use yaml::RepeatedKey;
 pub const MIB: u64 = 1 << 20;
 /// No field that the proxy reads is nested this deep, so whatever is deeper can be left out.
 const DEEPEST_READ: usize = 64;
+/// The most text in files of objects. Reading it takes up to five times as much memory.
+pub const MAX_OBJECTS_BYTES: u64 = 48 * MIB;
+/// The most text in any other document, once its YAML aliases are expanded.
+const MAX_MAPPING_BYTES: u64 = 4 * MIB;
+const MAX_DOCUMENTS: usize = 100_000;
+
+/// One document, as JSON.
+pub type Document<'a> = Cow<'a, [u8]>;
 
 /// Why a file cannot be parsed. No message quotes a value, because the value might be a token.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -30,8 +39,10 @@ pub enum Error {
     Json(String),
     #[error("not valid YAML: {0}")]
     Yaml(String),
-    #[error("its YAML aliases expand to more than 16 MiB")]
-    AliasesTooLarge,
+    #[error("it expands to more than the limit of {} MiB", .0 / MIB)]
+    ExpandsTooFar(u64),
+    #[error("it has more than the limit of {MAX_DOCUMENTS} documents")]
+    TooManyDocuments,
     #[error("the key {key} is repeated at line {line}; is a `---` missing between two objects?")]
     RepeatedKey { key: String, line: usize },
     #[error("line {0} has a no-break space (U+00A0); replace it with a plain space")]
@@ -65,7 +76,9 @@ pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
 pub fn decode(bytes: &[u8]) -> String {
     let (text, _) = encoding::decode(bytes, encoding::DecoderTrap::Replace, encoding::all::UTF_8);
     // Files that were joined with `cat` have byte order marks in the middle too.
-    text.unwrap_or_default().replace('\u{feff}', "")
+    let mut text = text.unwrap_or_default();
+    text.retain(|letter| letter != '\u{feff}');
+    text
 }
 
 /// Parses a boolean in any spelling that Go's flags or YAML 1.1 accept.
@@ -84,10 +97,10 @@ pub fn parse_integer(text: &str) -> Option<i64> {
 }
 
 /// Converts each non-empty document of `text` to JSON. That may be nested to any depth.
-pub fn to_json(text: &str) -> Result<Vec<Vec<u8>>, Error> {
+pub fn to_json(text: &str) -> Result<Vec<Document<'_>>, Error> {
     // In a file of objects, a repeated key most often means a forgotten `---`. Accepting it would
     // silently drop a whole object.
-    documents(text, RepeatedKey::Refuse)
+    documents(text, RepeatedKey::Refuse, MAX_OBJECTS_BYTES)
 }
 
 /// Parses a file that must hold exactly one mapping, such as a kubeconfig.
@@ -102,11 +115,11 @@ pub fn to_mapping(text: &str) -> Result<Value, Error> {
 /// Parses a file of one or more mappings, and drops their null fields. If a key is repeated, its
 /// last value wins, as it does in Kubernetes' own programs.
 pub fn to_mappings(text: &str) -> Result<Vec<Value>, Error> {
-    let documents = documents(text, RepeatedKey::LastWins)?;
+    let documents = documents(text, RepeatedKey::LastWins, MAX_MAPPING_BYTES)?;
     if documents.is_empty() {
         return Err(Error::Empty);
     }
-    let mapping = |json: &Vec<u8>| match serde_json::from_slice(&without_deep_values(json)) {
+    let mapping = |json: &Document| match serde_json::from_slice(&without_deep_values(json)) {
         Ok(value @ Value::Object(_)) => Ok(without_nulls(value)),
         _ => Err(Error::NotAMapping),
     };
@@ -127,21 +140,34 @@ fn without_nulls(mut value: Value) -> Value {
 }
 
 /// As in Kubernetes' own decoder, a text that opens with a bracket is JSON, and any other is YAML.
-fn documents(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Vec<u8>>, Error> {
-    let mut documents = match text.trim_start().starts_with(['{', '[']) {
-        true => split_json(text).map_err(|error| Error::Json(error.to_string()))?,
-        false => yaml::to_json(text, repeated_key)?,
+fn documents(
+    text: &str,
+    repeated_key: RepeatedKey,
+    limit: u64,
+) -> Result<Vec<Document<'_>>, Error> {
+    let mut documents = Vec::new();
+    let mut add = |json| {
+        documents.extend(Some(json).filter(|json: &Document| **json != *b"null"));
+        if documents.len() > MAX_DOCUMENTS { Err(Error::TooManyDocuments) } else { Ok(()) }
     };
-    documents.retain(|json| json != b"null");
+    match text.trim_start().starts_with(['{', '[']) {
+        // Decoding makes three bytes of each invalid one.
+        _ if text.len() as u64 > limit => return Err(Error::ExpandsTooFar(limit)),
+        true => split_json(text, &mut |json| add(json.as_bytes().into()))?,
+        false => yaml::to_json(text, repeated_key, limit, &mut |json| add(json.into()))?,
+    }
     Ok(documents)
 }
 
-fn split_json(text: &str) -> serde_json::Result<Vec<Vec<u8>>> {
+fn split_json<'a>(
+    text: &'a str,
+    each: &mut dyn FnMut(&'a str) -> Result<(), Error>,
+) -> Result<(), Error> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
-    let (mut documents, mut start) = (Vec::new(), 0);
-    while values.next().transpose()?.is_some() {
-        documents.push(text[start..values.byte_offset()].trim().into());
+    let mut start = 0;
+    while values.next().transpose().map_err(|error| Error::Json(error.to_string()))?.is_some() {
+        each(text[start..values.byte_offset()].trim())?;
         start = values.byte_offset();
     }
-    Ok(documents)
+    Ok(())
 }

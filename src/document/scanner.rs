@@ -8,6 +8,8 @@ pub struct Scanner {
     depth: usize,
     in_string: bool,
     escaped: bool,
+    /// How many commas have been passed outside strings.
+    pub commas: usize,
 }
 
 impl Scanner {
@@ -25,6 +27,7 @@ impl Scanner {
                 }
                 b'}' | b']' if self.depth == 1 => return Some(at + 1),
                 b'}' | b']' => self.depth -= 1,
+                b',' => self.commas += 1,
                 _ => {}
             }
         }

@@ -7,10 +7,12 @@ use std::collections::BTreeMap;
 
 use granit_parser::{Event, Parser, ScalarStyle, StrInput};
 
-use super::{DEEPEST_READ, Error, MIB, without_deep_values};
+use super::{DEEPEST_READ, Error, without_deep_values};
 
-/// The most text that aliases may add. Without a limit, a few lines could expand to gigabytes.
-const MAX_ALIAS_BYTES: usize = 16 * MIB as usize;
+/// About what it takes to keep an anchor or a mapping's field, beyond its text.
+const ENTRY_BYTES: usize = 128;
+/// A merge parses its value into a tree, which takes up to this many times the text's size.
+const TREE_FACTOR: usize = 32;
 /// This bounds the parser's memory. Kubernetes' own parsers stop at 10,000 levels.
 const MAX_NESTING: usize = 200_000;
 const NO_BREAK_SPACE: char = '\u{a0}';
@@ -32,28 +34,30 @@ struct Converter<'a> {
     line: usize,
     repeated_key: RepeatedKey,
     anchors: BTreeMap<usize, Json>,
-    alias_bytes_left: usize,
+    /// The memory that the converted text takes, and the most that it may. Without a limit, a few
+    /// lines of aliases could expand to gigabytes.
+    used: u64,
+    limit: u64,
 }
 
-pub fn to_json(text: &str, repeated_key: RepeatedKey) -> Result<Vec<Json>, Error> {
+pub fn to_json(
+    text: &str,
+    repeated_key: RepeatedKey,
+    limit: u64,
+    each: &mut dyn FnMut(Json) -> Result<(), Error>,
+) -> Result<(), Error> {
     let options = granit_parser::options! {
         flow_nesting_limit: MAX_NESTING,
         block_nesting_limit: MAX_NESTING,
+        emit_comments: false,
     };
     let events = Parser::new_from_str_with_options(text, options);
-    let mut reader = Converter {
-        events,
-        text,
-        line: 0,
-        repeated_key,
-        anchors: BTreeMap::new(),
-        alias_bytes_left: MAX_ALIAS_BYTES,
-    };
-    let mut documents = Vec::new();
+    let mut reader =
+        Converter { events, text, line: 0, repeated_key, anchors: BTreeMap::new(), used: 0, limit };
     loop {
         match reader.next()? {
-            Event::StreamEnd { .. } => return Ok(documents),
-            Event::DocumentStart { .. } => documents.extend(reader.node(0)?),
+            Event::StreamEnd { .. } => return Ok(()),
+            Event::DocumentStart { .. } => reader.node(0)?.map_or(Ok(()), &mut *each)?,
             _ => {}
         }
     }
@@ -65,6 +69,11 @@ impl<'a> Converter<'a> {
         let (event, span) = event.map_err(|error| self.syntax_error(&error))?;
         self.line = span.start.line();
         Ok(event)
+    }
+
+    fn reserve(&mut self, bytes: usize) -> Result<(), Error> {
+        self.used += bytes as u64;
+        if self.used > self.limit { Err(Error::ExpandsTooFar(self.limit)) } else { Ok(()) }
     }
 
     /// Text from a web page often has no-break spaces. Nobody can see them, so the error names one.
@@ -87,22 +96,21 @@ impl<'a> Converter<'a> {
             Event::Scalar { value, style, anchor_id, tag, .. } => {
                 let is_text = !matches!(style, ScalarStyle::Plain { .. })
                     || tag.is_some_and(|tag| tag.to_string().ends_with("str"));
+                // JSON takes six bytes for a control character.
+                self.reserve(value.len() + 5 * value.bytes().filter(|it| *it < b' ').count() + 3)?;
                 (if is_text { quoted(&value) } else { plain(&value) }, anchor_id)
             }
             Event::SequenceStart { anchor_id, .. } => (self.sequence(depth + 1)?, anchor_id),
             Event::MappingStart { anchor_id, .. } => (self.mapping(depth + 1)?, anchor_id),
             Event::Alias { anchor_id, .. } => {
-                let json = self
-                    .anchors
-                    .get(&anchor_id)
-                    .ok_or_else(|| Error::Yaml("an alias refers to itself".into()))?;
-                self.alias_bytes_left =
-                    self.alias_bytes_left.checked_sub(json.len()).ok_or(Error::AliasesTooLarge)?;
-                (json.clone(), 0)
+                let unknown = || Error::Yaml("an alias refers to itself".into());
+                self.reserve(self.anchors.get(&anchor_id).ok_or_else(unknown)?.len())?;
+                (self.anchors[&anchor_id].clone(), 0)
             }
             _ => return Ok(None),
         };
         if anchor != 0 {
+            self.reserve(json.len() + ENTRY_BYTES)?;
             self.anchors.insert(anchor, json.clone());
         }
         Ok(Some(json))
@@ -123,6 +131,8 @@ impl<'a> Converter<'a> {
     fn skip_to_end(&mut self) -> Result<(), Error> {
         let mut open = 1;
         while open > 0 {
+            // The parser keeps the anchors of this part too.
+            self.reserve(16)?;
             match self.next()? {
                 Event::SequenceStart { .. } | Event::MappingStart { .. } => open += 1,
                 Event::SequenceEnd { .. } | Event::MappingEnd { .. } => open -= 1,
@@ -142,7 +152,7 @@ impl<'a> Converter<'a> {
     }
 
     fn mapping(&mut self, depth: usize) -> Result<Json, Error> {
-        let (mut own, mut merged) = (Fields::new(), Fields::new());
+        let (mut own, mut merged, mut overhead) = (Fields::new(), Fields::new(), 0);
         while let Some(key) = self.node(depth)? {
             // A YAML key may be of any type, but a JSON key must be a string.
             let key =
@@ -153,12 +163,18 @@ impl<'a> Converter<'a> {
                 return Err(Error::RepeatedKey { key, line: self.line });
             }
             let value = self.node(depth)?.unwrap_or_else(|| plain(""));
-            if key == b"\"<<\"" {
+            let is_merge = key == b"\"<<\"";
+            let bytes =
+                if is_merge { value.len().saturating_mul(TREE_FACTOR) } else { ENTRY_BYTES };
+            self.reserve(bytes)?;
+            overhead += bytes as u64;
+            if is_merge {
                 merge(&mut merged, &value);
             } else {
                 own.insert(key, value);
             }
         }
+        self.used -= overhead;
         merged.append(&mut own);
         let mut json = vec![b'{'];
         for (key, value) in merged {

@@ -19,7 +19,7 @@ fn bad_usage_exits_2_with_the_name_and_the_cause() {
         (&["--kubeconfig=LICENSE"], "LICENSE: "),
         (&["--from-file=absent.yaml"], "absent.yaml: No such file"),
         (&["render", "--from-file=/dev/null"], "/dev/null: the file is empty"),
-        (&["render", "--from-file=/dev/zero"], "/dev/zero: larger than the limit of 256 MiB"),
+        (&["render", "--from-file=/dev/zero"], "/dev/zero: larger than the limit of 48 MiB"),
         (
             &["render", "--from-file=tests/data/cluster.yaml", "--without=xt_nonsense"],
             "not one of iptable_nat",

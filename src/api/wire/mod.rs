@@ -18,12 +18,16 @@ use model::objects::{Name, Object};
 use model::source::{Content, Item};
 
 use super::{Resource, stream};
+use crate::document::Scanner;
 use error::ValidationError;
 use fields::{Metadata, Nullable, Port, Text};
 
 /// Node and zone names repeat in every slice, so up to this many are interned to save memory.
 const MAX_INTERNED_NAMES: usize = 8192;
 const MAX_NAME_BYTES: usize = 253;
+/// A parsed value can take a hundred times the memory of its text. An API server stores no object with
+/// a third of this many.
+const MAX_VALUES: usize = 400_000;
 
 #[derive(Default)]
 pub struct Parser {
@@ -36,6 +40,13 @@ type Parsed = serde_json::Result<(Metadata, Result<Option<Object>, ValidationErr
 
 impl Parser {
     pub fn parse(&mut self, resource: Resource, json: &[u8]) -> Item {
+        let mut scanner = Scanner::default();
+        if json.len() > MAX_VALUES
+            && scanner.find_end(json).is_some()
+            && scanner.commas > MAX_VALUES
+        {
+            return unreadable(resource, json, &format!("it has over {MAX_VALUES} values"));
+        }
         let parsed = match resource {
             Resource::Services => service::parse(self, json),
             Resource::EndpointSlices => slice::parse(self, json),
