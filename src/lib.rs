@@ -11,6 +11,7 @@ pub mod config;
 pub mod daemon;
 pub mod dataplane;
 pub mod document;
+mod histogram;
 pub mod host;
 pub mod logging;
 pub mod status;

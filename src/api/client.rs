@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use model::source::{Cause, Failure, Server, Versions};
 use rustls::pki_types::ServerName;
@@ -14,6 +14,7 @@ use super::handshake::Tls;
 use super::kubeconfig::{Access, Credential, Exec, Location};
 use super::peer::Peer;
 use super::proxy::{Proxy, Scheme};
+use super::request_counts::RequestCounts;
 use super::transport::{Line, Patience, Route};
 use super::wire::shorten;
 use super::{AccessError, tls};
@@ -31,6 +32,7 @@ pub struct Client {
     /// The cached route, with the settings that it was built from.
     route: Arc<Mutex<Option<(Access, Route)>>>,
     versions: Arc<Mutex<Versions>>,
+    pub requests: RequestCounts,
 }
 
 /// Makes one thread's requests. It reuses one connection for as long as the TLS settings stay the
@@ -57,8 +59,8 @@ pub type Body = Box<dyn BufRead + Send>;
 
 impl Client {
     pub fn new(location: Location) -> Client {
-        let (issued, route, versions) = Default::default();
-        Client { location, issued, route, versions }
+        let (issued, route, versions, requests) = Default::default();
+        Client { location, issued, route, versions, requests }
     }
 
     pub fn versions(&self) -> MutexGuard<'_, Versions> {
@@ -215,7 +217,7 @@ impl Session {
 
     fn send(
         &self,
-        method: &str,
+        method: &'static str,
         path: &str,
         body: impl ureq::AsSendBody,
     ) -> Result<Response<ureq::Body>, Failure> {
@@ -226,17 +228,20 @@ impl Session {
         for (name, value) in &self.impersonation {
             request = request.header(name, value.as_bytes());
         }
+        let (began, is_watch) = (Instant::now(), path.contains("&watch="));
         if method == "POST" {
             request = request.header("content-type", "application/json");
         } else if method == "PATCH" {
             request = request.header("content-type", "application/merge-patch+json");
-        } else if self.compress && !path.contains("&watch=") {
+        } else if self.compress && !is_watch {
             request = request.header("accept-encoding", "gzip");
         }
         let result = match request.body(body) {
             Ok(request) => self.agent.run(request).map_err(|error| self.transport_failure(error)),
             Err(error) => Err(Cause::BadReply.because(error)),
         };
+        let code = result.as_ref().ok().map(|response| response.status().as_u16());
+        self.client.requests.add(&self.server, method, code, (!is_watch).then(|| began.elapsed()));
         let result = result.and_then(|response| match response.status().is_success() {
             true => Ok(response),
             false => Err(self.status_failure(response)),

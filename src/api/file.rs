@@ -91,7 +91,7 @@ pub fn as_lists(items: Vec<Item>) -> impl Iterator<Item = Update> {
     (Kind::ALL.into_iter().map(Update::ListBegins))
         .chain(items.into_iter().map(Update::Listed))
         .chain(Kind::ALL.into_iter().map(Update::ListEnds))
-        .chain(Kind::ALL.into_iter().map(Update::Watching))
+        .chain(Kind::WATCHED.into_iter().map(Update::Watching))
 }
 
 pub fn read(path: &Path, node_name: &str) -> Result<Vec<Item>, Failure> {
@@ -194,7 +194,9 @@ impl<'a> Reader<'a> {
         }
         // Other API groups have kinds of these names too, such as Knative's Service.
         let version = text("apiVersion");
-        if version.contains('/') && !version.starts_with("discovery.k8s.io/") {
+        let group = version.split_once('/').map(|(group, _)| group);
+        let is_service_cidr = group == Some("networking.k8s.io") && kind == "ServiceCIDR";
+        if group.is_some_and(|group| group != "discovery.k8s.io") && !is_service_cidr {
             return Ok(());
         }
         let Some(resource) = Resource::named(kind)? else {

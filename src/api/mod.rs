@@ -13,6 +13,7 @@ pub mod kubeconfig;
 mod list;
 mod peer;
 mod proxy;
+pub mod request_counts;
 mod resolver;
 mod resource;
 pub mod snapshot;

@@ -13,13 +13,15 @@ pub enum Resource {
     EndpointSlices,
     Endpoints,
     Nodes,
+    ServiceCidrs,
 }
 
-const KINDS: [(&str, Resource); 4] = [
+const KINDS: [(&str, Resource); 5] = [
     ("Service", Resource::Services),
     ("EndpointSlice", Resource::EndpointSlices),
     ("Endpoints", Resource::Endpoints),
     ("Node", Resource::Nodes),
+    ("ServiceCIDR", Resource::ServiceCidrs),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -33,7 +35,12 @@ pub enum BadKind {
 impl Resource {
     /// The resource to try first for a kind.
     pub fn of(kind: Kind) -> Resource {
-        [Resource::Services, Resource::EndpointSlices, Resource::Nodes][kind as usize]
+        match kind {
+            Kind::Service => Resource::Services,
+            Kind::Slice => Resource::EndpointSlices,
+            Kind::Node => Resource::Nodes,
+            Kind::ServiceCidr => Resource::ServiceCidrs,
+        }
     }
 
     /// The resource for an object's `kind`, or `None` if the proxy does not read that kind. A near
@@ -63,12 +70,16 @@ impl Resource {
             Resource::Services => Kind::Service,
             Resource::EndpointSlices | Resource::Endpoints => Kind::Slice,
             Resource::Nodes => Kind::Node,
+            Resource::ServiceCidrs => Kind::ServiceCidr,
         }
     }
 
     pub fn path(self) -> String {
-        let group =
-            if self == Resource::EndpointSlices { "apis/discovery.k8s.io/v1" } else { "api/v1" };
+        let group = match self {
+            Resource::EndpointSlices => "apis/discovery.k8s.io/v1",
+            Resource::ServiceCidrs => "apis/networking.k8s.io/v1",
+            _ => "api/v1",
+        };
         format!("/{group}/{self}")
     }
 
@@ -80,6 +91,7 @@ impl Resource {
                 ("label", "!service.kubernetes.io/headless".into())
             }
             Resource::Nodes => ("field", format!("metadata.name={node_name}")),
+            Resource::ServiceCidrs => ("label", String::new()),
         };
         format!("{}?{selector}Selector={}", self.path(), escape(&terms))
     }
@@ -87,7 +99,9 @@ impl Resource {
 
 impl fmt::Display for Resource {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(["services", "endpointslices", "endpoints", "nodes"][*self as usize])
+        f.write_str(
+            ["services", "endpointslices", "endpoints", "nodes", "servicecidrs"][*self as usize],
+        )
     }
 }
 

@@ -88,11 +88,13 @@ impl<S: FnMut(Update)> Watcher<S> {
     }
 
     pub(super) fn reach(&self, version: &str) {
-        self.channel.client.versions()[self.kind as usize] = version.parse().unwrap_or(0);
+        if let Some(reached) = self.channel.client.versions().get_mut(self.kind as usize) {
+            *reached = version.parse().unwrap_or(0);
+        }
     }
 
     pub(super) fn known_version(&self) -> u64 {
-        let reached = self.channel.client.versions()[self.kind as usize];
+        let reached = self.channel.client.versions().get(self.kind as usize).copied().unwrap_or(0);
         if reached == 0 { (self.saved_version)() } else { reached }
     }
 

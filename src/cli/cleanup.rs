@@ -170,7 +170,7 @@ fn remove_ipvs(settings: &Settings, tally: &mut Tally) -> std::io::Result<()> {
     let host = addresses::read()?;
     for family in Family::BOTH {
         // The filter of a cluster without Services keeps nothing.
-        let node_config = NodeConfig::new(family, settings, None, &host);
+        let node_config = NodeConfig::new(family, settings, &Cluster::default(), &host);
         let filter = IpvsFilter::new(&Cluster::default(), &node_config, &settings.ipvs_excluded);
         let removed = ipvs::prune(&filter)?;
         tally.report.extend(removed.map(|description| description + "\n"));

@@ -34,7 +34,7 @@ pub fn run(settings: &Config) -> Result<(), Error> {
     let is_wanted = |family: &Family| only.map_or(is_in_use(*family, &cluster), |it| it == *family);
     let mut text = String::new();
     for family in Family::BOTH.into_iter().filter(is_wanted) {
-        let node_config = NodeConfig::new(family, settings, cluster.node(), &host);
+        let node_config = NodeConfig::new(family, settings, &cluster, &host);
         let context = Context { node_config, capabilities };
         let (tool, rules) = if settings.prefers_native {
             ("nft -f", nftables::render(family, &TablePlanner::of(&context, &cluster)))

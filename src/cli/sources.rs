@@ -138,6 +138,9 @@ pub fn list_once(settings: &Config) -> Result<Cluster, Failure> {
     for kind in [Kind::Service, Kind::Slice] {
         Watcher::new(&client, kind, name, &mut accept).list(false)?;
     }
+    if settings.prefers_native {
+        let _old_server = Watcher::new(&client, Kind::ServiceCidr, name, &mut accept).list(false);
+    }
     match node.recv_timeout(LATE_NODE).unwrap_or(Err("listing nodes takes too long".into())) {
         Ok(updates) => updates.into_iter().for_each(accept),
         Err(cause) => {

@@ -159,7 +159,7 @@ pub static SETTINGS: &[Setting] = &[
     upstream("healthz-bind-address", "healthzBindAddress", Text("IP:PORT"), "0.0.0.0:10256",
         "Where to serve /healthz and /livez. An empty flag value turns it off."),
     upstream("metrics-bind-address", "metricsBindAddress", Text("IP:PORT"), "127.0.0.1:10249",
-        "Where to serve /metrics, /proxyMode and /configz. An empty flag value turns it off."),
+        "Where to serve /metrics, /proxyMode, /configz, /statusz and /flagz. An empty flag value turns it off."),
     upstream("healthz-port", "", Integer, "10256",
         "The port to use if --healthz-bind-address has none. 0 turns the health server off."),
     upstream("metrics-port", "", Integer, "10249",

@@ -6,9 +6,8 @@ use std::time::Instant;
 use log::Level;
 use model::kernel::SysctlError;
 use model::net::{Family, PerFamily};
-use model::objects::Node;
 use model::settings::Settings;
-use model::{Host, NodeConfig, RouteSource};
+use model::{Cluster, Host, NodeConfig, RouteSource};
 
 use crate::engine::Ipvs;
 use crate::job::{Backoff, Job};
@@ -89,8 +88,8 @@ impl HostState {
     }
 
     /// Computes each family's node config again.
-    pub fn reconfigure(&mut self, settings: &Settings, node: Option<&Node>) {
-        let of = |host| PerFamily::new(|family| NodeConfig::new(family, settings, node, host));
+    pub fn reconfigure(&mut self, settings: &Settings, cluster: &Cluster) {
+        let of = |host| PerFamily::new(|family| NodeConfig::new(family, settings, cluster, host));
         self.node_configs = self.host.as_ref().map(of);
         self.reroute();
     }

@@ -392,7 +392,7 @@ impl Control {
             self.services = PerFamily::new(|family| cluster.cluster_ips(family).count());
             self.host.reroute();
         }
-        if changes.node || is_new_origin {
+        if changes.node_config || is_new_origin {
             self.reconfigure();
         }
     }
@@ -407,7 +407,7 @@ impl Control {
     }
 
     fn reconfigure(&mut self) {
-        self.host.reconfigure(&self.settings, self.source.cluster.node());
+        self.host.reconfigure(&self.settings, &self.source.cluster);
         self.ipvs_pruning.0.iter_mut().for_each(IpvsPruning::invalidate);
         (self.checks_made_from, self.config_checked) = (None, None);
     }

@@ -67,7 +67,7 @@ impl Source {
             give_up_at: Some(now + timers::FIRST_ANSWER),
             node_due: None,
             snapshot_due: None,
-            freshness: Kind::ALL.map(|_| Freshness::new(now)),
+            freshness: Kind::WATCHED.map(|_| Freshness::new(now)),
             credential_expiry: None,
             failures: 0,
             attempts: 0,
@@ -114,6 +114,7 @@ impl Source {
 
     pub fn accept(&mut self, update: Update, step: &mut Step) {
         match &update {
+            Update::ListBegins(Kind::ServiceCidr) | Update::ListEnds(Kind::ServiceCidr) => {}
             Update::ListBegins(_) => {
                 self.give_up_at.iter_mut().for_each(|at| *at = self.started + timers::FIRST_LIST);
             }
@@ -157,7 +158,7 @@ impl Source {
 
     /// Takes the Node from a snapshot that has been read, if the server says that there is none.
     pub fn recall_deleted_node(&mut self, loaded: Option<&LoadedSnapshot>) {
-        let is_deleted = self.list_buffer.has_listed_node() && self.cluster.node().is_none();
+        let is_deleted = self.list_buffer.has_listed(Kind::Node) && self.cluster.node().is_none();
         for object in loaded.filter(|_| is_deleted).into_iter().flat_map(|it| &it.objects) {
             if let Object::Node(node) = object {
                 self.cluster.put(Object::Node(node.followed_by(None).into()).into_item());
@@ -202,17 +203,19 @@ impl Source {
     ) {
         let LoadedSnapshot { objects, age, is_from_this_boot, unsaved } = match outcome {
             // The server has answered while the disk was being read.
-            _ if self.origin == Origin::Live && self.list_buffer.has_listed_node() => return,
+            _ if self.origin == Origin::Live && self.list_buffer.has_listed(Kind::Node) => return,
             Ok(Some(loaded)) => loaded,
             Ok(None) => return,
             Err(cause) => return self.saving.read_failed(&cause, step.now),
         };
         let needs_services = self.origin != Origin::Live && !self.list_buffer.awaits_node();
-        let needs_node = !self.list_buffer.has_listed_node();
-        let is_needed = |kind| if kind == Kind::Node { needs_node } else { needs_services };
+        let is_needed = |kind| match kind {
+            Kind::Service | Kind::Slice => needs_services,
+            Kind::Node | Kind::ServiceCidr => !self.list_buffer.has_listed(kind),
+        };
         let items = objects.into_iter().map(Object::into_item);
         items.filter(|item| is_needed(item.kind)).for_each(|item| self.cluster.put(item));
-        for kind in Kind::ALL.into_iter().filter(|kind| is_needed(*kind)) {
+        for kind in Kind::WATCHED.into_iter().filter(|kind| is_needed(*kind)) {
             self.freshness[kind as usize].replaced(age, step.now);
         }
         if !needs_services {
@@ -248,7 +251,7 @@ impl Source {
         problems.extend(self.cluster.warnings().map(|(object, text)| {
             Problem::new(Reason::InvalidObject, object.clone(), format!("{object}: {text}"))
         }));
-        let lacks_node = self.list_buffer.has_listed_node() && self.cluster.node().is_none();
+        let lacks_node = self.list_buffer.has_listed(Kind::Node) && self.cluster.node().is_none();
         if self.origin != Origin::Nowhere && lacks_node && !self.is_file {
             let name = &settings.node_name;
             let message = format!(

@@ -122,3 +122,7 @@ pub fn short_pause_after(listing: Duration) -> Duration {
 pub fn long_pause_after(listing: Duration) -> Duration {
     (listing * 100).min(LONGEST_URGENT_RETRY).max(short_pause_after(listing))
 }
+
+/// How often the ServiceCIDRs are listed. Until the first list succeeds, the wait doubles up to that.
+pub const SERVICE_CIDRS_EVERY: Duration = Duration::from_secs(900);
+pub const SERVICE_CIDRS_FIRST_RETRY: Duration = Duration::from_secs(2);

@@ -56,6 +56,10 @@ impl Control {
         !is_done && now - self.source.started < timers::STARTS_WITHIN
     }
 
+    pub fn started(&self) -> Instant {
+        self.source.started
+    }
+
     pub fn is_healthy(&self, now: Instant) -> bool {
         self.is_live(now) && !self.source.is_locked_out(now)
     }

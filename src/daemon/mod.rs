@@ -108,7 +108,8 @@ struct Daemon {
 impl Daemon {
     fn start(settings: Config, flags: Values) -> Result<Daemon, Error> {
         let (updates, client) = source::start(&settings)?;
-        let shared = Rc::new(Shared::new(settings.clone()));
+        let requests = client.as_ref().map(|client| client.requests.clone()).unwrap_or_default();
+        let shared = Rc::new(Shared::new(settings.clone(), requests));
         let firewall = HostFirewall::new(settings.iptables_dir.as_deref(), Loading::Modprobe);
         let (sockets, (sender, failover_events)) =
             (Sockets::new(shared.clone()), failover::channel());

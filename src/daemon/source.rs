@@ -3,8 +3,8 @@
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use control::Fatal;
 use control::watch::Reconnects;
+use control::{Fatal, timers};
 use model::objects::Kind;
 use model::settings::Settings;
 use model::source::{Cause, Restarts, Update, Versions};
@@ -48,12 +48,16 @@ pub fn start(settings: &Settings) -> Result<(Receiver<Update>, Option<Client>), 
         let (client, settings) = (client.clone(), settings.clone());
         move || saved_versions(&client, &settings).unwrap_or_default()
     }));
-    for kind in Kind::ALL {
+    for kind in Kind::WATCHED {
         let (mut watcher, saved) =
             (Watcher::new(&client, kind, &name, send.clone()), saved.clone());
         watcher.saved_version = Box::new(move || saved[kind as usize]);
         let (client, reconnects) = (client.clone(), Reconnects::new(restarts.clone()));
         threads::spawn(&kind.to_string(), move || keep_current(watcher, reconnects, &client))?;
+    }
+    if settings.prefers_native {
+        let (client, send) = (client.clone(), send.clone());
+        threads::spawn("servicecidrs", move || keep_listing_service_cidrs(&client, send))?;
     }
     let reader = client.clone();
     threads::spawn("credential", move || follow_expiry(&reader, send))?;
@@ -64,6 +68,21 @@ pub fn start(settings: &Settings) -> Result<(Receiver<Update>, Option<Client>), 
 fn saved_versions(client: &Client, settings: &Settings) -> Option<Versions> {
     let (dir, access) = (settings.state_dir.as_ref()?, client.check().ok()?);
     Some(Snapshot::load_for(dir, Some(&access), settings, Part::Memos).ok()??.header.versions)
+}
+
+/// Each list has a connection of its own, so none is kept open in between. A failure is no problem to
+/// report, since a server before 1.33 has no such resource.
+fn keep_listing_service_cidrs(client: &Client, send: impl Fn(Update)) -> ! {
+    let mut wait = timers::SERVICE_CIDRS_FIRST_RETRY;
+    loop {
+        if let Err(failure) = Watcher::new(client, Kind::ServiceCidr, "", &send).list(false) {
+            log::debug!("{failure}");
+        } else {
+            wait = timers::SERVICE_CIDRS_EVERY;
+        }
+        std::thread::sleep(wait);
+        wait = (wait * 2).min(timers::SERVICE_CIDRS_EVERY);
+    }
 }
 
 /// Reports each change of the credential's expiry. The watches would notice it only minutes later,

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use ipnet::IpNet;
+
 use crate::failover::{Finding, facts_about};
 use crate::net::Family;
-use crate::objects::{Endpoint, Kind, Name, Node, Object, Service, Slice};
+use crate::objects::{Endpoint, Kind, Name, Node, Object, Service, ServiceCidr, Slice};
 use crate::source::{Content, Item};
 use crate::{NodeConfig, PortPlan};
 
@@ -16,6 +18,7 @@ pub struct Cluster {
     slices: BTreeMap<Name, Arc<Slice>>,
     slices_by_service: BTreeMap<Name, Vec<Arc<Slice>>>,
     node: Option<Arc<Node>>,
+    service_cidrs: BTreeMap<Name, Arc<ServiceCidr>>,
     warnings: BTreeMap<(Kind, Name), String>,
     /// Sorted.
     findings: Vec<Finding>,
@@ -29,7 +32,8 @@ pub struct Cluster {
 pub struct Changes {
     /// The Services whose rules may differ.
     pub services: BTreeSet<Name>,
-    pub node: bool,
+    /// Whether the Node or a ServiceCIDR has changed, which every Service's rules depend on.
+    pub node_config: bool,
     /// Whether failover has caused any of it, so that clients are waiting.
     pub is_urgent: bool,
     pub service_count: u64,
@@ -40,7 +44,7 @@ pub struct Changes {
 
 impl Changes {
     pub fn is_empty(&self) -> bool {
-        self.services.is_empty() && !self.node
+        self.services.is_empty() && !self.node_config
     }
 }
 
@@ -65,6 +69,10 @@ impl Cluster {
             (Content::Object(Object::Service(service)), _) => self.set_service(name, Some(service)),
             (Content::Object(Object::Slice(slice)), _) => self.set_slice(name, Some(slice)),
             (Content::Object(Object::Node(node)), _) => self.set_node(Some(node)),
+            (Content::Object(Object::ServiceCidr(new)), _) => {
+                self.set_service_cidr(name, Some(new))
+            }
+            (Content::Ignored, Kind::ServiceCidr) => self.set_service_cidr(name, None),
             (Content::Ignored, Kind::Service) => self.set_service(name, None),
             (Content::Ignored, Kind::Slice) => self.set_slice(name, None),
             (Content::Ignored, Kind::Node) => self.set_node(None),
@@ -76,6 +84,7 @@ impl Cluster {
             Kind::Service => self.services.get(name).cloned().map(Object::Service),
             Kind::Slice => self.slices.get(name).cloned().map(Object::Slice),
             Kind::Node => self.node.clone().map(Object::Node),
+            Kind::ServiceCidr => self.service_cidrs.get(name).cloned().map(Object::ServiceCidr),
         }
     }
 
@@ -133,8 +142,15 @@ impl Cluster {
     fn set_node(&mut self, node: Option<Arc<Node>>) {
         let node = self.node().map(|old| old.followed_by(node.as_deref()).into()).or(node);
         self.revision += u64::from(self.node != node);
-        self.changes.node |= self.node != node;
+        self.changes.node_config |= self.node != node;
         self.node = node;
+    }
+
+    fn set_service_cidr(&mut self, name: Name, new: Option<Arc<ServiceCidr>>) {
+        let old = self.service_cidrs.remove(&name);
+        self.revision += u64::from(old != new);
+        self.changes.node_config |= old != new;
+        self.service_cidrs.extend(new.map(|new| (name, new)));
     }
 
     /// Replaces what failover has found. `findings` must be sorted.
@@ -185,6 +201,10 @@ impl Cluster {
         self.services().filter_map(move |service| family.first(&service.cluster_ips))
     }
 
+    pub fn service_cidrs(&self, family: Family) -> impl Iterator<Item = IpNet> {
+        self.service_cidrs.values().flat_map(move |it| family.ranges(&it.cidrs))
+    }
+
     /// The ports of all Services that have a ClusterIP in the family of `node_config`.
     pub fn ports<'a>(&'a self, node_config: &'a NodeConfig) -> impl Iterator<Item = PortPlan<'a>> {
         self.services.keys().flat_map(|name| PortPlan::all(self, name, node_config))
@@ -215,16 +235,18 @@ impl Cluster {
             Kind::Service => self.services.keys().cloned().collect(),
             Kind::Slice => self.slices.keys().cloned().collect(),
             Kind::Node => self.node.iter().map(|node| node.name.clone()).collect(),
+            Kind::ServiceCidr => self.service_cidrs.keys().cloned().collect(),
         };
         names.extend(self.warnings.keys().filter(|key| key.0 == kind).map(|key| key.1.clone()));
         names
     }
 
-    /// The Node, the Services and the slices, each sorted by name.
+    /// The Node, the Services, the slices and the ServiceCIDRs, each sorted by name.
     pub fn objects(&self) -> Vec<Object> {
         (self.node.iter().cloned().map(Object::Node))
             .chain(self.services.values().cloned().map(Object::Service))
             .chain(self.slices.values().cloned().map(Object::Slice))
+            .chain(self.service_cidrs.values().cloned().map(Object::ServiceCidr))
             .collect()
     }
 }

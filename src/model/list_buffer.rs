@@ -11,9 +11,9 @@ const SERVICES_AND_SLICES: [Kind; 2] = [Kind::Service, Kind::Slice];
 #[derive(Default)]
 pub struct ListBuffer {
     /// Indexed by [`Kind`].
-    lists: [Option<List>; 3],
+    lists: [Option<List>; 4],
     /// Whether a whole list of each kind has taken effect.
-    is_listed: [bool; 3],
+    is_listed: [bool; 4],
     /// Whether the first Services may take effect before the Node has.
     skips_node: bool,
 }
@@ -31,8 +31,8 @@ impl ListBuffer {
         self.is_listed[Kind::Service as usize]
     }
 
-    pub fn has_listed_node(&self) -> bool {
-        self.is_listed[Kind::Node as usize]
+    pub fn has_listed(&self, kind: Kind) -> bool {
+        self.is_listed[kind as usize]
     }
 
     /// Whether the first Services and slices are whole, and are held back only for the Node.
@@ -86,7 +86,8 @@ impl ListBuffer {
     /// Services and slices take effect together. Only their first lists wait for the Node.
     fn commit(&mut self, cluster: &mut Cluster) {
         self.apply(&[Kind::Node], cluster);
-        if self.has_listed_node() || self.skips_node {
+        self.apply(&[Kind::ServiceCidr], cluster);
+        if self.has_listed(Kind::Node) || self.skips_node {
             self.apply(&SERVICES_AND_SLICES, cluster);
         }
     }

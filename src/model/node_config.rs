@@ -1,4 +1,4 @@
-//! Combines the settings, the Node and the host's addresses into the config of one family.
+//! Combines the settings, the Node, the ServiceCIDRs and the host's addresses into the config of one family.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::Cluster;
 use crate::net::{Family, PerFamily};
 use crate::objects::{Name, Node};
 use crate::settings::{NodePortAddresses, PodDetection, Settings};
@@ -70,16 +71,13 @@ pub struct NodeConfig {
     /// Which of kube-proxy's modes the native plane follows where they differ. In nftables mode a
     /// ClusterIP rejects whatever is not for one of its ports.
     pub is_in_nftables_mode: bool,
+    /// In nftables mode, connections to the addresses in these that no Service has are dropped.
+    pub service_cidrs: Vec<IpNet>,
 }
 
 impl NodeConfig {
-    pub fn new(
-        family: Family,
-        settings: &Settings,
-        node: Option<&Node>,
-        host: &Host,
-    ) -> NodeConfig {
-        let traffic = &settings.traffic;
+    pub fn new(family: Family, settings: &Settings, cluster: &Cluster, host: &Host) -> NodeConfig {
+        let (traffic, node) = (&settings.traffic, cluster.node());
         let in_family = |ranges: &[IpNet]| family.ranges(ranges).next();
         let addresses = || host.addresses.iter().filter(|address| family.holds(address.net.addr()));
         let mut local_ips: Vec<IpAddr> =
@@ -131,6 +129,10 @@ impl NodeConfig {
                 .collect(),
             drop_invalid: !host.tcp_be_liberal,
             is_in_nftables_mode: settings.prefers_native,
+            service_cidrs: cluster
+                .service_cidrs(family)
+                .filter(|_| settings.prefers_native)
+                .collect(),
         }
     }
 

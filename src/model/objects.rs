@@ -20,13 +20,17 @@ pub enum Kind {
     #[strum(to_string = "EndpointSlice")]
     Slice,
     Node,
+    #[strum(to_string = "ServiceCIDR")]
+    ServiceCidr,
 }
 
 impl Kind {
-    pub const ALL: [Kind; 3] = [Kind::Service, Kind::Slice, Kind::Node];
+    pub const ALL: [Kind; 4] = [Kind::Service, Kind::Slice, Kind::Node, Kind::ServiceCidr];
+    /// ServiceCIDRs seldom change, and are only listed now and then.
+    pub const WATCHED: [Kind; 3] = [Kind::Service, Kind::Slice, Kind::Node];
 }
 
-/// `namespace/name`, or a Node's bare name.
+/// `namespace/name`, or the bare name of a Node or a ServiceCIDR.
 pub type Name = Arc<str>;
 
 pub fn split_name(name: &str) -> (&str, &str) {
@@ -39,6 +43,7 @@ pub enum Object {
     Service(Arc<Service>),
     Slice(Arc<Slice>),
     Node(Arc<Node>),
+    ServiceCidr(Arc<ServiceCidr>),
 }
 
 impl Object {
@@ -47,6 +52,7 @@ impl Object {
             Object::Service(service) => (Kind::Service, service.name.clone()),
             Object::Slice(slice) => (Kind::Slice, slice.name.clone()),
             Object::Node(node) => (Kind::Node, node.name.clone()),
+            Object::ServiceCidr(range) => (Kind::ServiceCidr, range.name.clone()),
         };
         Item { kind, name, content: Content::Object(self), warning: None }
     }
@@ -212,4 +218,11 @@ pub struct Readiness {
     pub is_ready: Option<bool>,
     /// When it last changed, in seconds since 1970.
     pub since: u64,
+}
+
+/// The ranges from which ClusterIPs are allocated.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ServiceCidr {
+    pub name: Name,
+    pub cidrs: Box<[IpNet]>,
 }

@@ -96,7 +96,7 @@ impl Cause {
     }
 }
 
-/// The resource version that the objects of each [`Kind`] have reached, or 0.
+/// The resource version that the objects of each watched [`Kind`] have reached, or 0.
 pub type Versions = [u64; 3];
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,7 +7,7 @@ use model::objects::split_name;
 use serde_json::{Value, json};
 
 use super::http::Response;
-use super::{Shared, metrics};
+use super::{Shared, metrics, zpages};
 use crate::clock;
 
 pub fn on_health_port(path: &str, shared: &Shared) -> Response {
@@ -58,6 +58,8 @@ pub fn on_metrics_port(path: &str, shared: &Shared) -> Response {
                 if status.control.settings().prefers_native { "nftables" } else { "iptables" };
             Response::text(200, status.control.engine().map_or(first, Engine::mode))
         }
+        "/statusz" => Response::text(200, zpages::statusz(&status)),
+        "/flagz" => Response::text(200, zpages::flagz(&status)),
         "/configz" => Response::json(
             true,
             json!({"kubeproxy.config.k8s.io": status.config.configuration()}).to_string(),

@@ -7,6 +7,7 @@ pub mod metrics;
 pub mod other_proxy;
 pub mod problems;
 pub mod socket;
+mod zpages;
 
 use std::cell::{Ref, RefCell};
 use std::rc::Rc;
@@ -16,6 +17,7 @@ use control::{Control, FamilyView, Milestone, Note, Origin, Problem, Reason};
 use model::firewall::{Description, Engine};
 use model::net::Family;
 
+use crate::api::request_counts::RequestCounts;
 use crate::clock;
 use crate::config::Config;
 use metrics::Counters;
@@ -28,6 +30,7 @@ pub struct Shared {
     pub config: Config,
     pub control: RefCell<Control>,
     pub records: RefCell<Records>,
+    requests: RequestCounts,
 }
 
 /// What control has noted so far.
@@ -44,13 +47,14 @@ pub struct Status<'a> {
     pub config: &'a Config,
     pub control: Ref<'a, Control>,
     pub records: Ref<'a, Records>,
+    pub requests: &'a RequestCounts,
     pub now: Instant,
 }
 
 impl Shared {
-    pub fn new(config: Config) -> Shared {
+    pub fn new(config: Config, requests: RequestCounts) -> Shared {
         let control = Control::new(Rc::new(config.settings.clone()), Instant::now());
-        Shared { config, control: control.into(), records: RefCell::default() }
+        Shared { config, control: control.into(), records: RefCell::default(), requests }
     }
 
     pub fn status(&self) -> Status<'_> {
@@ -58,6 +62,7 @@ impl Shared {
             config: &self.config,
             control: self.control.borrow(),
             records: self.records.borrow(),
+            requests: &self.requests,
             now: Instant::now(),
         }
     }

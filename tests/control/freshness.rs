@@ -68,7 +68,7 @@ fn the_first_services_wait_two_seconds_for_the_node() {
 fn without_a_node_the_first_services_wait_two_seconds_for_a_slow_disk() {
     let mut source = Source::new(&settings(), at(0.0));
     let first = &mut step(0.1);
-    listed(&Kind::ALL).into_iter().for_each(|update| source.accept(update, first));
+    listed(&Kind::WATCHED).into_iter().for_each(|update| source.accept(update, first));
     source.advance(first);
     assert!(matches!(first.actions[..], [Action::Host(HostAction::ReadSnapshot)]));
     for (now, origin) in [(2.0, Origin::Nowhere), (2.2, Origin::Live)] {

@@ -7,7 +7,7 @@ use crate::{Action, HostAction, Reason};
 
 fn lists() -> Vec<Update> {
     let of = |kind| [Update::ListBegins(kind), Update::ListEnds(kind), Update::Watching(kind)];
-    Kind::ALL.into_iter().flat_map(of).chain(node("here")).collect()
+    Kind::WATCHED.into_iter().flat_map(of).chain(node("here")).collect()
 }
 
 fn node(zone: &str) -> Vec<Update> {

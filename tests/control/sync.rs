@@ -55,7 +55,7 @@ fn describe(action: &Action) -> Option<&'static str> {
 #[track_caller]
 fn play(probe: Probe, rows: &[(f64, Input, &str)]) {
     let (settings, mut cluster) = (settings(), Cluster::default());
-    let node_config = NodeConfig::new(Family::V4, &settings, None, &Host::default());
+    let node_config = NodeConfig::new(Family::V4, &settings, &Cluster::default(), &Host::default());
     let mut syncer = FamilySyncer::new(Family::V4);
     syncer.open(LEGACY, Some(Rc::new(probe)), &mut step(0.0));
     let (first_sync, mut port, mut is_listing) =
@@ -252,7 +252,8 @@ fn a_sweep_spares_the_flows_to_an_endpoint_that_is_written_while_it_runs() {
     // The next commit begins after the sweep, or in the same step and just before it.
     for begins_later in [true, false] {
         let mut cluster = Cluster::of([service.clone().into_item(), slice(2)]);
-        let node_config = NodeConfig::new(Family::V4, &settings, None, &Host::default());
+        let node_config =
+            NodeConfig::new(Family::V4, &settings, &Cluster::default(), &Host::default());
         let (mut syncer, step) = (FamilySyncer::new(Family::V4), &mut step(0.0));
         syncer.open(LEGACY, Some(Rc::default()), step);
         let advance = |syncer: &mut FamilySyncer, cluster: &Cluster, step: &mut _| {

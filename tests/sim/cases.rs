@@ -478,7 +478,7 @@ fn a_cut_alone_is_noticed_within_30_seconds_and_costs_no_list(run: &mut Run) {
 }
 
 fn a_stalled_watch_of_any_kind_is_noticed_within_five_minutes(run: &mut Run) {
-    run.begin(Trouble::WatchStalls(Kind::ALL[run.world.below(3)]), millis(100));
+    run.begin(Trouble::WatchStalls(Kind::WATCHED[run.world.below(3)]), millis(100));
     run.change_endpoints();
     run.expect_within(seconds(300), "it is noticed", Run::is_stale);
     run.converge();

@@ -48,7 +48,7 @@ impl Proxy {
                 native: FakeNative(world.clone()).into(),
             }),
             jobs: Jobs::default(),
-            watchers: Kind::ALL.map(|kind| FakeWatcher::new(kind, &restarts, now)),
+            watchers: Kind::WATCHED.map(|kind| FakeWatcher::new(kind, &restarts, now)),
             last_read: None,
         }
     }

@@ -11,7 +11,7 @@ use std::io::{self, BufRead, Read, Write};
 use std::sync::Arc;
 
 use model::failover::Memo;
-use model::objects::{Node, Object, Service, Slice};
+use model::objects::{Node, Object, Service, ServiceCidr, Slice};
 use model::source::Versions;
 use ring::digest;
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,7 @@ pub(super) enum Line {
     Node(Arc<Node>),
     Service(Arc<Service>),
     Slice(Arc<Slice>),
+    ServiceCidr(Arc<ServiceCidr>),
     Failover(Memo),
     /// This earlier line no longer holds.
     Gone(Box<Line>),
@@ -43,9 +44,10 @@ impl Line {
             Line::Node(node) => (0, &node.name, None),
             Line::Service(service) => (1, &service.name, None),
             Line::Slice(slice) => (2, &slice.name, None),
-            Line::Failover(memo) => (3, "", Some(memo)),
+            Line::ServiceCidr(range) => (3, &range.name, None),
+            Line::Failover(memo) => (4, "", Some(memo)),
             Line::Gone(line) => line.key(),
-            Line::CurrentAt(_) | Line::Versions(_) => (4, "", None),
+            Line::CurrentAt(_) | Line::Versions(_) => (5, "", None),
         }
     }
 
@@ -54,6 +56,7 @@ impl Line {
             Line::Node(node) => Some(Object::Node(node)),
             Line::Service(service) => Some(Object::Service(service)),
             Line::Slice(slice) => Some(Object::Slice(slice)),
+            Line::ServiceCidr(range) => Some(Object::ServiceCidr(range)),
             _ => None,
         }
     }
@@ -153,6 +156,7 @@ impl Snapshot {
             Object::Node(node) => Line::Node(node),
             Object::Service(service) => Line::Service(service),
             Object::Slice(slice) => Line::Slice(slice),
+            Object::ServiceCidr(range) => Line::ServiceCidr(range),
         });
         (self.header, objects.chain(self.memos.into_iter().map(Line::Failover)).collect())
     }

@@ -7,6 +7,7 @@ mod error;
 mod fields;
 mod node;
 mod service;
+mod service_cidr;
 mod slice;
 
 use std::collections::BTreeSet;
@@ -52,6 +53,7 @@ impl Parser {
             Resource::EndpointSlices => slice::parse(self, json),
             Resource::Endpoints => slice::parse_endpoints(self, json),
             Resource::Nodes => node::parse(self, json),
+            Resource::ServiceCidrs => service_cidr::parse(self, json),
         };
         let warning = self.warning.take();
         let (metadata, object) = match parsed {
@@ -147,7 +149,7 @@ fn full_name(resource: Resource, namespace: &str, name: &str) -> Name {
     let namespace = if namespace.is_empty() { "default" } else { namespace };
     let (namespace, name) = (shorten(namespace, MAX_NAME_BYTES), shorten(name, MAX_NAME_BYTES));
     match resource {
-        Resource::Nodes => name.into(),
+        Resource::Nodes | Resource::ServiceCidrs => name.into(),
         Resource::Services | Resource::EndpointSlices => [namespace, "/", name].concat().into(),
         // A file may hold an Endpoints object and an EndpointSlice of one name.
         Resource::Endpoints => [namespace, "/", name, " (Endpoints)"].concat().into(),

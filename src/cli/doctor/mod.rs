@@ -110,9 +110,10 @@ async fn run_checks(service: Option<&str>, flags: &Values) -> Result<(Report, St
         from.as_deref().unwrap_or("nowhere"),
     );
     let host = addresses::read().unwrap_or_default();
-    let node = cluster.as_ref().and_then(Cluster::node);
+    let no_cluster = Cluster::default();
+    let known = cluster.as_ref().unwrap_or(&no_cluster);
     let node_configs =
-        PerFamily::new(|family| NodeConfig::new(family, &sources.settings, node, &host));
+        PerFamily::new(|family| NodeConfig::new(family, &sources.settings, known, &host));
     let firewall = inspection::open(&sources.settings, Loading::Never);
     let is_api_server_down = listed.has_failed;
     let context =

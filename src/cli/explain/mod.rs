@@ -40,7 +40,7 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
         addresses::read().unwrap_or_default()
     };
     let contexts = PerFamily::new(|family| Context {
-        node_config: NodeConfig::new(family, settings, cluster.node(), &host),
+        node_config: NodeConfig::new(family, settings, &cluster, &host),
         capabilities: running.map_or(previewed, |proxy| proxy.capabilities[family]),
     });
     // Services share the native rules, so there is no packet count for a single Service.

@@ -1,5 +1,6 @@
 //! The chains that exist even without any Service.
 
+use ipnet::IpNet;
 use libc::{
     NF_INET_FORWARD, NF_INET_LOCAL_IN, NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING,
 };
@@ -81,6 +82,15 @@ pub(super) fn chains(context: &Context) -> Vec<(ChainName, Chain)> {
         // An invalid packet would miss the reverse translation, and so reset the connection.
         let rules = vec![[Term::Flow(Flow::Invalid), Term::Drop].into()];
         chains.push(filter_chain("edge-forward", NF_INET_FORWARD, rules));
+    }
+    // By now a connection to a Service has another destination. The rest would leave by the default route.
+    let unallocated = |range: &IpNet| -> Rule {
+        [Term::Destination(*range, true), Term::Flow(Flow::New), Term::Drop].into()
+    };
+    let rules = Vec::from_iter(context.node_config.service_cidrs.iter().map(unallocated));
+    if !rules.is_empty() {
+        chains.push(filter_chain("edge-unallocated-forward", NF_INET_FORWARD, rules.clone()));
+        chains.push(filter_chain("edge-unallocated-output", NF_INET_LOCAL_OUT, rules));
     }
     if !context.node_config.is_in_nftables_mode {
         let rules = vec![[Term::Flow(Flow::New), Term::ToPort(Set::ClosedPorts)].into()];

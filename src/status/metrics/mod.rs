@@ -1,7 +1,6 @@
 //! Prometheus metrics: kube-proxy's under their own names and buckets, the standard process
 //! metrics, and this proxy's own.
 
-mod histogram;
 mod process;
 mod table;
 
@@ -12,8 +11,8 @@ use model::net::PerFamily;
 
 use super::Status;
 use crate::clock;
+use crate::histogram::{Buckets, Histogram, ProgrammingBuckets};
 
-pub use histogram::Histogram;
 pub use table::METRICS;
 
 #[derive(Default)]
@@ -31,7 +30,7 @@ pub struct FamilyCounters {
     pub full_syncs: Histogram,
     pub partial_syncs: Histogram,
     pub conntrack_cleanups: Histogram,
-    pub programming: Histogram<true>,
+    pub programming: Histogram<ProgrammingBuckets>,
     /// Indexed by `Table`.
     pub rules_last_written: [usize; 2],
     pub restore_failures: u64,
@@ -76,10 +75,24 @@ pub struct Samples<'a> {
 }
 
 impl Samples<'_> {
-    /// Writes one sample. Label values are not escaped, so they must never come from a user or an
-    /// API object.
+    /// Writes one sample. Label values are not escaped, so they must never hold a quote, a
+    /// backslash or a line break.
     fn add(&mut self, labels: &[(&str, &dyn Display)], value: impl Display) {
         self.add_with_suffix("", labels, &value);
+    }
+
+    fn add_histogram(
+        &mut self,
+        labels: &[(&str, &dyn Display)],
+        histogram: &Histogram<impl Buckets>,
+    ) {
+        let mut bucket = |bound: &dyn Display, count: u64| {
+            self.add_with_suffix("_bucket", &[labels, &[("le", bound)]].concat(), &count)
+        };
+        histogram.buckets().for_each(|(bound, count)| bucket(&bound, count));
+        bucket(&"+Inf", histogram.count);
+        self.add_with_suffix("_sum", labels, &histogram.sum);
+        self.add_with_suffix("_count", labels, &histogram.count);
     }
 
     fn add_with_suffix(

@@ -7,7 +7,8 @@ use model::kernel::Feature;
 use model::net::Family;
 use rules::iptables::Table;
 
-use super::{FamilyCounters, Histogram, Samples, process};
+use super::{FamilyCounters, Samples, process};
+use crate::histogram::{Buckets, Histogram};
 use crate::status::Status;
 
 type Metric = (&'static str, &'static str, &'static str, fn(&mut Samples, &Status));
@@ -54,6 +55,10 @@ pub static METRICS: &[Metric] = &[
         |out, s| answers(out, s.records.counters.health_answers[0])),
     ("kubeproxy_proxy_livez_total", "counter", "Answers of /livez, by code.",
         |out, s| answers(out, s.records.counters.health_answers[1])),
+    ("rest_client_requests_total", "counter", "Requests to the API server, by status code, method and host.",
+        requests),
+    ("rest_client_request_duration_seconds", "histogram", "How long the API server takes to begin its answer, without watches.",
+        request_durations),
 
     ("edge_kube_proxy_build_info", "gauge", "Always 1, with the version and architecture as labels.",
         |out, _| out.add(&[("version", &env!("CARGO_PKG_VERSION")), ("arch", &std::env::consts::ARCH)], 1)),
@@ -110,13 +115,13 @@ fn by_family<T: Display>(
     }
 }
 
-fn histogram<const LONG: bool>(
+fn histogram<B: Buckets>(
     out: &mut Samples,
     status: &Status,
-    of: fn(&FamilyCounters) -> &Histogram<LONG>,
+    of: fn(&FamilyCounters) -> &Histogram<B>,
 ) {
     for (family, counters) in status.records.counters.families.iter() {
-        of(counters).write(out, family);
+        out.add_histogram(&[("ip_family", &family)], of(counters));
     }
 }
 
@@ -138,6 +143,21 @@ fn pair(
 fn answers(out: &mut Samples, [passed, failed]: [u64; 2]) {
     out.add(&[("code", &200)], passed);
     out.add(&[("code", &503)], failed);
+}
+
+fn requests(out: &mut Samples, status: &Status) {
+    for ((host, method), requests) in status.requests.lock().iter() {
+        for (code, count) in &requests.by_code {
+            let code = code.map_or("<error>".into(), |code| code.to_string());
+            out.add(&[("code", &code), ("host", host), ("method", method)], count);
+        }
+    }
+}
+
+fn request_durations(out: &mut Samples, status: &Status) {
+    for ((host, method), requests) in status.requests.lock().iter() {
+        out.add_histogram(&[("host", host), ("verb", method)], &requests.durations);
+    }
 }
 
 fn failover_endpoints(out: &mut Samples, status: &Status) {

@@ -71,7 +71,7 @@ impl World {
     fn check_native_rules(&self) {
         let (cluster, netfilter) = (self.server.borrow().cluster(), self.netfilter.borrow());
         for family in Family::BOTH {
-            let node_config = NodeConfig::new(family, &self.settings, cluster.node(), &self.host());
+            let node_config = NodeConfig::new(family, &self.settings, &cluster, &self.host());
             let mut planner = TablePlanner::of(
                 &Context { node_config, capabilities: Capabilities::default() },
                 &cluster,
@@ -138,7 +138,7 @@ impl World {
 
 pub fn fresh_rules(world: &World, family: Family, capabilities: Capabilities) -> String {
     let cluster = world.server.borrow().cluster();
-    let node_config = NodeConfig::new(family, &world.settings, cluster.node(), &world.host());
+    let node_config = NodeConfig::new(family, &world.settings, &cluster, &world.host());
     restore_text(
         &Planner::of(Context { node_config, capabilities }, &cluster)
             .edits_from(&Listing::default()),

@@ -22,7 +22,7 @@ impl World {
     pub(super) fn check_freshness(&self, control: &Control) {
         let (server, now) = (self.server.borrow(), self.clock.now());
         let state = &mut self.checker.borrow_mut().freshness;
-        state.has_stalled |= Kind::ALL.into_iter().any(|it| self.has(Trouble::WatchStalls(it)));
+        state.has_stalled |= Kind::WATCHED.into_iter().any(|it| self.has(Trouble::WatchStalls(it)));
         let states = (control.cluster().revision(), server.version(), server.restores);
         state.compared.take_if(|(compared, _)| *compared != states);
         let (_, differs) = *state.compared.get_or_insert_with(|| {
