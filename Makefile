@@ -24,7 +24,7 @@ FULL += idle_connections_outlast a_list_may_take_22_seconds a_server_without_its
 # These are slow, because they load thousands of rules or try many cases:
 FULL += soak:: differential:: each_fallback_serves_alone what_kubectl_accepts x509:: a_thousand_services
 FULL += a_load_larger_than_the_socket large_writes_get_through an_edit_of_equal_size
-FULL += health_checks_never_take_the_descriptors
+FULL += health_checks_never_take_the_descriptors no_file_takes_over
 
 .PHONY: build demo test test-full lint update test-cluster test-vm test-dist test-differential simulate soak fuzz bench deny dist image release install clean
 

@@ -68,7 +68,13 @@ pub fn read_bytes(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 }
 
 pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
-    read_bytes(path, limit).map(|bytes| decode(&bytes))
+    let bytes = read_bytes(path, limit)?;
+    // Decoding makes three bytes of each invalid one.
+    let invalid = bytes.utf8_chunks().map(|chunk| chunk.invalid().len()).sum::<usize>();
+    if (bytes.len() + 2 * invalid) as u64 > limit {
+        return Err(io::Error::other(Error::ExpandsTooFar(limit)));
+    }
+    Ok(decode(&bytes))
 }
 
 /// Decodes UTF-8, or UTF-16 with a byte order mark, which is what PowerShell's `>` writes.
@@ -151,8 +157,6 @@ fn documents(
         if documents.len() > MAX_DOCUMENTS { Err(Error::TooManyDocuments) } else { Ok(()) }
     };
     match text.trim_start().starts_with(['{', '[']) {
-        // Decoding makes three bytes of each invalid one.
-        _ if text.len() as u64 > limit => return Err(Error::ExpandsTooFar(limit)),
         true => split_json(text, &mut |json| add(json.as_bytes().into()))?,
         false => yaml::to_json(text, repeated_key, limit, &mut |json| add(json.into()))?,
     }

@@ -145,8 +145,7 @@ impl<'a> Converter<'a> {
     fn sequence(&mut self, depth: usize) -> Result<Json, Error> {
         let mut json = vec![b'['];
         while let Some(item) = self.node(depth)? {
-            json.extend(item);
-            json.push(b',');
+            append(&mut json, &[&item, b","]);
         }
         Ok(closed(json, b']'))
     }
@@ -178,7 +177,7 @@ impl<'a> Converter<'a> {
         merged.append(&mut own);
         let mut json = vec![b'{'];
         for (key, value) in merged {
-            [&key[..], b":", &value, b","].iter().for_each(|part| json.extend_from_slice(part));
+            append(&mut json, &[&key, b":", &value, b","]);
         }
         Ok(closed(json, b'}'))
     }
@@ -193,6 +192,15 @@ fn merge(into: &mut Fields, sources: &[u8]) {
     for (key, value) in sources.iter().filter_map(serde_json::Value::as_object).flatten() {
         into.entry(quoted(key)).or_insert_with(|| value.to_string().into());
     }
+}
+
+/// Grows by a quarter where `Vec` would double, since the text may be most of our memory.
+fn append(json: &mut Json, parts: &[&[u8]]) {
+    let length = parts.iter().map(|part| part.len()).sum::<usize>();
+    if json.capacity() - json.len() < length {
+        json.reserve_exact(length + json.len() / 4);
+    }
+    parts.iter().for_each(|part| json.extend_from_slice(part));
 }
 
 fn closed(mut json: Json, bracket: u8) -> Json {

@@ -3,7 +3,7 @@
 //! Usage: `bench BINARY FOLDER`. It writes `performance.svg` and the tables of `performance.md`
 //! into the folder. `SIZES` picks the numbers of Services. `ONLY=native`, for tuning, measures
 //! only the contenders with that in their name, and leaves out the scenarios that take minutes.
-//! `ONLY=failover` and `ONLY=disk` rewrite only those tables.
+//! `ONLY=failover`, `ONLY=disk` and `ONLY=scale` rewrite only those tables.
 
 mod chart;
 mod contender;
@@ -15,6 +15,7 @@ mod metered;
 mod neighbours;
 mod recovery;
 mod report;
+mod scale;
 mod usage;
 
 use lab::api_server::ApiServer;
@@ -44,7 +45,10 @@ fn main() {
     if is_full || only.as_deref() == Some("disk") {
         std::thread::scope(|scope| drop(scope.spawn(|| disk::run(folder.as_ref()))));
     }
-    if matches!(only.as_deref(), Some("failover" | "disk")) {
+    if is_full || only.as_deref() == Some("scale") {
+        scale::run(&binary, folder.as_ref());
+    }
+    if matches!(only.as_deref(), Some("failover" | "disk" | "scale")) {
         return;
     }
     let contenders = || {

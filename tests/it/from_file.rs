@@ -126,3 +126,52 @@ fn slices_beat_the_endpoints_of_the_same_service() {
     let read = names(&format!("{slice}{}{}", endpoints("a"), endpoints("b"))).unwrap();
     assert_eq!(read, ["EndpointSlice default/a", "EndpointSlice default/b (Endpoints)"]);
 }
+
+/// Each of these is as large as the limit allows, and makes the most of one kind of value.
+#[test]
+fn no_file_takes_over_256_mib_to_read_or_refuse() {
+    const LIMIT: usize = 48 << 20;
+    let fill = |head: &str, part: &str, tail: &str| {
+        [head, &part.repeat((LIMIT - head.len() - tail.len()) / part.len()), tail]
+            .concat()
+            .into_bytes()
+    };
+    let numbered =
+        |line: &dyn Fn(usize) -> String| String::from_iter((0..3_000_000).map(line)).into_bytes();
+    let anchors = String::from_iter((0..60).map(|level| format!("&a{level} [")));
+    let slice = r#"{"kind":"EndpointSlice","metadata":{"name":"a"},"endpoints":["#;
+    let cases: [(&str, &dyn Fn() -> Vec<u8>); 12] = [
+        ("expands to more", &|| {
+            format!("a: {anchors}{}{}", "x".repeat(12 << 20), "]".repeat(60)).into()
+        }),
+        ("expands to more", &|| vec![0xff; LIMIT]),
+        ("expands to more", &|| numbered(&|it| format!("k{it}: 1\n"))),
+        ("expands to more", &|| numbered(&|it| format!("- &a{it} 1\n"))),
+        ("expands to more", &|| fill("<<: [", "0,", "0]")),
+        ("expands to more", &|| fill("a: \"", "\\0", "\"")),
+        ("no `kind`", &|| format!("a: [[{}0]]", "1234567890,".repeat(3_500_000)).into()),
+        ("100000 documents", &|| fill("", "{}", "")),
+        ("100000 objects", &|| fill("[", r#"{"kind":"Service"},"#, "{}]")),
+        ("400000 values", &|| format!("{slice}{}{{}}]}}", "{},".repeat(5_000_000)).into()),
+        ("", &|| format!("{slice}{}{{}}]}}", "{},".repeat(399_000)).into()),
+        ("", &|| fill(r#"{"kind":"Other","a":""#, "x", r#""}"#)),
+    ];
+    let path = format!("{}/huge.yaml", env!("CARGO_TARGET_TMPDIR"));
+    for (index, (said, text)) in cases.into_iter().enumerate() {
+        std::fs::write(&path, text()).unwrap();
+        let mut command = std::process::Command::new("prlimit");
+        command.arg(format!("--data={}", 256 << 20)).args([
+            crate::BINARY,
+            "render",
+            "--from-file",
+            &path,
+        ]);
+        let output = lab::process::run(&mut command);
+        assert!(
+            matches!(output.code, 0 | 2) && output.stderr.contains(said),
+            "case {index}: {}",
+            output.stderr
+        );
+    }
+    std::fs::remove_file(&path).unwrap();
+}

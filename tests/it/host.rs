@@ -187,12 +187,12 @@ fn a_cluster_ip_stays_reachable_however_its_route_stops_being_usable() {
     let ignore = "/proc/sys/net/ipv$v/conf/all/ignore_routes_with_linkdown";
     for (cover, uncover, clear) in [
         (
-            "$ip route add default via $via table 52; $ip rule add lookup 52",
+            "$ip route add default via $via table 52; $ip rule add priority 40000 lookup 52",
             "$ip rule del lookup 52",
             "$ip route flush table 52",
         ),
         (
-            "$ip route add default via $via table 52; $ip rule add lookup 52",
+            "$ip route add default via $via table 52; $ip rule add priority 40000 lookup 52",
             "$ip route add throw $range table 52",
             "$ip route flush table 52; $ip rule del lookup 52",
         ),

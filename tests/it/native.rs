@@ -134,6 +134,9 @@ fn a_sticky_client_leaves_a_removed_endpoint_for_good_and_the_others_stay() {
     let first = homes(&lab);
     let sticky = lab.deploy(sticky.on([X, Y]));
     let second = homes(&lab);
+    let clients =
+        |family| sh(&format!("nft list set {family} kube-proxy sticky")).matches("expires").count();
+    eventually("the clients of b to be forgotten", || ["ip", "ip6"].map(clients) == [20; 2]);
     assert!(first.iter().any(|home| home.pod() == Some(B.name)));
     for (before, after) in first.iter().zip(&second) {
         assert_eq!(before == after, before.pod() != Some(B.name), "{before:?} became {after:?}");
@@ -435,7 +438,7 @@ fn a_snapshot_leaves_newer_rules_alone_until_they_are_damaged() {
 }
 
 #[test]
-fn each_update_is_one_transaction() {
+fn an_update_switches_in_one_transaction_that_neither_adds_nor_deletes_a_chain() {
     let lab = lab();
     let web = Service::new("web", 10).families(&[false]).with_node_port().on([B, X]);
     lab.write(&web);
@@ -444,17 +447,11 @@ fn each_update_is_one_transaction() {
         Command::new("stdbuf").arg("-oL").arg(tools::require("nft")).arg("monitor"),
         "monitor",
     );
-    let commits = || {
-        monitor
-            .log()
-            .lines()
-            .filter(|line| line.starts_with("# new generation") && !line.contains("(nft)"))
-            .count()
+    let mark = |name: &str| {
+        sh(&format!("nft add table ip {name}; nft delete table ip {name}"));
+        monitor.log().contains(&format!("delete table ip {name}"))
     };
-    eventually("the monitor", || {
-        sh("nft add table ip other; nft delete table ip other");
-        monitor.log().contains("other")
-    });
+    eventually("the monitor", || mark("start"));
     let updates = [
         web.clone().on([B, Y]),
         web.clone().on([X]),
@@ -463,10 +460,53 @@ fn each_update_is_one_transaction() {
         web,
     ];
     for (done, update) in updates.iter().enumerate() {
+        let before = monitor.log().len();
         lab.write(update);
         lab.comes_to_hold_fresh_rules();
-        eventually("the commit to show", || commits() > done);
-        assert_eq!(commits(), done + 1, "{}", monitor.log());
+        eventually("the commits to show", || mark(&format!("after{done}")));
+        let log = monitor.log().split_off(before);
+        let commits = Vec::from_iter(
+            log.split("# new generation").filter(|it| it.contains(" ip kube-proxy ")),
+        );
+        let switches = Vec::from_iter(commits.iter().filter(|it| it.contains("add element")));
+        assert!(switches.len() == 1 && !switches[0].contains(" chain "), "{log}");
+        // Only the first update keeps the number of endpoints.
+        assert_eq!(commits.len() == 1, done == 0, "{log}");
+    }
+}
+
+/// An element that we cannot read makes us replace its map, and so write every chain again.
+#[test]
+fn replacing_a_set_loses_no_connection() {
+    let lab = lab();
+    let mut services = Vec::from_iter((0..300).map(|index| objects::bulk(index, 5)));
+    services
+        .iter_mut()
+        .for_each(|objects| objects[0]["spec"]["sessionAffinity"] = "ClientIP".into());
+    let web = Service::new("web", 10).sticky(600).on([B, X]);
+    lab.put_all(services.into_iter().flatten().chain(web.objects()));
+    let _proxy = lab.start(Kind::Ours, &[]);
+    let load = lab.from(A).to(web.cluster_ip()).keep_busy();
+    sh("nft 'add element ip kube-proxy services { 10.97.0.1 . icmp . 1 : accept }'");
+    eventually("the repair", || !sh("nft list map ip kube-proxy services").contains("icmp"));
+    lab.settle();
+    load.lost_nothing();
+}
+
+on_every_engine!(Lab::with_file: a_new_timeout_moves_no_sticky_client);
+
+fn a_new_timeout_moves_no_sticky_client(lab: &Lab) {
+    let proxy = lab.start(Kind::Ours, &[]);
+    let sticky = lab.deploy(Service::new("sticky", 12).sticky(600).on([B, X, Y]));
+    let first = homes(lab);
+    for minutes in [20, 5] {
+        lab.deploy(sticky.clone().sticky(minutes * 60));
+        // A client that stays idle gets the new timeout too.
+        let clients = || {
+            sh("nft list set ip kube-proxy sticky").matches(&format!("timeout {minutes}m ")).count()
+        };
+        eventually("the new timeout", || proxy.mode() != "nftables" || clients() == 20);
+        assert_eq!(homes(lab), first, "{minutes} minutes");
     }
 }
 

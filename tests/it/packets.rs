@@ -22,6 +22,7 @@ on_both_proxies!(
     slices_and_ports_merge_by_name,
     either_family_may_come_first_or_alone,
     opted_out_services_are_left_alone,
+    only_nftables_mode_drops_the_unallocated_addresses_of_a_service_cidr,
     every_pod_detector_works,
     masquerade_all_and_the_mark_bit,
     node_port_addresses_limit_where_node_ports_answer,
@@ -497,4 +498,24 @@ fn rules_outlive_the_process(lab: &Lab, proxy: Kind) {
     lab.from(A).to(web.cluster_ip()).reaches([X]);
     let _restarted = lab.start(proxy, &[]);
     load.lost_nothing();
+}
+
+fn only_nftables_mode_drops_the_unallocated_addresses_of_a_service_cidr(lab: &Lab, kind: Kind) {
+    sh("ip route add 10.96.0.99 via 192.0.2.2; ip route add fd00:96::99 via fd00:1::2");
+    lab.on(NODE2, || {
+        sh("ip address add 10.96.0.99/32 dev lo; ip address add fd00:96::99/128 dev lo")
+    });
+    let _proxy = lab.start(kind, &[]);
+    for client in [A, NODE1] {
+        let trip =
+            lab.from(client).to(Frontend::new("10.96.0.99", "fd00:96::99", 8080)).by(Way::TCP);
+        if lab.mode == Mode::Nftables {
+            eventually("the ServiceCIDR", || {
+                sh("nft list table ip6 kube-proxy").contains("fd00:96::/112")
+            });
+            trip.gets_no_answer();
+        } else {
+            trip.reaches([NODE2]);
+        }
+    }
 }

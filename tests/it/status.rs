@@ -60,9 +60,17 @@ fn interview(lab: &Lab, kind: Kind) -> Answers {
     lab.settle();
     health.extend(both());
     let series = proxy.metrics();
-    let series = series
-        .lines()
-        .filter(|line| line.starts_with("kubeproxy_") || line.starts_with("# TYPE kubeproxy_"));
+    let is_compared = |line: &&str| {
+        let name = line.trim_start_matches("# TYPE ");
+        let is_of_lists =
+            line.starts_with('#') || (line.contains("\"GET\"") && !line.contains("code=\"4"));
+        name.starts_with("kubeproxy_")
+            || (is_of_lists
+                && ["rest_client_requests_total", "rest_client_request_duration_seconds"]
+                    .iter()
+                    .any(|it| name.starts_with(it)))
+    };
+    let series = series.lines().filter(is_compared);
     Answers {
         health,
         plain: ["/healthz", "/proxyMode", "/nothing"]
@@ -103,6 +111,22 @@ fn bodies_metric_names_and_buckets_are_kube_proxys() {
         let expected = theirs.configuration.pointer(their_field).expect(their_field);
         assert_eq!(ours.configuration.pointer(our_field), Some(expected));
     }
+}
+
+#[test]
+fn statusz_and_flagz_show_the_version_and_the_flags_but_no_password() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+    let _proxy =
+        lab.start(Kind::Ours, &["--masquerade-all", "--master=https://me:s3cret@api.example"]);
+    let [(200, _, status), (200, _, flags)] = ["/statusz", "/flagz"].map(|it| local_get(10249, it))
+    else {
+        panic!("a page is missing");
+    };
+    assert!(
+        status.contains("\nUp: 0 hr 0") && status.contains(env!("CARGO_PKG_VERSION")),
+        "{status}"
+    );
+    assert!(flags.contains("\nmasquerade-all=true\n") && !flags.contains("s3cret"), "{flags}");
 }
 
 #[test]

@@ -39,11 +39,11 @@ copy_modules() {
     depmod -b "$2" "${1##*/}"
 }
 
-# debian SUITE ARCH  Prints a folder that holds `initrd` and, but for armv7, `kernel` and `lib/modules`.
+# debian SUITE ARCH  Prints a folder that holds `initrd`, `kernel` and `lib/modules`.
 # The packages are unpacked without running any of their code, so their scripts' work is done by hand.
 debian() {
     local packages="$PACKAGES" base root dir
-    [ "$2" = armv7 ] || packages+=",linux-image-$(debian_arch "$2")"
+    if [ "$2" = armv7 ]; then packages+=,linux-image-armmp; else packages+=",linux-image-$(debian_arch "$2")"; fi
     [ "$1" != bookworm ] || [ "$2" = armv7 ] || packages+=,systemd,dpkg,ipvsadm,ipset
     base="$CACHE/vm-$1-$2-$(echo "$packages" | cksum | cut -d' ' -f1)"
     root="$base/root"
@@ -55,10 +55,8 @@ debian() {
     for dir in bin sbin lib lib64; do
         [ -e "$root/$dir" ] || [ ! -d "$root/usr/$dir" ] || ln -s "usr/$dir" "$root/$dir"
     done
-    if [ "$2" != armv7 ]; then
-        cp "$root"/boot/vmlinuz-* "$base/kernel"
-        copy_modules "$(echo "$root"/lib/modules/*)" "$base"
-    fi
+    cp "$root"/boot/vmlinuz-* "$base/kernel"
+    copy_modules "$(echo "$root"/lib/modules/*)" "$base"
     rm -rf "$root"/{lib/modules,boot/{vmlinuz,System.map}-*,usr/share/{doc,locale,man},usr/lib/linux-image-*}
     mkdir -p "$root"/{proc,sys,run,tmp,dev,var/log,var/lib/dpkg/{info,updates}}
     touch "$root/var/lib/dpkg/status"

@@ -5,6 +5,7 @@ has_no_table() { is_empty sh -c 'nft list tables | grep kube-proxy'; }
 metric() { wget -q -O - http://127.0.0.1:10249/metrics | awk "/^$1/ {n += \$2} END {print n}"; }
 wrote_nothing() { [ "$(metric kubeproxy_sync_proxy_rules_iptables_last)" = 0 ]; }
 is_in_mode() { [ "$(wget -q -O - http://127.0.0.1:10249/proxyMode)" = "$1" ]; }
+finds_rules_right() { edge-kube-proxy doctor --json >/tmp/doctor.json; grep -q '"healthy"' /tmp/doctor.json && ! grep '"check": "rules"' /tmp/doctor.json; }
 loads_again() {
     for family in $(nft list tables | awk '$3 == "kube-proxy" {print $2}'); do
         nft list table "$family" kube-proxy >/tmp/saved && nft delete table "$family" kube-proxy &&
@@ -33,6 +34,7 @@ check_native() {
     start
     check "it starts again" eventually is_healthy
     expect "this kernel lists every rule as it was written, so the restart writes nothing" wrote_nothing
+    expect "doctor finds these rules right" finds_rules_right
     check_failover
     check_upkeep
 

@@ -23,10 +23,12 @@ items:
     subsets: [{ports: [{port: 8080}], addresses: [{ip: 10.244.1.12}, {ip: 10.244.1.13}]}]
   - kind: Service
     metadata: {name: hairpin}
-    spec: {clusterIP: 10.96.0.12, ports: [{port: 80}]}
+    spec: {clusterIP: 10.96.0.12, ports: [{name: tcp, port: 80}, {name: udp, protocol: UDP, port: 53}]}
   - kind: Endpoints
     metadata: {name: hairpin}
-    subsets: [{ports: [{port: 8080}], addresses: [{ip: 10.244.1.11}]}]
+    subsets:
+      - ports: [{name: tcp, port: 8080}, {name: udp, protocol: UDP, port: 5353}]
+        addresses: [{ip: 10.244.1.11}]
   - kind: Service
     metadata: {name: empty}
     spec: {clusterIP: 10.96.0.13, ports: [{port: 80}]}

@@ -88,6 +88,10 @@ sticks() { spread a 10.96.0.11 80 && case "$seen" in b | c) true ;; *) false ;; 
 node_reaches() { [ "$(nc -w 3 10.96.0.12 80 </dev/null)" = a ]; }
 is_turned_away() { ask a 10.96.0.13 | grep -q "$1"; }
 sctp_reaches_b() { [ "$(ip netns exec "$1" socat -u -T 5 "SCTP4-CONNECT:$2,connect-timeout=5" -)" = b ]; }
+# udp_reaches POD [SOURCE_PORT]  Datagrams from one source port are one flow, which each of them renews.
+udp_reaches() {
+    [ "$(echo | ip netns exec b socat -t 1 - "UDP4:10.96.0.12:53${2:+,sourceport=$2}" 2>&1)" = "$1" ]
+}
 
 set_policy() { lacks iptable_filter || [ "$backend" = native ] || "$iptables" -w -P FORWARD "$1"; }
 
@@ -95,6 +99,7 @@ check_packets() {
     check "a ClusterIP spreads over its pods" spreads a 10.96.0.10 80
     expect "affinity holds" sticks
     expect "a pod reaches itself" answers a a 10.96.0.12
+    expect "UDP reaches a ClusterIP" eventually udp_reaches a
     expect "the node reaches a ClusterIP without a default route" eventually node_reaches
     if lacks ipt_REJECT; then outcome="timed out"; else outcome=refused; fi
     expect "a Service without endpoints: $outcome" is_turned_away "$outcome"
@@ -120,8 +125,15 @@ comes_to_reach() { eventually answers "$1" a 10.96.0.12; }
 
 # A rule that these tools list otherwise than it was written would be repaired at every audit.
 check_upkeep() {
+    udp_port=$((${udp_port:-5000} + 1))
+    check "a UDP flow begins" eventually udp_reaches a $udp_port
     sed -i 's/ip: 10.244.1.11/ip: 10.244.1.13/' /lab/objects.yaml
     expect "an endpoint update takes effect" comes_to_reach c
+    if has_conntrack_netlink; then
+        expect "the UDP flow follows it" eventually udp_reaches c $udp_port
+    else
+        expect "a new UDP flow follows it" eventually udp_reaches c
+    fi
     expect "nothing has counted as a repair" has_not_repaired
     check "the proxy stops" stop
     period=1s
@@ -251,6 +263,7 @@ for pod in b c; do
     # The backlog of busybox's nc is too short for clients that come at once.
     ip netns exec $pod socat -U TCP4-LISTEN:8081,fork,backlog=128 OPEN:/tmp/$pod &
 done
+for pod in a c; do ip netns exec $pod socat UDP4-RECVFROM:5353,fork "SYSTEM:read -r _; echo $pod" & done
 ip netns exec b socat -U SCTP4-LISTEN:9090,fork OPEN:/tmp/b 2>/dev/null &
 without_sockets=""
 modprobe -q sctp || [ -d /proc/net/sctp ] || without_sockets=sctp

@@ -48,16 +48,18 @@ copy_package() {
 
 # boot NAME  The kernel unpacks a second archive, which holds /lab, over the first.
 boot() {
-    local work="$SCRATCH/$1" suite=bookworm options="" base kernel initrd machine=(-M virt -cpu cortex-a57) console=ttyAMA0
+    local work="$SCRATCH/$1" arch="$arch" emulator="qemu-system-$arch" suite=bookworm options=""
+    local base kernel initrd machine=(-M virt -cpu cortex-a57) console=ttyAMA0
     local lab="$work/root/lab" program="$binary"
     [ "$arch" = aarch64 ] || machine=(-M pc) console=ttyS0
     case "$1" in
         bullseye | trixie) suite="$1" ;;
         no-ipv6) options=ipv6.disable=1 ;;
+        armv7-kernel) arch=armv7 emulator=qemu-system-arm machine=(-M "virt,highmem=off" -cpu cortex-a15) ;;
     esac
     base="$(debian "$suite" "$arch")"
     kernel="$base/kernel" initrd="$base/initrd"
-    [ "$1" != armv7 ] || initrd="$(debian "$suite" armv7)/initrd" program=dist/edge-kube-proxy-armv7
+    [[ $1 != armv7* ]] || initrd="$(debian "$suite" armv7)/initrd" program=dist/edge-kube-proxy-armv7
     mkdir -p "$lab"
     cp tests/vm/{boards,init.sh,node.sh,tools.sh,packets.sh,native.sh,failover.sh,systemd.sh,ipvs.sh,objects.yaml} "$lab"
     install -m 755 "$program" "$lab/edge-kube-proxy"
@@ -70,7 +72,7 @@ boot() {
     fi
     [ "$1" != own ] || [ -z "${IPTABLES:-}" ] || copy_iptables "$IPTABLES" "$arch" "$lab/iptables"
     { cat "$initrd" && archive "$work/root"; } >"$work/initrd"
-    timeout 900 "qemu-system-$arch" "${machine[@]}" -m 1024 -display none -monitor none -serial stdio \
+    timeout 1500 "$emulator" "${machine[@]}" -m 1024 -display none -monitor none -serial stdio \
         -nic none -no-reboot -kernel "$kernel" -initrd "$work/initrd" \
         -append "console=$console quiet panic=-1 rdinit=/lab/init.sh board=$1 $options" </dev/null |
         sed -u 's/\r//' | tee "$work/log" | grep --line-buffered -v -e ' reboot: ' -e 'prefer different parity' -e '^$' || true
@@ -92,9 +94,9 @@ binary="${BINARY:-dist/edge-kube-proxy-$arch}"
 
 names=("$@")
 [ "$*" != all ] || mapfile -t names < <(awk '!/^#/ {print $1}' tests/vm/boards; echo systemd; echo ipvs)
-# That board takes a binary of its own, so it is left out if BINARY names one.
-if [[ " ${names[*]} " == *" armv7 "* ]]; then
-    if [ -z "${BINARY:-}" ]; then cross/build.sh armv7; else mapfile -t names < <(printf '%s\n' "${names[@]}" | grep -vx armv7); fi
+# These boards take a binary of their own, so they are left out if BINARY names one.
+if [[ " ${names[*]}" == *" armv7"* ]]; then
+    if [ -z "${BINARY:-}" ]; then cross/build.sh armv7; else mapfile -t names < <(printf '%s\n' "${names[@]}" | grep -v ^armv7); fi
 fi
 install_qemu
 need cpio:cpio depmod:kmod
