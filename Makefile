@@ -56,7 +56,7 @@ test-full:
 	LAB_BINARY=$(STATIC) $(EVERY_TEST) $(FULL)
 	$(MAKE) simulate FIRST_SEED=1000 NODE_HOURS=800
 	tests/kconfig.sh $(TARGET_DIR)/debug/edge-kube-proxy
-	tests/vm/run.sh tx2 systemd ipvs
+	tests/vm/run.sh tx2 systemd ipvs armv7-kernel
 	$(MAKE) test-cluster
 
 lint:

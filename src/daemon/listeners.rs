@@ -10,23 +10,23 @@ use control::{ListenError, Listeners, Listening, OtherProxy, Search};
 use model::HealthCheck;
 
 use crate::host::sys;
+use crate::status::health_port::{HealthServer, OpenPort};
 use crate::status::http::{self, Handler, Listener, Server};
 use crate::status::socket::{self, ProxyState};
-use crate::status::{Shared, health, other_proxy};
+use crate::status::{Shared, other_proxy, routes};
 
 /// This many file descriptors allow a health check on every port of both families.
 const WANTED_DESCRIPTORS: u64 = 1 << 17;
 /// Health checks and probes never get these descriptors, since rule writes and API watches need them.
-const RESERVED_DESCRIPTORS: usize = 96 + http::MAX_CONNECTIONS;
-
-type Route = fn(&str, &Shared) -> http::Response;
+const RESERVED_DESCRIPTORS: usize = 96 + 2 * http::MAX_CONNECTIONS;
 
 pub struct Sockets {
     shared: Rc<Shared>,
     server: Server,
     descriptor_limit: usize,
-    /// The health port and the metrics port.
-    main: [Option<(SocketAddr, Listener)>; 2],
+    health_server: HealthServer,
+    health: Option<(SocketAddr, OpenPort)>,
+    metrics: Option<(SocketAddr, Listener)>,
     checks: HashMap<SocketAddr, (Rc<RefCell<HealthCheck>>, Listener)>,
     /// The socket for `doctor` and `explain`. It is `Some(None)` if it could not be opened.
     own_socket: Option<Option<socket::Opened>>,
@@ -34,10 +34,18 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    pub fn new(shared: Rc<Shared>) -> Sockets {
-        let descriptor_limit = sys::raise_descriptor_limit(WANTED_DESCRIPTORS);
-        let (server, main, checks, own_socket, last_answer) = Default::default();
-        Sockets { shared, server, descriptor_limit, main, checks, own_socket, last_answer }
+    pub fn new(shared: Rc<Shared>) -> io::Result<Sockets> {
+        Ok(Sockets {
+            descriptor_limit: sys::raise_descriptor_limit(WANTED_DESCRIPTORS),
+            health_server: HealthServer::start(shared.health.clone())?,
+            shared,
+            server: Server::default(),
+            health: None,
+            metrics: None,
+            checks: HashMap::new(),
+            own_socket: None,
+            last_answer: Rc::default(),
+        })
     }
 
     /// Health checks and probes may take the file descriptors up to this one.
@@ -46,18 +54,15 @@ impl Sockets {
     }
 
     pub fn listen(&mut self, wanted: Listeners) -> Listening {
-        let mut failed = Vec::new();
-        let routes: [(_, Route); 2] =
-            [(wanted.health, health::on_health_port), (wanted.metrics, health::on_metrics_port)];
-        for (open, (address, route)) in self.main.iter_mut().zip(routes) {
-            open.take_if(|(at, _)| Some(*at) != address);
-            let (Some(address), None) = (address, &open) else { continue };
+        let serve_metrics = |address| {
             let shared = self.shared.clone();
-            match self.server.listen(address, false, Rc::new(move |path| route(path, &shared))) {
-                Ok(listener) => *open = Some((address, listener)),
-                Err(error) => failed.push((address, error.into())),
-            }
-        }
+            let handler: Handler = Rc::new(move |path| routes::on_metrics_port(path, &shared));
+            self.server.serve(http::listen(address, false)?, handler)
+        };
+        let mut failed = Vec::new();
+        failed
+            .extend(keep_open(&mut self.health, wanted.health, |at| self.health_server.listen(at)));
+        failed.extend(keep_open(&mut self.metrics, wanted.metrics, serve_metrics));
         let addresses: HashSet<_> = wanted.checks.iter().map(|it| it.address).collect();
         self.checks.retain(|address, _| addresses.contains(address));
         for check @ HealthCheck { address, .. } in wanted.checks {
@@ -78,8 +83,9 @@ impl Sockets {
         }
         let (check, shared) = (Rc::new(RefCell::new(check)), self.shared.clone());
         let answer = check.clone();
-        let handler: Handler = Rc::new(move |_| health::on_check_port(&answer.borrow(), &shared));
-        self.checks.insert(address, (check, self.server.listen(address, true, handler)?));
+        let handler: Handler = Rc::new(move |_| routes::on_check_port(&answer.borrow(), &shared));
+        self.checks
+            .insert(address, (check, self.server.serve(http::listen(address, true)?, handler)?));
         Ok(())
     }
 
@@ -88,7 +94,8 @@ impl Sockets {
         search: Search,
     ) -> impl Future<Output = io::Result<Option<OtherProxy>>> + use<> {
         let twin = self.claim_socket().map(|is_ours| (!is_ours).then_some(OtherProxy::Twin));
-        let own: Vec<_> = self.main.iter().flatten().map(|(address, _)| *address).collect();
+        let own: Vec<_> =
+            self.health.iter().map(|it| it.0).chain(self.metrics.iter().map(|it| it.0)).collect();
         let candidates =
             other_proxy::Candidates::read(self.shared.control.borrow().settings(), &own);
         let last_answer = self.last_answer.clone();
@@ -127,4 +134,15 @@ impl Sockets {
         }
         Ok(self.own_socket.is_some())
     }
+}
+
+/// Makes `port` the one that is `wanted`, and returns why it could not be opened.
+fn keep_open<T>(
+    port: &mut Option<(SocketAddr, T)>,
+    wanted: Option<SocketAddr>,
+    open: impl FnOnce(SocketAddr) -> io::Result<T>,
+) -> Option<(SocketAddr, ListenError)> {
+    port.take_if(|(at, _)| Some(*at) != wanted);
+    let address = wanted.filter(|_| port.is_none())?;
+    open(address).map(|opened| *port = Some((address, opened))).err().map(|it| (address, it.into()))
 }

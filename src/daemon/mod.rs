@@ -112,7 +112,7 @@ impl Daemon {
         let shared = Rc::new(Shared::new(settings.clone(), requests));
         let firewall = HostFirewall::new(settings.iptables_dir.as_deref(), Loading::Modprobe);
         let (sockets, (sender, failover_events)) =
-            (Sockets::new(shared.clone()), failover::channel());
+            (Sockets::new(shared.clone())?, failover::channel());
         let failover =
             settings.failover.then(|| Failover::start(sender, sockets.last_spare_descriptor()));
         Ok(Daemon {
@@ -170,6 +170,7 @@ impl Daemon {
         let mut events = VecDeque::from([first]);
         while let Some(event) = events.pop_front() {
             let actions = self.shared.control.borrow_mut().step(Instant::now(), event);
+            self.shared.health.publish(&self.shared.control.borrow(), Instant::now());
             for action in actions {
                 match action {
                     Action::Firewall(action) => {

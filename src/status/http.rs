@@ -17,9 +17,9 @@ use tokio::time::timeout;
 
 const MAX_HEAD_BYTES: usize = 8 * 1024;
 const DEADLINE: Duration = Duration::from_secs(5);
-/// The limit on open connections, across all listeners. At the limit, a new connection closes the
-/// oldest, which can only be idle or slow.
-pub const MAX_CONNECTIONS: usize = 128;
+/// The limit on open connections, across all listeners of one [`Server`]. At the limit, a new connection
+/// closes the oldest, which can only be idle or slow.
+pub const MAX_CONNECTIONS: usize = 64;
 /// By this line of our replies, a second edge-kube-proxy tells us from kube-proxy.
 pub const SERVER_HEADER: &str = "Server: edge-kube-proxy";
 
@@ -82,22 +82,9 @@ pub struct Server {
 }
 
 impl Server {
-    /// Starts serving on `address`. As in Go, a wildcard address accepts both IP families, unless
-    /// `one_family` is set.
-    pub fn listen(
-        &self,
-        address: SocketAddr,
-        one_family: bool,
-        handler: Handler,
-    ) -> io::Result<Listener> {
-        let both = SocketAddr::new(std::net::Ipv6Addr::UNSPECIFIED.into(), address.port());
-        let listener =
-            match (address.ip().is_unspecified() && !one_family).then(|| open(both, false)) {
-                Some(Err(error)) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
-                Some(Ok(listener)) => listener,
-                _ => open(address, true)?,
-            };
-        let _socket = Rc::new(listener);
+    /// Starts serving on a socket that [`listen`] has opened.
+    pub fn serve(&self, socket: Socket, handler: Handler) -> io::Result<Listener> {
+        let _socket = Rc::new(TcpListener::from_std(socket.into())?);
         let _task = Task(spawn_local(self.clone().accept(Rc::downgrade(&_socket), handler)));
         Ok(Listener { _socket, _task })
     }
@@ -140,10 +127,18 @@ pub fn is_vacant(address: SocketAddr) -> bool {
     bind(address, true).is_ok()
 }
 
-fn open(address: SocketAddr, one_family: bool) -> io::Result<TcpListener> {
-    let socket = bind(address, one_family)?;
-    socket.listen(1024)?;
-    TcpListener::from_std(socket.into())
+/// As in Go, a wildcard address accepts both IP families, unless `one_family` is set.
+pub fn listen(address: SocketAddr, one_family: bool) -> io::Result<Socket> {
+    let open = |address, one_family| {
+        let socket = bind(address, one_family)?;
+        socket.listen(1024).map(|()| socket)
+    };
+    let both = SocketAddr::new(std::net::Ipv6Addr::UNSPECIFIED.into(), address.port());
+    match (address.ip().is_unspecified() && !one_family).then(|| open(both, false)) {
+        Some(Err(error)) if error.kind() == io::ErrorKind::AddrInUse => Err(error),
+        Some(Ok(socket)) => Ok(socket),
+        _ => open(address, true),
+    }
 }
 
 fn bind(address: SocketAddr, one_family: bool) -> io::Result<Socket> {

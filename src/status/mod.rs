@@ -1,11 +1,12 @@
 //! What the proxy says of itself: health, metrics, current problems, and the socket for `doctor`
 //! and `explain`. It reads control, and never steers it.
 
-pub mod health;
+pub mod health_port;
 pub mod http;
 pub mod metrics;
 pub mod other_proxy;
 pub mod problems;
+pub mod routes;
 pub mod socket;
 mod zpages;
 
@@ -20,6 +21,7 @@ use model::net::Family;
 use crate::api::request_counts::RequestCounts;
 use crate::clock;
 use crate::config::Config;
+use health_port::Health;
 use metrics::Counters;
 use problems::Problems;
 
@@ -30,6 +32,7 @@ pub struct Shared {
     pub config: Config,
     pub control: RefCell<Control>,
     pub records: RefCell<Records>,
+    pub health: Health,
     requests: RequestCounts,
 }
 
@@ -47,6 +50,7 @@ pub struct Status<'a> {
     pub config: &'a Config,
     pub control: Ref<'a, Control>,
     pub records: Ref<'a, Records>,
+    pub health: &'a Health,
     pub requests: &'a RequestCounts,
     pub now: Instant,
 }
@@ -54,7 +58,8 @@ pub struct Status<'a> {
 impl Shared {
     pub fn new(config: Config, requests: RequestCounts) -> Shared {
         let control = Control::new(Rc::new(config.settings.clone()), Instant::now());
-        Shared { config, control: control.into(), records: RefCell::default(), requests }
+        let (records, health) = Default::default();
+        Shared { config, control: control.into(), records, health, requests }
     }
 
     pub fn status(&self) -> Status<'_> {
@@ -62,6 +67,7 @@ impl Shared {
             config: &self.config,
             control: self.control.borrow(),
             records: self.records.borrow(),
+            health: &self.health,
             requests: &self.requests,
             now: Instant::now(),
         }

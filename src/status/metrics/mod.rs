@@ -18,8 +18,6 @@ pub use table::METRICS;
 #[derive(Default)]
 pub struct Counters {
     pub families: PerFamily<FamilyCounters>,
-    /// For `/healthz` and `/livez`: how often each answered 200 and 503.
-    pub health_answers: [[u64; 2]; 2],
     /// Whether a failed write is counted in the nftables metric, and not in the iptables ones.
     pub is_native: bool,
 }

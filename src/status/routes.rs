@@ -1,47 +1,12 @@
-//! The routes of the health, metrics and health-check ports, with kube-proxy's bodies.
+//! The routes of the metrics port and the health-check ports, with kube-proxy's bodies.
 
 use model::HealthCheck;
 use model::firewall::Engine;
-use model::net::Family;
 use model::objects::split_name;
 use serde_json::{Value, json};
 
 use super::http::Response;
 use super::{Shared, metrics, zpages};
-use crate::clock;
-
-pub fn on_health_port(path: &str, shared: &Shared) -> Response {
-    let status = shared.status();
-    let is_leaving = status.control.cluster().node().is_some_and(|node| node.leaving);
-    let (route, healthy, eligible) = match path {
-        "/healthz" => (0, status.control.is_healthy(status.now), Some(!is_leaving)),
-        "/livez" => (1, status.control.is_live(status.now), None),
-        _ => return Response::not_found(),
-    };
-    let passes = healthy && eligible != Some(false);
-
-    // Go's zero time, which kube-proxy shows before its first sync.
-    let time = |at: Option<_>| match at {
-        Some(_) => clock::rfc3339(status.wall_time(at)),
-        None => "0001-01-01T00:00:00Z".into(),
-    };
-    let last_updated = status.families().filter_map(|(_, state)| state.last_updated).max();
-    let mut body = json!({
-        "lastUpdated": time(last_updated), "currentTime": clock::rfc3339(clock::now()), "healthy": healthy,
-    });
-    if let Some(eligible) = eligible {
-        body["nodeEligible"] = eligible.into();
-    }
-    for (family, state) in
-        status.families().filter(|(f, state)| *f == Family::V4 || state.can_serve)
-    {
-        body["status"][family.to_string()] =
-            json!({"lastUpdated": time(state.last_updated), "healthy": state.in_force});
-    }
-    drop(status);
-    shared.records.borrow_mut().counters.health_answers[route][usize::from(!passes)] += 1;
-    Response::json(passes, body.to_string())
-}
 
 pub fn on_metrics_port(path: &str, shared: &Shared) -> Response {
     let status = shared.status();
