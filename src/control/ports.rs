@@ -1,5 +1,6 @@
 //! Which ports to listen on. kube-proxy tries for a health-check port only when it next syncs, so
-//! on standby we keep those that we hold, and take any that nobody has.
+//! on standby we keep those that we hold, and take any that nobody has. We take the metrics port too,
+//! once kube-proxy has had every chance to.
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
@@ -46,16 +47,29 @@ impl Ports {
         let mut listeners = Listeners::default();
         match role {
             Role::Starting | Role::Standby(OtherProxy::Twin) => {}
-            Role::Standby(_) => {
+            Role::Standby(other) => {
                 let asked = self.asked.checks.iter().map(|check| check.address);
                 let held: HashSet<_> = asked.filter(|port| !self.failed.contains(port)).collect();
+                let is_vacant_for = |address, time| {
+                    self.vacant_since.get(&address).is_some_and(|at| *at + time <= step.now)
+                };
                 for check in &self.wanted_checks {
-                    let vacant_since = self.vacant_since.get(&check.address);
-                    let is_abandoned =
-                        vacant_since.is_some_and(|at| *at + timers::PORT_VACANCY <= step.now);
-                    match is_abandoned || held.contains(&check.address) {
+                    let address = check.address;
+                    match is_vacant_for(address, timers::PORT_VACANCY) || held.contains(&address) {
                         true => listeners.checks.push(check.clone()),
-                        false => listeners.watched.push(check.address),
+                        false => listeners.watched.push(address),
+                    }
+                }
+                // kube-proxy opens both its ports together, but may wait for its Node before that.
+                let has_started = matches!(other, OtherProxy::Port(_));
+                let wait =
+                    if has_started { timers::CONFLICT_CHECK } else { timers::KUBE_PROXY_STARTS };
+                if let Some(address) = settings.metrics_address {
+                    let is_held = matches!(self.role, Some(Role::Standby(_)))
+                        && self.asked.metrics.is_some_and(|it| !self.failed.contains(&it));
+                    match is_held || is_vacant_for(address, wait) {
+                        true => listeners.metrics = Some(address),
+                        false => listeners.watched.push(address),
                     }
                 }
             }

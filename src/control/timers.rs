@@ -30,6 +30,8 @@ pub const FULL_SYNC: Duration = seconds(3600);
 pub const FIRST_SILENCE: Duration = seconds(30);
 /// It is also taken to have left when it has not followed a change in the cluster for this long.
 pub const FOLLOWS_WITHIN: Duration = seconds(10);
+/// A kube-proxy that has opened no port this long after its start will open none.
+pub const KUBE_PROXY_STARTS: Duration = seconds(90);
 /// On standby, a health-check port is left this long for the other proxy to open.
 pub const PORT_VACANCY: Duration = seconds(2);
 /// After a takeover the other proxy's rules still serve, so health checks pass this long without ours.

@@ -3,12 +3,14 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
+use flate2::Compression;
+use flate2::read::GzEncoder;
 use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -20,6 +22,8 @@ const DEADLINE: Duration = Duration::from_secs(5);
 /// The limit on open connections, across all listeners of one [`Server`]. At the limit, a new connection
 /// closes the oldest, which can only be idle or slow.
 pub const MAX_CONNECTIONS: usize = 64;
+/// A shorter body is sent as it is, even to a client that accepts gzip.
+const GZIP_FROM_BYTES: usize = 4096;
 /// By this line of our replies, a second edge-kube-proxy tells us from kube-proxy.
 pub const SERVER_HEADER: &str = "Server: edge-kube-proxy";
 
@@ -46,14 +50,21 @@ impl Response {
         Response::text(404, "404 page not found\n")
     }
 
-    fn head(&self) -> String {
-        let Response { code, content_type, headers, body } = self;
-        let status = ureq::http::StatusCode::from_u16(*code).unwrap_or_default();
-        format!(
+    fn into_bytes(self, Request { wants_body, accepts_gzip, .. }: &Request) -> io::Result<Vec<u8>> {
+        let Response { code, content_type, mut headers, body } = self;
+        let mut body = body.into_bytes();
+        if *accepts_gzip && body.len() >= GZIP_FROM_BYTES {
+            let plain = std::mem::take(&mut body);
+            GzEncoder::new(&plain[..], Compression::default()).read_to_end(&mut body)?;
+            headers += "Content-Encoding: gzip\r\nVary: Accept-Encoding\r\n";
+        }
+        let status = ureq::http::StatusCode::from_u16(code).unwrap_or_default();
+        let head = format!(
             "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nX-Content-Type-Options: nosniff\r\n\
              {SERVER_HEADER}\r\n{headers}Content-Length: {}\r\nConnection: close\r\n\r\n",
             body.len()
-        )
+        );
+        Ok([head.as_bytes(), if *wants_body { &body } else { &[] }].concat())
     }
 }
 
@@ -152,17 +163,16 @@ fn bind(address: SocketAddr, one_family: bool) -> io::Result<Socket> {
 }
 
 async fn serve_connection(mut stream: TcpStream, handler: Handler) -> io::Result<()> {
-    let (response, with_body) = match timeout(DEADLINE, read_head(&mut stream)).await {
-        Err(_) => (Response::text(408, "the request took longer than 5 s\n"), true),
+    let plain = Request { path: String::new(), wants_body: true, accepts_gzip: false };
+    let (response, request) = match timeout(DEADLINE, read_head(&mut stream)).await {
+        Err(_) => (Response::text(408, "the request took longer than 5 s\n"), plain),
         Ok(head) => match head? {
-            Head::Complete { path, wants_body } => (handler(&path), wants_body),
-            Head::Rejected(code, why) => (Response::text(code, why), true),
+            Head::Complete(request) => (handler(&request.path), request),
+            Head::Rejected(code, why) => (Response::text(code, why), plain),
             Head::Partial => return Ok(()),
         },
     };
-    stream
-        .write_all((response.head() + if with_body { &response.body } else { "" }).as_bytes())
-        .await?;
+    stream.write_all(&response.into_bytes(&request)?).await?;
     stream.shutdown().await?;
     // Drain the input first. Closing a socket with unread input resets the connection, and the
     // client could lose the response.
@@ -171,8 +181,15 @@ async fn serve_connection(mut stream: TcpStream, handler: Handler) -> io::Result
 }
 
 #[derive(Debug, PartialEq)]
+pub struct Request {
+    path: String,
+    wants_body: bool,
+    accepts_gzip: bool,
+}
+
+#[derive(Debug, PartialEq)]
 pub enum Head {
-    Complete { path: String, wants_body: bool },
+    Complete(Request),
     Rejected(u16, &'static str),
     Partial,
 }
@@ -196,10 +213,22 @@ pub fn parse_head(bytes: &[u8]) -> Head {
     match request.parse(bytes) {
         Ok(httparse::Status::Complete(_)) => {
             let path = request.path.and_then(|target| target.split('?').next()).unwrap_or_default();
-            Head::Complete { path: path.into(), wants_body: request.method != Some("HEAD") }
+            let accepted =
+                request.headers.iter().filter(|it| it.name.eq_ignore_ascii_case("accept-encoding"));
+            let mut codings =
+                accepted.flat_map(|it| str::from_utf8(it.value).unwrap_or_default().split(','));
+            let (wants_body, accepts_gzip) = (request.method != Some("HEAD"), codings.any(is_gzip));
+            Head::Complete(Request { path: path.into(), wants_body, accepts_gzip })
         }
         Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD_BYTES => Head::Partial,
         Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => too_large,
         Err(_) => Head::Rejected(400, "not an HTTP request\n"),
     }
+}
+
+/// Reads one entry of `Accept-Encoding`, such as `gzip;q=0.5`. A weight of 0 refuses the coding.
+fn is_gzip(entry: &str) -> bool {
+    let (name, weight) = entry.split_once(';').unwrap_or((entry, ""));
+    let weight = weight.trim().strip_prefix("q=").and_then(|it| it.parse::<f32>().ok());
+    name.trim().eq_ignore_ascii_case("gzip") && weight != Some(0.0)
 }

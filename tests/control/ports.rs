@@ -66,3 +66,19 @@ fn on_standby_a_health_check_port_is_taken_once_it_has_been_vacant_for_two_secon
         (4.0, STANDBY, &[], &[CHECK], 0),
     ]);
 }
+
+#[test]
+fn on_standby_the_metrics_port_is_taken_once_kube_proxy_has_passed_it_up() {
+    let answers = Role::Standby(OtherProxy::Port(([127, 0, 0, 1], 10256).into()));
+    play(&[
+        (0.0, answers, &[CHECK], &[], 0),
+        (6.0, answers, &[CHECK], &[], 0),
+        (7.0, answers, &[CHECK], &[10249], 0),
+        (8.0, answers, &[CHECK], &[10249], 0),
+    ]);
+    play(&[
+        (0.0, STANDBY, &[CHECK], &[], 0),
+        (89.0, STANDBY, &[CHECK], &[], 0),
+        (90.0, STANDBY, &[CHECK], &[10249], 0),
+    ]);
+}

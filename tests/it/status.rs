@@ -130,6 +130,46 @@ fn statusz_and_flagz_show_the_version_and_the_flags_but_no_password() {
 }
 
 #[test]
+fn metrics_are_compressed_for_a_client_that_accepts_gzip() {
+    use std::io::{Read, Write};
+    let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
+    let _proxy = lab.start(Kind::Ours, &[]);
+    for (accepted, is_compressed) in
+        [("gzip", true), ("br, GZIP;q=0.5", true), ("gzip;q=0", false), ("br", false)]
+    {
+        let (mut stream, mut reply) =
+            (std::net::TcpStream::connect("127.0.0.1:10249").unwrap(), Vec::new());
+        write!(stream, "GET /metrics HTTP/1.1\r\naccept-encoding: {accepted}\r\n\r\n").unwrap();
+        stream.read_to_end(&mut reply).unwrap();
+        let (head, body) =
+            reply.split_at(reply.windows(4).position(|it| it == b"\r\n\r\n").unwrap() + 4);
+        replace_file("/run/lab/body", body);
+        let text = sh("gzip -dcf </run/lab/body");
+        assert_eq!(
+            String::from_utf8_lossy(head).contains("Content-Encoding: gzip"),
+            is_compressed,
+            "{accepted}"
+        );
+        assert!(
+            text.contains("edge_kube_proxy_build_info")
+                && (body.len() * 5 < text.len()) == is_compressed
+        );
+    }
+}
+
+#[test]
+fn on_standby_metrics_are_served_if_kube_proxy_leaves_their_port_free() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    let _kube_proxy = lab.start(Kind::KubeProxy, &["--metrics-bind-address=127.0.0.1:9999"]);
+    let proxy = lab.launch(Kind::Ours, &[]);
+    eventually("our metrics", || proxy.try_metric("edge_kube_proxy_build_info") == Some(1.0));
+    assert_eq!(
+        (proxy.times_logged("standby"), proxy.series("edge_kube_proxy_backend_info")),
+        (1, 0)
+    );
+}
+
+#[test]
 fn promtool_accepts_the_metrics() {
     let Some(promtool) = tools::optional("promtool", tools::find("promtool")) else { return };
     let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
