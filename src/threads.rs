@@ -12,6 +12,20 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()>
     std::thread::Builder::new().name(name.into()).stack_size(stack_bytes).spawn(work).map(drop)
 }
 
+/// Does `work` for all items at the same time. An item that gets no thread is done on this one.
+pub fn each_at_once<'a, T: Sync, R: Send>(
+    items: &'a [T],
+    work: impl Fn(&'a T) -> R + Sync,
+) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let work = &work;
+        let start = |item| std::thread::Builder::new().spawn_scoped(scope, move || work(item)).ok();
+        let threads = Vec::from_iter(items.iter().map(start));
+        let results = threads.into_iter().map(|thread| thread?.join().ok());
+        results.zip(items).map(|(result, item)| result.unwrap_or_else(|| work(item))).collect()
+    })
+}
+
 /// A thread that runs blocking tasks, one after another.
 #[derive(Clone)]
 pub struct Worker(mpsc::Sender<Box<dyn FnOnce() + Send>>);

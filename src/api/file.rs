@@ -1,6 +1,7 @@
 //! `--from-file`: reads objects from a file or a folder of files, and again whenever they change.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -9,6 +10,7 @@ use model::objects::{Kind, Name, Object, Slice};
 use model::source::{Cause, Content, Failure, Item, Update};
 
 use super::resource::BadKind;
+use super::snapshot::{Header, Snapshot};
 use super::wire::{self, Parser};
 use super::{Resource, stream};
 use crate::document::{self, MAX_OBJECTS_BYTES, MIB};
@@ -43,6 +45,8 @@ pub enum Error {
         "there are over {MAX_OBJECTS} objects, or over {MAX_ADDRESSES} addresses and ports in them"
     )]
     TooMany,
+    #[error("cannot read it as a snapshot: {0}")]
+    Snapshot(std::io::Error),
     #[error("this is an error reply from an API server, not an object: {0}")]
     ServerError(String),
 }
@@ -121,6 +125,19 @@ pub fn read(path: &Path, node_name: &str) -> Result<Vec<Item>, Failure> {
     Ok(reader.finish())
 }
 
+fn snapshot_header(text: &str) -> Option<Header> {
+    let line = text.trim_start().lines().next().filter(|line| line.starts_with(r#"{"format":"#))?;
+    serde_json::from_str(line).ok().filter(|header: &Header| !header.node.is_empty())
+}
+
+/// The node that wrote the file, if that is a snapshot.
+pub fn node_of_snapshot(path: &Path) -> Option<String> {
+    // A pipe can be read only once.
+    let (file, mut start) = (path.is_file().then(|| std::fs::File::open(path))?.ok()?, Vec::new());
+    file.take(64 * 1024).read_to_end(&mut start).ok()?;
+    Some(snapshot_header(&document::decode(&start))?.node)
+}
+
 fn files_at(path: &Path) -> std::io::Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);
@@ -155,6 +172,15 @@ impl<'a> Reader<'a> {
     }
 
     pub fn add(&mut self, text: &str) -> Result<(), Error> {
+        if snapshot_header(text).is_some() {
+            // Its checksums are of lines that end as they were written.
+            let lines = text.trim().replace("\r\n", "\n");
+            let objects = Snapshot::read(&mut lines.as_bytes()).map_err(Error::Snapshot)?.objects;
+            let is_wanted = |it: &Item| it.kind != Kind::Node || *it.name == *self.node_name;
+            self.items.extend(objects.into_iter().map(Object::into_item).filter(is_wanted));
+            self.documents += 1;
+            return Ok(());
+        }
         for (index, json) in document::to_json(text)?.into_iter().enumerate() {
             self.documents += 1;
             // `jq .items` prints a bare array.

@@ -22,6 +22,7 @@ const LOCK_ATTEMPTS: usize = 10;
 
 #[derive(Default)]
 struct Tally {
+    is_dry_run: bool,
     report: String,
     failures: Vec<String>,
 }
@@ -36,7 +37,8 @@ pub async fn run(settings: &Config) -> Result<(), Error> {
         return Err(refusal("edge-kube-proxy"));
     }
     let other_proxy = other_proxy::find(settings).await.map_err(unknown)?;
-    let (firewall, mut tally) = (inspection::open(settings, Loading::Never), Tally::default());
+    let firewall = inspection::open(settings, Loading::Never);
+    let mut tally = Tally { is_dry_run: settings.values.switch("dry-run"), ..Tally::default() };
     if other_proxy == Some(OtherProxy::Twin) {
         return Err(refusal("edge-kube-proxy"));
     } else if let Some(other_proxy) = other_proxy.map(|it| it.to_string()) {
@@ -44,7 +46,7 @@ pub async fn run(settings: &Config) -> Result<(), Error> {
         if tally.is_empty() {
             return Err(refusal(&other_proxy));
         }
-        tally.report += "kube-proxy is running, so nothing else was removed\n";
+        tally.report += "kube-proxy is running, so nothing else is removed\n";
     } else if firewall.iptables.0.is_privileged() {
         remove_all(&firewall, &mut tally).await;
         remove_routes(&mut tally);
@@ -67,8 +69,13 @@ impl Tally {
         self.report.is_empty() && self.failures.is_empty()
     }
 
-    fn add(&mut self, Store { engine, family }: Store, removed: Result<usize, Fault>) {
-        match removed {
+    async fn remove(&mut self, firewall: &HostFirewall, store: Store, removal: Removal) {
+        let Store { engine, family } = store;
+        if self.is_dry_run {
+            self.report += &format!("would remove the {family} rules from the {engine} backend\n");
+            return;
+        }
+        match remove(firewall, store, removal).await {
             Ok(0) => {}
             Ok(chains) => {
                 self.report +=
@@ -103,7 +110,7 @@ async fn remove_beside_kube_proxy(firewall: &HostFirewall, tally: &mut Tally) {
     let facts = &inspection.facts;
     let due = removable(facts, Successor::KubeProxy);
     for (store, removal) in &due {
-        tally.add(*store, remove(firewall, *store, *removal).await);
+        tally.remove(firewall, *store, *removal).await;
     }
     let stays =
         |store: &Store| is_ours_alone(facts, *store) && due.iter().all(|(other, _)| other != store);
@@ -118,11 +125,12 @@ async fn remove_all(firewall: &HostFirewall, tally: &mut Tally) {
     let facts = Inspection::new(firewall, ScanMode::WithoutTools).await.facts;
     // A localnet guard may go only once `route_localnet` is off. If kubelet has a guard too, the
     // sysctl is not ours to change.
-    let is_shut = has_only_our_guards(firewall, &facts).await
+    let is_shut = !tally.is_dry_run
+        && has_only_our_guards(firewall, &facts).await
         && sysctl::set(sysctl::ROUTE_LOCALNET, 0).is_ok();
     for (store, mut removal) in removable(&facts, Successor::Nobody) {
         removal.takes_localnet_guard |= is_shut;
-        tally.add(store, remove(firewall, store, removal).await);
+        tally.remove(firewall, store, removal).await;
     }
 }
 
@@ -156,9 +164,14 @@ async fn remove(firewall: &HostFirewall, store: Store, removal: Removal) -> Resu
 
 fn remove_routes(tally: &mut Tally) {
     for family in Family::BOTH {
-        match ServiceRoutes::new(family).update(&[], None) {
-            Ok((0, _)) => {}
-            Ok((count, _)) => tally.report += &format!("removed {count} {family} routes\n"),
+        let mut routes = ServiceRoutes::new(family);
+        let (verb, count) = match tally.is_dry_run {
+            true => ("would remove", routes.count()),
+            false => ("removed", routes.update(&[], None).map(|(before, _)| before)),
+        };
+        match count {
+            Ok(0) => {}
+            Ok(count) => tally.report += &format!("{verb} {count} {family} routes\n"),
             Err(error) => {
                 tally.failures.push(format!("cannot remove the {family} routes: {error}"))
             }
@@ -168,6 +181,11 @@ fn remove_routes(tally: &mut Tally) {
 
 fn remove_ipvs(settings: &Settings, tally: &mut Tally) -> std::io::Result<()> {
     let host = addresses::read()?;
+    if tally.is_dry_run {
+        let line = "would remove what kube-proxy's IPVS mode has left\n";
+        tally.report.extend((host.ipvs_footprint > 0).then_some(line));
+        return Ok(());
+    }
     for family in Family::BOTH {
         // The filter of a cluster without Services keeps nothing.
         let node_config = NodeConfig::new(family, settings, &Cluster::default(), &host);

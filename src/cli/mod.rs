@@ -2,11 +2,15 @@
 
 mod cleanup;
 mod doctor;
+mod environment;
 mod explain;
 mod inspection;
 mod probe;
 mod render;
+mod setup;
 mod sources;
+mod status;
+mod subject;
 mod terminal;
 
 use std::os::unix::process::CommandExt;
@@ -40,15 +44,20 @@ pub fn main() -> ExitCode {
         Err(Error::Usage(message)) => (2, Some(message)),
     };
     logging::start(Style::Command, 0, true);
+    if let Some(message) = message.as_ref().filter(|_| std::env::args_os().any(|it| it == "--json"))
+    {
+        let _reported_below = terminal::print_json(&serde_json::json!({"error": message}));
+    }
     message.into_iter().for_each(|message| log::error!("{message}"));
     logging::finish();
     ExitCode::from(code)
 }
 
 fn run() -> Result<(), Error> {
-    let Invocation { command, flags } = Invocation::parse(std::env::args_os().skip(1))?;
+    let Invocation { command, mut flags } = Invocation::parse(std::env::args_os().skip(1))?;
     match &command {
         Command::Help(topic) => return terminal::print(&config::help(topic)),
+        Command::Completions(shell) => return terminal::print(&config::completions(shell)?),
         Command::Version => {
             return terminal::print(concat!("edge-kube-proxy ", env!("CARGO_PKG_VERSION"), "\n"));
         }
@@ -57,6 +66,11 @@ fn run() -> Result<(), Error> {
     // If we were started under the name `kube-proxy`, another proxy would take us for one, and
     // `doctor` would not find our pod.
     let _best_effort = std::fs::write("/proc/self/comm", crate::status::socket::PROCESS_NAME);
+    // A snapshot is replayed as the node that wrote it.
+    let node = flags.path("from-file").and_then(|path| crate::api::file::node_of_snapshot(&path));
+    if let Some(node) = node.filter(|_| !flags.is_given("hostname-override")) {
+        flags.give("hostname-override", &node)?;
+    }
     let (settings, warnings) = config::load(&flags)?;
     let style = match command {
         _ if settings.json_logs => Style::Json,
@@ -71,11 +85,13 @@ fn run() -> Result<(), Error> {
     tokio::task::LocalSet::new().block_on(&runtime, async {
         match command {
             Command::Run => proxy(settings, flags).await,
+            Command::Setup => setup::run(&settings, &flags).await,
+            Command::Status => status::run(&flags),
             Command::Probe => probe::run(&settings).await,
             Command::Doctor(service) => doctor::run(service, &flags).await,
             Command::Explain(target) => explain::run(&target, &flags).await,
             Command::Cleanup => cleanup::run(&settings).await,
-            _ => render::run(&settings),
+            _ => render::run(settings, &flags),
         }
     })
 }

@@ -1,42 +1,44 @@
 //! `render`: the rules that a fresh node would get, as text for `iptables-restore` or `nft`.
 
-use model::firewall::Context;
+use model::Cluster;
 use model::kernel::{Capabilities, Feature};
-use model::net::{Family, PerFamily};
+use model::net::Family;
 use model::settings::Backend;
-use model::{Cluster, Host, NodeConfig};
 use rules::iptables::{Listing, Planner, restore_text};
 use rules::nftables::{self, TablePlanner};
 use strum::IntoEnumIterator;
 
-use super::{Error, sources, terminal};
+use super::sources::{self, Sources};
+use super::subject::Subject;
+use super::{Error, terminal};
 use crate::config::{Config, Values};
-use crate::host::addresses;
 use crate::host::kconfig::{self, KernelConfig};
 
-pub fn run(settings: &Config) -> Result<(), Error> {
-    let capabilities = previewed(&settings.values, settings.prefers_native)?;
-    if !capabilities.can_serve() {
-        return Err(Error::Failed(
-            "without a nat table, DNAT or xt_conntrack there are no rules to write".into(),
-        ));
-    }
+pub fn run(settings: Config, flags: &Values) -> Result<(), Error> {
     let only = match settings.values.text("family").to_lowercase().as_str() {
         "" => None,
         "ipv4" => Some(Family::V4),
         "ipv6" => Some(Family::V6),
         other => return Err(settings.values.invalid("family", other, "ipv4 or ipv6").into()),
     };
-    let cluster = sources::list_once(settings)?;
+    let Subject { cluster, contexts, is_native } = match sources::names_source(flags) {
+        true => Subject::new(sources::list_once(&settings)?, &settings, None, true)?,
+        false => Subject::find(&mut Sources::find(flags)?, flags)?.0,
+    };
+    if !contexts[Family::V4].capabilities.can_serve() {
+        return Err(Error::Failed(
+            "without a nat table, DNAT or xt_conntrack there are no rules to write".into(),
+        ));
+    }
     cluster.warnings().for_each(|(object, warning)| log::warn!("{object}: {warning}"));
-    let host = previewed_host(settings, capabilities);
 
     let is_wanted = |family: &Family| only.map_or(is_in_use(*family, &cluster), |it| it == *family);
     let mut text = String::new();
-    for family in Family::BOTH.into_iter().filter(is_wanted) {
-        let node_config = NodeConfig::new(family, settings, &cluster, &host);
-        let context = Context { node_config, capabilities };
-        let (tool, rules) = if settings.prefers_native {
+    let contexts = Family::BOTH.into_iter().zip(contexts.0);
+    for (family, context) in
+        contexts.filter(|(it, context)| is_wanted(it) && context.capabilities.can_serve())
+    {
+        let (tool, rules) = if is_native {
             ("nft -f", nftables::render(family, &TablePlanner::of(&context, &cluster)))
         } else {
             let edits = Planner::of(context, &cluster).edits_from(&Listing::default());
@@ -51,17 +53,6 @@ pub fn run(settings: &Config) -> Result<(), Error> {
 /// Whether to show the rules of `family`. Those of IPv6 are left out until a Service needs them.
 pub fn is_in_use(family: Family, cluster: &Cluster) -> bool {
     family == Family::V4 || cluster.cluster_ips(family).next().is_some()
-}
-
-/// This host's addresses. The sysctl values come from the flags and not from this host, so that the
-/// same input gives the same text.
-pub fn previewed_host(settings: &Config, capabilities: Capabilities) -> Host {
-    Host {
-        bridges_filtered: PerFamily([capabilities.has(Feature::BridgeNetfilter); 2]),
-        tcp_be_liberal: settings.conntrack.tcp_be_liberal,
-        ipvs_footprint: 0,
-        ..addresses::read().unwrap_or_default()
-    }
 }
 
 /// The kernel features that are left after `--without`. That flag takes the names of modules,

@@ -1,7 +1,6 @@
-//! Where `doctor` and `explain` get their settings and objects: from the flags, the running
+//! Where the commands get their settings and objects: from the flags, the running
 //! proxy, or the installed environment file and the snapshot.
 
-use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -10,18 +9,16 @@ use model::objects::{Kind, Object};
 use model::source::{Cause, Content, Failure, Item, ROLE_FIX};
 use model::{Cluster, ListBuffer};
 
-use super::Error;
+use super::{Error, environment};
 use crate::api::client::Client;
 use crate::api::file;
 use crate::api::kubeconfig::Location;
 use crate::api::snapshot::{Part, Snapshot};
 use crate::api::watch::Watcher;
-use crate::config::{self, Config, Invocation, Values};
+use crate::config::{self, Config, Values};
 use crate::status::socket::{self, ProxyState};
-use crate::{document, threads};
+use crate::threads;
 
-const ENVIRONMENT_FILE: &str = "/etc/default/edge-kube-proxy";
-const ARGUMENTS_VARIABLE: &str = "EDGE_KUBE_PROXY_ARGS";
 /// How long to wait for the Node once the Services are listed.
 const LATE_NODE: Duration = Duration::from_secs(5);
 
@@ -45,30 +42,33 @@ impl Sources {
             Error::Failed(format!("the running proxy does not answer: {error}"))
         })?;
         let (running, objects) = asked.unzip();
-        let names_source =
-            ["from-file", "kubeconfig", "master", "config"].iter().any(|flag| flags.is_given(flag));
+        let names_source = names_source(flags);
         let over = |mut values: Values| {
             values.overlay(flags);
             values
         };
-        let (settings, settings_from) = match (&running, installed_flags()) {
-            (Some(proxy), _) if !names_source => {
-                let mut settings = Config::new(over(proxy.values.clone()), &mut Vec::new())?;
-                if proxy.is_in_other_mount_ns {
-                    (settings.settings.iptables_dir, settings.settings.state_dir) =
-                        (flags.path("iptables-dir"), None);
-                } else {
-                    let _paths_may_be_absolute = std::env::set_current_dir(&proxy.directory);
+        let (settings, settings_from) =
+            match (&running, environment::read().ok().and_then(|it| environment::flags_in(&it))) {
+                (Some(proxy), _) if !names_source => {
+                    let mut settings = Config::new(over(proxy.values.clone()), &mut Vec::new())?;
+                    if proxy.is_in_other_mount_ns {
+                        (settings.settings.iptables_dir, settings.settings.state_dir) =
+                            (flags.path("iptables-dir"), None);
+                    } else {
+                        let _paths_may_be_absolute = std::env::set_current_dir(&proxy.directory);
+                    }
+                    let place = if proxy.is_in_pod || proxy.is_in_other_mount_ns {
+                        ", in a pod"
+                    } else {
+                        ""
+                    };
+                    (settings, format!("the running proxy (pid {}{place})", proxy.pid))
                 }
-                let place =
-                    if proxy.is_in_pod || proxy.is_in_other_mount_ns { ", in a pod" } else { "" };
-                (settings, format!("the running proxy (pid {}{place})", proxy.pid))
-            }
-            (None, Some(installed)) if !names_source => {
-                (config::load(&over(installed?))?.0, ENVIRONMENT_FILE.into())
-            }
-            _ => (config::load(flags)?.0, "the command line".into()),
-        };
+                (None, Some(installed)) if !names_source => {
+                    (config::load(&over(installed?))?.0, environment::PATH.into())
+                }
+                _ => (config::load(flags)?.0, "the command line".into()),
+            };
         let has_objects = running.as_ref().is_some_and(|proxy| proxy.origin != Origin::Nowhere);
         Ok(Sources {
             has_own_source: names_source
@@ -105,6 +105,11 @@ impl Sources {
         let from = file.map_or("the API server".into(), |path| path.display().to_string());
         Ok((list_once(&self.settings)?, from))
     }
+}
+
+/// Whether the flags say where the objects are, so that those of a running proxy do not apply.
+pub fn names_source(flags: &Values) -> bool {
+    ["from-file", "kubeconfig", "master", "config"].iter().any(|flag| flags.is_given(flag))
 }
 
 impl From<Failure> for Error {
@@ -155,46 +160,4 @@ pub fn list_once(settings: &Config) -> Result<Cluster, Failure> {
         }
     }
     Ok(cluster)
-}
-
-fn installed_flags() -> Option<Result<Values, config::Error>> {
-    let text = document::read_text(Path::new(ENVIRONMENT_FILE), document::MIB).ok()?;
-    let parsed = Invocation::parse(arguments_in(&text)?).map(|invocation| invocation.flags);
-    Some(parsed.map_err(|error| error.within(ENVIRONMENT_FILE)))
-}
-
-/// The words of the last assignment to our variable, read as systemd reads an EnvironmentFile.
-fn arguments_in(text: &str) -> Option<Vec<String>> {
-    let lines: Vec<&str> =
-        text.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';'])).collect();
-    let assigned =
-        |at: usize| lines[at].strip_prefix(ARGUMENTS_VARIABLE)?.trim_start().strip_prefix('=');
-    let (at, first) = (0..lines.len()).rev().find_map(|at| Some((at, assigned(at)?)))?;
-    let mut value = first.trim_start().to_owned();
-    for next in &lines[at + 1..] {
-        let in_quotes = ['"', '\''].iter().any(|quote| value.matches(*quote).count() % 2 == 1);
-        if !in_quotes && !value.ends_with('\\') {
-            break;
-        }
-        value = format!("{} {next}", value.trim_end_matches('\\'));
-    }
-    Some(value.replace(['"', '\''], "").split_whitespace().map(String::from).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_environment_file_is_read_as_systemd_reads_it() {
-        for text in [
-            "EDGE_KUBE_PROXY_ARGS=--a --b=1\nOTHER=x",
-            "EDGE_KUBE_PROXY_ARGS=old\r\n#EDGE_KUBE_PROXY_ARGS=no\r\nEDGE_KUBE_PROXY_ARGS = '--a --b=1'\r\n",
-            "EDGE_KUBE_PROXY_ARGS=\"--a \\\n  --b=1\"\nOTHER=x",
-            "EDGE_KUBE_PROXY_ARGS=\"\n--a\n--b=1\n\"\nOTHER=x",
-        ] {
-            assert_eq!(arguments_in(text).unwrap(), ["--a", "--b=1"], "{text}");
-        }
-        assert_eq!(arguments_in("# EDGE_KUBE_PROXY_ARGS=--a"), None);
-    }
 }

@@ -37,6 +37,13 @@ pub fn print(text: &str) -> Result<(), Error> {
     }
 }
 
+/// Replaces the last line of progress, if stderr is a terminal.
+pub fn show_progress(line: &str) {
+    if std::io::stderr().is_terminal() {
+        let _only_progress = write!(std::io::stderr(), "\r\x1b[K{line}");
+    }
+}
+
 pub fn print_json(value: &serde_json::Value) -> Result<(), Error> {
     print(&format!("{value:#}\n"))
 }

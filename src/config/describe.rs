@@ -5,7 +5,7 @@ use std::fmt::Write;
 use serde_json::{Map, Value, json};
 
 use super::Config;
-use super::file::{API_VERSION, KIND};
+use super::file::{API_VERSION, KIND, slot};
 use super::flags::COMMANDS;
 use super::table::{Role, SETTINGS, Setting, ValueType};
 use crate::document::parse_switch;
@@ -16,20 +16,16 @@ const HELP_INDENT: usize = 34;
 /// The help of one command. If there is no such command, it is the help of the whole program.
 pub fn help(command: &str) -> String {
     let mut out = String::new();
-    if let Some((name, purpose)) = COMMANDS.iter().find(|(name, _)| *name == command) {
-        let target = match *name {
-            "explain" => " TARGET",
-            "doctor" => " [NAMESPACE/NAME]",
-            _ => "",
-        };
-        let _ = writeln!(out, "{purpose}\n\nUsage: edge-kube-proxy {name}{target} [flags]\n");
+    if let Some((name, argument, purpose)) = COMMANDS.iter().find(|(name, ..)| *name == command) {
+        let words = [*name, argument].join(" ");
+        let _ = writeln!(out, "{purpose}\n\nUsage: edge-kube-proxy {} [flags]\n", words.trim_end());
         list_flags(&mut out, |role| matches!(role, Role::For(commands) if commands.contains(name)));
         return out + "The proxy's own flags apply too; see edge-kube-proxy --help.\n";
     }
     out += concat!(env!("CARGO_PKG_DESCRIPTION"), ".\n\nUsage:\n");
-    out += "  edge-kube-proxy [flags]   Run the proxy.\n";
-    for (name, purpose) in COMMANDS {
-        let _ = writeln!(out, "  edge-kube-proxy {name:<9} {purpose}");
+    out += "  edge-kube-proxy [flags]     Run the proxy.\n";
+    for (name, _, purpose) in COMMANDS {
+        let _ = writeln!(out, "  edge-kube-proxy {name:<11} {purpose}");
     }
     out += "\nFlags of its own:\n";
     list_flags(&mut out, |role| role == Role::Own);
@@ -76,8 +72,7 @@ impl Config {
     pub fn configuration(&self) -> Value {
         let mut root = json!({});
         for setting in SETTINGS.iter().filter(|s| !s.field.is_empty() && s.role != Role::Removed) {
-            let slot = setting.field.split('.').fold(&mut root, |parent, name| &mut parent[name]);
-            *slot = self.field_value(setting);
+            *slot(&mut root, setting.field) = self.field_value(setting);
         }
         root
     }

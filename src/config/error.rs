@@ -20,7 +20,7 @@ pub enum Error {
     UnknownFlag(String, String),
     #[error("unknown command {0:?}; {1}")]
     UnknownCommand(String, String),
-    #[error("explain takes one NAMESPACE/NAME, IP:PORT or chain name")]
+    #[error("explain takes one target: a Service's name, IP:PORT, :NODEPORT or a chain's name")]
     NoTarget,
     #[error("{0} takes no argument, but got {1:?}")]
     ExtraArgument(String, String),
@@ -29,6 +29,8 @@ pub enum Error {
     #[error("--{0} applies only to: {1}")]
     WrongCommand(&'static str, String),
 
+    #[error("works only with --config; give the field's own flag instead")]
+    NeedsConfig,
     #[error("this is a ConfigMap; save its `config.conf` entry alone")]
     ConfigMap,
     #[error("kind is {0:?}; expected {KIND}")]

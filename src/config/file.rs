@@ -24,7 +24,8 @@ pub(super) fn apply(
 ) -> Result<Values, Error> {
     let path = flags.text("config");
     let in_file = |cause: Error| cause.within(path);
-    let document = find_configuration(text).map_err(in_file)?;
+    let mut document = find_configuration(text).map_err(in_file)?;
+    set_fields(flags, &mut document)?;
 
     let mut values = flags.clone();
     let mut dropped = Vec::new();
@@ -57,6 +58,33 @@ pub(super) fn apply(
         }
     }
     Ok(values)
+}
+
+/// Applies `--set`. A part without `=` continues the list before it.
+fn set_fields(flags: &Values, document: &mut Value) -> Result<(), Error> {
+    let mut fields: Vec<(&str, String)> = Vec::new();
+    for part in flags.list("set") {
+        let is_field = |name: &str| SETTINGS.iter().any(|it| it.field == name && !name.is_empty());
+        match (part.split_once('='), fields.last_mut()) {
+            (Some((field, value)), _) if is_field(field) => fields.push((field, value.into())),
+            (None, Some((_, list))) => *list += &format!(",{part}"),
+            _ => return Err(flags.invalid("set", part, "FIELD=VALUE with a known field")),
+        }
+    }
+    for (field, value) in fields {
+        *slot(document, field) = value.into();
+    }
+    Ok(())
+}
+
+/// The place of a dotted field, which is made if need be.
+pub(super) fn slot<'a>(document: &'a mut Value, field: &str) -> &'a mut Value {
+    field.split('.').fold(document, |parent, name| {
+        if !parent.is_object() {
+            *parent = Value::Null;
+        }
+        &mut parent[name]
+    })
 }
 
 /// Finds the KubeProxyConfiguration among the file's documents. A kubeadm config file holds

@@ -10,23 +10,32 @@ use super::{Error, Values};
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
     Run,
+    Setup,
+    Status,
     Probe,
     /// Holds the name of the Service to test, if only one is to be tested.
     Doctor(Option<String>),
     Explain(String),
     Render,
     Cleanup,
+    /// Holds the name of the shell.
+    Completions(String),
     /// Holds the command to describe. An empty name asks for the whole program's help.
     Help(String),
     Version,
 }
 
-pub(super) const COMMANDS: [(&str, &str); 5] = [
-    ("probe", "Show what this kernel lacks, and the fallback for each gap."),
-    ("doctor", "Find out why Services fail on this node, or test one NAMESPACE/NAME."),
-    ("explain", "Show where connections to NAMESPACE/NAME, IP:PORT or a chain go."),
-    ("render", "Print the rules as text for iptables-restore or nft. Needs no root."),
-    ("cleanup", "Remove the proxy's rules and routes."),
+/// Each command's name, its argument, and its purpose.
+pub const COMMANDS: [(&str, &str, &str); 9] = [
+    ("setup", "", "Find this node's settings, save them, and start the service."),
+    ("status", "", "Show what the running proxy is doing."),
+    ("doctor", "[SERVICE]", "Find out why Services fail on this node, or test one Service."),
+    ("explain", "TARGET", "Show where connections to a Service, an address or a chain go."),
+    ("probe", "", "Show what this kernel lacks, and the fallback for each gap."),
+    ("render", "", "Print the rules as text for iptables-restore or nft."),
+    ("cleanup", "", "Remove the proxy's rules and routes."),
+    ("completions", "SHELL", "Print the completions for bash, zsh or fish."),
+    ("version", "", "Print the version."),
 ];
 
 #[derive(Debug)]
@@ -77,6 +86,11 @@ fn command(words: &[&str], flags: &Values) -> Result<Command, Error> {
         [] if flags.path("write-config-to").is_some() => Command::Run,
         [] if flags.switch("cleanup") || flags.switch("cleanup-iptables") => Command::Cleanup,
         [] => Command::Run,
+        ["setup"] => Command::Setup,
+        ["status"] => Command::Status,
+        ["version"] => Command::Version,
+        ["completions"] => Command::Completions(String::new()),
+        ["completions", shell] => Command::Completions((*shell).to_owned()),
         ["probe"] => Command::Probe,
         ["doctor"] => Command::Doctor(None),
         ["doctor", service] => Command::Doctor(Some((*service).to_owned())),
@@ -84,12 +98,12 @@ fn command(words: &[&str], flags: &Values) -> Result<Command, Error> {
         ["cleanup"] => Command::Cleanup,
         ["explain", target] => Command::Explain((*target).to_owned()),
         ["explain", ..] => return Err(Error::NoTarget),
-        [word, .., extra] if COMMANDS.iter().any(|(name, _)| name == word) => {
+        [word, .., extra] if COMMANDS.iter().any(|(name, ..)| name == word) => {
             return Err(Error::ExtraArgument(word.to_string(), extra.to_string()));
         }
         ["true" | "false", ..] => return Err(Error::DetachedValue(words[0].into())),
         [word, ..] => {
-            let hint = nearest(word, COMMANDS.iter().map(|(name, _)| *name))
+            let hint = nearest(word, COMMANDS.iter().map(|(name, ..)| *name))
                 .map_or("see --help".into(), |name| format!("did you mean {name}?"));
             return Err(Error::UnknownCommand(word.to_string(), hint));
         }

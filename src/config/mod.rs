@@ -3,18 +3,21 @@
 //! [`table`] describes each setting once. The flag parser, the file reader, the help text,
 //! `/configz` and the manual's reference all work from it.
 
+mod completions;
 mod describe;
 pub mod duration;
 mod error;
 mod file;
 mod flags;
+pub mod kube_proxy;
 mod settings;
 pub mod table;
 mod values;
 
+pub use completions::completions;
 pub use describe::help;
 pub use error::Error;
-pub use flags::{Command, Invocation, edit_distance};
+pub use flags::{COMMANDS, Command, Invocation, edit_distance};
 pub use settings::Config;
 pub use values::Values;
 
@@ -36,6 +39,7 @@ pub fn combine(flags: &Values, file: Option<&str>) -> Result<(Config, Vec<String
     let mut warnings = flags.ignored_flags().into_iter().collect();
     let values = match file {
         Some(text) => file::apply(flags, text, &mut warnings)?,
+        None if flags.is_given("set") => return Err(Error::NeedsConfig.within("--set")),
         None => flags.clone(),
     };
     Ok((Config::new(values, &mut warnings)?, warnings))

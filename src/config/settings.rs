@@ -105,7 +105,7 @@ fn node_name(values: &Values) -> Result<String, Error> {
 }
 
 /// The feature gates that change what is served. All are on by default.
-const GATES: [&str; 2] = ["AllowServiceExternalIPs", "PreferSameTrafficDistribution"];
+pub(super) const GATES: [&str; 2] = ["AllowServiceExternalIPs", "PreferSameTrafficDistribution"];
 
 /// Whether each of [`GATES`] is on.
 fn gates(values: &Values, warnings: &mut Vec<String>) -> Result<[bool; 2], Error> {

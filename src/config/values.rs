@@ -43,11 +43,18 @@ impl Values {
         Ok(())
     }
 
+    /// Sets a flag as the command line would, but replaces a list and does not add to it.
+    pub fn give(&mut self, flag: &str, text: &str) -> Result<(), Error> {
+        let setting = table::find(flag).ok_or_else(|| Error::not(flag, "a flag"))?;
+        self.remove(flag);
+        self.set(setting, text).map_err(|cause| self.error(flag, cause))
+    }
+
     pub(super) fn note_from_file(&mut self, key: &str) {
         self.from_file.insert(key.to_owned());
     }
 
-    pub(super) fn remove(&mut self, key: &str) {
+    pub fn remove(&mut self, key: &str) {
         self.given.remove(key);
     }
 

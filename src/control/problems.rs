@@ -85,6 +85,37 @@ pub enum Reason {
 }
 
 impl Reason {
+    /// What is wrong, as a short sentence without its full stop.
+    pub fn describe(self) -> &'static str {
+        match self {
+            Reason::SyncFailing => "the rules cannot be written or checked",
+            Reason::KernelFeatureMissing | Reason::OptionalFeatureMissing => {
+                "the kernel lacks a feature"
+            }
+            Reason::ServiceRefused => "the kernel refuses a Service's rules",
+            Reason::InvalidObject => "an object is invalid",
+            Reason::SourceFailing => "the Services cannot be read, so the rules may be out of date",
+            Reason::CredentialExpiring => "the credential expires soon",
+            Reason::NodeMissing => "this node's Node object is missing",
+            Reason::NodeMismatch => "the proxy runs under another node's name",
+            Reason::ClusterCidrMismatch => "--cluster-cidr does not cover this node's pods",
+            Reason::FamilyUnavailable => "Services use an IP family that this node lacks",
+            Reason::SplitBackends => "other programs use the other iptables backend",
+            Reason::ModeNotInUse => "nftables mode is served with iptables",
+            Reason::FirewallInTheWay => "a firewall in iptables drops Service traffic",
+            Reason::ProxyLeftovers => "kube-proxy's leftovers cannot be removed",
+            Reason::BridgeUnfiltered => "bridged pods bypass iptables",
+            Reason::SysctlRefused => "a sysctl cannot be set",
+            Reason::LocalhostClosed => "node ports do not answer on localhost",
+            Reason::RulesDisturbed => "another program has changed the rules",
+            Reason::RouteFailed => "a route for a ClusterIP cannot be added",
+            Reason::ConntrackFailing => "stale flows cannot be deleted",
+            Reason::PortInUse => "a port is in use",
+            Reason::SnapshotFailing => "the snapshot cannot be written or read",
+            Reason::ConfigRejected => "the changed config file is invalid",
+        }
+    }
+
     pub fn is_kernel_gap(self) -> bool {
         matches!(self, Reason::KernelFeatureMissing | Reason::OptionalFeatureMissing)
     }

@@ -9,7 +9,7 @@ use model::kernel::Probe;
 use model::net::Family;
 use model::settings::Settings;
 
-use crate::engine::Probed;
+use crate::engine::{EngineReason, Probed};
 use crate::job::Failure;
 use crate::role::Role;
 use crate::{Control, FindingEntry, Origin, OtherProxy, timers};
@@ -86,6 +86,10 @@ impl Control {
     /// The engine in use. It is `None` until one is chosen, and on standby.
     pub fn engine(&self) -> Option<Engine> {
         self.engines.engine()
+    }
+
+    pub fn engine_reason(&self) -> Option<EngineReason> {
+        self.engines.current.as_ref().map(|chosen| chosen.reason)
     }
 
     /// While no engine can serve, returns the probe that says why, and the number of attempts. A

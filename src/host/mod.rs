@@ -13,6 +13,7 @@ pub mod links;
 pub mod modules;
 pub mod netlink;
 pub mod nftables;
+pub mod ping;
 pub mod pod_namespaces;
 pub mod process;
 mod process_status;
@@ -20,6 +21,7 @@ pub mod routes;
 pub mod service_routes;
 pub mod sys;
 pub mod sysctl;
+pub mod systemctl;
 pub mod tcp_listeners;
 pub mod xtables;
 

@@ -28,6 +28,10 @@ impl ServiceRoutes {
         ServiceRoutes { family, installed: None }
     }
 
+    pub fn count(&self) -> io::Result<usize> {
+        Ok(list(&mut Netlink::routing()?, self.family)?.len())
+    }
+
     /// Adds the routes that `cluster_ips` need, and deletes our others. Without `from`, it deletes all.
     /// Returns how many routes there were before, and how many there are now.
     pub fn update(

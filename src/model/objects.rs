@@ -83,6 +83,9 @@ pub struct Service {
     pub external_policy: Policy,
     pub health_check_port: Option<u16>,
     pub affinity_seconds: Option<u32>,
+    /// It has the label `service.kubernetes.io/headless`, for which some kube-proxies ignore it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_labelled_headless: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -135,10 +135,7 @@ impl Status<'_> {
                 let [ipv4, ipv6] =
                     Family::BOTH.map(|family| control.family(family, self.now).services);
                 let ipv6 = if ipv6 > 0 { format!(" and {ipv6} IPv6") } else { String::new() };
-                let on = engine
-                    .backend()
-                    .map_or("native nftables".into(), |it| format!("iptables-{it}"));
-                format!("{ipv4} IPv4{ipv6} Services on {on}")
+                format!("{ipv4} IPv4{ipv6} Services on {}", engine_name(engine))
             }
             _ if control.origin() == Origin::Nowhere => "waiting for the API server".into(),
             _ => "no rules are in force".into(),
@@ -151,6 +148,10 @@ impl Status<'_> {
         }
         let counts = self.records.problems.counts();
         let reasons = counts.filter(|(reason, count)| *count > 0 && !reason.is_kernel_gap());
-        reasons.fold(line, |line, (reason, _)| format!("{line}; {reason}"))
+        reasons.fold(line, |line, (reason, _)| format!("{line}; {}", reason.describe()))
     }
+}
+
+pub fn engine_name(engine: Engine) -> String {
+    engine.backend().map_or("native nftables".into(), |backend| format!("iptables-{backend}"))
 }

@@ -15,6 +15,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::http;
+use crate::config::{self, Values};
 use crate::host::ProcessStatus;
 use crate::host::tcp_listeners::{self, TcpListener};
 
@@ -114,6 +115,20 @@ pub async fn find(settings: &Settings) -> io::Result<Option<OtherProxy>> {
     Ok(by_port.or_else(|| kube_proxy_process().map(OtherProxy::Process)))
 }
 
+/// The running kube-proxy's settings, if it serves `/configz` on its usual metrics port or on ours.
+pub async fn configz(settings: &Settings) -> Option<Result<Values, config::Error>> {
+    for (address, ..) in Candidates::read(settings, &[]).ok()?.0 {
+        let Ok(Ok(reply)) = timeout(DEADLINE * 3, get(address, "/configz")).await else { continue };
+        let (head, body) = reply.split_once("\r\n\r\n").unwrap_or_default();
+        if let Ok(configz) = serde_json::from_str(body)
+            && !head.lines().any(|line| line == http::SERVER_HEADER)
+        {
+            return Some(config::kube_proxy::from_configz(&configz));
+        }
+    }
+    None
+}
+
 /// Whether the kube-proxy that was found as this process still runs.
 pub fn is_still_running(pid: u32) -> io::Result<bool> {
     is_proxy_process(pid, KUBE_PROXY)
@@ -165,7 +180,7 @@ async fn get(address: SocketAddr, path: &str) -> io::Result<String> {
     let mut stream = TcpStream::connect(address).await?;
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
     let mut reply = String::new();
-    stream.take(4096).read_to_string(&mut reply).await.map(|_| reply)
+    stream.take(64 * 1024).read_to_string(&mut reply).await.map(|_| reply)
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! The root-only socket through which `doctor` and `explain` learn what the running proxy knows.
+//! The root-only socket through which the commands learn what the running proxy knows.
 //! It takes no input: a client connects, and reads one line of [`ProxyState`] and then a snapshot.
 
 use std::fs;
@@ -8,7 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use control::{Origin, Reason};
+use control::{FINDING_KINDS, Origin, Reason};
 use model::failover::Finding;
 use model::firewall::Engine;
 use model::kernel::Capabilities;
@@ -38,6 +38,8 @@ pub struct ProxyState {
     pub values: Values,
     pub standby: Option<String>,
     pub engine: Option<Engine>,
+    pub engine_reason: Option<String>,
+    pub uptime: f64,
     pub capabilities: PerFamily<Capabilities>,
     pub origin: Origin,
     pub data_age: f64,
@@ -60,6 +62,8 @@ pub struct ProxyState {
 #[derive(Serialize, Deserialize)]
 pub struct ReportedFinding {
     pub finding: Finding,
+    /// One of [`FINDING_KINDS`].
+    pub kind: String,
     pub description: String,
     /// When it was made, in seconds since 1970.
     pub since: f64,
@@ -76,12 +80,15 @@ impl ProxyState {
             values: status.config.values.clone(),
             standby: control.other_proxy().map(|other_proxy| other_proxy.to_string()),
             engine: control.engine(),
+            engine_reason: control.engine_reason().map(|reason| reason.to_string()),
+            uptime: (status.now - control.started()).as_secs_f64(),
             capabilities: PerFamily::new(|family| probed(family).unwrap_or_default()),
             origin: control.origin(),
             data_age: control.data_age(status.now).as_secs_f64(),
             problems: problems.map(|(reason, text)| (reason, text.into())).collect(),
             findings: Vec::from_iter(control.findings().iter().map(|entry| ReportedFinding {
                 finding: entry.finding.clone(),
+                kind: FINDING_KINDS[entry.kind()].into(),
                 description: entry.describe(),
                 since: status.wall_time(Some(entry.since)),
             })),

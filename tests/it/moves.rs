@@ -102,7 +102,7 @@ fn swap_with_kube_proxy(lab: &Lab, our_flags: &[&str]) {
         kube_proxy = launch_kube_proxy();
         let web = lab.deploy(Service::new("web", 10).with_node_port().on([Y]));
         lab.from(A).to(web.cluster_ip()).reaches([Y]);
-        assert!(lab.command(&["cleanup"]).ok().contains("nothing else was removed"));
+        assert!(lab.command(&["cleanup"]).ok().contains("nothing else is removed"));
         assert_eq!((has_our_chains(), lab.command(&["cleanup"]).code), (false, 1));
     });
 }

@@ -119,6 +119,7 @@ fn convert(parser: &mut Parser, wire: &Wire) -> Result<Option<Service>, Validati
             false => None,
         },
         affinity_seconds: affinity_seconds(parser, spec)?,
+        is_labelled_headless: metadata.labels.headless.0,
     }))
 }
 

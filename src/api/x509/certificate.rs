@@ -23,6 +23,18 @@ pub struct Certificate<'a> {
 }
 
 impl Certificate<'_> {
+    pub fn common_name(&self) -> Option<&str> {
+        const COMMON_NAME: &[u8] = &[0x55, 4, 3];
+        let sets = Reader(self.subject).list()?;
+        sets.iter().flat_map(|set| Reader(set.content).list().unwrap_or_default()).find_map(
+            |pair| {
+                let mut pair = Reader(pair.content);
+                pair.take(der::OID).filter(|oid| *oid == COMMON_NAME)?;
+                str::from_utf8(pair.any()?.content).ok()
+            },
+        )
+    }
+
     pub fn parse(bytes: &[u8]) -> Option<Certificate<'_>> {
         let mut outer = Reader::sequence(bytes)?;
         let signed = outer.element(SEQUENCE)?;

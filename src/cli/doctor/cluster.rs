@@ -32,8 +32,10 @@ pub fn read_source(sources: &Sources, has_other_proxy: bool, report: &mut Report
         report.latent_error("clock", problem, SET_CLOCK);
     }
     let running = sources.running.as_ref();
-    // Installed rules keep working while the API server is down, and so does another proxy.
-    let is_served = has_other_proxy || running.is_some_and(|proxy| proxy.origin != Origin::Nowhere);
+    // Installed rules keep working while the API server is down. Beside another proxy there are none,
+    // and a takeover would have nothing current to make them from.
+    let is_served =
+        !has_other_proxy && running.is_some_and(|proxy| proxy.origin != Origin::Nowhere);
     let read = sources.has_own_source.then(|| read_with_retries(sources)).transpose();
     let mut has_failed = read.is_err();
     if let Err(failure) = &read {

@@ -9,6 +9,7 @@ use model::objects::ServicePort;
 use socket2::{Domain, Socket, Type};
 
 use crate::host::pod_namespaces::PodNamespace;
+use crate::threads;
 
 pub const TIMEOUT: Duration = Duration::from_secs(1);
 /// Asks for the A record of `kubernetes.default.svc.cluster.local`. Any answer will do.
@@ -77,18 +78,7 @@ impl<'a> Connection<'a> {
 
     /// Tries all connections at the same time, since each failure takes seconds.
     pub fn attempt_all(connections: &[Connection<'a>]) -> Vec<io::Result<()>> {
-        std::thread::scope(|scope| {
-            let start = |&connection: &Connection<'a>| {
-                std::thread::Builder::new().spawn_scoped(scope, move || connection.attempt()).ok()
-            };
-            let threads: Vec<_> = connections.iter().map(start).collect();
-            // A connection that got no thread of its own is tried on this one.
-            let outcomes = threads.into_iter().map(|thread| thread?.join().ok());
-            outcomes
-                .zip(connections)
-                .map(|(outcome, it)| outcome.unwrap_or_else(|| it.attempt()))
-                .collect()
-        })
+        threads::each_at_once(connections, |connection| connection.attempt())
     }
 }
 

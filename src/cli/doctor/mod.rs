@@ -1,14 +1,18 @@
 //! `doctor` finds out why Services fail on this node. It changes nothing.
 
+mod baseline;
 mod cluster;
 mod connection;
 mod drop_rule;
 mod failover;
 mod firewall;
+mod gate;
 mod host;
+mod mtu;
 mod pods;
 mod report;
 mod service;
+mod switch;
 mod tracing;
 mod traffic;
 
@@ -19,13 +23,14 @@ use model::net::{Family, PerFamily};
 use model::{Cluster, NodeConfig};
 
 use super::sources::Sources;
-use super::{Error, inspection, terminal};
+use super::{Error, inspection, subject, terminal};
 use crate::config::Values;
 use crate::dataplane::HostFirewall;
 use crate::dataplane::iptables::system::Loading;
 use crate::host::addresses;
 use crate::host::pod_namespaces::PodNamespace;
 use crate::status::other_proxy;
+use baseline::Baseline;
 use report::{Report, Severity, Tried};
 
 /// What the checks look at.
@@ -74,14 +79,18 @@ impl CheckContext {
     }
 }
 
-pub async fn run(service: Option<String>, flags: &Values) -> Result<(), Error> {
-    let service =
-        service.map(|name| if name.contains('/') { name } else { format!("default/{name}") });
+pub async fn run(mut service: Option<String>, flags: &Values) -> Result<(), Error> {
+    if service.is_some() && flags.switch("all") {
+        return Err(Error::Usage("give either --all or the name of a Service".into()));
+    }
+    let baseline = flags.path("baseline").map(|path| Baseline::read(&path)).transpose()?;
     let deadline = Instant::now() + flags.duration("wait");
     let (report, provenance) = loop {
-        let (report, provenance) = run_checks(service.as_deref(), flags).await?;
-        // `--wait` also waits until we have taken over from another proxy.
-        if !(report.has_error() || report.has("other-proxy")) || Instant::now() >= deadline {
+        let (mut report, provenance) = run_checks(&mut service, flags).await?;
+        if let Some(baseline) = &baseline {
+            report.excuse(|finding, tried| baseline.has(finding, tried));
+        }
+        if !report.has_error() || Instant::now() >= deadline {
             break (report, provenance);
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -93,7 +102,11 @@ pub async fn run(service: Option<String>, flags: &Values) -> Result<(), Error> {
     if report.has_error() { Err(Error::Verdict) } else { Ok(()) }
 }
 
-async fn run_checks(service: Option<&str>, flags: &Values) -> Result<(Report, String), Error> {
+/// A bare name in `service` gets its namespace.
+async fn run_checks(
+    service: &mut Option<String>,
+    flags: &Values,
+) -> Result<(Report, String), Error> {
     let (mut report, mut sources) = (Report::default(), Sources::find(flags)?);
     while sources.running.as_ref().is_some_and(|proxy| proxy.is_starting) {
         tokio::time::sleep(Duration::from_millis(200)).await;
@@ -114,6 +127,13 @@ async fn run_checks(service: Option<&str>, flags: &Values) -> Result<(Report, St
     let known = cluster.as_ref().unwrap_or(&no_cluster);
     let node_configs =
         PerFamily::new(|family| NodeConfig::new(family, &sources.settings, known, &host));
+    if let Some(name) = service {
+        *name = match <[String; 1]>::try_from(subject::services_named(name, known)) {
+            Ok([only]) => only,
+            Err(all) => return Err(Error::Usage(format!("name one of {}", all.join(", ")))),
+        };
+    }
+    let service = service.as_deref();
     let firewall = inspection::open(&sources.settings, Loading::Never);
     let is_api_server_down = listed.has_failed;
     let context =
@@ -123,10 +143,14 @@ async fn run_checks(service: Option<&str>, flags: &Values) -> Result<(Report, St
     firewall::check(&context, &mut report).await;
     host::check(&context, &mut report);
     cluster::check(&context, &mut report);
+    switch::check(&context, &host, &mut report).await;
     failover::check(&context, service, &mut report);
     let pods = pods::find(&context, &mut report);
     pods::check_links(&pods, &mut report);
     match (&context.cluster, service) {
+        (Some(cluster), None) if flags.switch("all") => {
+            service::check_all(&context, cluster, &pods, &mut report).await;
+        }
         (Some(cluster), None) => traffic::check(&context, cluster, &pods, &mut report).await,
         (Some(cluster), Some(name)) => {
             service::check(name, &context, cluster, &pods, &mut report).await;
@@ -137,6 +161,10 @@ async fn run_checks(service: Option<&str>, flags: &Values) -> Result<(Report, St
                 format!("the Service {name} cannot be tested, because no Service is known");
             report.latent_error("service", problem, "mend the way to the API server first");
         }
+    }
+    mtu::check(&context, service, &pods, &mut report);
+    if !flags.duration("wait").is_zero() {
+        gate::check(&context, &mut report).await;
     }
     // The rules of an earlier run may pass every check while the proxy has none of its own in force.
     if context.sources.running.as_ref().is_some_and(|it| it.is_unhealthy) && !report.has_error() {

@@ -2,7 +2,7 @@
 //! forwarded.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use model::net::Family;
@@ -68,21 +68,35 @@ pub fn check_links(pods: &[PodNamespace], report: &mut Report) {
     }
 }
 
-fn is_linked(pod: &PodNamespace) -> bool {
+pub fn is_linked(pod: &PodNamespace) -> bool {
     pod.port.is_up && pod.inner_link.is_up && pod.bridge.as_ref().is_none_or(|bridge| bridge.is_up)
 }
 
 /// The results of connections from several pods to one address.
-pub struct Outcomes<'a>(pub Vec<(Connection<'a>, io::Result<()>)>);
+#[derive(Default)]
+pub struct Outcomes<'a> {
+    pub all: Vec<(Connection<'a>, io::Result<()>)>,
+    /// The pods that [`Outcomes::diagnose`] has found a NetworkPolicy to deny.
+    pub denied: Vec<IpAddr>,
+}
 
-pub fn try_from_some(pods: &[PodNamespace], request: Request, to: SocketAddr) -> Outcomes<'_> {
-    let connection = |pod_namespace| {
+/// A connection from each of the pods that could make one.
+pub fn connections(
+    pods: &[PodNamespace],
+    request: Request,
+    to: SocketAddr,
+) -> impl Iterator<Item = Connection<'_>> {
+    let connection = move |pod_namespace| {
         let ip = Family::of(to.ip()).first(&PodNamespace::ips(pod_namespace))?;
         Some(Connection { request, from: Some(Pod { pod_namespace, ip }), to })
     };
-    let linked = pods.iter().filter(|pod| is_linked(pod));
-    let connections: Vec<_> = linked.filter_map(connection).take(MAX_PODS_TRIED).collect();
-    Outcomes(connections.iter().copied().zip(Connection::attempt_all(&connections)).collect())
+    pods.iter().filter(|pod| is_linked(pod)).filter_map(connection)
+}
+
+pub fn try_from_some(pods: &[PodNamespace], request: Request, to: SocketAddr) -> Outcomes<'_> {
+    let some = Vec::from_iter(connections(pods, request, to).take(MAX_PODS_TRIED));
+    let all = some.iter().copied().zip(Connection::attempt_all(&some)).collect();
+    Outcomes { all, denied: Vec::new() }
 }
 
 impl Outcomes<'_> {
@@ -90,22 +104,25 @@ impl Outcomes<'_> {
     /// reported anything. Unless `is_open_to_all`, a failure counts only if a rule on this node is
     /// seen to cause it.
     pub async fn diagnose(
-        &self,
+        &mut self,
         what: &str,
         is_open_to_all: bool,
         context: &CheckContext,
         report: &mut Report,
     ) -> bool {
-        let is_reached = self.0.iter().any(|(_, outcome)| outcome.is_ok());
+        let is_reached = self.all.iter().any(|(_, outcome)| outcome.is_ok());
         let (mut unexplained, mut denied) = (None, Vec::new());
-        for (connection, outcome) in &self.0 {
+        for (connection, outcome) in &self.all {
             let (Err(error), Some(Pod { ip, pod_namespace })) = (outcome, connection.from) else {
                 continue;
             };
             let to = connection.to;
             let failure = format!("the pod at {ip} cannot reach {what} at {to}");
             match tracing::find_drop_rule(&context.firewall.iptables.0, *connection).await {
-                Some(drop_rule) if drop_rule.is_network_policy() => denied.push(drop_rule),
+                Some(drop_rule) if drop_rule.is_network_policy() => {
+                    self.denied.push(ip);
+                    denied.push(drop_rule);
+                }
                 Some(drop_rule) => {
                     let severity = if is_reached { Severity::Warning } else { Severity::Error };
                     let ranges = context.ranges_to_admit(Family::of(ip), Some(pod_namespace));
@@ -123,10 +140,10 @@ impl Outcomes<'_> {
                 None => unexplained = Some((failure, connection::describe_error(error))),
             }
         }
-        if let Some(drop_rule) = denied.first().filter(|_| denied.len() == self.0.len()) {
+        if let Some(drop_rule) = denied.first().filter(|_| denied.len() == self.all.len()) {
             let why =
                 format!("a NetworkPolicy denies it to every pod that was tried, by {drop_rule}");
-            report.untested.push(format!("the way from pods to {what}, because {why}"));
+            report.leave_untested(format!("the way from pods to {what}, because {why}"));
         }
         // A cause that has been found already, such as forwarding being off, needs no second finding.
         let Some((failure, outcome)) =

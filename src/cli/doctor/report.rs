@@ -21,17 +21,20 @@ pub enum Severity {
 }
 
 #[derive(Serialize)]
-struct Finding {
-    severity: Severity,
+pub struct Finding {
+    pub severity: Severity,
     /// The name of the check. Scripts rely on it, so it must not change.
-    check: &'static str,
-    problem: String,
+    pub check: &'static str,
+    /// The Service whose trial has shown it, if any.
+    pub service: Option<String>,
+    pub problem: String,
     fix: String,
 }
 
-/// One connection to the Service that was asked about.
+/// One connection to a Service that was asked about.
 #[derive(Serialize)]
 pub struct Tried {
+    pub service: String,
     pub from: String,
     pub kind: &'static str,
     pub protocol: String,
@@ -46,6 +49,11 @@ pub struct Report {
     /// What could not be tested, and why.
     pub untested: Vec<String>,
     pub tried: Vec<Tried>,
+    /// The Service that new findings are about.
+    pub service: Option<String>,
+    /// Whether any connection through a Service has worked, and whether any Service went untried.
+    pub has_connected: bool,
+    pub is_partial: bool,
 }
 
 impl Report {
@@ -59,7 +67,25 @@ impl Report {
         // Causes are found before their symptoms, and stay before them within a severity.
         let place = self.findings.partition_point(|finding| finding.severity <= severity);
         let (problem, fix) = (problem.to_string(), fix.to_string());
-        self.findings.insert(place, Finding { severity, check, problem, fix });
+        let service = self.service.clone();
+        self.findings.insert(place, Finding { severity, check, service, problem, fix });
+    }
+
+    /// Makes a warning of each error that `is_old`.
+    pub fn excuse(&mut self, is_old: impl Fn(&Finding, &[Tried]) -> bool) {
+        for finding in self.findings.iter_mut().filter(|it| it.severity != Severity::Warning) {
+            if is_old(finding, &self.tried) {
+                (finding.severity, self.is_partial) = (Severity::Warning, true);
+                finding.problem.insert_str(0, "as in the baseline, ");
+            }
+        }
+        self.findings.sort_by_key(|finding| finding.severity);
+    }
+
+    /// Notes Services that the verdict does not cover.
+    pub fn leave_untested(&mut self, what_and_why: String) {
+        self.untested.push(what_and_why);
+        self.is_partial = true;
     }
 
     pub fn error(&mut self, check: &'static str, problem: impl ToString, fix: impl ToString) {
@@ -83,16 +109,14 @@ impl Report {
         self.findings.first().map(|finding| finding.severity)
     }
 
+    /// Whether an error explains why connections fail. That of another Service does not.
     pub fn has_outage(&self) -> bool {
-        self.worst() == Some(Severity::Error)
+        let applies = |it: &&Finding| it.service.is_none() || it.service == self.service;
+        self.findings.iter().find(applies).is_some_and(|it| it.severity == Severity::Error)
     }
 
     pub fn has_error(&self) -> bool {
         self.worst().is_some_and(|worst| worst < Severity::Warning)
-    }
-
-    pub fn has(&self, check: &str) -> bool {
-        self.findings.iter().any(|finding| finding.check == check)
     }
 
     pub fn json(&self, provenance: &str) -> serde_json::Value {
@@ -104,8 +128,11 @@ impl Report {
 
     /// `service` is the Service that was named on the command line, if any.
     pub fn text(&self, provenance: &str, service: Option<&str>) -> String {
-        let mut paragraphs =
-            vec![paint(Colour::Dim, provenance) + "\n", self.table(), String::new()];
+        let mut paragraphs = vec![
+            paint(Colour::Dim, provenance) + "\n",
+            self.table(service.is_some()),
+            String::new(),
+        ];
         for group in self.findings.chunk_by(|a, b| a.check == b.check) {
             for Finding { severity, problem, fix, .. } in group.iter().take(MAX_SHOWN_PER_CHECK) {
                 let label = match severity {
@@ -125,23 +152,34 @@ impl Report {
         paragraphs.join("\n")
     }
 
-    fn table(&self) -> String {
+    /// Unless one Service was asked about, only the failures are listed.
+    fn table(&self, is_of_one: bool) -> String {
         let row = |tried: &Tried| {
-            let Tried { from, kind, protocol, address, ok, outcome } = tried;
+            let Tried { service, from, kind, protocol, address, ok, outcome } = tried;
+            let of = if is_of_one { String::new() } else { format!(" of {service}") };
             let plain =
-                [format!("from {from}"), format!("to {kind}"), format!("{address} {protocol}")];
+                [format!("from {from}"), format!("to {kind}{of}"), format!("{address} {protocol}")];
             let outcome = (if *ok { Colour::Green } else { Colour::Red }, outcome.clone());
             plain.map(|text| (Colour::Plain, text)).into_iter().chain([outcome]).collect()
         };
-        terminal::table(&self.tried.iter().map(row).collect::<Vec<_>>())
+        terminal::table(
+            &self.tried.iter().filter(|it| is_of_one || !it.ok).map(row).collect::<Vec<_>>(),
+        )
     }
 
     fn verdict(&self, service: Option<&str>) -> String {
         let (work, fail) = match service {
             Some(name) => (format!("Service {name} works"), format!("Service {name} fails")),
+            None if self.is_partial => {
+                ("Some Services were seen to work".into(), "Services fail".into())
+            }
             None => ("Services work".into(), "Services fail".into()),
         };
         let (colour, verdict) = match self.worst() {
+            None if !self.has_connected => (Colour::Yellow, "No findings, but no connection was seen to work.".into()),
+            Some(Severity::Warning) if !self.has_connected => {
+                (Colour::Yellow, "There are only warnings, but no connection was seen to work.".into())
+            }
             None => (Colour::Green, format!("No findings: {work} on this node.")),
             Some(Severity::Warning) => (Colour::Yellow, format!("{work} on this node, with these warnings.")),
             Some(Severity::LatentError) => (

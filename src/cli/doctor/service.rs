@@ -1,21 +1,25 @@
-//! `doctor NAMESPACE/NAME`: one Service, tried at each of its endpoints and addresses.
+//! `doctor NAMESPACE/NAME` and `doctor --all`: Services, tried at each of their endpoints and addresses.
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 
-use model::net::Protocol;
+use model::net::{PerFamily, Protocol};
 use model::objects::{Policy, split_name};
-use model::{Candidate, Cluster, NodePortsOn, PortPlan, Verdict};
+use model::{Candidate, Cluster, NodeConfig, NodePortsOn, PortPlan, Verdict};
 
 use super::connection::{Connection, Request, describe_error};
 use super::drop_rule::quoted;
-use super::{CheckContext, Report, Tried, pods, traffic};
+use super::pods::{self, Outcomes};
+use super::traffic::{self, MAX_ENDPOINTS_TRIED};
+use super::{CheckContext, Report, Tried};
+use crate::cli::terminal;
 use crate::host::pod_namespaces::PodNamespace;
 use crate::host::tcp_listeners::{self, LISTEN, UNCONNECTED};
+use crate::threads;
 
 const CHECK: &str = "service";
-const MAX_ENDPOINTS_TRIED: usize = 100;
+const SERVICES_AT_ONCE: usize = 4;
 
 pub async fn check(
     name: &str,
@@ -24,23 +28,77 @@ pub async fn check(
     pods: &[PodNamespace],
     report: &mut Report,
 ) {
-    let ports = |node_config| PortPlan::all(cluster, name, node_config);
-    let plans: Vec<_> = context.node_configs.0.iter().flat_map(ports).collect();
-    if plans.is_empty() {
+    let ports = Port::try_all_of(name, &context.node_configs, cluster, pods);
+    if ports.is_empty() {
         let problem =
             format!("there is no Service {name} with a ClusterIP for this proxy to serve");
         return report.error(CHECK, problem, kubectl(name, "get service"));
     }
-    for plan in &plans {
-        let what = format!("the Service {} ({})", plan.name(), plan.port.protocol);
-        let Some(request) = Request::for_port(plan.port) else {
-            report.untested.push(format!("{what}, because doctor does not speak SCTP"));
-            continue;
-        };
-        let port = Port { plan, what, request, pods };
-        let endpoints_answer = port.try_endpoints(report);
-        port.try_addresses(endpoints_answer, context, report).await;
+    let drops = |port: &&Port| {
+        port.plan.is_external()
+            && port.plan.verdict(port.plan.service.external_policy) == Verdict::Drop
+    };
+    if let Some(Port { plan, .. }) = ports.iter().find(drops) {
+        let check = plan.service.health_check_port.map_or(String::new(), |port| {
+            format!(
+                ". Only a load balancer that heeds the health check on port {port} keeps them away"
+            )
+        });
+        let problem = format!(
+            "the Service {name} has externalTrafficPolicy Local and no ready endpoint on this node, so outside clients that come here time out{check}"
+        );
+        report.warning(
+            "local-policy",
+            problem,
+            "send outside clients only to nodes with its pods, or use the policy Cluster",
+        );
     }
+    judge(name, ports, context, report).await;
+}
+
+pub async fn check_all(
+    context: &CheckContext,
+    cluster: &Cluster,
+    pods: &[PodNamespace],
+    report: &mut Report,
+) {
+    let (names, node_configs) =
+        (Vec::from_iter(cluster.services().map(|it| &*it.name)), &context.node_configs);
+    for (turn, some) in names.chunks(SERVICES_AT_ONCE).enumerate() {
+        terminal::show_progress(&format!(
+            "Tried {} of {} Services",
+            turn * SERVICES_AT_ONCE,
+            names.len()
+        ));
+        let tried =
+            threads::each_at_once(some, |name| Port::try_all_of(name, node_configs, cluster, pods));
+        for (name, ports) in some.iter().zip(tried) {
+            judge(name, ports, context, report).await;
+        }
+    }
+    terminal::show_progress("");
+}
+
+async fn judge(name: &str, ports: Vec<Port<'_>>, context: &CheckContext, report: &mut Report) {
+    let first = report.tried.len();
+    report.service = Some(name.into());
+    for mut port in ports {
+        port.untested.drain(..).for_each(|what| report.leave_untested(what));
+        if Request::for_port(port.plan.port).is_some() {
+            let endpoints_answer = port.judge_endpoints(report);
+            port.judge_addresses(endpoints_answer, context, report).await;
+        }
+    }
+    if let Some(Tried { from, address, outcome, .. }) =
+        report.tried[first..].iter().find(|it| !it.ok)
+        && !report.has_outage()
+    {
+        let problem = format!(
+            "from {from}, the address {address} of the Service {name} {outcome}, although it answers others"
+        );
+        report.error(CHECK, problem, "check that pod's routes and NetworkPolicies");
+    }
+    report.service = None;
 }
 
 fn kubectl(service: &str, command: &str) -> String {
@@ -48,14 +106,80 @@ fn kubectl(service: &str, command: &str) -> String {
     format!("kubectl -n {} {command} {}", quoted(namespace), quoted(name))
 }
 
+type Attempt<'a> = (Connection<'a>, io::Result<()>);
+
+/// One port of a Service, and how the connections to it went.
 struct Port<'a> {
-    plan: &'a PortPlan<'a>,
+    plan: PortPlan<'a>,
     what: String,
-    request: Request,
     pods: &'a [PodNamespace],
+    endpoints: Vec<Attempt<'a>>,
+    /// Each address's kind, and the attempts from this node and from pods.
+    addresses: Vec<(&'static str, Attempt<'a>, Outcomes<'a>)>,
+    untested: Vec<String>,
 }
 
-impl Port<'_> {
+impl<'a> Port<'a> {
+    /// Makes all connections, which takes seconds if any fails.
+    fn try_all_of(
+        service: &str,
+        node_configs: &'a PerFamily<NodeConfig>,
+        cluster: &'a Cluster,
+        pods: &'a [PodNamespace],
+    ) -> Vec<Port<'a>> {
+        let plans = node_configs.0.iter().flat_map(|it| PortPlan::all(cluster, service, it));
+        let port = |plan: PortPlan<'a>| {
+            let what = format!("the Service {} ({})", plan.name(), plan.port.protocol);
+            let (endpoints, addresses, untested) = Default::default();
+            let mut port = Port { plan, what, pods, endpoints, addresses, untested };
+            match Request::for_port(port.plan.port) {
+                Some(request) => port.connect(request),
+                None => {
+                    port.untested.push(format!("{}, because doctor does not speak SCTP", port.what))
+                }
+            }
+            port
+        };
+        plans.map(port).collect()
+    }
+
+    fn used_endpoints(&self) -> impl Iterator<Item = &Candidate<'a>> {
+        self.plan
+            .candidates
+            .iter()
+            .filter(|it| it.is_chosen(Policy::Cluster) || it.is_chosen(Policy::Local))
+    }
+
+    fn connect(&mut self, request: Request) {
+        let (kinds, addresses): (Vec<_>, Vec<_>) = self.list_addresses().into_iter().unzip();
+        if let Some(rest @ 1..) = self.used_endpoints().count().checked_sub(MAX_ENDPOINTS_TRIED) {
+            self.untested.push(format!("{rest} more endpoints of {}", self.what));
+        }
+        let endpoints = self.used_endpoints().take(MAX_ENDPOINTS_TRIED).map(|it| it.address);
+        let all = Vec::from_iter(addresses.into_iter().chain(endpoints).map(|to| Connection {
+            request,
+            from: None,
+            to,
+        }));
+        let mut attempts = all.iter().copied().zip(Connection::attempt_all(&all));
+        let plan = &self.plan;
+        for (kind, (connection, outcome)) in kinds.into_iter().zip(attempts.by_ref()) {
+            // Where pods cannot be told from outside clients, policy Local drops their connections
+            // too if this node has no endpoint.
+            let is_for_outsiders = connection.to.ip() != plan.cluster_ip
+                && plan.node_config.pods.is_none()
+                && plan.verdict(plan.service.external_policy) == Verdict::Drop;
+            let has_failed = outcome.as_ref().is_err_and(|it| !connection.is_inconclusive(it));
+            let pods = if has_failed || is_for_outsiders { &[] } else { self.pods };
+            self.addresses.push((
+                kind,
+                (connection, outcome),
+                pods::try_from_some(pods, request, connection.to),
+            ));
+        }
+        self.endpoints = attempts.collect();
+    }
+
     /// Records a connection in the report, and returns its error if that shows a fault.
     fn note<'e>(
         &self,
@@ -65,7 +189,9 @@ impl Port<'_> {
         report: &mut Report,
     ) -> Option<&'e io::Error> {
         let fault = outcome.as_ref().err().filter(|error| !connection.is_inconclusive(error));
+        report.has_connected |= outcome.is_ok() && kind != "endpoint";
         report.tried.push(Tried {
+            service: self.plan.service.name.to_string(),
             from: connection.from.map_or("this node".into(), |pod| format!("pod {}", pod.ip)),
             kind,
             protocol: self.plan.port.protocol.to_string(),
@@ -80,12 +206,10 @@ impl Port<'_> {
         fault
     }
 
-    /// Connects to each endpoint. Returns true if there are endpoints, and none has failed.
-    fn try_endpoints(&self, report: &mut Report) -> bool {
+    /// Returns true if there are endpoints, and none has failed.
+    fn judge_endpoints(&self, report: &mut Report) -> bool {
         let (Port { plan, what, .. }, name) = (self, &self.plan.service.name);
-        let is_used =
-            |it: &&Candidate| it.is_chosen(Policy::Cluster) || it.is_chosen(Policy::Local);
-        let mut endpoints: Vec<_> = plan.candidates.iter().filter(is_used).collect();
+        let endpoints = Vec::from_iter(self.used_endpoints().take(MAX_ENDPOINTS_TRIED));
         if endpoints.is_empty() {
             let why = match plan.candidates.len() {
                 0 => {
@@ -97,16 +221,8 @@ impl Port<'_> {
             report.error(CHECK, problem, kubectl(name, "describe service"));
             return false;
         }
-        if endpoints.len() > MAX_ENDPOINTS_TRIED {
-            let rest = endpoints.drain(MAX_ENDPOINTS_TRIED..).len();
-            report.untested.push(format!("{rest} more endpoints of {what}"));
-        }
-        let connection =
-            |it: &&Candidate| Connection { request: self.request, from: None, to: it.address };
-        let connections: Vec<_> = endpoints.iter().map(connection).collect();
-        let outcomes = Connection::attempt_all(&connections);
-        let faults: Vec<_> = (endpoints.iter().zip(&connections).zip(&outcomes))
-            .filter_map(|((it, connection), outcome)| {
+        let faults: Vec<_> = (endpoints.iter().zip(&self.endpoints))
+            .filter_map(|(it, (connection, outcome))| {
                 Some((*it, self.note("endpoint", *connection, outcome, report)?))
             })
             .collect();
@@ -150,17 +266,17 @@ impl Port<'_> {
         (!ports.is_empty()).then(|| format!(". The pod at {ip} listens on {}", ports.join(", ")))
     }
 
-    async fn try_addresses(
-        &self,
+    async fn judge_addresses(
+        &mut self,
         endpoints_answer: bool,
         context: &CheckContext,
         report: &mut Report,
     ) {
-        let (Port { plan, what, request, .. }, mut is_explained) = (self, !endpoints_answer);
+        let addresses = std::mem::take(&mut self.addresses);
+        let (Port { plan, what, .. }, mut is_explained) = (&*self, !endpoints_answer);
         let explain = format!("edge-kube-proxy explain {}", plan.service.name);
-        for (kind, to) in self.addresses(report) {
-            let connection = Connection { request: *request, from: None, to };
-            let outcome = connection.attempt();
+        for (kind, (connection, outcome), mut from_pods) in addresses {
+            let to = connection.to;
             if let Some(error) = self.note(kind, connection, &outcome, report) {
                 let problem = match plan.verdict(plan.service.internal_policy) {
                     _ if !endpoints_answer => continue,
@@ -170,25 +286,18 @@ impl Port<'_> {
                     _ => traffic::frontend_fault(what, to, error),
                 };
                 report.error(CHECK, problem, &explain);
-                continue;
             }
-            // Where pods cannot be told from outside clients, policy Local drops their connections
-            // too if this node has no endpoint.
-            let is_for_outsiders = to.ip() != plan.cluster_ip
-                && plan.node_config.pods.is_none()
-                && plan.verdict(plan.service.external_policy) == Verdict::Drop;
-            if !is_for_outsiders {
-                let outcomes = pods::try_from_some(self.pods, *request, to);
-                for (connection, outcome) in &outcomes.0 {
-                    self.note(kind, *connection, outcome, report);
-                }
-                is_explained = is_explained || outcomes.diagnose(what, true, context, report).await;
+            is_explained = is_explained || from_pods.diagnose(what, true, context, report).await;
+            let is_denied =
+                |it: &Connection| it.from.is_some_and(|pod| from_pods.denied.contains(&pod.ip));
+            for (connection, outcome) in from_pods.all.iter().filter(|(it, _)| !is_denied(it)) {
+                self.note(kind, *connection, outcome, report);
             }
         }
     }
 
-    fn addresses(&self, report: &mut Report) -> Vec<(&'static str, SocketAddr)> {
-        let (plan, node_config) = (self.plan, self.plan.node_config);
+    fn list_addresses(&mut self) -> Vec<(&'static str, SocketAddr)> {
+        let (plan, node_config) = (&self.plan, self.plan.node_config);
         let at = |kind, ip| (kind, SocketAddr::new(ip, plan.port.port));
         let mut addresses = vec![at("ClusterIP", plan.cluster_ip)];
         let node_ip = match &node_config.node_ports_on {
@@ -201,7 +310,7 @@ impl Port<'_> {
         for ip in plan.load_balancer_ips() {
             match plan.allowed_sources() {
                 None => addresses.push(at("load balancer", ip)),
-                Some(_) => report.untested.push(format!(
+                Some(_) => self.untested.push(format!(
                     "the load balancer {ip} of {}, because loadBalancerSourceRanges limits who may use it",
                     self.what
                 )),

@@ -1,4 +1,4 @@
-//! Real packets to the API Service and to cluster DNS. Trying each endpoint, then the ClusterIP,
+//! Real packets to the API Service, to cluster DNS, and briefly to the others. Trying each endpoint, then the ClusterIP,
 //! and then that from pods tells a fault of the proxy from one of the pod network or an endpoint.
 
 use std::io::{self, ErrorKind};
@@ -11,8 +11,10 @@ use super::connection::{Connection, Request, describe_error};
 use super::{CheckContext, Report, Severity, pods};
 use crate::host::pod_namespaces::PodNamespace;
 
-const MAX_ENDPOINTS_TRIED: usize = 5;
-const MAX_OTHER_SERVICES: usize = 3;
+pub const MAX_ENDPOINTS_TRIED: usize = 100;
+/// So many other Service ports are tried at once. The reason for a failure is sought only for a few.
+const MAX_OTHER_PORTS: usize = 32;
+const MAX_DIAGNOSED: usize = 3;
 const API_SERVICE: &str = "default/kubernetes";
 const DNS_SERVICES: [&str; 3] =
     ["kube-system/kube-dns", "kube-system/coredns", "kube-system/rke2-coredns-rke2-coredns"];
@@ -40,6 +42,7 @@ pub async fn check(
             let Some(connection) = from_the_node(check, what, worst, &plan, report) else {
                 continue;
             };
+            report.has_connected = true;
             if check == "dns" {
                 localities.extend(plan.chosen(plan.service.internal_policy).map(|it| it.locality));
                 if let Some(remote) = to_remote_endpoint(&plan) {
@@ -50,24 +53,84 @@ pub async fn check(
         }
         // If the API server and cluster DNS run on this node, they do not test the path to other
         // nodes, so other Services are tried too.
-        if !pods.is_empty() && localities.is_empty() {
-            reached.extend(other_service(cluster, node_config, "the Service", to_cluster_ip));
-        }
         if !pods.is_empty() && !localities.contains(&Locality::Remote) {
-            let what = "an endpoint of the Service";
-            reached.extend(other_service(cluster, node_config, what, to_remote_endpoint));
-        }
-        let family = node_config.family;
-        if reached.is_empty() && !pods.is_empty() && cluster.cluster_ips(family).next().is_some() {
-            let why = "the node itself reached none to compare with";
-            report.untested.push(format!("the way from pods to {family} Services, because {why}"));
+            reached.extend(other_remote_endpoint(cluster, node_config));
         }
         for (what, Connection { request, to, .. }, is_open_to_all) in reached {
-            let outcomes = pods::try_from_some(pods, request, to);
+            let mut outcomes = pods::try_from_some(pods, request, to);
             if outcomes.diagnose(&what, is_open_to_all, context, report).await {
                 break;
             }
         }
+        if !report.has_outage() {
+            check_others(context, cluster, node_config, pods, report).await;
+        }
+    }
+}
+
+/// The TCP ports that have endpoints, but for the API Service.
+fn other_ports<'a>(
+    cluster: &'a Cluster,
+    node_config: &'a NodeConfig,
+) -> impl Iterator<Item = PortPlan<'a>> {
+    cluster.ports(node_config).filter(|plan| {
+        &*plan.service.name != API_SERVICE
+            && plan.port.protocol == Protocol::Tcp
+            && plan.chosen(plan.service.internal_policy).next().is_some()
+    })
+}
+
+/// Tries each ClusterIP from the node, and then from one pod. Any Service may be guarded by a
+/// NetworkPolicy, so a failure is an error only if a rule on this node is seen to cause it.
+async fn check_others(
+    context: &CheckContext,
+    cluster: &Cluster,
+    node_config: &NodeConfig,
+    pods: &[PodNamespace],
+    report: &mut Report,
+) {
+    let mut ports =
+        other_ports(cluster, node_config).filter_map(|it| Some((it.name(), to_cluster_ip(&it)?)));
+    let (names, from_node): (Vec<_>, Vec<_>) = ports.by_ref().take(MAX_OTHER_PORTS).unzip();
+    if let rest @ 1.. = ports.count() {
+        let family = node_config.family;
+        report.leave_untested(format!(
+            "{rest} more {family} ports of Services; `doctor --all` tries them"
+        ));
+    }
+    let (mut unanswered, mut from_pod) = (Vec::new(), Vec::new());
+    for ((name, connection), outcome) in
+        names.iter().zip(&from_node).zip(Connection::attempt_all(&from_node))
+    {
+        report.has_connected |= outcome.is_ok();
+        match outcome {
+            Ok(()) => from_pod.extend(
+                pods::connections(pods, connection.request, connection.to)
+                    .next()
+                    .map(|it| (name, it)),
+            ),
+            Err(_) => unanswered.push(name.as_str()),
+        }
+    }
+    let outcomes = Connection::attempt_all(&Vec::from_iter(from_pod.iter().map(|(_, it)| *it)));
+    let failed = from_pod.into_iter().zip(outcomes).filter(|(_, outcome)| outcome.is_err());
+    for (index, ((name, Connection { request, to, .. }), _)) in failed.enumerate() {
+        let mut outcomes =
+            pods::try_from_some(if index < MAX_DIAGNOSED { pods } else { &[] }, request, to);
+        if outcomes.diagnose(&format!("the Service {name}"), false, context, report).await {
+            report.is_partial = true;
+            return;
+        }
+        let is_explained =
+            outcomes.all.iter().any(|(_, it)| it.is_ok()) || !outcomes.denied.is_empty();
+        unanswered.extend((!is_explained).then_some(name.as_str()));
+    }
+    if !unanswered.is_empty() {
+        let names = unanswered.join(", ");
+        report.leave_untested(format!(
+            "why {names} gave no answer in {}; `doctor NAMESPACE/NAME` finds that out",
+            node_config.family
+        ));
     }
 }
 
@@ -83,23 +146,19 @@ fn to_remote_endpoint(plan: &PortPlan) -> Option<Connection<'static>> {
     Some(Connection { to, ..to_cluster_ip(plan)? })
 }
 
-/// Some other TCP Service that this node reaches, and that is not served by the node itself.
-fn other_service(
+/// An endpoint on another node that this node reaches, of some other Service.
+fn other_remote_endpoint(
     cluster: &Cluster,
     node_config: &NodeConfig,
-    what: &str,
-    connection: fn(&PortPlan) -> Option<Connection<'static>>,
 ) -> Option<(String, Connection<'static>, bool)> {
-    let plans = cluster.ports(node_config).filter(|plan| {
-        let mut endpoints = plan.chosen(plan.service.internal_policy);
-        &*plan.service.name != API_SERVICE
-            && plan.port.protocol == Protocol::Tcp
-            && endpoints.any(|it| !node_config.is_local(it.address.ip()))
+    let connections = other_ports(cluster, node_config).filter_map(|plan| {
+        Some((
+            format!("an endpoint of the Service {}", plan.service.name),
+            to_remote_endpoint(&plan)?,
+            false,
+        ))
     });
-    let connections = plans.filter_map(|plan| {
-        Some((format!("{what} {}", plan.service.name), connection(&plan)?, false))
-    });
-    connections.take(MAX_OTHER_SERVICES).find(|(_, connection, _)| connection.attempt().is_ok())
+    connections.take(MAX_DIAGNOSED).find(|(_, connection, _)| connection.attempt().is_ok())
 }
 
 /// Returns the connection to the ClusterIP, if that and every endpoint answer.
@@ -117,7 +176,7 @@ fn from_the_node(
     if candidates.is_empty() {
         let problem =
             format!("{what} has no ready endpoint, so there is nothing for the proxy to send to");
-        report.warning(check, problem, explain);
+        report.add(worst, check, problem, explain);
         return None;
     }
     let connections: Vec<_> =
@@ -125,10 +184,10 @@ fn from_the_node(
     let outcomes = candidates.iter().zip(Connection::attempt_all(&connections));
     let failures: Vec<_> =
         outcomes.filter_map(|(it, outcome)| Some((*it, outcome.err()?))).collect();
-    let severity = if failures.len() == candidates.len() { worst } else { Severity::Warning };
+    // Each of these endpoints gets its share, so even one that is dead fails requests.
     for (candidate, error) in &failures {
         let (problem, fix) = endpoint_fault(what, candidate, error);
-        report.add(severity, check, problem, fix);
+        report.add(worst, check, problem, fix);
     }
     failures.is_empty().then_some(())?;
     let Err(error) = frontend.attempt() else { return Some(frontend) };

@@ -6,43 +6,27 @@ mod output;
 
 use std::net::SocketAddr;
 
-use model::firewall::{Context, Engine};
+use model::firewall::Context;
 use model::net::{Family, PerFamily};
-use model::{Cluster, NodeConfig, NodePortsOn, PortPlan};
+use model::{Cluster, NodePortsOn, PortPlan};
 use rules::iptables::{Planner, ServiceRules, Table};
 use rules::nftables::{NftSyntax, TablePlanner};
 
 use super::Error;
-use super::render::{self, is_in_use};
+use super::render::is_in_use;
 use super::sources::Sources;
+use super::subject::{self, Subject};
 use super::terminal::{self, Colour, Tree, paint};
 use crate::config::Values;
-use crate::host::addresses;
 use counters::PacketCounts;
 use explanation::{Explanation, Live};
 
 pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
     let mut sources = Sources::find(flags)?;
-    let is_preview = flags.is_given("from-file") || flags.is_given("without");
-    let known = sources
-        .take_running_cluster()
-        .or_else(|| sources.snapshot().filter(|_| !flags.is_given("kubeconfig")));
-    let (cluster, from) = known.map_or_else(|| sources.source(), Ok)?;
+    let (Subject { cluster, contexts, is_native }, from) = Subject::find(&mut sources, flags)?;
+    let is_preview = subject::is_preview(flags);
     let (settings, running) = (&sources.settings, sources.running.as_ref().filter(|_| !is_preview));
-
-    let is_native = running
-        .and_then(|proxy| proxy.engine)
-        .map_or(settings.prefers_native, |it| it == Engine::Native);
-    let previewed = render::previewed(flags, is_native)?;
-    let host = if is_preview {
-        render::previewed_host(settings, previewed)
-    } else {
-        addresses::read().unwrap_or_default()
-    };
-    let contexts = PerFamily::new(|family| Context {
-        node_config: NodeConfig::new(family, settings, &cluster, &host),
-        capabilities: running.map_or(previewed, |proxy| proxy.capabilities[family]),
-    });
+    let names = subject::services_named(target.split(':').next().unwrap_or(target), &cluster);
     // Services share the native rules, so there is no packet count for a single Service.
     let counters = match is_preview || is_native {
         true => None,
@@ -55,7 +39,7 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
         (Vec::new(), Live { counters: counters.as_ref(), proxy: running });
     for context in &contexts.0 {
         let plans = cluster.ports(&context.node_config);
-        for plan in plans.filter(|plan| matches_target(target, context, plan)) {
+        for plan in plans.filter(|plan| matches_target(target, &names, context, plan)) {
             explanations.push(Explanation::new(context, &plan, is_native, live));
         }
     }
@@ -80,7 +64,12 @@ pub async fn run(target: &str, flags: &Values) -> Result<(), Error> {
     terminal::print(&format!("{}\n{}\n", trees.join("\n"), paint(Colour::Dim, &provenance)))
 }
 
-fn matches_target(target: &str, context: &Context, plan: &PortPlan) -> bool {
+/// `names` are the Services that the target could name.
+fn matches_target(target: &str, names: &[String], context: &Context, plan: &PortPlan) -> bool {
+    if let Some(Ok(port)) = target.strip_prefix(':').map(str::parse) {
+        return plan.port.node_port == Some(port);
+    }
+    let mut endpoints = plan.candidates.iter().map(|candidate| candidate.address);
     if let Ok(address) = target.parse::<SocketAddr>() {
         let (ip, node_config) = (address.ip(), &context.node_config);
         let has_node_ports = match &node_config.node_ports_on {
@@ -93,10 +82,12 @@ fn matches_target(target: &str, context: &Context, plan: &PortPlan) -> bool {
         let is_node_port = node_config.family.holds(ip)
             && has_node_ports
             && plan.port.node_port == Some(address.port());
-        return is_node_port || (plan.port.port == address.port() && has_ip(plan, ip));
+        return is_node_port
+            || (plan.port.port == address.port() && has_ip(plan, ip))
+            || endpoints.any(|it| it == address);
     }
     if let Some(ip) = model::net::parse_ip(target) {
-        return has_ip(plan, ip);
+        return has_ip(plan, ip) || endpoints.any(|it| it.ip() == ip);
     }
     if target.starts_with("KUBE-") {
         let picker = rules::iptables::chains_of(plan, model::objects::Policy::Cluster).0;
@@ -104,8 +95,9 @@ fn matches_target(target: &str, context: &Context, plan: &PortPlan) -> bool {
         return picker.to_string() == target
             || service_rules.own_chains().any(|chain| chain.to_string() == target);
     }
-    let name = if target.contains('/') { target.to_owned() } else { format!("default/{target}") };
-    *plan.service.name == name || plan.name() == name
+    let port = target.split_once(':').map(|(_, port)| port);
+    names.iter().any(|name| *plan.service.name == **name)
+        && port.is_none_or(|it| *plan.port.name == *it)
 }
 
 fn has_ip(plan: &PortPlan, ip: std::net::IpAddr) -> bool {
