@@ -16,7 +16,7 @@ EVERY_TEST := cargo $(CONTAINED) test --locked --workspace --tests -- --test-thr
 # the others. These run only kube-proxy:
 FULL := ::kube_proxy_legacy ::kube_proxy_nft
 # These need packages, earlier releases, or other distributions' programs:
-FULL += arm:: install:: upgrade:: firewalls:: the_binary_alone_in_an_empty_root the_nft_of_three_debians
+FULL += arm:: chart:: install:: upgrade:: firewalls:: the_binary_alone_in_an_empty_root the_nft_of_three_debians
 FULL += a_cluster_without_endpoint_slices
 FULL += a_silent_link_is_noticed after_a_fault_of_the_link the_servers_name_is_resolved_again
 FULL += a_restore_is_noticed_even_once
@@ -51,7 +51,7 @@ test: lint
 # All that `make test` leaves out. Its last step needs root. A static binary is mostly built on one
 # core, so the earlier releases are built meanwhile.
 test-full:
-	tests/setup.sh network cluster checks firewalls
+	tests/setup.sh network cluster checks firewalls packaging
 	tests/setup.sh released & $(MAKE) dist ARCHES="$(sort aarch64 $(HOST_ARCH))" && wait $$!
 	LAB_BINARY=$(STATIC) $(EVERY_TEST) $(FULL)
 	$(MAKE) simulate FIRST_SEED=1000 NODE_HOURS=800
@@ -67,13 +67,15 @@ lint:
 	cargo clippy --manifest-path tests/fuzz/Cargo.toml --target-dir $(TARGET_DIR) --all-targets -- -D warnings
 	shellcheck -x .ci/run $$(grep -rlE '^#(!/.*sh| shellcheck shell)' cross tests --exclude-dir=target --exclude-dir=corpus)
 
-# Rewrites the files that tests compare with: golden rules, fragments, the reference, the man page.
+# Rewrites the files that tests compare with: golden rules, fragments, the reference, the man page,
+# and the manifest that the chart makes.
 update:
+	tests/setup.sh packaging
 	UPDATE=1 $(INTEGRATION) golden in_step explain_draws
 
 # Needs root. The runner fences kubelet in, or refuses.
 test-cluster:
-	tests/setup.sh network cluster nodes
+	tests/setup.sh network cluster nodes packaging
 	$(MAKE) image ARCHES=$(HOST_ARCH)
 	parts=$$(tests/cluster/parts.sh) && \
 		cargo --config "target.'cfg(all())'.runner = '$(CURDIR)/tests/cluster/lan.sh'" \
@@ -85,7 +87,7 @@ test-vm:
 	tests/vm/run.sh $(or $(BOARDS),$(if $(KERNEL)$(MODULES)$(IPTABLES),own,all))
 
 test-dist: dist
-	tests/setup.sh network cluster checks
+	tests/setup.sh network cluster checks packaging
 	cargo install --force --locked --git file://$(CURDIR) --root $(FROM_GIT)
 	INSTALLED_FROM_GIT=$(FROM_GIT) $(INTEGRATION) --include-ignored arm:: install::
 

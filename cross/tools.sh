@@ -58,14 +58,18 @@ debian_arch() {
 
 # debian_root RELEASE ARCH PACKAGES DIR  Unpacks them with all that they need, and runs none of their code.
 debian_root() {
-    local attempt pins=()
+    local attempt pins=() mode=auto
     need mmdebstrap:mmdebstrap >&2
+    # Ubuntu does not come with Debian's keys.
+    compgen -G '/usr/share/keyrings/debian-archive-keyring.*' >/dev/null || apt_install debian-archive-keyring
+    # Unpacking needs no chroot, and so neither root nor a range of user IDs.
+    [ "$(id -u)" = 0 ] || mode=chrootless
     # Its security archive still lists packages that it no longer holds.
     [ "$1" != bullseye ] || pins=('--aptopt=APT::Default-Release "bullseye"')
     for attempt in 1 2 3; do
         rm -rf "$4" && mkdir "$4"
         # When it fails, it hangs up on its whole process group.
-        setsid -w mmdebstrap --quiet --variant=extract --arch="$(debian_arch "$2")" --include="$3" "${pins[@]}" "$1" - |
+        setsid -w mmdebstrap --quiet --mode="$mode" --variant=extract --arch="$(debian_arch "$2")" --include="$3" "${pins[@]}" "$1" - |
             tar -C "$4" -x --no-same-owner --exclude='./dev/*' --exclude=./usr/share/{locale,man} && return
         say "attempt $attempt to unpack $3 has failed"
     done

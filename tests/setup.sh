@@ -4,6 +4,7 @@
 #   cluster   etcd, kube-apiserver and kube-proxy
 #   nodes     the rest of Kubernetes, for nodes with kubelets
 #   firewalls ufw, firewalld and three Debian releases' nft, in root file systems of their own
+#   packaging helm, zsh and fish
 #   released  the binaries of earlier releases
 #   checks    linters, promtool, qemu-user, and an API server from before EndpointSlices
 set -euo pipefail
@@ -13,6 +14,7 @@ cd "$(dirname "$0")/.."
 
 KUBERNETES=1.34.3
 OLD_KUBERNETES=1.17.5
+HELM=4.2.0
 RELEASES=(85f3786 506b132)
 
 provided() { have "$1" || [ -x "${KUBEBUILDER_ASSETS:-/nonexistent}/$1" ]; }
@@ -103,6 +105,11 @@ released() {
     rm -rf "$work"
 }
 
+packaging() {
+    need zsh:zsh fish:fish
+    have helm || conda_install "$CACHE/helm" "kubernetes-helm=$HELM" || say "cannot get helm; put it on PATH"
+}
+
 checks() {
     need shellcheck:shellcheck qemu-aarch64-static:qemu-user-static strace:strace xz:xz-utils faketime:faketime
     if have rustup; then cargo clippy --version >/dev/null 2>&1 || rustup component add clippy rustfmt; fi
@@ -120,6 +127,7 @@ for part in "$@"; do
         firewalls) firewalls; nft_releases ;;
         released) released ;;
         checks) checks ;;
+        packaging) packaging ;;
         *) die "unknown part $part" ;;
     esac
 done

@@ -22,12 +22,11 @@ jobs:
         with:
           # The upgrade test builds earlier releases.
           fetch-depth: 0
-      - run: rustup update stable
-      - name: Allow the lab's namespaces, and trust Debian's packages for the VM
+      - run: rustup default 1.95.0
+      - name: Allow the lab's namespaces
         run: |
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
           sudo modprobe -a br_netfilter iptable_nat ip6table_nat nft_compat nf_conntrack_netlink
-          sudo apt-get install -y debian-archive-keyring
       - if: matrix.target != 'test-full'
         run: make ${{ matrix.target }}
       - if: matrix.target == 'test-full'

@@ -1,6 +1,7 @@
-# edge-kube-proxy as a DaemonSet, on the nodes that have the label edge-kube-proxy=pod.
-# It takes its settings and the API server's address from the ConfigMap that kubeadm made for
-# kube-proxy. docs/install.md has the steps, and what to change in other clusters.
+# edge-kube-proxy as a DaemonSet, on the nodes that have the label edge-kube-proxy=pod. It takes its
+# settings from the ConfigMap that kubeadm made for kube-proxy. docs/install.md has the steps.
+# `make update` generates this file from the Helm chart.
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -33,9 +34,14 @@ spec:
     metadata:
       labels: {k8s-app: edge-kube-proxy}
     spec:
-      nodeSelector:
-        edge-kube-proxy: pod
-        kubernetes.io/os: linux
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: edge-kube-proxy, operator: In, values: [pod]}]
+              # With this label the pod starts while kube-proxy still runs, so a missing image costs nothing.
+              - matchExpressions: [{key: edge-kube-proxy-standby, operator: In, values: ["true"]}]
       tolerations:
         - operator: Exists
       priorityClassName: system-node-critical
@@ -54,10 +60,7 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
-          # Enough for 1,000 Services, with iptables-restore. There is no limit, since a restore
-          # that is killed for memory leaves the rules out of date.
-          resources:
-            requests: {cpu: 10m, memory: 24Mi}
+          resources: {"requests":{"cpu":"10m","memory":"24Mi"}}
           # Both probes expect the default addresses. It is ready once the rules are in force.
           readinessProbe:
             httpGet: {host: localhost, port: 10256, path: /livez}

@@ -69,10 +69,12 @@ fn main() {
 impl Run {
     fn set_up(&mut self) {
         let arch = std::env::consts::ARCH;
+        std::fs::copy(tools::require("helm"), format!("{DIR}/helm")).expect("a copy of helm");
         for node in &self.cluster.nodes {
             node.sh(&format!(
                 "cp /opt/checkout/dist/*-{arch}.tar.gz /opt/checkout/dist/*-image*.tar .
-                 tar xf edge-kube-proxy-*-{arch}.tar.gz; cp edge-kube-proxy-*/cross/package/daemonset.yaml ."
+                 tar xf edge-kube-proxy-*-{arch}.tar.gz; cp -r edge-kube-proxy-*/cross/package/daemonset.yaml edge-kube-proxy-*/cross/package/chart .
+                 ln -s /opt/lab/helm /usr/local/bin"
             ));
         }
         self.cluster.admin(ADD_KUBE_PROXY);
@@ -89,17 +91,22 @@ impl Run {
     fn with_the_unit(&mut self) {
         let (manual, [node1, node2]) = (&self.manual, &self.cluster.nodes);
         for node in [node1, node2] {
-            node.sh("sudo edge-kube-proxy-*/install.sh
-                sed -i '/^EDGE/s/\"$/ --conntrack-max-per-core=0\"/' /etc/default/edge-kube-proxy");
+            node.sh("sudo edge-kube-proxy-*/install.sh");
             manual.follow(node, "edge-kube-proxy-kubeconfig NODE");
-            manual.follow(node, "systemctl enable");
-            node.comes_to_pass("edge-kube-proxy doctor | grep 'another proxy answers'");
+            let report = manual.follow(node, "setup --kubeconfig");
+            assert!(
+                report.contains("another proxy answers") && !report.contains("Not tested"),
+                "{report}"
+            );
         }
         manual.follow(node1, "patch daemonset");
         self.checked("unit: installed, and standing by");
         for node in [node1, node2] {
             assert_all_is_well(&manual.follow(node, "edge-kube-proxy=true"));
         }
+        assert!(node1.sh("edge-kube-proxy setup").contains("No file needs a change"));
+        assert!(node1.sh("edge-kube-proxy status").contains("active, serving 4 Services"));
+        node2.sh("edge-kube-proxy doctor --all");
         self.checked("unit: switched");
         self.replace_pods("unit");
         self.lose_the_other_node("unit");
@@ -156,6 +163,8 @@ impl Run {
     fn in_its_own_daemon_set(&mut self) {
         let (manual, [node1, node2]) = (&self.manual, &self.cluster.nodes);
         manual.follow(node1, "apply -f daemonset.yaml");
+        node1.sh("kubectl delete -f daemonset.yaml");
+        manual.follow(node1, "helm install");
         for node in [node1, node2] {
             let report = manual.follow(node, "edge-kube-proxy=pod");
             assert!(report.contains("No findings"), "{report}");
@@ -192,8 +201,7 @@ impl Run {
             assert_all_is_well(&node.sh("edge-kube-proxy doctor --wait 60s"));
         };
         for node in [node1, node2] {
-            node.sh("systemctl enable edge-kube-proxy");
-            manual.follow(node, "--proxy-mode=nftables\"");
+            manual.follow(node, "--proxy-mode=nftables");
             manual.follow(node, "edge-kube-proxy=true");
             comes_to_be_native(node);
         }
@@ -204,7 +212,7 @@ impl Run {
         self.reboot("native");
         comes_to_be_native(&self.cluster.nodes[0]);
         for node in &self.cluster.nodes {
-            assert_all_is_well(&self.manual.follow(node, "--proxy-mode=nftables//"));
+            assert_all_is_well(&self.manual.follow(node, "--proxy-mode=iptables"));
             self.manual.follow(node, "systemctl disable");
         }
         self.comes_to_run_kube_proxy();

@@ -12,6 +12,12 @@ fn bad_usage_exits_2_with_the_name_and_the_cause() {
         (&["--cluster-cdir=x"][..], "unknown flag --cluster-cdir; did you mean --cluster-cidr?"),
         (&["--v"], "missing argument for option '--v'"),
         (&[], "give --kubeconfig, --master or --from-file"),
+        (&["--set=mode=nftables"], "--set: works only with --config"),
+        (
+            &["--config=tests/data/kubeadm-config.conf", "--set=mood=x"],
+            "\"mood=x\" is not FIELD=VALUE",
+        ),
+        (&["completions", "csh"], "\"csh\" is not bash, zsh or fish"),
         (&["--config=absent.yaml"], "absent.yaml: No such file"),
         (&["--config=/dev/zero"], "/dev/zero: larger than the limit of 1 MiB"),
         (&["--config=tests/data/cluster.yaml"], "tests/data/cluster.yaml: kind is \"Node\""),
@@ -40,6 +46,7 @@ fn help_and_version_need_nothing() {
         run(&["--version"]).ok(),
         format!("edge-kube-proxy {}\n", env!("CARGO_PKG_VERSION"))
     );
+    assert_eq!(run(&["version"]).ok(), run(&["--version"]).ok());
     assert!(run(&["-h"]).ok().lines().all(|line| line.len() <= 100));
     assert!(run(&["probe", "--help"]).ok().contains("--kernel-config FILE"));
 }

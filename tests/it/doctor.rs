@@ -117,7 +117,9 @@ fn faults_of_the_cluster_are_found() {
     lab.put(&objects::node(NODE1));
 
     lab.on(NODE2, || sh("ip link set veth-x down"));
-    comes_to_find(&lab, &["warning dns"]);
+    comes_to_find(&lab, &["error dns"]);
+    lab.deploy(dns.clone().on([Endpoint::unready(B)]));
+    comes_to_find(&lab, &["error dns"]);
     lab.deploy(dns.on([X]));
     assert!(lab.command(&["doctor"]).stdout.contains("a fault of the pod network"));
     lab.on(NODE2, || sh("ip link set veth-x up"));
@@ -169,7 +171,8 @@ fn the_verdict_is_not_failure_while_requests_succeed() {
     let web = lab.deploy(Service::new("kube-system/kube-dns", 10).on_port(53).on([X]));
     let mut proxy = lab.launch(Kind::Ours, &["--kubeconfig=/run/lab/not-yet"]);
     proxy.comes_to_log("standby");
-    assert_eq!(findings(&lab, &[]), ["warning api", "warning other-proxy"]);
+    assert_eq!(findings(&lab, &[]), ["error api", "warning other-proxy"]);
+    assert!(!lab.command(&["doctor"]).stdout.contains("Services work"));
     proxy.stop();
     kube_proxy.stop();
 
@@ -186,6 +189,8 @@ fn the_verdict_is_not_failure_while_requests_succeed() {
     let _proxy = lab.launch(Kind::Ours, &[]);
     lab.from(A).to(web.cluster_ip()).comes_to_reach(X);
     comes_to_find(&lab, &["warning api", "warning api-service"]);
+    // That is also how a node looks whose k3s has failed to start.
+    assert_eq!(findings(&lab, &["--wait=1s"])[0], "error wait");
 }
 
 #[test]
@@ -253,6 +258,7 @@ fn it_works_without_the_proxy_and_can_wait_for_it() {
 
     let kube_proxy = lab.start(Kind::KubeProxy, &[]);
     assert_eq!(findings(&lab, &[]), ["warning other-proxy"]);
+    assert_eq!(findings(&lab, &["--wait=1s"]), ["error wait", "warning other-proxy"]);
     drop(kube_proxy);
     let mut waiting =
         Proxy::spawn(std::process::Command::new(crate::BINARY).args(["doctor", "--wait=60s"]));
@@ -260,6 +266,100 @@ fn it_works_without_the_proxy_and_can_wait_for_it() {
     assert_eq!(waiting.exit_code(), None);
     let _proxy = lab.start(Kind::Ours, &[]);
     eventually("the gate to open", || waiting.exit_code() == Some(0));
+}
+
+#[test]
+fn the_wait_fails_while_the_distribution_or_the_node_is_down() {
+    let (lab, _, _proxy) = healthy_node(&[]);
+    for (units, expected) in [
+        ("k3s.service loaded activating auto-restart K3s", &["error wait"][..]),
+        (
+            "k3s.service loaded active running K3s\nkubelet.service loaded failed failed Kubelet",
+            &[],
+        ),
+    ] {
+        sh(&format!(
+            "cd {DIR}/bin; printf '#!/bin/sh\necho \"{units}\"' >systemctl; chmod +x systemctl"
+        ));
+        assert_eq!(findings(&lab, &["--wait=1ms"]), expected, "{units}");
+    }
+    let mut node = objects::node(NODE1);
+    node["status"]["conditions"] = json!([{"type": "Ready", "status": "Unknown"}]);
+    lab.put(&node);
+    eventually("the Node", || {
+        lab.command(&["doctor", "--wait=1ms"]).stdout.contains("node1 is not Ready")
+    });
+}
+
+#[test]
+fn status_shows_the_role_the_link_and_what_is_left_out() {
+    let (lab, _, mut proxy) = healthy_node(&[]);
+    let web = lab.deploy(Service::new("web", 20).with_node_port().on([
+        B.into(),
+        X.into(),
+        Endpoint::unready(Y),
+    ]));
+    let screen = lab.command(&["status"]).ok();
+    for words in
+        ["active, serving", "iptables-legacy, because", "the data is current", "none is left out"]
+    {
+        assert!(screen.contains(words) && screen.lines().count() < 20, "{screen}");
+    }
+    let listed = lab.command(&["status", "--services"]).ok();
+    let row = "default/web 10.96.0.20:80/tcp 30020 10.244.1.12:8080 10.244.2.11:8080 (1 not used)";
+    assert!(listed.lines().any(|it| it.split_whitespace().eq(row.split(' '))), "{listed}");
+    let ports = lab.command(&["status", "--services", "--json"]).json()["ports"].clone();
+    assert!(
+        ports.as_array().unwrap().iter().any(|it| it["unused_endpoints"][0]["why"] == "not ready"),
+        "{ports}"
+    );
+
+    let trip = lab.from(A).to(web.cluster_ip()).by([Way::TCP4]);
+    trip.reaches([B, X]);
+    proxy.comes_to_have_probed(3);
+    lab.unplug(X);
+    let status = || lab.command(&["status", "--json"]).json();
+    eventually("x to be left out", || {
+        trip.once(Way::TCP4).pod().is_some() && status()["endpoints"][0]["state"] == "left_out"
+    });
+    sh("ip link set api0 down");
+    eventually("the lost link", || status()["connected"] == false);
+    assert_eq!(
+        (&status()["problems"][0]["reason"], &status()["role"]),
+        (&json!("SourceFailing"), &json!("active"))
+    );
+    assert!(local_get(10249, "/statusz").2.contains("so the rules may be out of date"));
+    proxy.stop();
+    let absent = lab.command(&["status", "--json"]);
+    assert!(absent.code == 1 && absent.json()["error"].is_string(), "{absent:?}");
+}
+
+#[test]
+fn render_finds_the_proxy_a_snapshot_replays_it_and_a_dry_run_removes_nothing() {
+    let (lab, _, mut proxy) = healthy_node(&[]);
+    let rendered = lab.command(&["render"]).ok();
+    assert!(rendered.contains("10.96.0.10/32"), "{rendered}");
+    proxy.stop();
+    sh(&format!(
+        "cd {DIR}; {{ printf '\\357\\273\\277'; sed 's/$/\\r/' state/snapshot; }} >mailed"
+    ));
+    for file in ["state/snapshot", "mailed"] {
+        assert_eq!(
+            lab.command(&["render", &format!("--from-file={DIR}/{file}"), CLUSTER_CIDR]).ok(),
+            rendered,
+            "{file}"
+        );
+    }
+    sh(&format!("cd {DIR}; head -n 2 state/snapshot >cut"));
+    assert!(lab.command(&["render", "--from-file=/run/lab/cut"]).stderr.contains("cut short"));
+
+    let rules = lab.backend.rules();
+    let said = lab.command(&["cleanup", "--dry-run"]).ok();
+    assert!(said.contains("would remove the IPv6 rules from the legacy backend"), "{said}");
+    assert_eq!(
+        (lab.backend.rules(), &*sh("cat /proc/sys/net/ipv4/conf/all/route_localnet")),
+        (rules, "1\n")
+    );
 }
 
 #[test]
@@ -301,12 +401,20 @@ fn explain_counts_live_connections_under_any_kind_of_target() {
         (endpoints[0]["share"].as_f64(), endpoints[2]["left_out"].as_str()),
         (Some(0.5), Some("not ready"))
     );
-    for target in ["10.96.0.20:80", "192.0.2.1:30020", port["pools"][0]["chain"].as_str().unwrap()]
-    {
+    for target in [
+        "web",
+        ":30020",
+        "10.244.2.12:8080",
+        "10.96.0.20:80",
+        "192.0.2.1:30020",
+        port["pools"][0]["chain"].as_str().unwrap(),
+    ] {
         assert_eq!(first_port(target), port, "{target}");
     }
     assert!(lab.command(&["explain", "KUBE-NODEPORTS"]).ok().contains("# default/web"));
-    assert_eq!(lab.command(&["explain", "10.96.0.20:81"]).code, 1);
+    assert_eq!(first_port("kube-dns")["service"], "kube-system/kube-dns");
+    let miss = lab.command(&["explain", "10.96.0.20:81", "--json"]);
+    assert!(miss.code == 1 && miss.json()["error"].is_string(), "{miss:?}");
 }
 
 #[test]

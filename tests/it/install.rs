@@ -40,10 +40,24 @@ fn the_documented_credentials_work_and_can_be_revoked() {
             kubectl.parent().unwrap().display()
         ))
     };
+    let script = checkout("cross/package/edge-kube-proxy-kubeconfig").display().to_string();
+    let refused = as_admin(&format!("! {script} nobody 2>&1; kubectl -n kube-system get secrets"));
+    assert!(
+        refused.contains("no token was issued") && !refused.contains("proxy-nobody"),
+        "{refused}"
+    );
+    let config = checkout("tests/data/kubeadm-config.conf").display().to_string();
     as_admin(&format!(
-        "{} node1 >{KUBECONFIG}",
-        checkout("cross/package/edge-kube-proxy-kubeconfig").display()
+        "kubectl -n kube-system create configmap kube-proxy --from-file=config.conf={config}
+         {script} node1 >{KUBECONFIG}; kubectl -n kube-system delete configmap kube-proxy"
     ));
+    assert_eq!(sh(&format!("stat -c %a {KUBECONFIG}")), "600\n");
+    let found = lab.command(&["setup", "--dry-run", "--force", "--kubeconfig", KUBECONFIG]).ok();
+    for flag in
+        ["--cluster-cidr=10.244.0.0/16", "--hostname-override=node1", "--kubeconfig=/etc/edge"]
+    {
+        assert!(found.contains(flag), "{found}");
+    }
     let _proxy = lab.start(Kind::Ours, &[]);
     lab.from(A).to(lab.deploy(Service::new("web", 10).on([X])).cluster_ip()).reaches([X]);
 
@@ -90,6 +104,48 @@ fn the_microk8s_step_changes_nothing_before_1_29() {
              sudo() {{ \"$@\"; }}; snap() {{ :; }}\n{step}"
         ));
         assert_eq!(sh(&format!("cat {DIR}/kube-proxy")), flags, "{version}");
+    }
+}
+
+#[test]
+fn the_installed_completions_offer_commands_flags_and_values() {
+    let [Some(zsh), Some(fish)] = ["zsh", "fish"].map(|it| tools::optional(it, tools::find(it)))
+    else {
+        return;
+    };
+    let _lab = Lab::with_file(crate::BINARY, Backend::Nft);
+    let installer = checkout("cross/package/install.sh");
+    sh(&format!("DESTDIR={DIR} PREFIX=/usr {} {}", installer.display(), crate::BINARY));
+    // zsh completes only at a prompt, so one is given a terminal and the typed line with a tab.
+    replace_file(
+        "/run/lab/zsh",
+        r#"zmodload zsh/zpty; zpty shell zsh -f
+           zpty -w shell 'fpath+=(zsh/vendor-completions); autoload compinit; compinit -u -D'
+           zpty -w shell 'alias edge-kube-proxy=echo; setopt complete_aliases'
+           zpty -w shell "edge-kube-proxy $1"$'\t'' $((6 * 7))'; zpty -r shell output '*[ =] #42*'; print -r $output"#,
+    );
+    let run = |command: String| {
+        sh(&format!(
+            "cd {DIR}/usr/share; export HOME={DIR} PATH={DIR}/usr/bin:$PATH; timeout 60 {command}"
+        ))
+    };
+    for (typed, completed) in
+        [("doc", "doctor"), ("doctor --base", "--baseline"), ("--proxy-mode nf", "nftables")]
+    {
+        let in_bash = run(format!(
+            r#"bash -c '. bash-completion/completions/*; COMP_WORDS=(x {typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+               _edge_kube_proxy; echo "${{COMPREPLY[*]}}"'"#
+        ));
+        let in_fish = run(format!(
+            "{} -c 'source fish/vendor*/*; complete -C \"edge-kube-proxy {typed}\"'",
+            fish.display()
+        ));
+        let in_zsh = run(format!("{} -f -o extendedglob {DIR}/zsh '{typed}'", zsh.display()));
+        assert!(
+            in_bash.trim() == completed && in_fish.starts_with(completed),
+            "{in_bash} {in_fish}"
+        );
+        assert!(in_zsh.contains(completed), "{in_zsh}");
     }
 }
 

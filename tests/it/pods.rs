@@ -199,3 +199,63 @@ fn one_service_is_tried_at_each_endpoint_and_address() {
     first_error(&lab, &["web"], "service", &["no ready endpoint"]);
     first_error(&lab, &["default/wbe"], "service", &["there is no Service default/wbe"]);
 }
+
+#[test]
+fn no_failed_connection_or_dropped_outside_client_goes_unmentioned() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    let (_, _proxy) = node_with_pods(&lab);
+    let web =
+        lab.deploy(Service::new("web", 20).with_load_balancer("VIP").externally_local().on([Y]));
+    assert!(
+        lab.command(&["doctor", "web"]).ok().contains("outside clients that come here time out")
+    );
+
+    let (ip, balancer) = (web.cluster_ip().ips[0], web.load_balancer().ips[0]);
+    sh(&format!("iptables -w -I FORWARD -m conntrack --ctorigdst {ip} -j DROP"));
+    first_error(&lab, &[], "pod-path", &["default/web", "rule 1 of the chain FORWARD"]);
+    sh("iptables -w -D FORWARD 1");
+    lab.on(A, || sh(&format!("ip route add {balancer} via 10.244.1.99")));
+    first_error(&lab, &["web"], "service", &["from pod 10.244.1.11", "although it answers others"]);
+}
+
+#[test]
+fn a_hop_that_drops_large_packets_in_silence_is_found() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    let (_, _proxy) = node_with_pods(&lab);
+    // A router that says "packet too big" does no harm.
+    sh("ip link set eth0 mtu 1450");
+    lab.on(NODE2, || sh("ip link set eth0 mtu 1450"));
+    assert_pods_are_served(&lab);
+    lab.on(OUTSIDE, || sh("ip link set veth-node2 mtu 1400"));
+    // An Ethernet link has room for a VLAN tag too.
+    first_error(&lab, &[], "mtu", &["a pod here", "the path's MTU is 140"]);
+}
+
+#[test]
+fn with_a_baseline_only_what_has_got_worse_is_an_error() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    let (_, _proxy) = node_with_pods(&lab);
+    let tcp = |name, number| Service::new(name, number).families(&[false]).only_port(80);
+    let (web, wrong) =
+        (lab.deploy(tcp("web", 20).on([B, X])), tcp("wrong", 21).to_port(81).on([B]));
+    lab.deploy(tcp("empty", 22));
+    lab.deploy(wrong);
+    let failing = |flags: &[&str]| {
+        let output = lab.command(&[&["doctor", "--all", "--json"], flags].concat());
+        let report = output.json();
+        let errors =
+            report["findings"].as_array().unwrap().iter().filter(|it| it["severity"] == "error");
+        let mut services =
+            Vec::from_iter(errors.map(|it| it["service"].as_str().unwrap().to_owned()));
+        assert_eq!(output.code, i32::from(!services.is_empty()));
+        services.dedup();
+        (services, output.stdout)
+    };
+    let (services, json) = failing(&[]);
+    assert_eq!(services, ["default/empty", "default/wrong"]);
+    replace_file("/run/lab/before", json);
+    assert_eq!(failing(&["--baseline=/run/lab/before"]).0, [""; 0]);
+    lab.deploy(web.to_port(81));
+    assert_eq!(failing(&["--baseline=/run/lab/before"]).0, ["default/web"]);
+    assert_eq!(lab.command(&["doctor", "--baseline", KUBECONFIG]).code, 2);
+}

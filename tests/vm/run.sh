@@ -5,7 +5,7 @@
 #   ipvs                 runs `ipvs.sh` instead
 #   all                  all of the above
 #   own                  KERNEL, MODULES and IPTABLES; Debian's stand in for those not given
-# BINARY names the static binary under test. The VM is arm64, unless KERNEL or BINARY is x86-64;
+# BINARY names the static binary under test. The VM is arm64, unless KERNEL or BINARY is x86-64 or the board armv7-kernel;
 # `run.sh --arch` prints which.
 set -euo pipefail
 shopt -s inherit_errexit

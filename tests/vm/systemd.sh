@@ -13,6 +13,7 @@ has_rules() { iptables-legacy-save | grep -q KUBE-SERVICES; }
 
 echo "systemd: $(systemctl --version | head -n 1)"
 build_node
+for pod in b c; do ip netns exec $pod nc -ll -p 8081 -e echo $pod & done
 check "the package installs" install_package
 check "a first install starts nothing" is ActiveState inactive
 configure "--master=http://127.0.0.1:1"

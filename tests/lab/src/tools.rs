@@ -17,8 +17,8 @@ pub fn kubernetes() -> PathBuf {
 
 pub fn find(name: &str) -> Option<PathBuf> {
     let assets = env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from);
-    let installed =
-        [kubernetes(), cache().join("etcd/usr/bin"), cache().join("prometheus/usr/bin")];
+    let others = ["etcd/usr/bin", "prometheus/usr/bin", "helm/bin"].map(|dir| cache().join(dir));
+    let installed = [kubernetes()].into_iter().chain(others);
     let dirs =
         env::split_paths(&crate::proxy::path()).chain(assets).chain(installed).collect::<Vec<_>>();
     dirs.into_iter().map(|dir| dir.join(name)).find(|path| path.is_file())
