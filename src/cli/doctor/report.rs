@@ -64,8 +64,12 @@ impl Report {
         problem: impl ToString,
         fix: impl ToString,
     ) {
-        // Causes are found before their symptoms, and stay before them within a severity.
-        let place = self.findings.partition_point(|finding| finding.severity <= severity);
+        // Within a severity, causes come before their symptoms. Most are found first, but a rule that
+        // drops packets is found only after an endpoint has failed to answer.
+        let rank = |severity, check| (severity, matches!(check, "dns" | "api-service"));
+        let place = self
+            .findings
+            .partition_point(|it| rank(it.severity, it.check) <= rank(severity, check));
         let (problem, fix) = (problem.to_string(), fix.to_string());
         let service = self.service.clone();
         self.findings.insert(place, Finding { severity, check, service, problem, fix });
