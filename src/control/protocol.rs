@@ -82,7 +82,7 @@ pub enum FirewallAction {
     /// Makes this the store that its family's commits and audits go to.
     Open(Store),
     /// Stages these Services as the cluster has them, and commits. [`Event::Committed`]
-    Commit(SyncRequest, Vec<Name>),
+    Commit(Box<SyncRequest>, Vec<Name>),
     /// [`Event::Audited`]
     Audit(Family),
     /// [`Event::Removed`]

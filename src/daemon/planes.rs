@@ -62,7 +62,8 @@ impl<F: Firewall + 'static> Planes<F> {
                     let ports = PortPlan::all(cluster, &name, &context.node_config);
                     plane.stage(&request, &name, &ports);
                 }
-                self.jobs.add(async move { Event::Committed(family, plane.commit(request).await) });
+                self.jobs
+                    .add(async move { Event::Committed(family, plane.commit(*request).await) });
             }
             FirewallAction::Audit(family) => {
                 let plane = self.open[family].clone()?;

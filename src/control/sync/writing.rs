@@ -245,7 +245,7 @@ impl Writing {
             adopt,
             spares_kube_proxy: inputs.spares_kube_proxy,
         };
-        step.act(FirewallAction::Commit(request, names));
+        step.act(FirewallAction::Commit(request.into(), names));
     }
 
     pub(super) fn succeeded(&mut self, commit: Commit, settings: &Settings, step: &mut Step) {
