@@ -49,14 +49,14 @@ test: lint
 	@test -x $(STATIC) || echo "warning: the static binary could not be built, so the tests ran on cargo's own" >&2
 
 # All that `make test` leaves out. Its last step needs root. A static binary is mostly built on one
-# core, so the earlier releases are built meanwhile.
+# core, so the earlier releases are built meanwhile, and later the simulator runs.
 test-full:
 	tests/setup.sh network cluster checks firewalls packaging
 	tests/setup.sh released & $(MAKE) dist ARCHES="$(sort aarch64 $(HOST_ARCH))" && wait $$!
 	LAB_BINARY=$(STATIC) $(EVERY_TEST) $(FULL)
-	$(MAKE) simulate FIRST_SEED=1000 NODE_HOURS=800
+	cross/build.sh armv7 & $(MAKE) simulate FIRST_SEED=1000 NODE_HOURS=800 && wait $$!
 	tests/kconfig.sh $(TARGET_DIR)/debug/edge-kube-proxy
-	tests/vm/run.sh tx2 systemd ipvs armv7-kernel
+	tests/vm/run.sh armv7-kernel tx2 systemd ipvs
 	$(MAKE) test-cluster
 
 lint:

@@ -84,7 +84,7 @@ fn certificate(data: &[u8]) {
 fn context(family: Family, cluster: &Cluster, lacking: &[Feature]) -> Context {
     let flags = Invocation::parse(["--hostname-override=node1", "--cluster-cidr=10.244.0.0/16"]);
     let settings = config::load(&flags.expect("good flags").flags).expect("good settings").0;
-    let node_config = NodeConfig::new(family, &settings, &cluster, &Host::default());
+    let node_config = NodeConfig::new(family, &settings, cluster, &Host::default());
     Context { node_config, capabilities: Capabilities::without(lacking.iter().copied()) }
 }
 

@@ -26,7 +26,7 @@ fn dns(endpoints: &str) -> Cluster {
 
 fn node_config(cluster: &Cluster) -> NodeConfig {
     let flags = Invocation::parse(["--hostname-override=me"]).unwrap().flags;
-    NodeConfig::new(Family::V4, &config::load(&flags).unwrap().0, &cluster, &Host::default())
+    NodeConfig::new(Family::V4, &config::load(&flags).unwrap().0, cluster, &Host::default())
 }
 
 /// The last digits of the addresses that get traffic under each policy.

@@ -113,7 +113,7 @@ fn any_sequence_of_changes_leaves_the_rules_of_a_fresh_start() {
             let capabilities =
                 Capabilities::without(optional.filter(|_| random.one_in(5)).collect::<Vec<_>>());
             Context {
-                node_config: NodeConfig::new(family, &settings, &cluster, &Host::default()),
+                node_config: NodeConfig::new(family, &settings, cluster, &Host::default()),
                 capabilities,
             }
         };

@@ -48,6 +48,8 @@ debian() {
     base="$CACHE/vm-$1-$2-$(echo "$packages" | cksum | cut -d' ' -f1)"
     root="$base/root"
     echo "$base"
+    # Two VMs may start at once. This runs in a subshell, whose end releases the lock.
+    exec 9>"$CACHE/vm.lock" && flock 9
     [ ! -e "$base/initrd" ] || return 0
     say "building the root file system of $1 for $2"
     rm -rf "$base" && mkdir -p "$base"

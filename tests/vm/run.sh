@@ -102,4 +102,17 @@ install_qemu
 need cpio:cpio depmod:kmod
 SCRATCH="$(mktemp -d)"
 trap 'rm -rf "$SCRATCH"' EXIT
-for name in "${names[@]}"; do boot "$name"; done
+[ ${#names[@]} != 1 ] || { boot "${names[0]}"; exit; }
+
+# A VM uses one core, so two run at once. Their lines are printed afterwards.
+started=() status=0
+for name in "${names[@]}"; do
+    while [ "$(jobs -rp | wc -l)" -ge 2 ]; do sleep 1; done
+    boot "$name" >"$SCRATCH/$name.out" 2>&1 &
+    started+=("$!:$name")
+done
+for job in "${started[@]}"; do
+    wait "${job%:*}" || status=1
+    cat "$SCRATCH/${job#*:}.out"
+done
+exit $status
