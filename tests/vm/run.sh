@@ -48,7 +48,8 @@ copy_package() {
 
 # boot NAME  The kernel unpacks a second archive, which holds /lab, over the first.
 boot() {
-    local work="$SCRATCH/$1" arch="$arch" emulator="qemu-system-$arch" suite=bookworm options=""
+    local emulator="qemu-system-$arch"
+    local work="$SCRATCH/$1" arch="$arch" suite=bookworm options=""
     local base kernel initrd machine=(-M virt -cpu cortex-a57) console=ttyAMA0
     local lab="$work/root/lab" program="$binary"
     [ "$arch" = aarch64 ] || machine=(-M pc) console=ttyS0
