@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::file::{self, API_VERSION, KIND};
 use super::settings::GATES;
-use super::table::{self, Role, SETTINGS, Setting};
+use super::table::{Role, SETTINGS, Setting};
 use super::{Error, Values};
 
 /// These concern one process or its pod, or have a better default here.
@@ -76,11 +76,4 @@ fn is_taken_over(setting: &Setting) -> bool {
     setting.role == Role::Upstream
         && !setting.field.is_empty()
         && !NOT_TAKEN_OVER.contains(&setting.flag)
-}
-
-/// Whether leaving the flag out would mean the same.
-pub fn is_default(values: &Values, flag: &str) -> bool {
-    let default = table::find(flag).map_or("", |setting| setting.default);
-    let is_of_mode = flag == "nodeport-addresses" && values.text("proxy-mode") == "nftables";
-    values.text(flag) == default || (is_of_mode && values.text(flag) == "primary")
 }

@@ -25,6 +25,11 @@ impl ProcessStatus {
         ids.next() != ids.next()
     }
 
+    /// Whether root has started it.
+    pub fn is_roots(&self) -> bool {
+        self.field("Uid:").split_whitespace().next() == Some("0")
+    }
+
     pub fn threads(&self) -> usize {
         self.field("Threads:").parse().unwrap_or_default()
     }

@@ -33,7 +33,7 @@ fn mistakes_name_their_flag_or_field() {
         ("--kubeconfg=x", None, "unknown flag --kubeconfg; did you mean --kubeconfig?"),
         ("-kubeconfig=x", None, "unknown flag -kubeconfig; did you mean --kubeconfig?"),
         ("docter", None, "did you mean doctor?"),
-        ("--json", None, "--json applies only to: probe, doctor, explain"),
+        ("--json", None, "--json applies only to: status, doctor, explain, probe"),
         ("--cluster-cidr=10.0.0.0", None, "--cluster-cidr: \"10.0.0.0\" is not a range"),
         ("--iptables-masquerade-bit=32", None, "32 is not between 0 and 31"),
         ("--detect-local-mode=BridgeInterface", None, "--pod-bridge-interface: must be set"),

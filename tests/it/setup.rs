@@ -64,7 +64,7 @@ fn a_k3s_agent_is_set_up_once_and_an_edit_is_kept() {
     assert!(lab.command(&["setup"]).ok().contains("No file needs a change"));
     let calls = sh("cat /run/lab/calls").replace(" edge-kube-proxy\n", " ");
     assert_eq!((files(), &*calls), (after, "enable restart enable start "));
-    assert!(lab.command(&["setup", "--disable-kube-proxy"]).stderr.contains("this is k3s agent"));
+    assert!(lab.command(&["setup", "--disable-kube-proxy"]).stderr.contains("runs k3s agent"));
 
     for edit in ["s/false/true/", "1i # Mine."] {
         let edited = sh(&format!("sed -i '{edit}' {SETTINGS}; cat {SETTINGS}"));
@@ -88,10 +88,29 @@ fn a_k3s_server_turns_kube_proxy_off_in_a_file_of_its_own_and_only_when_asked() 
         "{}",
         saved()
     );
+    sh("cd /run/lab/bin; mv systemctl working; ln -s /bin/false systemctl");
+    assert!(lab.command(&["setup", "--disable-kube-proxy"]).code == 1 && !files().contains("zz-"));
+    sh("cd /run/lab/bin; mv working systemctl");
     lab.command(&["setup", "--disable-kube-proxy"]).ok();
     let config = sh("cd /etc/rancher/k3s; cat config.yaml; tail -n 1 config.yaml.d/zz-*");
     assert_eq!(config, "debug: truedisable-kube-proxy: true\n");
     assert!(!lab.command(&["setup"]).ok().contains("setup --disable-kube-proxy"));
+}
+
+#[test]
+fn settings_that_the_service_could_not_use_are_refused() {
+    let lab = Lab::with_file(crate::BINARY, Backend::Nft);
+    install_k3s("k3s-agent", "agent");
+    sh("cd /run/lab; mount -t tmpfs none /var/tmp; cp data/agent/kubeproxy.kubeconfig /var/tmp/k
+        printf 'apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration' >c");
+    let before = files();
+    for (flags, said) in [
+        (&["--kubeconfig=/var/tmp/k"][..], "/var/tmp/k: the service could not read it"),
+        (&["--config=/run/lab/c", "--proxy-mode=nftables"], "set mode in that file"),
+    ] {
+        let refusal = lab.command(&[&["setup"], flags].concat());
+        assert!(refusal.stderr.contains(said) && files() == before, "{refusal:?}");
+    }
 }
 
 #[test]

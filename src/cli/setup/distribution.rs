@@ -139,7 +139,7 @@ impl Distribution {
                 Ok(rancher.file_that_disables_kube_proxy())
             }
             _ => Err(Error::Usage(format!(
-                "--disable-kube-proxy is for a k3s or RKE2 server, and this is {self}"
+                "--disable-kube-proxy is for a k3s or RKE2 server, but this node runs {self}"
             ))),
         }
     }

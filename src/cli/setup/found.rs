@@ -1,6 +1,7 @@
 //! The flags that this node needs, each with where it was found.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, absolute};
 
 use serde_json::Value;
@@ -10,7 +11,7 @@ use super::files::File;
 use super::{about, read_if_present};
 use crate::api::kubeconfig::Location;
 use crate::cli::Error;
-use crate::config::table::{Role, SETTINGS, ValueType};
+use crate::config::table::{Role, SETTINGS, Setting, ValueType};
 use crate::config::{self, Config, Values, kube_proxy};
 use crate::document;
 use crate::status::other_proxy;
@@ -125,12 +126,11 @@ impl Found {
         };
         self.is_whole = true;
         let is_needed =
-            |flag: &&str| values.is_given(flag) && !kube_proxy::is_default(&values, flag);
+            |it: &&Setting| values.is_given(it.flag) && values.text(it.flag) != it.default;
         SETTINGS
             .iter()
-            .map(|it| it.flag)
             .filter(is_needed)
-            .try_for_each(|flag| self.set(flag, values.text(flag), why))
+            .try_for_each(|it| self.set(it.flag, values.text(it.flag), why))
     }
 
     pub fn set(&mut self, flag: &'static str, text: &str, why: &str) -> Result<(), Error> {
@@ -163,7 +163,7 @@ impl Found {
     }
 
     /// Asks for what is missing, and checks that the proxy could start with the rest.
-    pub fn check(&self) -> Result<(), Error> {
+    pub fn check(&self, given: &Values) -> Result<(), Error> {
         let has_any = |flags: &[&str]| flags.iter().any(|flag| self.values.is_given(flag));
         let needs = [
             (
@@ -185,6 +185,15 @@ impl Found {
             return Err(Error::Usage(format!("cannot find {}", missing.join("; nor "))));
         }
         let (config, _) = config::load(&self.values)?;
+        let mut of_file = SETTINGS.iter().filter(|it| !it.overrides_file && !it.field.is_empty());
+        if let Some(setting) = of_file.find(|it| given.is_given(it.flag) && has_any(&["config"])) {
+            return Err(Error::Usage(format!(
+                "--{} would have no effect, because {} takes precedence; set {} in that file",
+                setting.flag,
+                self.values.text("config"),
+                setting.field
+            )));
+        }
         match &self.kubeconfig {
             Some(File { path, text, .. }) => drop(
                 crate::api::kubeconfig::parse(text, path, None)
@@ -193,6 +202,22 @@ impl Found {
             None if config.from_file.is_none() => drop(Location::of(&config).read()?),
             None => {}
         }
-        Ok(())
+        match self.values.path("kubeconfig").filter(|_| self.kubeconfig.is_none()) {
+            Some(path) if !is_open_to_the_service(&path) => Err(about(
+                path,
+                format!("the service could not read it there; copy it to {KUBECONFIG} as root"),
+            )),
+            _ => Ok(()),
+        }
     }
+}
+
+/// The unit has its own `/tmp`, and lacks the capability with which root reads other users' files.
+fn is_open_to_the_service(path: &Path) -> bool {
+    let Ok(path) = path.canonicalize() else { return false };
+    let is_open = |it: &Path| {
+        let for_others = if it.is_dir() { 0o001 } else { 0o004 };
+        it.metadata().is_ok_and(|it| it.uid() == 0 || it.mode() & for_others != 0)
+    };
+    !path.starts_with("/tmp") && !path.starts_with("/var/tmp") && path.ancestors().all(is_open)
 }

@@ -31,7 +31,7 @@ pub async fn run(settings: &Config, flags: &Values) -> Result<(), Error> {
     let rows =
         found.flags().map(|(flag, why)| vec![(Colour::Plain, flag), (Colour::Dim, why.into())]);
     terminal::print(&(terminal::table(&Vec::from_iter([head].into_iter().chain(rows))) + "\n"))?;
-    found.check()?;
+    found.check(flags)?;
 
     let arguments = Vec::from_iter(found.flags().map(|(flag, _)| flag));
     let mut files =
@@ -48,29 +48,30 @@ pub async fn run(settings: &Config, flags: &Values) -> Result<(), Error> {
         files.insert(0, File::backup()?);
     }
     let turns_off = flags.switch("disable-kube-proxy");
-    if turns_off {
-        files.extend(Some(distribution.file_that_disables_kube_proxy()?).filter(File::differs));
-    }
+    let off_switch = turns_off.then(|| distribution.file_that_disables_kube_proxy());
+    let off_switch = off_switch.transpose()?.filter(File::differs);
 
-    let verb = if is_dry_run { "Would write" } else { "Wrote" };
-    for file in &files {
-        if !is_dry_run {
-            file.write()?;
-        }
-        terminal::print(&format!("{verb} {}.\n", file.path.display()))?;
-    }
-    if files.is_empty() {
+    if files.is_empty() && off_switch.is_none() {
         terminal::print("No file needs a change.\n")?;
     }
+    files.iter().try_for_each(|file| write(file, is_dry_run))?;
     if !is_dry_run {
         start(has_new_settings).await?;
-        terminal::print(
-            "The service is enabled and running. It stands by while kube-proxy runs.\n",
-        )?;
+        terminal::print("The service is enabled and running. It stands by if kube-proxy runs.\n")?;
     }
+    // This comes last, so that a service that fails to start cannot leave the node without a proxy.
+    off_switch.iter().try_for_each(|file| write(file, is_dry_run))?;
     let steps = distribution.remaining_steps(found.values.text("hostname-override"), turns_off);
     let numbered = (1..).zip(steps).map(|(number, step)| format!("{number}. {step}\n"));
     terminal::print(&format!("\nWhat is left to do:\n{}", String::from_iter(numbered)))
+}
+
+fn write(file: &File, is_dry_run: bool) -> Result<(), Error> {
+    if !is_dry_run {
+        file.write()?;
+    }
+    let verb = if is_dry_run { "Would write" } else { "Wrote" };
+    terminal::print(&format!("{verb} {}.\n", file.path.display()))
 }
 
 async fn start(has_new_settings: bool) -> Result<(), Error> {

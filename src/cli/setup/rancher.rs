@@ -2,6 +2,7 @@
 //! from the unit and the config files.
 
 use std::collections::BTreeMap;
+use std::fs::DirEntry;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
@@ -12,6 +13,7 @@ use super::found::Found;
 use super::{about, read_if_present};
 use crate::cli::Error;
 use crate::document;
+use crate::host::ProcessStatus;
 
 const UNIT_FOLDERS: [&str; 4] = [
     "/etc/systemd/system",
@@ -108,12 +110,14 @@ impl Rancher {
     }
 }
 
-/// The program runs from `DATA/data/HASH/bin`.
+/// The program runs from `DATA/data/HASH/bin`. Any user could run one of that name beside a kubeconfig of
+/// their own, so only root's processes count.
 fn data_of_process(name: &str) -> Option<PathBuf> {
-    let programs = std::fs::read_dir("/proc")
-        .ok()?
-        .flatten()
-        .filter_map(|it| it.path().join("exe").read_link().ok());
+    let is_roots = |entry: &DirEntry| {
+        ProcessStatus::read(&entry.file_name().to_string_lossy()).is_ok_and(|it| it.is_roots())
+    };
+    let processes = std::fs::read_dir("/proc").ok()?.flatten().filter(is_roots);
+    let programs = processes.filter_map(|it| it.path().join("exe").read_link().ok());
     let own = programs
         .filter(|it| it.file_name().is_some_and(|file| file.to_string_lossy().starts_with(name)));
     own.filter_map(|it| Some(it.ancestors().nth(4)?.to_owned()))
