@@ -271,13 +271,14 @@ fn it_works_without_the_proxy_and_can_wait_for_it() {
 #[test]
 fn the_wait_fails_while_the_distribution_or_the_node_is_down() {
     let (lab, _, _proxy) = healthy_node(&[]);
-    for (units, expected) in [
-        ("k3s.service loaded activating auto-restart K3s", &["error wait"][..]),
-        (
-            "k3s.service loaded active running K3s\nkubelet.service loaded failed failed Kubelet",
-            &[],
-        ),
+    let running =
+        "kubelet.service loaded failed failed Kubelet\nk3s.service loaded active running K3s";
+    for (units, has_kubelet, expected) in [
+        ("k3s.service loaded activating auto-restart K3s", true, &["error wait"][..]),
+        (running, false, &["error wait"]),
+        (running, true, &[]),
     ] {
+        let _kubelet = has_kubelet.then(|| std::net::TcpListener::bind("127.0.0.1:10248").unwrap());
         sh(&format!(
             "cd {DIR}/bin; printf '#!/bin/sh\necho \"{units}\"' >systemctl; chmod +x systemctl"
         ));

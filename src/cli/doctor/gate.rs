@@ -2,12 +2,18 @@
 //!
 //! The proxy also takes over when k3s has merely stopped, so being active proves nothing.
 
+use std::time::Duration;
+
 use control::Origin;
 
 use super::{CheckContext, Report};
-use crate::host::systemctl;
+use crate::host::{systemctl, tcp_listeners};
 
-pub const CHECK: &str = "wait";
+const CHECK: &str = "wait";
+/// k3s starts its kube-proxy along with kubelet. If that is still turned on, it shows within this time.
+pub const KUBE_PROXY_START: Duration = Duration::from_secs(10);
+/// kubelet's health port and its API.
+const KUBELET_PORTS: [u16; 2] = [10248, 10250];
 /// The units that run kubelet, in each distribution.
 const UNITS: [&str; 8] = [
     "k3s.service",
@@ -31,8 +37,18 @@ pub async fn check(context: &CheckContext, report: &mut Report) {
     if settings.from_file.is_some() {
         return;
     }
-    if let Some((unit, state)) = unit_that_is_down().await {
-        fail(&format!("{unit} is not running but {state}"), &format!("journalctl -u {unit} -n 50"));
+    // A Node stays Ready for most of a minute without its kubelet.
+    let has_node = context.cluster.as_ref().is_some_and(|cluster| cluster.node().is_some());
+    let lacks_kubelet = || tcp_listeners::read(&KUBELET_PORTS).is_ok_and(|it| it.is_empty());
+    let down = kubelet_unit().await.and_then(|(unit, state)| match &*state {
+        "active" if has_node && lacks_kubelet() => {
+            Some((format!("{unit} runs, but its kubelet has not started"), unit))
+        }
+        "active" => None,
+        _ => Some((format!("{unit} is not running; its state is {state}"), unit)),
+    });
+    if let Some((what, unit)) = &down {
+        fail(what, &format!("journalctl -u {unit} -n 50"));
     }
     let is_behind =
         running.is_some_and(|proxy| proxy.origin != Origin::Live || proxy.data_age > 0.0);
@@ -46,10 +62,12 @@ pub async fn check(context: &CheckContext, report: &mut Report) {
         let name = &settings.node_name;
         fail(&format!("Node {name} is not Ready"), &format!("kubectl describe node {name}"));
     }
+    report.awaits_kubelet = down.is_some();
 }
 
-/// A failed unit does not count while another runs, since it may be left from another distribution.
-async fn unit_that_is_down() -> Option<(String, String)> {
+/// The unit and its state. An active one comes first, since a failed one may be left from another
+/// distribution.
+async fn kubelet_unit() -> Option<(String, String)> {
     let arguments = [&["list-units", "--plain", "--no-legend"][..], &UNITS].concat();
     let listing = systemctl::run(&arguments).await.ok()?;
     // Each line starts with the unit, whether it is loaded, and whether it is active.
@@ -57,5 +75,5 @@ async fn unit_that_is_down() -> Option<(String, String)> {
         let mut words = line.split_whitespace();
         Some((words.next()?.to_owned(), words.nth(1)?.to_owned()))
     });
-    units.clone().next().filter(|_| units.clone().all(|(_, state)| state != "active"))
+    units.min_by_key(|(_, state)| state != "active")
 }

@@ -85,10 +85,13 @@ pub async fn run(mut service: Option<String>, flags: &Values) -> Result<(), Erro
     }
     let baseline = flags.path("baseline").map(|path| Baseline::read(&path)).transpose()?;
     let deadline = Instant::now() + flags.duration("wait");
+    let mut has_awaited_kubelet = false;
     let (report, provenance) = loop {
-        let (mut report, provenance) = run_checks(&mut service, flags).await?;
-        if let Some(baseline) = &baseline {
-            report.excuse(|finding, tried| baseline.has(finding, tried));
+        let (report, provenance) = run_checks(&mut service, baseline.as_ref(), flags).await?;
+        has_awaited_kubelet |= report.awaits_kubelet;
+        if !report.has_error() && std::mem::take(&mut has_awaited_kubelet) {
+            tokio::time::sleep(gate::KUBE_PROXY_START).await;
+            continue;
         }
         if !report.has_error() || Instant::now() >= deadline {
             break (report, provenance);
@@ -105,6 +108,7 @@ pub async fn run(mut service: Option<String>, flags: &Values) -> Result<(), Erro
 /// A bare name in `service` gets its namespace.
 async fn run_checks(
     service: &mut Option<String>,
+    baseline: Option<&Baseline>,
     flags: &Values,
 ) -> Result<(Report, String), Error> {
     let (mut report, mut sources) = (Report::default(), Sources::find(flags)?);
@@ -163,6 +167,9 @@ async fn run_checks(
         }
     }
     mtu::check(&context, service, &pods, &mut report);
+    if let Some(baseline) = baseline {
+        baseline.excuse(&mut report);
+    }
     if !flags.duration("wait").is_zero() {
         gate::check(&context, &mut report).await;
     }

@@ -54,6 +54,8 @@ pub struct Report {
     /// Whether any connection through a Service has worked, and whether any Service went untried.
     pub has_connected: bool,
     pub is_partial: bool,
+    /// Whether `--wait` has found that kubelet has not started yet.
+    pub awaits_kubelet: bool,
 }
 
 impl Report {
@@ -76,7 +78,7 @@ impl Report {
     }
 
     /// Makes a warning of each error that `is_old`.
-    pub fn excuse(&mut self, is_old: impl Fn(&Finding, &[Tried]) -> bool) {
+    pub fn excuse(&mut self, mut is_old: impl FnMut(&Finding, &[Tried]) -> bool) {
         for finding in self.findings.iter_mut().filter(|it| it.severity != Severity::Warning) {
             if is_old(finding, &self.tried) {
                 (finding.severity, self.is_partial) = (Severity::Warning, true);

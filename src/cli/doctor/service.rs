@@ -34,6 +34,10 @@ pub async fn check(
             format!("there is no Service {name} with a ClusterIP for this proxy to serve");
         return report.error(CHECK, problem, kubectl(name, "get service"));
     }
+    judge(name, ports, context, report).await;
+}
+
+fn warn_of_local_policy(name: &str, ports: &[Port], report: &mut Report) {
     let drops = |port: &&Port| {
         port.plan.is_external()
             && port.plan.verdict(port.plan.service.external_policy) == Verdict::Drop
@@ -53,7 +57,6 @@ pub async fn check(
             "send outside clients only to nodes with its pods, or use the policy Cluster",
         );
     }
-    judge(name, ports, context, report).await;
 }
 
 pub async fn check_all(
@@ -82,6 +85,7 @@ pub async fn check_all(
 async fn judge(name: &str, ports: Vec<Port<'_>>, context: &CheckContext, report: &mut Report) {
     let first = report.tried.len();
     report.service = Some(name.into());
+    warn_of_local_policy(name, &ports, report);
     for mut port in ports {
         port.untested.drain(..).for_each(|what| report.leave_untested(what));
         if Request::for_port(port.plan.port).is_some() {

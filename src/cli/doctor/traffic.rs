@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
 use model::net::Protocol;
-use model::{Candidate, Cluster, Locality, NodeConfig, PortPlan};
+use model::{Candidate, Cluster, Locality, NodeConfig, PortPlan, Verdict};
 
 use super::connection::{Connection, Request, describe_error};
 use super::{CheckContext, Report, Severity, pods};
@@ -96,6 +96,13 @@ async fn check_others(
         let family = node_config.family;
         report.leave_untested(format!(
             "{rest} more {family} ports of Services; `doctor --all` tries them"
+        ));
+    }
+    let is_dropped = |plan: &PortPlan| plan.verdict(plan.service.internal_policy) == Verdict::Drop;
+    if let Some(plan) = cluster.ports(node_config).find(is_dropped) {
+        report.leave_untested(format!(
+            "Services such as {}, which have internalTrafficPolicy Local and no endpoint on this node",
+            plan.name()
         ));
     }
     let (mut unanswered, mut from_pod) = (Vec::new(), Vec::new());
