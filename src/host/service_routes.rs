@@ -97,13 +97,19 @@ impl Edit<'_> {
         let Some(from) = from.map(|from| on_live_link(self.family, from)).transpose()? else {
             return Ok(());
         };
+        let mut outcome = Ok(());
         for ip in wanted {
             let is_outdated = self.installed.get(&ip).is_some_and(|old| *old != Some(from));
             if is_outdated || !self.is_covered(ip)? {
-                self.add(ip, from)?;
+                self.add(ip, from, is_outdated)?;
+                if matches!(routes::look_up(&mut self.netlink, ip)?, Route::Refusing(_)) {
+                    let cause =
+                        "a rule that comes before the table main refuses them; see `ip rule`";
+                    outcome = Err(io::Error::other(cause));
+                }
             }
         }
-        Ok(())
+        outcome
     }
 
     /// A blackhole route counts, since someone chose it for this address. `unreachable default` does
@@ -115,10 +121,9 @@ impl Edit<'_> {
         })
     }
 
-    fn add(&mut self, to: IpAddr, from: RouteSource) -> io::Result<()> {
-        let is_ours = self.installed.contains_key(&to);
+    fn add(&mut self, to: IpAddr, from: RouteSource, replaces: bool) -> io::Result<()> {
         let flags =
-            libc::NLM_F_CREATE | if is_ours { libc::NLM_F_REPLACE } else { libc::NLM_F_APPEND };
+            libc::NLM_F_CREATE | if replaces { libc::NLM_F_REPLACE } else { libc::NLM_F_APPEND };
         match self.netlink.send(libc::RTM_NEWROUTE, flags as u16, &self.message(to, Some(from))) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
             _ => self.installed.insert(to, Some(from)),

@@ -174,7 +174,7 @@ fn a_cluster_ip_stays_reachable_however_its_route_stops_being_usable() {
     sh("ip route del default; ip route del ::/0
         ip link add up0 up type veth peer name far0; ip link set far0 up
         ip address add 198.19.0.1/24 dev up0; ip address add fd00:19::1/64 dev up0 nodad");
-    let _proxy = lab.launch(Kind::Ours, &[]);
+    let proxy = lab.launch(Kind::Ours, &[]);
     let (trip, ours) = (lab.from(NODE1).to(web.cluster_ip()), || {
         sh("ip route show proto 201; ip -6 route show proto 201").matches("::a ").count()
             + sh("ip route show proto 201").matches("10.96.0.10 ").count()
@@ -227,6 +227,10 @@ fn a_cluster_ip_stays_reachable_however_its_route_stops_being_usable() {
     trip.comes_to_reach(B);
     sh("ip route flush proto 201; ip -6 route flush proto 201");
     trip.comes_to_reach(B);
+
+    // This is how a VPN blocks traffic while its tunnel is down. No route of ours can help.
+    in_both("$ip route add unreachable default table 77; $ip rule add lookup 77 priority 77");
+    proxy.comes_to_log("see `ip rule`");
 }
 
 #[test]
