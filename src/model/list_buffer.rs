@@ -86,9 +86,12 @@ impl ListBuffer {
     /// Services and slices take effect together. Only their first lists wait for the Node.
     fn commit(&mut self, cluster: &mut Cluster) {
         self.apply(&[Kind::Node], cluster);
-        self.apply(&[Kind::ServiceCidr], cluster);
         if self.has_listed(Kind::Node) || self.skips_node {
             self.apply(&SERVICES_AND_SLICES, cluster);
+        }
+        // New ranges have all rules written anew, which must not happen from a snapshot's Services.
+        if self.is_complete() {
+            self.apply(&[Kind::ServiceCidr], cluster);
         }
     }
 

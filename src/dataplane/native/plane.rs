@@ -373,7 +373,9 @@ impl<K: Kernel> DataPlane for Plane<K> {
             return Err(SyncError { fault, audit, partial_failed });
         }
         state.relies_on_adopted = commit.is_adopted;
-        if std::mem::take(&mut state.has_touched_affinity) {
+        // The run before may have stopped in the middle of pruning.
+        let is_first_write = !commit.is_adopted && state.sticky_endpoints.is_none();
+        if std::mem::take(&mut state.has_touched_affinity) || is_first_write {
             self.prune_sticky_clients(state);
         }
         commit.effects = effects.into_iter().collect();

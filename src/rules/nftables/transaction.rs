@@ -150,10 +150,15 @@ impl<'a> Transaction<'a> {
         }
         self.changes.extend(planner.missing_sets.first().map(|_| Change::Table));
         self.changes.extend(planner.missing_sets.iter().map(|set| Change::Set(*set)));
-        for (name, _) in
+        for (name, chain) in
             planner.installed_chains.iter().filter(|(_, it)| !it.is_right && it.users > 0)
         {
             self.ensure_chain(name, 0);
+            // A listing counts no users for a shared chain that is missing.
+            let is_missing = |shared: &&ChainName| !planner.installed_chains.contains_key(*shared);
+            if let Some(shared) = planner.shared_chain_of(name).filter(is_missing) {
+                self.ensure_chain(shared, chain.users.cast_signed());
+            }
         }
     }
 

@@ -21,8 +21,8 @@ use crate::threads;
 /// A batch of this many clients fits the smallest usual socket buffer, at three messages each.
 const CLIENTS_PER_BATCH: usize = 400;
 /// A listing skips elements while the kernel resizes the set, or collects expired ones. So it is
-/// repeated until it shows nothing left to do, at most this often.
-const MAX_PASSES: usize = 4;
+/// repeated until two in a row show nothing left to do, at most this often.
+const MAX_PASSES: usize = 6;
 /// The kernel counts time in ticks of up to this length.
 const TICK: Duration = Duration::from_millis(10);
 
@@ -96,13 +96,15 @@ fn with_timeout(client: StickyClient, timeout: u32) -> Option<StickyClient> {
 
 fn prune(writer: &mut Netlink, family: Family, requests: &[&Request]) -> io::Result<()> {
     let table = Table::new(family, TABLE);
+    let (mut clean_passes, mut listed) = (0, Ok(()));
     for _ in (0..MAX_PASSES).filter(|_| !requests.is_empty()) {
         let mut edits = Vec::new();
-        list(&mut Netlink::netfilter()?, table, &mut |client, listed_at| {
+        listed = list(&mut Netlink::netfilter()?, table, &mut |client, listed_at| {
             let new = pruned(client, listed_at, requests);
             edits.extend((new != Some(client)).then(|| (new.unwrap_or(client), new.is_some())));
-        })?;
-        if edits.is_empty() {
+        });
+        clean_passes = if listed.is_ok() && edits.is_empty() { clean_passes + 1 } else { 0 };
+        if clean_passes == 2 {
             break;
         }
         for some in edits.chunks(CLIENTS_PER_BATCH) {
@@ -119,7 +121,7 @@ fn prune(writer: &mut Netlink, family: Family, requests: &[&Request]) -> io::Res
             let _refusal = batch.send(writer, true)?;
         }
     }
-    Ok(())
+    listed
 }
 
 /// Calls `each` with every client, and about when the kernel read it.
