@@ -4,16 +4,21 @@ use std::time::{Duration, Instant};
 
 use model::source::{Cause, Failure, ROLE_FIX, ROLES_LOAD_WITHIN};
 
+use crate::timers;
+
 pub(crate) struct Freshness {
     /// Since when the objects may be out of date, and how old they already were then.
     stale: Option<(Instant, Duration)>,
     failure: Option<Failure>,
     refused_since: Option<Instant>,
+    /// Whether the server has been away since a watch was last open, and so may be starting.
+    was_away: bool,
 }
 
 impl Freshness {
     pub fn new(now: Instant) -> Freshness {
-        Freshness { stale: Some((now, Duration::ZERO)), failure: None, refused_since: None }
+        let stale = Some((now, Duration::ZERO));
+        Freshness { stale, failure: None, refused_since: None, was_away: false }
     }
 
     pub fn age(&self, now: Instant) -> Duration {
@@ -25,7 +30,7 @@ impl Freshness {
     }
 
     pub fn watching(&mut self) {
-        (self.stale, self.failure, self.refused_since) = (None, None, None);
+        *self = Freshness { stale: None, failure: None, refused_since: None, was_away: false };
     }
 
     pub fn watch_lost(&mut self, age: Duration, now: Instant) {
@@ -40,6 +45,7 @@ impl Freshness {
     pub fn failed(&mut self, failure: &Failure, now: Instant) {
         self.watch_lost(Duration::ZERO, now);
         self.refused_since = failure.cause.is_refusal().then(|| self.refused_since.unwrap_or(now));
+        self.was_away |= !failure.cause.is_refusal();
         self.failure = Some(failure.clone());
     }
 
@@ -59,8 +65,9 @@ impl Freshness {
     /// The last failure since a watch was open, with what to do about it.
     pub fn describe_failure(&self, now: Instant) -> Option<String> {
         let failure = self.failure.as_ref()?;
+        let patience = if self.was_away { timers::SERVER_STARTS_WITHIN } else { ROLES_LOAD_WITHIN };
         Some(match failure.cause {
-            Cause::Forbidden if self.is_refused_for(ROLES_LOAD_WITHIN, now) => {
+            Cause::Forbidden if self.is_refused_for(patience, now) => {
                 format!("{failure}; {ROLE_FIX}")
             }
             Cause::Forbidden => {

@@ -45,6 +45,8 @@ pub const FIRST_LIST: Duration = seconds(10);
 pub const LATE_NODE: Duration = seconds(2);
 /// `doctor` gives a new process this long to finish its start, and only then judges it.
 pub const STARTS_WITHIN: Duration = seconds(5);
+/// A server that has been away may forbid everything for this long, as k3s does on a slow board.
+pub const SERVER_STARTS_WITHIN: Duration = seconds(60);
 /// Refused credentials count against health only after this long, which a rotation never takes.
 pub const CREDENTIAL_GRACE: Duration = seconds(120);
 /// Changes are saved no more often than this, because SD cards wear out.

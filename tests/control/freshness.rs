@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use model::objects::Kind::{self, Node, Service, Slice};
-use model::source::{Cause, Update};
+use model::source::{Cause, ROLE_FIX, Update};
 
 use super::{at, settings, step};
 use crate::source::Source;
@@ -74,5 +74,21 @@ fn without_a_node_the_first_services_wait_two_seconds_for_a_slow_disk() {
     for (now, origin) in [(2.0, Origin::Nowhere), (2.2, Origin::Live)] {
         after(&mut source, now, vec![]);
         assert_eq!(source.origin, origin, "at {now}");
+    }
+}
+
+#[test]
+fn a_server_that_has_been_away_gets_a_minute_before_the_role_is_blamed() {
+    let away = vec![Update::Failed(Service, Cause::Unreachable.because("refused"))];
+    for (before, blamed_from) in [(vec![], 110.0), (away, 160.0)] {
+        let mut source = Source::new(&settings(), at(0.0));
+        after(&mut source, 1.0, listed(&Kind::WATCHED));
+        after(&mut source, 99.0, before);
+        for now in [100.0, 109.0, 110.0, 159.0, 160.0] {
+            after(&mut source, now, forbidden(Service));
+            let mut problems = Vec::new();
+            source.problems(&settings(), at(now), &mut problems);
+            assert_eq!(problems[0].message.contains(ROLE_FIX), now >= blamed_from, "at {now}");
+        }
     }
 }
