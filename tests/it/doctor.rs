@@ -1,5 +1,8 @@
 //! `doctor` and `explain`, with each fault staged.
 
+use std::io::{BufRead, BufReader, Write};
+
+use lab::api_server::{CLUSTER, POWERLESS_TOKEN};
 use lab::wrappers::{FLAG, Wrappers};
 use lab::*;
 use serde_json::{Value, json};
@@ -290,6 +293,28 @@ fn the_wait_fails_while_the_distribution_or_the_node_is_down() {
     eventually("the Node", || {
         lab.command(&["doctor", "--wait=1ms"]).stdout.contains("node1 is not Ready")
     });
+}
+
+#[test]
+fn a_refusal_is_blamed_on_the_role_only_if_the_server_is_ready() {
+    let lab = Lab::new(crate::BINARY, Backend::Nft);
+    replace_file(KUBECONFIG, pki::kubeconfig(CLUSTER, &format!("token: {POWERLESS_TOKEN}")));
+    let starting = std::net::TcpListener::bind("127.0.0.1:8080").unwrap();
+    std::thread::spawn(move || {
+        for mut client in starting.incoming().flatten() {
+            BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
+            let _client_may_be_gone = client.write_all(
+                b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: 0\r\n\r\n",
+            );
+        }
+    });
+    for (flag, value, fix) in [
+        ("--kubeconfig", KUBECONFIG, "system:node-proxier"),
+        ("--master", "http://127.0.0.1:8080", "wait until the API server is ready"),
+    ] {
+        let report = lab.command(&["doctor", flag, value]);
+        assert!(report.code == 1 && report.stdout.contains(fix), "{report:?}");
+    }
 }
 
 #[test]

@@ -41,7 +41,7 @@ pub fn read_source(sources: &Sources, has_other_proxy: bool, report: &mut Report
     if let Err(failure) = &read {
         let may_pass = is_served && !failure.cause.is_refusal();
         let severity = if may_pass { Severity::Warning } else { Severity::LatentError };
-        report.add(severity, "api", failure, fix_for(failure));
+        report.add(severity, "api", failure, fix_for(failure, sources));
     }
     for (reason, message) in running.iter().filter(|_| read.is_ok()).flat_map(|it| it.problems()) {
         match reason {
@@ -90,23 +90,39 @@ fn clock_skew(Sources { settings, .. }: &Sources) -> Option<f64> {
     Some((server_time - clock::now()).abs())
 }
 
-fn fix_for(failure: &Failure) -> &'static str {
-    match failure.cause {
+/// Anyone may ask whether the server is ready, unless it has not loaded its roles yet.
+fn is_server_ready(Sources { settings, .. }: &Sources) -> bool {
+    let session = Client::new(Location::of(settings)).session(Duration::from_secs(5));
+    session.and_then(|session| session.get("/readyz")).is_ok()
+}
+
+/// A command that asks the API server with the proxy's credentials.
+fn kubectl(arguments: &str, Sources { settings, .. }: &Sources) -> String {
+    match &settings.kubeconfig {
+        Some(path) => format!("kubectl {arguments} --kubeconfig {}", path.display()),
+        None => format!("kubectl {arguments}"),
+    }
+}
+
+fn fix_for(failure: &Failure, sources: &Sources) -> String {
+    let fix = match failure.cause {
         Cause::NoKubeconfig | Cause::BadFile => {
             "put a valid file there, or name another in /etc/default/edge-kube-proxy"
         }
         Cause::Refused => {
             "make a new kubeconfig with edge-kube-proxy-kubeconfig, which also binds the role"
         }
-        Cause::Forbidden => ROLE_FIX,
+        Cause::Forbidden if is_server_ready(sources) => ROLE_FIX,
+        Cause::Forbidden => "wait until the API server is ready; it forbids everything at first",
         Cause::OutOfDate => SET_CLOCK,
         Cause::Untrusted => "put the cluster's current CA and server name in the kubeconfig",
         Cause::Unreachable
         | Cause::Unanswered
         | Cause::Status(..)
         | Cause::Truncated
-        | Cause::BadReply => "kubectl get --raw /readyz --kubeconfig KUBECONFIG",
-    }
+        | Cause::BadReply => return kubectl("get --raw /readyz", sources),
+    };
+    fix.into()
 }
 
 pub fn check(context: &CheckContext, report: &mut Report) {
@@ -167,7 +183,7 @@ pub fn check(context: &CheckContext, report: &mut Report) {
     }
     for (object, warning) in cluster.warnings() {
         let fix = match is_unread_node(&object) && settings.from_file.is_none() {
-            true => format!("kubectl get node {name} --kubeconfig KUBECONFIG"),
+            true => kubectl(&format!("get node {name}"), &context.sources),
             false => "mend or delete the object".into(),
         };
         report.warning("object", format!("{object}: {warning}"), fix);

@@ -133,7 +133,7 @@ async fn lacks_its_tools(context: &CheckContext, in_use: Option<Engine>) -> bool
 }
 
 fn report_standby(other_proxy: &str, report: &mut Report) {
-    let fix = "to switch, stop kube-proxy on this node; docs/install.md says how";
+    let fix = "to switch, turn kube-proxy off as docs/install.md says";
     let problem = format!("{other_proxy}, so edge-kube-proxy writes no rules");
     report.warning("other-proxy", problem, fix);
 }

@@ -54,6 +54,8 @@ pub struct Report {
     /// Whether any connection through a Service has worked, and whether any Service went untried.
     pub has_connected: bool,
     pub is_partial: bool,
+    /// Whether our settings were compared with those of a running kube-proxy, and serve the same.
+    pub has_kube_proxys_settings: bool,
     /// Whether `--wait` has found that kubelet has not started yet.
     pub awaits_kubelet: bool,
 }
@@ -151,6 +153,10 @@ impl Report {
             if let Some(more @ 1..) = group.len().checked_sub(MAX_SHOWN_PER_CHECK) {
                 paragraphs[2] += &format!("         and {more} more like it; --json shows all\n");
             }
+        }
+        if self.has_kube_proxys_settings {
+            paragraphs
+                .push("Our settings serve the same as those of the running kube-proxy.\n".into());
         }
         let note = |what| paint(Colour::Yellow, &format!("Not tested: {what}.")) + "\n";
         paragraphs.extend([self.untested.iter().map(note).collect(), self.verdict(service) + "\n"]);

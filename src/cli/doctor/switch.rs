@@ -55,9 +55,11 @@ pub async fn check(context: &CheckContext, host: &Host, report: &mut Report) {
         theirs.settings.node_name = ours.node_name.clone();
     }
     let their_config = |family| NodeConfig::new(family, &theirs, cluster, host);
+    report.has_kube_proxys_settings = true;
     for (flag, severity, differs) in COMPARED {
         if context.families_in_use().any(|it| differs(&context.node_configs[it], &their_config(it)))
         {
+            report.has_kube_proxys_settings = false;
             let detects_alike = ours.traffic.pod_detection == theirs.traffic.pod_detection;
             let flag =
                 if flag == "cluster-cidr" && !detects_alike { "detect-local-mode" } else { flag };
