@@ -3,6 +3,7 @@
 use lab::*;
 
 const SETTINGS: &str = "/etc/default/edge-kube-proxy";
+const SAME_SETTINGS: &str = "Our settings serve the same";
 /// The command is laid out as k3s's installer writes it.
 const K3S_UNIT: &str = "[Service]\nExecStart=/usr/local/bin/k3s \\\n    ROLE \\\n\t'--data-dir' \\\n\t'/run/lab/data' \\\n\t'--kube-proxy-arg=masquerade-all=true' \\\n";
 
@@ -152,6 +153,7 @@ fn a_running_kube_proxys_settings_are_taken_over_and_doctor_compares_them() {
         "family: default/half-open",
     ];
     assert!(report.code == 1 && said.iter().all(|it| report.stdout.contains(it)), "{report:?}");
+    assert!(!report.stdout.contains(SAME_SETTINGS), "{report:?}");
     drop(proxy);
 
     install_package();
@@ -160,7 +162,11 @@ fn a_running_kube_proxys_settings_are_taken_over_and_doctor_compares_them() {
     assert!(flags.contains(CLUSTER_CIDR) && flags.contains("--hostname-override=node1"), "{flags}");
     let proxy = lab.launch(Kind::Ours, &Vec::from_iter(flags.split(' ')));
     proxy.comes_to_log("standby");
-    assert!(lab.command(&["doctor"]).ok().contains("default/half-open"));
+    let report = lab.command(&["doctor"]).ok();
+    assert!(report.contains("default/half-open") && report.contains(SAME_SETTINGS), "{report}");
+    assert!(lab.command(&["setup"]).ok().contains("kubectl label node node1"));
     kube_proxy.stop();
-    assert!(lab.command(&["setup"]).ok().contains("No file needs a change"));
+    proxy.comes_to_log("rules are in force");
+    let shown = lab.command(&["setup"]).ok();
+    assert!(shown.contains("No file needs a change") && !shown.contains("kubectl"), "{shown}");
 }

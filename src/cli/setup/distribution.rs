@@ -13,6 +13,7 @@ use crate::api::x509::Certificate;
 use crate::cli::{Error, environment};
 use crate::config::{Invocation, Values, kube_proxy};
 
+pub const GATE: &str = "sudo edge-kube-proxy doctor --wait 60s";
 const MICROK8S: &str = "/var/snap/microk8s/current";
 const K0S: &str = "/var/lib/k0s";
 const KUBELET_CONF: &str = "/etc/kubernetes/kubelet.conf";
@@ -144,6 +145,11 @@ impl Distribution {
         }
     }
 
+    /// Whether kube-proxy is known to be turned on, although it may not be running now.
+    pub fn is_set_to_run_kube_proxy(&self) -> bool {
+        matches!(self, Distribution::Rancher(it) if it.is_server && !it.disables_kube_proxy())
+    }
+
     /// `turns_off` is whether this run writes the file that disables kube-proxy.
     pub fn remaining_steps(&self, node: &str, turns_off: bool) -> Vec<String> {
         let switch = match self {
@@ -158,8 +164,8 @@ impl Distribution {
             ],
         };
         let check = "Check that a switch would change nothing: sudo edge-kube-proxy doctor";
-        let wait = "Check that this node has switched: sudo edge-kube-proxy doctor --wait 60s";
-        [vec![check.into()], switch, vec![wait.into()]].concat()
+        let wait = format!("Check that this node has switched: {GATE}");
+        [vec![check.into()], switch, vec![wait]].concat()
     }
 }
 

@@ -11,7 +11,8 @@ use super::terminal::{self, Colour};
 use super::{Error, environment};
 use crate::config::{Config, Values};
 use crate::host::systemctl;
-use distribution::Distribution;
+use crate::status::socket;
+use distribution::{Distribution, GATE};
 use files::{File, Saved};
 use found::Found;
 
@@ -48,6 +49,7 @@ pub async fn run(settings: &Config, flags: &Values) -> Result<(), Error> {
         files.insert(0, File::backup()?);
     }
     let turns_off = flags.switch("disable-kube-proxy");
+    let was_serving = matches!(socket::ask(), Ok(Some((proxy, _))) if proxy.standby.is_none());
     let off_switch = turns_off.then(|| distribution.file_that_disables_kube_proxy());
     let off_switch = off_switch.transpose()?.filter(File::differs);
 
@@ -61,6 +63,11 @@ pub async fn run(settings: &Config, flags: &Values) -> Result<(), Error> {
     }
     // This comes last, so that a service that fails to start cannot leave the node without a proxy.
     off_switch.iter().try_for_each(|file| write(file, is_dry_run))?;
+    if was_serving && !turns_off && !distribution.is_set_to_run_kube_proxy() {
+        return terminal::print(&format!(
+            "\nedge-kube-proxy serves this node already. To check it: {GATE}\n"
+        ));
+    }
     let steps = distribution.remaining_steps(found.values.text("hostname-override"), turns_off);
     let numbered = (1..).zip(steps).map(|(number, step)| format!("{number}. {step}\n"));
     terminal::print(&format!("\nWhat is left to do:\n{}", String::from_iter(numbered)))

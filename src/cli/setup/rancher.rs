@@ -98,10 +98,13 @@ impl Rancher {
         File { path: self.drop_ins.join("zz-edge-kube-proxy.yaml"), text, is_secret: false }
     }
 
+    pub fn disables_kube_proxy(&self) -> bool {
+        self.option(DISABLE).last().and_then(document::parse_switch) == Some(true)
+    }
+
     pub fn remaining_steps(&self, turns_off: bool) -> Vec<String> {
         let (name, server) = (self.name, if self.name == "k3s" { "k3s" } else { "rke2-server" });
-        let is_off =
-            turns_off || self.option(DISABLE).last().and_then(document::parse_switch) == Some(true);
+        let is_off = turns_off || self.disables_kube_proxy();
         let turn_off = "Once setup has run on every node, run this on each server: sudo edge-kube-proxy setup --disable-kube-proxy";
         let restart = format!(
             "If kube-proxy still runs, restart each server and then each agent: sudo systemctl restart {server} (or {name}-agent)"
