@@ -138,9 +138,9 @@ fn without_the_tools_old_rules_go_and_a_firewall_only_earns_a_warning() {
     lab.start(Kind::KubeProxy, &[]).stop();
     let proxy = lab.start(Kind::Ours, &[NO_TOOLS]);
     lab.deploy(web.clone().on([Y]));
+    eventually("the old rules to go", || !Backend::BOTH.into_iter().any(Backend::has_proxy_rules));
     lab.from(OUTSIDE).to(web.node_port()).reaches([Y]).is_masqueraded();
     lab.from(NODE1).to(web.cluster_ip()).reaches([Y]);
-    eventually("the old rules to go", || !Backend::BOTH.into_iter().any(Backend::has_proxy_rules));
 
     sh("iptables -w -P FORWARD DROP");
     let problems =
