@@ -49,7 +49,7 @@ fn upgrade_from(lab: &Lab, release: &str) {
             "it rewrote rules"
         ),
     }
-    assert!(lab.rules() == rules, "the rules are not those of a fresh start");
+    eventually("the rules of a fresh start", || lab.rules() == rules);
     assert_eq!(homes(), first_homes);
     proxy.stop();
     load.lost_nothing();
@@ -59,8 +59,12 @@ fn upgrade_from(lab: &Lab, release: &str) {
     lab.flush();
     let proxy = lab.launch(Kind::Ours, &[]);
     proxy.comes_to_log("serving from a snapshot");
-    eventually("the same rules", || lab.rules() == rules);
+    // No release has saved ServiceCIDRs, so their chains come only with the API server.
+    let mut stored = rules.clone();
+    stored.retain(|rule| !rule.contains("chain edge-unallocated-"));
+    eventually("the same rules", || lab.rules() == stored);
     sh("ip link set api0 up");
+    eventually("all rules", || lab.rules() == rules);
 }
 
 /// The snapshot may be older than the rules, so it must not replace them, even to move them.
