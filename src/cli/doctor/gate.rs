@@ -7,11 +7,12 @@ use std::time::Duration;
 use control::Origin;
 
 use super::{CheckContext, Report};
+use crate::cli::setup::Distribution;
 use crate::host::{systemctl, tcp_listeners};
 
 const CHECK: &str = "wait";
 /// k3s starts its kube-proxy along with kubelet. If that is still turned on, it shows within this time.
-pub const KUBE_PROXY_START: Duration = Duration::from_secs(10);
+pub const KUBE_PROXY_START: Duration = Duration::from_secs(20);
 /// kubelet's health port and its API.
 const KUBELET_PORTS: [u16; 2] = [10248, 10250];
 /// The units that run kubelet, in each distribution.
@@ -25,6 +26,12 @@ const UNITS: [&str; 8] = [
     "k0scontroller.service",
     "snap.microk8s.daemon-kubelite.service",
 ];
+
+/// Whether this is a k3s or RKE2 server whose files leave kube-proxy on. Such a server reports its own
+/// start before that of kube-proxy.
+pub fn is_kube_proxy_on() -> bool {
+    Distribution::find().is_ok_and(|(distribution, _)| distribution.is_set_to_run_kube_proxy())
+}
 
 pub async fn check(context: &CheckContext, report: &mut Report) {
     let mut fail = |what: &str, fix: &str| {
@@ -45,6 +52,7 @@ pub async fn check(context: &CheckContext, report: &mut Report) {
             Some((format!("{unit} runs, but its kubelet has not started"), unit))
         }
         "active" => None,
+        "activating" => Some((format!("{unit} has not finished starting, or keeps failing"), unit)),
         _ => Some((format!("{unit} is not running; its state is {state}"), unit)),
     });
     if let Some((what, unit)) = &down {

@@ -85,11 +85,11 @@ pub async fn run(mut service: Option<String>, flags: &Values) -> Result<(), Erro
     }
     let baseline = flags.path("baseline").map(|path| Baseline::read(&path)).transpose()?;
     let deadline = Instant::now() + flags.duration("wait");
-    let mut has_awaited_kubelet = false;
+    let mut may_start_kube_proxy = !flags.duration("wait").is_zero() && gate::is_kube_proxy_on();
     let (report, provenance) = loop {
         let (report, provenance) = run_checks(&mut service, baseline.as_ref(), flags).await?;
-        has_awaited_kubelet |= report.awaits_kubelet;
-        if !report.has_error() && std::mem::take(&mut has_awaited_kubelet) {
+        may_start_kube_proxy |= report.awaits_kubelet;
+        if !report.has_error() && std::mem::take(&mut may_start_kube_proxy) {
             tokio::time::sleep(gate::KUBE_PROXY_START).await;
             continue;
         }

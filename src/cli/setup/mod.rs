@@ -12,7 +12,8 @@ use super::{Error, environment};
 use crate::config::{Config, Values};
 use crate::host::systemctl;
 use crate::status::socket;
-use distribution::{Distribution, GATE};
+pub use distribution::Distribution;
+use distribution::GATE;
 use files::{File, Saved};
 use found::Found;
 
