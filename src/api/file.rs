@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use model::Sort;
 use model::objects::{Kind, Name, Object, Slice};
 use model::source::{Cause, Content, Failure, Item, Update};
 
@@ -151,7 +152,7 @@ fn files_at(path: &Path) -> std::io::Result<Vec<PathBuf>> {
             files.push(entry.path());
         }
     }
-    files.sort_unstable();
+    files.order();
     Ok(files)
 }
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use model::Sort;
 use model::objects::Kind;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -52,7 +53,7 @@ impl Resource {
         }
         let letters = |text: &str| {
             let mut letters = text.to_ascii_lowercase().into_bytes();
-            letters.sort_unstable();
+            letters.order();
             letters
         };
         let is_near = |name| edit_distance(kind, name) <= 1 || letters(kind) == letters(name);

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use control::{Origin, Reason};
 use model::net::{Family, PerFamily, Protocol};
-use model::{Cluster, NodeConfig, PortPlan, roughly};
+use model::{Cluster, NodeConfig, PortPlan, Sort, roughly};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -37,7 +37,7 @@ pub fn run(flags: &Values) -> Result<(), Error> {
     let ports = flags.switch("services").then(|| {
         let plans = configs.0.iter().flat_map(|node_config| cluster.ports(node_config));
         let mut ports = Vec::from_iter(plans.map(|plan| Port::of(&plan)));
-        ports.sort_by(|a, b| a.service.cmp(&b.service));
+        ports.order_by(|a, b| a.service.cmp(&b.service));
         ports
     });
     let overview = Overview { sources: &sources, proxy, cluster: &cluster };

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use ipnet::IpNet;
+use model::Sort;
 use model::failover::PodAddress;
 use model::objects::PodId;
 use serde_json::Value;
@@ -30,7 +31,7 @@ pub fn read(node_name: &str) -> Vec<PodAddress> {
         let entry: Value = serde_json::from_str(&text).unwrap_or_default();
         addresses.extend(addresses_in(&entry, node_name).into_iter().flatten());
     }
-    addresses.sort_unstable();
+    addresses.order();
     addresses
 }
 

@@ -19,6 +19,7 @@ mod policy_rule;
 mod port;
 mod reduction;
 pub mod settings;
+mod sort;
 pub mod source;
 mod wording;
 
@@ -36,4 +37,5 @@ pub use node_config::{Host, HostAddress, NodeConfig, NodePortsOn, Pods, RouteSou
 pub use policy_rule::{Clients, PolicyRule};
 pub use port::{Candidate, Locality, PortPlan, Verdict};
 pub use reduction::{Reduction, SavedPlans};
+pub use sort::Sort;
 pub use wording::roughly;

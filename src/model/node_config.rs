@@ -6,10 +6,10 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::Cluster;
 use crate::net::{Family, PerFamily};
 use crate::objects::{Name, Node};
 use crate::settings::{NodePortAddresses, PodDetection, Settings};
+use crate::{Cluster, Sort};
 
 /// This machine's addresses and sysctls, as the kernel reports them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -82,7 +82,7 @@ impl NodeConfig {
         let addresses = || host.addresses.iter().filter(|address| family.holds(address.net.addr()));
         let mut local_ips: Vec<IpAddr> =
             addresses().map(|address| address.net.addr()).filter(|ip| !ip.is_loopback()).collect();
-        local_ips.sort_unstable();
+        local_ips.order();
         local_ips.dedup();
 
         let cluster_cidr = in_family(&traffic.cluster_cidrs);

@@ -6,6 +6,7 @@ use ipnet::IpNet;
 
 use super::choice::{Standing, choose};
 use super::{Cluster, NodeConfig};
+use crate::Sort;
 use crate::failover::{Fact, Finding, Symptom, facts_about};
 use crate::net::Protocol;
 use crate::objects::{Endpoint, Policy, Service, ServicePort};
@@ -144,7 +145,7 @@ fn endpoints_by_port<'a>(cluster: &'a Cluster, service: &str) -> Vec<PortEndpoin
             by_port.push(((&*port.name, port.protocol), port.port, &*group.endpoints));
         }
     }
-    by_port.sort_by_key(|(key, ..)| *key);
+    by_port.order_by_key(|(key, ..)| *key);
     by_port
 }
 
@@ -180,7 +181,7 @@ fn candidates<'a>(
         }
     }
     // An endpoint that moves between slices appears in both. The more usable entry is kept.
-    candidates.sort_by_key(|b| {
+    candidates.order_by_key(|b| {
         (b.address, b.standing.is_reassigned, b.endpoint.terminating, b.locality, !b.endpoint.ready)
     });
     candidates.dedup_by_key(|candidate| candidate.address);

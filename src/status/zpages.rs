@@ -1,5 +1,7 @@
 //! `/statusz` and `/flagz`, laid out as kube-proxy's are.
 
+use model::Sort;
+
 use super::Status;
 use crate::clock;
 use crate::config::table::{Role, SETTINGS};
@@ -26,7 +28,7 @@ pub fn statusz(status: &Status) -> String {
 pub fn flagz(status: &Status) -> String {
     let of_proxy = SETTINGS.iter().filter(|it| !matches!(it.role, Role::For(_) | Role::Removed));
     let mut flags = Vec::from_iter(of_proxy.map(|it| it.flag).filter(|flag| !flag.is_empty()));
-    flags.sort_unstable();
+    flags.order();
     let line = |flag| {
         let value = status.config.values.text(flag);
         // A URL may hold a password.

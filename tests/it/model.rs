@@ -184,3 +184,15 @@ fn addresses_are_read_as_kubernetes_reads_them() {
     assert_eq!(parse_cidr("::ffff:192.0.2.9/120"), "192.0.2.0/24".parse().ok());
     assert_eq!(parse_cidr("::ffff:192.0.2.9/24"), "::/24".parse().ok());
 }
+
+#[test]
+fn slices_are_ordered_as_by_the_standard_librarys_stable_sort() {
+    let mut random = lab::random::Random::new(1);
+    for length in 0..200 {
+        let mut items = Vec::from_iter((0..length).map(|place| (random.below(20), place)));
+        let mut expected = items.clone();
+        expected.sort_by_key(|(key, _)| *key);
+        items.order_by_key(|(key, _)| *key);
+        assert_eq!(items, expected);
+    }
+}

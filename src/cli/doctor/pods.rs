@@ -5,6 +5,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
+use model::Sort;
 use model::net::Family;
 
 use super::connection::{self, Connection, Pod, Request};
@@ -45,7 +46,7 @@ pub fn find(context: &CheckContext, report: &mut Report) -> Vec<PodNamespace> {
 pub fn check_links(pods: &[PodNamespace], report: &mut Report) {
     let mut bridges: Vec<_> =
         pods.iter().flat_map(|pod| &pod.bridge).filter(|it| !it.is_up).collect();
-    bridges.sort_unstable_by_key(|bridge| bridge.index);
+    bridges.order_by_key(|bridge| bridge.index);
     bridges.dedup_by_key(|bridge| bridge.index);
     for bridge in bridges {
         let problem =

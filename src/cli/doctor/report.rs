@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use model::Sort;
 use serde::Serialize;
 
 use crate::cli::terminal::{self, Colour, paint};
@@ -87,7 +88,7 @@ impl Report {
                 finding.problem.insert_str(0, "as in the baseline, ");
             }
         }
-        self.findings.sort_by_key(|finding| finding.severity);
+        self.findings.order_by_key(|finding| finding.severity);
     }
 
     /// Notes Services that the verdict does not cover.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fs::DirEntry;
 use std::path::{Path, PathBuf};
 
+use model::Sort;
 use serde_json::Value;
 
 use super::distribution::{kube_proxy_flags, set_pod_range};
@@ -159,7 +160,7 @@ fn read_config(config: &Path, drop_ins: &Path) -> Result<Options, Error> {
     let mut paths =
         Vec::from_iter(drop_ins.read_dir().into_iter().flatten().flatten().map(|it| it.path()));
     paths.retain(|path| path.extension().is_some_and(|it| it == "yaml" || it == "yml"));
-    paths.sort_unstable();
+    paths.order();
     let mut options = Options::new();
     for path in [config.to_owned()].into_iter().chain(paths) {
         let fields = match document::to_mapping(&read_if_present(&path)?.unwrap_or_default()) {

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::time::Instant;
 
+use model::Sort;
 use model::failover::{Memo, NextHop, Reply, RoundResult, Sighting, Symptom};
 use model::net::Protocol;
 use model::objects::short_hash;
@@ -242,7 +243,7 @@ impl Health {
     /// while it fails, and all others on its node that did answer have gone silent.
     fn judge_nodes(&mut self, now: Instant) {
         let mut nodes = Vec::from_iter(self.records.iter().filter_map(|it| it.out().and(it.node)));
-        nodes.sort_unstable();
+        nodes.order();
         nodes.dedup();
         for node in nodes {
             let is_there = |record: &Record| record.node == Some(node) && record.is_in_use();
@@ -300,7 +301,7 @@ impl Health {
             let next = record.next_round().filter(|(_, at)| at.is_none_or(|at| timers.is_due(at)));
             due.extend(next.map(|(purpose, at)| (purpose, at, index)));
         }
-        due.sort_unstable();
+        due.order();
         for (purpose, _, index) in due {
             if running[purpose as usize] < MAX_ROUNDS[purpose as usize] {
                 running[purpose as usize] += 1;

@@ -6,9 +6,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use model::Cluster;
 use model::failover::Held;
 use model::objects::{Endpoint, Readiness, Slice};
+use model::{Cluster, Sort};
 
 use super::{Contact, Inputs};
 use crate::step::Step;
@@ -149,7 +149,7 @@ impl Outage {
             let old = &self.slices[self.slices.partition_point(|it| it.service < *service)..];
             let old = &old[..old.partition_point(|it| it.service == *service)];
             let mut before = Vec::from_iter(endpoints(old).map(|it| (it.ip, it.pod, it.ready)));
-            before.sort_unstable();
+            before.order();
             let was = |it: &Endpoint, ready| before.binary_search(&(it.ip, it.pod, ready)).is_ok();
             let was_usable = |it: &Endpoint| was(it, true) || is_among(&self.held, service, it);
             // A standby has been promoted, so the old primary must get nothing more.
@@ -161,7 +161,7 @@ impl Outage {
                 Some(Held { service: service.clone(), ip: it.ip, pod: it.pod, is_local })
             }));
         }
-        held.sort_unstable();
+        held.order();
         held.dedup();
         held
     }

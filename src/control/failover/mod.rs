@@ -13,9 +13,9 @@ mod targets;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use model::Cluster;
 use model::failover::{Fact, Finding, Memo, NextHop, PodAddress, RoundResult, Sighting, Symptom};
 use model::net::Protocol;
+use model::{Cluster, Sort};
 
 use crate::job::Job;
 use crate::step::Step;
@@ -270,7 +270,7 @@ fn findings(targets: &Targets, health: &Health, since: Instant) -> Vec<FindingEn
     if health.has_verdicts() {
         targets.for_each(&mut judge);
     }
-    entries.sort_unstable_by(|a, b| (&a.finding, &a.service).cmp(&(&b.finding, &b.service)));
+    entries.order_by(|a, b| (&a.finding, &a.service).cmp(&(&b.finding, &b.service)));
     entries.dedup_by(|a, b| a.finding == b.finding);
     entries
 }

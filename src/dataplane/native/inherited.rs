@@ -5,9 +5,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use model::PortPlan;
 use model::net::Family;
 use model::objects::Policy;
+use model::{PortPlan, Sort};
 use rules::iptables::chains_of;
 use rules::nftables::{released_sticky_id, sticky_id};
 
@@ -47,7 +47,7 @@ impl StickyPort {
                 entries.push((client, Reverse(at), *id));
             }
         }
-        entries.sort_unstable();
+        entries.order();
         entries.dedup_by_key(|(client, ..)| *client);
         let timeout = self.seconds * 1000;
         let client = |(address, _, id)| StickyClient { address, id, timeout, expires_in: timeout };

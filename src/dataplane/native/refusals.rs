@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use model::firewall::{Context, Fault, Refusal, Rejection};
 use model::objects::Name;
-use model::{Effects, PortPlan, Reduction, SavedPlans};
+use model::{Effects, PortPlan, Reduction, SavedPlans, Sort};
 use rules::nftables::{TablePlanner, Task};
 
 #[derive(Default)]
@@ -81,7 +81,7 @@ impl Refusals {
             };
         }
         let mut refused = Vec::from_iter(self.refused.values().cloned());
-        refused.sort_unstable_by(|a, b| a.service.cmp(&b.service));
+        refused.order_by(|a, b| a.service.cmp(&b.service));
         refused
     }
 }

@@ -4,6 +4,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fmt::Write;
 
+use model::Sort;
 use model::firewall::Removal;
 
 use super::listing::{ListedChain, OLD_TRIAL, SHARED_WITH_KUBELET, SharedRule, TableListing};
@@ -179,7 +180,7 @@ fn keep_one_of_each(hooks: &[&Hook], listed: &TableListing, edit: &mut Edit) {
         }
     }
     // Insert from the bottom up, so that no insertion shifts the position of a later one.
-    insertions.sort_by_key(|(position, _)| std::cmp::Reverse(*position));
+    insertions.order_by_key(|(position, _)| std::cmp::Reverse(*position));
     for (position, hook) in insertions {
         edit.insert_rule(hook.chain, position, &hook.rule);
     }

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use model::kernel::Feature;
 use model::net::Protocol;
 use model::objects::Policy;
-use model::{Candidate, Clients, Frontend, Pods, PolicyRule, PortPlan, Precedence, Verdict};
+use model::{Candidate, Clients, Frontend, Pods, PolicyRule, PortPlan, Precedence, Sort, Verdict};
 
 use super::buckets::{self, BucketChain, IsInUse};
 use super::chain::Hash;
@@ -38,7 +38,7 @@ impl ServiceRules {
             PortRules { context, plan, hash, chains, claims, bucket_chains }.write();
         }
         claims.retain(|claim| skeleton::has_table(context, claim.tree.0));
-        claims.sort_unstable();
+        claims.order();
         claims.dedup();
         let (chains, bucket_chains) = (chains.into_iter().collect(), by_bucket.into());
         ServiceRules { chains, claims: claims.into(), bucket_chains }

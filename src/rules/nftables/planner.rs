@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 
 use model::firewall::{Context, Damage};
 use model::objects::Name;
-use model::{Cluster, PortPlan, Precedence};
+use model::{Cluster, PortPlan, Precedence, Sort};
 use strum::IntoEnumIterator;
 
 use super::transaction::ChainStates;
@@ -95,7 +95,7 @@ impl TablePlanner {
     pub fn set(&mut self, context: &Context, owner: &Name, ports: &[PortPlan]) {
         let mut desired = service::desired(context, ports, &mut self.chains);
         // If the Service wants one key twice, only its first entry can ever win.
-        desired.sort_unstable();
+        desired.order();
         desired.dedup_by_key(|(key, ..)| *key);
         let keys: Box<[Key]> = desired.iter().map(|(key, ..)| *key).collect();
         let old_keys = match keys.is_empty() {
@@ -214,7 +214,7 @@ impl TablePlanner {
         let mut values = Vec::from_iter(installed.iter().filter(is_left).cloned());
         if stage == Stage::Switch && !values.is_empty() {
             values.extend_from_slice(desired);
-            values.sort_unstable();
+            values.order();
             self.pending.insert(*key, Pending { installed: values.into(), cause });
         }
     }
@@ -285,7 +285,7 @@ impl TablePlanner {
     }
 
     fn compare_elements(&mut self, mut elements: Vec<(Key, ElementValue)>) -> Damage {
-        elements.sort_unstable();
+        elements.order();
         // A long listing can repeat an element.
         elements.dedup();
         let (TablePlanner { desired, pending, no_values, .. }, mut damage) = (self, Damage::None);
@@ -355,7 +355,7 @@ impl TablePlanner {
             _ => None,
         };
         let mut endpoints = Vec::from_iter(terms.filter_map(endpoint));
-        endpoints.sort_unstable();
+        endpoints.order();
         endpoints.dedup();
         endpoints
     }

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use model::firewall::{Context, LocalAddresses};
 use model::net::{self, Family};
 use model::objects::Policy;
-use model::{Clients, Frontend, NodeConfig, Pods, PolicyRule, PortPlan, Precedence, Verdict};
+use model::{Clients, Frontend, NodeConfig, Pods, PolicyRule, PortPlan, Precedence, Sort, Verdict};
 use ring::digest;
 
 use super::{
@@ -333,7 +333,7 @@ fn all_but(family: Family, mut allowed: Vec<IpNet>) -> Vec<Term> {
             Term::SourceBetween(first, last)
         }
     };
-    allowed.sort_unstable();
+    allowed.order();
     // The lowest address that is not yet accounted for.
     let (mut next, mut terms, highest) = (Some(0), Vec::new(), u128::MAX >> (128 - family.bits()));
     for range in allowed {

@@ -5,6 +5,7 @@
 
 use std::collections::HashSet;
 
+use model::Sort;
 use model::net::Family;
 use rules::iptables::Edit;
 
@@ -52,7 +53,7 @@ impl RawTable {
             .filter_map(|(name, it)| Some((it?.0, name.to_string())));
         let user_defined = self.entries().filter_map(|it| Some((it.at, it.heads_chain()?)));
         let mut chains: Vec<_> = built_in.chain(user_defined).collect();
-        chains.sort_unstable();
+        chains.order();
         Chains(chains)
     }
 

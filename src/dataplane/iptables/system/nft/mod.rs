@@ -6,6 +6,7 @@ pub mod trace;
 use std::collections::BTreeSet;
 use std::io;
 
+use model::Sort;
 use model::firewall::Fault;
 use model::net::Family;
 use rules::iptables::{self, BUILT_IN, Edit};
@@ -83,7 +84,7 @@ fn chains(netlink: &mut Netlink, family: Family) -> io::Result<[Vec<Declaration>
     // Another program's commit can make the dump repeat or skip a chain. A skipped chain of ours is
     // merely written again.
     for table in &mut chains {
-        table.sort_unstable();
+        table.order();
         table.dedup_by(|a, b| a.0 == b.0);
     }
     Ok(chains)
