@@ -62,7 +62,7 @@ test-full:
 lint:
 	tests/setup.sh checks
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo fmt --manifest-path tests/fuzz/Cargo.toml --check
 	cargo clippy --manifest-path tests/fuzz/Cargo.toml --target-dir $(TARGET_DIR) --all-targets -- -D warnings
 	shellcheck -x .ci/run $$(grep -rlE '^#(!/.*sh| shellcheck shell)' cross tests --exclude-dir=target --exclude-dir=corpus)

@@ -33,7 +33,8 @@ build_with_cross() {
     docker info >/dev/null 2>&1 || export CROSS_CONTAINER_ENGINE="${CROSS_CONTAINER_ENGINE:-podman}"
     # As a custom toolchain, ours gets no components added that the build does not need.
     PATH="$PWD/cross/shim:$PATH" CROSS_CUSTOM_TOOLCHAIN=1 CROSS_CONFIG=cross/Cross.toml CARGO_TARGET_DIR="$2" \
-        cross build --locked --release --target "$1" --config "target.$1.rustflags=[$trim_flag]"
+        cross build --locked --release --target "$1" --features no-unwind \
+        --config "target.$1.rustflags=[$trim_flag]"
 }
 
 # build_with_zig TARGET  Sets `built` to the folder that it has built in.
@@ -49,7 +50,8 @@ build_with_zig() {
     local PATH="$venv/bin:$PATH"
     if has_target "$target"; then
         built="$TARGET_DIR"
-        cargo zigbuild --locked --release --target "$target" --config "target.$target.rustflags=[$trim_flag]"
+        cargo zigbuild --locked --release --target "$target" --features no-unwind \
+            --config "target.$target.rustflags=[$trim_flag]"
         return
     fi
     # No prebuilt standard library can be had, so build that too. Only this route is unstable.

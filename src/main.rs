@@ -1,3 +1,6 @@
+#[cfg(all(feature = "no-unwind", target_pointer_width = "64"))]
+mod no_unwind;
+
 #[global_allocator]
 static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
 
