@@ -299,7 +299,7 @@ fn the_wait_fails_while_the_distribution_or_the_node_is_down() {
 fn a_refusal_is_blamed_on_the_role_only_if_the_server_is_ready() {
     let lab = Lab::new(crate::BINARY, Backend::Nft);
     replace_file(KUBECONFIG, pki::kubeconfig(CLUSTER, &format!("token: {POWERLESS_TOKEN}")));
-    let starting = std::net::TcpListener::bind("127.0.0.1:8080").unwrap();
+    let starting = std::net::TcpListener::bind("127.0.0.1:6444").unwrap();
     std::thread::spawn(move || {
         for mut client in starting.incoming().flatten() {
             BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
@@ -310,7 +310,7 @@ fn a_refusal_is_blamed_on_the_role_only_if_the_server_is_ready() {
     });
     for (flag, value, fix) in [
         ("--kubeconfig", KUBECONFIG, "system:node-proxier"),
-        ("--master", "http://127.0.0.1:8080", "wait until the API server is ready"),
+        ("--master", "http://127.0.0.1:6444", "wait until the API server is ready"),
     ] {
         let report = lab.command(&["doctor", flag, value]);
         assert!(report.code == 1 && report.stdout.contains(fix), "{report:?}");
