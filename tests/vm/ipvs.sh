@@ -69,7 +69,7 @@ check "IPVS serves a deleted Service" answers b outside 10.96.0.99
 check "and a withdrawn node port" answers b outside 192.0.2.1 30099
 
 # The Service `hairpin` gets an endpoint that echoes.
-edit_objects '/10.244.1.11/s/8080/7000/'
+edit_objects '/port: 5353/s/8080/7000/'
 ip netns exec a socat TCP4-LISTEN:7000,fork PIPE &
 mkfifo /tmp/lines
 ip netns exec c socat - TCP4:10.96.0.12:80,retry=50,interval=0.2 </tmp/lines >/tmp/echoed &
