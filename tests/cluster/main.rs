@@ -279,7 +279,8 @@ impl Run {
         self.cluster.api.revive();
         self.start_load();
         let log = self.cluster.nodes[0].sh("cat /var/log/edge-kube-proxy.log");
-        assert!(!log.contains("system:node-proxier"), "{log}");
+        // A starting server may name the role too, in its own message.
+        assert!(!log.contains(model::source::ROLE_FIX), "{log}");
         self.checked("unit: rebooted without the API server");
     }
 
