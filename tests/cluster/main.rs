@@ -100,6 +100,10 @@ impl Run {
             );
         }
         manual.follow(node1, "patch daemonset");
+        // The rollout ends before kube-proxy's new pods serve.
+        for node in [node1, node2] {
+            node.comes_to_pass("edge-kube-proxy status | grep 'another proxy answers'");
+        }
         self.checked("unit: installed, and standing by");
         for node in [node1, node2] {
             assert_all_is_well(&manual.follow(node, "edge-kube-proxy=true"));

@@ -4,11 +4,12 @@
 
 use std::time::Duration;
 
-use control::Origin;
+use control::{Origin, OtherProxy};
 
 use super::{CheckContext, Report};
 use crate::cli::setup::Distribution;
 use crate::host::{systemctl, tcp_listeners};
+use crate::status::other_proxy;
 
 const CHECK: &str = "wait";
 /// k3s starts its kube-proxy along with kubelet. If that is still turned on, it shows within this time.
@@ -38,8 +39,11 @@ pub async fn check(context: &CheckContext, report: &mut Report) {
         report.latent_error(CHECK, format!("the wait has run out, and {what}"), fix)
     };
     let (settings, running) = (&context.sources.settings, context.sources.running.as_ref());
-    if let Some(other_proxy) = &context.other_proxy {
-        fail(other_proxy, "turn kube-proxy off on this node; docs/install.md says how");
+    // Our proxy takes a moment to notice a kube-proxy that has only just started.
+    let process = || other_proxy::kube_proxy_process().map(OtherProxy::Process);
+    if let Some(other_proxy) = context.other_proxy.clone().or_else(|| Some(process()?.to_string()))
+    {
+        fail(&other_proxy, "turn kube-proxy off on this node; docs/install.md says how");
     }
     if settings.from_file.is_some() {
         return;
