@@ -201,7 +201,7 @@ fn a_missing_library_is_not_blamed_on_the_kernel() {
     let lab = Lab::with_file(crate::BINARY, Backend::Legacy);
     // The statistic extension needs libm, and neither iptables nor the proxy does.
     sh(&format!(
-        "cp -a /usr/lib/*/xtables {DIR}; sed -i s/libm.so.6/libq.so.6/ {DIR}/xtables/libxt_statistic.so
+        "cp -RP /usr/lib/*/xtables {DIR}; sed -i s/libm.so.6/libq.so.6/ {DIR}/xtables/libxt_statistic.so
          mount --bind {DIR}/xtables /usr/lib/*/xtables"
     ));
     let proxy = lab.start(Kind::Ours, &[]);

@@ -132,6 +132,9 @@ fn address_buckets_move_few_clients(lab: &Lab) {
 }
 
 fn a_bucket_goes_to_a_new_endpoint_only_when_it_is_idle(lab: &Lab) {
+    if !tools::can_write_many_rules(lab) {
+        return;
+    }
     Wrappers::install(lab.backend).lack(&["xt_recent"]);
     let flags = [FLAG, "--iptables-sync-period=500ms"];
     let mut proxy = lab.start(Kind::Ours, &flags);

@@ -72,6 +72,9 @@ fn native_rules_in_our_tables_cost_nothing_whenever_they_come() {
 #[test]
 fn a_large_load_goes_into_tables_that_hold_native_rules() {
     let lab = Lab::with_file(crate::BINARY, Backend::Nft);
+    if !tools::can_write_many_rules(&lab) {
+        return;
+    }
     add_native_rules();
     lab.put_all((0..1100).flat_map(|index| objects::bulk(index, 1)));
     let proxy = lab.start(Kind::Ours, &[]);
@@ -169,6 +172,9 @@ fn rules_that_only_accept_in_the_other_backend_are_no_split(lab: &Lab) {
 #[test]
 fn a_native_rule_that_only_we_understand_does_not_stop_a_large_write() {
     let lab = Lab::with_file(crate::BINARY, Backend::Nft);
+    if !tools::can_write_many_rules(&lab) {
+        return;
+    }
     nft("add table ip nat; add chain ip nat dns; add rule ip nat dns th dport 53 return");
     let wide = Service::new("wide", 10).families(&[false]).with_ports(1200).on([X]);
     lab.write(&wide);
@@ -216,6 +222,9 @@ fn large_writes_get_through_between_a_neighbours_commits() {
 #[test]
 fn every_form_of_rule_reads_back_over_netlink_as_it_was_written() {
     let lab = Lab::with_file(crate::BINARY, Backend::Nft);
+    if !tools::can_write_many_rules(&lab) {
+        return;
+    }
     lab.write(&Service::new("wide", 10).with_ports(300).on([B, X]));
     let wide = format!("--from-file={OBJECTS_FILE}");
     let varied = format!("--from-file={}", crate::checkout("tests/data/cluster.yaml").display());

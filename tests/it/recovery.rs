@@ -173,6 +173,9 @@ fn a_hung_child_is_killed_and_blocks_no_port(lab: &Lab) {
 }
 
 fn sigkill_at_any_moment_loses_nothing(lab: &Lab) {
+    if !tools::can_write_many_rules(lab) {
+        return;
+    }
     let (steady, mut random) =
         (Service::new("steady", 200).with_node_port().on([B, X]), Random::new(3));
     lab.write(&steady);

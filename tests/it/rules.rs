@@ -159,6 +159,9 @@ fn any_sequence_of_changes_leaves_the_rules_of_a_fresh_start() {
 }
 
 fn any_history_leaves_the_rules_of_a_fresh_start(lab: &Lab) {
+    if !tools::can_write_many_rules(lab) {
+        return;
+    }
     let (proxy, mut random) =
         (lab.start(Kind::Ours, &["--iptables-sync-period=200ms"]), Random::new(7));
     for round in 0..4 {
@@ -205,6 +208,9 @@ fn a_sync_writes_only_what_changed(lab: &Lab) {
 }
 
 fn the_deepest_tree_loads_and_routes(lab: &Lab) {
+    if !tools::can_write_many_rules(lab) {
+        return;
+    }
     // Each further address peels off one bit, which asks for a tree 100 levels deep.
     let ips: Vec<_> = (0..100)
         .map(|bit| std::net::Ipv6Addr::from_bits(0x2001_0db8 << 96 | 1 << (bit % 96)))

@@ -157,11 +157,11 @@ fn an_unwritable_snapshot_is_a_warning_and_goes_only_if_it_has_what_was_withdraw
     sh(&format!("cat /dev/zero >{STATE}/filler || true"));
     lab.write(&web.clone().on([X, Y]));
     start_and_stop();
-    sh(&format!("mount -o remount,ro {STATE}"));
+    sh(&format!("mount -o remount,bind,ro {STATE}"));
     lab.write(&web.on([Y]));
     start_and_stop();
     assert!(std::fs::read(SNAPSHOT).unwrap() == saved);
-    sh(&format!("mount -o remount,rw {STATE}"));
+    sh(&format!("mount -o remount,bind,rw {STATE}"));
     start_and_stop();
     // Its removal makes room for a new one.
     assert!(!std::fs::read_to_string(SNAPSHOT).unwrap_or_default().contains("10.244.2.11"));

@@ -36,6 +36,9 @@ fn assert_no_doubled_jump(lab: &Lab) {
 }
 
 fn a_swap_and_a_rollback_lose_no_connection(lab: &Lab) {
+    if !tools::can_write_many_rules(lab) {
+        return;
+    }
     sh(FOREIGN_RULES);
     // Enough Services for our tree to have branches.
     (0..40).flat_map(|index| objects::bulk(index, 2)).for_each(|object| lab.put(&object));

@@ -49,3 +49,13 @@ pub fn optional(what: &str, path: Option<PathBuf>) -> Option<PathBuf> {
     }
     path
 }
+
+/// In an ordinary user's namespace, iptables-nft cannot enlarge its socket's buffer, and so cannot
+/// write more than a few hundred rules at once. Under CI that is a failure.
+#[track_caller]
+pub fn can_write_many_rules(lab: &crate::Lab) -> bool {
+    let uses_tool = lab.backend == crate::Backend::Nft && lab.mode != crate::Mode::Nftables;
+    let users = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    let is_possible = !uses_tool || users.trim_end().ends_with(&u32::MAX.to_string());
+    optional("a large buffer, which takes root,", is_possible.then(|| "/".into())).is_some()
+}
