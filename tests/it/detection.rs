@@ -13,7 +13,7 @@ const AS_NOBODY: &str = "setpriv --reuid=65534 --regid=65534 --clear-groups";
 /// A user namespace of an ordinary user has no second user. Under CI that is a failure.
 fn has_second_user() -> bool {
     let can_switch = Command::new("true").uid(NOBODY).status().is_ok();
-    tools::optional("a second user, which takes root,", can_switch.then(|| "/".into())).is_some()
+    tools::has("a second user, which takes root,", can_switch)
 }
 
 /// Starts a program that does what the variable `STAND_IN` says: see [`stand_in`].

@@ -154,8 +154,7 @@ fn a_policy_that_denies_some_clients_or_the_node_changes_nothing() {
 
 #[test]
 fn a_slow_and_lossy_path_is_not_dead() {
-    let tun = std::fs::File::open("/dev/net/tun").ok().map(|_| "/".into());
-    if tools::optional("access to /dev/net/tun", tun).is_none() {
+    if !tools::has("access to /dev/net/tun", std::fs::File::open("/dev/net/tun").is_ok()) {
         return;
     }
     let lab = plain_lab();

@@ -36,18 +36,25 @@ pub fn faketime() -> Option<PathBuf> {
     optional("libfaketime", Some(library.trim().into()))
 }
 
-/// For a test that needs what not every machine can get. Under CI its absence is a failure.
+/// The path of a file that not every machine can get, if it exists. See [`has`].
 #[track_caller]
 pub fn optional(what: &str, path: Option<PathBuf>) -> Option<PathBuf> {
     let path = path.filter(|path| path.exists());
-    if path.is_none() {
+    has(what, path.is_some());
+    path
+}
+
+/// For a test that needs what not every machine can get. Under CI its absence is a failure.
+#[track_caller]
+pub fn has(what: &str, is_there: bool) -> bool {
+    if !is_there {
         assert!(
             env::var("CI").as_deref() != Ok("true"),
             "{what} is missing; `make test` or `make test-full` provides it"
         );
         eprintln!("skipped: {what} is missing");
     }
-    path
+    is_there
 }
 
 /// In an ordinary user's namespace, iptables-nft cannot enlarge its socket's buffer, and so cannot
@@ -57,5 +64,5 @@ pub fn can_write_many_rules(lab: &crate::Lab) -> bool {
     let uses_tool = lab.backend == crate::Backend::Nft && lab.mode != crate::Mode::Nftables;
     let users = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
     let is_possible = !uses_tool || users.trim_end().ends_with(&u32::MAX.to_string());
-    optional("a large buffer, which takes root,", is_possible.then(|| "/".into())).is_some()
+    has("a large buffer, which takes root,", is_possible)
 }
