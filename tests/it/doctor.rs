@@ -309,7 +309,7 @@ fn a_refusal_is_blamed_on_the_role_only_if_the_server_is_ready() {
         }
     });
     for (flag, value, fix) in [
-        ("--kubeconfig", KUBECONFIG, "system:node-proxier"),
+        ("--kubeconfig", KUBECONFIG, model::source::ROLE_FIX),
         ("--master", "http://127.0.0.1:6444", "wait until the API server is ready"),
     ] {
         let report = lab.command(&["doctor", flag, value]);

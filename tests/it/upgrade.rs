@@ -42,14 +42,15 @@ fn upgrade_from(lab: &Lab, release: &str) {
     let mut proxy = lab.launch(Kind::Ours, &["--state-dir="]);
     proxy.comes_to_answer(200);
     match moves {
-        true => eventually("the old rules to go", || !lab.backend.has_proxy_rules()),
+        // The ServiceCIDRs may be listed after the first write.
+        true => eventually("the move", || !lab.backend.has_proxy_rules() && lab.rules() == rules),
         false => assert_eq!(
             proxy.metric("kubeproxy_sync_proxy_rules_iptables_last"),
             0.0,
             "it rewrote rules"
         ),
     }
-    eventually("the rules of a fresh start", || lab.rules() == rules);
+    assert!(lab.rules() == rules, "the rules are not those of a fresh start");
     assert_eq!(homes(), first_homes);
     proxy.stop();
     load.lost_nothing();
